@@ -1,0 +1,26 @@
+/* padding.h: rounding strides up, so that every row starts aligned. */
+#ifndef SHAPEFUSE_PADDING_H
+#define SHAPEFUSE_PADDING_H
+
+#include "shapefuse/sym.h"
+
+typedef enum {
+  SF_PAD_DYNAMIC_NEVER,
+  SF_PAD_DYNAMIC_ALWAYS, /* symbolic strides round up whatever the threshold */
+  SF_PAD_DYNAMIC_AUTO    /* the threshold applies to each call's real strides */
+} sf_pad_dynamic;
+
+typedef struct {
+  bool comprehensive_padding;
+  int64_t padding_alignment_bytes;
+  int64_t padding_stride_threshold; /* in elements */
+  sf_pad_dynamic pad_dynamic_shapes;
+  bool pad_outputs;
+  bool pad_channels_last;
+} sf_padding;
+
+SF_API sf_status sf_padded_strides(sf_env *env, const sf_padding *padding, int rank,
+                                   const sf_sym *sizes, const sf_sym *strides, int itemsize,
+                                   sf_sym *out_strides, sf_error *err);
+
+#endif

@@ -1,0 +1,61 @@
+/* program.h: compiling a graph and running it. */
+#ifndef SHAPEFUSE_PROGRAM_H
+#define SHAPEFUSE_PROGRAM_H
+
+#include "shapefuse/graph.h"
+#include "shapefuse/padding.h"
+
+/* One argument or result. */
+typedef struct {
+  enum { SF_DATUM_TENSOR, SF_DATUM_INTEGER, SF_DATUM_REAL } kind;
+  sf_scalar scalar;
+  sf_tensor tensor;
+} sf_datum;
+
+/* What a run borrows from the program that embeds it. A tensor that `allocate`, `view` or `call`
+ * fills in is given to `release` once, or else returned to the caller as a result. */
+typedef struct {
+  void *context;
+  void *stream; /* the CUstream for all work; NULL is the default stream */
+
+  /* Sets `data` and `owner`; the other fields are given. Memory is aligned to 16 bytes or more. */
+  sf_status (*allocate)(void *context, sf_tensor *tensor, sf_error *err);
+  void (*release)(void *context, void *owner);
+  /* Sets `view->owner` to a handle that shares the memory of `base` and keeps it alive. */
+  sf_status (*view)(void *context, const sf_tensor *base, sf_tensor *view, sf_error *err);
+  /* Runs an sf_call. An operand's `owner` is that of the tensor it is a window on. Results arrive
+   * described, with -1 for what is not yet known, and must leave with those sizes and strides. */
+  sf_status (*call)(void *context, int64_t token, int operand_count, const sf_tensor *operands,
+                    int size_count, const int64_t *sizes, int result_count, sf_tensor *results,
+                    sf_error *err);
+  /* Optional: called with true before slow work that needs no callback, and with false after. */
+  void (*blocking)(void *context, bool starting);
+} sf_host;
+
+typedef struct {
+  sf_device device;
+  sf_padding padding;
+} sf_options;
+
+/* The defaults for a device. */
+SF_API sf_options sf_default_options(sf_device device);
+
+/* A program owns copies of all it needs, and may run on many threads at once. */
+typedef struct sf_program sf_program;
+
+/* Plans the graph. No kernel is built until a run needs it. */
+SF_API sf_status sf_compile(const sf_graph *graph, const sf_options *options,
+                            sf_program **out_program, sf_error *err);
+SF_API void sf_program_destroy(sf_program *program);
+
+/* `results` has room for every output. With a NULL `host`, tensors come from the library's own
+ * allocator and go back through sf_release. A failed run returns no results and leaks nothing. */
+SF_API sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
+                        const sf_datum *arguments, sf_datum *results, sf_error *err);
+SF_API void sf_release(sf_tensor *tensor);
+
+/* The same on the reference interpreter: one primitive at a time, on the CPU, slowly. */
+SF_API sf_status sf_interpret(const sf_graph *graph, const sf_host *host, int argument_count,
+                              const sf_datum *arguments, sf_datum *results, sf_error *err);
+
+#endif

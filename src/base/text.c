@@ -1,0 +1,38 @@
+#include "base/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+static void add_formatted(sf_text *text, const char *format, va_list arguments) {
+  va_list again;
+  va_copy(again, arguments);
+  size_t room = text->capacity - text->length;
+  size_t added = (size_t)vsnprintf(room ? text->chars + text->length : NULL, room, format, again);
+  va_end(again);
+  if (added >= room) {
+    size_t capacity = 2 * text->capacity + added + 1;
+    if (room) text->chars[text->length] = '\0';
+    char *chars = sf_arena_alloc(text->arena, capacity);
+    if (text->length) memcpy(chars, text->chars, text->length);
+    vsnprintf(chars + text->length, added + 1, format, arguments);
+    text->chars = chars;
+    text->capacity = capacity;
+  }
+  text->length += added;
+}
+
+void sf_text_add(sf_text *text, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  add_formatted(text, format, arguments);
+  va_end(arguments);
+}
+
+const char *sf_format(sf_arena *arena, const char *format, ...) {
+  sf_text text = {.arena = arena};
+  va_list arguments;
+  va_start(arguments, format);
+  add_formatted(&text, format, arguments);
+  va_end(arguments);
+  return text.chars;
+}

@@ -1,0 +1,97 @@
+/* graph.h: the nodes behind the public builder.
+ *
+ * Nodes are stored in an order in which they can run, and sf_value is a position in it. The builder
+ * makes every broadcast an expand, so a pointwise node's operands have its own shape. */
+#ifndef SF_GRAPH_H
+#define SF_GRAPH_H
+
+#include "base/map.h"
+#include "shapefuse/program.h"
+#include "sym/sym.h"
+
+/* In an indexing node's `source`: this axis takes the next index operand. */
+enum { SF_FROM_INDEX = -1 };
+
+typedef struct {
+  sf_op op;
+  sf_dtype dtype;
+  int rank;
+  const sf_sym *sizes;
+  int operand_count;
+  const sf_value *operands;
+  union {
+    sf_scalar constant; /* constant: already rounded to the dtype */
+    sf_sym size;        /* size: the expression; item: the symbol that it binds */
+    int axis;           /* cat */
+    const int *order;   /* permute */
+    /* pad (x, fill): index i reads x at i - before, where that exists */
+    const sf_sym *before;
+    /* slice: on each axis, index i reads start + i * step, which is in range */
+    struct {
+      const sf_sym *start, *step;
+    } slice;
+    /* reduce, arg_reduce and scan: a bit for each axis of the operand; never no bit */
+    struct {
+      sf_op combine;
+      uint32_t axes;
+    } reduce;
+    /* input and scalar (position among the arguments), result (among its call's), layout, strided.
+     * An input declared without strides has a fresh symbol for each. */
+    struct {
+      const sf_sym *strides;
+      sf_sym offset;
+      int position;
+    } memory;
+    /* gather (x, indices...) and scatter (x, updates, indices...). The indices have the iteration
+     * shape. For each axis of x, `source` is an axis of that shape or SF_FROM_INDEX. */
+    struct {
+      const int *source;
+      sf_op combine;
+      bool wrap;
+    } indexing;
+    const sf_call_spec *call; /* its operands are the node's */
+  };
+} sf_node;
+
+/* An expand keeps the rank: a reshape adds the leading axes first. */
+
+typedef struct {
+  const char *name;
+  sf_value value; /* an input or scalar node; null for a size input */
+  sf_sym size;
+} sf_parameter;
+
+typedef struct {
+  enum { SF_OUT_TENSOR, SF_OUT_SIZE, SF_OUT_INPUT_VIEW, SF_OUT_RESULT_VIEW } kind;
+  sf_value value;
+  int base, rank;
+  const sf_sym *sizes, *strides; /* a tensor's strides may be NULL */
+  sf_sym size;                   /* a size output's value, or a view's offset */
+} sf_outcome;
+
+typedef struct {
+  sf_value input, value;
+} sf_write_back;
+
+struct sf_graph {
+  sf_arena arena;
+  sf_env *env;
+  sf_error error;
+  SF_LIST(sf_node) nodes; /* position 0 is the null value */
+  SF_LIST(sf_parameter) parameters;
+  SF_LIST(sf_outcome) outcomes;
+  SF_LIST(sf_write_back) write_backs;
+  sf_map interned;
+};
+
+static inline const sf_node *sf_node_of(const sf_graph *graph, sf_value value) {
+  return &graph->nodes.items[value.id];
+}
+
+/* A simplified copy with its own environment, holding no dead node but the inputs. */
+sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err);
+
+/* The value at which a reduction by `combine` starts. */
+sf_scalar sf_identity(sf_op combine, sf_dtype dtype);
+
+#endif

@@ -1,0 +1,77 @@
+/* sym.h: what the compiler asks of size expressions, beyond the public constructors.
+ *
+ * These functions allocate from arenas, so they run under an SF_RESCUED. */
+#ifndef SF_SYM_H
+#define SF_SYM_H
+
+#include "base/text.h"
+#include "shapefuse/sym.h"
+
+/* An independent environment in which every handle keeps its meaning. NULL when out of memory. */
+sf_env *sf_env_clone(const sf_env *env);
+
+static inline bool sf_sym_same(sf_sym a, sf_sym b) { return a.id == b.id; }
+
+bool sf_sym_is(const sf_env *env, sf_sym a, int64_t value);
+bool sf_sym_is_symbol(const sf_env *env, sf_sym a);
+/* False means "not proved" in these three. */
+bool sf_sym_proves(sf_env *env, sf_sym condition);
+bool sf_sym_equal(sf_env *env, sf_sym a, sf_sym b);
+/* True only if a == quotient * b for every allowed value, b == 0 included. */
+bool sf_sym_quotient(sf_env *env, sf_sym a, sf_sym b, sf_sym *out_quotient);
+
+sf_sym sf_sym_product(sf_env *env, int count, const sf_sym *factors);
+
+/* Inclusive, with SF_NO_MIN and SF_NO_MAX for an open end. */
+typedef struct {
+  int64_t min, max;
+} sf_range;
+
+sf_range sf_sym_range(sf_env *env, sf_sym a);
+/* The value at the hints, taking a middling size for a symbol without one. It may steer a choice
+ * between right answers, and nothing else. */
+int64_t sf_sym_estimate(sf_env *env, sf_sym a);
+
+/* A symbol as it was declared. */
+typedef struct {
+  sf_sym symbol;
+  const char *name;
+  sf_range bounds;
+  bool is_backed;
+  int64_t hint;
+} sf_symbol_info;
+
+int sf_env_symbol_count(const sf_env *env);
+sf_symbol_info sf_env_symbol(const sf_env *env, int position);
+/* The position of a bare symbol. */
+int sf_sym_symbol_position(const sf_env *env, sf_sym symbol);
+/* Calls `visit` at least once with the position of each symbol in the expression. */
+void sf_sym_each_symbol(const sf_env *env, sf_sym a, void (*visit)(void *context, int position),
+                        void *context);
+
+/* A check or guard. Its form relies on the declared bounds and on earlier conditions only, so a
+ * run tests the bounds first and then the conditions in order. */
+typedef struct {
+  sf_sym condition;
+  bool is_guard;
+  const char *reason;
+} sf_condition;
+
+int sf_env_condition_count(const sf_env *env);
+sf_condition sf_env_condition(const sf_env *env, int position);
+
+/* Expressions as a flat program over an array of int64 slots. Slot i, below the environment's
+ * symbol count at creation, is symbol i, which the caller sets. Each step fills one later slot. A
+ * finished program no longer refers to the environment, and any number of threads may run it. */
+typedef struct sf_sym_code sf_sym_code;
+
+sf_sym_code *sf_sym_code_create(sf_arena *arena, sf_env *env);
+/* The slot that holds `a`, appending the steps that are missing. */
+int sf_sym_code_slot(sf_sym_code *code, sf_sym a);
+/* Slots so far, symbols included: a mark at which a run can pause for more symbols. */
+int sf_sym_code_size(const sf_sym_code *code);
+/* Fills the slots from `begin` up to `end`, leaving the symbols alone. Division by zero gives 0,
+ * since an empty tensor makes it harmless. Returns false on overflow. */
+bool sf_sym_code_run(const sf_sym_code *code, int64_t *slots, int begin, int end);
+
+#endif

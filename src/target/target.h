@@ -1,0 +1,55 @@
+/* target.h: devices, their memory, and launching built code on them. All of it is thread-safe.
+ *
+ * A CUDA entry point is written, in the C subset that the emulator also builds, as
+ *
+ *     SF_KERNEL(max_threads, min_blocks) void name(const params p, const i64 first_block)
+ *
+ * and its block number is first_block + SF_BLOCK. A CPU entry point is
+ *
+ *     SF_KERNEL void name(const void *params, i64 first_block, i64 end_block, void *scratch) */
+#ifndef SF_TARGET_H
+#define SF_TARGET_H
+
+#include "base/machine.h"
+#include "shapefuse/program.h"
+
+/* The machine lives as long as the process. */
+sf_status sf_machine_open(sf_device device, const sf_machine **out_machine, sf_error *err);
+
+/* The threads that a CPU launch may use now: OpenMP's count, which PyTorch sets. */
+int sf_cpu_threads(void);
+
+typedef struct sf_module sf_module;
+typedef struct sf_function sf_function;
+
+/* The function lives as long as its module. */
+sf_status sf_module_function(sf_module *module, const char *name, sf_function **out_function,
+                             sf_error *err);
+
+typedef struct {
+  int64_t blocks;      /* any count from 0: a grid that is too large is launched in parts */
+  int threads[3];      /* CUDA: a block's shape. CPU: threads[0] is the most threads worth using */
+  int cluster;         /* CUDA: blocks in a cluster; 0 or 1 for none */
+  size_t shared_bytes; /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
+  void *stream;
+  const void *params;
+  size_t params_bytes;
+} sf_launch;
+
+sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_error *err);
+
+/* How many blocks of this shape the whole GPU holds at once. */
+sf_status sf_resident_blocks(sf_function *function, const sf_launch *launch, int64_t *out_blocks,
+                             sf_error *err);
+
+/* Copies device memory to the host after the stream's earlier work, and waits for it. */
+sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, const void *from,
+                         size_t bytes, sf_error *err);
+
+/* Four int64, zero at first, that both the host and a GPU's kernels can reach at this address. */
+sf_status sf_fault_record(const sf_machine *machine, volatile int64_t **out_record, sf_error *err);
+
+/* The library's own allocator, for a caller that brings none. It makes no calls. */
+const sf_host *sf_default_host(void);
+
+#endif
