@@ -1,0 +1,21 @@
+/* module.c: the entry point of shapefuse._C. */
+#include "module.h"
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shapefuse._C",
+    .m_doc = "Bindings to the Shapefuse C library.",
+    .m_size = -1,
+};
+
+static int (*const topics[])(PyObject *module) = {
+    sf_py_add_errors,
+};
+
+PyMODINIT_FUNC PyInit__C(void) {
+  PyObject *module = PyModule_Create(&definition);
+  for (size_t i = 0; module && i < Py_ARRAY_LENGTH(topics); i++) {
+    if (topics[i](module) < 0) Py_CLEAR(module);
+  }
+  return module;
+}

@@ -1,0 +1,22 @@
+/* module.h: what the files of the extension shapefuse._C share. */
+#ifndef SF_PY_MODULE_H
+#define SF_PY_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "shapefuse/core.h"
+
+/* Raises the subclass of sf.Error that matches the status, and returns NULL. After a failed
+ * callback, the Python exception that it left pending is kept instead. */
+PyObject *sf_py_raise(const sf_error *err);
+/* The same with a message in the format of PyErr_Format. */
+PyObject *sf_py_fail(sf_status status, const char *format, ...);
+
+/* For method tables and slots, whose entries have many signatures. */
+#define SF_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* Each topic adds its names to the module, and returns 0 or -1. */
+int sf_py_add_errors(PyObject *module);
+
+#endif
