@@ -1,0 +1,32 @@
+"""Fixtures for every test: a private kernel cache, and the targets to run on."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Starts each run with an empty cache, unless SHAPEFUSE_TEST_CACHE_DIR names one to reuse."""
+    folder = os.environ.get("SHAPEFUSE_TEST_CACHE_DIR") or tmp_path_factory.mktemp("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHAPEFUSE_CACHE_DIR", str(folder))
+        yield
+
+
+@pytest.fixture(params=["cpu", "cuda-emulated", "cuda"])
+def target(request, monkeypatch):
+    """Runs a test on each target. Narrow it with parametrize("target", [...], indirect=True)."""
+    if request.param == "cuda" and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if request.param == "cuda-emulated":
+        monkeypatch.setenv("SHAPEFUSE_TARGET", "cuda-emulated")
+    else:
+        monkeypatch.delenv("SHAPEFUSE_TARGET", raising=False)
+    return request.param
+
+
+@pytest.fixture
+def device(target):
+    """Where the target's tensors live."""
+    return "cuda" if target == "cuda" else "cpu"
