@@ -10,6 +10,7 @@ static struct PyModuleDef definition = {
 
 static int (*const topics[])(PyObject *module) = {
     sf_py_add_errors,
+    sf_py_add_host,
 };
 
 PyMODINIT_FUNC PyInit__C(void) {
