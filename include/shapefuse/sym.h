@@ -29,15 +29,23 @@ SF_API void sf_env_release(sf_env *env);
 /* Returns the first error since the last call, and forgets it. */
 SF_API sf_status sf_env_status(sf_env *env, sf_error *err);
 
-/* A new symbol with inclusive bounds. With a hint it is backed, with NULL unbacked. */
+/* A new symbol with inclusive bounds. With a hint it is backed, with NULL unbacked. The name must
+ * be an identifier that no other symbol has; NULL picks one. */
 SF_API sf_sym sf_sym_symbol(sf_env *env, const char *name, int64_t min, int64_t max,
                             const int64_t *hint);
+/* Narrows a symbol's declared bounds to their overlap with the given ones. */
+SF_API sf_status sf_sym_narrow(sf_env *env, sf_sym symbol, int64_t min, int64_t max, sf_error *err);
+/* Names a typical value of a symbol. It steers tuning and never decides a condition. */
+SF_API sf_status sf_sym_suggest(sf_env *env, sf_sym symbol, int64_t typical, sf_error *err);
+/* The symbol of that name, or the null handle. */
+SF_API sf_sym sf_sym_find(const sf_env *env, const char *name);
 SF_API sf_sym sf_sym_int(sf_env *env, int64_t value);
 
 SF_API sf_sym sf_sym_add(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_sub(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_mul(sf_env *env, sf_sym a, sf_sym b);
-/* Division floors and the remainder takes the divisor's sign, as in Python. */
+/* Division floors and the remainder takes the divisor's sign, as in Python. So that empty
+ * tensors need no special case, proofs and compiled programs take a // 0 as 0 and a % 0 as a. */
 SF_API sf_sym sf_sym_div(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_mod(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_ceildiv(sf_env *env, sf_sym a, sf_sym b);
@@ -55,6 +63,11 @@ SF_API sf_sym sf_sym_select(sf_env *env, sf_sym condition, sf_sym if_true, sf_sy
 
 /* True, with the value, if the expression is an integer literal. */
 SF_API bool sf_sym_is_int(const sf_env *env, sf_sym a, int64_t *out_value);
+
+/* True, with the value at the hints, if every symbol in the expression is backed. */
+SF_API bool sf_sym_hint(const sf_env *env, sf_sym a, int64_t *out_value);
+/* True for a comparison, and for a conjunction or disjunction. */
+SF_API bool sf_sym_is_condition(const sf_env *env, sf_sym a);
 
 /* What the bounds and facts prove about a condition. Never wrong, and records nothing. */
 SF_API sf_truth sf_sym_decide(sf_env *env, sf_sym condition);

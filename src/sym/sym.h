@@ -32,6 +32,14 @@ sf_range sf_sym_range(sf_env *env, sf_sym a);
  * between right answers, and nothing else. */
 int64_t sf_sym_estimate(sf_env *env, sf_sym a);
 
+/* As sf_sym_text, but with the same value in C and in Python, given ceildiv, min and max. */
+const char *sf_sym_portable_text(sf_env *env, sf_sym a);
+
+/* Reads the longest expression at `*cursor`, in the syntax of sf_sym_text, over the environment's
+ * symbols; a line break ends it. Leaves `*cursor` just after it, or on failure at the fault. */
+sf_status sf_sym_parse(sf_env *env, const char **cursor, const char *end, sf_sym *out_expression,
+                       sf_error *err);
+
 /* A symbol as it was declared. */
 typedef struct {
   sf_sym symbol;
@@ -40,6 +48,10 @@ typedef struct {
   bool is_backed;
   int64_t hint;
 } sf_symbol_info;
+
+/* Says that a symbol gets its value part-way through a run. Until then the conditions on it are
+ * untested, so they serve only to decide questions that mention it. */
+void sf_sym_mark_late(sf_env *env, sf_sym symbol);
 
 int sf_env_symbol_count(const sf_env *env);
 sf_symbol_info sf_env_symbol(const sf_env *env, int position);
@@ -59,6 +71,8 @@ typedef struct {
 
 int sf_env_condition_count(const sf_env *env);
 sf_condition sf_env_condition(const sf_env *env, int position);
+/* Adds a check or guard that was saved earlier, whatever the hints say. */
+sf_status sf_env_restore(sf_env *env, sf_condition condition, sf_error *err);
 
 /* Expressions as a flat program over an array of int64 slots. Slot i, below the environment's
  * symbol count at creation, is symbol i, which the caller sets. Each step fills one later slot. A
