@@ -19,6 +19,11 @@ typedef struct {
   bool pad_channels_last;
 } sf_padding;
 
+/* Inductor's defaults: on, 128 bytes, above 1024 elements, and the rest off. */
+SF_API sf_padding sf_default_padding(void);
+
+/* The layout's padded strides, or its own if nothing rounds up. The order of the axes is kept, and
+ * so is a stride of 0. `pad_outputs` plays no part. `out_strides` may be `strides`. */
 SF_API sf_status sf_padded_strides(sf_env *env, const sf_padding *padding, int rank,
                                    const sf_sym *sizes, const sf_sym *strides, int itemsize,
                                    sf_sym *out_strides, sf_error *err);

@@ -10,6 +10,9 @@
 /* An independent environment in which every handle keeps its meaning. NULL when out of memory. */
 sf_env *sf_env_clone(const sf_env *env);
 
+/* Fails unless `a` is a handle of this environment. */
+sf_status sf_env_require(const sf_env *env, sf_sym a, sf_error *err);
+
 static inline bool sf_sym_same(sf_sym a, sf_sym b) { return a.id == b.id; }
 
 bool sf_sym_is(const sf_env *env, sf_sym a, int64_t value);
