@@ -10,6 +10,11 @@
 #include "shapefuse/ops.h"
 #include "shapefuse/sym.h"
 
+/* Passing one of these, or SF_MAX_RANK, fails at once with SF_ERR_LIMIT. */
+#define SF_MAX_NODES 4000000
+#define SF_MAX_INPUTS 65536
+#define SF_MAX_OUTPUTS 65536
+
 typedef struct sf_graph sf_graph;
 typedef struct {
   uint32_t id;
@@ -49,13 +54,16 @@ SF_API sf_value sf_apply(sf_graph *graph, sf_op op, int count, const sf_value *o
 SF_API sf_value sf_unary(sf_graph *graph, sf_op op, sf_value x);
 SF_API sf_value sf_binary(sf_graph *graph, sf_op op, sf_value a, sf_value b);
 SF_API sf_value sf_select(sf_graph *graph, sf_value condition, sf_value a, sf_value b);
+/* Integers wrap. A float is truncated to an integer, which is unspecified if it does not fit.
+ * 16-bit floats are reached through float32. */
 SF_API sf_value sf_cast(sf_graph *graph, sf_value x, sf_dtype dtype);
 SF_API sf_value sf_bitcast(sf_graph *graph, sf_value x, sf_dtype dtype);
 
 /* `combine` is add, mul, maximum or minimum. The dtype is kept, the axes are dropped, 16-bit floats
  * accumulate in float32, and an empty reduction gives the identity. */
 SF_API sf_value sf_reduce(sf_graph *graph, sf_op combine, sf_value x, int count, const int *axes);
-/* The int64 row-major position, within `axes`, of the first NaN or else the first extreme. */
+/* The int64 row-major position, within `axes`, of the first NaN or else the first extreme;
+ * 0 if there is no element. */
 SF_API sf_value sf_arg_reduce(sf_graph *graph, sf_op combine, sf_value x, int count,
                               const int *axes);
 /* The inclusive running reduction. */
@@ -80,7 +88,7 @@ SF_API sf_value sf_cat(sf_graph *graph, int count, const sf_value *parts, int ax
 /* x, stored with exactly these strides, which must not overlap. */
 SF_API sf_value sf_layout(sf_graph *graph, sf_value x, const sf_sym *strides);
 /* A window on the memory of an input, a call's result or an sf_layout; `offset` counts from its
- * first element. */
+ * first element. It is checked to lie between that tensor's lowest and highest addresses. */
 SF_API sf_value sf_strided(sf_graph *graph, sf_value stored, int rank, const sf_sym *sizes,
                            const sf_sym *strides, sf_sym offset);
 
@@ -96,7 +104,7 @@ typedef struct {
 SF_API sf_value sf_gather(sf_graph *graph, sf_value x, const sf_subscript *subscripts, int rank,
                           const sf_sym *sizes, bool wrap);
 /* x with `updates`, whose shape is the iteration shape, combined in: by copy, add, mul, maximum or
- * minimum. */
+ * minimum. Of several copies to one place, any may stay. */
 SF_API sf_value sf_scatter(sf_graph *graph, sf_op combine, sf_value x,
                            const sf_subscript *subscripts, sf_value updates, bool wrap);
 
@@ -140,5 +148,24 @@ SF_API int sf_output_view(sf_graph *graph, bool of_input, int base, int rank, co
                           const sf_sym *strides, sf_sym offset);
 /* Writes x into an input. Every read of the input in this graph sees its old elements. */
 SF_API void sf_update(sf_graph *graph, sf_value input, sf_value x);
+SF_API void sf_name_output(sf_graph *graph, int position, const char *name);
+
+/* An input or an output. Its pointers live as long as the graph. */
+typedef struct {
+  enum { SF_PORT_TENSOR, SF_PORT_SCALAR, SF_PORT_SIZE } kind;
+  const char *name; /* NULL for an output that was given none */
+  sf_dtype dtype;
+  int rank;
+  const sf_sym *sizes;
+  const sf_sym *strides; /* NULL for an output that leaves them to the compiler */
+  sf_sym size;           /* the value of an SF_PORT_SIZE */
+  bool is_updated;       /* an input that sf_update writes */
+} sf_port;
+
+SF_API int sf_graph_input_count(const sf_graph *graph);
+SF_API int sf_graph_output_count(const sf_graph *graph);
+/* False if there is no such position. */
+SF_API bool sf_graph_input(const sf_graph *graph, int position, sf_port *out_port);
+SF_API bool sf_graph_output(const sf_graph *graph, int position, sf_port *out_port);
 
 #endif

@@ -19,6 +19,9 @@ sf_status sf_binder_create(sf_arena *arena, const sf_graph *graph, sf_sym_code *
  * stage and adds that stage's steps to the code, or returns 0 if the node binds nothing. */
 int sf_binder_add_stage(sf_binder *binder, sf_value node);
 
+/* Whether the stages added so far bind every symbol in the expression. */
+bool sf_binder_knows(const sf_binder *binder, sf_sym size);
+
 /* Each of the next three runs all of its stage's code: that is, up to where the next stage's
  * starts, so that slots which others added in between are filled too. */
 

@@ -53,12 +53,15 @@ typedef struct {
   };
 } sf_node;
 
-/* An expand keeps the rank: a reshape adds the leading axes first. */
+/* An expand keeps the rank: a reshape adds the leading axes first. The axes that it stretches have
+ * the literal size 1 in its operand. Sizes that must agree are equal by proof or by a check, and
+ * need not be the same handle. */
 
 typedef struct {
   const char *name;
   sf_value value; /* an input or scalar node; null for a size input */
   sf_sym size;
+  int write_back; /* one more than its position among the write-backs; 0 if it has none */
 } sf_parameter;
 
 typedef struct {
@@ -67,6 +70,7 @@ typedef struct {
   int base, rank;
   const sf_sym *sizes, *strides; /* a tensor's strides may be NULL */
   sf_sym size;                   /* a size output's value, or a view's offset */
+  const char *name;              /* may be NULL */
 } sf_outcome;
 
 typedef struct {
@@ -82,11 +86,36 @@ struct sf_graph {
   SF_LIST(sf_outcome) outcomes;
   SF_LIST(sf_write_back) write_backs;
   sf_map interned;
+  sf_map bound;         /* the symbols that inputs, items and calls have bound so far */
+  SF_LIST(int64_t) key; /* the interning key being put together */
+  bool is_literal;      /* takes no rewrites, so that it can be the reference for them */
 };
 
 static inline const sf_node *sf_node_of(const sf_graph *graph, sf_value value) {
   return &graph->nodes.items[value.id];
 }
+
+/* Whether the node's elements are in memory, at `memory.strides`. */
+static inline bool sf_is_stored(const sf_node *node) {
+  return node->op == SF_OP_INPUT || node->op == SF_OP_RESULT || node->op == SF_OP_LAYOUT;
+}
+
+typedef void sf_size_visitor(void *context, sf_sym size);
+
+/* Visit every expression that a node or an outcome holds. */
+void sf_node_each_size(const sf_node *node, sf_size_visitor *visit, void *context);
+void sf_outcome_each_size(const sf_outcome *outcome, sf_size_visitor *visit, void *context);
+
+/* For each symbol, the position of the item or call that binds it, or else one of these. */
+enum { SF_BY_ARGUMENT = 0, SF_NEVER_BOUND = -1 };
+int *sf_symbol_sources(sf_arena *arena, const sf_graph *graph);
+
+/* For each node, whether it is an input, has an effect, binds a symbol, or leads to one of those,
+ * to an output or to a write-back. */
+bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph);
+
+/* Fails if a builder's error is still waiting in the graph. */
+sf_status sf_graph_usable(const sf_graph *graph, sf_error *err);
 
 /* A simplified copy with its own environment, holding no dead node but the inputs. */
 sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err);

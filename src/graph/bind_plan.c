@@ -1,0 +1,225 @@
+/* bind_plan.c: deciding which stage sets each symbol and tests each condition. */
+#include "graph/binder.h"
+
+#include <stdlib.h>
+
+static sf_stage *last_stage(sf_binder *binder) {
+  return &binder->stages.items[binder->stages.count - 1];
+}
+
+static void start_stage(sf_binder *binder, const sf_node *node) {
+  int begin = node ? sf_sym_code_size(binder->code) : 0;
+  SF_PUSH(binder->arena, binder->stages, (sf_stage){.node = node, .begin = begin});
+}
+
+static void mark_bound(sf_binder *binder, sf_bound_symbol *symbol, bool is_stride) {
+  symbol->stage = binder->stages.count - 1;
+  symbol->is_stride = is_stride;
+  for (int i = 0; i < symbol->tests.count; i++)
+    if (--binder->tests[symbol->tests.items[i]].unbound == 0)
+      SF_PUSH(binder->arena, last_stage(binder)->tests, symbol->tests.items[i]);
+}
+
+/* A stride that cannot matter says nothing about its symbol, so every stride that is that symbol
+ * may set it, and all of them are compared afterwards. */
+static void add_field(sf_binder *binder, sf_sym declared, sf_field field) {
+  sf_env *env = binder->graph->env;
+  sf_stage *stage = last_stage(binder);
+  field.text = sf_sym_text(env, declared);
+  field.slot = sf_sym_code_slot(binder->code, declared);
+  if (sf_sym_is_symbol(env, declared)) {
+    int position = sf_sym_symbol_position(env, declared);
+    sf_bound_symbol *symbol = &binder->symbols[position];
+    field.bounds = sf_env_symbol(env, position).bounds;
+    field.is_first = symbol->stage < 0;
+    if (field.is_first) mark_bound(binder, symbol, field.kind == SF_FIELD_STRIDE);
+    if (symbol->is_stride && symbol->stage == binder->stages.count - 1) {
+      SF_PUSH(binder->arena, stage->stride_sets, field);
+    } else if (field.is_first) {
+      SF_PUSH(binder->arena, stage->sets, field);
+      return;
+    }
+  }
+  SF_PUSH(binder->arena, stage->matches, field);
+}
+
+/* The sizes or strides of the tensor that starts `offset` bytes into the stage's data. */
+static void add_axes(sf_binder *binder, size_t offset, int position, int rank,
+                     const sf_sym *declared, bool are_strides) {
+  offset += are_strides ? offsetof(sf_tensor, strides) : offsetof(sf_tensor, sizes);
+  for (int axis = 0; axis < rank; axis++)
+    add_field(binder, declared[axis],
+              (sf_field){.offset = offset + sizeof(int64_t) * (size_t)axis,
+                         .kind = are_strides ? SF_FIELD_STRIDE : SF_FIELD_SIZE,
+                         .position = position,
+                         .axis = axis});
+}
+
+static int by_position(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
+
+/* A condition's form may rely on earlier ones, so they are tested in order. */
+static void finish_stage(sf_binder *binder) {
+  sf_stage *stage = last_stage(binder);
+  if (!stage->tests.count) return;
+  qsort(stage->tests.items, (size_t)stage->tests.count, sizeof(int), by_position);
+  for (int i = 0; i < stage->tests.count; i++) {
+    sf_condition condition = sf_env_condition(binder->graph->env, stage->tests.items[i]);
+    sf_test *test = &binder->tests[stage->tests.items[i]];
+    test->slot = sf_sym_code_slot(binder->code, condition.condition);
+    test->is_guard = condition.is_guard;
+    test->reason = condition.reason;
+    test->text = sf_sym_text(binder->graph->env, condition.condition);
+  }
+}
+
+typedef struct {
+  sf_binder *binder;
+  int test;
+} test_reader;
+
+static void wait_for(void *context, int position) {
+  const test_reader *reader = context;
+  sf_bound_symbol *symbol = &reader->binder->symbols[position];
+  if (symbol->tests.count && symbol->tests.items[symbol->tests.count - 1] == reader->test) return;
+  sf_test *test = &reader->binder->tests[reader->test];
+  SF_PUSH(reader->binder->arena, symbol->tests, reader->test);
+  SF_PUSH(reader->binder->arena, test->symbols, position);
+  test->unbound++;
+}
+
+/* An environment may serve several graphs. A condition on a symbol that this graph never binds is
+ * another graph's to test, and waits for ever. */
+static void read_environment(sf_binder *binder) {
+  const sf_env *env = binder->graph->env;
+  binder->symbols = SF_NEW(binder->arena, sf_bound_symbol, sf_env_symbol_count(env));
+  for (int i = 0; i < sf_env_symbol_count(env); i++)
+    binder->symbols[i] = (sf_bound_symbol){.name = sf_env_symbol(env, i).name, .stage = -1};
+  binder->tests = SF_NEW(binder->arena, sf_test, sf_env_condition_count(env));
+  for (int i = 0; i < sf_env_condition_count(env); i++) {
+    sf_sym_each_symbol(env, sf_env_condition(env, i).condition, wait_for,
+                       &(test_reader){binder, i});
+    if (!binder->tests[i].unbound) SF_PUSH(binder->arena, last_stage(binder)->tests, i);
+  }
+}
+
+static void add_arguments(sf_binder *binder, bool are_strides) {
+  sf_port port;
+  for (int i = 0; sf_graph_input(binder->graph, i, &port); i++) {
+    size_t offset = sizeof(sf_datum) * (size_t)i;
+    binder->arguments[i] = (sf_expected){port.kind, port.dtype, port.rank, port.is_updated};
+    add_axes(binder, offset + offsetof(sf_datum, tensor), i, port.rank,
+             are_strides ? port.strides : port.sizes, are_strides);
+    if (port.kind == SF_PORT_SIZE && !are_strides)
+      add_field(binder, port.size,
+                (sf_field){.offset = offset + offsetof(sf_datum, scalar),
+                           .kind = SF_FIELD_VALUE,
+                           .position = i});
+  }
+}
+
+/* Looks for a symbol that has no value when the node at `position` runs. */
+typedef struct {
+  const sf_env *env;
+  const int *sources;
+  int position, missing;
+} search;
+
+static void search_symbol(void *context, int symbol) {
+  search *state = context;
+  int source = state->sources[symbol];
+  if (source == SF_NEVER_BOUND || source > state->position) state->missing = symbol;
+}
+
+static void search_size(void *context, sf_sym size) {
+  sf_sym_each_symbol(((search *)context)->env, size, search_symbol, context);
+}
+
+static sf_status check_all_bound(sf_arena *arena, const sf_graph *graph, sf_error *err) {
+  const bool *live = sf_live_nodes(arena, graph);
+  search state = {graph->env, sf_symbol_sources(arena, graph), SF_BY_ARGUMENT, -1};
+  for (int i = 0; i < graph->parameters.count; i++)
+    if (!graph->parameters.items[i].value.id) search_size(&state, graph->parameters.items[i].size);
+  for (int i = 1; i < graph->nodes.count; i++) {
+    const sf_node *node = &graph->nodes.items[i];
+    state.position = node->op == SF_OP_INPUT ? SF_BY_ARGUMENT : i;
+    if (live[i]) sf_node_each_size(node, search_size, &state);
+    state.position = i - 1;
+    for (int k = 0; live[i] && node->op == SF_OP_CALL && k < node->call->size_count; k++)
+      search_size(&state, node->call->sizes[k]);
+  }
+  state.position = graph->nodes.count;
+  for (int i = 0; i < graph->outcomes.count; i++)
+    sf_outcome_each_size(&graph->outcomes.items[i], search_size, &state);
+  if (state.missing < 0) return SF_OK;
+  return sf_fail(err, SF_ERR_INVALID,
+                 "the symbol '%s' is used before anything gives it a value. Make it, by itself, a "
+                 "size of some input, or pass it as a size input.",
+                 sf_env_symbol(graph->env, state.missing).name);
+}
+
+sf_status sf_binder_create(sf_arena *arena, const sf_graph *graph, sf_sym_code *code,
+                           sf_binder **out_binder, sf_error *err) {
+  SF_TRY(check_all_bound(arena, graph, err));
+  sf_binder *binder = SF_NEW(arena, sf_binder, 1);
+  *binder = (sf_binder){.arena = arena, .graph = graph, .code = code};
+  binder->arguments = SF_NEW(arena, sf_expected, graph->parameters.count);
+  start_stage(binder, NULL);
+  read_environment(binder);
+  add_arguments(binder, false);
+  add_arguments(binder, true);
+  finish_stage(binder);
+  *out_binder = binder;
+  return SF_OK;
+}
+
+typedef struct {
+  const sf_binder *binder;
+  bool found;
+} unbound_search;
+
+static void find_unbound(void *context, sf_sym size) {
+  unbound_search *state = context;
+  const sf_env *env = state->binder->graph->env;
+  state->found |= sf_sym_is_symbol(env, size) &&
+                  state->binder->symbols[sf_sym_symbol_position(env, size)].stage < 0;
+}
+
+static void add_results(sf_binder *binder, const sf_call_spec *call, bool are_strides) {
+  for (int i = 0; i < call->result_count; i++) {
+    const sf_result_type *result = &call->results[i];
+    add_axes(binder, sizeof(sf_tensor) * (size_t)i, i, result->rank,
+             are_strides ? result->strides : result->sizes, are_strides);
+  }
+}
+
+int sf_binder_add_stage(sf_binder *binder, sf_value node) {
+  const sf_node *source = sf_node_of(binder->graph, node);
+  unbound_search state = {binder, false};
+  sf_node_each_size(source, find_unbound, &state);
+  if (!state.found) return 0;
+  start_stage(binder, source);
+  if (source->op == SF_OP_ITEM) {
+    add_field(binder, source->size, (sf_field){.kind = SF_FIELD_VALUE});
+  } else {
+    add_results(binder, source->call, false);
+    add_results(binder, source->call, true);
+  }
+  finish_stage(binder);
+  return binder->stages.count - 1;
+}
+
+typedef struct {
+  const sf_binder *binder;
+  bool is_known;
+} known_search;
+
+static void note_known(void *context, int position) {
+  known_search *state = context;
+  state->is_known &= state->binder->symbols[position].stage >= 0;
+}
+
+bool sf_binder_knows(const sf_binder *binder, sf_sym size) {
+  known_search state = {binder, true};
+  sf_sym_each_symbol(binder->graph->env, size, note_known, &state);
+  return state.is_known;
+}

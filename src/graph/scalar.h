@@ -1,0 +1,18 @@
+/* scalar.h: what each operator does to one element. The interpreter and constant folding share
+ * these definitions; generated code has its own, and is tested against them. */
+#ifndef SF_SCALAR_H
+#define SF_SCALAR_H
+
+#include "graph/graph.h"
+
+sf_scalar sf_scalar_load(const void *address, sf_dtype dtype);
+/* The value must already be one of the dtype's. */
+void sf_scalar_store(void *address, sf_dtype dtype, sf_scalar value);
+
+/* The cast operator. Floats saturate at the ends of int64, with NaN as 0, and then wrap. */
+sf_scalar sf_scalar_cast(sf_scalar value, sf_dtype from, sf_dtype to);
+
+/* Any pointwise operator. `from` is the last operand's dtype and `to` the result's. */
+sf_scalar sf_scalar_apply(sf_op op, sf_dtype from, sf_dtype to, const sf_scalar *operands);
+
+#endif
