@@ -2,6 +2,8 @@
 #ifndef SHAPEFUSE_H
 #define SHAPEFUSE_H
 
+#include "shapefuse/memory.h"
 #include "shapefuse/program.h"
+#include "shapefuse/system.h"
 
 #endif

@@ -19,8 +19,6 @@ void sf_rescue_push(sf_rescue *rescue) {
 
 void sf_rescue_pop(sf_rescue *rescue) { innermost = rescue->outer; }
 
-void *sf_heap_alloc(size_t bytes) { return calloc(1, bytes ? bytes : 1); }
-
 static void add_chunk(sf_arena *arena, size_t bytes) {
   size_t capacity = arena->capacity ? 2 * arena->capacity : FIRST_CHUNK;
   if (capacity > LARGEST_CHUNK) capacity = LARGEST_CHUNK;

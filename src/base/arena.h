@@ -6,7 +6,7 @@
 #ifndef SF_ARENA_H
 #define SF_ARENA_H
 
-#include "base/base.h"
+#include "base/heap.h"
 
 #include <setjmp.h>
 
@@ -61,8 +61,5 @@ void sf_rescue_pop(sf_rescue *rescue);
       (result) = (call);                                                                           \
     sf_rescue_pop(&rescue);                                                                        \
   } while (0)
-
-/* The library's one source of heap memory: zeroed, NULL on failure, freed with free(). */
-void *sf_heap_alloc(size_t bytes);
 
 #endif

@@ -42,7 +42,7 @@ sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_
 sf_status sf_resident_blocks(sf_function *function, const sf_launch *launch, int64_t *out_blocks,
                              sf_error *err);
 
-/* Copies device memory to the host after the stream's earlier work, and waits for it. */
+/* Copies device memory to the host, or back, after the stream's earlier work, and waits for it. */
 sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, const void *from,
                          size_t bytes, sf_error *err);
 

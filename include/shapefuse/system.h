@@ -1,0 +1,39 @@
+/* system.h: what the library finds on this machine, and the kernels that it keeps on disk. */
+#ifndef SHAPEFUSE_SYSTEM_H
+#define SHAPEFUSE_SYSTEM_H
+
+#include "shapefuse/core.h"
+
+/* Such as "0.1.0". */
+SF_API const char *sf_version(void);
+
+typedef enum {
+  SF_PART_COMPILER,
+  SF_PART_THREADS,
+  SF_PART_DRIVER,
+  SF_PART_NVRTC,
+  SF_PART_CACHE,
+  SF_PART_COUNT
+} sf_part;
+
+typedef struct {
+  const char *name; /* such as "C compiler" */
+  bool usable;
+  char detail[2048]; /* what was found; or what is wrong, and the remedy */
+} sf_diagnosis;
+
+/* Tries a part out. This may build a small kernel or start the CUDA driver. */
+SF_API void sf_diagnose(sf_part part, sf_diagnosis *out_diagnosis);
+
+typedef struct {
+  char folder[4096];
+  int64_t entries, bytes, limit_bytes;
+} sf_cache_info;
+
+/* A cache that does not exist yet is empty. */
+SF_API sf_status sf_cache_describe(sf_cache_info *out_info, sf_error *err);
+
+/* Removes the kernels on disk, and no other file. Running programs are not disturbed. */
+SF_API sf_status sf_cache_clear(sf_error *err);
+
+#endif
