@@ -21,6 +21,9 @@ enum {
   MOST_CHECKED_ARCHS = 16
 };
 
+static const char *const preamble[] = {sf_embedded_types_h, sf_embedded_host_h,
+sf_embedded_emulator_link_h, sf_embedded_emulator_h, "#line 1\n"};
+
 /* The GPUs that SHAPEFUSE_CHECK_ARCHS asks every source to be built for as well. */
 typedef struct {
   const sf_nvrtc *nvrtc;
@@ -49,8 +52,7 @@ static sf_status identify(const sf_target *target, sf_hasher *hasher, sf_error *
   checks wanted;
   SF_TRY(read_checks(&wanted, err));
   for (int i = 0; i < wanted.count; i++) sf_nvrtc_identify(wanted.nvrtc, wanted.archs[i], hasher);
-  sf_hasher_add_string(hasher, sf_embedded_emulator_link_h);
-  sf_hasher_add_string(hasher, sf_embedded_emulator_h);
+  for (int i = 0; i < SF_COUNT(preamble); i++) sf_hasher_add_string(hasher, preamble[i]);
   return sf_identify_compiler(LEVEL, hasher, err);
 }
 
@@ -96,7 +98,7 @@ static bool read_head(const char *at, kernel_head *head) {
 static const char *translate(sf_arena *arena, const char *source) {
   static const char marker[] = "SF_KERNEL";
   sf_text text = {.arena = arena};
-  sf_text_add(&text, "%s%s#line 1\n", sf_embedded_emulator_link_h, sf_embedded_emulator_h);
+  for (int i = 0; i < SF_COUNT(preamble); i++) sf_text_add(&text, "%s", preamble[i]);
   for (const char *at = source; (at = strstr(at, marker)); at += strlen(marker)) {
     kernel_head head;
     if (at < source || !read_head(at + strlen(marker), &head)) continue;

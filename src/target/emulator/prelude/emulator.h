@@ -21,3 +21,25 @@ static __attribute__((const, noinline, unused)) const sf_emulated_place *sf_plac
   __attribute__((visibility("default"))) const sf_emulated_kernel sf_exported_##name __asm__(      \
       #name) = {sf_run_##name, sizeof(params_type), max_threads};                                  \
   static void sf_body_##name(__VA_ARGS__)
+
+/* The twins of what gpu.cuh has. */
+#define SF_UNROLL
+#define SF_BLOCK (sf_place()->block)
+#define SF_THREAD_X (sf_place()->x)
+#define SF_THREAD_Y (sf_place()->y)
+#define SF_THREAD_Z (sf_place()->z)
+#define SF_SHARED_MEMORY (sf_place()->shared)
+#define SF_SHUFFLE_XOR(value, lane_mask) sf_gpu->shuffle(value, sf_place()->lane ^ (lane_mask))
+#define sf_barrier sf_gpu->barrier
+#define sf_cluster_arrive sf_gpu->cluster_arrive
+#define sf_cluster_wait sf_gpu->cluster_wait
+#define sf_cluster_barrier() (sf_cluster_arrive(), sf_cluster_wait())
+#define sf_cluster_peer sf_gpu->cluster_peer
+
+#define sf_fast_exp2_f32 sf_exp2_f32
+#define sf_fast_log2_f32 sf_log2_f32
+#define sf_fast_reciprocal_f32 sf_reciprocal_f32
+#define sf_fast_rsqrt_f32 sf_rsqrt_f32
+#define sf_fast_sqrt_f32 sf_sqrt_f32
+#define sf_fast_tanh_f32 sf_tanh_f32
+#define sf_fast_div_f32 sf_div_f32

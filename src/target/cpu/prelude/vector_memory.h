@@ -1,0 +1,140 @@
+/* vector_memory.h: loads, stores and moves between lanes. A masked-off lane's memory is not
+ * touched, and loads as 0. The work is done once for each width, on the unsigned type. */
+
+#define SF_MASKED_BY_LANE(bits)                                                                    \
+  SF_OUTLINE vu##bits sf_load_some##bits(const u##bits *p, vb8 mask)                               \
+      SF_LANEWISE(vu##bits, mask[k] ? p[k] : 0)                                                    \
+  SF_OUTLINE void sf_store_some##bits(u##bits *p, vu##bits v, vb8 mask) {                          \
+    SF_EACH_LANE if (mask[k]) p[k] = v[k];                                                         \
+  }
+
+#define SF_MASKED_AVX512(bits)                                                                     \
+  SF_INLINE vu##bits sf_load_some##bits(const u##bits *p, vb8 mask) {                              \
+    sf_held##bits v;                                                                               \
+    __asm__("vmovdqu" #bits " %1, %0%{%2%}%{z%}"                                                   \
+            : "=v"(v)                                                                              \
+            : "m"(*(const u##bits(*)[SF_LANES])p), "Yk"(sf_mask_bits(mask)));                      \
+    return SF_AS(vu##bits, sf_held##bits, v);                                                      \
+  }                                                                                                \
+  SF_INLINE void sf_store_some##bits(u##bits *p, vu##bits v, vb8 mask) {                           \
+    __asm__("vmovdqu" #bits " %1, %0%{%2%}"                                                        \
+            : "+m"(*(u##bits(*)[SF_LANES])p)                                                       \
+            : "v"(SF_AS(sf_held##bits, vu##bits, v)), "Yk"(sf_mask_bits(mask)));                   \
+  }
+
+#define SF_MASKED_AVX2(bits, s)                                                                    \
+  SF_INLINE vu##bits sf_load_some##bits(const u##bits *p, vb8 mask) {                              \
+    vu##bits v;                                                                                    \
+    __asm__("vmaskmovp" s " %1, %2, %0"                                                            \
+            : "=x"(v)                                                                              \
+            : "m"(*(const u##bits(*)[SF_LANES])p), "x"(SF_CONVERT(mask, vi##bits)));               \
+    return v;                                                                                      \
+  }                                                                                                \
+  SF_INLINE void sf_store_some##bits(u##bits *p, vu##bits v, vb8 mask) {                           \
+    __asm__("vmaskmovp" s " %1, %2, %0"                                                            \
+            : "+m"(*(u##bits(*)[SF_LANES])p)                                                       \
+            : "x"(v), "x"(SF_CONVERT(mask, vi##bits)));                                            \
+  }
+
+#if SF_X86 == 64 && SF_LANES > 2
+SF_MASKED_AVX512(8)
+SF_MASKED_AVX512(16)
+SF_MASKED_AVX512(32)
+#else
+SF_MASKED_BY_LANE(8)
+SF_MASKED_BY_LANE(16)
+#if SF_ON_X86(4)
+SF_MASKED_AVX2(32, "s")
+#else
+SF_MASKED_BY_LANE(32)
+#endif
+#endif
+#if SF_ON_X86(8) && SF_X86 == 64 && SF_LANES > 2
+SF_MASKED_AVX512(64)
+#elif SF_ON_X86(8)
+SF_MASKED_AVX2(64, "d")
+#else
+SF_MASKED_BY_LANE(64)
+#endif
+
+#define SF_STORE_PLAINLY(p, v) (((struct __attribute__((packed)) { __typeof__(v) all; } *)(p))->all = (v))
+#define SF_STORE_PAST_CACHE(p, v)                                                                  \
+  if ((u64)(p) % sizeof(v))                                                                        \
+    SF_STORE_PLAINLY(p, v);                                                                        \
+  else                                                                                             \
+    __asm__("vmovntdq %1, %0" : "=m"(*(__typeof__(v) *)(p)) : "v"(v))
+#if SF_ON_X86(1)
+#define SF_STREAM8 SF_STORE_PAST_CACHE
+#else
+#define SF_STREAM8 SF_STORE_PLAINLY
+#endif
+#if SF_ON_X86(2)
+#define SF_STREAM16 SF_STORE_PAST_CACHE
+#else
+#define SF_STREAM16 SF_STORE_PLAINLY
+#endif
+#if SF_ON_X86(4)
+#define SF_STREAM32 SF_STORE_PAST_CACHE
+#else
+#define SF_STREAM32 SF_STORE_PLAINLY
+#endif
+#if SF_ON_X86(8)
+#define SF_STREAM64 SF_STORE_PAST_CACHE
+#else
+#define SF_STREAM64 SF_STORE_PLAINLY
+#endif
+
+/* Comes between a thread's streamed stores and another thread's reads. */
+SF_INLINE void sf_stream_fence(void) {
+#if SF_X86
+  __asm__ volatile("sfence" ::: "memory");
+#endif
+}
+
+#ifdef __clang__
+#define SF_SWAPPED(V, I) SF_LANEWISE(V, v[k ^ distance])
+#else
+#define SF_SWAPPED(V, I) { return __builtin_shuffle(v, (v##I){SF_NUMBERS} ^ (I)distance); }
+#endif
+
+#define SF_VECTOR_MEMORY(T, bits)                                                                  \
+  SF_INLINE v##T sf_splat_v##T(T x) { return (v##T){SF_ALL(x)}; }                                  \
+  SF_INLINE v##T sf_load_v##T(const T *p) {                                                        \
+    typedef v##T unaligned __attribute__((aligned(1)));                                            \
+    return *(const unaligned *)p;                                                                  \
+  }                                                                                                \
+  SF_INLINE void sf_store_v##T(T *p, v##T v) { SF_STORE_PLAINLY(p, v); } \
+  SF_INLINE void sf_stream_v##T(T *p, v##T v) { SF_STREAM##bits(p, v); }                           \
+  SF_INLINE v##T sf_load_masked_v##T(const T *p, vb8 mask) {                                       \
+    return (v##T)sf_load_some##bits((const u##bits *)p, mask);                                     \
+  }                                                                                                \
+  SF_INLINE void sf_store_masked_v##T(T *p, v##T v, vb8 mask) {                                    \
+    sf_store_some##bits((u##bits *)p, (vu##bits)v, mask);                                          \
+  }                                                                                                \
+  SF_INLINE v##T sf_swap_lanes_v##T(v##T v, int distance) SF_SWAPPED(v##T, u##bits)
+
+SF_VECTOR_MEMORY(u8, 8)
+SF_VECTOR_MEMORY(i8, 8)
+SF_VECTOR_MEMORY(i16, 16)
+SF_VECTOR_MEMORY(f16, 16)
+SF_VECTOR_MEMORY(bf16, 16)
+SF_VECTOR_MEMORY(i32, 32)
+SF_VECTOR_MEMORY(f32, 32)
+SF_VECTOR_MEMORY(i64, 64)
+SF_VECTOR_MEMORY(f64, 64)
+
+SF_INLINE vi32 sf_lane_numbers_vi32(void) { return (vi32){SF_NUMBERS}; }
+SF_INLINE vi64 sf_lane_numbers_vi64(void) { return (vi64){SF_NUMBERS}; }
+
+/* In memory, a mask is bytes of 0 or 1. */
+SF_INLINE vb8 sf_splat_vb8(b8 x) { return sf_splat_vi32(-(x != 0)); }
+SF_INLINE vb8 sf_load_vb8(const b8 *p) { return sf_widen_vu8(sf_load_vu8(p)) != 0; }
+SF_INLINE void sf_store_vb8(b8 *p, vb8 v) { sf_store_vu8(p, sf_low_bytes(-v)); }
+SF_INLINE void sf_stream_vb8(b8 *p, vb8 v) { sf_stream_vu8(p, sf_low_bytes(-v)); }
+SF_INLINE vb8 sf_load_masked_vb8(const b8 *p, vb8 mask) {
+  return sf_widen_vu8(sf_load_masked_vu8(p, mask)) != 0;
+}
+SF_INLINE void sf_store_masked_vb8(b8 *p, vb8 v, vb8 mask) {
+  sf_store_masked_vu8(p, sf_low_bytes(-v), mask);
+}
+SF_INLINE vb8 sf_swap_lanes_vb8(vb8 v, int distance) { return sf_swap_lanes_vi32(v, distance); }

@@ -1,0 +1,68 @@
+/* warp_math.cuh: shuffles, pairs of halves and fast math, alike for a GPU and the emulator. */
+
+/* A T travels as a `carrier`. */
+#define SF_SHUFFLE(T, carrier, pack, unpack)                                                       \
+  SF_INLINE T sf_shuffle_xor_##T(T value, i32 lane_mask) {                                         \
+    return (T)unpack((carrier)SF_SHUFFLE_XOR((carrier)pack(value), lane_mask));                    \
+  }
+SF_SHUFFLE(b8, u32, , )
+SF_SHUFFLE(u8, u32, , )
+SF_SHUFFLE(i8, u32, , )
+SF_SHUFFLE(i16, u32, , )
+SF_SHUFFLE(f16, u32, , )
+SF_SHUFFLE(bf16, u32, , )
+SF_SHUFFLE(i32, u32, , )
+SF_SHUFFLE(u32, u32, , )
+SF_SHUFFLE(i64, u64, , )
+SF_SHUFFLE(u64, u64, , )
+SF_SHUFFLE(f32, u32, sf_u32_bits_f32, sf_f32_bits_u32)
+SF_SHUFFLE(f64, u64, sf_u64_bits_f64, sf_f64_bits_u64)
+
+SF_INLINE f32 sf_low_f16(u32 pair) { return sf_f32_from_f16((f16)pair); }
+SF_INLINE f32 sf_high_f16(u32 pair) { return sf_f32_from_f16((f16)(pair >> 16)); }
+SF_INLINE f32 sf_low_bf16(u32 pair) { return sf_f32_bits_u32(pair << 16); }
+SF_INLINE f32 sf_high_bf16(u32 pair) { return sf_f32_bits_u32(pair & 0xffff0000); }
+SF_INLINE u32 sf_neg_f16x2(u32 pair) { return pair ^ 0x80008000; }
+SF_INLINE u32 sf_abs_f16x2(u32 pair) { return pair & 0x7fff7fff; }
+#define sf_neg_bf16x2 sf_neg_f16x2
+#define sf_abs_bf16x2 sf_abs_f16x2
+
+/* Where there is no packed instruction. Rounding to f32 first never changes these results. */
+#define SF_PACK(H)                                                                                 \
+  SF_INLINE u32 sf_pack_##H(f32 low, f32 high) {                                                   \
+    return sf_##H##_from_f32(low) | (u32)sf_##H##_from_f32(high) << 16;                            \
+  }
+#define SF_PAIRWISE(name, H)                                                                       \
+  SF_INLINE u32 sf_##name##_##H##x2(u32 a, u32 b) {                                                \
+    return sf_pack_##H(sf_##name##_f32(sf_low_##H(a), sf_low_##H(b)),                              \
+                       sf_##name##_f32(sf_high_##H(a), sf_high_##H(b)));                           \
+  }
+#ifndef SF_HAS_ALL_PAIRS
+SF_PACK(f16)
+SF_PACK(bf16)
+SF_PAIRWISE(maximum, f16)
+SF_PAIRWISE(minimum, f16)
+SF_PAIRWISE(maximum, bf16)
+SF_PAIRWISE(minimum, bf16)
+SF_PAIRWISE(add, bf16)
+SF_PAIRWISE(sub, bf16)
+SF_PAIRWISE(mul, bf16)
+#endif
+#ifndef SF_HAS_F16_ARITHMETIC
+SF_PAIRWISE(add, f16)
+SF_PAIRWISE(sub, f16)
+SF_PAIRWISE(mul, f16)
+#endif
+
+/* For results that end in 16 bits. docs/numerics.md has their errors. */
+SF_INLINE f32 sf_fast_exp_f32(f32 x) { return sf_fast_exp2_f32(x * 1.44269504f); }
+SF_INLINE f32 sf_fast_log_f32(f32 x) { return sf_fast_log2_f32(x) * 0.693147181f; }
+SF_INLINE f32 sf_fast_sigmoid_f32(f32 x) { return sf_fast_reciprocal_f32(1 + sf_fast_exp_f32(-x)); }
+
+/* The polynomial is log2(erfc(t)) / t. It falls without end, so a large t needs no clamp. */
+SF_INLINE f32 sf_fast_erf_f32(f32 x) {
+  f32 t = sf_abs_f32(x), p = sf_fma_f32(-0.00294420496f, t, 0.0295902584f);
+  p = sf_fma_f32(sf_fma_f32(sf_fma_f32(p, t, -0.14866595f), t, -0.918509185f), t, -1.62788904f);
+  f32 far = sf_copysign_f32(1 - sf_fast_exp2_f32(p * t), x);
+  return t < 0.015625f ? x * 1.12833f : far;
+}
