@@ -22,7 +22,8 @@ enum {
 };
 
 static const char *const preamble[] = {sf_embedded_types_h, sf_embedded_host_h,
-sf_embedded_emulator_link_h, sf_embedded_emulator_h, "#line 1\n"};
+                                       sf_embedded_emulator_link_h, sf_embedded_emulator_h,
+                                       "#line 1\n"};
 
 /* The GPUs that SHAPEFUSE_CHECK_ARCHS asks every source to be built for as well. */
 typedef struct {
