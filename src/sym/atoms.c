@@ -7,6 +7,10 @@ static sf_form form_of(const sf_env *env, sf_sym a) { return sf_node_of(env, a)-
 static sf_sym operand(const sf_env *env, sf_sym a, int position) {
   return sf_node_of(env, a)->parts[position].of;
 }
+/* The number of terms, not counting a constant. */
+static int length(const sf_env *env, sf_sym a) {
+  return form_of(env, a) == SF_FORM_SUM ? sf_node_of(env, a)->count : 1;
+}
 static bool is_nonzero(const sf_env *env, sf_sym a) {
   return range_of(env, a).min > 0 || range_of(env, a).max < 0;
 }
@@ -91,10 +95,8 @@ static sf_sym div_by_positive(sf_env *env, sf_sym a, int64_t divisor) {
 
 /* As sf_form_long_divide, but only where the rest is shorter than the dividend. */
 static bool shorten(sf_env *env, sf_sym a, sf_sym b, sf_sym *out_quotient, sf_sym *out_rest) {
-  if (!sf_form_long_divide(env, a, b, out_quotient, out_rest)) return false;
-  const sf_sym_node *before = sf_node_of(env, a), *after = sf_node_of(env, *out_rest);
-  return (after->form == SF_FORM_SUM ? after->count : 1) <
-         (before->form == SF_FORM_SUM ? before->count : 1);
+  return sf_form_long_divide(env, a, b, out_quotient, out_rest) &&
+         length(env, *out_rest) < length(env, a);
 }
 
 static sf_sym div_by_expression(sf_env *env, sf_form form, sf_sym a, sf_sym b) {
@@ -140,12 +142,12 @@ static sf_sym mod_by_positive(sf_env *env, sf_sym a, int64_t divisor) {
   if (!rest.count) return sf_form_int(env, rest.constant);
   for (int i = 0; i < rest.count; i++) { /* (x % (k*d)) % d = x % d */
     int64_t inner;
-    sf_sym term = rest.terms[i].of;
-    if (!has_literal_divisor(env, term, SF_FORM_MOD, &inner) || inner % divisor) continue;
-    sf_sym plain = sf_form_add_scaled(env, a, rest.terms[i].scale,
-                                      sf_form_sub(env, operand(env, term, 0), term));
-    if (plain.id && form_of(env, plain) != SF_FORM_GROUP && rest.count < SF_MAX_TERMS / 2 &&
-        sf_node_of(env, operand(env, term, 0))->count < SF_MAX_TERMS / 4)
+    sf_part term = rest.terms[i];
+    if (!has_literal_divisor(env, term.of, SF_FORM_MOD, &inner) || inner % divisor) continue;
+    sf_sym change = sf_form_sub(env, operand(env, term.of, 0), term.of);
+    sf_sym plain = sf_form_add_scaled(env, a, term.scale, change);
+    /* A longer sum would be grouped, so that the term would not cancel. */
+    if (plain.id && length(env, a) + length(env, operand(env, term.of, 0)) < SF_MAX_TERMS / 2)
       return mod_by_positive(env, plain, divisor);
   }
   /* (g*x + c) % (g*d) = g * ((x + c // g) % d) + c % g */

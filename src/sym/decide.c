@@ -1,6 +1,6 @@
 /* Questions about expressions. Ranges, memory of past answers and samples settle most of them; the
  * prover gets the rest, with the facts that bear on them. */
-#include "sym/prove.h"
+#include "sym/prover/prove.h"
 
 enum { MAX_FACTS = 32, MAX_SYMBOLS = 64 };
 
@@ -85,13 +85,20 @@ static bool search(sf_env *env, sf_sym condition, bool only_inside) {
   facts found;
   gather(env, condition, SF_NULL_SYM, only_inside, &found);
   if (has_fact(&found, condition)) return true;
-  if (found.samples & samples_where(sf_node_of(env, condition), false)) return false;
+  unsigned against = samples_where(sf_node_of(env, condition), false);
+  if (found.samples & against) return false;
   found.conditions[0] = sf_form_not(env, condition);
-  return found.conditions[0].id && sf_sym_refute(env, found.count, found.conditions);
+  /* If no sample speaks against it, it may need no fact, and facts only widen the search. */
+  if (found.count > 1 && !against && sf_sym_refute(env, 1, found.conditions)) return true;
+  return sf_sym_refute(env, found.count, found.conditions);
 }
 
 bool sf_sym_is_implied(sf_env *env, sf_sym condition) {
   return sf_node_of(env, condition)->range.min == 1 || search(env, condition, true);
+}
+
+static bool is_current(const sf_env *env, int64_t revision, bool is_proof) {
+  return is_proof ? revision >= env->proofs_from : revision == env->revision;
 }
 
 bool sf_sym_proves(sf_env *env, sf_sym condition) {
@@ -99,7 +106,7 @@ bool sf_sym_proves(sf_env *env, sf_sym condition) {
   if (!condition.id) return false;
   sf_sym_node *node = sf_node_of(env, condition);
   if (node->range.min == node->range.max) return node->range.min == 1;
-  if (node->decided_at != env->revision) {
+  if (!is_current(env, node->decided_at, node->is_proved)) {
     node->is_proved = search(env, condition, false);
     node->decided_at = env->revision;
   }
@@ -118,14 +125,14 @@ sf_truth sf_sym_decide(sf_env *env, sf_sym condition) {
   return truth;
 }
 
-/* Pairs are remembered for one revision: a question, its operands, and the answer's id or 0. */
+/* A question about a pair. It maps to the revision and the answer's id, or 0 for no answer. */
 typedef struct {
   uint32_t is_quotient, a, b;
 } pair_key;
 
 static bool recall(const sf_env *env, pair_key key, sf_sym *out_answer) {
   const int64_t *known = sf_map_get(&env->pairs, &key, sizeof key);
-  if (!known || *known >> 32 != env->revision) return false;
+  if (!known || !is_current(env, *known >> 32, (uint32_t)*known != 0)) return false;
   out_answer->id = (uint32_t)*known;
   return true;
 }

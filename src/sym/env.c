@@ -14,8 +14,10 @@ static bool fill(sf_env *env, const sf_env *original) {
   sf_sym_node *null = SF_NEW(&env->arena, sf_sym_node, 1);
   null->range = (sf_range){SF_NO_MIN, SF_NO_MAX};
   SF_PUSH(&env->arena, env->nodes, null);
-  env->revision = original ? original->revision : 1;
+  env->revision = 1;
   if (!original) return true;
+  env->revision = original->revision;
+  env->proofs_from = original->proofs_from;
   sf_form_copy_all(env, original);
   for (int i = 0; i < original->symbols.count; i++) {
     sf_symbol symbol = original->symbols.items[i];
@@ -168,8 +170,13 @@ sf_status sf_sym_suggest(sf_env *env, sf_sym symbol, int64_t typical, sf_error *
 }
 
 void sf_sym_mark_late(sf_env *env, sf_sym symbol) {
-  env->symbols.items[sf_sym_symbol_position(env, symbol)].is_late = true;
-  env->revision++;
+  int position = sf_sym_symbol_position(env, symbol);
+  env->symbols.items[position].is_late = true;
+  for (int i = 0; i < env->conditions.count; i++) {
+    const sf_sym_node *fact = sf_node_of(env, env->conditions.items[i].condition);
+    for (int j = 0; j < fact->symbol_count; j++)
+      if (fact->symbols[j] == position) env->proofs_from = ++env->revision;
+  }
 }
 
 int sf_env_symbol_count(const sf_env *env) { return env->symbols.count; }

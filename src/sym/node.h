@@ -69,7 +69,8 @@ struct sf_env {
   SF_LIST(sf_symbol) symbols;
   SF_LIST(sf_condition) conditions;
   sf_map interned, names, pairs;
-  int revision; /* from 1; rises whenever more may have become provable */
+  int revision;    /* from 1; rises whenever more may have become provable */
+  int proofs_from; /* what was proved at this revision or later stays proved */
   sf_error error;
 };
 
@@ -141,6 +142,7 @@ void sf_form_copy_all(sf_env *copy, const sf_env *env);
 /* range.c */
 sf_range sf_range_add(sf_range a, sf_range b);
 sf_range sf_range_mul(sf_range a, sf_range b);
+sf_range sf_range_scale(sf_range a, int64_t scale);
 sf_range sf_range_square(sf_range a);
 sf_range sf_range_of_node(const sf_env *env, const sf_sym_node *node);
 static inline sf_range sf_range_point(int64_t value) { return (sf_range){value, value}; }

@@ -34,6 +34,12 @@ static sf_range corners(int64_t (*apply)(wide, wide), sf_range a, sf_range b) {
 
 sf_range sf_range_mul(sf_range a, sf_range b) { return corners(times, a, b); }
 
+sf_range sf_range_scale(sf_range a, int64_t scale) {
+  if (scale == 1) return a;
+  int64_t from_low = times(low(a), scale), from_high = times(high(a), scale);
+  return scale < 0 ? (sf_range){from_high, from_low} : (sf_range){from_low, from_high};
+}
+
 sf_range sf_range_square(sf_range a) {
   return sf_range_overlap(sf_range_mul(a, a), (sf_range){0, SF_NO_MAX});
 }
@@ -91,11 +97,8 @@ sf_range sf_range_of_node(const sf_env *env, const sf_sym_node *node) {
   case SF_FORM_SYMBOL: return env->symbols.items[node->value].info.bounds;
   case SF_FORM_SUM:
     result = sf_range_point(node->value);
-    for (int i = 0; i < node->count; i++) {
-      int64_t scale = node->parts[i].scale;
-      sf_range term = part(env, node, i);
-      result = sf_range_add(result, scale == 1 ? term : sf_range_mul(term, sf_range_point(scale)));
-    }
+    for (int i = 0; i < node->count; i++)
+      result = sf_range_add(result, sf_range_scale(part(env, node, i), node->parts[i].scale));
     return result;
   case SF_FORM_GROUP:
   case SF_FORM_PRODUCT:
