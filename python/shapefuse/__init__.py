@@ -20,6 +20,7 @@ from shapefuse._C import (
     sym_select,
 )
 from shapefuse._padding import padded_strides
+from shapefuse._stats import reset_stats, stats
 
 __all__ = [
     "ArgumentError",
@@ -37,6 +38,8 @@ __all__ = [
     "ToolchainError",
     "ceildiv",
     "padded_strides",
+    "reset_stats",
+    "stats",
     "sym_max",
     "sym_min",
     "sym_select",

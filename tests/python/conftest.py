@@ -19,8 +19,8 @@ def target(request, monkeypatch):
     """Runs a test on each target. Narrow it with parametrize("target", [...], indirect=True)."""
     if request.param == "cuda" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    if request.param == "cuda-emulated":
-        monkeypatch.setenv("SHAPEFUSE_TARGET", "cuda-emulated")
+    if request.param in ("cuda-emulated", "interpreter"):
+        monkeypatch.setenv("SHAPEFUSE_TARGET", request.param)
     else:
         monkeypatch.delenv("SHAPEFUSE_TARGET", raising=False)
     return request.param

@@ -1,0 +1,59 @@
+"""NumPy as the library that a program's tensors come from."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shapefuse import _C
+
+Sizes = tuple[int, ...]
+
+
+def _allocate(sizes: Sizes, strides: Sizes, dtype: np.dtype[Any] | None) -> NDArray[Any]:
+    if dtype is None:
+        raise _C.DTypeError("NumPy has no bfloat16. Use float16 or float32, or PyTorch tensors.")
+    last = (
+        0
+        if 0 in sizes
+        else sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    )
+    memory = np.empty(last + 1, dtype)
+    return np.ndarray(sizes, dtype, memory, 0, [stride * dtype.itemsize for stride in strides])
+
+
+class _Window:
+    """Shows NumPy a window on an array's memory, and keeps that array alive."""
+
+    def __init__(self, base: NDArray[Any], interface: dict[str, Any]) -> None:
+        self.base = base
+        self.__array_interface__ = interface
+
+
+def _view_as(
+    base: NDArray[Any], sizes: Sizes, strides: Sizes, byte_offset: int, dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    address, read_only = base.__array_interface__["data"]
+    interface = {
+        "version": 3,
+        "data": (address + byte_offset, read_only),
+        "typestr": dtype.str,
+        "shape": sizes,
+        "strides": tuple(stride * dtype.itemsize for stride in strides),
+    }
+    return np.asarray(_Window(base, interface))
+
+
+def _view(base: NDArray[Any], sizes: Sizes, strides: Sizes, offset: int) -> NDArray[Any]:
+    return _view_as(base, sizes, strides, offset * base.itemsize, base.dtype)
+
+
+FRAMEWORK = _C.Framework(
+    cuda_index=-1,
+    tensor_type=np.ndarray,
+    dtypes=tuple(None if name == "bfloat16" else np.dtype(name) for name, _ in _C.DTYPES),
+    allocate=_allocate,
+    view=_view,
+    view_as=_view_as,
+    copy=np.copyto,
+)

@@ -1,0 +1,215 @@
+"""Pooling over the last two or three axes, and its gradients."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from itertools import product
+from typing import NamedTuple
+
+from shapefuse import _C
+from shapefuse._builder import Builder, Size, Value
+from shapefuse._dtypes import extreme, math_type
+from shapefuse._operators.axes import replaced
+from shapefuse._operators.promotion import composite
+from shapefuse._operators.table import Unsupported, lowers
+
+_MOST_TAPS = 512  # a window is unrolled into one slice for each of its elements
+
+Ints = int | Sequence[int]
+
+
+class _Axis(NamedTuple):
+    """How windows lie along one axis, which `trailing` others follow."""
+
+    size: Size
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    count: Size
+    trailing: int
+
+    @property
+    def overhang(self) -> Size:
+        """How far the last window may pass the end."""
+        return self.padding + self.stride - 1
+
+    def starts(self, builder: Builder) -> Value:
+        return builder.iota(self.count, self.trailing) * self.stride - self.padding
+
+
+def _axes(
+    x: Value, rank: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> list[_Axis]:
+    def each(given: Ints) -> Sequence[int]:
+        listed = [given] if isinstance(given, int) else list(given)
+        if not all(isinstance(number, int) for number in listed):
+            raise Unsupported
+        return listed * rank if len(listed) == 1 else listed
+
+    axes = []
+    columns = x.shape[-rank:], each(kernel), each(stride or kernel), each(padding), each(dilation)
+    for i, (size, k, s, p, d) in enumerate(zip(*columns, strict=True)):
+        count = (size + 2 * p - d * (k - 1) - 1 + (s - 1 if ceil_mode else 0)) // s + 1
+        if ceil_mode:  # no window starts in the padding at the end
+            count = _C.sym_min(count, (size + p - 1) // s + 1)
+        axes.append(_Axis(size, k, s, p, d, count, rank - 1 - i))
+    if math.prod(axis.kernel for axis in axes) > _MOST_TAPS:
+        raise Unsupported
+    return axes
+
+
+def _taps(x: Value, axes: list[_Axis], fill: float) -> Iterator[tuple[list[int], Value]]:
+    """For each element of a window, in row-major order: its offsets and its values."""
+    lead, builder = x.rank - len(axes), x.builder
+    ends = [(a.count - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 - a.padding for a in axes]
+    after = [
+        0 if builder.proves(end <= a.size) else a.overhang
+        for a, end in zip(axes, ends, strict=True)
+    ]
+    padded = x.pad([0] * lead + [a.padding for a in axes], [0] * lead + after, fill)
+    for offsets in product(*(range(0, a.kernel * a.dilation, a.dilation) for a in axes)):
+        tap = padded
+        for i, (axis, offset) in enumerate(zip(axes, offsets, strict=True)):
+            tap = tap.narrow(lead + i, offset, axis.count, axis.stride)
+        yield list(offsets), tap
+
+
+def _flat_place(axes: list[_Axis], places: Sequence[Size]) -> Size:
+    flat = places[0]
+    for axis, place in zip(axes[1:], places[1:], strict=True):
+        flat = flat * axis.size + place
+    return flat
+
+
+def max_pool(
+    rank: int,
+    x: Value,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> tuple[Value, Value]:
+    """The first maximum wins, or the last NaN."""
+    axes = _axes(x, rank, kernel, stride, padding, dilation, ceil_mode)
+    starts = [axis.starts(x.builder) for axis in axes]
+    first_inside = [
+        (start < 0).select(start.apply("mod", axis.dilation), start)
+        for axis, start in zip(axes, starts, strict=True)
+    ]
+    lowest, corner = extreme(x.dtype, highest=False), _flat_place(axes, starts)
+    best, place = x.builder.constant(lowest, x.dtype), _flat_place(axes, first_inside)
+    for offsets, tap in _taps(x, axes, lowest):
+        place = ((tap > best) | tap.ne(tap)).select(corner + _flat_place(axes, offsets), place)
+        best = best.maximum(tap)
+    return best, place
+
+
+def max_pool_backward(rank: int, grad: Value, x: Value, *window_and_places: Value) -> Value:
+    lead, wide = x.rank - rank, math_type(x.dtype)
+    flat = x.builder.full([*x.shape[:lead], math.prod(x.shape[lead:])], 0, wide)
+    summed = flat.scatter("add", [*range(lead), window_and_places[-1]], grad.to(wide))
+    return summed.reshape(x.shape).to(x.dtype)
+
+
+def _divisor(builder: Builder, axes: list[_Axis], counts_padding: bool) -> Value:
+    extents = []
+    for axis in axes:
+        margin, start = axis.padding if counts_padding else 0, axis.starts(builder)
+        extents.append((start + axis.kernel).minimum(axis.size + margin) - start.maximum(-margin))
+    return reduce(Value.__mul__, extents)
+
+
+def avg_pool(
+    rank: int,
+    x: Value,
+    kernel: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Value:
+    axes, wide = _axes(x, rank, kernel, stride, padding, 1, ceil_mode), math_type(x.dtype)
+    total = reduce(Value.__add__, (tap.to(wide) for _, tap in _taps(x, axes, 0)))
+    return (total / (divisor or _divisor(x.builder, axes, counts_padding).to(wide))).to(x.dtype)
+
+
+def avg_pool_backward(
+    rank: int,
+    grad: Value,
+    x: Value,
+    kernel: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Value:
+    """One axis at a time, each element gathers from the few windows that hold it."""
+    axes, builder = _axes(x, rank, kernel, stride, padding, 1, ceil_mode), x.builder
+    wide = math_type(x.dtype)
+    shares = grad.to(wide) / (divisor or _divisor(builder, axes, counts_padding).to(wide))
+    for axis in axes:
+        at = x.rank - 1 - axis.trailing
+        place, parts = builder.iota(axis.size, axis.trailing) + axis.padding, []
+        for back in range(-(-axis.kernel // axis.stride)):
+            window = place / axis.stride - back
+            holds = (
+                (window >= 0) & (window < axis.count) & (place - window * axis.stride < axis.kernel)
+            )
+            subscripts = replaced(range(x.rank), at, holds.select(window, 0))
+            parts.append(
+                holds.select(shares.gather(subscripts, replaced(shares.shape, at, axis.size)), 0)
+            )
+        shares = reduce(Value.__add__, parts)
+    return shares.to(x.dtype)
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(partial(max_pool_backward, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(avg_pool, _rank))
+    lowers(f"avg_pool{_rank}d_backward")(partial(avg_pool_backward, _rank))
+
+
+def _adaptive_bins(builder: Builder, size: Size, count: Size) -> tuple[Value, Value]:
+    """Which of `size` elements each of `count` bins holds, and how many."""
+    bins, place = builder.iota(count, 1), builder.iota(size)
+    start, end = bins * size / count, ((bins + 1) * size + (count - 1)) / count
+    return (place >= start) & (place < end), end - start
+
+
+def _adaptive_step(x: Value, axis: int, size: Size, count: Size, forward: bool) -> Value:
+    """Averages one axis from `size` to `count` elements, or spreads gradients back."""
+    builder, ones = x.builder, [1] * (x.rank - 1 - axis)
+    if builder.proves(size % count == 0):
+        binned = replaced(x.shape, axis, count, size // count)
+        if forward:
+            return x.reshape(binned).reduce("add", [axis + 1]) / (size // count)
+        shares = (x / (size // count)).reshape(replaced(x.shape, axis, count, 1))
+        return shares.expand(binned).reshape(replaced(x.shape, axis, size))
+    holds, lengths = _adaptive_bins(builder, size, count)
+    spread = x.reshape(replaced(x.shape, axis, *((1, size) if forward else (count, 1))))
+    shares = spread / lengths.to(x.dtype).reshape([count, 1, *ones])
+    return holds.reshape([count, size, *ones]).select(shares, 0).reduce("add", [axis + forward])
+
+
+@lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+@composite
+def adaptive_avg_pool(x: Value, counts: Sequence[Size]) -> Value:
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        x = _adaptive_step(x, axis, x.shape[axis], count, forward=True)
+    return x
+
+
+@composite
+def adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
+    for axis in range(x.rank - rank, x.rank):
+        grad = _adaptive_step(grad, axis, x.shape[axis], grad.shape[axis], forward=False)
+    return grad
+
+
+for _rank in (2, 3):
+    lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(adaptive_avg_pool_backward, _rank))

@@ -1,0 +1,1 @@
+"""The PyTorch front ends. Nothing outside this package imports PyTorch."""

@@ -1,0 +1,55 @@
+"""The torch.compile back end."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule
+
+from shapefuse import _C, _stats
+from shapefuse._torch.boundary import Boxed
+from shapefuse._torch.decompositions import decompositions
+from shapefuse._torch.lowering import GraphLowering, operator_name
+from shapefuse._torch.sizes import Untranslatable
+
+
+def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[str, Any]) -> Boxed:
+    """Compiles one functional ATen graph: an inference, forward or backward graph."""
+    _stats.traces["torch.compile"] += 1
+    try:
+        with unset_fake_temporarily():
+            return GraphLowering(module).compile(options)
+    except Untranslatable:
+        for node in module.graph.nodes:
+            if isinstance(node.target, torch._ops.OperatorBase):
+                _stats.fallbacks[operator_name(node.target)] += 1
+        return make_boxed_func(module.forward)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuses a wrong option now, rather than when some graph first needs it."""
+    _C.padded_strides((), (), 1, dict(options))
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="shapefuse")` calls with each graph that it captures."""
+    if mode is not None:
+        raise _C.ArgumentError(f"mode={mode!r} belongs to Inductor. Leave `mode` out.")
+    check_options(options or {})
+    return aot_autograd(
+        fw_compiler=functools.partial(compile_graph, options=options or {}),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, inputs)

@@ -1,0 +1,74 @@
+"""Operators that PyTorch computes: writing the small function that a run calls back."""
+
+import functools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from shapefuse._builder import Size, Value
+
+aten = torch.ops.aten
+
+# These take any strides, and their Python bindings are quicker to call than torch.ops.
+MATMULS = {aten.mm.default: torch.mm, aten.bmm.default: torch.bmm, aten.addmm.default: torch.addmm}
+
+# Notes that a forward operator leaves for its backward. Their real device, dtype or size is often
+# not the traced one, so they are passed along unread.
+_NOTES = {"philox_seed", "philox_offset", "rng_state", "unused"}
+_BAG_NOTES = {"offset2bag", "bag_size", "maximum_indices"}
+
+
+def is_note_result(op: Any, position: int) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return False
+    if op.overloadpacket in (aten._embedding_bag, aten._embedding_bag_forward_only):
+        return position > 0
+    results = op._schema.returns
+    return position < len(results) and results[position].name in _NOTES
+
+
+def is_note_operand(user: torch.fx.Node, operand: torch.fx.Node) -> bool:
+    op = user.target
+    if not isinstance(op, torch._ops.OpOverload) or "_backward" not in op._schema.name:
+        return False
+    named = zip(op._schema.arguments, user.args, strict=False)
+    return any(given is operand and each.name in _NOTES | _BAG_NOTES for each, given in named)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<shapefuse library call>", "exec")
+
+
+class Callback:
+    """Collects the pieces of `def call(*operands, *sizes)`. Its source holds only names that are
+    made up here: every object from the graph is reached through `constant`."""
+
+    def __init__(self) -> None:
+        self.operands: list[Value] = []
+        self.sizes: list[Size] = []
+        self.has_effects = False
+        self._names: dict[str, Any] = {}
+
+    def constant(self, held: Any) -> str:
+        name = f"c{len(self._names)}"
+        self._names[name] = held
+        return name
+
+    def operand(self, x: Value) -> str:
+        self.operands.append(x)
+        return f"x{len(self.operands) - 1}"
+
+    def size(self, size: Size) -> str:
+        self.sizes.append(size)
+        return f"n{len(self.sizes) - 1}"
+
+    def function(self, statements: list[str], returned: list[str]) -> Callable[..., Any]:
+        parameters = [f"x{i}" for i in range(len(self.operands))]
+        parameters += [f"n{i}" for i in range(len(self.sizes))]
+        result = returned[0] if len(returned) == 1 else f"[{', '.join(returned)}]"
+        lines = [f"def call({', '.join(parameters)}):", *statements, f"return {result}"]
+        exec(_compiled("\n    ".join(lines)), self._names)
+        return self._names.pop("call")

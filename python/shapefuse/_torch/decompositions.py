@@ -1,0 +1,34 @@
+"""PyTorch's own decompositions, for the operators that the table lacks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from shapefuse._operators import LIBRARY_CALLS, find_lowering
+
+aten = torch.ops.aten
+
+_BEYOND_THE_CORE = """
+    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training native_batch_norm _batch_norm_with_update
+    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_bicubic2d
+    grid_sampler_2d bucketize dist log_normal exponential cauchy geometric normal
+    narrow_copy permute_copy view_copy unbind_copy as_strided_copy tril_indices triu_indices
+    special_ndtr addmv adaptive_max_pool2d
+"""
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
+    offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
+    return {
+        op: decompose
+        for op, decompose in offered.items()
+        if not find_lowering(str(op)) and not str(op).startswith(LIBRARY_CALLS)
+    }

@@ -1,0 +1,75 @@
+"""PyTorch as the library that a program's tensors come from."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shapefuse import _C
+from shapefuse._builder import Builder
+from shapefuse._dtypes import DTYPES, DType
+
+Sizes = tuple[int, ...]
+
+TORCH_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, dtype.name) for dtype in DTYPES)
+OUR_DTYPES: dict[torch.dtype, DType] = dict(zip(TORCH_DTYPES, DTYPES, strict=True))
+
+
+def _shortcut(name: str) -> Any:
+    """One of PyTorch's own ways round the dispatcher, or None."""
+    return getattr(torch._C._dynamo.guards, name, None)
+
+
+def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
+    def anywhere(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    on_current = _shortcut(f"_empty_strided_{device.type}")
+    if on_current is None or device.type == "cpu" or torch.cuda.device_count() == 1:
+        return on_current or anywhere
+    current_index, index = torch._C._cuda_getDevice, device.index
+
+    def allocate(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+        return (on_current if current_index() == index else anywhere)(sizes, strides, dtype)
+
+    return allocate
+
+
+def _view_as(
+    base: torch.Tensor, sizes: Sizes, strides: Sizes, byte_offset: int, dtype: torch.dtype
+) -> torch.Tensor:
+    offset = (base.storage_offset() * base.itemsize + byte_offset) // dtype.itemsize
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, sizes, strides)
+
+
+def _view(base: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int) -> torch.Tensor:
+    return _view_as(base, sizes, strides, offset * base.itemsize, base.dtype)
+
+
+@functools.cache
+def framework(device: torch.device) -> _C.Framework:
+    """For the CPU, or a CUDA device with its index."""
+    return _C.Framework(
+        cuda_index=device.index if device.type == "cuda" else -1,
+        tensor_type=torch.Tensor,
+        dtypes=TORCH_DTYPES,
+        allocate=_allocator(device),
+        view=_shortcut("_reinterpret_tensor") or _view,
+        view_as=_view_as,
+        copy=torch.Tensor.copy_,
+    )
+
+
+def new_builder(device: torch.device, kind: type[Builder] = Builder) -> Builder:
+    """An empty graph that follows PyTorch's default dtype and draws from its generator."""
+
+    def draw_seeds(count: int) -> torch.Tensor:
+        return torch.randint(-(1 << 63), (1 << 63) - 1, (count,), device=device)
+
+    return kind(
+        _C.ShapeEnv(),
+        on_gpu=device.type == "cuda",
+        default_float=OUR_DTYPES[torch.get_default_dtype()],
+        draw_seeds=draw_seeds,
+    )

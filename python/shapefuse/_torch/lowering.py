@@ -1,0 +1,442 @@
+"""From one functional ATen graph to a program."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
+
+from shapefuse import _C, _stats
+from shapefuse._builder import Size, Source, Value, parameter
+from shapefuse._dtypes import FLOAT64, INT64
+from shapefuse._operators import LIBRARY_CALLS, Unsupported, find_lowering, views
+from shapefuse._operators.axes import wrap_axis
+from shapefuse._torch.boundary import Boundary, Boxed, Foreign
+from shapefuse._torch.calls import MATMULS, Callback, is_note_operand, is_note_result
+from shapefuse._torch.host import OUR_DTYPES, framework, new_builder
+from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression
+from shapefuse._torch.storage import Node, Storage, traced
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+# PyTorch has put what these say into its ranges, or into its guards.
+_ALREADY_KNOWN = {
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+    aten._assert_tensor_metadata.default,
+}
+_ON_MEMORY = {aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default}
+
+
+def operator_name(op: Any) -> str:
+    """Such as "aten.add.Tensor"."""
+    return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
+
+
+def _leaves(value: Any) -> list[Any]:
+    return tree_leaves(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    usual = x.layout is torch.strided and not x.is_nested
+    return usual and x.dtype in OUR_DTYPES and x.dim() <= _C.MAX_RANK
+
+
+class GraphLowering:
+    """Gives each node a Value, a Foreign, a constant, or a list of them. Symbolic numbers get
+    none: they are translated from their traced expression where they are used."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module = module
+        self.nodes: list[Node] = list(module.graph.nodes)
+        self.parameters = {
+            n: i for i, n in enumerate(n for n in self.nodes if n.op == "placeholder")
+        }
+        leaves = [leaf for node in self.nodes for leaf in _leaves(traced(node))]
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        self.device = next((x.device for x in tensors if x.device.type == "cuda"), _CPU)
+        shape_envs = [x.node.shape_env for x in leaves if isinstance(x, SYMBOLIC)]
+        shape_envs += [x.fake_mode.shape_env for x in tensors[:1] if hasattr(x, "fake_mode")]
+
+        self.builder = new_builder(self.device)
+        self.sizes = Sizes(self.builder, next(iter(shape_envs), None))
+        self.values: dict[Node, Any] = {}
+        self.storage = Storage(self.builder, self.sizes, self.values)
+        self.boundary = Boundary(len(self.parameters))
+        self.handed_over: list[str] = []
+        self._scalar_inputs: dict[Node, Value] = {}
+        self._on_host = self._scalars_needed_on_host()
+
+    def compile(self, options: Mapping[str, Any]) -> Boxed:
+        self._declare_inputs()
+        for node in self.nodes:
+            if node.op == "get_attr":
+                self.values[node] = self._constant(node)
+            elif node.op == "call_function":
+                self.values[node] = self._lower(node)
+        self.sizes.assume_checks()
+        results = self.nodes[-1].args[0]
+        sources: dict[Node, Source] = {}
+        returns = [self._output(i, result, sources) for i, result in enumerate(results)]
+        count = len(self.parameters) + len(self.boundary.derived)
+        program = self.builder.compile(framework(self.device), count, returns, options)
+        for name in self.handed_over:
+            counts = _stats.library_calls if name.startswith(LIBRARY_CALLS) else _stats.fallbacks
+            counts[name] += 1
+        return self.boundary.wrap(program)
+
+    # Which tensors kernels can hold
+
+    def _is_native(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x.device == self.device and _is_plain(x)
+
+    def _is_host_scalar(self, x: Any) -> bool:
+        """A rank-0 CPU tensor in a GPU graph: eager lets those mix with GPU tensors."""
+        elsewhere = isinstance(x, torch.Tensor) and x.device == _CPU != self.device
+        return elsewhere and x.dim() == 0 and _is_plain(x)
+
+    def _scalars_needed_on_host(self) -> set[Node]:
+        """Computing these in a kernel would mean waiting for it, to copy them back."""
+        needed: set[Node] = set()
+        for node in reversed(self.nodes if self.device != _CPU else ()):
+            if any(map(self._is_host_scalar, _leaves(traced(node)))) and any(
+                user in needed
+                or (user.target is not operator.getitem and not find_lowering(str(user.target)))
+                for user in node.users
+            ):
+                needed.add(node)
+        return needed
+
+    def _fits_a_kernel(self, node: Node) -> bool:
+        return node not in self._on_host and all(
+            not isinstance(x, torch.Tensor) or self._is_native(x) or self._is_host_scalar(x)
+            for each in (node, *node.all_input_nodes)
+            for x in _leaves(traced(each))
+        )
+
+    # Inputs
+
+    def _declare_inputs(self) -> None:
+        numbers = []
+        for node in self.parameters:
+            x = traced(node)
+            if self._is_native(x) and not any(is_note_operand(user, node) for user in node.users):
+                self.values[node] = None
+                numbers += [*x.shape, *(() if x.is_neg() else x.stride())]
+            elif isinstance(x, torch.SymInt | torch.SymBool):
+                numbers.append(x)
+        symbolic = [x for x in numbers if not isinstance(x, int) and self.sizes.is_open(x)]
+        for x in sorted(symbolic, key=lambda x: len(expression(x).args)):  # bare symbols first
+            self.sizes.declare(x)
+        for node, position in self.parameters.items():
+            self._offer_metadata(node, position)
+            x, source = traced(node), parameter(position)
+            if node in self.values:
+                self.values[node] = self._tensor_input(node, position)
+            elif isinstance(x, torch.SymFloat):
+                self.sizes.equate(x, self.builder.scalar_input(source, node.name, FLOAT64))
+            elif isinstance(x, SYMBOLIC):
+                self.builder.size_input(source, node.name, self.sizes.of(x))
+            elif type(x) in (int, float, bool):
+                self.values[node] = x
+        self.builder.updated = {
+            self.values[node.args[0]].id
+            for node in self.nodes
+            if node.target is aten.copy_.default and self.values.get(node.args[0]) is not None
+        }
+        self.sizes.assume_guards()
+        self.sizes.assume_checks()
+
+    def _tensor_input(self, node: Node, position: int) -> Value:
+        x = traced(node)
+        strides = None if x.is_neg() else self.storage.strides(node)  # a negated one is copied
+        if strides is not None:
+            offset = functools.partial(self._read_from_argument, position, "storage_offset")
+            self.storage.add_input(node, functools.cache(offset))
+        shape = self.sizes.of_each(x.shape)
+        return self.builder.input(
+            parameter(position), node.name, OUR_DTYPES[x.dtype], shape, strides
+        )
+
+    def _offer_metadata(self, node: Node, position: int) -> None:
+        x = traced(node)
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+            return
+        numbers: list[Any] = [(x.storage_offset(), ("storage_offset",))]
+        if node not in self.values:
+            numbers += [(size, ("size", axis)) for axis, size in enumerate(x.shape)]
+        for number, call in numbers:
+            if self.sizes.is_open(number):
+                read = functools.partial(self._read_from_argument, position, *call)
+                self.sizes.on_demand[expression(number)] = read
+
+    def _read_from_argument(self, position: int, method: str, *args: int) -> Size:
+        read, size = operator.methodcaller(method, *args), self.builder.env.symbol()
+        source = parameter(self.boundary.derive(lambda arguments: read(arguments[position])))
+        self.builder.size_input(source, method, size)
+        return size
+
+    def _constant(self, node: Node) -> Any:
+        x = operator.attrgetter(str(node.target))(self.module)
+        if not self._is_native(x):
+            return x
+        dtype = OUR_DTYPES[x.dtype]
+        if x.numel() == 1:
+            return self.builder.full(x.shape, x.item(), dtype)
+        return self.builder.input(self.builder.capture(x), node.name, dtype, x.shape, x.stride())
+
+    def _foreign(self, node: Node) -> Any:
+        """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
+        if node not in self.values:
+            self.values[node] = self.boundary.new_foreign()
+            self.boundary.loads[self.values[node].slot] = self.parameters[node]
+        return self.values[node]
+
+    # Operators with a lowering
+
+    def _operand(self, given: Any) -> Any:
+        if isinstance(given, torch.dtype):
+            if given not in OUR_DTYPES:
+                raise Unsupported
+            return OUR_DTYPES[given]
+        if isinstance(given, complex):
+            raise Unsupported
+        if not isinstance(given, torch.fx.Node):
+            return self.sizes.operand(given) if isinstance(given, SYMBOLIC) else given
+        x, held = traced(given), self.values.get(given)
+        if isinstance(x, SYMBOLIC):
+            return self.sizes.operand(x)
+        if isinstance(held, Value) or not isinstance(x, torch.Tensor):
+            return held
+        if not self._is_host_scalar(x):
+            raise Unsupported
+        if given not in self._scalar_inputs:
+            self._scalar_inputs[given] = self._host_scalar(given, held)
+        return self._scalar_inputs[given]
+
+    def _host_scalar(self, node: Node, held: Any) -> Value:
+        dtype = OUR_DTYPES[traced(node).dtype]
+        if node in self.parameters:
+            return self.builder.scalar_input(parameter(self.parameters[node]), node.name, dtype)
+        if isinstance(held, torch.Tensor):
+            return self.builder.constant(held.item(), dtype)
+        callback = Callback()
+        upload = self._as_tensor(
+            callback, f"{self._text(callback, node)}.item()", traced(node).dtype
+        )
+        function = callback.function([], [upload])
+        return self.builder.call("upload", function, [], [], [(dtype, [], [])], has_effects=True)[0]
+
+    def _lower(self, node: Node) -> Any:
+        op, x = node.target, traced(node)
+        if op is operator.getitem and isinstance(self.values.get(node.args[0]), list | tuple):
+            return self._element(node)
+        binds = node.meta.get("unbacked_bindings") or op is aten._local_scalar_dense.default
+        if isinstance(x, (*SYMBOLIC, int, float)) and not binds:
+            return None if isinstance(x, SYMBOLIC) else x
+        if op in _ALREADY_KNOWN:
+            return None
+        if op is aten._assert_scalar.default:
+            condition, message = node.args
+            holds = traced(condition) if isinstance(condition, torch.fx.Node) else condition
+            return self.builder.check(self.sizes.of(holds), str(message))
+        if self._fits_a_kernel(node):
+            with contextlib.suppress(Unsupported):
+                return self._in_kernels(node)
+        return self._call(node)
+
+    def _element(self, node: Node) -> Any:
+        whole, position = node.args
+        held = self.values[whole][position]
+        if self.storage.base(whole) is not whole:
+            self.storage.add_view(node, whole.args[0])
+        elif self.storage.is_in_memory(whole):
+            self.storage.add_call_result(node)
+        return held
+
+    def _in_kernels(self, node: Node) -> Any:
+        op = node.target
+        lowering = find_lowering(operator_name(op))
+        if not lowering and op not in _ON_MEMORY:
+            raise Unsupported
+        args, kwargs = map_aggregate((node.args, node.kwargs), self._operand)
+        if op is aten.copy_.default:
+            return self._update(node, args[1])
+        if op is aten.as_strided.default:
+            return self.storage.as_strided(node, node.args[0], *args[1:], **kwargs)
+        if lowering is None:
+            return self.storage.as_strided_scatter(node.args[0], *args[1:], **kwargs)
+        result = lowering(self.builder, *args, **kwargs)
+        if op is aten.slice.Tensor:
+            result = self._as_traced_slice(traced(node), result, *args)
+        is_view = (op.is_view or op is aten._unsafe_view.default) and op is not aten.view.dtype
+        if is_view and isinstance(self.values.get(node.args[0]), Value):
+            self.storage.add_view(node, node.args[0])
+        return self._conform(result, traced(node))
+
+    def _as_traced_slice(
+        self, fake: Any, ours: Value, x: Value, dim: int = 0, start: Size = None, *end_step: Size
+    ) -> Value:
+        """PyTorch's guards have settled the clamping, which leaves a simpler length than ours."""
+        axis = wrap_axis(dim, x.rank)
+        if self.sizes.is_open(fake.shape[axis]):
+            return ours
+        length = self.sizes.of(fake.shape[axis])
+        if _is_same(length, ours.shape[axis]):
+            return ours
+        self.sizes.equate(fake.shape[axis], ours.shape[axis])
+        step = end_step[1] if len(end_step) > 1 else 1
+        return x.narrow(axis, views.slice_start(start, x.shape[axis]), length, step)
+
+    def _update(self, node: Node, x: Value) -> Value:
+        target = self.values.get(node.args[0])
+        if node.args[0] not in self.parameters or not isinstance(target, Value):
+            raise Unsupported
+        x = x.to(target.dtype).expand(target.shape)
+        self.builder.update(target, x)
+        return x
+
+    def _conform(self, ours: Any, fake: Any) -> Any:
+        """Ties our sizes to the traced ones. Dtypes differ where eager's depend on the device."""
+        if isinstance(fake, list | tuple):
+            return [self._conform(*pair) for pair in zip(ours, fake, strict=True)]
+        if isinstance(fake, SYMBOLIC):
+            self.sizes.equate(fake, ours)
+        if ours is None or not isinstance(fake, torch.Tensor):
+            return fake if isinstance(fake, int | float) else None
+        if ours.rank != fake.dim():
+            ours = ours.reshape(self.sizes.of_each(fake.shape))
+        for theirs, size in zip(fake.shape, ours.shape, strict=True):
+            if self.sizes.is_open(theirs) or not _is_same(self.sizes.of(theirs), size):
+                self.sizes.equate(theirs, size)
+        return ours.to(OUR_DTYPES[fake.dtype])
+
+    # Operators that PyTorch computes
+
+    def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
+        """An argument of a call, as an expression in the callback."""
+        if isinstance(given, list | tuple):
+            items = "".join(f"{self._text(callback, each)}, " for each in given)
+            return f"[{items}]" if isinstance(given, list) else f"({items})"
+        x = traced(given) if isinstance(given, torch.fx.Node) else given
+        if isinstance(x, torch.SymInt):
+            return callback.size(self.sizes.of(x))
+        if isinstance(x, torch.SymBool):
+            return f"({callback.size(self.sizes.of(x))} != 0)"
+        if isinstance(x, torch.SymFloat):
+            real = self.builder.constant(self.sizes.operand(x), FLOAT64)
+            return f"{callback.operand(real)}.item()"
+        held = self._foreign(given) if isinstance(given, torch.fx.Node) else given
+        if isinstance(held, Foreign):
+            return self._slot(callback, held)
+        if not isinstance(held, Value):
+            return callback.constant(held)
+        if self._is_host_scalar(x):
+            return f"{callback.operand(held)}.cpu()"
+        return callback.operand(held if any_strides else self.storage.laid_out(given))
+
+    def _slot(self, callback: Callback, held: Foreign) -> str:
+        callback.has_effects = True
+        return f"{callback.constant(self.boundary.current)}.slots[{held.slot}]"
+
+    def _as_tensor(self, callback: Callback, number: str, dtype: torch.dtype) -> str:
+        make = functools.partial(torch.full, (), dtype=dtype, device=self.device)
+        return f"{callback.constant(make)}({number})"
+
+    def _call(self, node: Node) -> Any:
+        op, fake, callback = node.target, traced(node), Callback()
+        schema = op._schema if isinstance(op, torch._ops.OpOverload) else None
+        for each, given in zip(schema.arguments, node.args, strict=False) if schema else ():
+            written = each.alias_info is not None and each.alias_info.is_write
+            if written and any(isinstance(self.values.get(x), Value) for x in _leaves(given)):
+                raise Untranslatable(f"{op} changes its operand")
+        function = MATMULS.get(op) or (op._op if schema else op)
+        arguments = [self._text(callback, each, op in MATMULS) for each in node.args]
+        for name, each in node.kwargs.items():
+            arguments.append(f"**{{{callback.constant(name)}: {self._text(callback, each)}}}")
+        statements = [f"made = {callback.constant(function)}({', '.join(arguments)})"]
+
+        several = isinstance(fake, list | tuple) and all(
+            user.target is operator.getitem for user in node.users
+        )
+        used = sorted({user.args[1] for user in node.users}) if several else [0]
+        held: list[Any] = [None] * (len(fake) if several else 1)
+        returned: dict[str, tuple[int | None, Any]] = {}  # what each stands for, and where it goes
+        fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
+        for position in used:
+            x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
+            if self._is_native(x) and not is_note_result(op, position):
+                returned[text if fresh else f"{text}.clone()"] = position, x
+            elif isinstance(x, SYMBOLIC):
+                dtype = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64
+                returned[self._as_tensor(callback, text, dtype)] = None, x
+            elif x is not None:
+                held[position] = self.boundary.new_foreign()
+                statements.append(f"{self._slot(callback, held[position])} = {text}")
+                for axis, size in enumerate(x.shape if isinstance(x, torch.Tensor) else ()):
+                    if self.sizes.is_open(size):
+                        number = self._as_tensor(callback, f"{text}.shape[{axis}]", torch.int64)
+                        returned[number] = None, size
+
+        name = operator_name(op)
+        pure = (
+            schema and op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+        )
+        results = self.builder.call(
+            name,
+            callback.function(statements, list(returned)),
+            callback.operands,
+            callback.sizes,
+            [self._result_type(x) for _, x in returned.values()],
+            has_effects=callback.has_effects or not pure or not returned,
+        )
+        for result, (place, x) in zip(results, returned.values(), strict=True):
+            if place is not None:
+                held[place] = result
+            else:
+                self.sizes.equate(x, result if isinstance(x, torch.SymFloat) else result.item())
+        self.storage.add_call_result(node)
+        self.handed_over.append(name)
+        return held if several else held[0]
+
+    def _result_type(self, x: Any) -> tuple[Any, list[Size], list[Size]]:
+        if not isinstance(x, torch.Tensor):
+            return FLOAT64 if isinstance(x, torch.SymFloat) else INT64, [], []
+        for number in (*x.shape, *x.stride()):
+            self.sizes.declare(number)
+        return OUR_DTYPES[x.dtype], self.sizes.of_each(x.shape), self.storage.strides_of(x, x)
+
+    # Outputs
+
+    def _output(self, position: int, node: Any, sources: dict[Node, Source]) -> Source:
+        if not isinstance(node, torch.fx.Node):
+            return self.builder.capture(node)
+        if node.target is aten.copy_.default:
+            node = node.args[0]
+        if node in self.parameters:
+            return parameter(self.parameters[node])
+        x, held, finishes = traced(node), self.values[node], self.boundary.finishes
+        if isinstance(x, torch.SymFloat):
+            finishes[position] = lambda made, _: made.item()
+            return self.builder.output(self.builder.constant(self.sizes.operand(x), FLOAT64))
+        if isinstance(x, torch.SymBool):
+            finishes[position] = lambda made, _: bool(made)
+        if isinstance(x, SYMBOLIC):
+            return self.builder.output_size(self.sizes.of(x))
+        if isinstance(held, Foreign):
+            finishes[position] = lambda _, slots: slots[held.slot]
+        if not isinstance(held, Value):
+            return self.builder.capture(held)
+        if node not in sources:
+            sources[node] = self.storage.output(node)
+        return sources[node]
+
+
+def _is_same(a: Size, b: Size) -> bool:
+    return type(a) is type(b) and (a == b if isinstance(a, int) else a.is_same(b))
