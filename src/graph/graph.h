@@ -110,8 +110,9 @@ void sf_outcome_each_size(const sf_outcome *outcome, sf_size_visitor *visit, voi
 enum { SF_BY_ARGUMENT = 0, SF_NEVER_BOUND = -1 };
 int *sf_symbol_sources(sf_arena *arena, const sf_graph *graph);
 
-/* For each node, whether it is an input, has an effect, binds a symbol, or leads to one of those,
- * to an output or to a write-back. */
+/* For each node, whether it is an input or output, is written back, has an effect or binds a
+ * symbol; and whether it leads to such a node. */
+bool *sf_root_nodes(sf_arena *arena, const sf_graph *graph);
 bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph);
 
 /* Fails if a builder's error is still waiting in the graph. */

@@ -75,7 +75,7 @@ int *sf_symbol_sources(sf_arena *arena, const sf_graph *graph) {
   return by.sources;
 }
 
-bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph) {
+bool *sf_root_nodes(sf_arena *arena, const sf_graph *graph) {
   bool *live = SF_NEW(arena, bool, graph->nodes.count);
   const int *sources = sf_symbol_sources(arena, graph);
   for (int i = 0; i < sf_env_symbol_count(graph->env); i++)
@@ -85,11 +85,19 @@ bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph) {
   for (int i = 0; i < graph->outcomes.count; i++) live[graph->outcomes.items[i].value.id] = true;
   for (int i = 0; i < graph->write_backs.count; i++)
     live[graph->write_backs.items[i].value.id] = true;
-  for (int i = graph->nodes.count - 1; i > 0; i--) {
+  for (int i = 1; i < graph->nodes.count; i++) {
     const sf_node *node = &graph->nodes.items[i];
     live[i] |= node->op == SF_OP_ITEM || (node->op == SF_OP_CALL && node->call->has_effects);
-    for (int k = 0; live[i] && k < node->operand_count; k++) live[node->operands[k].id] = true;
   }
   live[0] = false;
+  return live;
+}
+
+bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph) {
+  bool *live = sf_root_nodes(arena, graph);
+  for (int i = graph->nodes.count - 1; i > 0; i--) {
+    const sf_node *node = &graph->nodes.items[i];
+    for (int k = 0; live[i] && k < node->operand_count; k++) live[node->operands[k].id] = true;
+  }
   return live;
 }
