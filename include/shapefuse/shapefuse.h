@@ -5,5 +5,6 @@
 #include "shapefuse/memory.h"
 #include "shapefuse/program.h"
 #include "shapefuse/system.h"
+#include "shapefuse/text.h"
 
 #endif

@@ -91,7 +91,10 @@ sf_value sf_apply(sf_graph *graph, sf_op op, int count, const sf_value *operands
   for (int i = 0; i < count; i++)
     expanded[i] = sf_broadcast(graph, info->name, operands[i], rank, sizes);
   sf_dtype dtype = info->flags & SF_COMPARES ? SF_BOOL : sf_value_dtype(graph, operands[count - 1]);
-  return sf_add_node(graph, &(sf_node){op, dtype, rank, sizes, count, expanded, {{0}}});
+  sf_node node = sf_node_on(graph, op, expanded, rank, sizes);
+  node.dtype = dtype;
+  node.operand_count = count;
+  return sf_add_node(graph, &node);
 }
 
 sf_value sf_unary(sf_graph *graph, sf_op op, sf_value x) { return sf_apply(graph, op, 1, &x); }

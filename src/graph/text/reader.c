@@ -207,7 +207,7 @@ static sf_status read_listed_size(sf_reader *in, void *list) {
 static sf_status declare_and_read_size(sf_reader *in, void *list) {
   sf_reader ahead = *in;
   sf_name name = sf_accept_name(&ahead);
-  if (name.length && (sf_accept(&ahead, ",") || sf_accept(&ahead, "]"))) {
+  if (name.length && !strchr("(+-*/%<>=!", char_at(in, sf_next_token(&ahead)))) {
     const char *text = sf_format(in->arena, "%.*s", name.length, name.chars);
     if (!sf_sym_find(in->graph->env, text).id)
       sf_sym_symbol(in->graph->env, text, 0, SF_NO_MAX, NULL);
