@@ -1,4 +1,4 @@
-"""How many shape queries `ShapeEnv.decide` settles, and how fast, beside PyTorch's recorded answers.
+"""How many shape queries `ShapeEnv.decide` settles, and how fast, beside PyTorch's answers.
 
 python bench/shape_queries.py [queries.jsonl]
 """

@@ -1,33 +1,26 @@
 /* Normal forms, text, facts and the flat evaluator. The prover's own tests are in Python. */
+#include "check.h"
 #include "sym/sym.h"
-
-#include <stdio.h>
-
-static int failures;
-
-#define EXPECT(condition) expect(condition, #condition, __LINE__)
-
-static void expect(bool holds, const char *text, int line) {
-  if (!holds) printf("line %d: %s\n", line, text);
-  failures += !holds;
-}
 
 static sf_sym parse(sf_env *env, const char *text) {
   sf_sym result = {0};
-  sf_error err = {0};
+  sf_error err;
   const char *end = text + strlen(text);
-  expect(sf_sym_parse(env, &text, end, &result, &err) == SF_OK && text == end, err.message, 0);
+  CHECK_OK(sf_sym_parse(env, &text, end, &result, &err), err);
+  CHECK_THAT(text == end, "left unread: %s", text);
   return result;
 }
 
 static void check(sf_env *env, const char *text) {
-  expect(sf_env_check(env, parse(env, text), NULL, NULL) == SF_OK, text, 0);
+  sf_error err;
+  CHECK_OK(sf_env_check(env, parse(env, text), NULL, &err), err);
 }
 
+static bool proves(sf_env *env, const char *text) { return sf_sym_proves(env, parse(env, text)); }
+
 static bool prints(sf_env *env, sf_sym a, const char *expected) {
-  bool same = !strcmp(sf_sym_text(env, a), expected);
-  if (!same) printf("got %s for %s\n", sf_sym_text(env, a), expected);
-  return same;
+  const char *text = sf_sym_text(env, a);
+  return CHECK_THAT(!strcmp(text, expected), "got %s for %s", text, expected);
 }
 
 /* Sizes a, b and c, and an integer i. */
@@ -57,8 +50,8 @@ static void test_normal_forms(sf_env *env) {
   };
   for (int i = 0; i < SF_COUNT(cases); i++) {
     sf_sym form = parse(env, cases[i][0]);
-    EXPECT(prints(env, form, cases[i][1]));
-    EXPECT(sf_sym_same(form, parse(env, cases[i][1])));
+    CHECK(prints(env, form, cases[i][1]));
+    CHECK(sf_sym_same(form, parse(env, cases[i][1])));
   }
 }
 
@@ -69,16 +62,16 @@ static bool quotient_is(sf_env *env, const char *a, const char *b, const char *e
 }
 
 static void test_quotients(sf_env *env) {
-  EXPECT(quotient_is(env, "6*a*b*(c + 1)", "2*b*c + 2*b", "3*a"));
-  EXPECT(quotient_is(env, "c", "32", NULL));
-  EXPECT(quotient_is(env, "a*c", "b", NULL));
+  CHECK(quotient_is(env, "6*a*b*(c + 1)", "2*b*c + 2*b", "3*a"));
+  CHECK(quotient_is(env, "c", "32", NULL));
+  CHECK(quotient_is(env, "a*c", "b", NULL));
   check(env, "c % 32 == 0");
-  EXPECT(quotient_is(env, "c", "32", "c//32"));
-  EXPECT(quotient_is(env, "c", "c//32", "32"));
-  EXPECT(quotient_is(env, "a*c", "32", "a*(c//32)"));
+  CHECK(quotient_is(env, "c", "32", "c//32"));
+  CHECK(quotient_is(env, "c", "c//32", "32"));
+  CHECK(quotient_is(env, "a*c", "32", "a*(c//32)"));
   check(env, "a == b");
-  EXPECT(sf_sym_equal(env, parse(env, "a"), parse(env, "b")));
-  EXPECT(quotient_is(env, "a*i", "b", "i"));
+  CHECK(sf_sym_equal(env, parse(env, "a"), parse(env, "b")));
+  CHECK(quotient_is(env, "a*i", "b", "i"));
 }
 
 static void test_code(sf_env *env) {
@@ -90,9 +83,9 @@ static void test_code(sf_env *env) {
   int mark = sf_sym_code_size(code);
   sf_sym_code_slot(code, parse(env, "a*c"));
   int64_t slots[64] = {INT64_MAX, 0, 5, INT64_MAX};
-  EXPECT(sf_sym_code_run(code, slots, 0, mark));
-  EXPECT(slots[grid] == INT64_MAX / 128 + 1 && slots[by_zero] == 0 && slots[wrapped] == INT64_MAX);
-  EXPECT(!sf_sym_code_run(code, slots, mark, sf_sym_code_size(code)));
+  CHECK(sf_sym_code_run(code, slots, 0, mark));
+  CHECK(slots[grid] == INT64_MAX / 128 + 1 && slots[by_zero] == 0 && slots[wrapped] == INT64_MAX);
+  CHECK(!sf_sym_code_run(code, slots, mark, sf_sym_code_size(code)));
   sf_arena_free(&arena);
 }
 
@@ -101,15 +94,78 @@ static void test_clone(sf_env *env) {
   check(env, "a <= 8");
   sf_env *copy = sf_env_clone(env);
   check(copy, "b <= 8");
-  EXPECT(sf_sym_same(parse(copy, "a*b"), parse(env, "a*b")));
-  EXPECT(sf_sym_proves(copy, small) && !sf_sym_proves(env, small));
+  CHECK(sf_sym_same(parse(copy, "a*b"), parse(env, "a*b")));
+  CHECK(sf_sym_proves(copy, small) && !sf_sym_proves(env, small));
   sf_env_release(copy);
+}
+
+static void test_parse_errors(sf_env *env) {
+  static const struct {
+    const char *text, *words;
+    sf_status status;
+    int position;
+  } cases[] = {
+      {"a + n", "unknown symbol 'n'", SF_ERR_INVALID, 4},
+      {"min(a b)", "expected ','", SF_ERR_INVALID, 6},
+      {"(a + \n1)", "expected a number", SF_ERR_INVALID, 5},
+      {"a // (b - b)", "divides by zero", SF_ERR_INVALID, 12},
+      {"1 + 9223372036854775808", "overflows", SF_ERR_LIMIT, 4},
+  };
+  sf_sym result;
+  sf_error err;
+  for (int i = 0; i < SF_COUNT(cases); i++) {
+    const char *at = cases[i].text;
+    CHECK_FAILS(sf_sym_parse(env, &at, at + strlen(at), &result, &err), err, cases[i].status,
+                cases[i].words);
+    CHECK(at - cases[i].text == cases[i].position);
+  }
+  char deep[5000];
+  memset(deep, '(', sizeof deep);
+  const char *at = deep;
+  CHECK_FAILS(sf_sym_parse(env, &at, deep + sizeof deep, &result, &err), err, SF_ERR_LIMIT,
+              "nests");
+}
+
+/* Until b is known, nothing has tested the facts that put a above 5. */
+static void test_late_facts(sf_env *env) {
+  check(env, "5 <= b <= a");
+  CHECK(proves(env, "a >= 5"));
+  sf_sym_mark_late(env, parse(env, "b"));
+  CHECK(!proves(env, "a >= 5"));
+  CHECK(proves(env, "a + b >= 10"));
+}
+
+static void test_conditions_are_kept(sf_env *env) {
+  check(env, "a % 16 == 0");
+  check(env, "a % 8 == 0");
+  CHECK(sf_env_condition_count(env) == 1);
+  CHECK(prints(env, sf_env_condition(env, 0).condition, "a % 16 == 0"));
+  check(env, "c <= b and b <= a");
+  check(env, "c <= a"); /* b may yet turn out to be late */
+  CHECK(sf_env_condition_count(env) == 4);
+}
+
+static void test_portable_text(sf_env *env) {
+  static const char *const texts[] = {"ceildiv(a*b, 128)", "i//4", "3*(i % b) - c//(a + 1)",
+                                      "select(i < a and b > 2 or c == 0, a//2, 7)"};
+  sf_sym symbols[4];
+  for (int i = 0; i < 4; i++) symbols[i] = sf_env_symbol(env, i).symbol;
+  for (int i = 0; i < SF_COUNT(texts); i++) {
+    const char *portable = sf_sym_portable_text(env, parse(env, texts[i]));
+    CHECK(!strpbrk(portable, "/%") && !strstr(portable, "select") && !strstr(portable, " or "));
+    for (int64_t k = 0; k < 40; k++) {
+      int64_t values[] = {k * 37 % 130, 1 + k % 5, k % 3 * 50, k - 20}, expected = 0, got = 1;
+      sf_sym_evaluate(env, parse(env, texts[i]), 4, symbols, values, &expected, NULL);
+      sf_sym_evaluate(env, parse(env, portable), 4, symbols, values, &got, NULL);
+      CHECK_THAT(got == expected, "%s differs from %s", portable, texts[i]);
+    }
+  }
 }
 
 static bool run(void (*test)(sf_env *env)) {
   sf_env *env = create();
   test(env);
-  EXPECT(sf_env_status(env, NULL) == SF_OK);
+  CHECK(sf_env_status(env, NULL) == SF_OK);
   sf_env_release(env);
   return true;
 }
@@ -121,7 +177,9 @@ static bool rescued(void (*test)(sf_env *env)) {
 }
 
 int main(void) {
-  void (*const tests[])(sf_env *) = {test_normal_forms, test_quotients, test_code, test_clone};
-  for (int i = 0; i < SF_COUNT(tests); i++) EXPECT(rescued(tests[i]));
-  return failures != 0;
+  void (*const tests[])(sf_env *) = {
+      test_normal_forms, test_quotients,           test_code,         test_clone, test_parse_errors,
+      test_late_facts,   test_conditions_are_kept, test_portable_text};
+  for (int i = 0; i < SF_COUNT(tests); i++) CHECK(rescued(tests[i]));
+  return check_status();
 }
