@@ -2,6 +2,7 @@
 #ifndef SHAPEFUSE_H
 #define SHAPEFUSE_H
 
+#include "shapefuse/explain.h"
 #include "shapefuse/memory.h"
 #include "shapefuse/program.h"
 #include "shapefuse/system.h"
