@@ -50,6 +50,11 @@ if(SF_PYTHON)
     else()
       set_target_properties(_C PROPERTIES
                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/shapefuse)
+      # With python/ on the path, torch.compile then finds the back end by name, as if installed.
+      set(metadata ${PROJECT_SOURCE_DIR}/python/shapefuse.egg-info)
+      file(WRITE ${metadata}/PKG-INFO "Name: shapefuse\nVersion: ${PROJECT_VERSION}\n")
+      file(WRITE ${metadata}/entry_points.txt
+           "[torch_dynamo_backends]\nshapefuse = shapefuse._torch.backend:backend\n")
     endif()
   endif()
 endif()
