@@ -19,6 +19,8 @@ from shapefuse._C import (
     sym_min,
     sym_select,
 )
+from shapefuse._compile import compile
+from shapefuse._marks import check, mark_dynamic, mark_static, mark_unbacked
 from shapefuse._padding import padded_strides
 from shapefuse._stats import reset_stats, stats
 
@@ -37,6 +39,11 @@ __all__ = [
     "ShapeError",
     "ToolchainError",
     "ceildiv",
+    "check",
+    "compile",
+    "mark_dynamic",
+    "mark_static",
+    "mark_unbacked",
     "padded_strides",
     "reset_stats",
     "stats",

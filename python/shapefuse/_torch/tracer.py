@@ -1,0 +1,153 @@
+"""Driving PyTorch's tracer for `sf.compile`: its settings, and one version for each set of marks."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config
+
+from shapefuse import _C
+from shapefuse._marks import MARKED, Mark, broken_mark
+from shapefuse._torch.backend import backend, check_options
+
+Path = tuple[Any, ...]  # a position or keyword, then a key for each container on the way
+Marks = tuple[tuple[Path, int, Mark], ...]  # an argument, an axis and its mark
+
+# These take a fraction of a microsecond, where config.patch would take ten on every call.
+_SETTINGS = (
+    torch.fx.experimental._config._make_closure_patcher(  # type: ignore[attr-defined]
+        backed_size_oblivious=True, use_duck_shape=False
+    ),
+    torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+        capture_scalar_outputs=True,
+        capture_dynamic_output_shape_ops=True,
+        recompile_limit=64,  # past it PyTorch runs the function eagerly
+    ),
+)
+
+
+class _Settings:
+    def __enter__(self) -> None:
+        self._undo = [apply() for apply in _SETTINGS]
+
+    def __exit__(self, *_exception: object) -> None:
+        for undo in self._undo:
+            undo()
+
+
+class _Backend:
+    """PyTorch reuses traced code only under the same back end object."""
+
+    __name__ = "shapefuse"
+    backend_ctx_ctor = _Settings
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return backend(module, inputs, options=self._options)
+
+
+def _marks_in(held: Any, path: Path) -> Iterator[tuple[Path, int, Mark]]:
+    if id(held) in MARKED:
+        for axis, mark in sorted(MARKED[id(held)].items()):
+            yield path, axis, mark
+    elif isinstance(held, list | tuple | dict):
+        for key, item in held.items() if isinstance(held, dict) else enumerate(held):
+            yield from _marks_in(item, (*path, key))
+
+
+def _argument(path: Path, args: Any, kwargs: Any) -> Any:
+    held = args if isinstance(path[0], int) else kwargs
+    for key in path:
+        held = held[key]
+    return held
+
+
+def _with_bounds(model: Callable[..., Any], marks: Marks) -> Callable[..., Any]:
+    """The model, after checks from which the tracer learns the bounds."""
+    bounds = tuple((path, axis, mark.min, mark.max) for path, axis, mark in marks)
+
+    def bounded(*args: Any, **kwargs: Any) -> Any:
+        for path, axis, low, high in bounds:
+            size = _argument(path, args, kwargs).shape[axis]
+            if low is not None:
+                torch._check(size >= low)
+            if high is not None:
+                torch._check(size <= high)
+        return model(*args, **kwargs)
+
+    # Traces are kept, and counted, on the code object. This gives each version its own.
+    return types.FunctionType(bounded.__code__.replace(), globals(), closure=bounded.__closure__)
+
+
+class _Versions:
+    """The compiled forms of one model."""
+
+    def __init__(self, model: Any, compile: Callable[[Any], Any]) -> None:
+        self._model, self._compile = model, compile
+        self.marked: dict[Marks, Callable[..., Any]] = {}
+
+    def _name(self, path: Path) -> str:
+        first, names = path[0], self._positional_names
+        if isinstance(first, int):
+            first = names[first] if first < len(names) else f"args[{first}]"
+        return first + "".join(f"[{key!r}]" for key in path[1:])
+
+    @functools.cached_property
+    def _positional_names(self) -> list[str]:
+        try:
+            signature = inspect.signature(getattr(self._model, "forward", self._model))
+        except ValueError:
+            return []
+        return [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def _fault(self, marks: Marks, args: Any, kwargs: Any) -> str | None:
+        return broken_mark(
+            (self._name(path), axis, _argument(path, args, kwargs).shape[axis], mark)
+            for path, axis, mark in marks
+        )
+
+    def choose(self, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+        """The version for the call's marks. A call with none takes any whose bounds it meets."""
+        marks = (*_marks_in(args, ()), *_marks_in(kwargs, ()))
+        if marks:
+            if fault := self._fault(marks, args, kwargs):
+                raise _C.ShapeError(fault)
+            marks = tuple((*where, mark._replace(hint_override=None)) for *where, mark in marks)
+            if marks not in self.marked:
+                self.marked[marks] = self._compile(_with_bounds(self._model, marks))
+            return self.marked[marks]
+        for marks, version in reversed(list(self.marked.items())):
+            with contextlib.suppress(LookupError, TypeError, AttributeError):  # other arguments
+                if not self._fault(marks, args, kwargs):
+                    return version
+        return None
+
+
+def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> Any:
+    check_options(options)
+
+    def compile(function: Any) -> Any:
+        return torch._dynamo.optimize(_Backend(options), nopython=fullgraph, dynamic=True)(function)
+
+    compiled, versions = compile(model), _Versions(model, compile)
+    is_module = isinstance(compiled, torch.nn.Module) and compiled is not model
+    unmarked = compiled.forward if is_module else compiled
+
+    @functools.wraps(model.forward if is_module else model, updated=())
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return model(*args, **kwargs)
+        version = versions.choose(args, kwargs) if MARKED or versions.marked else None
+        return (version or unmarked)(*args, **kwargs)
+
+    if not is_module:
+        return dispatch
+    compiled.forward = dispatch
+    return compiled
