@@ -3,6 +3,7 @@
 #define SHAPEFUSE_H
 
 #include "shapefuse/explain.h"
+#include "shapefuse/kmeans.h"
 #include "shapefuse/memory.h"
 #include "shapefuse/program.h"
 #include "shapefuse/system.h"

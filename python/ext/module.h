@@ -21,6 +21,7 @@ int sf_py_add_errors(PyObject *module);
 int sf_py_add_expr(PyObject *module);
 int sf_py_add_graph(PyObject *module);
 int sf_py_add_host(PyObject *module);
+int sf_py_add_kmeans(PyObject *module);
 int sf_py_add_program(PyObject *module);
 int sf_py_add_padding(PyObject *module);
 int sf_py_add_sym(PyObject *module);

@@ -183,3 +183,23 @@ class Program:
 
 def stats() -> dict[str, int]: ...
 def reset_stats() -> None: ...
+
+# `data` is what Data._describe in kmeans/_engine.py makes.
+def kmeans_fit(
+    data: tuple[Any, ...],
+    start: Any,
+    centroids: Any,
+    labels: Any,
+    limit: int,
+    tolerance: float,
+    sklearn_rules: bool,
+    /,
+) -> tuple[int, float]: ...
+def kmeans_assign(
+    data: tuple[Any, ...], centroids: Any, labels: Any, measuring: bool, /
+) -> float: ...
+def kmeans_update(
+    data: tuple[Any, ...], labels: Any, start: Any, centroids: Any, sums: Any, /
+) -> None: ...
+def kmeans_distances(data: tuple[Any, ...], centroids: Any, distances: Any, /) -> None: ...
+def kmeans_seed(data: tuple[Any, ...], seed: int, centroids: Any, /) -> None: ...

@@ -1,0 +1,113 @@
+/* kmeans_survey.h: one look at the data, to refuse bad values and to choose origins and scales. */
+
+#define NO_KEY (-0x7fffffffffffffffLL - 1)
+
+/* Integers that order as the doubles do. */
+INLINE i64 key_of(double value) {
+  i64 bits = bits_of(value);
+  return bits < 0 ? bits ^ 0x7fffffffffffffffLL : bits;
+}
+INLINE double value_of(i64 key) {
+  return key == NO_KEY ? -INFINITE : double_of(key < 0 ? key ^ 0x7fffffffffffffffLL : key);
+}
+
+EACH_ITEM(fill) { ((i64 *)p->out)[item] = p->value; }
+EACH_ITEM(relabel) { p->labels[p->step] = (int)p->value; }
+EACH_ITEM(copy_words) { ((i64 *)p->out)[item] = p->sums[item]; }
+EACH_ITEM(copy_centroids) {
+  ((element *)p->next_centroids)[item] = ((const element *)p->centroids)[item];
+}
+
+/* An item takes eight features of `steps` points, `step` apart. NaN counts as infinity. */
+EACH_ITEM(survey) {
+  int first = (int)(item % OCTETS) * 8;
+  i64 strand = item / OCTETS, span = p->step * p->steps;
+  i64 slabs = (p->points + span - 1) / span, slab = strand / p->step;
+  i64 problem = slab / slabs, begin = slab % slabs * span;
+  i64 end = LESSER(begin + span, p->points);
+  real high[8], low[8], poison[8] = {0};
+  UNROLL
+  for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = (real)INFINITE;
+  UNROLL_BY_4
+  for (i64 point = begin + strand % p->step; point < end; point += p->step) {
+    real values[8];
+    read_point(p, point_at(p, problem, point), first, values);
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      high[i] = greater(high[i], values[i]), low[i] = lesser(low[i], values[i]);
+      poison[i] = MULTIPLY_ADD(values[i], (real)0, poison[i]);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < 8; i++) {
+    if (first + i >= DIMS) continue;
+    i64 *range = p->ranges + 2 * (problem * DIMS + first + i);
+    raise_to(range, key_of(poison[i] == 0 ? high[i] : INFINITE));
+    raise_to(range + 1, key_of(-low[i]));
+  }
+}
+
+EACH_ITEM(survey_weights) {
+  double weight = p->weights[item];
+  raise_to(p->heaviest + item / p->points, key_of(weight >= 0 ? weight : INFINITE));
+}
+
+EACH_ITEM(invert_norms) {
+  const element *row = point_at(p, item / p->points, item % p->points);
+  double squares = 0;
+  for (int first = 0; first < DIMS; first += 8) {
+    real values[8];
+    read_point(p, row, first, values);
+    UNROLL
+    for (int i = 0; i < 8; i++) squares += (double)values[i] * values[i];
+  }
+  p->inverse_norms[item] = inverse_root(squares);
+}
+
+/* Origins and scales for one problem. Where a feature's values are within a factor of two of each
+ * other, subtracting one of them is exact, and it keeps the products of the assignment small. */
+EACH_TEAM(choose_frame) {
+  double heaviest = WEIGHTED ? value_of(p->heaviest[item]) : 1;
+  double point_reach = 0, centroid_reach = 0, diameter = 0;
+  i64 flags = heaviest < INFINITE ? 0 : KM_BAD_WEIGHTS;
+  for (int d = lane; d < p->pitch; d += LANES) {
+    element origin = narrow(0);
+    double scale = 0;
+    if (d < DIMS) {
+      const i64 *own = p->ranges + 2 * (item * DIMS + d);
+      const i64 *start = p->centroid_ranges + 2 * (item * DIMS + d);
+      double size = GREATER(value_of(own[0]), value_of(own[1]));
+      double start_size = GREATER(value_of(start[0]), value_of(start[1]));
+      double high = value_of(GREATER(own[0], start[0])), low = -value_of(GREATER(own[1], start[1]));
+      if (size == INFINITE) flags |= KM_BAD_POINTS;
+      if (start_size == INFINITE) flags |= KM_BAD_CENTROIDS;
+      if (GREATER(size, start_size) > 1e140) flags |= KM_TOO_LARGE;
+      if (!SPHERICAL && (low > high - low || -high > high - low)) {
+        origin = narrow((low + high) / 2);
+        flags |= KM_OFF_CENTRE;
+      }
+      double reach = GREATER(high - widen(origin), widen(origin) - low);
+      point_reach = GREATER(point_reach, SPHERICAL ? size : reach);
+      centroid_reach = GREATER(centroid_reach, SPHERICAL ? GREATER(start_size, 1) : reach);
+      diameter += (high - low) * (high - low);
+      scale = scale_below((COSINE ? 1 : size) * heaviest, (int)p->limb_bits);
+      if (sizeof(term) == 4) scale = LESSER(scale, 0x1p120);
+    }
+    ((element *)p->origins)[item * p->pitch + d] = origin;
+    p->scales[item * p->pitch + d] = scale;
+  }
+  point_reach = team_max(point_reach), centroid_reach = team_max(centroid_reach);
+  if (!suits_float(point_reach) || !suits_float(centroid_reach)) flags |= KM_NEEDS_DOUBLE;
+  if (flags) set_flags(p, flags);
+  km_frame frame = {scale_below(point_reach, 14), scale_below(centroid_reach, 14),
+                    WEIGHTED ? scale_below(heaviest, (int)p->limb_bits) : 1, team_sum(diameter)};
+  if (lane == 0) p->frames[item] = frame;
+}
+
+/* Copies a starting centroid, which the cosine metric scales to length 1. */
+EACH_TEAM(begin) {
+  const element *from = (const element *)p->centroids + item * DIMS;
+  double factor = COSINE ? inverse_root(team_squares(p, from, lane)) : 1;
+  for (int d = lane; d < DIMS; d += LANES)
+    ((element *)p->next_centroids)[item * DIMS + d] = narrow(widen(from[d]) * factor);
+}
