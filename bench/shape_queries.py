@@ -17,21 +17,21 @@ ANSWERS = {True: "true", False: "false", None: "unknown"}
 
 
 def ask(case: dict[str, Any]) -> tuple[str, float, float]:
-    """The answer, and the microseconds for the query alone and with its symbols and facts."""
+    """The answer, and the CPU microseconds for the query alone and with its symbols and facts."""
     facts = [compile(text, "fact", "eval") for text in case["assume"]]
     query = compile(case["query"], "query", "eval")
     alone, whole = [], []
     for _ in range(REPEATS):  # each in a new environment, so that no answer is remembered
-        start = time.perf_counter()
+        start = time.thread_time()
         env = sf.ShapeEnv()
         names: dict[str, Any] = {"min": sf.sym_min, "max": sf.sym_max}
         for name, (low, high) in case["symbols"].items():
             names[name] = env.symbol(name, low, high)
         for fact in facts:
             env.check(eval(fact, names))
-        ready = time.perf_counter()
+        ready = time.thread_time()
         answer = env.decide(eval(query, names))
-        end = time.perf_counter()
+        end = time.thread_time()
         alone.append(1e6 * (end - ready))
         whole.append(1e6 * (end - start))
     return ANSWERS[answer], statistics.median(alone), statistics.median(whole)
