@@ -10,8 +10,10 @@ SF_API const char *sf_version(void);
 typedef enum {
   SF_PART_COMPILER,
   SF_PART_THREADS,
+  SF_PART_CBLAS,
   SF_PART_DRIVER,
   SF_PART_NVRTC,
+  SF_PART_CUBLAS,
   SF_PART_CACHE,
   SF_PART_COUNT
 } sf_part;
@@ -35,5 +37,12 @@ SF_API sf_status sf_cache_describe(sf_cache_info *out_info, sf_error *err);
 
 /* Removes the kernels on disk, and no other file. Running programs are not disturbed. */
 SF_API sf_status sf_cache_clear(sf_error *err);
+
+/* SHAPEFUSE_LOG lists topics by name, such as "trace,build", or is "all". */
+typedef enum { SF_LOG_TRACE, SF_LOG_FALLBACK, SF_LOG_BUILD } sf_log_topic;
+
+SF_API bool sf_is_logged(sf_log_topic topic);
+/* For a front end: writes a line to standard error if its topic is on. */
+SF_API void sf_log_line(sf_log_topic topic, const char *line);
 
 #endif

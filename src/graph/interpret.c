@@ -19,6 +19,7 @@ typedef struct {
   sf_arena arena;
   const sf_graph *graph;
   const sf_host *host;
+  sf_caller *caller;
   int argument_count;
   const sf_datum *arguments;
   sf_datum *results;
@@ -168,7 +169,7 @@ static bool is_as_described(const run *self, const sf_result_type *type, const s
 
 static sf_status call_host(run *self, const sf_call_spec *call, node_state *state, sf_error *err) {
   const sf_host *host = self->host;
-  if (!host->call)
+  if (!host->call && call->token != SF_TOKEN_MATMUL)
     return sf_fail(err, SF_ERR_HOST, "the program calls %s, but its host has no `call` function",
                    call->name);
   sf_tensor *operands = SF_NEW(&self->arena, sf_tensor, call->operand_count);
@@ -178,8 +179,8 @@ static sf_status call_host(run *self, const sf_call_spec *call, node_state *stat
   for (int i = 0; i < call->result_count; i++)
     state->results[i] =
         describe_result(self, &call->results[i], &state->is_known[(size_t)KNOWN_PER_RESULT * i]);
-  SF_TRY(host->call(host->context, call->token, call->operand_count, operands, call->size_count,
-                    sizes, call->result_count, state->results, err));
+  SF_TRY(self->caller(host, call->token, call->operand_count, operands, call->size_count, sizes,
+                      call->result_count, state->results, err));
   for (int i = 0; i < call->result_count; i++) state->holds_result[i] = true;
   if (state->stage)
     SF_TRY(sf_bind_results(self->binder, state->stage, state->results, self->slots, err));
@@ -288,11 +289,13 @@ static sf_status rescued_run(run *self, sf_error *err) {
   return status;
 }
 
-sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, int argument_count,
-                             const sf_datum *arguments, sf_datum *results, sf_error *err) {
+sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, sf_caller *caller,
+                             int argument_count, const sf_datum *arguments, sf_datum *results,
+                             sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   run self = {.graph = graph,
               .host = host,
+              .caller = caller,
               .argument_count = argument_count,
               .arguments = arguments,
               .results = results};

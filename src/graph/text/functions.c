@@ -9,7 +9,7 @@
   X(AXES, "axes") X(ORDER, "order")                                                                \
   X(SIZES, "sizes") X(STRIDES, "strides") X(BEFORE, "before") X(AFTER, "after")                    \
   X(START, "start") X(STOP, "stop") X(STEP, "step") X(LENGTH, "length") X(OFFSET, "offset")        \
-  X(VALUE, "value")
+  X(VALUE, "value") X(RIGHT, "y")
 /* clang-format on */
 
 #define PARAMETER_ENUM(id, name) id,
@@ -50,6 +50,7 @@ static const function functions[] = {
     {"strided", SF_OP_STRIDED, 0, 3, {TENSOR, SIZES, STRIDES, OFFSET}},
     {"gather", SF_OP_GATHER, 0, 3, {TENSOR, AT, SIZES, WRAP}},
     {"scatter", SF_OP_SCATTER, 0, 3, {TENSOR, AT, UPDATES, COMBINE, WRAP}},
+    {"matmul", SF_OP_CALL, 0, 2, {TENSOR, RIGHT}},
     {"nonzero", SF_OP_COUNT, 0, 1, {TENSOR}},
 };
 
@@ -119,7 +120,8 @@ static sf_status read_list(sf_reader *in, sf_item_reader *read, void *list) {
 static sf_status read_typed(sf_reader *in, parameter which, argument *into) {
   sf_dtype dtype;
   switch (which) {
-  case TENSOR: return sf_read_value(in, &into->term.value);
+  case TENSOR:
+  case RIGHT: return sf_read_value(in, &into->term.value);
   case UPDATES:
   case FILL: return sf_read_term(in, &into->term);
   case PARTS: return read_list(in, sf_read_listed_value, &into->values);
@@ -230,6 +232,7 @@ static sf_value build(sf_reader *in, const function *by, const argument *given, 
   case SF_OP_SCATTER:
     return sf_scatter(graph, given[COMBINE].where ? (sf_op)given[COMBINE].number : SF_OP_COPY, x,
                       given[AT].subscripts.items, other, given[WRAP].number);
+  case SF_OP_CALL: return sf_matmul(graph, x, given[RIGHT].term.value);
   default: return sf_nonzero(graph, x);
   }
 }

@@ -2,10 +2,10 @@
 
 #include "base/process.h"
 #include "base/symbols.h"
+#include "target/cuda/locate.h"
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -27,7 +27,7 @@
   X(int, nvrtcGetPTXSize, (void *program, size_t *size))                                           \
   X(int, nvrtcGetPTX, (void *program, char *ptx))
 
-enum { OLDEST_MAJOR = 12, NEWEST_MAJOR = 14, MOST_ARCHS = 128 };
+enum { MOST_ARCHS = 128 };
 
 struct sf_nvrtc {
   struct {
@@ -43,73 +43,11 @@ struct sf_nvrtc {
 
 static void *open_library(const char *path) { return dlopen(path, RTLD_NOW | RTLD_LOCAL); }
 
-static void *open_under(const char *root, const char *folder, int major) {
-  char path[PATH_MAX];
-  snprintf(path, sizeof path, "%s/%s/libnvrtc.so.%d", root, folder, major);
-  return open_library(path);
-}
-
-/* The Python environments that loaded libraries come from: NVIDIA's wheels would be there too. */
-typedef struct {
-  char roots[4][PATH_MAX / 4];
-  int count;
-} environments;
-
-static int note_environment(struct dl_phdr_info *library, size_t size, void *data) {
-  (void)size;
-  environments *found = data;
-  const char *end = strstr(library->dlpi_name, "-packages/");
-  if (!end) return 0;
-  char *root = found->roots[found->count];
-  snprintf(root, sizeof *found->roots, "%.*s-packages", (int)(end - library->dlpi_name),
-           library->dlpi_name);
-  for (int i = 0; i < found->count; i++)
-    if (!strcmp(found->roots[i], root)) return 0;
-  return ++found->count == SF_COUNT(found->roots);
-}
-
-static void *open_from_wheels(int major) {
-  environments found = {0};
-  dl_iterate_phdr(note_environment, &found);
-  char newer_layout[32];
-  snprintf(newer_layout, sizeof newer_layout, "nvidia/cu%d/lib", major);
-  void *library = NULL;
-  for (int i = 0; i < found.count && !library; i++)
-    library =
-        open_under(found.roots[i], major > 12 ? newer_layout : "nvidia/cuda_nvrtc/lib", major);
-  return library;
-}
-
-static void *open_from_toolkit(int major) {
-  const char *roots[] = {sf_setting("CUDA_HOME"), sf_setting("CUDA_PATH"), "/usr/local/cuda"};
-  void *library = NULL;
-  for (int i = 0; i < SF_COUNT(roots) && !library; i++)
-    if (roots[i]) library = open_under(roots[i], "lib64", major);
-  return library;
-}
-
-static void *open_by_name(int major, int mode) {
-  char name[32];
-  snprintf(name, sizeof name, "libnvrtc.so.%d", major);
-  return dlopen(name, RTLD_NOW | RTLD_LOCAL | mode);
-}
-
-static void *search(int newest) {
-  void *library = NULL;
-  for (int major = newest; major >= OLDEST_MAJOR && !library; major--)
-    library = open_by_name(major, RTLD_NOLOAD);
-  for (int major = newest; major >= OLDEST_MAJOR && !library; major--) {
-    library = open_from_wheels(major);
-    if (!library) library = open_by_name(major, 0);
-    if (!library) library = open_from_toolkit(major);
-  }
-  return library;
-}
-
 static sf_status find_library(int driver_major, void **out_library, sf_error *err) {
   const char *chosen = sf_setting("SHAPEFUSE_NVRTC");
-  int newest = driver_major ? driver_major : NEWEST_MAJOR;
-  *out_library = chosen ? open_library(chosen) : search(newest);
+  int newest = driver_major ? driver_major : SF_NEWEST_CUDA;
+  *out_library =
+      chosen ? open_library(chosen) : sf_locate_cuda_library("nvrtc", "cuda_nvrtc", newest);
   if (*out_library) return SF_OK;
   if (chosen)
     return sf_fail(err, SF_ERR_TOOLCHAIN,
@@ -120,7 +58,7 @@ static sf_status find_library(int driver_major, void **out_library, sf_error *er
                  "NVRTC, which builds GPU kernels, was not found (libnvrtc.so, CUDA %d to %d). "
                  "Install a CUDA build of PyTorch, the package nvidia-cuda-nvrtc or the CUDA "
                  "toolkit, or set SHAPEFUSE_NVRTC to the library's path.",
-                 OLDEST_MAJOR, newest);
+                 SF_OLDEST_CUDA, newest);
 }
 
 static sf_status examine(sf_nvrtc *nvrtc, sf_error *err) {
@@ -129,7 +67,7 @@ static sf_status examine(sf_nvrtc *nvrtc, sf_error *err) {
   if (missing)
     return sf_fail(err, SF_ERR_TOOLCHAIN,
                    "the NVRTC library lacks %s. Set SHAPEFUSE_NVRTC to one from CUDA %d or later.",
-                   missing, OLDEST_MAJOR);
+                   missing, SF_OLDEST_CUDA);
   int major = 0, minor = 0, count = 0;
   nvrtc->api.nvrtcVersion(&major, &minor);
   nvrtc->version = 100 * major + minor;
