@@ -26,8 +26,8 @@ find_package(Threads REQUIRED)
 set(system_libraries Threads::Threads ${CMAKE_DL_LIBS} m)
 
 include(cmake/embed.cmake)
-file(GLOB_RECURSE embedded CONFIGURE_DEPENDS src/*.h src/*.cuh)
-list(FILTER embedded INCLUDE REGEX "/prelude/[^/]*$|\\.cuh$")
+file(GLOB_RECURSE embedded CONFIGURE_DEPENDS src/*.h src/*.cuh src/*.css)
+list(FILTER embedded INCLUDE REGEX "/prelude/[^/]*$|\\.(cuh|css)$")
 sf_embed(embedded_sources ${embedded})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)

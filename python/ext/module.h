@@ -18,6 +18,7 @@ PyObject *sf_py_fail(sf_status status, const char *format, ...);
 
 /* Each topic adds its names to the module, and returns 0 or -1. */
 int sf_py_add_errors(PyObject *module);
+int sf_py_add_explain(PyObject *module);
 int sf_py_add_expr(PyObject *module);
 int sf_py_add_graph(PyObject *module);
 int sf_py_add_host(PyObject *module);

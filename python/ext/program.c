@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "explain.h"
 #include "graph.h"
 #include "host.h"
 #include "sym.h"
@@ -97,6 +98,7 @@ static int execute(const program_object *self, run_state *run) {
   sf_error err;
   int count = self->input_count;
   sf_datum *results = run->data + count;
+  if (sf_py_reports && sf_py_record_report(self->program, count, run->data) < 0) return -1;
   sf_status status =
       self->program
           ? sf_run(self->program, &run->host.host, count, run->data, results, &err)

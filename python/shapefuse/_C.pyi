@@ -184,6 +184,23 @@ class Program:
 def stats() -> dict[str, int]: ...
 def reset_stats() -> None: ...
 
+SF_LOG_TRACE: int
+SF_LOG_FALLBACK: int
+
+def log_line(topic: int, line: str, /) -> None: ...
+def record_reports(reports: list[object] | None, /) -> list[object] | None: ...
+def report_steps(
+    report: object, fallbacks: set[str], /
+) -> list[tuple[int, list[str], str | None, list[tuple[Any, ...]]]]: ...
+def render_reports(
+    title: str,
+    reports: tuple[object, ...],
+    notes: tuple[str, ...],
+    as_page: bool,
+    with_sources: bool,
+    /,
+) -> str: ...
+
 # `data` is what Data._describe in kmeans/_engine.py makes.
 def kmeans_fit(
     data: tuple[Any, ...],

@@ -20,6 +20,7 @@ from shapefuse._C import (
     sym_select,
 )
 from shapefuse._compile import compile
+from shapefuse._explain import explain
 from shapefuse._marks import check, mark_dynamic, mark_static, mark_unbacked
 from shapefuse._padding import padded_strides
 from shapefuse._stats import reset_stats, stats
@@ -41,6 +42,7 @@ __all__ = [
     "ceildiv",
     "check",
     "compile",
+    "explain",
     "mark_dynamic",
     "mark_static",
     "mark_unbacked",

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
 from shapefuse._torch.boundary import Boxed
+from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
 from shapefuse._torch.lowering import GraphLowering, operator_name
 from shapefuse._torch.sizes import Untranslatable
@@ -47,6 +48,7 @@ def backend(
     if mode is not None:
         raise _C.ArgumentError(f"mode={mode!r} belongs to Inductor. Leave `mode` out.")
     check_options(options or {})
+    log_trace()
     return aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
         decompositions=decompositions(),

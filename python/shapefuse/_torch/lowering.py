@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from shapefuse import _C, _stats
+from shapefuse import _C, _log, _stats
 from shapefuse._builder import Size, Source, Value, parameter
 from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._operators import LIBRARY_CALLS, Unsupported, find_lowering, views
@@ -89,6 +89,8 @@ class GraphLowering:
         for name in self.handed_over:
             counts = _stats.library_calls if name.startswith(LIBRARY_CALLS) else _stats.fallbacks
             counts[name] += 1
+            if counts is _stats.fallbacks:
+                _log.fell_back(name)
         return self.boundary.wrap(program)
 
     # Which tensors kernels can hold

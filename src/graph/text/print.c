@@ -1,6 +1,7 @@
 /* print.c: a graph as .sf text, one live node a line. Constants, and the broadcasts that a
  * pointwise operator would make by itself, get no line. */
 #include "graph/rewrite.h"
+#include "graph/text/listing.h"
 #include "graph/text/plain_locale.h"
 #include "graph/text/reader.h"
 #include "shapefuse/text.h"
@@ -12,7 +13,7 @@
 typedef SF_LIST(int) position_list;
 
 typedef struct {
-  sf_arena arena;
+  sf_arena *arena;
   const sf_graph *graph;
   sf_text text;
   bool *is_shown;
@@ -22,12 +23,22 @@ typedef struct {
   const int *sources;
   int *uses;                 /* of each symbol */
   position_list *conditions; /* those that each node makes testable */
+  sf_listing *listing;       /* may be NULL */
 } printer;
 
 #define PUT(out, ...) sf_text_add(&(out)->text, __VA_ARGS__)
 
 static const char *size_text(const printer *out, sf_sym size) {
   return sf_sym_text(out->graph->env, size);
+}
+
+static void end_statement(printer *out, int kind, int position) {
+  if (out->listing) {
+    const char *line = memrchr(out->text.chars, '\n', out->text.length);
+    const char *text = sf_arena_string(out->arena, line ? line + 1 : out->text.chars);
+    SF_PUSH(out->arena, out->listing->statements, (sf_statement){kind, position, text});
+  }
+  PUT(out, "\n");
 }
 
 static void put_sizes(printer *out, const char *prefix, int count, const sf_sym *sizes) {
@@ -52,6 +63,7 @@ static void put_constant(printer *out, const sf_node *node) {
   char digits[40];
   snprintf(digits, sizeof digits, "%" PRId64, node->constant.integer);
   double value = node->constant.real;
+  sf_plain_locale locale = sf_use_plain_locale();
   for (int precision = 1; sf_is_float(node->dtype) && precision <= 17; precision++) {
     snprintf(digits, sizeof digits, value == 0 && signbit(value) ? "%.*f" : "%.*g", precision,
              value);
@@ -59,6 +71,7 @@ static void put_constant(printer *out, const sf_node *node) {
     bool has_short_exponent = strstr(digits, "e+0") && fabs(value) < 1e6;
     if ((node->dtype == SF_FLOAT64 ? read : (float)read) == value && !has_short_exponent) break;
   }
+  sf_restore_locale(locale);
   PUT(out, "%s(%s)", sf_dtype_short_name(node->dtype), digits);
 }
 
@@ -111,21 +124,21 @@ static void note_source(void *context, int position) {
 
 static void survey_conditions(printer *out) {
   const sf_env *env = out->graph->env;
-  out->conditions = SF_NEW(&out->arena, position_list, out->graph->nodes.count);
+  out->conditions = SF_NEW(out->arena, position_list, out->graph->nodes.count);
   for (int i = 0; i < sf_env_condition_count(env); i++) {
     source_search search = {out->sources, SF_BY_ARGUMENT};
     sf_sym_each_symbol(env, sf_env_condition(env, i).condition, note_source, &search);
     if (search.latest == SF_NEVER_BOUND) continue;
-    SF_PUSH(&out->arena, out->conditions[search.latest], i);
+    SF_PUSH(out->arena, out->conditions[search.latest], i);
     count_symbols(out, sf_env_condition(env, i).condition);
   }
 }
 
 static void survey(printer *out) {
   const sf_graph *graph = out->graph;
-  out->sources = sf_symbol_sources(&out->arena, graph);
-  out->uses = SF_NEW(&out->arena, int, sf_env_symbol_count(graph->env));
-  out->is_shown = sf_root_nodes(&out->arena, graph);
+  out->sources = sf_symbol_sources(out->arena, graph);
+  out->uses = SF_NEW(out->arena, int, sf_env_symbol_count(graph->env));
+  out->is_shown = sf_root_nodes(out->arena, graph);
   for (int i = graph->nodes.count - 1; i > 0; i--) {
     const sf_node *node = &graph->nodes.items[i];
     if (!out->is_shown[i]) continue;
@@ -188,9 +201,7 @@ static void put_conditions(printer *out, int source) {
   }
 }
 
-static const char *new_name(printer *out) {
-  return sf_format(&out->arena, "t%d", out->next_name++);
-}
+static const char *new_name(printer *out) { return sf_format(out->arena, "t%d", out->next_name++); }
 
 static bool needs_quotes(const char *name) {
   return !sf_is_plain_name(name) || !strcmp(name, "_") ||
@@ -200,7 +211,7 @@ static bool needs_quotes(const char *name) {
 static const char *put_input_name(printer *out, sf_map *taken, const char *name) {
   bool looks_made_up = name[0] == 't' && name[1] && !name[1 + strspn(name + 1, "0123456789")];
   if (!needs_quotes(name) && !looks_made_up && !sf_map_get(taken, name, strlen(name))) {
-    sf_map_put(taken, &out->arena, name, strlen(name), 1);
+    sf_map_put(taken, out->arena, name, strlen(name), 1);
     PUT(out, "input %s: ", name);
     return name;
   }
@@ -223,7 +234,7 @@ static void put_inputs(printer *out) {
       PUT(out, "%s", sf_dtype_short_name(port.dtype));
     else
       put_type(out, (sf_result_type){port.dtype, port.rank, port.sizes, port.strides});
-    PUT(out, "\n");
+    end_statement(out, SF_LISTED_INPUT, i);
   }
 }
 
@@ -236,7 +247,7 @@ static void put_call(printer *out, const sf_node *node, int position) {
   PUT(out, "%stoken=%" PRId64, call->operand_count ? ", " : "", call->token);
   if (call->size_count) put_sizes(out, ", sizes=", call->size_count, call->sizes);
   PUT(out, "%s)", call->has_effects ? ", effects=true" : "");
-  const char **names = SF_NEW(&out->arena, const char *, call->result_count);
+  const char **names = SF_NEW(out->arena, const char *, call->result_count);
   for (int i = 0; i < call->result_count; i++) {
     names[i] = new_name(out);
     PUT(out, "%s%s: ", i ? ", " : " -> ", names[i]);
@@ -371,7 +382,7 @@ static void put_node(printer *out, int position) {
     PUT(out, "%s = ", out->names[position]);
     put_expression(out, node);
   }
-  PUT(out, "\n");
+  end_statement(out, SF_LISTED_NODE, position);
   put_conditions(out, position);
 }
 
@@ -395,11 +406,16 @@ static void put_output(printer *out, const sf_outcome *outcome) {
     put_sizes(out, ", ", outcome->rank, outcome->strides);
     PUT(out, ", %s)", size_text(out, outcome->size));
   }
-  PUT(out, "\n");
+  end_statement(out, SF_LISTED_OUTPUT, (int)(outcome - out->graph->outcomes.items));
 }
 
 static void put_body(printer *out) {
   const sf_graph *graph = out->graph;
+  out->names = SF_NEW(out->arena, const char *, graph->nodes.count);
+  out->result_names = SF_NEW(out->arena, const char **, graph->nodes.count);
+  out->input_names = SF_NEW(out->arena, const char *, graph->parameters.count);
+  survey(out);
+  out->text = (sf_text){.arena = out->arena};
   put_conditions(out, SF_BY_ARGUMENT);
   put_inputs(out);
   for (int i = 1; i < graph->nodes.count; i++)
@@ -408,20 +424,22 @@ static void put_body(printer *out) {
   for (int i = 0; i < graph->write_backs.count; i++) {
     put_value(out, "update ", graph->write_backs.items[i].input);
     put_value(out, " = ", graph->write_backs.items[i].value);
-    PUT(out, "\n");
+    end_statement(out, SF_LISTED_UPDATE, i);
   }
 }
 
+sf_listing sf_list_graph(sf_arena *arena, const sf_graph *graph) {
+  sf_listing listing = {0};
+  printer out = {.arena = arena, .graph = graph, .listing = &listing};
+  put_body(&out);
+  listing.symbol_uses = out.uses;
+  return listing;
+}
+
 static sf_status print(printer *out, char **out_text, sf_error *err) {
-  const sf_graph *graph = out->graph;
-  out->names = SF_NEW(&out->arena, const char *, graph->nodes.count);
-  out->result_names = SF_NEW(&out->arena, const char **, graph->nodes.count);
-  out->input_names = SF_NEW(&out->arena, const char *, graph->parameters.count);
-  survey(out);
-  out->text = (sf_text){.arena = &out->arena};
   put_body(out);
   const char *body = sf_text_string(&out->text);
-  out->text = (sf_text){.arena = &out->arena};
+  out->text = (sf_text){.arena = out->arena};
   PUT(out, "shapefuse %d\n", SF_TEXT_VERSION);
   put_symbols(out);
   PUT(out, "%s", body);
@@ -439,10 +457,9 @@ static sf_status rescued_print(printer *out, char **out_text, sf_error *err) {
 
 sf_status sf_graph_print(const sf_graph *graph, char **out_text, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
-  printer out = {.graph = graph};
-  sf_plain_locale locale = sf_use_plain_locale();
+  sf_arena arena = {0};
+  printer out = {.arena = &arena, .graph = graph};
   sf_status status = rescued_print(&out, out_text, err);
-  sf_restore_locale(locale);
-  sf_arena_free(&out.arena);
+  sf_arena_free(&arena);
   return status;
 }

@@ -1,0 +1,122 @@
+"""`sf.explain`, and the report that it returns."""
+
+import contextlib
+import html
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import shapefuse
+from shapefuse import _C, _log
+
+_STEP_KINDS = ("kernels", "call", "fallback", "read")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. A figure that depends on the arguments' elements is None."""
+
+    name: str
+    variant: str
+    source: str = field(repr=False)
+    grid: int | None
+    grid_expression: str
+    threads: int
+    bytes_read: int | None
+    bytes_written: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A fused group ("kernels"), a library "call", a "fallback", or the "read" of a value."""
+
+    kind: str
+    operators: tuple[str, ...]
+    unfused: str | None
+    kernels: tuple[Kernel, ...]
+
+
+class Report:
+    """What one call ran. Print it, `save` it as a page, or leave it last in a notebook's cell."""
+
+    def __init__(self, title: str, programs: Sequence[object], notes: Sequence[str]) -> None:
+        self._title, self._programs = title, tuple(programs)
+        self.notes = tuple(notes)
+        self.steps = [
+            Step(_STEP_KINDS[kind], tuple(names), unfused, tuple(Kernel(*k) for k in kernels))
+            for program in programs
+            for kind, names, unfused, kernels in _C.report_steps(program, _log.fallback_names)
+        ]
+        self.kernels = [kernel for step in self.steps for kernel in step.kernels]
+
+    def text(self, sources: bool = False) -> str:
+        return _C.render_reports(self._title, self._programs, self.notes, False, sources)
+
+    def html(self) -> str:
+        """A whole page that needs no other file."""
+        return _C.render_reports(self._title, self._programs, self.notes, True, True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the HTML page."""
+        Path(path).write_text(self.html(), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return self.text().rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the two styles apart. Its links would otherwise lead to the notebook.
+        page = html.escape(self.html().replace("<head>", "<head><base href=about:srcdoc>", 1))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:640px;border:0"></iframe>'
+
+
+def _is_compiled(function: Any) -> bool:
+    entry = getattr(function, "forward", function)
+    code = getattr(entry, "__code__", None)
+    return (
+        hasattr(entry, "_torchdynamo_orig_callable")
+        or getattr(function, "_compiled_call_impl", None) is not None
+        or type(function).__module__.startswith("shapefuse.")
+        or (code is not None and Path(code.co_filename).is_relative_to(Path(__file__).parent))
+    )
+
+
+def _holds_torch(held: Any) -> bool:
+    if isinstance(held, list | tuple | dict):
+        return any(map(_holds_torch, held.values() if isinstance(held, dict) else held))
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(held, torch.Tensor | torch.nn.Module)
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "_orig_mod", function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Calls a function or module once, and reports on every compiled program that the call runs.
+
+    One that is not compiled yet goes through `sf.compile` if it is given PyTorch tensors, and
+    through `sf.jit` otherwise.
+    """
+    if not callable(function):
+        raise _C.ArgumentError(
+            f"sf.explain takes a function and its arguments, not a {type(function).__name__}."
+        )
+    name = _name_of(function)
+    if not _is_compiled(function):
+        front_end = "compile" if _holds_torch((function, args, kwargs)) else "jit"
+        function = getattr(shapefuse, front_end)(function)
+    programs: list[object] = []
+    start = _log.next_serial()
+    with contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):  # so that a backward pass runs on this thread
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.callback(_C.record_reports, _C.record_reports(programs))
+        function(*args, **kwargs)
+    traces = list(_log.recent_traces)
+    return Report(
+        name, programs, [t.line for t in traces if t.serial > start or t.function == name]
+    )
