@@ -8,8 +8,7 @@
 
 /* _C.Framework: how one library makes tensors on one device. See _C.pyi. */
 typedef struct {
-  PyObject_HEAD
-  sf_device device;
+  PyObject_HEAD sf_device device;
   PyTypeObject *tensor_type;
   PyObject *dtypes, *allocate, *view, *view_as, *copy;
 } sf_py_framework;

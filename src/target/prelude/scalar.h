@@ -1,9 +1,12 @@
 /* scalar.h: the primitives of ops.h on single elements, as sf_<operator>_<type>. This is C, and
  * CUDA C++ too. Signed arithmetic goes through the unsigned type U, so that it wraps. */
 
-#define SF_UNARY(name, T, value) SF_INLINE T sf_##name##_##T(T a) { return (T)(value); }
-#define SF_BINARY(name, T, value) SF_INLINE T sf_##name##_##T(T a, T b) { return (T)(value); }
-#define SF_COMPARE(name, T, value) SF_INLINE b8 sf_##name##_##T(T a, T b) { return value; }
+#define SF_UNARY(name, T, value)                                                                   \
+  SF_INLINE T sf_##name##_##T(T a) { return (T)(value); }
+#define SF_BINARY(name, T, value)                                                                  \
+  SF_INLINE T sf_##name##_##T(T a, T b) { return (T)(value); }
+#define SF_COMPARE(name, T, value)                                                                 \
+  SF_INLINE b8 sf_##name##_##T(T a, T b) { return value; }
 
 #define SF_ANY_OPS(T)                                                                              \
   SF_COMPARE(eq, T, a == b)                                                                        \
@@ -29,15 +32,15 @@
   SF_UNARY(not, T, ~a)                                                                             \
   SF_BINARY(add, T, (U)a + (U)b)                                                                   \
   SF_BINARY(sub, T, (U)a - (U)b)                                                                   \
-  SF_BINARY(mul, T, (U)a * (U)b)                                                                   \
-  SF_BINARY(div, T, b == 0 ? 0 : SF_IS_MINUS_ONE(b) ? sf_neg_##T(a) : a / b)                                  \
-  SF_BINARY(rem, T, b == 0 || SF_IS_MINUS_ONE(b) ? 0 : a % b)                                                 \
+  SF_BINARY(mul, T, (U)a *(U)b)                                                                    \
+  SF_BINARY(div, T, b == 0 ? 0 : SF_IS_MINUS_ONE(b) ? sf_neg_##T(a) : a / b)                       \
+  SF_BINARY(rem, T, b == 0 || SF_IS_MINUS_ONE(b) ? 0 : a % b)                                      \
   SF_BINARY(floor_div, T, sf_div_##T(a, b) - (sf_rem_##T(a, b) && (a < 0) != (b < 0)))             \
   SF_BINARY(mod, T, sf_rem_##T(a, b) + (sf_rem_##T(a, b) && (a < 0) != (b < 0) ? b : 0))           \
   SF_BINARY(shift_left, T, (U)b < 8 * sizeof(T) ? (U)a << b : 0)                                   \
   SF_BINARY(shift_right, T, a >> ((U)b < 8 * sizeof(U) ? (U)b : 8 * sizeof(U) - 1))                \
   SF_INLINE T sf_pow_##T(T a, T b) {                                                               \
-    if (b < 0) return a == 1 || SF_IS_MINUS_ONE(a) ? (b & 1 ? a : 1) : 0;                                     \
+    if (b < 0) return a == 1 || SF_IS_MINUS_ONE(a) ? (b & 1 ? a : 1) : 0;                          \
     U power = 1;                                                                                   \
     for (U square = (U)a, rest = (U)b; rest; rest >>= 1, square *= square)                         \
       if (rest & 1) power *= square;                                                               \
@@ -47,15 +50,15 @@
 #define SF_FROM_LIBM(name, T, f) SF_UNARY(name, T, SF_LIBM(name##f)(a))
 
 /* The CPU has float32 versions of these of its own, in vector_math.h. */
-#define SF_COMMON_MATH(X, ...) \
-  X(exp, __VA_ARGS__) \
-  X(exp2, __VA_ARGS__) \
-  X(expm1, __VA_ARGS__) \
-  X(log, __VA_ARGS__) \
-  X(log1p, __VA_ARGS__) \
-  X(sin, __VA_ARGS__) \
-  X(cos, __VA_ARGS__) \
-  X(tanh, __VA_ARGS__) \
+#define SF_COMMON_MATH(X, ...)                                                                     \
+  X(exp, __VA_ARGS__)                                                                              \
+  X(exp2, __VA_ARGS__)                                                                             \
+  X(expm1, __VA_ARGS__)                                                                            \
+  X(log, __VA_ARGS__)                                                                              \
+  X(log1p, __VA_ARGS__)                                                                            \
+  X(sin, __VA_ARGS__)                                                                              \
+  X(cos, __VA_ARGS__)                                                                              \
+  X(tanh, __VA_ARGS__)                                                                             \
   X(erf, __VA_ARGS__)
 
 #define SF_RARE_MATH(X, ...)                                                                       \
@@ -132,7 +135,8 @@ SF_UNARY(sigmoid, f32, 1 / (1 + sf_exp_f32(-a)))
 SF_TRUNCATION(f32)
 SF_TRUNCATION(f64)
 
-#define SF_CAST(to, from, value) SF_INLINE to sf_##to##_from_##from(from x) { return (to)(value); }
+#define SF_CAST(to, from, value)                                                                   \
+  SF_INLINE to sf_##to##_from_##from(from x) { return (to)(value); }
 #define SF_CASTS_FROM(T, integer)                                                                  \
   SF_CAST(b8, T, x != 0)                                                                           \
   SF_CAST(u8, T, integer)                                                                          \

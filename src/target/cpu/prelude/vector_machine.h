@@ -82,7 +82,12 @@ typedef f64 sf_held16;
 typedef vu32 sf_held32;
 typedef vu64 sf_held64;
 #endif
-#define SF_AS(To, From, value) (((union { From given; To wanted; }){value}).wanted)
+#define SF_AS(To, From, value)                                                                     \
+  (((union {                                                                                       \
+     From given;                                                                                   \
+     To wanted;                                                                                    \
+   }){value})                                                                                      \
+       .wanted)
 
 /* Bodies of one instruction on the vector `a`. */
 #define SF_X86_BODY(V, text, input)                                                                \
@@ -132,15 +137,15 @@ SF_SELECT(f64, u64, SF_CONVERT(condition, vi64))
   }
 #define SF_X86_FLOAT(T, s)                                                                         \
   SF_INLINE v##T sf_sqrt_v##T(v##T a) SF_X86_BODY(v##T, "vsqrtp" s, a)                             \
-  SF_INLINE v##T sf_round_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $8,", a)             \
-  SF_INLINE v##T sf_floor_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $9,", a)             \
-  SF_INLINE v##T sf_ceil_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $10,", a)             \
-  SF_INLINE v##T sf_trunc_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $11,", a)            \
-  SF_X86_BINARY(above, T, "vmaxp" s)                                                               \
-  SF_X86_BINARY(below, T, "vminp" s)                                                               \
-  SF_X86_ORDER(maximum, T, "vmaxp", s, above)                                                      \
-  SF_X86_ORDER(minimum, T, "vminp", s, below)                                                      \
-  SF_INLINE v##T sf_fma_v##T(v##T a, v##T b, v##T c) {                                             \
+      SF_INLINE v##T sf_round_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $8,", a)         \
+          SF_INLINE v##T sf_floor_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $9,", a)     \
+              SF_INLINE v##T sf_ceil_v##T(v##T a) SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $10,", a) \
+                  SF_INLINE v##T sf_trunc_v##T(v##T a)                                             \
+                      SF_X86_BODY(v##T, SF_X86_ROUND "p" s " $11,", a)                             \
+                          SF_X86_BINARY(above, T, "vmaxp" s) SF_X86_BINARY(below, T, "vminp" s)    \
+                              SF_X86_ORDER(maximum, T, "vmaxp", s, above)                          \
+                                  SF_X86_ORDER(minimum, T, "vminp", s, below)                      \
+                                      SF_INLINE v##T sf_fma_v##T(v##T a, v##T b, v##T c) {         \
     __asm__("vfmadd231p" s " %2, %1, %0" : "+v"(c) : "v"(a), SF_SOURCE(b));                        \
     return c;                                                                                      \
   }                                                                                                \
@@ -185,10 +190,12 @@ SF_SELECT(f64, u64, SF_CONVERT(condition, vi64))
   SF_BINARY_BY_LANE(maximum, T, SF_INLINE)                                                         \
   SF_BINARY_BY_LANE(minimum, T, SF_INLINE)                                                         \
   SF_INLINE v##T sf_above_v##T(v##T a, v##T b) SF_LANEWISE(v##T, a[k] > b[k] ? a[k] : b[k])        \
-  SF_INLINE v##T sf_below_v##T(v##T a, v##T b) SF_LANEWISE(v##T, a[k] < b[k] ? a[k] : b[k])        \
-  SF_INLINE v##T sf_fma_v##T(v##T a, v##T b, v##T c)                                               \
-      SF_LANEWISE(v##T, sf_fma_##T(a[k], b[k], c[k]))                                              \
-  SF_INLINE v##T sf_horner_v##T(v##T a, v##T b, v##T c) { return sf_fma_v##T(a, b, c); }
+      SF_INLINE v##T sf_below_v##T(v##T a, v##T b) SF_LANEWISE(v##T, a[k] < b[k] ? a[k] : b[k])    \
+          SF_INLINE v##T sf_fma_v##T(v##T a, v##T b, v##T c)                                       \
+              SF_LANEWISE(v##T, sf_fma_##T(a[k], b[k], c[k]))                                      \
+                  SF_INLINE v##T sf_horner_v##T(v##T a, v##T b, v##T c) {                          \
+    return sf_fma_v##T(a, b, c);                                                                   \
+  }
 
 #if SF_ON_X86(4)
 SF_X86_FLOAT(f32, "s")
@@ -211,13 +218,17 @@ SF_INLINE vu64 sf_low_product_vu64(vu64 a, vu64 b) { return (a & 0xffffffff) * (
 #endif
 
 #if SF_ON_X86(4)
-SF_INLINE vi32 sf_widen_vu8(vu8 a) SF_X86_BODY(vi32, "vpmovzxbd", SF_AS(sf_held8, vu8, a))
-SF_INLINE vi32 sf_widen_vi8(vi8 a) SF_X86_BODY(vi32, "vpmovsxbd", SF_AS(sf_held8, vi8, a))
-SF_INLINE vi32 sf_widen_vu16(vu16 a) SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a))
-SF_INLINE vi32 sf_widen_vi16(vi16 a) SF_X86_BODY(vi32, "vpmovsxwd", SF_AS(sf_held16, vi16, a))
-SF_INLINE vf32 sf_vf32_from_vf16(vf16 a) SF_X86_BODY(vf32, "vcvtph2ps", SF_AS(sf_held16, vu16, a))
-SF_INLINE sf_held16 sf_round_to_vf16(vf32 a) SF_X86_BODY(sf_held16, "vcvtps2ph $0,", a)
-SF_INLINE vf16 sf_vf16_from_vf32(vf32 a) { return SF_AS(vf16, sf_held16, sf_round_to_vf16(a)); }
+SF_INLINE vi32 sf_widen_vu8(vu8 a)
+    SF_X86_BODY(vi32, "vpmovzxbd", SF_AS(sf_held8, vu8, a)) SF_INLINE vi32 sf_widen_vi8(vi8 a)
+        SF_X86_BODY(vi32, "vpmovsxbd", SF_AS(sf_held8, vi8, a)) SF_INLINE vi32 sf_widen_vu16(vu16 a)
+            SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a)) SF_INLINE vi32
+    sf_widen_vi16(vi16 a) SF_X86_BODY(vi32, "vpmovsxwd", SF_AS(sf_held16, vi16, a)) SF_INLINE vf32
+    sf_vf32_from_vf16(vf16 a)
+        SF_X86_BODY(vf32, "vcvtph2ps", SF_AS(sf_held16, vu16, a)) SF_INLINE sf_held16
+    sf_round_to_vf16(vf32 a) SF_X86_BODY(sf_held16, "vcvtps2ph $0,", a) SF_INLINE vf16
+    sf_vf16_from_vf32(vf32 a) {
+  return SF_AS(vf16, sf_held16, sf_round_to_vf16(a));
+}
 SF_INLINE vu32 sf_high_product_vu32(vu32 a, u32 b) {
   typedef u64 pairs __attribute__((vector_size(sizeof a)));
   pairs even = (pairs)a, odd = even >> 32;
@@ -233,11 +244,12 @@ SF_INLINE vi32 sf_widen_vu8(vu8 a) { return SF_CONVERT(SF_CONVERT(a, vi16), vi32
 SF_INLINE vi32 sf_widen_vi8(vi8 a) { return SF_CONVERT(SF_CONVERT(a, vi16), vi32); }
 SF_INLINE vu32 sf_high_product_vu32(vu32 a, u32 b) SF_LANEWISE(vu32, sf_high_product_u32(a[k], b))
 #if SF_ON_ARM(4)
-SF_INLINE vf32 sf_vf32_from_vf16(vf16 a) SF_ARM_BODY(vf32, "fcvtl %0.4s, %1.4h", a)
-SF_INLINE vf16 sf_vf16_from_vf32(vf32 a) SF_ARM_BODY(vf16, "fcvtn %0.4h, %1.4s", a)
+    SF_INLINE vf32 sf_vf32_from_vf16(vf16 a)
+        SF_ARM_BODY(vf32, "fcvtl %0.4s, %1.4h", a) SF_INLINE vf16 sf_vf16_from_vf32(vf32 a)
+            SF_ARM_BODY(vf16, "fcvtn %0.4h, %1.4s", a)
 #else
-SF_INLINE vf32 sf_vf32_from_vf16(vf16 a) SF_LANEWISE(vf32, sf_f32_from_f16(a[k]))
-SF_INLINE vf16 sf_vf16_from_vf32(vf32 a) SF_LANEWISE(vf16, sf_f16_from_f32(a[k]))
+    SF_INLINE vf32 sf_vf32_from_vf16(vf16 a) SF_LANEWISE(vf32, sf_f32_from_f16(a[k])) SF_INLINE vf16
+    sf_vf16_from_vf32(vf32 a) SF_LANEWISE(vf16, sf_f16_from_f32(a[k]))
 #endif
 #endif
 
@@ -248,12 +260,13 @@ SF_INLINE u16 sf_mask_bits(vb8 mask) {
   return bits;
 }
 SF_INLINE b8 sf_any(vb8 mask) { return sf_mask_bits(mask) != 0; }
-SF_INLINE sf_held8 sf_held_bytes(vi32 a) SF_X86_BODY(sf_held8, "vpmovdb", a)
-SF_INLINE sf_held16 sf_held_words(vi32 a) SF_X86_BODY(sf_held16, "vpmovdw", a)
-SF_INLINE vu8 sf_low_bytes(vi32 a) { return SF_AS(vu8, sf_held8, sf_held_bytes(a)); }
+SF_INLINE sf_held8 sf_held_bytes(vi32 a) SF_X86_BODY(sf_held8, "vpmovdb", a) SF_INLINE sf_held16
+    sf_held_words(vi32 a) SF_X86_BODY(sf_held16, "vpmovdw", a) SF_INLINE vu8 sf_low_bytes(vi32 a) {
+  return SF_AS(vu8, sf_held8, sf_held_bytes(a));
+}
 SF_INLINE vu16 sf_low_words(vi32 a) { return SF_AS(vu16, sf_held16, sf_held_words(a)); }
 #else
-SF_INLINE b8 sf_any(vb8 mask) {
+                SF_INLINE b8 sf_any(vb8 mask) {
   i32 any = 0;
 #if SF_ON_X86(4)
   __asm__("vmovmskps %1, %0" : "=r"(any) : "x"(mask));

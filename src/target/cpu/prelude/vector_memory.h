@@ -4,7 +4,7 @@
 #define SF_MASKED_BY_LANE(bits)                                                                    \
   SF_OUTLINE vu##bits sf_load_some##bits(const u##bits *p, vb8 mask)                               \
       SF_LANEWISE(vu##bits, mask[k] ? p[k] : 0)                                                    \
-  SF_OUTLINE void sf_store_some##bits(u##bits *p, vu##bits v, vb8 mask) {                          \
+          SF_OUTLINE void sf_store_some##bits(u##bits *p, vu##bits v, vb8 mask) {                  \
     SF_EACH_LANE if (mask[k]) p[k] = v[k];                                                         \
   }
 
@@ -57,7 +57,8 @@ SF_MASKED_AVX2(64, "d")
 SF_MASKED_BY_LANE(64)
 #endif
 
-#define SF_STORE_PLAINLY(p, v) (((struct __attribute__((packed)) { __typeof__(v) all; } *)(p))->all = (v))
+#define SF_STORE_PLAINLY(p, v)                                                                     \
+  (((struct __attribute__((packed)) { __typeof__(v) all; } *)(p))->all = (v))
 #define SF_STORE_PAST_CACHE(p, v)                                                                  \
   if ((u64)(p) % sizeof(v))                                                                        \
     SF_STORE_PLAINLY(p, v);                                                                        \
@@ -94,7 +95,8 @@ SF_INLINE void sf_stream_fence(void) {
 #ifdef __clang__
 #define SF_SWAPPED(V, I) SF_LANEWISE(V, v[k ^ distance])
 #else
-#define SF_SWAPPED(V, I) { return __builtin_shuffle(v, (v##I){SF_NUMBERS} ^ (I)distance); }
+#define SF_SWAPPED(V, I)                                                                           \
+  { return __builtin_shuffle(v, (v##I){SF_NUMBERS} ^ (I)distance); }
 #endif
 
 #define SF_VECTOR_MEMORY(T, bits)                                                                  \
@@ -103,7 +105,7 @@ SF_INLINE void sf_stream_fence(void) {
     typedef v##T unaligned __attribute__((aligned(1)));                                            \
     return *(const unaligned *)p;                                                                  \
   }                                                                                                \
-  SF_INLINE void sf_store_v##T(T *p, v##T v) { SF_STORE_PLAINLY(p, v); } \
+  SF_INLINE void sf_store_v##T(T *p, v##T v) { SF_STORE_PLAINLY(p, v); }                           \
   SF_INLINE void sf_stream_v##T(T *p, v##T v) { SF_STREAM##bits(p, v); }                           \
   SF_INLINE v##T sf_load_masked_v##T(const T *p, vb8 mask) {                                       \
     return (v##T)sf_load_some##bits((const u##bits *)p, mask);                                     \

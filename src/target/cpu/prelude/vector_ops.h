@@ -1,7 +1,9 @@
 /* vector_ops.h: the primitives of scalar.h on vectors, as sf_<operator>_v<type>. */
 
-#define SF_VECTOR_UNARY(name, T, value) SF_INLINE v##T sf_##name##_v##T(v##T a) { return (v##T)(value); }
-#define SF_VECTOR_BINARY(name, T, value) SF_INLINE v##T sf_##name##_v##T(v##T a, v##T b) { return (v##T)(value); }
+#define SF_VECTOR_UNARY(name, T, value)                                                            \
+  SF_INLINE v##T sf_##name##_v##T(v##T a) { return (v##T)(value); }
+#define SF_VECTOR_BINARY(name, T, value)                                                           \
+  SF_INLINE v##T sf_##name##_v##T(v##T a, v##T b) { return (v##T)(value); }
 
 /* Turn a comparison of elements of each width into a vb8. */
 #define SF_MASK8(compared) sf_widen_vi8((vi8)(compared))
@@ -48,11 +50,11 @@
   SF_RARE_MATH(SF_UNARY_BY_LANE, T, SF_OUTLINE)                                                    \
   SF_UNARY_BY_LANE(erfinv, T, SF_OUTLINE)                                                          \
   SF_BINARY_BY_LANE(atan2, T, SF_OUTLINE)                                                          \
-  SF_VECTOR_UNARY(abs, T, (vu##bits)a & (u##bits)-1 / 2)                                           \
+  SF_VECTOR_UNARY(abs, T, (vu##bits)a &(u##bits) - 1 / 2)                                          \
   SF_VECTOR_UNARY(reciprocal, T, 1 / a)                                                            \
   SF_VECTOR_UNARY(rsqrt, T, 1 / sf_sqrt_v##T(a))                                                   \
   SF_VECTOR_BINARY(div, T, a / b)                                                                  \
-  SF_VECTOR_BINARY(copysign, T, (vu##bits)sf_abs_v##T(a) | ((vu##bits)b & ~((u##bits)-1 / 2)))
+  SF_VECTOR_BINARY(copysign, T, (vu##bits)sf_abs_v##T(a) | ((vu##bits)b & ~((u##bits) - 1 / 2)))
 
 SF_VECTOR_INTEGER(u8, 8, sf_low_bytes(condition))
 SF_VECTOR_INTEGER(i8, 8, sf_low_bytes(condition))
@@ -80,7 +82,7 @@ SF_VECTOR_BINARY(le, b8, ~a | b)
 /* The machine's conversion is right only where the result fits. */
 #define SF_VECTOR_TRUNCATION(T, I, limit)                                                          \
   SF_OUTLINE v##I sf_##I##_by_lane_v##T(v##T x) SF_LANEWISE(v##I, sf_##I##_from_##T(x[k]))         \
-  SF_INLINE v##I sf_##I##_truncated_v##T(v##T x) {                                                 \
+      SF_INLINE v##I sf_##I##_truncated_v##T(v##T x) {                                             \
     if (sf_any(~sf_lt_v##T(sf_abs_v##T(x), sf_splat_v##T(limit))))                                 \
       return sf_##I##_by_lane_v##T(x);                                                             \
     return SF_CONVERT(x, v##I);                                                                    \
@@ -91,7 +93,8 @@ SF_VECTOR_TRUNCATION(f64, i32, 0x1p31)
 SF_VECTOR_TRUNCATION(f64, i64, 0x1p63)
 
 /* `narrow` is x as a vi32, `wide` is x as a vi64, and `exact` has x's value in 32 or 64 bits. */
-#define SF_VECTOR_CAST(to, from, value) SF_INLINE v##to sf_v##to##_from_v##from(v##from x) { return (v##to)(value); }
+#define SF_VECTOR_CAST(to, from, value)                                                            \
+  SF_INLINE v##to sf_v##to##_from_v##from(v##from x) { return (v##to)(value); }
 #define SF_VECTOR_CASTS_FROM(T, narrow, wide, exact)                                               \
   SF_VECTOR_CAST(b8, T, sf_ne_v##T(x, sf_splat_v##T(0)))                                           \
   SF_VECTOR_CAST(u8, T, sf_low_bytes(narrow))                                                      \
@@ -101,7 +104,8 @@ SF_VECTOR_TRUNCATION(f64, i64, 0x1p63)
   SF_VECTOR_CAST(i64, T, wide)                                                                     \
   SF_VECTOR_CAST(f32, T, SF_CONVERT(exact, vf32))                                                  \
   SF_VECTOR_CAST(f64, T, SF_CONVERT(exact, vf64))
-#define SF_VECTOR_CASTS_THROUGH(T, narrow) SF_VECTOR_CASTS_FROM(T, narrow, SF_CONVERT(narrow, vi64), narrow)
+#define SF_VECTOR_CASTS_THROUGH(T, narrow)                                                         \
+  SF_VECTOR_CASTS_FROM(T, narrow, SF_CONVERT(narrow, vi64), narrow)
 SF_VECTOR_CASTS_THROUGH(b8, -x)
 SF_VECTOR_CASTS_THROUGH(u8, sf_widen_vu8(x))
 SF_VECTOR_CASTS_THROUGH(i8, sf_widen_vi8(x))
