@@ -1,6 +1,7 @@
 """The torch.compile back end."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
+from shapefuse._torch import floats
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
@@ -37,6 +39,29 @@ def check_options(options: Mapping[str, Any]) -> None:
     _C.padded_strides((), (), 1, dict(options))
 
 
+def _check_bounds(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """The tracer never looks at the real size of an unbacked axis, and fails with an internal
+    error if the very call that it traced breaks a bound."""
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        fake = node.meta.get("example_value")
+        if not isinstance(fake, torch.Tensor) or not isinstance(given, torch.Tensor):
+            continue
+        for axis, (traced, size) in enumerate(zip(fake.shape, given.shape, strict=True)):
+            if not isinstance(traced, torch.SymInt) or not isinstance(size, int):
+                continue
+            if traced.node.hint is None:
+                bounds = traced.node.shape_env.bound_sympy(traced.node._expr)
+                if not bounds.lower <= size <= bounds.upper:
+                    side = (
+                        f"least {bounds.lower}" if size < bounds.lower else f"most {bounds.upper}"
+                    )
+                    name = re.sub(r"^[Ll]_|_$", "", node.name)
+                    raise _C.ShapeError(
+                        f"input '{name}' has size {size} on axis {axis}, but its marks and checks "
+                        f"allow at {side}. Pass a size within the bound, or change the bound."
+                    )
+
+
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -49,9 +74,15 @@ def backend(
         raise _C.ArgumentError(f"mode={mode!r} belongs to Inductor. Leave `mode` out.")
     check_options(options or {})
     log_trace()
-    return aot_autograd(
+    _check_bounds(module, inputs)
+    lower = aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with floats.kept_symbolic():
+        return lower(module, inputs)
+
+
+floats.start_attributes_constant(backend)

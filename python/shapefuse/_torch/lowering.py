@@ -277,6 +277,8 @@ class GraphLowering:
         result = lowering(self.builder, *args, **kwargs)
         if op is aten.slice.Tensor:
             result = self._as_traced_slice(traced(node), result, *args)
+        if op in (aten.slice.Tensor, aten.select.int):
+            self._bind_offset(node, *args)
         is_view = (op.is_view or op is aten._unsafe_view.default) and op is not aten.view.dtype
         if is_view and isinstance(self.values.get(node.args[0]), Value):
             self.storage.add_view(node, node.args[0])
@@ -295,6 +297,18 @@ class GraphLowering:
         self.sizes.equate(fake.shape[axis], ours.shape[axis])
         step = end_step[1] if len(end_step) > 1 else 1
         return x.narrow(axis, views.slice_start(start, x.shape[axis]), length, step)
+
+    def _bind_offset(
+        self, node: Node, x: Value, dim: int = 0, start: Size = None, *_: Size
+    ) -> None:
+        """A view that starts at a place from data is traced with a new symbol for its offset."""
+        offset, of = traced(node).storage_offset(), traced(node.args[0])
+        if not self.sizes.is_open(offset) or not expression(offset).is_Symbol:
+            return
+        if expression(offset) != expression(of.storage_offset()):
+            axis = wrap_axis(dim, x.rank)
+            steps = views.slice_start(start, x.shape[axis]) * self.sizes.of(of.stride(axis))
+            self.sizes.equate(offset, self.sizes.of(of.storage_offset()) + steps)
 
     def _update(self, node: Node, x: Value) -> Value:
         target = self.values.get(node.args[0])

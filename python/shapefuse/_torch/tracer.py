@@ -1,4 +1,4 @@
-"""Driving PyTorch's tracer for `sf.compile`: its settings, and one version for each set of marks."""
+"""Driving PyTorch's tracer for `sf.compile`: a version for each set of marks."""
 
 import contextlib
 import functools
@@ -9,48 +9,26 @@ from typing import Any
 
 import torch
 import torch._dynamo
-import torch.fx.experimental._config
+from torch._dynamo.exc import BackendCompilerFailed
 
 from shapefuse import _C
 from shapefuse._marks import MARKED, Mark, broken_mark
 from shapefuse._torch.backend import backend, check_options
+from shapefuse._torch.frames import FrameTracer, is_misled
 
 Path = tuple[Any, ...]  # a position or keyword, then a key for each container on the way
 Marks = tuple[tuple[Path, int, Mark], ...]  # an argument, an axis and its mark
-
-# These take a fraction of a microsecond, where config.patch would take ten on every call.
-_SETTINGS = (
-    torch.fx.experimental._config._make_closure_patcher(  # type: ignore[attr-defined]
-        backed_size_oblivious=True, use_duck_shape=False
-    ),
-    torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-        capture_scalar_outputs=True,
-        capture_dynamic_output_shape_ops=True,
-        recompile_limit=64,  # past it PyTorch runs the function eagerly
-    ),
-)
-
-
-class _Settings:
-    def __enter__(self) -> None:
-        self._undo = [apply() for apply in _SETTINGS]
-
-    def __exit__(self, *_exception: object) -> None:
-        for undo in self._undo:
-            undo()
 
 
 class _Backend:
     """PyTorch reuses traced code only under the same back end object."""
 
-    __name__ = "shapefuse"
-    backend_ctx_ctor = _Settings
-
     def __init__(self, options: Mapping[str, Any]) -> None:
+        self.__name__, self.compiler_fn = "shapefuse", backend  # as on torch.compile's wrapper
         self._options = options
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return backend(module, inputs, options=self._options)
+        return module.forward if is_misled() else backend(module, inputs, options=self._options)
 
 
 def _marks_in(held: Any, path: Path) -> Iterator[tuple[Path, int, Mark]]:
@@ -71,10 +49,13 @@ def _argument(path: Path, args: Any, kwargs: Any) -> Any:
 
 def _with_bounds(model: Callable[..., Any], marks: Marks) -> Callable[..., Any]:
     """The model, after checks from which the tracer learns the bounds."""
-    bounds = tuple((path, axis, mark.min, mark.max) for path, axis, mark in marks)
+
+    @torch.compiler.assume_constant_result  # or these ints would be symbols themselves
+    def bounds() -> tuple[Any, ...]:
+        return tuple((path, axis, mark.min, mark.max) for path, axis, mark in marks)
 
     def bounded(*args: Any, **kwargs: Any) -> Any:
-        for path, axis, low, high in bounds:
+        for path, axis, low, high in bounds():
             size = _argument(path, args, kwargs).shape[axis]
             if low is not None:
                 torch._check(size >= low)
@@ -134,7 +115,10 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
     check_options(options)
 
     def compile(function: Any) -> Any:
-        return torch._dynamo.optimize(_Backend(options), nopython=fullgraph, dynamic=True)(function)
+        context: Any = torch._dynamo.optimize(_Backend(options), nopython=fullgraph, dynamic=True)
+        if hasattr(context, "callback"):  # unless the tracer has been switched off
+            context.callback = FrameTracer(context.callback)
+        return context(function)
 
     compiled, versions = compile(model), _Versions(model, compile)
     is_module = isinstance(compiled, torch.nn.Module) and compiled is not model
@@ -145,7 +129,12 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
         if torch.compiler.is_dynamo_compiling():
             return model(*args, **kwargs)
         version = versions.choose(args, kwargs) if MARKED or versions.marked else None
-        return (version or unmarked)(*args, **kwargs)
+        try:
+            return (version or unmarked)(*args, **kwargs)
+        except BackendCompilerFailed as failure:
+            if isinstance(failure.inner_exception, _C.Error):
+                raise failure.inner_exception from None
+            raise
 
     if not is_module:
         return dispatch

@@ -1,0 +1,146 @@
+"""Tracing a frame so that the result also serves sizes of 0 and 1.
+
+PyTorch's own `backed_size_oblivious` is meant for this, but hands over wrong graphs: it folds
+`if x.shape[0] == 0` to False without a guard, and never squeezes a run-time size. So `sf.compile`
+leaves it off, and gives the tracer the shape environment below.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch._dynamo
+import torch.fx.experimental._config
+from torch._dynamo import output_graph
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.utils import get_current_node
+from torch._subclasses import fake_impls
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from shapefuse._torch.swap import swapped
+
+_ORDINARY_SIZE = sympy.Integer(3)
+_RANK_DEPENDS_ON_SIZES = ("squeeze", "cov", "corrcoef")
+
+
+class _Attempt:
+    """One try at tracing a frame."""
+
+    def __init__(self, generalises_ones: bool) -> None:
+        self.generalises_ones = generalises_ones  # whether a leading size of 1 becomes a symbol
+        self.assumed_not_one = False
+        self.misled = False  # such a size turned out to be a broadcast
+
+    def shape_env(self, **settings: Any) -> ShapeEnv:
+        return _SmallSizesToo(self, **settings)
+
+
+class _SmallSizesToo(ShapeEnv):
+    """PyTorch's operators ask `guard_or_false(size == 1)` and the like only to take a short cut:
+    the other branch is right for every size, or ends in a check. This takes that branch without a
+    guard, wherever ordinary sizes would take it."""
+
+    def __init__(self, attempt: _Attempt, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.attempt = attempt
+        self._ones: dict[sympy.Basic, sympy.Integer] = {}
+
+    def create_symbol(self, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        is_size = isinstance(source, TensorPropertySource) and source.prop is TensorProperty.SIZE
+        leads = is_size and source.idx == 0
+        smallest = 1 if leads and self.attempt.generalises_ones else 2
+        if not is_size or type(val) is not int or val < smallest:
+            return super().create_symbol(val, source, *args, **kwargs)
+        # An inner size stays positive: a 0 there changes the strides, which are guarded anyway.
+        kwargs.update(positive=None if leads else True, do_not_specialize_zero_one=True)
+        symbol = super().create_symbol(val, source, *args, **kwargs)
+        if symbol.is_Symbol and not self.is_unbacked_symint(symbol):
+            self._update_var_to_range(symbol, ValueRanges(0 if leads else 1, int_oo))
+            if val == 1:
+                self._ones[symbol] = _ORDINARY_SIZE
+        return symbol
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        general = kwargs.get("fallback_value")
+        if general is not None and _rank_is_at_stake():
+            kwargs["fallback_value"] = general = None
+        if general is None:
+            if self.attempt.assumed_not_one and self._is_broadcast(sym_node):
+                self.attempt.misled = True
+        elif sym_node.hint is not None:
+            if bool(sym_node.hint) == general:
+                return general
+            if self._at_ordinary_sizes(sym_node.expr) == general:
+                self.attempt.assumed_not_one = True
+                return general
+        return super().evaluate_sym_node(sym_node, *args, **kwargs)
+
+    def _is_broadcast(self, sym_node: Any) -> bool:
+        """Whether this requires a size that is 1 to equal one that is not."""
+        involved = not self._ones.keys().isdisjoint(sym_node.expr.free_symbols)
+        return involved and sym_node.hint is False and _is_required(sym_node.expr)
+
+    def _at_ordinary_sizes(self, condition: sympy.Basic) -> Any:
+        if self._ones.keys().isdisjoint(condition.free_symbols):
+            return None
+        return condition.xreplace(self._ones).xreplace(self.backed_var_to_val)
+
+
+def _is_required(condition: sympy.Basic) -> bool:
+    """A comparison with 0 is the program's own question, and never an operator's demand."""
+    return any(equality.rhs != 0 for equality in condition.atoms(sympy.Eq))
+
+
+def _rank_is_at_stake() -> bool:
+    target = getattr(get_current_node(), "target", "")
+    return str(getattr(target, "__name__", target)).startswith(_RANK_DEPENDS_ON_SIZES)
+
+
+def is_misled() -> bool:
+    """Whether the graph that is being handed to the back end is about to be thrown away."""
+    shape_env = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    return isinstance(shape_env, _SmallSizesToo) and shape_env.attempt.misled
+
+
+@contextlib.contextmanager
+def _settings(attempt: _Attempt) -> Iterator[None]:
+    with (
+        compile_lock,
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(
+            capture_scalar_outputs=True,
+            capture_dynamic_output_shape_ops=True,
+            recompile_limit=64,  # past it PyTorch runs the function eagerly
+        ),
+        swapped(output_graph, "ShapeEnv", attempt.shape_env),
+        # Of PyTorch's two ways to find a view's strides, this picks the one that does not guard.
+        swapped(fake_impls, "_view_has_unbacked_input", lambda *_: True),
+    ):
+        yield
+
+
+class FrameTracer:
+    """Wraps the callback that PyTorch makes for a frame with no usable trace. Other calls pay
+    nothing for these settings, and other compiled functions never see them."""
+
+    def __init__(self, callback: Callable[..., Any]) -> None:
+        self._callback = callback
+        # PyTorch follows this chain to find the back end.
+        self._torchdynamo_orig_backend = callback._torchdynamo_orig_backend  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attempt = _Attempt(generalises_ones=True)
+        try:
+            with _settings(attempt):
+                traced = self._callback(*args, **kwargs)
+            if not attempt.misled:
+                return traced
+        except Exception:
+            if not attempt.assumed_not_one:
+                raise
+        with _settings(_Attempt(generalises_ones=False)):
+            return self._callback(*args, **kwargs)
