@@ -1,8 +1,13 @@
 """Fixtures for every test: a private kernel cache, and the targets to run on."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
+
+# Last, so that bench/kernels.py does not hide the `kernels` package that transformers imports.
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -101,9 +101,9 @@ def test_bounds_fold_a_branch_and_refuse_other_sizes(target):
         assert_same(fast(x), x + 1)
     assert_same(fast(torch.ones(3, 5)), torch.full((3, 5), 2.0))
     assert traces() == 1
-    with pytest.raises(sf.ShapeError, match="input 'x' has size 65 on axis 0.*max=64"):
+    with pytest.raises(sf.ShapeError, match=r"input 'x' has size 65 on axis 0.*max=64"):
         fast(marked(65, 5, min=1, max=64))
-    with pytest.raises(sf.ShapeError, match="input 'x' has size 0 on axis 0.*min=1"):
+    with pytest.raises(sf.ShapeError, match=r"input 'x' has size 0 on axis 0.*min=1"):
         fast(marked(0, 5, min=1, max=64))
     assert fast(torch.ones(65, 5)).shape == (65, 5)  # it promised nothing, so it is traced
 
@@ -152,7 +152,7 @@ def test_shape_id_ties_axes_of_a_modules_nested_arguments(target):
 
 def test_bad_marks_are_refused():
     x = np.zeros((2, 3))
-    with pytest.raises(sf.OutOfRangeError, match="axis 2 .* rank 2"):
+    with pytest.raises(sf.OutOfRangeError, match=r"axis 2 .* rank 2"):
         sf.mark_dynamic(x, 2)
     with pytest.raises(sf.ArgumentError, match="min=5, max=4"):
         sf.mark_unbacked(x, 0, min=5, max=4)
@@ -186,7 +186,7 @@ def test_pytorchs_own_marks_and_checks_reach_the_program(target):
     fast = compiled(fn)
     x = marked(4, 3, mark=torch._dynamo.decorators.mark_unbacked)
     assert_same(fast(x), x * 2)
-    with pytest.raises(RuntimeError, match="'x' has size 11 on axis 0.*10"):
+    with pytest.raises(RuntimeError, match=r"'x' has size 11 on axis 0.*10"):
         fast(marked(11, 3, mark=torch._dynamo.decorators.mark_unbacked))
 
 

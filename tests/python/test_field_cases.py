@@ -1,7 +1,6 @@
 """The faults that users of fusion compilers have met, under sf.compile."""
 
 import pytest
-import torch
 from against_eager import assert_same, fresh_compiler  # noqa: F401
 from field_cases import ATOL, CASES, RTOL
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from against_eager import compiled, fresh_compiler  # noqa: F401
-from kernels import in_float64, is_right
+from bench.kernels import in_float64, is_right
 from torch.utils._pytree import tree_leaves
 from workloads import WORKLOADS
 

@@ -100,7 +100,7 @@ class _Versions:
         if marks:
             if fault := self._fault(marks, args, kwargs):
                 raise _C.ShapeError(fault)
-            marks = tuple((*where, mark._replace(hint_override=None)) for *where, mark in marks)
+            marks = tuple((at, axis, mark._replace(hint_override=None)) for at, axis, mark in marks)
             if marks not in self.marked:
                 self.marked[marks] = self._compile(_with_bounds(self._model, marks))
             return self.marked[marks]
