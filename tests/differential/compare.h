@@ -1,0 +1,36 @@
+/* compare.h: running a case on the targets, and holding the results to the oracle. */
+#ifndef SF_DIFFERENTIAL_COMPARE_H
+#define SF_DIFFERENTIAL_COMPARE_H
+
+#include "trial.h"
+
+#include <stdatomic.h>
+
+/* A case that has this line is compiled with every buffer padded. */
+#define PADDED_MARK "# padded\n"
+
+typedef enum { INTERPRETER, CPU, EMULATED, CUDA, TARGET_COUNT } target;
+extern const char *const target_names[TARGET_COUNT];
+
+typedef enum { AGREES, MALFORMED, WRONG, REFUSED, CRASHED } verdict;
+
+/* Written as the work goes, so that it also tells where a process was when it crashed. */
+typedef struct {
+  verdict verdict;
+  target target;
+  int trial;
+  sf_error detail;
+} finding;
+
+typedef struct {
+  atomic_llong programs, runs, undecided, builds;
+  atomic_llong exact, bounded, unbounded; /* outputs' elements, by how they could be checked */
+} tally;
+
+/* The graph as it is written, with no rewrite. NULL if it is malformed. */
+sf_graph *parse_literally(const char *text, sf_error *err);
+
+/* `targets` has a bit for each. Stops at the first disagreement. */
+verdict compare_case(const char *text, unsigned targets, tally *counts, finding *out);
+
+#endif

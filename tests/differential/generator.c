@@ -1,0 +1,142 @@
+#include "generator.h"
+
+#include "compare.h"
+#include "shapefuse/text.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static const struct {
+  step *take;
+  int weight;
+} steps[] = {{unary_step, 10},  {binary_step, 16},  {select_step, 4},  {cast_step, 6},
+             {reduce_step, 10}, {centre_step, 7},   {scan_step, 4},    {softmax_step, 4},
+             {norm_step, 4},    {contract_step, 2}, {permute_step, 8}, {reshape_step, 9},
+             {expand_step, 2},  {slice_step, 7},    {pad_step, 4},     {cat_step, 5},
+             {window_step, 2},  {gather_step, 5},   {scatter_step, 4}, {item_step, 1},
+             {nonzero_step, 1}, {call_step, 3}};
+
+static sf_sym new_extent(generator *g, const char *name) {
+  if (percent(g->d, 20)) return number(g, ONE_OF(g->d, 2, 3, 4, 7, 8, 16, 33, 64, 128));
+  int least = ONE_OF(g->d, 0, 0, 0, 1, 2);
+  int64_t most = percent(g->d, 85) ? SF_NO_MAX : ONE_OF(g->d, 8, 64, 1024);
+  sf_sym extent = sf_sym_symbol(g->env, name, least, most, NULL);
+  if (percent(g->d, 8))
+    sf_env_check(g->env, sf_sym_eq(g->env, sf_sym_mod(g->env, extent, number(g, 4)), number(g, 0)),
+                 NULL, NULL);
+  return extent;
+}
+
+static void start(generator *g) {
+  static const char *const names[SF_COUNT(g->extents)] = {"a", "b", "c", "d"};
+  shape first = {.rank = ONE_OF(g->d, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4)};
+  for (int i = 0; i < SF_COUNT(names); i++) {
+    bool repeats = i && percent(g->d, i < first.rank ? 10 : 60);
+    first.sizes[i] = g->extents[i] = repeats ? g->extents[below(g->d, i)] : new_extent(g, names[i]);
+  }
+  g->shift = sf_sym_symbol(g->env, "k", -9, 9, NULL);
+  g->dtype = any_dtype(g);
+  g->declares_strides = percent(g->d, 35);
+  new_input(g, g->dtype, first);
+}
+
+/* Each program leaves out a random half of the steps, so that the others meet more often. */
+static void take_steps(generator *g) {
+  int weights[SF_COUNT(steps)], sum = 0;
+  for (int i = 0; i < SF_COUNT(steps); i++)
+    sum += weights[i] = steps[i].take == binary_step || percent(g->d, 50) ? steps[i].weight : 0;
+  for (int left = ONE_OF(g->d, 2, 3, 3, 4, 4, 5, 6, 7, 9, 14); left; left--) {
+    int chosen = 0, last = g->values.count - 1;
+    for (int ticket = below(g->d, sum); ticket >= weights[chosen];) ticket -= weights[chosen++];
+    g->subject = g->values.items[percent(g->d, 80) ? last : below(g->d, last + 1)];
+    keep(g, steps[chosen].take(g, g->subject));
+    sf_graph_status(g->graph, NULL);
+    sf_env_status(g->env, NULL);
+  }
+}
+
+static bool update_an_input(generator *g, sf_value x) {
+  shape of = shape_of_value(g, x);
+  for (int i = 0; i < g->graph->parameters.count; i++) {
+    sf_value input = g->graph->parameters.items[i].value;
+    const sf_node *node = sf_node_of(g->graph, input);
+    if (!input.id || input.id == x.id || node->op != SF_OP_INPUT || node->rank != of.rank ||
+        g->graph->parameters.items[i].write_back ||
+        memcmp(node->sizes, of.sizes, sizeof(sf_sym) * of.rank) != 0)
+      continue;
+    sf_update(g->graph, input, sf_cast(g->graph, x, node->dtype));
+    return true;
+  }
+  return false;
+}
+
+static void add_output(generator *g, sf_value x) {
+  shape of = shape_of_value(g, x);
+  const sf_sym *strides = percent(g->d, g->declares_strides ? 90 : 20) ? any_strides(g, of) : NULL;
+  int position = sf_output(g->graph, x, strides);
+  if (strides && of.rank == 2 && percent(g->d, 10))
+    sf_output_view(g->graph, false, position, 2, (sf_sym[]){of.sizes[1], of.sizes[0]},
+                   (sf_sym[]){strides[1], strides[0]}, number(g, 0));
+  if (of.rank && percent(g->d, 4)) sf_output_size(g->graph, of.sizes[0]);
+}
+
+/* Every value leads to an output or an update, and some on the way are outputs too. */
+static void finish(generator *g) {
+  bool updates = percent(g->d, 25);
+  for (int i = g->values.count - 1; i >= 0; i--) {
+    sf_value x = g->values.items[i];
+    bool is_input = sf_node_of(g->graph, x)->op == SF_OP_INPUT;
+    if (sf_live_nodes(g->arena, g->graph)[x.id] && g->graph->outcomes.count &&
+        !percent(g->d, is_input ? 2 : 15))
+      continue;
+    if (!updates || !update_an_input(g, x) || percent(g->d, 40)) add_output(g, x);
+  }
+}
+
+static void note_use(void *uses, int position) { ((bool *)uses)[position] = true; }
+
+typedef struct {
+  const sf_env *env;
+  bool *uses;
+} survey;
+
+static void note_uses(void *context, sf_sym size) {
+  survey *found = context;
+  sf_sym_each_symbol(found->env, size, note_use, found->uses);
+}
+
+static void bind_remaining_symbols(generator *g) {
+  survey found = {g->env, SF_NEW(g->arena, bool, sf_env_symbol_count(g->env))};
+  const int *sources = sf_symbol_sources(g->arena, g->graph);
+  for (int i = 1; i < g->graph->nodes.count; i++)
+    sf_node_each_size(&g->graph->nodes.items[i], note_uses, &found);
+  for (int i = 0; i < sf_env_condition_count(g->env); i++)
+    note_uses(&found, sf_env_condition(g->env, i).condition);
+  for (int i = 0; i < sf_env_symbol_count(g->env); i++) {
+    sf_symbol_info symbol = sf_env_symbol(g->env, i);
+    if (found.uses[i] && sources[i] == SF_NEVER_BOUND)
+      sf_size_input(g->graph, symbol.name, symbol.symbol);
+  }
+}
+
+const char *generate_case(sf_arena *arena, uint64_t seed, int trials) {
+  dice d = {seed};
+  d.state = roll(&d);
+  generator g = {arena, &d, .env = sf_env_create()};
+  g.graph = sf_graph_create(g.env);
+  g.graph->is_literal = true;
+  start(&g);
+  take_steps(&g);
+  finish(&g);
+  bind_remaining_symbols(&g);
+  char *program = NULL;
+  sf_error err;
+  sf_text text = {.arena = arena};
+  sf_text_add(&text, "%s", sf_graph_print(g.graph, &program, &err) ? err.message : program);
+  if (percent(&d, 20)) sf_text_add(&text, PADDED_MARK);
+  for (int i = 0; i < trials; i++) sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d));
+  free(program);
+  sf_graph_destroy(g.graph);
+  sf_env_release(g.env);
+  return text.chars;
+}

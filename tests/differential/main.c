@@ -1,0 +1,194 @@
+#include "base/file.h"
+#include "base/process.h"
+#include "export.h"
+#include "generator.h"
+#include "shrink.h"
+#include "target/target.h"
+
+#include <fcntl.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+static const char usage[] =
+    "usage: differential [options] [case.sf ...]\n"
+    "Runs the given cases, or else generated ones, and holds every result to its error bound.\n"
+    "  --targets LIST   of interpreter, cpu, cuda-emulated and cuda; by default all that are here\n"
+    "  --seed N         the first program (0)\n"
+    "  --count N        how many programs (100)\n"
+    "  --trials N       calls of each, at different sizes and layouts (3)\n"
+    "  --seconds N      start no program after this long\n"
+    "  --jobs N         processes (one for each core)\n"
+    "  --shrink N       seconds for shrinking each failure (60; 0 for given cases)\n"
+    "  --failures N     stop after this many (10)\n"
+    "  --out FOLDER     also write each failure there, as SEED.sf\n"
+    "  --print          print the cases, and run nothing\n"
+    "  --export         print the cases with their arguments and bounds as JSON lines\n";
+
+/* Kernels stay loaded, so a worker makes way for a new one after this many programs. */
+enum { PROGRAMS_A_WORKER = 250, MOST_JOBS = 256, SKIPPED = 77 };
+
+static struct {
+  long long seed, count, trials, seconds, jobs, shrink, failures;
+  unsigned targets;
+  const char *folder;
+  char **files;
+  enum { COMPARES, PRINTS, EXPORTS } mode;
+} wanted = {.count = 100, .trials = 3, .seconds = 1LL << 40, .shrink = -1, .failures = 10};
+
+/* Shared among the processes. */
+static struct {
+  atomic_llong next, failures;
+  tally counts;
+  time_t start;
+  long long current[MOST_JOBS]; /* the case that each worker has not finished, or -1 */
+} * shared;
+
+static const char *case_text(sf_arena *arena, long long number) {
+  if (!wanted.files) return generate_case(arena, wanted.seed + number, (int)wanted.trials);
+  sf_blob blob;
+  int file = open(wanted.files[number], O_RDONLY);
+  if (file < 0 || !sf_read_file(file, &blob)) perror(wanted.files[number]), exit(2);
+  const char *text = sf_format(arena, "%.*s", (int)blob.size, blob.data);
+  free(blob.data);
+  close(file);
+  return text;
+}
+
+static bool is_over(void) {
+  return shared->next >= wanted.count || shared->failures >= wanted.failures ||
+         time(NULL) - shared->start >= wanted.seconds;
+}
+
+static void work(int job) {
+  for (int done = 0; done < PROGRAMS_A_WORKER && !is_over(); done++) {
+    long long number = shared->next++;
+    if (number >= wanted.count) return;
+    shared->current[job] = number;
+    start_watchdog();
+    sf_arena arena = {0};
+    finding found;
+    if (compare_case(case_text(&arena, number), wanted.targets, &shared->counts, &found)) _exit(1);
+    sf_arena_free(&arena);
+    shared->current[job] = -1;
+  }
+}
+
+static void report(long long number) {
+  sf_arena arena = {0};
+  const char *name =
+      wanted.files ? wanted.files[number] : sf_format(&arena, "seed %lld", wanted.seed + number);
+  printf("%s failed\n", name);
+  const char *text = case_text(&arena, number);
+  finding found = compare_apart(text, wanted.targets, &(tally){0}, true);
+  if (found.verdict == AGREES)
+    sf_describe_error(&found.detail, SF_OK, "it passed when it was run again, alone");
+  else if (found.verdict != MALFORMED && wanted.shrink)
+    text = shrink(&arena, text, &found, (int)wanted.shrink);
+  for (char *at = found.detail.message; (at = strchr(at, '\n'));) *at = ' ';
+  text = sf_format(&arena, "# %s on %s: %s\n%s", name, target_names[found.target],
+                   found.detail.message, text);
+  printf("\n%s\n", text);
+  const char *path = sf_format(&arena, "%s/%lld.sf", wanted.folder, wanted.seed + number);
+  if (wanted.folder && sf_make_folders(wanted.folder)) {
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0644);
+    if (file < 0 || !sf_write_file(file, text, strlen(text))) perror(path);
+  }
+  sf_arena_free(&arena);
+}
+
+/* Forks from a process that has touched neither CUDA nor OpenMP. Returns the child's status. */
+static int run_apart(void (*body)(int), int argument) {
+  fflush(NULL);
+  pid_t child = fork();
+  if (!child) body(argument), exit(0);
+  int status = 0;
+  if (child < 0 || waitpid(child, &status, 0) < 0) abort();
+  return status;
+}
+
+static void supervise(int job) {
+  while (!is_over()) {
+    shared->current[job] = -1;
+    if (!run_apart(work, job)) continue;
+    shared->failures++;
+    if (shared->current[job] >= 0) report(shared->current[job]);
+  }
+}
+
+static void open_gpu(int index) {
+  const sf_machine *machine;
+  _exit(sf_machine_open((sf_device){SF_DEVICE_CUDA, index}, &machine, NULL) != SF_OK);
+}
+
+static bool read_targets(char *list) {
+  for (const char *name; (name = strsep(&list, ","));) {
+    target named = 0;
+    while (named < TARGET_COUNT && strcmp(name, target_names[named]) != 0) named++;
+    if (named == TARGET_COUNT) return false;
+    wanted.targets |= 1U << named;
+  }
+  return true;
+}
+
+static bool read_options(int count, char **words) {
+  long long *const numbers[] = {&wanted.seed, &wanted.count,  &wanted.trials,  &wanted.seconds,
+                                &wanted.jobs, &wanted.shrink, &wanted.failures};
+  static const struct option options[] = {
+      {"seed", 1, 0, 0},  {"count", 1, 0, 1},   {"trials", 1, 0, 2},   {"seconds", 1, 0, 3},
+      {"jobs", 1, 0, 4},  {"shrink", 1, 0, 5},  {"failures", 1, 0, 6}, {"targets", 1, 0, 't'},
+      {"out", 1, 0, 'o'}, {"print", 0, 0, 'p'}, {"export", 0, 0, 'e'}, {0}};
+  for (int option; (option = getopt_long(count, words, "", options, NULL)) >= 0;) {
+    char *end = "";
+    if (option < SF_COUNT(numbers)) *numbers[option] = strtoll(optarg, &end, 10);
+    if (option == 'o') wanted.folder = optarg;
+    if (option == 'p' || option == 'e') wanted.mode = option == 'p' ? PRINTS : EXPORTS;
+    if (*end || option == '?' || (option == 't' && !read_targets(optarg))) return false;
+  }
+  if (optind < count) wanted.files = words + optind, wanted.count = count - optind;
+  if (wanted.shrink < 0) wanted.shrink = wanted.files ? 0 : 60;
+  wanted.jobs = sf_min(wanted.jobs > 0 ? wanted.jobs : sf_core_count(), MOST_JOBS);
+  return true;
+}
+
+static void summarise(void) {
+  const tally *counts = &shared->counts;
+  double elements = (double)sf_max(counts->exact + counts->bounded + counts->unbounded, 1) / 100;
+  for (target where = 0; where < TARGET_COUNT; where++)
+    if (wanted.targets >> where & 1) printf("%s ", target_names[where]);
+  printf("in %ld s: %lld programs, %lld runs, %lld trials undecided, %lld builds, %lld failures\n",
+         (long)(time(NULL) - shared->start), (long long)counts->programs, (long long)counts->runs,
+         (long long)counts->undecided, (long long)counts->builds, (long long)shared->failures);
+  printf("elements: %.1f%% held to the bit, %.1f%% to a bound, %.1f%% to none\n",
+         (double)counts->exact / elements, (double)counts->bounded / elements,
+         (double)counts->unbounded / elements);
+}
+
+int main(int count, char **words) {
+  if (!read_options(count, words)) return fputs(usage, stderr), 2;
+  for (long long number = 0; wanted.mode != COMPARES && number < wanted.count; number++) {
+    sf_arena arena = {0};
+    if (wanted.mode == PRINTS) puts(case_text(&arena, number));
+    if (wanted.mode == EXPORTS) export_case(case_text(&arena, number));
+    sf_arena_free(&arena);
+  }
+  if (wanted.mode != COMPARES) return 0;
+  /* An odd count divides work unevenly, and shows more than the machine's own would. */
+  setenv("OMP_NUM_THREADS", "3", 0);
+  setenv("OMP_WAIT_POLICY", "passive", 0);
+  if ((!wanted.targets || wanted.targets >> CUDA) && run_apart(open_gpu, 0)) {
+    if (wanted.targets) return puts("skipped: there is no GPU"), SKIPPED;
+    wanted.targets = (1U << CUDA) - 1;
+  }
+  if (!wanted.targets) wanted.targets = (1U << TARGET_COUNT) - 1;
+  shared = shared_memory(sizeof *shared);
+  shared->start = time(NULL);
+  for (int job = 0; job < wanted.jobs; job++)
+    if (!fork()) supervise(job), exit(0);
+  for (int status; wait(&status) > 0;) shared->failures += status != 0;
+  summarise();
+  return shared->failures || !shared->counts.runs;
+}
