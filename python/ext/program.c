@@ -203,7 +203,8 @@ static source *parse_sources(const program_object *self, PyObject *list, int poo
 
 static int compile(program_object *self, sf_py_graph *graph, PyObject *options) {
   const char *target = getenv("SHAPEFUSE_TARGET");
-  if (!sf_compile || (target && strcmp(target, "interpreter") == 0)) {
+  bool is_reference = PyDict_GetItemString(options, "reference") == Py_True;
+  if (!sf_compile || is_reference || (target && strcmp(target, "interpreter") == 0)) {
     self->graph = (sf_py_graph *)Py_NewRef(graph);
     return 0;
   }

@@ -1,0 +1,44 @@
+"""nvFuser's Python API: programs written for `nvfuser_direct` or `nvfuser` run on this module."""
+
+from shapefuse.nvfuser import ops, pytorch_utils
+from shapefuse.nvfuser._caches import FusionCache, LRUCache, LruFusionCache
+from shapefuse.nvfuser._definition import FusionDefinition
+from shapefuse.nvfuser._enums import (
+    CacheOp,
+    DataType,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    SchedulerType,
+)
+from shapefuse.nvfuser._executor import FusionExecutorCache
+from shapefuse.nvfuser._fusion import Fusion
+from shapefuse.nvfuser._handles import Scalar, TensorView, Val, Vector
+from shapefuse.nvfuser._layout import compute_tensor_descriptor
+from shapefuse.nvfuser._version import version
+
+Tensor = TensorView
+
+__all__ = [
+    "CacheOp",
+    "DataType",
+    "Fusion",
+    "FusionCache",
+    "FusionDefinition",
+    "FusionExecutorCache",
+    "LRUCache",
+    "LoadStoreOpType",
+    "LruFusionCache",
+    "MemoryType",
+    "ParallelType",
+    "Scalar",
+    "SchedulerType",
+    "Tensor",
+    "TensorView",
+    "Val",
+    "Vector",
+    "compute_tensor_descriptor",
+    "ops",
+    "pytorch_utils",
+    "version",
+]

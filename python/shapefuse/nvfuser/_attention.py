@@ -1,0 +1,117 @@
+"""Attention on PyTorch tensors: its flash kernels where they apply, or else the definition."""
+
+import math
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_FLASH_HEAD_SIZES = range(8, 257, 8)
+
+
+def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
+    """Flash attention aligns a causal mask that is not square with the other corner."""
+    return (
+        query.is_cuda
+        and query.dtype in (torch.float16, torch.bfloat16)
+        and query.dim() == 4
+        and key.shape == value.shape
+        and query.shape[:2] == key.shape[:2]
+        and query.shape[-1] in _FLASH_HEAD_SIZES
+        and query.numel() * key.numel() > 0
+        and (not is_causal or query.shape[-2] == key.shape[-2])
+    )
+
+
+def _rows_dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: float) -> Tensor:
+    scores = _wide(query) @ _wide(key).mT * scale
+    if not is_causal:
+        return scores
+    later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+    return scores.masked_fill(later, -math.inf)
+
+
+def _dropped(weights: Tensor, chance: float, seed: Tensor) -> Tensor:
+    if not chance:
+        return weights
+    generator = torch.Generator(weights.device).manual_seed(
+        int(seed.view(torch.int64).flatten()[0])
+    )
+    kept = torch.rand(weights.shape, generator=generator, device=weights.device) >= chance
+    return weights * kept * (0 if chance == 1 else 1 / (1 - chance))
+
+
+def _weights(scores: Tensor, logsumexp: Tensor) -> Tensor:
+    """A row that may attend to nothing gets zeros."""
+    return (scores - logsumexp.masked_fill(logsumexp == -math.inf, 0)[..., None]).exp()
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    dropout_p: float | None,
+    is_causal: bool | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    chance, causal = dropout_p or 0.0, bool(is_causal)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if bias is None and mask is None and _suits_flash(query, key, value, causal):
+        operands = map(_rows_dense, (query, key, value))
+        results = aten._scaled_dot_product_flash_attention(*operands, chance, causal, scale=scale)
+        return results[0], results[1], results[6], results[7]
+    scores = _scores(query, key, causal, scale)
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
+    seed = torch.zeros(2, dtype=torch.int64, device=query.device)
+    if chance:
+        seed.random_()
+    logsumexp = scores.logsumexp(-1)
+    output = _dropped(_weights(scores, logsumexp), chance, seed) @ _wide(value)
+    return output.to(query.dtype), logsumexp, seed, seed.new_zeros(())
+
+
+def backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float | None,
+    is_causal: bool | None,
+    scale: float | None,
+    seed: Tensor,
+    offset: Tensor,
+) -> tuple[Tensor, ...]:
+    chance, causal = dropout_p or 0.0, bool(is_causal)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if _suits_flash(query, key, value, causal):
+        operands = map(_rows_dense, (grad, query, key, value, output))
+        lengths = (None, None, query.shape[-2], key.shape[-2])
+        return aten._scaled_dot_product_flash_attention_backward(
+            *operands, logsumexp.contiguous(), *lengths, chance, causal, seed, offset, scale=scale
+        )
+    grad, weights = _wide(grad), _weights(_scores(query, key, causal, scale), logsumexp)
+    of_weights = _dropped(grad @ _wide(value).mT, chance, seed)
+    of_scores = weights * (of_weights - (grad * _wide(output)).sum(-1, keepdim=True)) * scale
+    gradients = (
+        of_scores @ _wide(key),
+        of_scores.mT @ _wide(query),
+        _dropped(weights, chance, seed).mT @ grad,
+    )
+    pairs = zip(gradients, (query, key, value), strict=True)
+    return tuple(gradient.sum_to_size(x.shape).to(x.dtype) for gradient, x in pairs)

@@ -1,0 +1,13 @@
+"""The operators of `fd.ops`, and the inputs that `fd.define_*` declares."""
+
+from shapefuse.nvfuser._ops import (  # noqa: F401 (importing a family enters it in the table)
+    factories,
+    indexing,
+    library,
+    pointwise,
+    reductions,
+    shapes,
+)
+from shapefuse.nvfuser._ops.table import OPERATORS, Operator
+
+__all__ = ["OPERATORS", "Operator"]
