@@ -25,7 +25,7 @@ DTYPES = {
     "f64": torch.float64,
 }
 SAME_NAME = """neg abs floor ceil trunc round reciprocal rsqrt exp exp2 expm1 log log2 log10
-    log1p sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma
+    log1p sigmoid sin cos tan asin acos atan tanh asinh acosh atanh erf erfc erfinv lgamma
     add sub mul pow maximum minimum atan2 copysign eq ne lt le reshape permute"""
 
 
@@ -44,6 +44,11 @@ def in_float32(function):
         return function(*wide, **keywords).to(dtype)
 
     return widened
+
+
+def in_float64(function):
+    """Its vector fmod gives NaN for a quotient past float32's range, and cosh overflows early."""
+    return lambda *operands: function(*(x.double() for x in operands)).to(operands[0].dtype)
 
 
 def sqrt(x):
@@ -152,6 +157,7 @@ def strided(x, sizes, strides, offset):
 NAMES = {
     **{name: getattr(torch, name) for name in SAME_NAME.split()},
     **{name: functools.partial(cast, dtype) for name, dtype in DTYPES.items()},
+    "uint8": functools.partial(cast, torch.uint8),
     "inf": math.inf,
     "nan": math.nan,
     "true": True,
@@ -164,9 +170,11 @@ NAMES = {
     "shift_right": torch.bitwise_right_shift,
     "div": division(torch.div, functools.partial(torch.div, rounding_mode="trunc"), True),
     "floor_div": division(in_float32(torch.floor_divide), torch.floor_divide, True),
-    "mod": division(torch.remainder, torch.remainder, False),
-    "rem": division(torch.fmod, torch.fmod, False),
+    "mod": division(in_float64(torch.remainder), torch.remainder, False),
+    "rem": division(in_float64(torch.fmod), torch.fmod, False),
     "sqrt": sqrt,
+    "sinh": in_float64(torch.sinh),
+    "cosh": in_float64(torch.cosh),
     "select": select,
     "bitcast": lambda x, to: x.view(to.args[0]),
     "size": torch.tensor,
@@ -199,6 +207,8 @@ def run(text, symbols, arguments):
 
     def value(expression):
         expression = re.sub(r"^(and|or|not)\(", r"bitwise_\1(", expression).replace("@", "")
+        # A symbol that depends on data may be called u8 as well.
+        expression = re.sub(r"\bu8(?=\()|^(bitcast\(.*)u8(?=\)$)", r"\1uint8", expression)
         return eval(expression, names)
 
     for line in text.splitlines():
