@@ -39,12 +39,25 @@ set_target_properties(shapefuse_static PROPERTIES OUTPUT_NAME shapefuse)
 target_include_directories(shapefuse_static PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(shapefuse_static PUBLIC ${system_libraries})
 
+if(NOT SKBUILD)
+  add_library(shapefuse SHARED $<TARGET_OBJECTS:shapefuse_objects>)
+  # Before 1.0, a new minor version may change the binary interface.
+  set_target_properties(shapefuse PROPERTIES VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  target_include_directories(shapefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(shapefuse PRIVATE ${system_libraries})
+  # It stays loaded, since threads hold destructors that point into it.
+  target_link_options(shapefuse PRIVATE LINKER:-Bsymbolic-functions,-z,nodelete)
+  include(cmake/install.cmake)
+endif()
+
 if(SF_PYTHON)
   file(GLOB extension_sources CONFIGURE_DEPENDS python/ext/*.c)
   if(extension_sources)
     find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
     Python_add_library(_C MODULE WITH_SOABI ${extension_sources})
     target_link_libraries(_C PRIVATE shapefuse_static)
+    target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
     if(SKBUILD)
       install(TARGETS _C DESTINATION shapefuse)
     else()

@@ -64,6 +64,9 @@ SF_API sf_sym sf_sym_select(sf_env *env, sf_sym condition, sf_sym if_true, sf_sy
 /* True, with the value, if the expression is an integer literal. */
 SF_API bool sf_sym_is_int(const sf_env *env, sf_sym a, int64_t *out_value);
 
+/* True, with its declared bounds, if the expression is a bare symbol. */
+SF_API bool sf_sym_bounds(const sf_env *env, sf_sym a, int64_t *out_min, int64_t *out_max);
+
 /* True, with the value at the hints, if every symbol in the expression is backed. */
 SF_API bool sf_sym_hint(const sf_env *env, sf_sym a, int64_t *out_value);
 /* True for a comparison, and for a conjunction or disjunction. */

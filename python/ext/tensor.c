@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "dlpack.h"
+#include "shapefuse/dlpack.h"
 
 /* The class whose table was last looked up. A process seldom has two such libraries. */
 static struct {
@@ -29,22 +30,6 @@ static const dl_exchange *exchange_of(PyTypeObject *type) {
   return table;
 }
 
-static sf_dtype dtype_of(int code, int bits) {
-  switch (code << 8 | bits) {
-  case DL_BOOL << 8 | 8: return SF_BOOL;
-  case DL_UINT << 8 | 8: return SF_UINT8;
-  case DL_INT << 8 | 8: return SF_INT8;
-  case DL_INT << 8 | 16: return SF_INT16;
-  case DL_INT << 8 | 32: return SF_INT32;
-  case DL_INT << 8 | 64: return SF_INT64;
-  case DL_FLOAT << 8 | 16: return SF_FLOAT16;
-  case DL_BFLOAT << 8 | 16: return SF_BFLOAT16;
-  case DL_FLOAT << 8 | 32: return SF_FLOAT32;
-  case DL_FLOAT << 8 | 64: return SF_FLOAT64;
-  default: return SF_DTYPE_COUNT;
-  }
-}
-
 static int refuse_dtype(PyObject *object) {
   PyObject *dtype = PyObject_GetAttrString(object, "dtype");
   PyErr_Clear();
@@ -66,41 +51,39 @@ static int set_rank(sf_tensor *out, int rank) {
 
 static int read_exchanged(const dl_exchange *table, PyObject *object, sf_tensor *out) {
   dl_tensor source;
-  if (table->describe(object, &source) < 0 || set_rank(out, source.rank) < 0) return -1;
-  out->dtype = dtype_of(source.type_code, source.type_bits);
-  if (out->dtype == SF_DTYPE_COUNT || source.type_lanes != 1) return refuse_dtype(object);
-  bool on_cpu = source.device_type == DL_CPU || source.device_type == DL_CUDA_HOST;
-  out->device =
-      on_cpu ? (sf_device){SF_DEVICE_CPU, 0} : (sf_device){SF_DEVICE_CUDA, source.device_index};
-  int64_t elements = 1;
-  for (int axis = source.rank - 1; axis >= 0; axis--) {
-    out->sizes[axis] = source.sizes[axis];
-    out->strides[axis] = source.strides ? source.strides[axis] : elements;
-    elements *= source.sizes[axis];
-  }
-  if ((!on_cpu && source.device_type != DL_CUDA) || (!source.data && elements)) {
-    sf_py_fail(SF_ERR_DEVICE,
-               "a %s has no memory on the CPU or a CUDA device. Move it to one of them.",
-               Py_TYPE(object)->tp_name);
-    return -1;
-  }
-  out->data = source.data ? (char *)source.data + source.byte_offset : NULL;
-  return 0;
+  sf_error err;
+  if (table->describe(object, &source) < 0) return -1;
+  sf_status status = sf_from_dlpack(&source, out, &err);
+  out->owner = object;
+  if (status == SF_OK) return 0;
+  if (status == SF_ERR_DTYPE) return refuse_dtype(object);
+  sf_py_raise(&err);
+  return -1;
 }
 
-/* The DLPack type code for a format of the struct module. */
-static int code_of_format(const char *format) {
-  if (!format) return DL_UINT;
+/* For a format of the struct module. SF_DTYPE_COUNT if there is no such dtype. */
+static sf_dtype dtype_of_format(const char *format, Py_ssize_t bytes) {
+  if (!format) format = "B";
   if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>')) format++;
-  if (!format[0] || format[1]) return UINT8_MAX;
-  if (strchr("efd", *format)) return DL_FLOAT;
-  if (strchr("bhilq", *format)) return DL_INT;
-  return *format == '?' ? DL_BOOL : *format == 'B' ? DL_UINT : UINT8_MAX;
+  if (!format[0] || format[1]) return SF_DTYPE_COUNT;
+  switch (*format) {
+  case '?': return SF_BOOL;
+  case 'B': return SF_UINT8;
+  case 'b': return SF_INT8;
+  case 'h': return SF_INT16;
+  case 'i':
+  case 'l':
+  case 'q': return bytes == 4 ? SF_INT32 : SF_INT64;
+  case 'e': return SF_FLOAT16;
+  case 'f': return SF_FLOAT32;
+  case 'd': return SF_FLOAT64;
+  default: return SF_DTYPE_COUNT;
+  }
 }
 
 static int describe_buffer(const Py_buffer *buffer, bool for_writing, sf_tensor *out) {
   if (set_rank(out, buffer->ndim) < 0) return -1;
-  out->dtype = dtype_of(code_of_format(buffer->format), (int)buffer->itemsize * 8);
+  out->dtype = dtype_of_format(buffer->format, buffer->itemsize);
   if (out->dtype == SF_DTYPE_COUNT) return refuse_dtype(out->owner);
   out->device = (sf_device){SF_DEVICE_CPU, 0};
   out->data = buffer->buf;

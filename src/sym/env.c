@@ -183,6 +183,15 @@ int sf_env_symbol_count(const sf_env *env) { return env->symbols.count; }
 sf_symbol_info sf_env_symbol(const sf_env *env, int position) {
   return env->symbols.items[position].info;
 }
+
+bool sf_sym_bounds(const sf_env *env, sf_sym a, int64_t *out_min, int64_t *out_max) {
+  if (!sf_sym_is_symbol(env, a)) return false;
+  sf_range bounds = sf_env_symbol(env, sf_sym_symbol_position(env, a)).bounds;
+  *out_min = bounds.min;
+  *out_max = bounds.max;
+  return true;
+}
+
 int sf_env_condition_count(const sf_env *env) { return env->conditions.count; }
 sf_condition sf_env_condition(const sf_env *env, int position) {
   return env->conditions.items[position];

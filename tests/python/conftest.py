@@ -35,3 +35,16 @@ def target(request, monkeypatch):
 def device(target):
     """Where the target's tensors live."""
     return "cuda" if target == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session")
+def build_folder():
+    """The CMake build that made the extension in this tree, which has the command and libraries."""
+    root = Path(__file__).parents[2]
+    built = [path for path in root.glob("build/*/libshapefuse.so") if is_python_build(path.parent)]
+    assert built, "the C library is not built. Run `make build`."
+    return max(built, key=lambda path: path.stat().st_mtime).parent
+
+
+def is_python_build(folder):
+    return "SF_PYTHON:BOOL=ON" in (folder / "CMakeCache.txt").read_text()
