@@ -18,7 +18,7 @@
 
 /* Visits the positions of a mask's set bits, lowest first. */
 #define SF_EACH_BIT(bit, mask)                                                                     \
-  for (int bit = sf_next_bit(mask, 0); (bit) < 64; (bit) = sf_next_bit(mask, (bit) + 1))
+  for (int(bit) = sf_next_bit(mask, 0); (bit) < 64; (bit) = sf_next_bit(mask, (bit) + 1))
 
 void sf_describe_error(sf_error *err, sf_status status, const char *format, ...) SF_PRINTF(3, 4);
 

@@ -76,7 +76,7 @@ static void fill(const block *memory, dice *d, data_kind kind) {
 }
 
 static void choose_strides(sf_tensor *tensor, dice *d, layout kind) {
-  int order[SF_MAX_RANK], odd_one = below(d, (int)sf_max(tensor->rank, 1));
+  int order[SF_MAX_RANK] = {0}, odd_one = below(d, (int)sf_max(tensor->rank, 1));
   shuffled_axes(d, tensor->rank, order);
   int64_t stride = 1;
   for (int i = tensor->rank - 1; i >= 0; i--) {

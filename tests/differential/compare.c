@@ -210,7 +210,7 @@ static sf_status compile_for(const char *text, const sf_graph *graph, sf_device 
 static bool run_on(run r, const char *text, const sf_graph *graph, sf_program **program) {
   target where = r.found->target;
   r.memory =
-      (guarded_memory){r.t->arena, .device = {where == CUDA ? SF_DEVICE_CUDA : SF_DEVICE_CPU}};
+      (guarded_memory){r.t->arena, .device = {where == CUDA ? SF_DEVICE_CUDA : SF_DEVICE_CPU, 0}};
   setenv("SHAPEFUSE_TARGET", where == EMULATED ? "cuda-emulated" : "auto", 1);
   if (where != INTERPRETER &&
       compile_for(text, graph, r.memory.device, program, &r.found->detail) != SF_OK)

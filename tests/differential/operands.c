@@ -28,7 +28,7 @@ sf_sym any_shift(generator *g) {
 
 const sf_sym *any_strides(generator *g, shape of) {
   sf_sym *strides = SF_NEW(g->arena, sf_sym, of.rank), stride = number(g, 1);
-  int order[SF_MAX_RANK];
+  int order[SF_MAX_RANK] = {0};
   shuffled_axes(g->d, of.rank, order);
   bool is_row_major = percent(g->d, 70), skips_zero = percent(g->d, 30);
   for (int i = of.rank - 1; i >= 0; i--) {
