@@ -54,7 +54,7 @@ static void measure(const sf_env *env, sf_sym_node *node) {
   for (int i = 0; i < node->count; i++)
     node->overflowed |= sf_node_of(env, node->parts[i].of)->overflowed;
   int64_t values[SF_MAX_TERMS];
-  values[0] = values[1] = values[2] = 0;
+  memset(values, 0, sizeof *values * (size_t)sf_max(node->count, 3));
   for (int sample = 0; sample < SF_SAMPLES; sample++) {
     for (int i = 0; i < node->count; i++)
       values[i] = sf_node_of(env, node->parts[i].of)->samples[sample];

@@ -169,7 +169,7 @@ static void run_case(const sf_machine *machine, sf_module *module, const op_case
 static void test_cases(const sf_machine *machine, int lanes, int widest, const char *where) {
   sf_arena arena = {0};
   sf_text text = {.arena = &arena};
-  bool chosen[MOST_CASES];
+  bool chosen[MOST_CASES] = {0};
   sf_text_add(&text, "typedef struct { void *operands[3], *result; i64 which; } params;\n");
   if (machine->is_cuda)
     sf_text_add(&text,

@@ -199,7 +199,7 @@ static void run_cluster(grid *g, int first) {
   for (int i = 0; i < count; i++) reset_block(g, &g->blocks[i], first + i);
   g->arrivals = 0;
   bool backwards = first / count % 2;
-  for (int unfinished = count; unfinished && !g->fault; backwards = !backwards) {
+  for (int unfinished = count; unfinished > 0 && !g->fault; backwards = !backwards) {
     int64_t switches = g->switches;
     for (int i = 0; i < count && !g->fault; i++) {
       block *b = &g->blocks[in_order(i, count, backwards)];
