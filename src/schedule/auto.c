@@ -1,0 +1,99 @@
+#include "schedule/auto.h"
+
+#include <stdlib.h>
+
+static const sf_scheduler *const schedulers[] = {
+    &sf_scan_scheduler, &sf_transpose_scheduler, &sf_pointwise_scheduler, &sf_cpu_row_scheduler,
+    &sf_row_scheduler,  &sf_column_scheduler,    &sf_split_scheduler};
+
+void sf_classify(sf_geometry *geometry, sf_class *out_class) {
+  sf_collapse(geometry, out_class);
+  while (!schedulers[out_class->scheduler]->classify(geometry, out_class)) out_class->scheduler++;
+}
+
+const sf_scheduler *sf_scheduler_of(const sf_class *class) { return schedulers[class->scheduler]; }
+
+int sf_knob(const char *name, int otherwise) {
+  const char *value = getenv(name);
+  return value ? atoi(value) : otherwise;
+}
+
+int sf_power_of_two_from(int64_t value) {
+  int power = 1;
+  while (power < value && power < 1 << 30) power *= 2;
+  return power;
+}
+
+bool sf_is_worth_threads(const sf_geometry *g) {
+  enum { LEAST_ELEMENTS = 1 << 15 };
+  return g->workers > 1 && g->outer_size * g->inner_size >= LEAST_ELEMENTS;
+}
+
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds_softmax) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    int folded = folds_softmax && sf_is_reduction(term) && sf_softmax_maximum(kernel, id);
+    if (sf_is_reduction(term) && term->pass > 1 + folded) return true;
+  }
+  for (int i = 0; i < kernel->stores.count; i++) {
+    const sf_store *store = &kernel->stores.items[i];
+    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
+  }
+  return false;
+}
+
+void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type) {
+  sf_split(s, nest, position, sf_sym_int(s->env, extent));
+  sf_parallelize(s, nest, position < 0 ? position : position + 1, type);
+}
+
+int sf_vectorize(sf_schedule *s, sf_nest *nest, int row) {
+  int rest = nest->count - 1;
+  if (s->class->is_peeled) sf_align(s, nest, rest, row);
+  if (s->class->lanes > 1) sf_split_off(s, nest, rest, s->class->lanes, SF_VECTOR);
+  return rest;
+}
+
+sf_nest sf_role_nest(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+  int first_inner = s->class->first_inner;
+  sf_merge(s, &nest, first_inner, nest.count - first_inner - !s->machine->is_cuda);
+  sf_merge(s, &nest, 0, first_inner);
+  return nest;
+}
+
+void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count) {
+  for (int i = 0; i < count; i++) sf_parallelize(s, nest, i, SF_BLOCK);
+}
+
+void sf_transform_all_like(sf_schedule *s, const sf_nest *reference) {
+  for (int stage = 0; stage < s->stages.count; stage++) sf_transform_like(s, stage, reference);
+}
+
+void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    bool streams =
+                   s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
+    if (term->kind != SF_TERM_LOAD || term->pass || !streams || s->providers[id] >= 0) continue;
+    int stage = sf_cache(s, id, SF_LOCAL);
+    sf_transform_like(s, stage, nest);
+    sf_compute_at(s, stage, position);
+  }
+}
+
+int sf_cascade(sf_schedule *s, int id) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  int innermost = -1;
+  for (int i = 0; i < stage->nest.count; i++)
+    if (sf_reduces_over(s, stage, stage->nest.axes[i]) &&
+        sf_axis_of(s, stage->nest.axes[i])->parallel == SF_SERIAL)
+      innermost = i;
+  sf_nest left = {0};
+  for (int i = 0; i < stage->nest.count; i++)
+    if (i != innermost && sf_reduces_over(s, stage, stage->nest.axes[i]))
+      left.axes[left.count++] = stage->nest.axes[i];
+  const sf_term *term = sf_term_of(s->kernel, stage->term);
+  bool drifts = term->op == SF_OP_ADD && sf_is_float(term->dtype);
+  return drifts && left.count && !s->machine->is_cuda ? sf_rfactor(s, id, &left, SF_LOCAL) : id;
+}

@@ -1,0 +1,72 @@
+/* auto.h: the automatic schedulers.
+ *
+ * Each has two halves. `classify` sees one call's real numbers and boils them down to a class.
+ * `apply` sees only the class, so its code is right for every call in it. */
+#ifndef SF_AUTO_H
+#define SF_AUTO_H
+
+#include "schedule/schedule.h"
+
+typedef struct {
+  const char *name;
+  /* Returns false, with the class unchanged, to leave the call to the next scheduler. */
+  bool (*classify)(sf_geometry *geometry, sf_class *class);
+  void (*apply)(sf_schedule *s);
+} sf_scheduler;
+
+extern const sf_scheduler sf_scan_scheduler, sf_transpose_scheduler, sf_pointwise_scheduler,
+    sf_cpu_row_scheduler, sf_row_scheduler, sf_column_scheduler, sf_split_scheduler;
+
+void sf_classify(sf_geometry *geometry, sf_class *out_class);
+const sf_scheduler *sf_scheduler_of(const sf_class *class);
+
+/* What the schedulers share. */
+
+enum { SF_WARP = 32, SF_BLOCK_THREADS = 256 };
+/* The vectors in a CPU's innermost loop: enough to stream, few enough to sum without drift. */
+enum { SF_CPU_RUN = 256 };
+
+int sf_knob(const char *name, int otherwise);
+
+int sf_power_of_two_from(int64_t value);
+/* Whether a CPU would do this much work faster on several threads. */
+bool sf_is_worth_threads(const sf_geometry *geometry);
+/* Whether anything that ranges over both roles needs a finished reduction. */
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds_softmax);
+
+/* Splits off an inner loop of a constant extent and gives it a type. */
+void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type);
+/* Peels the last loop if the class says so, and splits off its lanes. Returns where the rest is. */
+int sf_vectorize(sf_schedule *s, sf_nest *nest, int row);
+/* [outer role, inner role]. On a CPU, the innermost dimension stays a loop of its own. */
+sf_nest sf_role_nest(sf_schedule *s);
+void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count);
+void sf_transform_all_like(sf_schedule *s, const sf_nest *reference);
+
+/* Caches every load that moves along all of `roots` and is needed at once, so that a GPU thread
+ * issues them together. */
+void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots);
+
+/* The terms that are best kept from one pass over a row for the later ones. Allocates nothing. */
+typedef struct {
+  int terms[SF_MAX_FORMS];
+  int count, bytes; /* of one element of each */
+} sf_held;
+
+void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
+
+/* Nests that reduce along the inner role (rows) or across it (columns). With a `parts` that is not
+ * null, the reduction is shared among that many blocks, whose loops come back in `out_parts`. */
+sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts);
+sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);
+void sf_classify_columns(const sf_geometry *geometry, sf_class *class);
+
+/* On a CPU, sums each run of the serial loops inside `loop` by itself, so that long sums do not
+ * drift. Returns the stage that has the result. */
+int sf_cascade(sf_schedule *s, int stage);
+
+/* Leaves the reduction's `parts` to a second launch, whose nest is returned in `out_finish` when
+ * that is still empty, and taken from there otherwise. Returns the finishing stage. */
+int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *finish);
+
+#endif

@@ -1,0 +1,93 @@
+/* Reductions across contiguous memory: neighbouring threads and lanes take neighbouring results.
+ *
+ * On a GPU the class's `team` is the base-2 logarithm of the threads across, the rest of the block
+ * sharing the rows, and `unroll` is the rows that a thread takes at once. */
+#include "schedule/auto.h"
+
+enum { CPU_ROWS_PER_RUN = 128, FEW_ROWS = 16, FEW_STEPS = 4 };
+
+void sf_classify_columns(const sf_geometry *g, sf_class *class) {
+  if (!g->machine->is_cuda) return;
+  int64_t across = sf_power_of_two_from(sf_vector_count(class, g->inner_size));
+  across = sf_min(across, g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : sf_knob("COL_TEAM", SF_WARP));
+  class->team = (uint8_t)__builtin_ctzll((uint64_t)across);
+  class->unroll = (uint8_t)sf_knob("COL_UNROLL", class->lanes > 1 ? 4 : 8);
+}
+
+static bool fills_the_machine(const sf_geometry *g, const sf_class *class) {
+  int64_t vectors = sf_vector_count(class, g->inner_size);
+  if (!g->machine->is_cuda)
+    return !sf_is_worth_threads(g) || vectors >= (int64_t)4 * g->workers * SF_CPU_RUN ||
+           g->outer_size <= FEW_ROWS;
+  int64_t rows_per_step = (int64_t)(SF_BLOCK_THREADS >> class->team) * class->unroll;
+  return vectors >> class->team >= (int64_t)sf_knob("COL_FILL", 3) * g->machine->processors ||
+         g->outer_size <= FEW_STEPS * rows_per_step;
+}
+
+static bool classify(sf_geometry *g, sf_class *class) {
+  if (g->inner_role != SF_KEPT || g->kernel->reduces != SF_REDUCED) return false;
+  sf_class chosen;
+  memcpy(&chosen, class, sf_class_bytes(g->kernel));
+  sf_choose_vectors(g, g->first_inner, false, &chosen);
+  sf_classify_columns(g, &chosen);
+  if (!fills_the_machine(g, &chosen)) return false;
+  memcpy(class, &chosen, sf_class_bytes(g->kernel));
+  return true;
+}
+
+/* From [rows, columns...] to [column blocks..., steps, rows of a step..., columns of a block...].
+ * Returns the number of column block loops. */
+static int tile_columns(sf_schedule *s, sf_nest *nest, int phase) {
+  int first = phase < 0 ? 1 : 2, columns = sf_vectorize(s, nest, phase);
+  if (s->machine->is_cuda) {
+    sf_split_off(s, nest, columns, 1 << s->class->team, SF_THREAD_X);
+  } else {
+    sf_sym run = sf_sym_int(s->env, SF_CPU_RUN);
+    sf_divide(s, nest, columns, sf_sym_ceildiv(s->env, sf_extent(s, nest, columns), run));
+  }
+  int blocks = columns + 1 - first;
+  for (int i = 0; i < blocks; i++) sf_move(nest, first + i, i);
+  if (s->machine->is_cuda) {
+    sf_split_off(s, nest, blocks, SF_BLOCK_THREADS >> s->class->team, SF_THREAD_Y);
+    sf_split_off(s, nest, blocks, s->class->unroll, SF_UNROLL);
+  } else {
+    sf_split_off(s, nest, blocks, CPU_ROWS_PER_RUN, SF_SERIAL);
+  }
+  return blocks;
+}
+
+sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
+  sf_env *env = s->env;
+  sf_nest nest = sf_role_nest(s);
+  /* A block takes only rows of one alignment, so that each lane stays with its column. */
+  if (s->class->is_peeled) sf_split_off(s, &nest, 0, s->class->lanes, SF_SERIAL);
+  int phase = s->class->is_peeled ? nest.axes[1] : -1;
+  int blocks = tile_columns(s, &nest, phase);
+  if (is_split) {
+    int64_t wanted = (int64_t)sf_knob("COL_WAVES", 8) * s->machine->processors;
+    sf_sym parts = s->workers;
+    if (s->machine->is_cuda)
+      parts = sf_sym_div(env, sf_sym_int(env, wanted / (phase < 0 ? 1 : s->class->lanes)), sf_extent(s, &nest, 0));
+    sf_divide(s, &nest, blocks, parts);
+    sf_move(&nest, blocks++, 0);
+    *out_parts = (sf_nest){1, {nest.axes[0]}};
+  }
+  if (phase >= 0) {
+    sf_move(&nest, sf_position_of(&nest, phase), 1);
+    out_parts->axes[out_parts->count++] = phase;
+    blocks++;
+  }
+  sf_bind_blocks(s, &nest, blocks);
+  return nest;
+}
+
+static void apply(sf_schedule *s) {
+  s->resident_threads = sf_knob("COL_RESIDENT", 1024);
+  if (s->machine->is_cuda && !s->class->is_empty) sf_fold_softmax(s);
+  sf_nest nest = sf_column_nest(s, false, NULL);
+  sf_transform_all_like(s, &nest);
+  for (int id = 0, stages = s->stages.count; id < stages; id++)
+    if (sf_stage_of(s, id)->kind == SF_STAGE_REDUCE) sf_cascade(s, id);
+}
+
+const sf_scheduler sf_column_scheduler = {"columns", classify, apply};

@@ -1,0 +1,49 @@
+/* Reductions along contiguous rows on a CPU. A thread takes whole rows, so that every pass after the
+ * first finds its row in the cache. */
+#include "schedule/auto.h"
+
+enum { SHORT, LONG };
+enum { ROWS_PER_RUN = 64, LONGEST_HELD_ROW = 1 << 20, ROWS_PER_WORKER = 4 };
+
+static bool classify(sf_geometry *g, sf_class *class) {
+  if (g->inner_role != SF_REDUCED || g->machine->is_cuda) return false;
+  bool is_uneven = g->outer_size < (int64_t)ROWS_PER_WORKER * g->workers && g->outer_size % g->workers;
+  if ((is_uneven && sf_is_worth_threads(g)) || g->inner_size > LONGEST_HELD_ROW) return false;
+  sf_choose_vectors(g, g->count - 1, false, class);
+  bool is_one_run = g->count - g->first_inner == 1 && g->inner_size <= SF_CPU_RUN * class->lanes;
+  class->mode = is_one_run ? SHORT : LONG;
+  return true;
+}
+
+static void apply(sf_schedule *s) {
+  sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
+  int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
+  if (s->class->mode == LONG) sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
+  if (s->kernel->reduces & SF_KEPT) {
+    sf_split_off(s, &nest, 0, ROWS_PER_RUN, SF_SERIAL);
+    sf_divide(s, &nest, 0, s->workers);
+    parts = (sf_nest){1, {nest.axes[0]}};
+    row_loops = 3;
+  }
+  sf_bind_blocks(s, &nest, 1);
+  sf_transform_all_like(s, &nest);
+
+  for (int id = 0, stages = s->stages.count; id < stages; id++) {
+    const sf_stage *stage = sf_stage_of(s, id);
+    if (stage->reduced_roots == sf_role_roots(s, SF_KEPT))
+      sf_finish_later(s, sf_cascade(s, id), &parts, &finish);
+    else if (stage->kind == SF_STAGE_REDUCE && s->class->mode == LONG)
+      sf_cascade(s, id);
+    else if (stage->roots == sf_role_roots(s, SF_REDUCED))
+      sf_transform_like(s, id, &finish);
+  }
+  sf_held held;
+  sf_find_held(s->kernel, true, &held);
+  for (int i = 0; i < held.count; i++) {
+    int stage = sf_cache(s, held.terms[i], SF_SHARED);
+    sf_transform_like(s, stage, &nest);
+    sf_compute_at(s, stage, row_loops);
+  }
+}
+
+const sf_scheduler sf_cpu_row_scheduler = {"rows", classify, apply};

@@ -1,0 +1,101 @@
+/* kernel.h: what a fused group computes, with no sizes in it.
+ *
+ * A kernel ranges over a few axes. Its terms are scalar expressions of a point in that domain, and
+ * every position they need is a form: origin + sum of stride * index, with the numbers supplied by
+ * each call. So equal layers of a model are one kernel, whatever their sizes and strides. */
+#ifndef SF_KERNEL_H
+#define SF_KERNEL_H
+
+#include "base/map.h"
+#include "shapefuse/ops.h"
+
+enum { SF_MAX_AXES = 24, SF_MAX_FORMS = 64, SF_MAX_SCALARS = 64 };
+
+/* The kernel's first reduction divides the axes in two. Others run over the same axes or, if only
+ * stores read them, over the kept ones. */
+typedef enum { SF_KEPT = 1, SF_REDUCED = 2, SF_BOTH_ROLES = 3 } sf_role;
+
+typedef enum {
+  SF_TERM_CONSTANT,
+  SF_TERM_SCALAR,     /* the call's scalar `ref`: an int64 or a float64 */
+  SF_TERM_FORM,       /* form `ref`, as an int64 */
+  SF_TERM_NEGATIVE,   /* whether form `ref` is below zero */
+  SF_TERM_LOAD,       /* (offset, mask): memory at form `ref` + offset, where the mask holds */
+  SF_TERM_APPLY,      /* pointwise `op` */
+  SF_TERM_QUOTIENT,   /* (n): n / scalar `ref`, for n >= 0 */
+  SF_TERM_IN_RANGE,   /* (index, limit, mask): tests, and reports; `ref` allows negative indices */
+  SF_TERM_REDUCE,     /* (x): combined by `op` over role `ref` */
+  SF_TERM_ARG_REDUCE, /* (x, position) */
+  SF_TERM_SCAN        /* (x) */
+} sf_term_kind;
+
+/* Terms are positions in the kernel's list, where 0 stands for none. */
+typedef struct {
+  sf_scalar constant;
+  sf_term_kind kind;
+  sf_op op;
+  sf_dtype dtype;
+  int operands[3];
+  int ref;
+  uint32_t axes;   /* those that it varies along */
+  int pass;        /* how many reductions must finish, one after another, before it is known */
+  int approximate; /* a few units of float32 error cannot show in any result */
+} sf_term;
+
+typedef struct {
+  uint64_t pitches; /* the scalars that a data-dependent offset is a sum of multiples of */
+  enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE } use;
+  sf_dtype dtype;
+  uint32_t axes; /* those whose stride is not always zero */
+  int is_indirect;
+} sf_form;
+
+typedef struct {
+  int value, form, offset, mask;
+  sf_op combine; /* with what is there already: copy for a plain store */
+  sf_role span;
+} sf_store;
+
+typedef struct {
+  int axis_count, scalar_count;
+  uint32_t reduced;  /* the axes in the SF_REDUCED role */
+  unsigned reduces;  /* the roles that are reduced or scanned over */
+  bool is_scan;      /* has a scan, and no reduction */
+  bool is_scatter;   /* may store twice to one place */
+  SF_LIST(sf_term) terms;
+  SF_LIST(sf_form) forms;
+  SF_LIST(sf_store) stores;
+  sf_map interned;
+} sf_kernel;
+
+static inline const sf_term *sf_term_of(const sf_kernel *kernel, int term) {
+  return &kernel->terms.items[term];
+}
+
+static inline bool sf_is_reduction(const sf_term *term) {
+  return term->kind == SF_TERM_REDUCE || term->kind == SF_TERM_ARG_REDUCE ||
+         term->kind == SF_TERM_SCAN;
+}
+
+static inline bool sf_has_form(const sf_term *term) {
+  return term->kind == SF_TERM_FORM || term->kind == SF_TERM_NEGATIVE || term->kind == SF_TERM_LOAD;
+}
+
+uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role);
+
+/* Interns a term, working out its `axes` and `pass`. */
+int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term);
+
+/* For a term sum(exp(x - max(x))), the maximum's term; otherwise 0. */
+int sf_softmax_maximum(const sf_kernel *kernel, int sum);
+
+/* Sets `approximate` on every term, once the stores are known. */
+void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena);
+
+/* Bytes that are equal for two kernels exactly when they compute the same. */
+const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes);
+
+/* Such as "exp_sum_max": what a profiler shows. */
+const char *sf_kernel_name(const sf_kernel *kernel, sf_arena *arena);
+
+#endif

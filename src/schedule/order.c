@@ -1,0 +1,204 @@
+/* Putting stages in order, fusing their loops, and refusing what cannot run. */
+#include "schedule/schedule.h"
+
+#include <limits.h>
+
+static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool *reads) {
+  if (!term || seen[term]) return;
+  seen[term] = true;
+  if (s->providers[term] >= 0 && term != own) {
+    reads[s->providers[term]] = true;
+    return;
+  }
+  const sf_term *read = sf_term_of(s->kernel, term);
+  for (int i = 0; i < SF_COUNT(read->operands); i++)
+    mark_reads(s, read->operands[i], own, seen, reads);
+}
+
+void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  bool *seen = SF_NEW(s->arena, bool, s->kernel->terms.count);
+  if (stage->partial >= 0) {
+    out_reads[stage->partial] = true;
+  } else if (stage->kind == SF_STAGE_STORE) {
+    const sf_store *store = &s->kernel->stores.items[stage->term];
+    const int terms[] = {store->value, store->offset, store->mask};
+    for (int i = 0; i < SF_COUNT(terms); i++) mark_reads(s, terms[i], 0, seen, out_reads);
+  } else if (stage->kind != SF_STAGE_DROPPED) {
+    int own = stage->maximum ? stage->maximum : stage->term;
+    mark_reads(s, own, own, seen, out_reads);
+  }
+}
+
+typedef struct {
+  sf_schedule *s;
+  bool **reads;
+  int *passes; /* one more than the pass, once known */
+} ordering;
+
+static bool is_scan(const sf_schedule *s, const sf_stage *stage) {
+  return stage->kind == SF_STAGE_REDUCE && s->kernel->is_scan;
+}
+
+static int pass_of(const ordering *o, int id) {
+  if (o->passes[id]) return o->passes[id] - 1;
+  int pass = 0;
+  for (int other = 0; other < o->s->stages.count; other++) {
+    if (!o->reads[id][other]) continue;
+    const sf_stage *read = sf_stage_of(o->s, other);
+    bool waits = read->kind == SF_STAGE_REDUCE && !is_scan(o->s, read) &&
+                 sf_stage_of(o->s, id)->partial != other;
+    pass = (int)sf_max(pass, pass_of(o, other) + waits);
+  }
+  o->passes[id] = pass + 1;
+  return pass;
+}
+
+static int chain_length(const sf_schedule *s, const sf_stage *stage) {
+  return stage->partial < 0 ? 0 : 1 + chain_length(s, sf_stage_of(s, stage->partial));
+}
+
+/* Whether a reduction over the kept role runs in the loops of the kernel's other reductions. */
+static bool rides_along(const sf_schedule *s, const sf_stage *stage) {
+  for (int id = 0; id < s->stages.count; id++) {
+    const sf_stage *other = sf_stage_of(s, id);
+    if (other->reduced_roots == sf_role_roots(s, SF_REDUCED) && other->kind == SF_STAGE_REDUCE &&
+        other->nest.axes[0] == stage->nest.axes[0])
+      return stage->partial < 0;
+  }
+  return false;
+}
+
+/* Within a pass: caches, then the work on whole rows, then each step that combines partial results,
+ * then the stores of what the pass found. Reductions over the kept role finish after all else. */
+static int64_t rank_of(const ordering *o, int id) {
+  enum { LATE = SHRT_MAX };
+  const sf_schedule *s = o->s;
+  const sf_stage *stage = sf_stage_of(s, id);
+  int64_t pass = pass_of(o, id), place = 1 + chain_length(s, stage);
+  if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + stage->term;
+  if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_role_roots(s, SF_REDUCED) &&
+      !rides_along(s, stage))
+    pass = LATE;
+  if (stage->roots != sf_role_roots(s, SF_BOTH_ROLES)) {
+    pass = stage->roots == sf_role_roots(s, SF_KEPT) ? sf_max(pass - 1, 0) : LATE;
+    place = UCHAR_MAX;
+  }
+  return (pass << 40) + (place << 32) + id;
+}
+
+static int leading_blocks(const sf_schedule *s, const sf_nest *nest) {
+  int count = 0;
+  while (count < nest->count && sf_axis_of(s, nest->axes[count])->parallel == SF_BLOCK) count++;
+  return count;
+}
+
+static int common_loops(const sf_nest *a, const sf_nest *b) {
+  int count = 0;
+  while (count < a->count && count < b->count && a->axes[count] == b->axes[count]) count++;
+  return count;
+}
+
+/* How many loops a reader may share with a stage and still find what it needs. */
+static int most_shared(const sf_schedule *s, const sf_stage *read, const sf_stage *reader) {
+  bool stores_in_place = reader->kind == SF_STAGE_STORE && !(reader->roots & read->reduced_roots);
+  if (read->memory == SF_GLOBAL && !stores_in_place) return -1;
+  if (is_scan(s, read)) return read->nest.count;
+  if (read->kind == SF_STAGE_REDUCE) return sf_first_reduced(s, read);
+  /* A GPU wants its loads issued together; a CPU wants one sweep. */
+  bool in_step = !s->machine->is_cuda && sf_same_nest(&read->nest, &reader->nest);
+  return in_step ? read->nest.count : read->at;
+}
+
+static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error *err) {
+  const sf_schedule *s = o->s;
+  const sf_stage *stage = sf_stage_of(s, steps[at].stage);
+  const sf_stage *before = sf_stage_of(s, steps[at - 1].stage);
+  int shared = common_loops(&stage->nest, &before->nest), blocks = leading_blocks(s, &stage->nest);
+  if (blocks != leading_blocks(s, &before->nest)) shared = -1;
+  int needed = -1, open = INT_MAX;
+  for (int earlier = at - 1; earlier >= 0; earlier--) {
+    const sf_stage *read = sf_stage_of(s, steps[earlier].stage);
+    if (o->reads[steps[at].stage][steps[earlier].stage]) {
+      int most = most_shared(s, read, stage);
+      if (open > most) shared = (int)sf_min(shared, most);
+      if (read->memory != SF_GLOBAL) needed = open < read->at ? INT_MAX : (int)sf_max(needed, read->at);
+    }
+    open = (int)sf_min(open, steps[earlier].shared_loops);
+  }
+  if (shared < blocks) shared = -1;
+  if (shared < needed)
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "stage %d reads a result from outside the loops that it shares with it; keep "
+                   "that result in global memory, or compute it further out",
+                   steps[at].stage);
+  steps[at].shared_loops = shared;
+  steps[at].starts_launch = shared < 0;
+  return SF_OK;
+}
+
+static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  for (int i = 0; i < stage->nest.count; i++) {
+    const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
+    int64_t extent = 0;
+    bool is_constant = sf_sym_is_int(s->env, axis->extent, &extent);
+    const char *fault = NULL;
+    if (axis->parallel == SF_BLOCK && i >= leading_blocks(s, &stage->nest))
+      fault = "runs over blocks, but lies inside a loop that does not";
+    if (axis->parallel == SF_BLOCK && sf_reduces_over(s, stage, stage->nest.axes[i]))
+      fault = "reduces across blocks without an rfactor through global memory";
+    if (axis->parallel == SF_UNROLL && !is_constant) fault = "is unrolled, but is not constant";
+    if (axis->parallel == SF_VECTOR && (i != stage->nest.count - 1 || extent != s->class->lanes))
+      fault = "is a vector, but is not innermost with the class's lanes";
+    if (axis->parallel >= SF_THREAD_X && !s->machine->is_cuda) fault = "needs a GPU's threads";
+    if (fault) return sf_fail(err, SF_ERR_SCHEDULE, "loop %d of stage %d %s", i, id, fault);
+  }
+  return SF_OK;
+}
+
+sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
+  if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
+  SF_TRY(sf_env_status(s->env, err));
+  int stages = s->stages.count, count = 0;
+  ordering o = {s, SF_NEW(s->arena, bool *, stages), SF_NEW(s->arena, int, stages)};
+  for (int id = 0; id < stages; id++)
+    sf_stage_reads(s, id, o.reads[id] = SF_NEW(s->arena, bool, stages));
+
+  sf_step *steps = SF_NEW(s->arena, sf_step, stages);
+  for (int id = 0; id < stages; id++) {
+    if (sf_stage_of(s, id)->kind == SF_STAGE_DROPPED) continue;
+    SF_TRY(check_loops(s, id, err));
+    int at = count++;
+    for (; at && rank_of(&o, steps[at - 1].stage) > rank_of(&o, id); at--) steps[at] = steps[at - 1];
+    steps[at] = (sf_step){.stage = id, .shared_loops = -1, .starts_launch = true};
+  }
+  for (int at = 1; at < count; at++) SF_TRY(place_step(&o, steps, at, err));
+  *out_order = (sf_order){steps, count};
+  return SF_OK;
+}
+
+const char *sf_schedule_text(const sf_schedule *s, const sf_order *order) {
+  static const char *const kinds[] = {"store", "cache", "reduce"};
+  static const char *const memories[] = {"local", "shared", "global"};
+  static const char *const types[] = {"serial",   "unroll",   "vector",   "block",
+                                      "thread_x", "thread_y", "thread_z", "cluster"};
+  sf_text text = {.arena = s->arena};
+  for (int at = 0; at < order->count; at++) {
+    const sf_stage *stage = sf_stage_of(s, order->steps[at].stage);
+    sf_text_add(&text, "%s%s %d", order->steps[at].starts_launch ? "launch\n  " : "  ",
+                kinds[stage->kind], stage->term);
+    if (stage->kind != SF_STAGE_STORE)
+      sf_text_add(&text, " in %s at %d", memories[stage->memory], stage->at);
+    for (int i = 0; i < stage->nest.count; i++) {
+      const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
+      int64_t extent = 0;
+      sf_text_add(&text, "%s%s%s", i ? ", " : ": ",
+                  sf_reduces_over(s, stage, stage->nest.axes[i]) ? "reduced " : "",
+                  types[axis->parallel]);
+      if (sf_sym_is_int(s->env, axis->extent, &extent)) sf_text_add(&text, " %" PRId64, extent);
+    }
+    sf_text_add(&text, "\n");
+  }
+  return sf_text_string(&text);
+}

@@ -1,0 +1,156 @@
+/* schedule.h: how a kernel's work is laid over loops, threads and memories.
+ *
+ * A stage is something that is computed in a loop nest of its own: a store, a reduction or a cached
+ * term. Every other term is recomputed where it is used. Axes are interned, so two stages that were
+ * transformed alike hold the very same axes, and a parallel type belongs to that shared loop. */
+#ifndef SF_SCHEDULE_H
+#define SF_SCHEDULE_H
+
+#include "schedule/geometry.h"
+#include "sym/sym.h"
+
+enum { SF_MAX_LOOPS = SF_MAX_AXES + 8 };
+
+typedef enum {
+  SF_SERIAL,
+  SF_UNROLL,
+  SF_VECTOR, /* the innermost loop only */
+  SF_BLOCK,  /* the outermost loops only; all of them share one flat grid */
+  SF_THREAD_X,
+  SF_THREAD_Y,
+  SF_THREAD_Z,
+  SF_CLUSTER
+} sf_parallel;
+
+typedef enum {
+  SF_AXIS_ROOT,
+  SF_AXIS_OUTER, /* of a split of `parent`; the inner half is the next axis */
+  SF_AXIS_INNER,
+  SF_AXIS_MERGED,  /* `parent` outside `other` */
+  SF_AXIS_ALIGNED, /* `parent`, shifted so that the class's anchor is aligned */
+} sf_axis_origin;
+
+typedef struct {
+  sf_axis_origin origin;
+  int parent, other; /* aligned: `other` is the axis that stands for the outer role, or -1 */
+  sf_sym extent;
+  sf_parallel parallel;
+  uint32_t roots; /* the geometry's dimensions that it comes from */
+  bool is_single; /* an outer half that sf_fit left out of the loops */
+} sf_axis;
+
+/* Loops, outermost first. In the primitives, a negative position counts from the end. */
+typedef struct {
+  int count;
+  int axes[SF_MAX_LOOPS];
+} sf_nest;
+
+typedef enum { SF_LOCAL, SF_SHARED, SF_GLOBAL } sf_memory;
+
+typedef struct {
+  enum { SF_STAGE_STORE, SF_STAGE_CACHE, SF_STAGE_REDUCE, SF_STAGE_DROPPED } kind;
+  int term;    /* a store's position in the kernel, otherwise the term computed */
+  int maximum; /* a sum of exponentials: the term of the maximum that it tracks on the way */
+  int partial; /* the stage whose results this one combines, or -1 */
+  sf_nest nest;
+  uint32_t roots;
+  uint32_t reduced_roots;
+  sf_nest unreduced; /* loops over reduced roots that are left to a later stage */
+  int at;            /* its storage holds one iteration of this many outer loops */
+  sf_memory memory;
+} sf_stage;
+
+typedef struct {
+  sf_sym size, most;
+} sf_limit;
+
+typedef struct {
+  sf_arena *arena;
+  sf_env *env; /* symbol i is the extent of dimension i; the next is the number of CPU workers */
+  sf_sym workers;
+  const sf_kernel *kernel;
+  const sf_machine *machine;
+  const sf_class *class;
+  SF_LIST(sf_axis) axes;
+  SF_LIST(sf_stage) stages;
+  SF_LIST(sf_limit) limits; /* what the class promised, tested again at every launch */
+  int *providers;           /* for each term, the stage that its users read, or -1 */
+  uint32_t *term_roots;
+  int most_threads;     /* bounds a block whose size is known only at run time */
+  int resident_threads; /* how many should fit a multiprocessor, which caps their registers */
+  sf_error error;       /* the first illegal request */
+} sf_schedule;
+
+/* One stage for each store and reduction, each with a serial loop for every dimension. */
+void sf_schedule_start(sf_schedule *s, sf_arena *arena, sf_env *env, const sf_kernel *kernel,
+                       const sf_machine *machine, const sf_class *class);
+
+static inline sf_axis *sf_axis_of(const sf_schedule *s, int axis) { return &s->axes.items[axis]; }
+static inline sf_stage *sf_stage_of(const sf_schedule *s, int stage) {
+  return &s->stages.items[stage];
+}
+sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
+uint32_t sf_role_roots(const sf_schedule *s, sf_role role);
+sf_nest sf_root_nest(uint32_t roots);
+/* -1 if the nest has no such loop. */
+int sf_position_of(const sf_nest *nest, int axis);
+static inline bool sf_nest_has(const sf_nest *nest, int axis) { return sf_position_of(nest, axis) >= 0; }
+bool sf_same_nest(const sf_nest *a, const sf_nest *b);
+bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
+/* The position of a stage's outermost reduction loop. */
+int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
+
+/* The primitives on loops. */
+
+/* n becomes [ceil(n / factor), factor]. */
+void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor);
+/* n becomes [at most `parts`, ceil(n / parts)]. */
+void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts);
+/* n, which the class keeps at or below `most`, becomes that constant. */
+void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most);
+/* Joins `count` neighbours. */
+void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
+void sf_move(sf_nest *nest, int from, int to);
+void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parallel type);
+/* Shifts a loop, row by row, to the anchor's alignment. If `row` is not -1, that axis of the outer
+ * role alone decides the shift. */
+void sf_align(sf_schedule *s, sf_nest *nest, int position, int row);
+
+/* The primitives on stages. */
+
+/* Gives a stage those of the reference's loops that run over its own dimensions. */
+void sf_transform_like(sf_schedule *s, int stage, const sf_nest *reference);
+void sf_compute_at(sf_schedule *s, int stage, int position);
+/* Returns a new stage, from which every user of the term now reads it. */
+int sf_cache(sf_schedule *s, int term, sf_memory memory);
+/* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
+ * starts from plain loops over the partial results, in a launch of its own. */
+int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
+/* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
+void sf_fold_softmax(sf_schedule *s);
+
+/* The axes that index a stage's shared or global storage, outermost first. */
+sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
+
+/* The stages in the order in which they run. */
+typedef struct {
+  int stage;
+  int shared_loops; /* with the step before */
+  bool starts_launch;
+} sf_step;
+
+typedef struct {
+  sf_step *steps;
+  int count;
+} sf_order;
+
+/* Marks the stages that `stage` reads, in an array with a place for each. */
+void sf_stage_reads(const sf_schedule *s, int stage, bool *out_reads);
+
+/* Orders the stages, fuses their loops as far as is legal, and refuses an illegal schedule. */
+sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err);
+
+/* The stages with their loops, one a line. */
+const char *sf_schedule_text(const sf_schedule *s, const sf_order *order);
+
+#endif
