@@ -1,0 +1,95 @@
+/* Loads and stores: how wide they are, and which of their lanes count. */
+#include "lower/lowering.h"
+
+static int lane_set(sf_ir *ir, int condition) {
+  if (!ir->is_cuda) return sf_ir_splat(ir, condition);
+  return sf_ir_pure(
+      ir, (sf_instruction){.code = SF_IR_LANE_SET, .dtype = SF_INT32, .operands = {condition}});
+}
+
+sf_validity sf_restricted(sf_lowering *l, sf_validity validity, int condition) {
+  if (sf_is_vector(l->ir, condition))
+    validity.lanes = sf_ir_both(l->ir, validity.lanes, lane_set(l->ir, condition));
+  else
+    validity.whole = sf_ir_both(l->ir, validity.whole, condition);
+  return validity;
+}
+
+static int live_lanes(sf_ir *ir, sf_validity validity) {
+  return sf_ir_both(ir, validity.lanes, validity.whole ? lane_set(ir, validity.whole) : 0);
+}
+
+static int is_any_live(sf_ir *ir, sf_validity validity) {
+  if (!validity.lanes) return validity.whole;
+  sf_instruction any = {.code = SF_IR_ANY_LANE, .dtype = SF_BOOL, .operands = {validity.lanes}};
+  return sf_ir_both(ir, validity.whole, sf_ir_pure(ir, any));
+}
+
+int sf_validity_mask(sf_lowering *l, sf_validity validity) {
+  if (!validity.lanes) return validity.whole;
+  int live = live_lanes(l->ir, validity);
+  sf_instruction mask = {
+      .code = SF_IR_LANE_MASK, .dtype = SF_BOOL, .is_vector = true, .operands = {live}};
+  return l->ir->is_cuda ? sf_ir_pure(l->ir, mask) : live;
+}
+
+sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
+                         uint32_t roots) {
+  sf_ir *ir = l->ir;
+  sf_access access = {
+      .dtype = l->s->kernel->forms.items[form].dtype,
+      .base = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_ADDRESS, .ref = form}),
+      .offset = sf_form_offset(l, point, form, ~0U),
+      .validity = sf_restricted(l, sf_validity_at(l, point, roots), mask)};
+  if (access.offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
+    access.offset.shape = SF_ALIGNED_RAMP;
+  if (!offset) return access;
+  if (sf_is_vector(ir, offset))
+    access.offset = (sf_index){sf_index_lanes(l, access.offset), SF_SCATTERED};
+  access.offset.value =
+      sf_ir_op(ir, SF_OP_ADD, sf_ir_cast(ir, access.offset.value, SF_INT64), offset);
+  return access;
+}
+
+static sf_instruction describe(sf_ir *ir, sf_code code, sf_access access) {
+  static const int kinds[] = {[SF_ALIGNED_RAMP] = SF_CONTIGUOUS | SF_ALIGNED,
+                              [SF_RAMP] = SF_CONTIGUOUS,
+                              [SF_SCATTERED] = 0};
+  bool is_vector = access.offset.shape != SF_UNIFORM;
+  int live = is_vector ? live_lanes(ir, access.validity) : is_any_live(ir, access.validity);
+  return (sf_instruction){.code = code,
+                          .dtype = access.dtype,
+                          .is_vector = is_vector,
+                          .operands = {access.base, access.offset.value, live},
+                          .ref = kinds[access.offset.shape] | (access.is_shared ? SF_IN_SHARED : 0)};
+}
+
+int sf_load(sf_lowering *l, sf_access access, int scope) {
+  sf_instruction load = describe(l->ir, SF_IR_LOAD, access);
+  load.scope = scope;
+  return sf_ir_pure(l->ir, load);
+}
+
+void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine, int peer) {
+  if (access.offset.shape == SF_UNIFORM && sf_is_vector(l->ir, value))
+    access.offset = (sf_index){sf_ir_splat(l->ir, access.offset.value), SF_SCATTERED};
+  sf_instruction store = describe(l->ir, SF_IR_STORE, access);
+  store.op = combine;
+  store.operands[3] = store.is_vector ? sf_ir_splat(l->ir, value) : value;
+  store.operands[4] = peer;
+  sf_ir_here(l->ir, store);
+}
+
+bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to) {
+  enum { COPY_BYTES = 16 };
+  if (!l->ir->is_cuda || from.offset.shape != SF_ALIGNED_RAMP ||
+      to.offset.shape != SF_ALIGNED_RAMP || sf_dtype_bytes(to.dtype) * l->ir->lanes != COPY_BYTES)
+    return false;
+  from.validity.whole = sf_ir_both(l->ir, from.validity.whole, to.validity.whole);
+  from.validity.lanes = sf_ir_both(l->ir, from.validity.lanes, to.validity.lanes);
+  sf_instruction copy = describe(l->ir, SF_IR_STAGE, from);
+  copy.operands[3] = to.base;
+  copy.operands[4] = to.offset.value;
+  sf_ir_here(l->ir, copy);
+  return true;
+}

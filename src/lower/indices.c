@@ -1,0 +1,365 @@
+/* Loops, the indices that follow from their counters, and the tests that those need. */
+#include "lower/lowering.h"
+
+static const sf_axis *axis_of(const sf_lowering *l, int axis) { return sf_axis_of(l->s, axis); }
+
+int sf_size_at(sf_lowering *l, sf_sym size) {
+  int64_t value = 0;
+  if (sf_sym_is_int(l->env, size, &value)) return sf_ir_index(l->ir, value);
+  return sf_ir_argument(l->ir, l->ir->index, (sf_argument){.kind = SF_ARG_SIZE, .size = size});
+}
+
+int sf_divide_by(sf_lowering *l, int n, sf_sym divisor) {
+  int64_t value = 0;
+  if (!sf_sym_is_int(l->env, divisor, &value) || value < 1 || value & (value - 1))
+    return sf_ir_divide(l->ir, n, (sf_argument){.kind = SF_ARG_SIZE, .size = divisor});
+  int bits = __builtin_ctzll((uint64_t)value);
+  return bits ? sf_ir_op(l->ir, SF_OP_SHIFT_RIGHT, n, sf_ir_index(l->ir, bits)) : n;
+}
+
+static int remainder_of(sf_lowering *l, int n, int quotient, sf_sym divisor) {
+  return sf_ir_op(l->ir, SF_OP_SUB, n, sf_ir_op(l->ir, SF_OP_MUL, quotient, sf_size_at(l, divisor)));
+}
+
+int sf_thread_index(sf_lowering *l, int dimension) {
+  if (sf_sym_is(l->env, l->ir->threads[dimension], 1)) return sf_ir_index(l->ir, 0);
+  return sf_ir_pure(l->ir,
+                    (sf_instruction){.code = SF_IR_THREAD, .dtype = l->ir->index, .ref = dimension});
+}
+
+static bool divides(sf_lowering *l, sf_sym factor, sf_sym size) {
+  return sf_sym_equal(l->env, sf_sym_mod(l->env, size, factor), sf_sym_int(l->env, 0));
+}
+
+static bool holds_whole_vectors(sf_lowering *l, sf_sym size) {
+  return divides(l, sf_sym_int(l->env, l->ir->lanes), size);
+}
+
+int sf_index_lanes(sf_lowering *l, sf_index index) {
+  if (index.shape == SF_UNIFORM || index.shape == SF_SCATTERED) return index.value;
+  sf_instruction numbers = {
+      .code = SF_IR_LANE_NUMBERS, .dtype = sf_type_of(l->ir, index.value), .is_vector = true};
+  return sf_ir_op(l->ir, SF_OP_ADD, index.value, sf_ir_pure(l->ir, numbers));
+}
+
+static sf_index plain_index(const sf_lowering *l, int value) {
+  return (sf_index){value, sf_is_vector(l->ir, value) ? SF_SCATTERED : SF_UNIFORM};
+}
+
+static sf_index add_indices(sf_lowering *l, sf_index a, sf_index b) {
+  if (a.shape != SF_UNIFORM && b.shape != SF_UNIFORM)
+    return plain_index(l, sf_ir_op(l->ir, SF_OP_ADD, sf_index_lanes(l, a), sf_index_lanes(l, b)));
+  sf_index sum = {sf_ir_op(l->ir, SF_OP_ADD, a.value, b.value), a.shape ? a.shape : b.shape};
+  if (sum.shape == SF_ALIGNED_RAMP) sum.shape = SF_RAMP;
+  return sum;
+}
+
+static sf_index scaled_index(sf_lowering *l, sf_index index, int factor) {
+  return plain_index(l, sf_ir_op(l->ir, SF_OP_MUL, sf_index_lanes(l, index), factor));
+}
+
+sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner) {
+  if (outer.value == sf_ir_index(l->ir, 0) && outer.shape == SF_UNIFORM) return inner;
+  sf_index sum = add_indices(l, scaled_index(l, outer, sf_size_at(l, extent)), inner);
+  if (sum.shape == SF_RAMP && inner.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent))
+    sum.shape = SF_ALIGNED_RAMP;
+  return sum;
+}
+
+static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
+                       sf_index *out_inner) {
+  if (whole.shape != SF_UNIFORM &&
+      (whole.shape != SF_ALIGNED_RAMP || !holds_whole_vectors(l, extent)))
+    whole = plain_index(l, sf_index_lanes(l, whole));
+  *out_outer = plain_index(l, sf_divide_by(l, whole.value, extent));
+  *out_inner = (sf_index){remainder_of(l, whole.value, out_outer->value, extent), whole.shape};
+}
+
+sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id) {
+  const sf_axis *axis = axis_of(l, id);
+  sf_index halves[2] = {point->places[id].index};
+  if (halves[0].value) return halves[0];
+  if (axis->origin == SF_AXIS_MERGED)
+    return sf_nested_index(l, sf_index_at(l, point, axis->parent), axis_of(l, axis->other)->extent,
+                           sf_index_at(l, point, axis->other));
+  if (axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER) {
+    bool is_inner = axis->origin == SF_AXIS_INNER;
+    take_apart(l, sf_index_at(l, point, axis->parent), axis[!is_inner].extent, halves, halves + 1);
+    return halves[is_inner];
+  }
+  if (!l->s->error.status)
+    sf_describe_error(&l->s->error, SF_ERR_SCHEDULE,
+                      "a value is needed outside the loops over its axes; compute it further in");
+  return (sf_index){sf_ir_index(l->ir, 0), SF_UNIFORM};
+}
+
+/* Whether an axis is the row-major index over neighbouring dimensions. */
+static bool is_flat(const sf_lowering *l, int id) {
+  const sf_axis *axis = axis_of(l, id);
+  if (axis->origin != SF_AXIS_MERGED) return axis->origin == SF_AXIS_ROOT;
+  uint32_t outer = axis_of(l, axis->parent)->roots, inner = axis_of(l, axis->other)->roots;
+  return is_flat(l, axis->parent) && is_flat(l, axis->other) && outer < inner && outer << 1 & inner;
+}
+
+/* The widest known axis that ends at dimension `last`, and that the form walks in equal steps. */
+static int widest_linear_axis(const sf_lowering *l, const sf_point *point, int form, int last,
+                              uint32_t roots) {
+  int widest = last;
+  for (int id = l->s->class->count; id < l->s->axes.count; id++) {
+    uint32_t own = axis_of(l, id)->roots;
+    if (point->places[id].index.value && own >> last == 1 && !(own & ~roots) &&
+        own > axis_of(l, widest)->roots && is_flat(l, id) &&
+        sf_is_linear(&l->s->class->forms[form], __builtin_ctz(own), last))
+      widest = id;
+  }
+  return widest;
+}
+
+static int stride_of(sf_lowering *l, int form, int dimension) {
+  sf_argument stride = {.kind = SF_ARG_STRIDE, .ref = form, .dimension = dimension};
+  return sf_ir_argument(l->ir, l->ir->index, stride);
+}
+
+sf_index sf_form_offset(sf_lowering *l, const sf_point *point, int form, uint32_t roots) {
+  const sf_form_class *class = &l->s->class->forms[form];
+  if (!(class->moves & roots)) return (sf_index){sf_ir_index(l->ir, 0), SF_UNIFORM};
+  int last = 31 - __builtin_clz(class->moves & roots);
+  int axis = widest_linear_axis(l, point, form, last, roots);
+  sf_index index = sf_index_at(l, point, axis);
+  if (!(class->unit >> last & 1)) index = scaled_index(l, index, stride_of(l, form, last));
+  return add_indices(l, sf_form_offset(l, point, form, roots & ~axis_of(l, axis)->roots), index);
+}
+
+/* How far the anchor's row starts past a vector's boundary; none until that row is known. */
+static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *aligned) {
+  sf_ir *ir = l->ir;
+  int anchor = l->s->class->anchor, offset = 0;
+  if (aligned->other >= 0) {
+    int row = point->places[aligned->other].index.value;
+    if (!row) return 0;
+    offset = sf_ir_op(ir, SF_OP_MUL, row, stride_of(l, anchor, 0));
+  } else {
+    uint32_t outer = l->s->class->forms[anchor].moves & ~aligned->roots;
+    SF_EACH_BIT (root, outer)
+      if (!point->places[root].index.value) return 0;
+    offset = sf_form_offset(l, point, anchor, outer).value;
+  }
+  int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = anchor});
+  return sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_ADD, origin, offset),
+                  sf_ir_index(ir, ir->lanes - 1));
+}
+
+/* Works out the axis that `id` came from, if its index is enough for that. */
+static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
+  const sf_axis *axis = axis_of(l, id);
+  sf_place *places = point->places, *parent = &places[axis->parent];
+  sf_index index = places[id].index;
+  if (!index.value || parent->index.value) return false;
+  if (axis->origin == SF_AXIS_MERGED) {
+    take_apart(l, index, axis_of(l, axis->other)->extent, &parent->index, &places[axis->other].index);
+  } else if (axis->origin == SF_AXIS_ALIGNED) {
+    int shift = misalignment(l, point, axis);
+    if (!shift) return false;
+    *parent = (sf_place){{sf_ir_op(l->ir, SF_OP_SUB, index.value, shift), SF_RAMP}, id, true};
+  } else if (axis->origin == SF_AXIS_INNER) {
+    sf_index outer = places[id - 1].index;
+    if (axis[-1].is_single) outer.value = sf_ir_index(l->ir, 0);
+    if (!outer.value) return false;
+    sf_sym whole = axis_of(l, axis->parent)->extent;
+    bool is_exact = axis[-1].is_single ? sf_sym_same(axis->extent, whole)
+                                       : divides(l, axis->extent, whole);
+    *parent = (sf_place){sf_nested_index(l, outer, axis->extent, index), id - 1,
+                         !is_exact || places[id - 1].may_pass};
+  }
+  return parent->index.value;
+}
+
+static sf_point *copy_point(sf_lowering *l, const sf_point *point) {
+  sf_arena *arena = l->s->arena;
+  sf_point copy = {SF_COPY(arena, point->places, l->s->axes.count),
+                   SF_COPY(arena, point->is_bounded, l->s->axes.count),
+                   SF_NEW(arena, int, l->s->kernel->terms.count)};
+  return SF_COPY(arena, &copy, 1);
+}
+
+static sf_point *bind(sf_lowering *l, sf_point *point, int axis, sf_index index, bool may_pass) {
+  point->places[axis] = (sf_place){index, -1, may_pass};
+  for (bool grew = true; grew;) {
+    grew = false;
+    for (int id = l->s->axes.count - 1; id >= 0; id--) grew |= derive_parent(l, point, id);
+  }
+  return point;
+}
+
+sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
+  sf_point *point = SF_NEW(l->s->arena, sf_point, 1);
+  point->places = SF_NEW(l->s->arena, sf_place, l->s->axes.count);
+  point->is_bounded = SF_NEW(l->s->arena, bool, l->s->axes.count);
+  point->terms = SF_NEW(l->s->arena, int, l->s->kernel->terms.count);
+  for (int id = 0; id < l->s->axes.count; id++) point->places[id].source = -1;
+
+  sf_index rest = {sf_ir_pure(l->ir, (sf_instruction){.code = SF_IR_BLOCK, .dtype = l->ir->index}),
+                   SF_UNIFORM};
+  sf_index own = {0};
+  if (!sf_sym_is(l->env, l->ir->cluster, 1)) take_apart(l, rest, l->ir->cluster, &rest, &own);
+  l->cluster_rank = own.value;
+  for (int i = blocks - 1; i >= 0; i--) {
+    own = rest;
+    if (i) take_apart(l, own, sf_extent(l->s, nest, i), &rest, &own);
+    bind(l, point, nest->axes[i], own, false);
+  }
+  return point;
+}
+
+/* The iterations of a loop that touch the domain, and those whose vectors lie wholly in it. */
+typedef struct {
+  int some, full;
+  sf_point *in_some, *in_full;
+} trip_counts;
+
+static int trips_below(sf_lowering *l, int trips, int limit, int start, int step) {
+  sf_ir *ir = l->ir;
+  int room = sf_ir_op(ir, SF_OP_SUB, limit, start);
+  room = sf_ir_op(ir, SF_OP_ADD, room, sf_ir_op(ir, SF_OP_SUB, step, sf_ir_index(ir, 1)));
+  return sf_ir_op(ir, SF_OP_MINIMUM, trips, sf_ir_op(ir, SF_OP_DIV, room, step));
+}
+
+/* Follows the loop up through the splits, where the index is start + step * counter. A half that is
+ * not yet known counts as 0, which leaves the bound true but loose. */
+static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
+  sf_ir *ir = l->ir;
+  int trips = sf_size_at(l, axis_of(l, id)->extent);
+  trip_counts counts = {trips, trips, copy_point(l, point), copy_point(l, point)};
+  int start = sf_ir_index(ir, 0), step = sf_ir_index(ir, 1), width = 1;
+  bool is_exact = true;
+  for (const sf_axis *axis = axis_of(l, id);
+       axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER; axis = axis_of(l, id)) {
+    bool is_outer = axis->origin == SF_AXIS_OUTER;
+    int sibling = is_outer ? id + 1 : id - 1, factor = sf_size_at(l, axis[is_outer].extent);
+    int known = point->places[sibling].index.value;
+    if (is_outer) {
+      start = sf_ir_op(ir, SF_OP_MUL, start, factor);
+      step = sf_ir_op(ir, SF_OP_MUL, step, factor);
+    }
+    if (known)
+      start = sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
+    bool is_lanes = is_outer && axis[1].parallel == SF_VECTOR;
+    is_exact &= (known || is_lanes || axis_of(l, sibling)->is_single) && (width == 1 || !is_outer);
+    if (is_lanes) width = ir->lanes;
+    id = axis->parent;
+    if (axis_of(l, id)->origin == SF_AXIS_OUTER) continue;
+    int limit = sf_size_at(l, axis_of(l, id)->extent);
+    counts.some = trips_below(l, counts.some, limit, start, step);
+    if (is_exact) limit = sf_ir_op(ir, SF_OP_SUB, limit, sf_ir_index(ir, width - 1));
+    counts.full = trips_below(l, counts.full, limit, start, step);
+    counts.in_some->is_bounded[id] = is_exact && width == 1;
+    counts.in_full->is_bounded[id] = is_exact;
+  }
+  return counts;
+}
+
+static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range[2],
+                      sf_loop_body *body, void *data) {
+  int counter = sf_ir_open_loop(l->ir, range[0], range[1], axis_of(l, axis)->parallel == SF_UNROLL);
+  body(l, bind(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
+  sf_ir_close_loop(l->ir);
+}
+
+/* A CPU's loops stop at the domain's edge, with a masked copy for the last vector. A GPU's threads
+ * all take every step, so that they meet at every barrier. */
+static void emit_counted_loop(sf_lowering *l, const sf_point *point, int id, sf_loop_body *body,
+                              void *data) {
+  int zero = sf_ir_index(l->ir, 0);
+  if (l->ir->is_cuda || axis_of(l, id)->parallel == SF_UNROLL) {
+    int range[] = {zero, sf_size_at(l, axis_of(l, id)->extent)};
+    emit_loop(l, copy_point(l, point), id, range, body, data);
+    return;
+  }
+  trip_counts counts = count_trips(l, point, id);
+  emit_loop(l, counts.in_full, id, (int[]){zero, counts.full}, body, data);
+  if (counts.full == counts.some) return;
+  int range[] = {sf_ir_op(l->ir, SF_OP_MAXIMUM, counts.full, zero), counts.some};
+  emit_loop(l, counts.in_some, id, range, body, data);
+}
+
+void sf_loop_over(sf_lowering *l, const sf_point *point, int id, sf_loop_body *body, void *data) {
+  const sf_axis *axis = axis_of(l, id);
+  if (axis->parallel == SF_SERIAL || axis->parallel == SF_UNROLL) {
+    emit_counted_loop(l, point, id, body, data);
+    return;
+  }
+  sf_index index = {sf_ir_index(l->ir, 0), SF_UNIFORM};
+  sf_sym reach = axis->extent;
+  if (axis->parallel == SF_VECTOR) {
+    if (l->ir->lanes > 1) index.shape = SF_ALIGNED_RAMP;
+  } else if (axis->parallel == SF_CLUSTER) {
+    if (l->cluster_rank) index.value = l->cluster_rank;
+    reach = l->ir->cluster;
+  } else {
+    index.value = sf_thread_index(l, (int)axis->parallel - SF_THREAD_X);
+    reach = l->ir->threads[axis->parallel - SF_THREAD_X];
+  }
+  body(l, bind(l, copy_point(l, point), id, index, !sf_sym_same(reach, axis->extent)), data);
+}
+
+typedef struct {
+  const sf_nest *nest;
+  int depth;
+  sf_loop_body *body;
+  void *data;
+} nest_walk;
+
+static void walk_nest(sf_lowering *l, sf_point *point, void *data) {
+  nest_walk walk = *(nest_walk *)data;
+  if (walk.depth == walk.nest->count)
+    walk.body(l, point, walk.data);
+  else
+    sf_loop_over(l, point, walk.nest->axes[walk.depth++], walk_nest, &walk);
+}
+
+void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_body *body,
+                  void *data) {
+  walk_nest(l, point, &(nest_walk){nest, 0, body, data});
+}
+
+static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_place *place,
+                              sf_sym extent) {
+  sf_ir *ir = l->ir;
+  sf_index index = place->index;
+  int limit = sf_size_at(l, extent);
+  if (index.shape == SF_UNIFORM || index.shape == SF_SCATTERED ||
+      (index.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent)))
+    return sf_restricted(l, validity, sf_ir_op(ir, SF_OP_LT, index.value, limit));
+  int low = sf_ir_index(ir, 0);
+  if (axis_of(l, place->source)->origin == SF_AXIS_ALIGNED)
+    low = sf_ir_op(ir, SF_OP_SUB, low, index.value);
+  sf_instruction range = {.code = SF_IR_LANE_RANGE,
+                          .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
+                          .is_vector = !ir->is_cuda,
+                          .operands = {low, sf_ir_op(ir, SF_OP_SUB, limit, index.value)}};
+  validity.lanes = sf_ir_both(ir, validity.lanes, sf_ir_pure(ir, range));
+  return validity;
+}
+
+sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots) {
+  sf_validity validity = {0};
+  for (int id = 0; id < l->s->axes.count; id++) {
+    const sf_axis *axis = axis_of(l, id);
+    /* An outer half that passes its extent takes the whole past its own. */
+    bool is_implied = point->places[axis->parent].source == id;
+    if (point->places[id].may_pass && axis->roots & roots && !is_implied && !point->is_bounded[id])
+      validity = test_place(l, validity, &point->places[id], axis->extent);
+  }
+  return validity;
+}
+
+int sf_is_first_copy(sf_lowering *l, const sf_nest *nest) {
+  int condition = 0, zero = sf_ir_index(l->ir, 0);
+  for (sf_parallel type = SF_THREAD_X; type <= SF_CLUSTER; type++) {
+    int own = type == SF_CLUSTER ? l->cluster_rank : sf_thread_index(l, (int)type - SF_THREAD_X);
+    bool is_bound = !own || own == zero;
+    for (int i = 0; i < nest->count; i++) is_bound |= axis_of(l, nest->axes[i])->parallel == type;
+    if (!is_bound) condition = sf_ir_both(l->ir, condition, sf_ir_op(l->ir, SF_OP_EQ, own, zero));
+  }
+  return condition;
+}

@@ -1,0 +1,142 @@
+/* ir.h: the loop IR, which both targets render.
+ *
+ * An instruction gives one scalar or one vector of the launch's lanes; a scalar operand of a vector
+ * instruction stands for every lane. Pure instructions are interned, and sit in the outermost loop
+ * that has their operands. There are no branches: accesses are predicated by a `live` operand. */
+#ifndef SF_IR_H
+#define SF_IR_H
+
+#include "schedule/schedule.h"
+
+typedef enum {
+  SF_IR_CONSTANT,
+  SF_IR_ARGUMENT, /* number `ref` */
+  SF_IR_BLOCK,    /* the flat block number */
+  SF_IR_THREAD,   /* along dimension `ref` */
+  SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` asks for unrolling */
+  SF_IR_APPLY,    /* `op`; `ref` allows an approximation */
+  SF_IR_FMA,
+  SF_IR_DIVIDE, /* (n, magic, shift) */
+  SF_IR_LANE_NUMBERS,
+  SF_IR_SPLAT,
+  SF_IR_LANE,       /* lane `ref` of a vector */
+  SF_IR_SWAP_LANES, /* lane k takes lane k ^ ref */
+  SF_IR_SHUFFLE,    /* the same among the threads of a warp */
+  /* A set of lanes is a bool vector on a CPU, and the bits of an int32 on a GPU. */
+  SF_IR_LANE_RANGE, /* (low, high): the set from low up to high */
+  SF_IR_LANE_SET,   /* (bool): where it holds */
+  SF_IR_LANE_MASK,  /* (set): as a bool vector */
+  SF_IR_ANY_LANE,   /* (set) */
+  SF_IR_VARIABLE,   /* an array of `ref` values; with (offset), in a CPU's scratch */
+  SF_IR_READ,       /* (variable, position) */
+  SF_IR_WRITE,      /* (variable, position, value) */
+  /* `live` is a bool for a scalar access and a set for a vector; none means always. The base is an
+   * address, or in shared memory a byte offset. A lane that is not live loads anything. */
+  SF_IR_LOAD,  /* (base, offset, live) */
+  SF_IR_STORE, /* (base, offset, live, value, peer block), combined by `op` */
+  SF_IR_STAGE, /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
+  SF_IR_FAULT, /* (record, is faulty, index, limit) */
+  SF_IR_SYNC   /* of kind `ref` */
+} sf_code;
+
+/* In the `ref` of an access. */
+enum { SF_IN_SHARED = 1, SF_CONTIGUOUS = 2, SF_ALIGNED = 4 };
+
+typedef enum {
+  SF_SYNC_BLOCK,
+  SF_SYNC_CLUSTER,
+  SF_SYNC_CLUSTER_ARRIVE,
+  SF_SYNC_CLUSTER_WAIT,
+  SF_SYNC_STAGED
+} sf_sync;
+
+/* Instructions are positions in a list, where 0 stands for none. */
+typedef struct {
+  sf_scalar constant;
+  sf_code code;
+  sf_op op;
+  sf_dtype dtype;
+  int is_vector;
+  int operands[5];
+  int ref;
+  int scope; /* when emitting: the outermost that it may sit in */
+  int is_used;
+} sf_instruction;
+
+typedef struct {
+  int parent, loop;
+  bool is_open;
+  SF_LIST(int) body;
+} sf_scope;
+
+/* Eight bytes that the host works out for each launch. */
+typedef struct {
+  enum {
+    SF_ARG_SIZE,    /* `size` */
+    SF_ARG_SCALAR,  /* the call's scalar `ref` */
+    SF_ARG_STRIDE,  /* of form `ref` along `dimension` */
+    SF_ARG_ORIGIN,  /* of form `ref`, in elements */
+    SF_ARG_ADDRESS, /* of form `ref`. This and the later kinds are pointers. */
+    SF_ARG_SCRATCH, /* `size` bytes into the variant's global scratch */
+    SF_ARG_FAULTS
+  } kind;
+  enum { SF_AS_IS, SF_AS_MAGIC32, SF_AS_MAGIC64, SF_AS_SHIFT } as; /* for dividing by it */
+  int ref, dimension;
+  sf_sym size;
+} sf_argument;
+
+/* One launch. */
+typedef struct {
+  sf_arena *arena;
+  bool is_cuda;
+  int lanes;
+  sf_dtype index; /* the type of counters and offsets */
+  SF_LIST(sf_instruction) instructions;
+  SF_LIST(sf_scope) scopes; /* the first is the kernel's body */
+  SF_LIST(sf_argument) arguments;
+  int scope;
+  sf_map interned;
+
+  sf_sym blocks, threads[3], cluster, shared_bytes;
+  int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
+} sf_ir;
+
+static inline const sf_instruction *sf_instruction_of(const sf_ir *ir, int id) {
+  return &ir->instructions.items[id];
+}
+static inline sf_dtype sf_type_of(const sf_ir *ir, int id) {
+  return sf_instruction_of(ir, id)->dtype;
+}
+static inline bool sf_is_vector(const sf_ir *ir, int id) {
+  return sf_instruction_of(ir, id)->is_vector;
+}
+
+void sf_ir_start(sf_ir *ir, sf_arena *arena, bool is_cuda, int lanes, sf_dtype index);
+/* Sets `is_used` on what leads to an effect. */
+void sf_ir_finish(sf_ir *ir);
+
+int sf_ir_pure(sf_ir *ir, sf_instruction instruction);
+/* Appends to the innermost open loop. */
+int sf_ir_here(sf_ir *ir, sf_instruction instruction);
+/* Appends to the kernel's body, before any loop that is open. */
+int sf_ir_outside(sf_ir *ir, sf_instruction instruction);
+int sf_ir_open_loop(sf_ir *ir, int begin, int end, bool is_unrolled);
+void sf_ir_close_loop(sf_ir *ir);
+
+int sf_ir_constant(sf_ir *ir, sf_dtype dtype, sf_scalar value);
+int sf_ir_index(sf_ir *ir, int64_t value);
+int sf_ir_argument(sf_ir *ir, sf_dtype dtype, sf_argument argument);
+int sf_ir_splat(sf_ir *ir, int value);
+int sf_ir_lane(sf_ir *ir, int value, int lane);
+int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype);
+/* Any pointwise operator but the casts. Halves go through float32 where the target needs it. */
+int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate);
+int sf_ir_op(sf_ir *ir, sf_op op, int a, int b);
+int sf_ir_select(sf_ir *ir, int condition, int a, int b);
+/* Of two conditions or two sets, either of which may be none. */
+int sf_ir_both(sf_ir *ir, int a, int b);
+/* n / divisor, for n >= 0. */
+int sf_ir_divide(sf_ir *ir, int n, sf_argument divisor);
+void sf_ir_sync(sf_ir *ir, sf_sync kind);
+
+#endif

@@ -1,0 +1,201 @@
+/* Walking the ordered stages: opening the loops that they share, and doing each one's work. */
+#include "lower/lowering.h"
+
+enum { MOST_BLOCK_THREADS = 1024, LARGE_KERNEL = 96 };
+
+/* Neighbouring steps that are all inside `depth` open loops. */
+typedef struct {
+  const sf_step *steps;
+  int count, depth;
+  int blocks; /* how many of the launch's loops are block loops */
+} span;
+
+static const sf_stage *stage_at(const sf_lowering *l, const span *steps, int position) {
+  return sf_stage_of(l->s, steps->steps[position].stage);
+}
+
+static bool begins_here(const span *steps, const sf_stage *stage) {
+  return stage->kind != SF_STAGE_STORE && sf_max(stage->at, steps->blocks) == steps->depth;
+}
+
+/* Whether a thread may read what another wrote in a shared cache. */
+static bool is_exchanged(const sf_lowering *l, int cache) {
+  const sf_schedule *s = l->s;
+  const sf_stage *stage = sf_stage_of(s, cache);
+  if (!l->ir->is_cuda || stage->kind != SF_STAGE_CACHE || stage->memory != SF_SHARED) return false;
+  for (int id = 0; id < s->stages.count; id++) {
+    bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+    sf_stage_reads(s, id, reads);
+    if (reads[cache] && !sf_same_nest(&stage->nest, &sf_stage_of(s, id)->nest)) return true;
+  }
+  return false;
+}
+
+static void start_cache(sf_lowering *l, int id) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  l->storages[id].part_count = 1;
+  l->storages[id].dtypes[0] = sf_term_of(l->s->kernel, stage->term)->dtype;
+  bool is_vector = l->ir->lanes > 1 && stage->nest.count &&
+                   sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
+  sf_declare_storage(l, id, is_vector);
+  if (l->ir->scope && is_exchanged(l, id)) sf_ir_sync(l->ir, SF_SYNC_BLOCK);
+}
+
+static void start_stages(sf_lowering *l, sf_point *point, const span *steps) {
+  for (int i = 0; i < steps->count; i++) {
+    const sf_stage *stage = stage_at(l, steps, i);
+    if (!begins_here(steps, stage)) continue;
+    if (stage->kind == SF_STAGE_CACHE)
+      start_cache(l, steps->steps[i].stage);
+    else
+      sf_start_reduction(l, point, steps->steps[i].stage);
+  }
+}
+
+static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
+  int *reductions = SF_NEW(l->s->arena, int, steps->count), count = 0;
+  bool is_staged = false, needs_barrier = false;
+  for (int i = 0; i < steps->count; i++) {
+    const sf_stage *stage = stage_at(l, steps, i);
+    if (!begins_here(steps, stage)) continue;
+    if (stage->kind == SF_STAGE_REDUCE) reductions[count++] = steps->steps[i].stage;
+    is_staged |= l->ir->is_cuda && stage->kind == SF_STAGE_CACHE && stage->memory == SF_SHARED;
+    needs_barrier |= is_exchanged(l, steps->steps[i].stage);
+  }
+  if (is_staged) sf_ir_sync(l->ir, SF_SYNC_STAGED);
+  if (needs_barrier) sf_ir_sync(l->ir, SF_SYNC_BLOCK);
+  sf_finish_reductions(l, point, reductions, count);
+}
+
+static void fill_cache(sf_lowering *l, sf_point *point, int id) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  l->storages[id].scope = l->ir->scope;
+  if (stage->memory == SF_LOCAL) {
+    point->terms[stage->term] = sf_compute_term(l, point, stage->term);
+    sf_write_slot(l, point, id, (sf_state){{point->terms[stage->term]}});
+    return;
+  }
+  sf_access to = sf_storage_access(l, point, id, 0);
+  point->terms[stage->term] = sf_compute_term(l, point, stage->term);
+  bool is_plain_load = sf_term_of(l->s->kernel, stage->term)->kind == SF_TERM_LOAD;
+  if (is_plain_load && to.is_shared && sf_stage_copy(l, sf_load_access(l, point, stage->term), to))
+    return;
+  to.validity = sf_validity_at(l, point, stage->roots);
+  sf_store_to(l, to, point->terms[stage->term], SF_OP_COPY, 0);
+}
+
+static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
+  const sf_store *store = &l->s->kernel->stores.items[stage->term];
+  sf_access access = sf_form_access(l, point, store->form, point->terms[store->offset],
+                                    point->terms[store->mask], stage->roots);
+  access.validity = sf_restricted(l, access.validity, sf_is_first_copy(l, &stage->nest));
+  sf_store_to(l, access, point->terms[store->value], store->combine, 0);
+}
+
+/* Stores come last, so that a kernel may overwrite the elements that it reads. */
+static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
+  for (int i = 0; i < steps->count; i++) {
+    const sf_stage *stage = stage_at(l, steps, i);
+    span own = {steps->steps + i, 1, steps->depth, steps->blocks};
+    start_stages(l, point, &own);
+    if (stage->kind == SF_STAGE_CACHE) fill_cache(l, point, own.steps->stage);
+    if (stage->kind == SF_STAGE_REDUCE) sf_accumulate(l, point, own.steps->stage);
+    finish_stages(l, point, &own);
+    if (stage->kind != SF_STAGE_STORE) continue;
+    const sf_store *stored = &l->s->kernel->stores.items[stage->term];
+    const int terms[] = {stored->value, stored->offset, stored->mask};
+    for (int k = 0; k < SF_COUNT(terms); k++) sf_term_at(l, point, terms[k]);
+  }
+  for (int i = 0; i < steps->count; i++)
+    if (stage_at(l, steps, i)->kind == SF_STAGE_STORE) store(l, point, stage_at(l, steps, i));
+}
+
+static void emit_span(sf_lowering *l, sf_point *point, void *data) {
+  const span *all = data;
+  for (int first = 0, end = 1; first < all->count; first = end++) {
+    const sf_nest *nest = &stage_at(l, all, first)->nest;
+    bool is_innermost = nest->count == all->depth;
+    while (end < all->count && (is_innermost ? stage_at(l, all, end)->nest.count == all->depth
+                                             : all->steps[end].shared_loops > all->depth))
+      end++;
+    span some = {all->steps + first, end - first, all->depth, all->blocks}, inside = some;
+    if (is_innermost) {
+      emit_work(l, point, &some);
+      continue;
+    }
+    start_stages(l, point, &some);
+    inside.depth++;
+    sf_loop_over(l, point, nest->axes[all->depth], emit_span, &inside);
+    finish_stages(l, point, &some);
+  }
+}
+
+static void shape_launch(sf_lowering *l, span *steps) {
+  const sf_schedule *s = l->s;
+  sf_ir *ir = l->ir;
+  sf_sym one = sf_sym_int(l->env, 1), reaches[SF_CLUSTER + 1] = {{0}};
+  ir->blocks = one;
+  for (int i = 0; i < steps->count; i++) {
+    const sf_nest *nest = &stage_at(l, steps, i)->nest;
+    for (int k = 0; k < nest->count; k++) {
+      const sf_axis *axis = sf_axis_of(s, nest->axes[k]);
+      sf_sym *reach = &reaches[axis->parallel];
+      if (axis->parallel >= SF_THREAD_X)
+        *reach = reach->id ? sf_sym_max(l->env, *reach, axis->extent) : axis->extent;
+      if (i || axis->parallel != SF_BLOCK) continue;
+      ir->blocks = sf_sym_mul(l->env, ir->blocks, axis->extent);
+      steps->depth = ++steps->blocks;
+    }
+  }
+  for (sf_parallel type = SF_THREAD_X; type <= SF_CLUSTER; type++)
+    *(type == SF_CLUSTER ? &ir->cluster : &ir->threads[type - SF_THREAD_X]) =
+        reaches[type].id ? sf_sym_max(l->env, reaches[type], one) : one;
+  ir->blocks = sf_sym_mul(l->env, ir->blocks, ir->cluster);
+  ir->shared_bytes = sf_sym_int(l->env, 0);
+
+  int64_t threads = s->most_threads ? s->most_threads : MOST_BLOCK_THREADS;
+  sf_sym_is_int(l->env, sf_sym_product(l->env, SF_COUNT(ir->threads), ir->threads), &threads);
+  int resident = s->resident_threads ? s->resident_threads : MOST_BLOCK_THREADS;
+  if (s->kernel->terms.count > LARGE_KERNEL) resident /= 2;
+  ir->most_threads = (int)sf_min(threads, MOST_BLOCK_THREADS);
+  ir->least_resident = (int)sf_max(sf_min(resident / ir->most_threads, 16), 1);
+}
+
+static bool reduces_over_cluster(const sf_lowering *l, const span *steps) {
+  for (int i = 0; i < steps->count; i++) {
+    const sf_stage *stage = stage_at(l, steps, i);
+    for (int k = 0; k < stage->nest.count; k++)
+      if (sf_axis_of(l->s, stage->nest.axes[k])->parallel == SF_CLUSTER &&
+          sf_reduces_over(l->s, stage, stage->nest.axes[k]))
+        return l->cluster_rank;
+  }
+  return false;
+}
+
+static void lower_launch(sf_lowering *l, span steps) {
+  const sf_schedule *s = l->s;
+  l->ir = SF_NEW(s->arena, sf_ir, 1);
+  sf_ir_start(l->ir, s->arena, s->machine->is_cuda, s->class->lanes,
+              s->class->is_wide ? SF_INT64 : SF_INT32);
+  shape_launch(l, &steps);
+  sf_point *point = sf_block_point(l, &stage_at(l, &steps, 0)->nest, steps.blocks);
+  l->has_met_cluster = false;
+  if (reduces_over_cluster(l, &steps)) sf_ir_sync(l->ir, SF_SYNC_CLUSTER_ARRIVE);
+  emit_span(l, point, &steps);
+  sf_ir_finish(l->ir);
+  SF_PUSH(s->arena, l->lowered->launches, l->ir);
+}
+
+sf_status sf_lower(sf_schedule *s, const sf_order *order, sf_lowered *out_lowered, sf_error *err) {
+  *out_lowered = (sf_lowered){.scratch_bytes = sf_sym_int(s->env, 0)};
+  sf_lowering l = {.s = s,
+                   .env = s->env,
+                   .lowered = out_lowered,
+                   .storages = SF_NEW(s->arena, sf_storage, s->stages.count)};
+  for (int first = 0, end = 1; first < order->count; first = end++) {
+    while (end < order->count && !order->steps[end].starts_launch) end++;
+    lower_launch(&l, (span){.steps = order->steps + first, .count = end - first});
+  }
+  if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
+  return sf_env_status(s->env, err);
+}

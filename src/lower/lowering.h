@@ -1,0 +1,139 @@
+/* lowering.h: what the parts of the lowering share. */
+#ifndef SF_LOWERING_H
+#define SF_LOWERING_H
+
+#include "lower/lower.h"
+
+/* An integer across a vector's lanes. A ramp is value, value + 1, ...; an aligned ramp starts at a
+ * multiple of the lanes. */
+typedef struct {
+  int value; /* none while it is unknown */
+  enum { SF_UNIFORM, SF_ALIGNED_RAMP, SF_RAMP, SF_SCATTERED } shape;
+} sf_index;
+
+typedef struct {
+  sf_index index;
+  int source;    /* the outer half, or aligned axis, that the index was worked out from; or -1 */
+  bool may_pass; /* the index can reach the extent */
+} sf_place;
+
+/* One iteration of the open loops. */
+typedef struct {
+  sf_place *places; /* for each axis */
+  bool *is_bounded; /* for each axis: the loops' bounds keep it within its extent */
+  int *terms;       /* the values of those computed here so far */
+} sf_point;
+
+/* A condition on the whole vector and a set of its lanes; either may be none. */
+typedef struct {
+  int whole, lanes;
+} sf_validity;
+
+/* A value, or a pair: (extreme, position) or (maximum, sum of exponentials). */
+typedef struct {
+  int parts[2];
+} sf_state;
+
+/* Where a stage keeps its results. */
+typedef struct {
+  int part_count;
+  sf_dtype dtypes[2];
+  int variables[2];
+  sf_sym bases[2]; /* byte offsets in shared memory or global scratch */
+  sf_nest slots;   /* the loops that index the variables */
+  int scope;       /* in which the results were last written */
+  const sf_ir *launch;
+} sf_storage;
+
+typedef struct {
+  sf_schedule *s;
+  sf_env *env;
+  sf_lowered *lowered;
+  sf_storage *storages; /* for each stage */
+  sf_ir *ir;            /* the launch in hand */
+  int cluster_rank;
+  bool has_met_cluster;
+} sf_lowering;
+
+/* indices.c */
+
+typedef void sf_loop_body(sf_lowering *l, sf_point *point, void *data);
+
+int sf_size_at(sf_lowering *l, sf_sym size);
+int sf_divide_by(sf_lowering *l, int n, sf_sym divisor);
+int sf_thread_index(sf_lowering *l, int dimension);
+/* The point at which the block loops have their indices. */
+sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks);
+/* Emits one loop, or every loop of a nest, of whatever parallel type, around `body`. */
+void sf_loop_over(sf_lowering *l, const sf_point *point, int axis, sf_loop_body *body, void *data);
+void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_body *body,
+                  void *data);
+sf_index sf_index_at(sf_lowering *l, const sf_point *point, int axis);
+int sf_index_lanes(sf_lowering *l, sf_index index);
+/* outer * extent + inner */
+sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner);
+/* A form's value without its origin, over the given dimensions. */
+sf_index sf_form_offset(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
+/* Whether the point lies inside the domain along these dimensions. */
+sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots);
+/* True in one of the threads that a nest leaves with the same work; none if there is only one. */
+int sf_is_first_copy(sf_lowering *l, const sf_nest *nest);
+
+/* access.c */
+
+typedef struct {
+  sf_dtype dtype;
+  int base;
+  sf_index offset;
+  bool is_shared;
+  sf_validity validity;
+} sf_access;
+
+sf_validity sf_restricted(sf_lowering *l, sf_validity validity, int condition);
+int sf_validity_mask(sf_lowering *l, sf_validity validity);
+sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
+                         uint32_t roots);
+int sf_load(sf_lowering *l, sf_access access, int scope);
+void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine, int peer);
+/* False if this copy to shared memory cannot bypass the registers. */
+bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
+
+/* storage.c */
+
+sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes);
+/* A stage's loops from `at` inwards, without those that it reduces. */
+sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage);
+/* Makes room for a stage whose dtypes are set. */
+void sf_declare_storage(sf_lowering *l, int stage, bool is_vector);
+sf_sym sf_slot_count(sf_lowering *l, int stage);
+int sf_slot_at(sf_lowering *l, const sf_point *point, int stage);
+/* A stage's variables, while it is at work on them. */
+sf_state sf_read_slot(sf_lowering *l, const sf_point *point, int stage);
+void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state state);
+sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int stage, int part);
+/* A stage's results, once it has finished. */
+sf_state sf_read_results(sf_lowering *l, const sf_point *point, int stage);
+
+/* terms.c */
+
+int sf_term_at(sf_lowering *l, sf_point *point, int term);
+/* The same, but never read from the term's own stage. */
+int sf_compute_term(sf_lowering *l, sf_point *point, int term);
+sf_access sf_load_access(sf_lowering *l, sf_point *point, int term);
+
+/* reduce.c */
+
+sf_state sf_identity_state(sf_lowering *l, int stage);
+sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
+sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
+/* The value of the stage's term, or of its maximum. */
+int sf_reduced_value(sf_lowering *l, int stage, int term, sf_state state);
+void sf_start_reduction(sf_lowering *l, sf_point *point, int stage);
+void sf_accumulate(sf_lowering *l, sf_point *point, int stage);
+
+/* exchange.c */
+
+/* Combines across lanes, threads and a cluster, with one barrier for all the stages. */
+void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, int count);
+
+#endif

@@ -1,0 +1,160 @@
+/* A reduction within one thread: its state, and how elements and other states join it. */
+#include "graph/graph.h"
+#include "lower/lowering.h"
+
+static const sf_term *term_of(const sf_lowering *l, int stage) {
+  return sf_term_of(l->s->kernel, sf_stage_of(l->s, stage)->term);
+}
+
+static bool is_softmax(const sf_lowering *l, int stage) { return sf_stage_of(l->s, stage)->maximum; }
+
+static int identity(sf_ir *ir, sf_op combine, sf_dtype dtype) {
+  return sf_ir_constant(ir, dtype, sf_identity(combine, dtype));
+}
+
+sf_state sf_identity_state(sf_lowering *l, int stage) {
+  const sf_storage *storage = &l->storages[stage];
+  sf_op combine = is_softmax(l, stage) ? SF_OP_MAXIMUM : term_of(l, stage)->op;
+  sf_state state = {{identity(l->ir, combine, storage->dtypes[0])}};
+  if (storage->part_count > 1)
+    state.parts[1] =
+        identity(l->ir, is_softmax(l, stage) ? SF_OP_ADD : SF_OP_MINIMUM, storage->dtypes[1]);
+  return state;
+}
+
+static sf_state select_state(sf_ir *ir, int condition, sf_state a, sf_state b) {
+  for (int part = 0; part < SF_COUNT(a.parts) && a.parts[part]; part++)
+    a.parts[part] = sf_ir_select(ir, condition, a.parts[part], b.parts[part]);
+  return a;
+}
+
+sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state) {
+  return select_state(l->ir, condition, state, sf_identity_state(l, stage));
+}
+
+/* The first NaN wins, and otherwise the first extreme. */
+static sf_state combine_positions(sf_ir *ir, sf_op op, sf_state a, sf_state b) {
+  int x = a.parts[0], y = b.parts[0];
+  int is_beyond = op == SF_OP_MAXIMUM ? sf_ir_op(ir, SF_OP_LT, x, y) : sf_ir_op(ir, SF_OP_LT, y, x);
+  int is_tied = sf_ir_op(ir, SF_OP_EQ, x, y);
+  if (sf_is_float(sf_type_of(ir, x))) {
+    int is_nan = sf_ir_op(ir, SF_OP_NE, y, y);
+    is_beyond = sf_ir_op(ir, SF_OP_OR, is_beyond, sf_ir_both(ir, is_nan, sf_ir_op(ir, SF_OP_EQ, x, x)));
+    is_tied = sf_ir_op(ir, SF_OP_OR, is_tied, is_nan);
+  }
+  int is_earlier = sf_ir_both(ir, is_tied, sf_ir_op(ir, SF_OP_LT, b.parts[1], a.parts[1]));
+  return select_state(ir, sf_ir_op(ir, SF_OP_OR, is_beyond, is_earlier), b, a);
+}
+
+/* exp(x - maximum), but 0 while all so far is minus infinity. */
+static int weight(sf_lowering *l, int stage, int x, int maximum) {
+  sf_ir *ir = l->ir;
+  sf_dtype dtype = sf_type_of(ir, x);
+  int is_lowest = sf_ir_op(ir, SF_OP_EQ, maximum, identity(ir, SF_OP_MAXIMUM, dtype));
+  int base = sf_ir_select(ir, is_lowest, sf_ir_constant(ir, dtype, (sf_scalar){0}), maximum);
+  int shifted = sf_ir_op(ir, SF_OP_SUB, x, base);
+  const sf_term *power = sf_term_of(l->s->kernel, term_of(l, stage)->operands[0]);
+  return sf_ir_apply(ir, SF_OP_EXP, (int[]){shifted, 0, 0}, power->approximate);
+}
+
+static int rescaled_sum(sf_lowering *l, int stage, sf_state state, int maximum) {
+  return sf_ir_op(l->ir, SF_OP_MUL, state.parts[1], weight(l, stage, state.parts[0], maximum));
+}
+
+sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b) {
+  const sf_term *term = term_of(l, stage);
+  if (term->kind == SF_TERM_ARG_REDUCE) return combine_positions(l->ir, term->op, a, b);
+  if (!is_softmax(l, stage)) return (sf_state){{sf_ir_op(l->ir, term->op, a.parts[0], b.parts[0])}};
+  int maximum = sf_ir_op(l->ir, SF_OP_MAXIMUM, a.parts[0], b.parts[0]);
+  int first = rescaled_sum(l, stage, a, maximum), second = rescaled_sum(l, stage, b, maximum);
+  return (sf_state){{maximum, sf_ir_op(l->ir, SF_OP_ADD, first, second)}};
+}
+
+int sf_reduced_value(sf_lowering *l, int stage, int term, sf_state state) {
+  sf_ir *ir = l->ir;
+  int first = state.parts[0], second = state.parts[1];
+  if (!second || term == sf_stage_of(l->s, stage)->maximum) return first;
+  /* A row of minus infinities sums to NaN. */
+  if (is_softmax(l, stage))
+    return sf_ir_op(ir, SF_OP_ADD, second, sf_ir_op(ir, SF_OP_SUB, first, first));
+  int is_found = sf_ir_op(ir, SF_OP_NE, second, identity(ir, SF_OP_MINIMUM, SF_INT64));
+  return sf_ir_select(ir, is_found, second, sf_ir_constant(ir, SF_INT64, (sf_scalar){0}));
+}
+
+/* A GPU's thread joins a vector's lanes at once; a CPU keeps them apart until the end. */
+static int lanes_to_join(const sf_lowering *l, const sf_stage *stage) {
+  int innermost = stage->nest.axes[stage->nest.count - 1];
+  bool joins = sf_axis_of(l->s, innermost)->parallel == SF_VECTOR && l->ir->is_cuda &&
+               sf_reduces_over(l->s, stage, innermost);
+  return joins ? l->ir->lanes : 1;
+}
+
+static void clear_slot(sf_lowering *l, sf_point *point, void *data) {
+  sf_write_slot(l, point, *(int *)data, sf_identity_state(l, *(int *)data));
+}
+
+void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  const sf_term *term = term_of(l, id);
+  sf_storage *storage = &l->storages[id];
+  storage->part_count = term->kind == SF_TERM_ARG_REDUCE || stage->maximum ? 2 : 1;
+  storage->dtypes[0] = sf_term_of(l->s->kernel, term->operands[0])->dtype;
+  storage->dtypes[1] = term->dtype;
+  bool has_lanes = l->ir->lanes > 1 &&
+                   sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
+  sf_declare_storage(l, id, has_lanes && lanes_to_join(l, stage) == 1);
+  sf_nest_over(l, point, &storage->slots, clear_slot, &id);
+}
+
+static int join_values(sf_ir *ir, sf_op op, int vector, int first, int count) {
+  if (count == 1) return sf_ir_lane(ir, vector, first);
+  int low = join_values(ir, op, vector, first, count / 2);
+  return sf_ir_op(ir, op, low, join_values(ir, op, vector, first + count / 2, count / 2));
+}
+
+static sf_state join_states(sf_lowering *l, int stage, sf_state state, int first, int count) {
+  if (count == 1)
+    return (sf_state){
+        {sf_ir_lane(l->ir, state.parts[0], first), sf_ir_lane(l->ir, state.parts[1], first)}};
+  sf_state low = join_states(l, stage, state, first, count / 2);
+  return sf_combine(l, stage, low, join_states(l, stage, state, first + count / 2, count / 2));
+}
+
+/* One rescaling of the sum serves a whole vector. */
+static sf_state add_exponentials(sf_lowering *l, int stage, sf_state total, int x, int counts,
+                                 int lanes) {
+  sf_ir *ir = l->ir;
+  sf_state none = sf_identity_state(l, stage);
+  int largest = lanes > 1 ? join_values(ir, SF_OP_MAXIMUM, x, 0, lanes) : x;
+  int maximum =
+      sf_ir_op(ir, SF_OP_MAXIMUM, total.parts[0], sf_ir_select(ir, counts, largest, none.parts[0]));
+  int added = weight(l, stage, x, maximum);
+  if (lanes > 1) added = join_values(ir, SF_OP_ADD, added, 0, lanes);
+  added = sf_ir_select(ir, counts, added, none.parts[1]);
+  return (sf_state){{maximum, sf_ir_op(ir, SF_OP_ADD, rescaled_sum(l, stage, total, maximum), added)}};
+}
+
+void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  const sf_term *term = sf_term_of(l->s->kernel, stage->maximum ? stage->maximum : stage->term);
+  sf_state added = {{0}};
+  if (stage->partial >= 0) added = sf_read_results(l, point, stage->partial);
+  for (int part = 0; part < SF_COUNT(added.parts) && stage->partial < 0; part++)
+    added.parts[part] = sf_term_at(l, point, term->operands[part]);
+
+  sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
+  if (validity.lanes) {
+    added = sf_state_where(l, id, sf_validity_mask(l, validity), added);
+    validity.whole = 0;
+  }
+  int lanes = lanes_to_join(l, stage);
+  sf_state total = sf_read_slot(l, point, id);
+  if (stage->maximum && stage->partial < 0) {
+    total = add_exponentials(l, id, total, added.parts[0], validity.whole, lanes);
+  } else {
+    if (lanes > 1) added = join_states(l, id, added, 0, lanes);
+    total = sf_combine(l, id, total, sf_state_where(l, id, validity.whole, added));
+  }
+  sf_write_slot(l, point, id, total);
+  if (term->kind == SF_TERM_SCAN) point->terms[stage->term] = total.parts[0];
+}

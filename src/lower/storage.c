@@ -1,0 +1,188 @@
+/* Where stages keep their results: registers, shared memory or global scratch. */
+#include "lower/lowering.h"
+
+enum { SHARED_ALIGNMENT = 16, LINE_BYTES = 64, GLOBAL_ALIGNMENT = 256, MOST_SLOTS = 64 };
+
+static sf_sym times(sf_env *env, sf_sym size, int64_t factor) {
+  return sf_sym_mul(env, size, sf_sym_int(env, factor));
+}
+
+static sf_sym rounded_up(sf_env *env, sf_sym size, int64_t unit) {
+  return times(env, sf_sym_ceildiv(env, size, sf_sym_int(env, unit)), unit);
+}
+
+static sf_sym reserve(sf_env *env, sf_sym *used, sf_sym bytes, int alignment) {
+  sf_sym start = *used;
+  *used = sf_sym_add(env, start, rounded_up(env, bytes, alignment));
+  return start;
+}
+
+sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes) {
+  return reserve(l->env, &l->ir->shared_bytes, bytes, l->ir->is_cuda ? SHARED_ALIGNMENT : LINE_BYTES);
+}
+
+sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage) {
+  sf_nest kept = {0};
+  for (int i = stage->at; i < stage->nest.count; i++) {
+    int axis = stage->nest.axes[i];
+    if (!sf_reduces_over(s, stage, axis) && sf_axis_of(s, axis)->parallel != SF_BLOCK)
+      kept.axes[kept.count++] = axis;
+  }
+  return kept;
+}
+
+sf_sym sf_slot_count(sf_lowering *l, int stage) {
+  const sf_nest *slots = &l->storages[stage].slots;
+  sf_sym count = sf_sym_int(l->env, 1);
+  for (int i = 0; i < slots->count; i++) count = sf_sym_mul(l->env, count, sf_extent(l->s, slots, i));
+  return count;
+}
+
+int sf_slot_at(sf_lowering *l, const sf_point *point, int stage) {
+  const sf_nest *slots = &l->storages[stage].slots;
+  sf_index slot = {sf_ir_index(l->ir, 0), SF_UNIFORM};
+  for (int i = 0; i < slots->count; i++)
+    slot = sf_nested_index(l, slot, sf_extent(l->s, slots, i), sf_index_at(l, point, slots->axes[i]));
+  return slot.value;
+}
+
+static int declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_sym count) {
+  sf_instruction variable = {.code = SF_IR_VARIABLE, .dtype = dtype, .is_vector = is_vector};
+  int64_t most = sf_sym_range(l->env, count).max;
+  if (most <= (l->ir->is_cuda ? MOST_SLOTS * MOST_SLOTS : MOST_SLOTS)) {
+    variable.ref = (int)sf_max(most, 1);
+  } else if (!l->ir->is_cuda) {
+    int64_t bytes = sf_max(sf_dtype_bytes(dtype), 4) * (is_vector ? l->ir->lanes : 1);
+    variable.operands[0] = sf_size_at(l, sf_reserve_shared(l, times(l->env, count, bytes)));
+  } else if (!l->s->error.status) {
+    sf_describe_error(&l->s->error, SF_ERR_SCHEDULE,
+                      "a result in registers needs a small constant size; compute it further in, or "
+                      "keep it in shared or global memory");
+  }
+  return sf_ir_here(l->ir, variable);
+}
+
+/* Rows hold whole vectors. */
+static sf_sym pitch_of(sf_lowering *l, const sf_nest *axes, int position) {
+  sf_sym extent = sf_extent(l->s, axes, position);
+  return position == axes->count - 1 ? rounded_up(l->env, extent, l->ir->lanes) : extent;
+}
+
+static bool is_in_memory(const sf_stage *stage) {
+  return stage->memory == SF_GLOBAL || (stage->memory == SF_SHARED && stage->kind == SF_STAGE_CACHE);
+}
+
+void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  sf_storage *storage = &l->storages[id];
+  sf_nest kept = sf_kept_loops(l->s, stage), axes = sf_storage_axes(l->s, stage);
+  storage->slots.count = 0;
+  for (int i = 0; i < kept.count; i++)
+    if (sf_axis_of(l->s, kept.axes[i])->parallel <= SF_UNROLL)
+      storage->slots.axes[storage->slots.count++] = kept.axes[i];
+  sf_sym elements = sf_sym_int(l->env, 1);
+  for (int i = 0; i < axes.count; i++) elements = sf_sym_mul(l->env, elements, pitch_of(l, &axes, i));
+
+  for (int part = 0; part < storage->part_count; part++) {
+    sf_dtype dtype = storage->dtypes[part];
+    if (stage->kind == SF_STAGE_REDUCE || !is_in_memory(stage))
+      storage->variables[part] = declare_variable(l, dtype, is_vector, sf_slot_count(l, id));
+    if (!is_in_memory(stage) || storage->launch) continue;
+    sf_sym bytes = times(l->env, elements, sf_dtype_bytes(dtype));
+    storage->bases[part] = stage->memory == SF_SHARED
+                               ? sf_reserve_shared(l, bytes)
+                               : reserve(l->env, &l->lowered->scratch_bytes, bytes, GLOBAL_ALIGNMENT);
+  }
+  storage->launch = l->ir;
+}
+
+static sf_instruction reading(sf_lowering *l, const sf_point *point, int stage, int part) {
+  int variable = l->storages[stage].variables[part];
+  return (sf_instruction){.code = SF_IR_READ,
+                          .dtype = sf_type_of(l->ir, variable),
+                          .is_vector = sf_is_vector(l->ir, variable),
+                          .operands = {variable, sf_slot_at(l, point, stage)}};
+}
+
+sf_state sf_read_slot(sf_lowering *l, const sf_point *point, int stage) {
+  sf_state state = {{0}};
+  for (int part = 0; part < l->storages[stage].part_count; part++)
+    state.parts[part] = sf_ir_here(l->ir, reading(l, point, stage, part));
+  return state;
+}
+
+void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state state) {
+  for (int part = 0; part < l->storages[stage].part_count; part++) {
+    sf_instruction write = reading(l, point, stage, part);
+    write.code = SF_IR_WRITE;
+    write.operands[2] = write.is_vector ? sf_ir_splat(l->ir, state.parts[part]) : state.parts[part];
+    sf_ir_here(l->ir, write);
+  }
+  l->storages[stage].scope = l->ir->scope;
+}
+
+static bool is_square_tile(sf_lowering *l, const sf_nest *axes) {
+  int64_t side = 0;
+  return axes->count == 2 && sf_sym_is_int(l->env, sf_extent(l->s, axes, 0), &side) &&
+         sf_sym_is(l->env, sf_extent(l->s, axes, 1), side) && !(side & (side - 1)) &&
+         side >= l->ir->lanes;
+}
+
+/* Moves each row's vectors about, so that a column of the tile lies in many banks. */
+static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
+  sf_ir *ir = l->ir;
+  bool is_one_group = row.shape == SF_UNIFORM || row.shape == SF_ALIGNED_RAMP;
+  int group = sf_ir_op(ir, SF_OP_AND, is_one_group ? row.value : sf_index_lanes(l, row),
+                       sf_ir_index(ir, -ir->lanes));
+  if (!is_one_group || column.shape == SF_RAMP)
+    column = (sf_index){sf_index_lanes(l, column), SF_SCATTERED};
+  column.value = sf_ir_op(ir, SF_OP_XOR, column.value, group);
+  return column;
+}
+
+sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int part) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  const sf_storage *storage = &l->storages[id];
+  sf_nest axes = sf_storage_axes(l->s, stage);
+  sf_access access = {.dtype = storage->dtypes[part],
+                      .offset = {sf_ir_index(l->ir, 0), SF_UNIFORM},
+                      .is_shared = stage->memory == SF_SHARED};
+  uint32_t roots = 0;
+  for (int i = 0; i < axes.count; i++) {
+    sf_index index = sf_index_at(l, point, axes.axes[i]);
+    if (i == 1 && access.is_shared && l->ir->is_cuda && is_square_tile(l, &axes))
+      index = swizzled(l, access.offset, index);
+    access.offset = sf_nested_index(l, access.offset, pitch_of(l, &axes, i), index);
+    roots |= sf_axis_of(l->s, axes.axes[i])->roots;
+  }
+  access.validity = sf_validity_at(l, point, roots);
+  sf_argument scratch = {.kind = SF_ARG_SCRATCH, .size = storage->bases[part]};
+  access.base =
+      access.is_shared ? sf_size_at(l, scratch.size) : sf_ir_argument(l->ir, SF_INT64, scratch);
+  return access;
+}
+
+static bool reduces_lanes(const sf_schedule *s, const sf_stage *stage) {
+  int innermost = stage->nest.axes[stage->nest.count - 1];
+  return sf_axis_of(s, innermost)->parallel == SF_VECTOR && sf_reduces_over(s, stage, innermost);
+}
+
+sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  const sf_storage *storage = &l->storages[id];
+  bool is_own_launch = storage->launch == l->ir;
+  int scope = is_own_launch ? storage->scope : 0;
+  while (!l->ir->scopes.items[scope].is_open) scope = l->ir->scopes.items[scope].parent;
+  sf_state state = {{0}};
+  for (int part = 0; part < storage->part_count; part++) {
+    if (!is_own_launch || !storage->variables[part]) {
+      state.parts[part] = sf_load(l, sf_storage_access(l, point, id, part), scope);
+      continue;
+    }
+    sf_instruction read = reading(l, point, id, part);
+    read.scope = scope;
+    state.parts[part] = sf_ir_pure(l->ir, read);
+    if (reduces_lanes(l->s, stage)) state.parts[part] = sf_ir_lane(l->ir, state.parts[part], 0);
+  }
+  return state;
+}

@@ -1,0 +1,72 @@
+/* The value of a term at a point. */
+#include "lower/lowering.h"
+
+static int form_value(sf_lowering *l, const sf_point *point, int form, bool wants_only_sign) {
+  sf_ir *ir = l->ir;
+  sf_index offset = sf_form_offset(l, point, form, ~0U);
+  /* No aligned vector holds both -1 and 0. */
+  if (wants_only_sign && offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
+    offset.shape = SF_UNIFORM;
+  int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = form});
+  offset.value = sf_ir_op(ir, SF_OP_ADD, offset.value, origin);
+  return sf_index_lanes(l, offset);
+}
+
+sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
+  const sf_term *term = sf_term_of(l->s->kernel, id);
+  int offset = sf_term_at(l, point, term->operands[0]), mask = sf_term_at(l, point, term->operands[1]);
+  return sf_form_access(l, point, term->ref, offset, mask, l->s->term_roots[id]);
+}
+
+static int test_range(sf_lowering *l, const sf_point *point, int id, const int *operands) {
+  sf_ir *ir = l->ir;
+  int index = operands[0], limit = operands[1];
+  int least = sf_term_of(l->s->kernel, id)->ref ? sf_ir_op(ir, SF_OP_NEG, limit, 0)
+                                                : sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
+  int is_inside = sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, least, index), sf_ir_op(ir, SF_OP_LT, index, limit));
+  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
+  int is_faulty = sf_ir_both(ir, sf_ir_both(ir, counts, operands[2]), sf_ir_op(ir, SF_OP_NOT, is_inside, 0));
+  int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});
+  sf_ir_pure(ir, (sf_instruction){.code = SF_IR_FAULT,
+                                  .is_vector = sf_is_vector(ir, is_faulty),
+                                  .operands = {record, is_faulty, index, limit}});
+  return sf_ir_both(ir, is_inside, operands[2]);
+}
+
+static int apply(sf_lowering *l, const sf_term *term, const int *operands) {
+  sf_ir *ir = l->ir;
+  if (term->op == SF_OP_CAST) return sf_ir_cast(ir, operands[0], term->dtype);
+  if (term->op != SF_OP_BITCAST) return sf_ir_apply(ir, term->op, operands, term->approximate);
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_APPLY,
+                                         .op = SF_OP_BITCAST,
+                                         .dtype = term->dtype,
+                                         .is_vector = sf_is_vector(ir, operands[0]),
+                                         .operands = {operands[0]}});
+}
+
+int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
+  sf_ir *ir = l->ir;
+  const sf_term *term = sf_term_of(l->s->kernel, id);
+  int operands[SF_COUNT(term->operands)];
+  for (int i = 0; i < SF_COUNT(operands); i++) operands[i] = sf_term_at(l, point, term->operands[i]);
+  sf_argument scalar = {.kind = SF_ARG_SCALAR, .ref = term->ref};
+  switch (term->kind) {
+  case SF_TERM_CONSTANT: return sf_ir_constant(ir, term->dtype, term->constant);
+  case SF_TERM_SCALAR: return sf_ir_argument(ir, term->dtype, scalar);
+  case SF_TERM_FORM: return sf_ir_cast(ir, form_value(l, point, term->ref, false), SF_INT64);
+  case SF_TERM_NEGATIVE:
+    return sf_ir_op(ir, SF_OP_LT, form_value(l, point, term->ref, true), sf_ir_index(ir, 0));
+  case SF_TERM_LOAD: return sf_load(l, sf_load_access(l, point, id), 0);
+  case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
+  case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);
+  default: return apply(l, term, operands);
+  }
+}
+
+int sf_term_at(sf_lowering *l, sf_point *point, int id) {
+  if (!id || point->terms[id]) return point->terms[id];
+  int stage = l->s->providers[id];
+  point->terms[id] = stage < 0 ? sf_compute_term(l, point, id)
+                               : sf_reduced_value(l, stage, id, sf_read_results(l, point, stage));
+  return point->terms[id];
+}
