@@ -208,3 +208,9 @@ SF_ATOMICS(f16, u16, SF_HALF_ATOMIC, SF_HALF_ATOMIC, SF_HALF_ATOMIC)
 SF_ATOMICS(bf16, u16, SF_HALF_ATOMIC, SF_HALF_ATOMIC, SF_HALF_ATOMIC)
 SF_ATOMICS(f32, u32, SF_ATOMIC_ADD, SF_ATOMIC, SF_ATOMIC)
 SF_ATOMICS(f64, u64, SF_ATOMIC_ADD, SF_ATOMIC, SF_ATOMIC)
+
+/* The host reads the record as [is set, index, limit]. */
+SF_INLINE void sf_report_index(char *record, i64 index, i64 limit) {
+  volatile i64 *words = (volatile i64 *)record;
+  words[1] = index, words[2] = limit, words[0] = 1;
+}

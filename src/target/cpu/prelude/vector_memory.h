@@ -140,3 +140,10 @@ SF_INLINE void sf_store_masked_vb8(b8 *p, vb8 v, vb8 mask) {
   sf_store_masked_vu8(p, sf_low_bytes(-v), mask);
 }
 SF_INLINE vb8 sf_swap_lanes_vb8(vb8 v, int distance) { return sf_swap_lanes_vi32(v, distance); }
+
+/* The lanes from `low` up to `high`. */
+SF_INLINE vb8 sf_lane_range(i64 low, i64 high) {
+  vi32 lanes = sf_lane_numbers_vi32();
+  vb8 below = lanes < (i32)(high < 0 ? 0 : high > SF_LANES ? SF_LANES : high);
+  return low > 0 ? below & (lanes >= (i32)(low > SF_LANES ? SF_LANES : low)) : below;
+}

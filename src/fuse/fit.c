@@ -1,0 +1,280 @@
+/* Fitting several tasks into one kernel: laying each over the kernel's axes, and giving those axes
+ * their roles. */
+#include "fuse/express.h"
+
+static const char other_shape[] = "their shapes do not line up";
+static const char other_axes[] = "they reduce over different axes";
+
+/* The node whose elements a task visits. */
+static sf_value visited(const sf_planner *p, const sf_task *task) {
+  const sf_node *node = sf_planned(p, task->node);
+  if (task->kind == SF_TASK_SCATTER) return node->operands[1];
+  return task->kind == SF_TASK_ROOT && sf_combines(p, node) ? node->operands[0] : task->node;
+}
+
+static sf_domain domain_of(const sf_planner *p, const sf_node *node) {
+  sf_domain domain = {0};
+  for (int axis = 0; axis < node->rank; axis++) {
+    if (sf_is_unit(p, node->sizes[axis])) continue;
+    domain.extents[domain.count] = node->sizes[axis];
+    domain.origins[domain.count++] = axis;
+  }
+  return domain;
+}
+
+static sf_sighting place_first(sf_expression *e, sf_value value) {
+  sf_sighting place = {.node = value, .span = SF_BOTH_ROLES};
+  for (int axis = 0; axis < e->domain.count; axis++) {
+    int *index = &place.position.axes[e->domain.origins[axis]];
+    *index = sf_add_scaled(e, sf_axis_index(e, axis), *index, e->domain.extents[axis]);
+  }
+  return place;
+}
+
+/* Carries a position up from a node that the kernel already meets in full. */
+static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_map *tried, sf_sighting *out) {
+  const sf_node *node = sf_planned(e->p, value);
+  const sf_node_plan *plan = &e->p->nodes[value.id];
+  const sf_sighting *known = sf_sighting_in(e, &e->member_ids, value);
+  if (!known) known = sf_sighting_in(e, &e->sighting_ids, value);
+  if (known) return *out = *known, true;
+  bool keeps_elements = sf_op_describe(node->op)->flags & SF_POINTWISE || node->op == SF_OP_PERMUTE ||
+                        node->op == SF_OP_RESHAPE || node->op == SF_OP_LAYOUT;
+  if (!keeps_elements || (plan->is_root && !plan->is_alias && !is_top) || sf_map_get(tried, &value, sizeof value))
+    return false;
+  sf_map_put(tried, e->arena, &value, sizeof value, 1);
+  for (int i = 0; i < node->operand_count; i++) {
+    if (!place_by_operands(e, node->operands[i], false, tried, out)) continue;
+    sf_position below = out->position;
+    if (node->op == SF_OP_RESHAPE) out->position = sf_reshaped(e, sf_planned(e->p, node->operands[0]), &below, node);
+    for (int axis = 0; axis < node->rank && node->op == SF_OP_PERMUTE; axis++)
+      out->position.axes[axis] = below.axes[node->order[axis]];
+    return true;
+  }
+  return false;
+}
+
+/* Takes the node's elements in row-major order over the axes of a role. */
+static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_sighting *out) {
+  const sf_node *node = sf_planned(e->p, value);
+  sf_sym sizes[SF_MAX_RANK];
+  sf_node shape = {.sizes = sizes};
+  sf_position position = {{0}};
+  SF_EACH_BIT (axis, sf_role_axes(&e->group->kernel, span)) {
+    if (shape.rank == SF_MAX_RANK) return false;
+    position.axes[shape.rank] = sf_axis_index(e, axis);
+    sizes[shape.rank++] = e->domain.extents[axis];
+  }
+  if (!sf_sym_equal(e->env, sf_sym_product(e->env, shape.rank, sizes), sf_sym_product(e->env, node->rank, node->sizes)))
+    return false;
+  *out = (sf_sighting){.position = sf_reshaped(e, &shape, &position, node), .span = span};
+  return true;
+}
+
+static bool place_later(sf_expression *e, const sf_task *task, sf_sighting *out) {
+  sf_value value = visited(e->p, task);
+  unsigned reduces = e->group->kernel.reduces;
+  bool is_own = task->kind == SF_TASK_ROOT && value.id == task->node.id;
+  bool is_placed = place_by_operands(e, value, is_own, &(sf_map){0}, out) ||
+                   place_by_count(e, value, SF_BOTH_ROLES, out) ||
+                   (reduces && place_by_count(e, value, SF_KEPT, out)) ||
+                   (reduces & SF_KEPT && place_by_count(e, value, SF_REDUCED, out));
+  for (int axis = 0; is_placed && axis < sf_planned(e->p, value)->rank; axis++)
+    is_placed = !sf_affine_of(e, out->position.axes[axis])->term;
+  return is_placed;
+}
+
+/* The role that a reduction runs over; 0 if it fits neither. */
+static sf_role choose_role(sf_expression *e, uint32_t reduced, uint32_t kept) {
+  sf_kernel *kernel = &e->group->kernel;
+  uint32_t all = sf_role_axes(kernel, SF_BOTH_ROLES);
+  if (reduced & kept || (reduced | kept) != all) return 0;
+  if (!kernel->reduces) kernel->reduced = e->domain.swaps_roles ? kept : reduced;
+  if (reduced == kernel->reduced) return SF_REDUCED;
+  if (kept != kernel->reduced || !reduced) return 0;
+  /* Only results along rows can be used again in the kernel, so rows get that role. */
+  if (!e->domain.swaps_roles && reduced >> (e->domain.count - 1) && !sf_has_stopped(e)) {
+    e->refined = e->domain;
+    e->starts_again = e->refined.swaps_roles = true;
+  }
+  return SF_KEPT;
+}
+
+static sf_dtype accumulator_for(const sf_node *node, sf_dtype dtype) {
+  bool drifts = node->op == SF_OP_SCAN && sf_is_float(dtype) &&
+                (node->reduce.combine == SF_OP_ADD || node->reduce.combine == SF_OP_MUL);
+  return drifts ? SF_FLOAT64 : sf_is_half(dtype) ? SF_FLOAT32 : dtype;
+}
+
+/* Turns the operand's sighting into the result's. */
+static void reduce(sf_expression *e, const sf_node *node, sf_sighting *place) {
+  sf_kernel *kernel = &e->group->kernel;
+  const sf_node *from = sf_planned(e->p, node->operands[0]);
+  sf_position kept = {{0}};
+  uint32_t kept_axes = 0;
+  int position = 0;
+  for (int axis = 0, rank = 0; axis < from->rank; axis++) {
+    int index = place->position.axes[axis];
+    if (node->reduce.axes >> axis & 1)
+      position = sf_add_scaled(e, index, position, from->sizes[axis]);
+    else
+      kept_axes |= sf_axes_of(e, kept.axes[rank++] = index);
+  }
+  sf_role role = place->span == SF_BOTH_ROLES ? choose_role(e, sf_axes_of(e, position), kept_axes) : 0;
+  if (!role || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count)) sf_give_up(e, other_axes);
+  kernel->reduces |= role;
+  kernel->is_scan = node->op == SF_OP_SCAN;
+
+  sf_term term = {.kind = SF_TERM_REDUCE, .op = node->reduce.combine, .dtype = accumulator_for(node, from->dtype), .ref = (int)role};
+  term.operands[0] = sf_cast_term(e, sf_express(e, node->operands[0], &place->position, 0, SF_BOTH_ROLES), term.dtype);
+  if (node->op == SF_OP_ARG_REDUCE) {
+    term.kind = SF_TERM_ARG_REDUCE;
+    term.dtype = SF_INT64;
+    term.operands[1] = sf_index_term(e, position);
+  }
+  if (kernel->is_scan)
+    term.kind = SF_TERM_SCAN;
+  else
+    *place = (sf_sighting){.position = kept, .span = SF_BOTH_ROLES ^ role};
+  place->term = sf_cast_term(e, sf_add_term(e, term), node->dtype);
+}
+
+/* Whether some term that `value` is made of passes the test. `older` terms came before its task. */
+static bool reaches(const sf_expression *e, int value, int older, bool (*test)(const sf_expression *, int)) {
+  const sf_kernel *kernel = &e->group->kernel;
+  bool *is_needed = SF_NEW(e->arena, bool, value + 1);
+  is_needed[value] = true;
+  for (int id = value; id > 0; id--) {
+    if (!is_needed[id]) continue;
+    if (id < older && test(e, id)) return true;
+    for (int i = 0; i < 3; i++) is_needed[sf_term_of(kernel, id)->operands[i]] = true;
+  }
+  return false;
+}
+
+static bool finishes_last(const sf_expression *e, int id) {
+  const sf_term *term = sf_term_of(&e->group->kernel, id);
+  return sf_is_reduction(term) && term->ref == SF_KEPT;
+}
+
+static bool spares_memory(const sf_expression *e, int id) {
+  const sf_kernel *kernel = &e->group->kernel;
+  const sf_term *term = sf_term_of(kernel, id);
+  return sf_is_reduction(term) || term->axes == sf_role_axes(kernel, SF_BOTH_ROLES);
+}
+
+static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting *place) {
+  const sf_node *node = sf_planned(e->p, task->node);
+  sf_store store = {.combine = SF_OP_COPY};
+  int older = e->group->kernel.terms.count;
+  if (task->kind == SF_TASK_SCATTER) {
+    place->term = sf_express(e, node->operands[1], &place->position, 0, 0);
+    place->position = sf_follow_subscripts(e, node, &place->position, &store.mask);
+    store.combine = node->indexing.combine;
+    e->group->kernel.is_scatter = true;
+  } else if (task->from.buffer) {
+    place->term = sf_load_term(e, node, task->from, &place->position, 0);
+    e->latest_producer = sf_buffer_of(e->p, task->from.buffer)->last_write;
+  } else if (task->kind == SF_TASK_COPY) {
+    place->term = sf_express(e, task->node, &place->position, 0, place->span);
+  } else if (sf_combines(e->p, node)) {
+    reduce(e, node, place);
+  } else {
+    place->term = sf_express_anew(e, task->node, &place->position, 0, place->span);
+  }
+  place->node = task->node;
+  SF_PUSH(e->arena, e->group->nodes, task->node);
+  if (task->kind == SF_TASK_ROOT) sf_note_sighting(e, &e->member_ids, *place);
+  bool may_wait = place->span == SF_REDUCED && visited(e->p, task).id == task->node.id;
+  if (!may_wait && reaches(e, place->term, older, finishes_last))
+    sf_give_up(e, "it needs a column result, which is finished only after every row");
+  store.value = place->term;
+  store.span = place->span;
+  return store;
+}
+
+/* The axis along which a form is likely to be contiguous; -1 for one that does not span them all. */
+static int fastest_axis(const sf_expression *e, int form) {
+  const sf_form *own = &e->group->kernel.forms.items[form];
+  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_BOTH_ROLES)) return -1;
+  for (int axis = e->domain.count - 1; axis >= 0; axis--)
+    if (sf_sym_is(e->env, e->group->forms.items[form].strides[axis], 1)) return axis;
+  return -1;
+}
+
+static bool mixes_layouts(const sf_expression *e) {
+  int common = -1;
+  for (int form = 0; form < e->group->forms.count; form++) {
+    int axis = fastest_axis(e, form);
+    if (axis >= 0 && common >= 0 && axis != common) return true;
+    if (axis >= 0) common = axis;
+  }
+  return false;
+}
+
+/* A kernel may overwrite an input only element for element, as it reads it. */
+static void check_overwrite(sf_expression *e, int stored) {
+  const sf_group *group = e->group;
+  for (int form = 0; form < group->forms.count; form++) {
+    const sf_form_sizes *read = &group->forms.items[form], *written = &group->forms.items[stored];
+    if (read->buffer != written->buffer || group->kernel.forms.items[form].use != SF_FORM_LOAD) continue;
+    if (group->kernel.reduces || group->kernel.forms.items[form].is_indirect || memcmp(read, written, sizeof *read) != 0)
+      sf_give_up(e, "it overwrites an input that the other still reads");
+  }
+}
+
+static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sighting *place, int older) {
+  const sf_kernel *kernel = &e->group->kernel;
+  const sf_node *first = sf_planned(e->p, tasks->items[0].node), *last = sf_planned(e->p, place->node);
+  bool is_alike = !kernel->reduces && first->rank == last->rank &&
+                  !memcmp(first->sizes, last->sizes, sizeof(sf_sym) * (size_t)last->rank);
+  bool shares = reaches(e, place->term, older, spares_memory) || place->term < older;
+  if (mixes_layouts(e) && (kernel->reduces || !shares))
+    sf_give_up(e, "their operands are laid out along different axes");
+  if (!shares && !is_alike) sf_give_up(e, "they have no operand in common");
+}
+
+static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool is_final, sf_sighting *out_place) {
+  const sf_task *task = &tasks->items[number];
+  sf_kernel *kernel = &e->group->kernel;
+  if (number && (kernel->is_scatter || task->kind == SF_TASK_SCATTER))
+    sf_give_up(e, "a scatter has a kernel of its own");
+  if (!number)
+    *out_place = place_first(e, visited(e->p, task));
+  else if (!place_later(e, task, out_place) || (kernel->is_scan && out_place->span != SF_BOTH_ROLES))
+    sf_give_up(e, other_shape);
+  if (sf_has_stopped(e)) return;
+  sf_store store = express_task(e, task, out_place);
+  const sf_buffer *buffer = sf_buffer_of(e->p, task->to.buffer);
+  if (is_final && buffer->last_read < 0 && !buffer->is_returned && buffer->kind != SF_BUFFER_ARGUMENT) return;
+  store.form = sf_memory_form(e, sf_planned(e->p, task->node), task->to, &out_place->position, true, &store.offset);
+  SF_PUSH(e->arena, kernel->stores, store);
+}
+
+static void fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_final) {
+  sf_group *group = e->group = SF_NEW(e->arena, sf_group, 1);
+  group->kernel.axis_count = e->domain.count;
+  memcpy(group->extents, e->domain.extents, sizeof group->extents);
+  sf_intern_affine(e, (sf_affine){.constant = e->p->zero});
+  sf_sighting place = {0};
+  int older = 0;
+  for (int i = 0; i < tasks->count && !sf_has_stopped(e); i++) {
+    older = group->kernel.terms.count;
+    add_task(e, tasks, i, is_final, &place);
+  }
+  for (int i = 0; i < group->kernel.stores.count && !sf_has_stopped(e); i++)
+    check_overwrite(e, group->kernel.stores.items[i].form);
+  if (!sf_has_stopped(e) && !is_final && tasks->count > 1) judge_gain(e, tasks, &place, older);
+}
+
+sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step, bool is_final,
+                       int *out_latest_producer, const char **out_reason) {
+  sf_expression e = {.refined = domain_of(p, sf_planned(p, visited(p, tasks->items)))};
+  do {
+    e = (sf_expression){.p = p, .arena = arena, .env = p->env, .step = step, .latest_producer = -1, .domain = e.refined};
+    fit_tasks(&e, tasks, is_final);
+  } while (e.starts_again);
+  *out_latest_producer = e.latest_producer;
+  *out_reason = e.failure;
+  return e.failure ? NULL : e.group;
+}

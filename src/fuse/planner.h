@@ -1,0 +1,110 @@
+/* planner.h: what the parts of the planner share.
+ *
+ * A root is a node that is computed once, by a task; all others are computed again wherever they
+ * are used. Each task joins an earlier group if that group's kernel can express it. A root is
+ * written to its home only if something outside its group reads it. */
+#ifndef SF_PLANNER_H
+#define SF_PLANNER_H
+
+#include "fuse/plan.h"
+
+enum { SF_NOT_YET = INT32_MAX };
+
+typedef struct {
+  sf_home home;
+  int step; /* the one that finishes a root; -1 for an input */
+  int uses;
+  bool is_root;
+  bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
+  bool is_reshaped;     /* a user wants its axes joined or split */
+  bool is_alias;        /* a layout that is found where its operand is */
+  const int64_t *paces; /* how far apart each axis's elements are likely to be; 0 if unknown */
+} sf_node_plan;
+
+typedef struct {
+  enum {
+    SF_TASK_ROOT,    /* computes the node */
+    SF_TASK_COPY,    /* puts it in a second place: from `from`, if that is somewhere */
+    SF_TASK_SCATTER, /* combines a scatter's updates into its home */
+  } kind;
+  sf_value node;
+  sf_home to, from;
+} sf_task;
+
+typedef SF_LIST(sf_task) sf_tasks;
+
+typedef struct {
+  sf_arena *arena;
+  sf_arena trial; /* holds one attempt at a group */
+  const sf_graph *graph;
+  sf_env *env;
+  const sf_padding *padding;
+  bool may_update_early;
+  sf_plan *plan;
+  sf_node_plan *nodes;
+  const int *symbol_sources;
+  SF_LIST(sf_tasks) tasks; /* for each step */
+  sf_tasks output_copies;
+  int last_binding; /* the last step that gives a symbol its value, or -1 */
+  sf_sym zero, one;
+  sf_error error;
+} sf_planner;
+
+static inline const sf_node *sf_planned(const sf_planner *p, sf_value value) {
+  return sf_node_of(p->graph, value);
+}
+
+static inline sf_buffer *sf_buffer_of(const sf_planner *p, int buffer) {
+  return &p->plan->buffers.items[buffer];
+}
+
+static inline bool sf_is_unit(const sf_planner *p, sf_sym size) {
+  return sf_sym_equal(p->env, size, p->one);
+}
+
+/* roots.c */
+
+/* Fills in all of each node's plan but its home and step. */
+void sf_find_roots(sf_planner *p);
+/* Whether a node combines elements along some axis that may have more than one. */
+bool sf_combines(const sf_planner *p, const sf_node *node);
+/* Whether a node can be computed at any one index, in the kernel that uses it. */
+bool sf_can_inline(const sf_planner *p, const sf_node *node);
+
+/* shapes.c */
+
+/* Neighbouring axes of two shapes that hold the same elements. */
+typedef struct {
+  int count;
+  int axes[SF_MAX_RANK];
+} sf_run_of_axes;
+
+typedef struct {
+  int count;
+  sf_run_of_axes from[SF_MAX_RANK], to[SF_MAX_RANK];
+} sf_axis_match;
+
+/* Divides the axes of two shapes with equally many elements, leaving out those of size 1. */
+void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to, sf_axis_match *out);
+/* The strides that show the same memory under another shape, or NULL. */
+const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides, const sf_node *to);
+bool sf_same_strides(const sf_planner *p, const sf_node *node, const sf_sym *a, const sf_sym *b);
+/* Without gaps, in the order of the node's paces. */
+const sf_sym *sf_dense_strides(sf_planner *p, sf_value value);
+
+/* homes.c */
+
+/* Gives homes to the inputs, and to what outputs, layouts and calls need in memory. */
+void sf_find_homes(sf_planner *p);
+sf_home sf_new_home(sf_planner *p, sf_value value);
+/* Where a node is, if it has a home or is a view that strides can describe. */
+sf_home sf_window_of(sf_planner *p, sf_value value, sf_value *out_root);
+
+/* fit.c */
+
+/* One kernel for the tasks of a step, in `arena`; NULL, with a reason, if there is none. Unless
+ * `is_final`, the last task must also gain from the others, and every task is stored. */
+sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step, bool is_final,
+                       int *out_latest_producer, const char **out_reason);
+
+#endif

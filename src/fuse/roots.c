@@ -1,0 +1,163 @@
+/* Choosing the nodes that are computed once rather than in each user. */
+#include "fuse/planner.h"
+
+enum {
+  MOST_INLINED_PARTS = 4,
+  HEAVY = 24,    /* work that costs more than a trip through memory */
+  LARGEST = 256, /* keeps kernels, and the recursion that builds them, small */
+};
+
+/* What it takes to compute one element of a node in its user. */
+typedef struct {
+  int work, size;
+  sf_value reads[2]; /* the first two sources that are read in full */
+} cost;
+
+bool sf_combines(const sf_planner *p, const sf_node *node) {
+  if (node->op != SF_OP_REDUCE && node->op != SF_OP_ARG_REDUCE && node->op != SF_OP_SCAN) return false;
+  SF_EACH_BIT (axis, node->reduce.axes)
+    if (!sf_is_unit(p, sf_planned(p, node->operands[0])->sizes[axis])) return true;
+  return false;
+}
+
+bool sf_can_inline(const sf_planner *p, const sf_node *node) {
+  if (node->op == SF_OP_CAT) return node->operand_count <= MOST_INLINED_PARTS;
+  return node->op != SF_OP_INPUT && node->op != SF_OP_RESULT && node->op != SF_OP_SCATTER &&
+         !sf_combines(p, node);
+}
+
+static int work_of(const sf_node *node) {
+  unsigned flags = sf_op_describe(node->op)->flags;
+  switch (node->op) {
+  case SF_OP_RECIPROCAL:
+  case SF_OP_SQRT:
+  case SF_OP_RSQRT:
+  case SF_OP_EXP:
+  case SF_OP_EXP2:
+  case SF_OP_SIGMOID: return 4;
+  case SF_OP_TANH:
+  case SF_OP_ERF:
+  case SF_OP_LOG: return 8;
+  case SF_OP_CAST: return 0;
+  default: return flags & SF_COSTLY ? HEAVY : (int)(flags & SF_POINTWISE);
+  }
+}
+
+static bool is_single(const sf_planner *p, const sf_node *node) {
+  for (int axis = 0; axis < node->rank; axis++)
+    if (!sf_sym_is(p->env, node->sizes[axis], 1)) return false;
+  return true;
+}
+
+static bool moves_only_units(const sf_planner *p, const sf_node *reshape, sf_axis_match *out_match) {
+  sf_match_axes(p, sf_planned(p, reshape->operands[0]), reshape, out_match);
+  for (int i = 0; i < out_match->count; i++)
+    if (out_match->from[i].count != 1 || out_match->to[i].count != 1) return false;
+  return true;
+}
+
+static void count_uses(sf_planner *p) {
+  const sf_graph *graph = p->graph;
+  for (int i = 0; i < graph->outcomes.count; i++) p->nodes[graph->outcomes.items[i].value.id].uses++;
+  for (int i = 0; i < graph->write_backs.count; i++) p->nodes[graph->write_backs.items[i].value.id].uses++;
+  for (int id = graph->nodes.count - 1; id > 0; id--) {
+    const sf_node *node = &graph->nodes.items[id];
+    const sf_node_plan *own = &p->nodes[id];
+    bool is_view = sf_op_describe(node->op)->flags & SF_VIEW;
+    sf_axis_match match;
+    for (int i = 0; i < node->operand_count; i++) {
+      sf_node_plan *operand = &p->nodes[node->operands[i].id];
+      bool is_repeat = i && node->operands[i].id == node->operands[i - 1].id;
+      operand->uses += !is_repeat || node->op == SF_OP_SCATTER;
+      operand->is_spread |= node->op == SF_OP_EXPAND || (is_view && own->is_spread);
+      operand->is_reshaped |= is_view && own->is_reshaped;
+      operand->is_reshaped |= node->op == SF_OP_RESHAPE && !moves_only_units(p, node, &match);
+    }
+  }
+}
+
+static cost cost_of(const sf_node *node, const cost *costs) {
+  cost total = {work_of(node), 1, {{0}}};
+  for (int i = 0; i < node->operand_count; i++) {
+    if (i && node->operands[i].id == node->operands[i - 1].id) continue;
+    const cost *operand = &costs[node->operands[i].id];
+    total.work += operand->work;
+    total.size += operand->size;
+    if (node->op == SF_OP_EXPAND) return (cost){.size = total.size};
+    for (int k = 0; k < SF_COUNT(total.reads) && operand->reads[k].id; k++)
+      if (operand->reads[k].id != total.reads[0].id)
+        total.reads[total.reads[0].id != 0] = operand->reads[k];
+  }
+  return total;
+}
+
+static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
+  const sf_node *node = &p->graph->nodes.items[id];
+  const sf_node_plan *plan = &p->nodes[id];
+  if (own.size > LARGEST) return true;
+  if (node->op == SF_OP_EXPAND || is_single(p, node)) return false;
+  if (plan->is_spread && own.work >= HEAVY) return true;
+  return plan->uses > 1 && (own.work >= HEAVY || own.reads[1].id);
+}
+
+static int count_known(const int64_t *paces, int rank) {
+  int count = 0;
+  for (int axis = 0; axis < rank; axis++) count += paces[axis] != 0;
+  return count;
+}
+
+static void inherit_paces(const sf_planner *p, const sf_node *node, int64_t *paces) {
+  const int64_t *from = p->nodes[node->operands[0].id].paces;
+  sf_axis_match match;
+  switch (node->op) {
+  case SF_OP_CALL:
+  case SF_OP_ITEM:
+  case SF_OP_GATHER: break;
+  case SF_OP_PERMUTE:
+    for (int axis = 0; axis < node->rank; axis++) paces[axis] = from[node->order[axis]];
+    break;
+  case SF_OP_RESHAPE:
+    for (int i = moves_only_units(p, node, &match) ? match.count : 0; i-- > 0;)
+      paces[match.to[i].axes[0]] = from[match.from[i].axes[0]];
+    break;
+  case SF_OP_REDUCE:
+  case SF_OP_ARG_REDUCE:
+    for (int axis = 0, kept = 0; kept < node->rank; axis++)
+      if (!(node->reduce.axes >> axis & 1)) paces[kept++] = from[axis];
+    break;
+  default:
+    for (int i = 1; i < node->operand_count && sf_op_describe(node->op)->flags & SF_POINTWISE; i++) {
+      const int64_t *other = p->nodes[node->operands[i].id].paces;
+      if (count_known(other, node->rank) > count_known(from, node->rank)) from = other;
+    }
+    memcpy(paces, from, sizeof *paces * (size_t)node->rank);
+  }
+}
+
+static const int64_t *paces_of(sf_planner *p, const sf_node *node) {
+  int64_t *paces = SF_NEW(p->arena, int64_t, node->rank);
+  if (!sf_is_stored(node) && node->op != SF_OP_STRIDED) {
+    if (node->operand_count) inherit_paces(p, node, paces);
+    return paces;
+  }
+  for (int axis = 0; axis < node->rank; axis++) {
+    int64_t stride = sf_sym_estimate(p->env, node->memory.strides[axis]);
+    if (!sf_is_unit(p, node->sizes[axis])) paces[axis] = stride < 0 ? -(stride + 1) : stride;
+  }
+  return paces;
+}
+
+void sf_find_roots(sf_planner *p) {
+  count_uses(p);
+  cost *costs = SF_NEW(p->arena, cost, p->graph->nodes.count);
+  for (int id = 1; id < p->graph->nodes.count; id++) {
+    const sf_node *node = &p->graph->nodes.items[id];
+    sf_node_plan *plan = &p->nodes[id];
+    plan->paces = paces_of(p, node);
+    plan->step = SF_NOT_YET;
+    if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) continue;
+    costs[id] = cost_of(node, costs);
+    plan->is_root = !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT || is_worth_keeping(p, id, costs[id]);
+    if (plan->is_root) costs[id] = (cost){0, 1, {{is_single(p, node) ? 0 : (uint32_t)id}}};
+  }
+}

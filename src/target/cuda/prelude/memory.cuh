@@ -1,0 +1,155 @@
+/* memory.cuh: vectors in memory. They travel as arrays of 32-bit words; `size` is an element's
+ * bytes, and `live` has a bit for each lane that counts. Sizes and lanes are always literals. */
+
+#define SF_EACH(count) SF_UNROLL for (int k = 0; k < (count); k++)
+#define SF_LANES_BELOW(end, lanes) ((1 << (i32)((end) < 0 ? 0 : (end) > (lanes) ? (lanes) : (end))) - 1)
+
+#ifdef SF_EMULATED
+
+SF_INLINE void sf_copy_aligned(void *to, const void *from, const void *aligned, int bytes) {
+  if ((u64)aligned % bytes) sf_emulated_fault("a misaligned address");
+  __builtin_memcpy(to, from, bytes);
+}
+SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
+  /* What a dead lane holds must never matter. */
+  SF_EACH((bytes + 3) / 4) w[k] = is_live ? 0 : 0x7fff7fff;
+  if (is_live) sf_copy_aligned(w, p, p, bytes);
+}
+SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
+SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
+#define sf_put_shared sf_put
+SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) { return ((u64)high << 32 | low) >> bits % 32; }
+
+#else
+
+/* Predicated by hand: a branch would keep a thread's loads from being issued together. */
+#define SF_FETCH(type, registers, address, is_live, ...)                                           \
+  asm("{ .reg .pred p; setp.ne.u32 p, %" #is_live ", 0; @p ld.global.nc." type " " registers       \
+      ", [%" #address "]; }"                                                                       \
+      : __VA_ARGS__                                                                                \
+      : "l"(p), "r"(flag))
+
+SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, u32 flag) {
+  SF_EACH((bytes + 3) / 4) w[k] = 0;
+  if (bytes == 1) SF_FETCH("u8", "%0", 1, 2, "+r"(w[0]));
+  if (bytes == 2) SF_FETCH("u16", "%0", 1, 2, "+r"(w[0]));
+  if (bytes == 4) SF_FETCH("u32", "%0", 1, 2, "+r"(w[0]));
+  if (bytes == 8) SF_FETCH("v2.u32", "{%0, %1}", 2, 3, "+r"(w[0]), "+r"(w[1]));
+  if (bytes == 16)
+    SF_FETCH("v4.u32", "{%0, %1, %2, %3}", 4, 5, "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
+}
+
+SF_INLINE void sf_put_shared(void *p, const u32 *w, int bytes) {
+  if (bytes == 2) *(u16 *)p = w[0];
+  if (bytes == 4) *(u32 *)p = w[0];
+  if (bytes == 8) *(uint2 *)p = uint2{w[0], w[1]};
+  if (bytes == 16) *(uint4 *)p = uint4{w[0], w[1], w[2], w[3]};
+}
+
+/* The compiler would split this, to share code with the stores of a ragged edge. */
+SF_INLINE void sf_put(void *p, const u32 *w, int bytes) {
+  if (bytes == 8) asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(p), "r"(w[0]), "r"(w[1]));
+  if (bytes == 16)
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3]));
+  if (bytes < 8) sf_put_shared(p, w, bytes);
+}
+
+SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) {
+  if (bytes == 2) w[0] = *(const u16 *)p;
+  if (bytes == 4) w[0] = *(const u32 *)p;
+  if (bytes == 8) {
+    uint2 all = *(const uint2 *)p;
+    w[0] = all.x, w[1] = all.y;
+  }
+  if (bytes == 16) {
+    uint4 all = *(const uint4 *)p;
+    w[0] = all.x, w[1] = all.y, w[2] = all.z, w[3] = all.w;
+  }
+}
+
+#define sf_funnel __funnelshift_r
+
+#endif
+
+#if defined(SF_EMULATED) || __CUDA_ARCH__ < 800
+SF_INLINE void sf_stage(void *shared, const void *p) {
+  u32 w[4];
+  sf_fetch(w, p, 16, 1);
+  sf_put_shared(shared, w, 16);
+}
+SF_INLINE void sf_wait_for_staged(void) {}
+#else
+SF_INLINE void sf_stage(void *shared, const void *p) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+               "l"(p));
+}
+SF_INLINE void sf_wait_for_staged(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
+
+#define SF_EACH_PIECE(bytes) SF_EACH(((bytes) + 15) / 16)
+#define SF_PIECE(bytes) ((bytes) < 16 ? (bytes) : 16)
+
+/* An aligned vector with one live lane lies in mapped memory, so all of it may be read. */
+SF_INLINE void sf_load_aligned(u32 *w, const void *p, int size, int lanes, i32 live) {
+  SF_EACH_PIECE(size * lanes)
+  sf_fetch(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes),
+           (live >> 16 / size * k & ((1 << 16 / size) - 1)) != 0);
+}
+
+/* Reads the aligned pieces around the vector, and shifts it out of them. */
+SF_INLINE void sf_load_shifted(u32 *w, const void *p, int size, int lanes, i32 live) {
+  const u32 skipped = (u64)p % 16, words = size * lanes / 4;
+  const i32 moved = live << skipped / size;
+  u32 around[20];
+  SF_EACH_PIECE(size * lanes + 16)
+  sf_fetch(around + 4 * k, (const char *)p - skipped + 16 * k, 16,
+           (moved >> 16 / size * k & ((1 << 16 / size) - 1)) != 0);
+  SF_EACH(words + 2) around[k] = skipped & 8 ? around[k + 2] : around[k];
+  if (size < 8) SF_EACH(words + 1) around[k] = skipped & 4 ? around[k + 1] : around[k];
+  SF_EACH(words) w[k] = size < 4 ? sf_funnel(around[k], around[k + 1], 8 * skipped) : around[k];
+}
+
+SF_INLINE void sf_load_shared(u32 *w, const void *p, int size, int lanes, i32 live) {
+  SF_EACH((size * lanes + 3) / 4) w[k] = 0;
+  if (live) SF_EACH_PIECE(size * lanes) sf_get_shared(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes));
+}
+
+SF_INLINE void sf_store_aligned(void *p, const u32 *w, int bytes) {
+  SF_EACH_PIECE(bytes) sf_put((char *)p + 16 * k, w + 4 * k, SF_PIECE(bytes));
+}
+
+SF_INLINE void sf_store_shared(void *p, const u32 *w, int bytes) {
+  SF_EACH_PIECE(bytes) sf_put_shared((char *)p + 16 * k, w + 4 * k, SF_PIECE(bytes));
+}
+
+/* `U` holds a T's bits. Packing fills words that start as zeros. */
+#define SF_ELEMENT(T, U, from_bits, to_bits)                                                       \
+  SF_INLINE T sf_unpack_##T(const u32 *w, int k) {                                                 \
+    if (sizeof(T) == 8) return from_bits((U)((u64)w[2 * k + 1] << 32 | w[2 * k]));                 \
+    return from_bits((U)(w[k * sizeof(T) / 4] >> k * sizeof(T) % 4 * 8));                          \
+  }                                                                                                \
+  SF_INLINE void sf_pack_in_##T(u32 *w, int k, T value) {                                          \
+    w[k * sizeof(T) / 4] |= (u32)(U)to_bits(value) << k * sizeof(T) % 4 * 8;                       \
+    if (sizeof(T) == 8) w[2 * k + 1] = (u64)(U)to_bits(value) >> 32;                               \
+  }                                                                                                \
+  SF_INLINE T sf_read_##T(const T *p, b8 is_live) {                                                \
+    u32 w[2];                                                                                      \
+    sf_fetch(w, p, sizeof(T), is_live);                                                            \
+    return sf_unpack_##T(w, 0);                                                                    \
+  }
+SF_ELEMENT(b8, u8, , )
+SF_ELEMENT(u8, u8, , )
+SF_ELEMENT(i8, u8, , )
+SF_ELEMENT(i16, u16, , )
+SF_ELEMENT(f16, u16, , )
+SF_ELEMENT(bf16, u16, , )
+SF_ELEMENT(i32, u32, , )
+SF_ELEMENT(i64, u64, , )
+SF_ELEMENT(f32, u32, sf_f32_bits_u32, sf_u32_bits_f32)
+SF_ELEMENT(f64, u64, sf_f64_bits_u64, sf_u64_bits_f64)
+
+SF_INLINE u32 sf_twice(u16 half) { return half * 0x10001U; }
+SF_INLINE f32 sf_widen_bf16(const u32 *pairs, int k) {
+  return k % 2 ? sf_high_bf16(pairs[k / 2]) : sf_low_bf16(pairs[k / 2]);
+}
