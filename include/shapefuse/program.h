@@ -30,6 +30,8 @@ typedef struct {
                     sf_error *err);
   /* Optional: called with true before slow work that needs no callback, and with false after. */
   void (*blocking)(void *context, bool starting);
+  /* Optional: the run is done with this tensor argument, and no result is a view of it. */
+  void (*finished)(void *context, int argument);
 } sf_host;
 
 typedef struct {

@@ -10,11 +10,6 @@
 #include "sym.h"
 #include "tensor.h"
 
-#pragma weak sf_compile
-#pragma weak sf_run
-#pragma weak sf_default_options
-#pragma weak sf_program_destroy
-
 /* Where a graph's argument, or something returned, comes from. In step with _builder.py. */
 typedef struct {
   enum { FROM_CALLER, FROM_CAPTURED, FROM_RESULTS } pool;
@@ -204,7 +199,7 @@ static source *parse_sources(const program_object *self, PyObject *list, int poo
 static int compile(program_object *self, sf_py_graph *graph, PyObject *options) {
   const char *target = getenv("SHAPEFUSE_TARGET");
   bool is_reference = PyDict_GetItemString(options, "reference") == Py_True;
-  if (!sf_compile || is_reference || (target && strcmp(target, "interpreter") == 0)) {
+  if (is_reference || (target && strcmp(target, "interpreter") == 0)) {
     self->graph = (sf_py_graph *)Py_NewRef(graph);
     return 0;
   }

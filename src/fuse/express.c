@@ -1,4 +1,5 @@
-/* A node's element as a term. Views move the position, and end in loads or in the kernel's roots. */
+/* A node's element as a term. Views move the position, and end in loads or in the kernel's roots.
+ */
 #include "fuse/express.h"
 
 const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value) {
@@ -12,7 +13,8 @@ void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting) {
   SF_PUSH(e->arena, e->sightings, sighting);
 }
 
-int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position, int mask) {
+int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
+                 int mask) {
   sf_term load = {.kind = SF_TERM_LOAD, .dtype = node->dtype, .operands = {0, mask}};
   load.ref = sf_memory_form(e, node, home, position, false, &load.operands[0]);
   return sf_add_term(e, load);
@@ -33,24 +35,30 @@ static bool require_sign(sf_expression *e, int index, bool is_negative, int *ins
   sf_truth truth = sf_is_negative(e, index);
   if (truth != SF_UNPROVED) return (truth == SF_TRUE) == is_negative;
   int test = sf_negative_term(e, index);
-  *inside = sf_apply_terms(e, SF_OP_AND, *inside, is_negative ? test : sf_apply_terms(e, SF_OP_NOT, test, 0));
+  *inside = sf_apply_terms(e, SF_OP_AND, *inside,
+                           is_negative ? test : sf_apply_terms(e, SF_OP_NOT, test, 0));
   return true;
 }
 
-static sf_sym negated(const sf_expression *e, sf_sym size) { return sf_sym_sub(e->env, e->p->zero, size); }
+static sf_sym negated(const sf_expression *e, sf_sym size) {
+  return sf_sym_sub(e->env, e->p->zero, size);
+}
 
 static int express_pad(sf_expression *e, const sf_node *node, sf_position position, int mask) {
   const sf_node *from = sf_planned(e->p, node->operands[0]);
   int fill = sf_express(e, node->operands[1], &(sf_position){{0}}, 0, 0), inside = 0;
   for (int axis = 0; axis < node->rank; axis++) {
-    if (sf_sym_is(e->env, node->before[axis], 0) && sf_sym_equal(e->env, node->sizes[axis], from->sizes[axis]))
+    if (sf_sym_is(e->env, node->before[axis], 0) &&
+        sf_sym_equal(e->env, node->sizes[axis], from->sizes[axis]))
       continue;
-    int index = position.axes[axis] = sf_shifted(e, position.axes[axis], negated(e, node->before[axis]));
+    int index = position.axes[axis] =
+        sf_shifted(e, position.axes[axis], negated(e, node->before[axis]));
     if (!require_sign(e, index, false, &inside) ||
         !require_sign(e, sf_shifted(e, index, negated(e, from->sizes[axis])), true, &inside))
       return fill;
   }
-  int value = sf_express(e, node->operands[0], &position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0);
+  int value =
+      sf_express(e, node->operands[0], &position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0);
   return sf_select_term(e, inside, value, fill);
 }
 
@@ -62,7 +70,8 @@ static int express_cat(sf_expression *e, const sf_node *node, sf_position positi
     if ((!i || require_sign(e, *index, false, &has_begun)) &&
         (i == node->operand_count - 1 || require_sign(e, next, true, &inside))) {
       inside = sf_apply_terms(e, SF_OP_AND, has_begun, inside);
-      int part = sf_express(e, node->operands[i], &position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0);
+      int part = sf_express(e, node->operands[i], &position,
+                            sf_apply_terms(e, SF_OP_AND, mask, inside), 0);
       value = sf_select_term(e, has_begun, part, value);
     }
     *index = next;
@@ -70,7 +79,8 @@ static int express_cat(sf_expression *e, const sf_node *node, sf_position positi
   return value ? value : sf_constant_term(e, node->dtype, (sf_scalar){0});
 }
 
-sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point, int *mask) {
+sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
+                                 int *mask) {
   const sf_node *indexed = sf_planned(e->p, node->operands[0]);
   const sf_value *indices = node->operands + (node->op == SF_OP_GATHER ? 1 : 2);
   sf_position found = {{0}};
@@ -87,7 +97,8 @@ sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf
                                      .operands = {index, limit, *mask},
                                      .ref = node->indexing.wrap});
     if (node->indexing.wrap) {
-      int is_negative = sf_apply_terms(e, SF_OP_LT, index, sf_constant_term(e, SF_INT64, (sf_scalar){0}));
+      int is_negative =
+          sf_apply_terms(e, SF_OP_LT, index, sf_constant_term(e, SF_INT64, (sf_scalar){0}));
       index = sf_select_term(e, is_negative, sf_apply_terms(e, SF_OP_ADD, index, limit), index);
     }
     found.axes[axis] = sf_intern_affine(e, (sf_affine){.constant = e->p->zero, .term = index});
@@ -95,27 +106,32 @@ sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf
   return found;
 }
 
-static int express_gather(sf_expression *e, const sf_node *node, const sf_position *position, int mask) {
+static int express_gather(sf_expression *e, const sf_node *node, const sf_position *position,
+                          int mask) {
   sf_position found = sf_follow_subscripts(e, node, position, &mask);
   int value = sf_express(e, node->operands[0], &found, mask, 0);
   /* The select keeps the test alive even where the value needs no load. */
   return sf_select_term(e, mask, value, sf_constant_term(e, node->dtype, (sf_scalar){0}));
 }
 
-static int express_view(sf_expression *e, const sf_node *node, const sf_position *position, int mask, sf_role span) {
+static int express_view(sf_expression *e, const sf_node *node, const sf_position *position,
+                        int mask, sf_role span) {
   const sf_node *from = sf_planned(e->p, node->operands[0]);
   sf_position moved = {{0}};
   for (int axis = 0; axis < node->rank; axis++) {
     int index = position->axes[axis];
     if (node->op == SF_OP_PERMUTE) moved.axes[node->order[axis]] = index;
-    if (node->op == SF_OP_EXPAND && !sf_sym_is(e->env, from->sizes[axis], 1)) moved.axes[axis] = index;
+    if (node->op == SF_OP_EXPAND && !sf_sym_is(e->env, from->sizes[axis], 1))
+      moved.axes[axis] = index;
     if (node->op == SF_OP_SLICE)
-      moved.axes[axis] = sf_add_scaled(e, sf_shifted(e, 0, node->slice.start[axis]), index, node->slice.step[axis]);
+      moved.axes[axis] = sf_add_scaled(e, sf_shifted(e, 0, node->slice.start[axis]), index,
+                                       node->slice.step[axis]);
   }
   return sf_express(e, node->operands[0], &moved, mask, node->op == SF_OP_PERMUTE ? span : 0);
 }
 
-static int express_pointwise(sf_expression *e, const sf_node *node, const sf_position *position, int mask, sf_role span) {
+static int express_pointwise(sf_expression *e, const sf_node *node, const sf_position *position,
+                             int mask, sf_role span) {
   sf_term term = {.kind = SF_TERM_APPLY, .op = node->op, .dtype = node->dtype};
   for (int i = 0; i < node->operand_count; i++)
     term.operands[i] = sf_express(e, node->operands[i], position, mask, span);
@@ -129,21 +145,26 @@ static int express_scalar(sf_expression *e, sf_value value, sf_dtype dtype) {
   return sf_cast_term(e, sf_add_term(e, scalar), dtype);
 }
 
-static int express_reshape(sf_expression *e, const sf_node *node, const sf_position *position, int mask, sf_role span) {
+static int express_reshape(sf_expression *e, const sf_node *node, const sf_position *position,
+                           int mask, sf_role span) {
   sf_position moved = sf_reshaped(e, node, position, sf_planned(e->p, node->operands[0]));
   return sf_express(e, node->operands[0], &moved, mask, span);
 }
 
-static int express_strided(sf_expression *e, const sf_node *node, const sf_position *position, int mask) {
+static int express_strided(sf_expression *e, const sf_node *node, const sf_position *position,
+                           int mask) {
   sf_value root;
   sf_home base = sf_window_of(e->p, node->operands[0], &root);
-  if (e->p->nodes[root.id].step >= e->step) return sf_give_up(e, "it reads the other's memory through a window");
+  if (e->p->nodes[root.id].step >= e->step)
+    return sf_give_up(e, "it reads the other's memory through a window");
   e->latest_producer = (int)sf_max(e->latest_producer, e->p->nodes[root.id].step);
-  sf_home window = {base.buffer, node->memory.strides, sf_sym_add(e->env, base.offset, node->memory.offset)};
+  sf_home window = {base.buffer, node->memory.strides,
+                    sf_sym_add(e->env, base.offset, node->memory.offset)};
   return sf_load_term(e, node, window, position, mask);
 }
 
-int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask, sf_role span) {
+int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask,
+                    sf_role span) {
   const sf_node *node = sf_planned(e->p, value);
   SF_PUSH(e->arena, e->group->nodes, value);
   switch (node->op) {
@@ -168,10 +189,12 @@ int sf_express_anew(sf_expression *e, sf_value value, const sf_position *positio
   }
 }
 
-static int find_or_compute(sf_expression *e, sf_value value, const sf_position *position, int mask, sf_role span) {
+static int find_or_compute(sf_expression *e, sf_value value, const sf_position *position, int mask,
+                           sf_role span) {
   const sf_node *node = sf_planned(e->p, value);
   const sf_node_plan *plan = &e->p->nodes[value.id];
-  int term = plan->is_root || node->op == SF_OP_RESHAPE ? load_finished(e, value, position, mask) : 0;
+  int term =
+      plan->is_root || node->op == SF_OP_RESHAPE ? load_finished(e, value, position, mask) : 0;
   if (term) return term;
   const sf_sighting *member = sf_sighting_in(e, &e->member_ids, value);
   if (member && sf_same_position(e, node->rank, position, &member->position)) return member->term;
@@ -180,7 +203,8 @@ static int find_or_compute(sf_expression *e, sf_value value, const sf_position *
   return sf_express_anew(e, value, position, mask, span);
 }
 
-int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask, sf_role span) {
+int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask,
+               sf_role span) {
   if (sf_has_stopped(e)) return 0;
   const sf_node *node = sf_planned(e->p, value);
   struct {

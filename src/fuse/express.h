@@ -52,7 +52,9 @@ int sf_give_up(sf_expression *e, const char *reason);
 
 /* affine.c */
 
-static inline const sf_affine *sf_affine_of(const sf_expression *e, int id) { return &e->affines.items[id]; }
+static inline const sf_affine *sf_affine_of(const sf_expression *e, int id) {
+  return &e->affines.items[id];
+}
 int sf_intern_affine(sf_expression *e, sf_affine affine);
 int sf_axis_index(sf_expression *e, int axis);
 int sf_shifted(sf_expression *e, int index, sf_sym amount);
@@ -63,7 +65,8 @@ bool sf_same_position(const sf_expression *e, int rank, const sf_position *a, co
 /* Whether the index is below zero: everywhere in the domain, nowhere, or neither is proved. */
 sf_truth sf_is_negative(const sf_expression *e, int index);
 /* The position in `to` of the element that has `position` in `from`. May refine the domain. */
-sf_position sf_reshaped(sf_expression *e, const sf_node *from, const sf_position *position, const sf_node *to);
+sf_position sf_reshaped(sf_expression *e, const sf_node *from, const sf_position *position,
+                        const sf_node *to);
 
 /* forms.c */
 
@@ -83,12 +86,16 @@ int sf_memory_form(sf_expression *e, const sf_node *node, sf_home home, const sf
 /* express.c */
 
 /* A node's element, where `mask` holds. `span` is 0 unless the node is met as a sighting. */
-int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask, sf_role span);
+int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask,
+               sf_role span);
 /* The same, but computed even if it is a root. */
-int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask, sf_role span);
-int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position, int mask);
+int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask,
+                    sf_role span);
+int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
+                 int mask);
 /* Where a gather or scatter finds its element for a point of its iteration. Narrows the mask. */
-sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point, int *mask);
+sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
+                                 int *mask);
 const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value);
 void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting);
 

@@ -32,21 +32,25 @@ static sf_sighting place_first(sf_expression *e, sf_value value) {
 }
 
 /* Carries a position up from a node that the kernel already meets in full. */
-static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_map *tried, sf_sighting *out) {
+static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_map *tried,
+                              sf_sighting *out) {
   const sf_node *node = sf_planned(e->p, value);
   const sf_node_plan *plan = &e->p->nodes[value.id];
   const sf_sighting *known = sf_sighting_in(e, &e->member_ids, value);
   if (!known) known = sf_sighting_in(e, &e->sighting_ids, value);
   if (known) return *out = *known, true;
-  bool keeps_elements = sf_op_describe(node->op)->flags & SF_POINTWISE || node->op == SF_OP_PERMUTE ||
-                        node->op == SF_OP_RESHAPE || node->op == SF_OP_LAYOUT;
-  if (!keeps_elements || (plan->is_root && !plan->is_alias && !is_top) || sf_map_get(tried, &value, sizeof value))
+  bool keeps_elements = sf_op_describe(node->op)->flags & SF_POINTWISE ||
+                        node->op == SF_OP_PERMUTE || node->op == SF_OP_RESHAPE ||
+                        node->op == SF_OP_LAYOUT;
+  if (!keeps_elements || (plan->is_root && !plan->is_alias && !is_top) ||
+      sf_map_get(tried, &value, sizeof value))
     return false;
   sf_map_put(tried, e->arena, &value, sizeof value, 1);
   for (int i = 0; i < node->operand_count; i++) {
     if (!place_by_operands(e, node->operands[i], false, tried, out)) continue;
     sf_position below = out->position;
-    if (node->op == SF_OP_RESHAPE) out->position = sf_reshaped(e, sf_planned(e->p, node->operands[0]), &below, node);
+    if (node->op == SF_OP_RESHAPE)
+      out->position = sf_reshaped(e, sf_planned(e->p, node->operands[0]), &below, node);
     for (int axis = 0; axis < node->rank && node->op == SF_OP_PERMUTE; axis++)
       out->position.axes[axis] = below.axes[node->order[axis]];
     return true;
@@ -65,7 +69,8 @@ static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_si
     position.axes[shape.rank] = sf_axis_index(e, axis);
     sizes[shape.rank++] = e->domain.extents[axis];
   }
-  if (!sf_sym_equal(e->env, sf_sym_product(e->env, shape.rank, sizes), sf_sym_product(e->env, node->rank, node->sizes)))
+  if (!sf_sym_equal(e->env, sf_sym_product(e->env, shape.rank, sizes),
+                    sf_sym_product(e->env, node->rank, node->sizes)))
     return false;
   *out = (sf_sighting){.position = sf_reshaped(e, &shape, &position, node), .span = span};
   return true;
@@ -120,13 +125,19 @@ static void reduce(sf_expression *e, const sf_node *node, sf_sighting *place) {
     else
       kept_axes |= sf_axes_of(e, kept.axes[rank++] = index);
   }
-  sf_role role = place->span == SF_BOTH_ROLES ? choose_role(e, sf_axes_of(e, position), kept_axes) : 0;
-  if (!role || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count)) sf_give_up(e, other_axes);
+  sf_role role =
+      place->span == SF_BOTH_ROLES ? choose_role(e, sf_axes_of(e, position), kept_axes) : 0;
+  if (!role || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count))
+    sf_give_up(e, other_axes);
   kernel->reduces |= role;
   kernel->is_scan = node->op == SF_OP_SCAN;
 
-  sf_term term = {.kind = SF_TERM_REDUCE, .op = node->reduce.combine, .dtype = accumulator_for(node, from->dtype), .ref = (int)role};
-  term.operands[0] = sf_cast_term(e, sf_express(e, node->operands[0], &place->position, 0, SF_BOTH_ROLES), term.dtype);
+  sf_term term = {.kind = SF_TERM_REDUCE,
+                  .op = node->reduce.combine,
+                  .dtype = accumulator_for(node, from->dtype),
+                  .ref = (int)role};
+  term.operands[0] = sf_cast_term(
+      e, sf_express(e, node->operands[0], &place->position, 0, SF_BOTH_ROLES), term.dtype);
   if (node->op == SF_OP_ARG_REDUCE) {
     term.kind = SF_TERM_ARG_REDUCE;
     term.dtype = SF_INT64;
@@ -140,7 +151,8 @@ static void reduce(sf_expression *e, const sf_node *node, sf_sighting *place) {
 }
 
 /* Whether some term that `value` is made of passes the test. `older` terms came before its task. */
-static bool reaches(const sf_expression *e, int value, int older, bool (*test)(const sf_expression *, int)) {
+static bool reaches(const sf_expression *e, int value, int older,
+                    bool (*test)(const sf_expression *, int)) {
   const sf_kernel *kernel = &e->group->kernel;
   bool *is_needed = SF_NEW(e->arena, bool, value + 1);
   is_needed[value] = true;
@@ -193,10 +205,12 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting 
   return store;
 }
 
-/* The axis along which a form is likely to be contiguous; -1 for one that does not span them all. */
+/* The axis along which a form is likely to be contiguous; -1 for one that does not span them all.
+ */
 static int fastest_axis(const sf_expression *e, int form) {
   const sf_form *own = &e->group->kernel.forms.items[form];
-  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_BOTH_ROLES)) return -1;
+  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_BOTH_ROLES))
+    return -1;
   for (int axis = e->domain.count - 1; axis >= 0; axis--)
     if (sf_sym_is(e->env, e->group->forms.items[form].strides[axis], 1)) return axis;
   return -1;
@@ -217,15 +231,19 @@ static void check_overwrite(sf_expression *e, int stored) {
   const sf_group *group = e->group;
   for (int form = 0; form < group->forms.count; form++) {
     const sf_form_sizes *read = &group->forms.items[form], *written = &group->forms.items[stored];
-    if (read->buffer != written->buffer || group->kernel.forms.items[form].use != SF_FORM_LOAD) continue;
-    if (group->kernel.reduces || group->kernel.forms.items[form].is_indirect || memcmp(read, written, sizeof *read) != 0)
+    if (read->buffer != written->buffer || group->kernel.forms.items[form].use != SF_FORM_LOAD)
+      continue;
+    if (group->kernel.reduces || group->kernel.forms.items[form].is_indirect ||
+        memcmp(read, written, sizeof *read) != 0)
       sf_give_up(e, "it overwrites an input that the other still reads");
   }
 }
 
-static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sighting *place, int older) {
+static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sighting *place,
+                       int older) {
   const sf_kernel *kernel = &e->group->kernel;
-  const sf_node *first = sf_planned(e->p, tasks->items[0].node), *last = sf_planned(e->p, place->node);
+  const sf_node *first = sf_planned(e->p, tasks->items[0].node),
+                *last = sf_planned(e->p, place->node);
   bool is_alike = !kernel->reduces && first->rank == last->rank &&
                   !memcmp(first->sizes, last->sizes, sizeof(sf_sym) * (size_t)last->rank);
   bool shares = reaches(e, place->term, older, spares_memory) || place->term < older;
@@ -234,20 +252,25 @@ static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sightin
   if (!shares && !is_alike) sf_give_up(e, "they have no operand in common");
 }
 
-static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool is_final, sf_sighting *out_place) {
+static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool is_final,
+                     sf_sighting *out_place) {
   const sf_task *task = &tasks->items[number];
   sf_kernel *kernel = &e->group->kernel;
   if (number && (kernel->is_scatter || task->kind == SF_TASK_SCATTER))
     sf_give_up(e, "a scatter has a kernel of its own");
   if (!number)
     *out_place = place_first(e, visited(e->p, task));
-  else if (!place_later(e, task, out_place) || (kernel->is_scan && out_place->span != SF_BOTH_ROLES))
+  else if (!place_later(e, task, out_place) ||
+           (kernel->is_scan && out_place->span != SF_BOTH_ROLES))
     sf_give_up(e, other_shape);
   if (sf_has_stopped(e)) return;
   sf_store store = express_task(e, task, out_place);
   const sf_buffer *buffer = sf_buffer_of(e->p, task->to.buffer);
-  if (is_final && buffer->last_read < 0 && !buffer->is_returned && buffer->kind != SF_BUFFER_ARGUMENT) return;
-  store.form = sf_memory_form(e, sf_planned(e->p, task->node), task->to, &out_place->position, true, &store.offset);
+  if (is_final && buffer->last_read < 0 && !buffer->is_returned &&
+      buffer->kind != SF_BUFFER_ARGUMENT)
+    return;
+  store.form = sf_memory_form(e, sf_planned(e->p, task->node), task->to, &out_place->position, true,
+                              &store.offset);
   SF_PUSH(e->arena, kernel->stores, store);
 }
 
@@ -267,11 +290,16 @@ static void fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_final) {
   if (!sf_has_stopped(e) && !is_final && tasks->count > 1) judge_gain(e, tasks, &place, older);
 }
 
-sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step, bool is_final,
-                       int *out_latest_producer, const char **out_reason) {
+sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step,
+                       bool is_final, int *out_latest_producer, const char **out_reason) {
   sf_expression e = {.refined = domain_of(p, sf_planned(p, visited(p, tasks->items)))};
   do {
-    e = (sf_expression){.p = p, .arena = arena, .env = p->env, .step = step, .latest_producer = -1, .domain = e.refined};
+    e = (sf_expression){.p = p,
+                        .arena = arena,
+                        .env = p->env,
+                        .step = step,
+                        .latest_producer = -1,
+                        .domain = e.refined};
     fit_tasks(&e, tasks, is_final);
   } while (e.starts_again);
   *out_latest_producer = e.latest_producer;

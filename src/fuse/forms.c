@@ -21,7 +21,8 @@ static sf_dtype type_of(const sf_expression *e, int term) {
 int sf_apply_terms(sf_expression *e, sf_op op, int a, int b) {
   if (op == SF_OP_AND && (!a || !b)) return a ? a : b;
   sf_dtype dtype = sf_op_describe(op)->flags & SF_COMPARES ? SF_BOOL : type_of(e, a);
-  return sf_add_term(e, (sf_term){.kind = SF_TERM_APPLY, .op = op, .dtype = dtype, .operands = {a, b}});
+  return sf_add_term(
+      e, (sf_term){.kind = SF_TERM_APPLY, .op = op, .dtype = dtype, .operands = {a, b}});
 }
 
 int sf_select_term(sf_expression *e, int condition, int a, int b) {
@@ -34,7 +35,8 @@ int sf_select_term(sf_expression *e, int condition, int a, int b) {
 
 int sf_cast_term(sf_expression *e, int term, sf_dtype dtype) {
   if (type_of(e, term) == dtype) return term;
-  return sf_add_term(e, (sf_term){.kind = SF_TERM_APPLY, .op = SF_OP_CAST, .dtype = dtype, .operands = {term}});
+  return sf_add_term(
+      e, (sf_term){.kind = SF_TERM_APPLY, .op = SF_OP_CAST, .dtype = dtype, .operands = {term}});
 }
 
 int sf_constant_term(sf_expression *e, sf_dtype dtype, sf_scalar value) {
@@ -70,7 +72,8 @@ static int add_form(sf_expression *e, sf_form form, int buffer, int index) {
   if (known) return (int)*known;
   form.axes = sf_axes_of(e, index);
   int numbers = 1 + __builtin_popcount(form.axes);
-  for (int i = 0; i < group->forms.count; i++) numbers += 1 + __builtin_popcount(group->kernel.forms.items[i].axes);
+  for (int i = 0; i < group->forms.count; i++)
+    numbers += 1 + __builtin_popcount(group->kernel.forms.items[i].axes);
   if (group->forms.count == SF_MAX_FORMS || numbers > MOST_NUMBERS) return sf_give_up(e, too_large);
 
   const sf_affine *affine = sf_affine_of(e, index);
@@ -95,15 +98,18 @@ static int index_form(sf_expression *e, int index) {
 int sf_index_term(sf_expression *e, int index) {
   int linear = linear_part(e, index), added = sf_affine_of(e, index)->term;
   if (!linear) return added ? added : sf_constant_term(e, SF_INT64, (sf_scalar){0});
-  int own = sf_axes_of(e, linear)
-                ? sf_add_term(e, (sf_term){.kind = SF_TERM_FORM, .dtype = SF_INT64, .ref = index_form(e, linear)})
-                : sf_size_term(e, sf_affine_of(e, linear)->constant);
+  int own =
+      sf_axes_of(e, linear)
+          ? sf_add_term(
+                e, (sf_term){.kind = SF_TERM_FORM, .dtype = SF_INT64, .ref = index_form(e, linear)})
+          : sf_size_term(e, sf_affine_of(e, linear)->constant);
   return added ? sf_apply_terms(e, SF_OP_ADD, own, added) : own;
 }
 
 int sf_negative_term(sf_expression *e, int index) {
   if (!sf_affine_of(e, index)->term)
-    return sf_add_term(e, (sf_term){.kind = SF_TERM_NEGATIVE, .dtype = SF_BOOL, .ref = index_form(e, index)});
+    return sf_add_term(
+        e, (sf_term){.kind = SF_TERM_NEGATIVE, .dtype = SF_BOOL, .ref = index_form(e, index)});
   int value = sf_index_term(e, index);
   return sf_apply_terms(e, SF_OP_LT, value, sf_constant_term(e, SF_INT64, (sf_scalar){0}));
 }

@@ -20,13 +20,15 @@ static sf_buffer describe(sf_planner *p, sf_value value, const sf_sym *strides, 
 }
 
 sf_home sf_new_home(sf_planner *p, sf_value value) {
-  return add_buffer(p, describe(p, value, sf_dense_strides(p, value), !p->nodes[value.id].is_reshaped));
+  return add_buffer(
+      p, describe(p, value, sf_dense_strides(p, value), !p->nodes[value.id].is_reshaped));
 }
 
 static sf_home view_of(sf_planner *p, const sf_node *node, sf_home home) {
   const sf_node *from = sf_planned(p, node->operands[0]);
   if (node->op == SF_OP_STRIDED)
-    return (sf_home){home.buffer, node->memory.strides, sf_sym_add(p->env, home.offset, node->memory.offset)};
+    return (sf_home){home.buffer, node->memory.strides,
+                     sf_sym_add(p->env, home.offset, node->memory.offset)};
   if (node->op == SF_OP_RESHAPE) {
     home.strides = sf_restride(p, from, home.strides, node);
     return home.strides ? home : (sf_home){0};
@@ -84,7 +86,8 @@ static const sf_sym *strides_for_operand(sf_planner *p, sf_value value, const sf
   const sf_node *node = sf_planned(p, value);
   if (node->op == SF_OP_LAYOUT) return strides;
   if (p->nodes[value.id].is_root) return NULL;
-  if (node->op == SF_OP_RESHAPE) return sf_restride(p, node, strides, sf_planned(p, node->operands[0]));
+  if (node->op == SF_OP_RESHAPE)
+    return sf_restride(p, node, strides, sf_planned(p, node->operands[0]));
   if (node->op != SF_OP_PERMUTE) return NULL;
   sf_sym *unpermuted = SF_NEW(p->arena, sf_sym, node->rank);
   for (int axis = 0; axis < node->rank; axis++) unpermuted[node->order[axis]] = strides[axis];
@@ -103,8 +106,9 @@ static sf_value settle(sf_planner *p, sf_value value, sf_home home) {
     const sf_node *node = sf_planned(p, value);
     sf_node_plan *plan = &p->nodes[value.id];
     sf_home inner = {home.buffer, strides_for_operand(p, value, home.strides), home.offset};
-    bool is_own = !inner.strides || !can_settle(p, node->operands[0], inner) ||
-                  (node->op == SF_OP_LAYOUT && sf_planned(p, node->operands[0])->op == SF_OP_LAYOUT);
+    bool is_own =
+        !inner.strides || !can_settle(p, node->operands[0], inner) ||
+        (node->op == SF_OP_LAYOUT && sf_planned(p, node->operands[0])->op == SF_OP_LAYOUT);
     plan->is_alias = !is_own && node->op == SF_OP_LAYOUT;
     if (is_own || plan->is_alias) plan->home = home, plan->is_root = true;
     if (is_own) return value;
@@ -129,7 +133,8 @@ static void scatter_into_input(sf_planner *p, sf_write_back written) {
 
 static bool is_viewed(const sf_graph *graph, int output) {
   for (int i = output + 1; i < graph->outcomes.count; i++)
-    if (graph->outcomes.items[i].kind == SF_OUT_RESULT_VIEW && graph->outcomes.items[i].base == output)
+    if (graph->outcomes.items[i].kind == SF_OUT_RESULT_VIEW &&
+        graph->outcomes.items[i].base == output)
       return true;
   return false;
 }
@@ -144,8 +149,9 @@ static bool is_whole_result(const sf_planner *p, sf_value value) {
 static sf_home house_output(sf_planner *p, int position) {
   const sf_outcome *outcome = &p->graph->outcomes.items[position];
   sf_value value = outcome->value;
-  sf_buffer wanted = describe(p, value, outcome->strides ? outcome->strides : sf_dense_strides(p, value),
-                              p->padding->pad_outputs && !is_viewed(p->graph, position));
+  sf_buffer wanted =
+      describe(p, value, outcome->strides ? outcome->strides : sf_dense_strides(p, value),
+               p->padding->pad_outputs && !is_viewed(p->graph, position));
   sf_home home = window_of(p, value);
   if (home.buffer && is_whole_result(p, value) && !sf_buffer_of(p, home.buffer)->is_returned &&
       sf_same_strides(p, sf_planned(p, value), home.strides, wanted.strides)) {
@@ -183,10 +189,10 @@ static void house_given(sf_planner *p) {
     const sf_node *node = &p->graph->nodes.items[id];
     if (node->op != SF_OP_INPUT && node->op != SF_OP_RESULT) continue;
     p->nodes[id].step = -1;
-    p->nodes[id].home =
-        add_buffer(p, (sf_buffer){.kind = node->op == SF_OP_INPUT ? SF_BUFFER_ARGUMENT : SF_BUFFER_RESULT,
-                                  .node = {id},
-                                  .strides = node->memory.strides});
+    p->nodes[id].home = add_buffer(
+        p, (sf_buffer){.kind = node->op == SF_OP_INPUT ? SF_BUFFER_ARGUMENT : SF_BUFFER_RESULT,
+                       .node = {id},
+                       .strides = node->memory.strides});
   }
 }
 
@@ -206,7 +212,8 @@ static void house_operands(sf_planner *p) {
   const sf_graph *graph = p->graph;
   for (int id = 1; id < graph->nodes.count; id++) {
     const sf_node *node = &graph->nodes.items[id];
-    for (int i = 0; i < node->operand_count && (node->op == SF_OP_CALL || node->op == SF_OP_ITEM); i++)
+    for (int i = 0; i < node->operand_count && (node->op == SF_OP_CALL || node->op == SF_OP_ITEM);
+         i++)
       house(p, node->operands[i]);
   }
   for (int i = 0; i < graph->write_backs.count; i++) house(p, graph->write_backs.items[i].value);

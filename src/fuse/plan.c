@@ -13,7 +13,9 @@ static void raise_to(int *step, int later) { *step = (int)sf_max(*step, later); 
 static void note_accesses(sf_planner *p, const sf_group *group, int step) {
   for (int form = 0; form < group->forms.count; form++) {
     sf_buffer *buffer = sf_buffer_of(p, group->forms.items[form].buffer);
-    raise_to(group->kernel.forms.items[form].use == SF_FORM_STORE ? &buffer->last_write : &buffer->last_read, step);
+    raise_to(group->kernel.forms.items[form].use == SF_FORM_STORE ? &buffer->last_write
+                                                                  : &buffer->last_read,
+             step);
   }
 }
 
@@ -35,14 +37,17 @@ typedef struct {
 } candidates;
 
 static void consider(const sf_planner *p, candidates *list, int step, int earliest) {
-  if (step < earliest || step < 0 || p->plan->steps.items[step].node.id || list->count == MOST_CANDIDATES) return;
+  if (step < earliest || step < 0 || p->plan->steps.items[step].node.id ||
+      list->count == MOST_CANDIDATES)
+    return;
   for (int i = 0; i < list->count; i++)
     if (list->steps[i] == step) return;
   list->steps[list->count++] = step;
 }
 
 /* The task's producer, then the groups that read what it reads, then the newest group. */
-static candidates find_candidates(const sf_planner *p, sf_task task, const sf_group *alone, int producer) {
+static candidates find_candidates(const sf_planner *p, sf_task task, const sf_group *alone,
+                                  int producer) {
   const sf_buffer *target = sf_buffer_of(p, task.to.buffer);
   candidates list = {0};
   int earliest = (int)sf_max(producer + (task.from.buffer != 0), p->last_binding);
@@ -71,14 +76,16 @@ static sf_status shed_operands(sf_planner *p, sf_task task, sf_error *err) {
     SF_TRY(place_root(p, operand, err));
   }
   if (has_shed) return SF_OK;
-  return sf_fail(err, SF_ERR_LIMIT, "one %s has too many axes and operands for a kernel. Split it in two.",
+  return sf_fail(err, SF_ERR_LIMIT,
+                 "one %s has too many axes and operands for a kernel. Split it in two.",
                  sf_op_describe(node->op)->name);
 }
 
 static sf_status place_task(sf_planner *p, sf_task task, int *out_step, sf_error *err) {
   const char *reason = NULL, *first_reason = NULL;
   int producer = -1;
-  const sf_group *alone = sf_fit_group(p, &p->trial, &(sf_tasks){&task, 1, 1}, p->plan->steps.count, false, &producer, &reason);
+  const sf_group *alone = sf_fit_group(p, &p->trial, &(sf_tasks){&task, 1, 1}, p->plan->steps.count,
+                                       false, &producer, &reason);
   candidates list = alone ? find_candidates(p, task, alone, producer) : (candidates){0};
   sf_arena_free(&p->trial);
   if (!alone) {
@@ -108,7 +115,8 @@ static sf_status place_parts(sf_planner *p, const sf_node *cat, sf_node_plan *pl
     SF_TRY(place_task(p, (sf_task){SF_TASK_COPY, cat->operands[i], window, {0}}, &step, err));
     raise_to(&last, step);
     sf_sym length = sf_planned(p, cat->operands[i])->sizes[cat->axis];
-    window.offset = sf_sym_add(p->env, window.offset, sf_sym_mul(p->env, length, window.strides[cat->axis]));
+    window.offset =
+        sf_sym_add(p->env, window.offset, sf_sym_mul(p->env, length, window.strides[cat->axis]));
   }
   plan->step = last;
   return SF_OK;
@@ -139,7 +147,8 @@ static bool binds_symbol(const sf_planner *p, sf_value value) {
 static void place_host_work(sf_planner *p, sf_value value) {
   const sf_node *node = sf_planned(p, value);
   sf_home *operands = SF_NEW(p->arena, sf_home, node->operand_count);
-  int step = p->nodes[value.id].step = add_step(p, (sf_plan_step){.node = value, .operands = operands});
+  int step = p->nodes[value.id].step =
+      add_step(p, (sf_plan_step){.node = value, .operands = operands});
   for (int i = 0; i < node->operand_count; i++) {
     sf_value root;
     operands[i] = sf_window_of(p, node->operands[i], &root);
@@ -150,7 +159,8 @@ static void place_host_work(sf_planner *p, sf_value value) {
 
 static bool is_updated(const sf_planner *p, const sf_buffer *buffer) {
   if (buffer->kind != SF_BUFFER_ARGUMENT) return false;
-  return !p->may_update_early || p->graph->parameters.items[sf_planned(p, buffer->node)->memory.position].write_back;
+  return !p->may_update_early ||
+         p->graph->parameters.items[sf_planned(p, buffer->node)->memory.position].write_back;
 }
 
 /* Whatever comes from an input that may change is set aside before the first input is written. */
@@ -159,7 +169,9 @@ static sf_status place_write_backs(sf_planner *p, sf_error *err) {
   for (int i = 0; i < p->graph->write_backs.count; i++) {
     sf_write_back written = p->graph->write_backs.items[i];
     sf_task task = {SF_TASK_COPY, written.value, p->nodes[written.input.id].home, {0}};
-    if (p->nodes[written.value.id].home.buffer == task.to.buffer && !p->nodes[written.value.id].is_alias) continue;
+    if (p->nodes[written.value.id].home.buffer == task.to.buffer &&
+        !p->nodes[written.value.id].is_alias)
+      continue;
     sf_value root;
     if (is_updated(p, sf_buffer_of(p, sf_window_of(p, written.value, &root).buffer))) {
       task.from = sf_new_home(p, written.value);
@@ -177,7 +189,8 @@ static sf_status finish_groups(sf_planner *p, sf_error *err) {
     if (p->plan->steps.items[step].node.id) continue;
     int producer = 0;
     const char *reason = NULL;
-    sf_group *group = sf_fit_group(p, p->arena, &p->tasks.items[step], step, true, &producer, &reason);
+    sf_group *group =
+        sf_fit_group(p, p->arena, &p->tasks.items[step], step, true, &producer, &reason);
     if (!group) return sf_fail(err, SF_ERR_INTERNAL, "a planned kernel no longer fits: %s", reason);
     sf_mark_approximations(&group->kernel, p->arena);
     if (group->kernel.stores.count) p->plan->steps.items[step].group = group;
@@ -197,11 +210,13 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM)
       place_host_work(p, value);
     else if (node->op == SF_OP_RESULT)
-      plan->step = sf_buffer_of(p, plan->home.buffer)->last_write = p->nodes[node->operands[0].id].step;
+      plan->step = sf_buffer_of(p, plan->home.buffer)->last_write =
+          p->nodes[node->operands[0].id].step;
     else if (plan->is_root && !plan->is_alias && node->op != SF_OP_INPUT)
       SF_TRY(place_root(p, value, err));
   }
-  for (int i = 0; i < p->output_copies.count; i++) SF_TRY(place_copy(p, p->output_copies.items[i], err));
+  for (int i = 0; i < p->output_copies.count; i++)
+    SF_TRY(place_copy(p, p->output_copies.items[i], err));
   SF_TRY(place_write_backs(p, err));
   SF_TRY(finish_groups(p, err));
   if (p->error.status) return sf_fail(err, p->error.status, "%s", p->error.message);

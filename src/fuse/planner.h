@@ -87,7 +87,8 @@ typedef struct {
 /* Divides the axes of two shapes with equally many elements, leaving out those of size 1. */
 void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to, sf_axis_match *out);
 /* The strides that show the same memory under another shape, or NULL. */
-const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides, const sf_node *to);
+const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides,
+                          const sf_node *to);
 bool sf_same_strides(const sf_planner *p, const sf_node *node, const sf_sym *a, const sf_sym *b);
 /* Without gaps, in the order of the node's paces. */
 const sf_sym *sf_dense_strides(sf_planner *p, sf_value value);
@@ -104,7 +105,7 @@ sf_home sf_window_of(sf_planner *p, sf_value value, sf_value *out_root);
 
 /* One kernel for the tasks of a step, in `arena`; NULL, with a reason, if there is none. Unless
  * `is_final`, the last task must also gain from the others, and every task is stored. */
-sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step, bool is_final,
-                       int *out_latest_producer, const char **out_reason);
+sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step,
+                       bool is_final, int *out_latest_producer, const char **out_reason);
 
 #endif

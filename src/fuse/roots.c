@@ -14,7 +14,8 @@ typedef struct {
 } cost;
 
 bool sf_combines(const sf_planner *p, const sf_node *node) {
-  if (node->op != SF_OP_REDUCE && node->op != SF_OP_ARG_REDUCE && node->op != SF_OP_SCAN) return false;
+  if (node->op != SF_OP_REDUCE && node->op != SF_OP_ARG_REDUCE && node->op != SF_OP_SCAN)
+    return false;
   SF_EACH_BIT (axis, node->reduce.axes)
     if (!sf_is_unit(p, sf_planned(p, node->operands[0])->sizes[axis])) return true;
   return false;
@@ -49,7 +50,8 @@ static bool is_single(const sf_planner *p, const sf_node *node) {
   return true;
 }
 
-static bool moves_only_units(const sf_planner *p, const sf_node *reshape, sf_axis_match *out_match) {
+static bool moves_only_units(const sf_planner *p, const sf_node *reshape,
+                             sf_axis_match *out_match) {
   sf_match_axes(p, sf_planned(p, reshape->operands[0]), reshape, out_match);
   for (int i = 0; i < out_match->count; i++)
     if (out_match->from[i].count != 1 || out_match->to[i].count != 1) return false;
@@ -58,8 +60,10 @@ static bool moves_only_units(const sf_planner *p, const sf_node *reshape, sf_axi
 
 static void count_uses(sf_planner *p) {
   const sf_graph *graph = p->graph;
-  for (int i = 0; i < graph->outcomes.count; i++) p->nodes[graph->outcomes.items[i].value.id].uses++;
-  for (int i = 0; i < graph->write_backs.count; i++) p->nodes[graph->write_backs.items[i].value.id].uses++;
+  for (int i = 0; i < graph->outcomes.count; i++)
+    p->nodes[graph->outcomes.items[i].value.id].uses++;
+  for (int i = 0; i < graph->write_backs.count; i++)
+    p->nodes[graph->write_backs.items[i].value.id].uses++;
   for (int id = graph->nodes.count - 1; id > 0; id--) {
     const sf_node *node = &graph->nodes.items[id];
     const sf_node_plan *own = &p->nodes[id];
@@ -126,7 +130,8 @@ static void inherit_paces(const sf_planner *p, const sf_node *node, int64_t *pac
       if (!(node->reduce.axes >> axis & 1)) paces[kept++] = from[axis];
     break;
   default:
-    for (int i = 1; i < node->operand_count && sf_op_describe(node->op)->flags & SF_POINTWISE; i++) {
+    for (int i = 1; i < node->operand_count && sf_op_describe(node->op)->flags & SF_POINTWISE;
+         i++) {
       const int64_t *other = p->nodes[node->operands[i].id].paces;
       if (count_known(other, node->rank) > count_known(from, node->rank)) from = other;
     }
@@ -157,7 +162,8 @@ void sf_find_roots(sf_planner *p) {
     plan->step = SF_NOT_YET;
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) continue;
     costs[id] = cost_of(node, costs);
-    plan->is_root = !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT || is_worth_keeping(p, id, costs[id]);
+    plan->is_root =
+        !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT || is_worth_keeping(p, id, costs[id]);
     if (plan->is_root) costs[id] = (cost){0, 1, {{is_single(p, node) ? 0 : (uint32_t)id}}};
   }
 }

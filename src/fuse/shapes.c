@@ -27,7 +27,8 @@ static bool is_behind(const sf_planner *p, const side *own, const side *other) {
   return sf_sym_estimate(p->env, own->product) < sf_sym_estimate(p->env, other->product);
 }
 
-void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to, sf_axis_match *out) {
+void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to,
+                   sf_axis_match *out) {
   side a = {.node = from}, b = {.node = to};
   for (out->count = 0; has_more(p, &a) || has_more(p, &b); out->count++) {
     a.run = &out->from[out->count], b.run = &out->to[out->count];
@@ -42,7 +43,8 @@ void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to, 
   }
 }
 
-const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides, const sf_node *to) {
+const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides,
+                          const sf_node *to) {
   sf_axis_match match;
   sf_match_axes(p, from, to, &match);
   sf_sym made[SF_MAX_RANK] = {{0}};
@@ -60,7 +62,8 @@ const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *stri
   }
   for (int axis = to->rank - 1; axis >= 0; axis--)
     if (!made[axis].id)
-      made[axis] = axis + 1 < to->rank ? sf_sym_mul(p->env, made[axis + 1], to->sizes[axis + 1]) : p->one;
+      made[axis] =
+          axis + 1 < to->rank ? sf_sym_mul(p->env, made[axis + 1], to->sizes[axis + 1]) : p->one;
   return SF_COPY(p->arena, made, to->rank);
 }
 

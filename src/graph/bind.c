@@ -233,6 +233,20 @@ sf_status sf_bind_results(const sf_binder *binder, int stage, const sf_tensor *r
   return run_stage(binder, stage, results, slots, err);
 }
 
+sf_status sf_check_result(const sf_call_spec *call, int position, const sf_tensor *declared,
+                          const sf_tensor *result, sf_error *err) {
+  bool matches = result->dtype == declared->dtype && result->rank == declared->rank;
+  for (int axis = 0; matches && axis < declared->rank; axis++)
+    matches = result->sizes[axis] == declared->sizes[axis] &&
+              (result->strides[axis] == declared->strides[axis] || declared->sizes[axis] == 1 ||
+               is_empty(declared));
+  if (matches) return SF_OK;
+  return sf_fail(
+      err, SF_ERR_HOST,
+      "result %d of %s does not have the dtype, sizes and strides that its call declares", position,
+      call->name);
+}
+
 sf_scalar sf_scalar_argument(const sf_datum *argument, sf_dtype dtype) {
   return sf_scalar_cast(argument->scalar, argument->kind == SF_DATUM_REAL ? SF_FLOAT64 : SF_INT64,
                         dtype);

@@ -35,6 +35,10 @@ sf_status sf_bind_item(const sf_binder *binder, int stage, int64_t value, int64_
 sf_status sf_bind_results(const sf_binder *binder, int stage, const sf_tensor *results,
                           int64_t *slots, sf_error *err);
 
+/* Fails unless a call's result is as declared, wherever that matters. */
+sf_status sf_check_result(const sf_call_spec *call, int position, const sf_tensor *declared,
+                          const sf_tensor *result, sf_error *err);
+
 /* A scalar argument as the dtype that its input declares, rounded or wrapped. */
 sf_scalar sf_scalar_argument(const sf_datum *argument, sf_dtype dtype);
 

@@ -145,26 +145,16 @@ static sf_status compute(run *self, const sf_node *node, int position, sf_error 
   return sf_evaluate_node(node, &numbers, self->tensors, tensor, err);
 }
 
+/* With NULL `is_known`, all is known. */
 static sf_tensor describe_result(const run *self, const sf_result_type *type,
                                  const bool *is_known) {
   sf_tensor result = {.dtype = type->dtype, .rank = type->rank};
   for (int axis = 0; axis < type->rank; axis++) {
-    result.sizes[axis] = is_known[axis] ? value_of(self, type->sizes[axis]) : -1;
-    result.strides[axis] = is_known[type->rank + axis] ? value_of(self, type->strides[axis]) : -1;
+    result.sizes[axis] = !is_known || is_known[axis] ? value_of(self, type->sizes[axis]) : -1;
+    result.strides[axis] =
+        !is_known || is_known[type->rank + axis] ? value_of(self, type->strides[axis]) : -1;
   }
   return result;
-}
-
-static bool is_as_described(const run *self, const sf_result_type *type, const sf_tensor *result) {
-  if (result->dtype != type->dtype || result->rank != type->rank) return false;
-  bool is_empty = false, has_strides = true;
-  for (int axis = 0; axis < type->rank; axis++) {
-    if (result->sizes[axis] != value_of(self, type->sizes[axis])) return false;
-    is_empty |= result->sizes[axis] == 0;
-    has_strides &=
-        result->sizes[axis] == 1 || result->strides[axis] == value_of(self, type->strides[axis]);
-  }
-  return is_empty || has_strides;
 }
 
 static sf_status call_host(run *self, const sf_call_spec *call, node_state *state, sf_error *err) {
@@ -184,12 +174,10 @@ static sf_status call_host(run *self, const sf_call_spec *call, node_state *stat
   for (int i = 0; i < call->result_count; i++) state->holds_result[i] = true;
   if (state->stage)
     SF_TRY(sf_bind_results(self->binder, state->stage, state->results, self->slots, err));
-  for (int i = 0; i < call->result_count; i++)
-    if (!is_as_described(self, &call->results[i], &state->results[i]))
-      return sf_fail(err, SF_ERR_HOST,
-                     "result %d of %s does not have the dtype, sizes and strides that its call "
-                     "declares",
-                     i, call->name);
+  for (int i = 0; i < call->result_count; i++) {
+    sf_tensor declared = describe_result(self, &call->results[i], NULL);
+    SF_TRY(sf_check_result(call, i, &declared, &state->results[i], err));
+  }
   return SF_OK;
 }
 

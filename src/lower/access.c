@@ -39,7 +39,7 @@ sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int of
   sf_access access = {
       .dtype = l->s->kernel->forms.items[form].dtype,
       .base = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_ADDRESS, .ref = form}),
-      .offset = sf_form_offset(l, point, form, ~0U),
+      .offset = sf_offset_at(l, point, form, ~0U),
       .validity = sf_restricted(l, sf_validity_at(l, point, roots), mask)};
   if (access.offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
     access.offset.shape = SF_ALIGNED_RAMP;
@@ -61,7 +61,8 @@ static sf_instruction describe(sf_ir *ir, sf_code code, sf_access access) {
                           .dtype = access.dtype,
                           .is_vector = is_vector,
                           .operands = {access.base, access.offset.value, live},
-                          .ref = kinds[access.offset.shape] | (access.is_shared ? SF_IN_SHARED : 0)};
+                          .ref =
+                              kinds[access.offset.shape] | (access.is_shared ? SF_IN_SHARED : 0)};
 }
 
 int sf_load(sf_lowering *l, sf_access access, int scope) {

@@ -44,7 +44,12 @@ static team find_team(sf_lowering *l, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   sf_sym one = sf_sym_int(l->env, 1);
   sf_index zero = {sf_ir_index(ir, 0), SF_UNIFORM};
-  team t = {.stage = id, .partials = one, .teams = one, .partial = zero, .team = zero, .turn = zero.value};
+  team t = {.stage = id,
+            .partials = one,
+            .teams = one,
+            .partial = zero,
+            .team = zero,
+            .turn = zero.value};
   t.loops = sf_kept_loops(l->s, stage);
   for (int i = 0; i < stage->nest.count; i++)
     if (!sf_reduces_over(l->s, stage, stage->nest.axes[i]))
@@ -59,8 +64,10 @@ static team find_team(sf_lowering *l, int id) {
       extend(l, &t.team, &t.teams, own, ir->threads[dimension]);
       continue;
     }
-    sf_sym width = sf_sym_int(l->env, span), warps = sf_sym_div(l->env, ir->threads[dimension], width);
-    if (!sf_sym_is(l->env, warps, 1)) extend(l, &t.partial, &t.partials, sf_divide_by(l, own, width), warps);
+    sf_sym width = sf_sym_int(l->env, span),
+           warps = sf_sym_div(l->env, ir->threads[dimension], width);
+    if (!sf_sym_is(l->env, warps, 1))
+      extend(l, &t.partial, &t.partials, sf_divide_by(l, own, width), warps);
     if (span == 1) continue;
     t.shuffles |= (unsigned)(dimension ? WARP - WARP / span : span - 1);
     int place = sf_ir_op(ir, SF_OP_AND, own, sf_ir_index(ir, span - 1));
@@ -69,7 +76,8 @@ static team find_team(sf_lowering *l, int id) {
   return t;
 }
 
-static sf_state butterfly(sf_lowering *l, int stage, sf_state state, sf_code code, unsigned distances) {
+static sf_state butterfly(sf_lowering *l, int stage, sf_state state, sf_code code,
+                          unsigned distances) {
   SF_EACH_BIT (bit, distances) {
     sf_state other = {{0}};
     for (int part = 0; part < l->storages[stage].part_count; part++)
@@ -153,7 +161,8 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   if (by_lane && !t->spans_cluster) steps = sf_sym_int(l->env, 1);
 
   sf_write_slot(l, point, t->stage, sf_identity_state(l, t->stage));
-  int partial = sf_ir_open_loop(ir, sf_ir_index(ir, 0), sf_size_at(l, steps), is_constant && count <= WARP);
+  int partial =
+      sf_ir_open_loop(ir, sf_ir_index(ir, 0), sf_size_at(l, steps), is_constant && count <= WARP);
   int exists = 0;
   if (by_lane) {
     partial = sf_ir_op(ir, SF_OP_MUL, partial, sf_ir_index(ir, WARP));
@@ -167,7 +176,8 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
     other.parts[part] = sf_load(l, access, ir->scope);
   }
   other = sf_state_where(l, t->stage, exists, other);
-  sf_write_slot(l, point, t->stage, sf_combine(l, t->stage, sf_read_slot(l, point, t->stage), other));
+  sf_write_slot(l, point, t->stage,
+                sf_combine(l, t->stage, sf_read_slot(l, point, t->stage), other));
   sf_ir_close_loop(ir);
   sf_state state = sf_read_slot(l, point, t->stage);
   conclude(l, point, t, butterfly(l, t->stage, state, SF_IR_SHUFFLE, by_lane ? WARP - 1 : 0));
@@ -176,10 +186,12 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
 /* In a loop, two buffers take turns, which spares a second barrier. */
 static int take_turn(sf_ir *ir) {
   int zero = sf_ir_index(ir, 0);
-  int turn = sf_ir_outside(ir, (sf_instruction){.code = SF_IR_VARIABLE, .dtype = ir->index, .ref = 1});
+  int turn =
+      sf_ir_outside(ir, (sf_instruction){.code = SF_IR_VARIABLE, .dtype = ir->index, .ref = 1});
   sf_instruction write = {.code = SF_IR_WRITE, .dtype = ir->index, .operands = {turn, zero, zero}};
   sf_ir_outside(ir, write);
-  int now = sf_ir_here(ir, (sf_instruction){.code = SF_IR_READ, .dtype = ir->index, .operands = {turn, zero}});
+  int now = sf_ir_here(
+      ir, (sf_instruction){.code = SF_IR_READ, .dtype = ir->index, .operands = {turn, zero}});
   write.operands[2] = sf_ir_op(ir, SF_OP_XOR, now, sf_ir_index(ir, 1));
   sf_ir_here(ir, write);
   return now;
@@ -190,8 +202,9 @@ static void reserve_meeting_place(sf_lowering *l, team *t) {
   if (l->ir->scope) t->turn = take_turn(l->ir);
   int copies = (l->ir->scope ? 2 : 1) * (keeps_lanes(l, t) ? l->ir->lanes : 1);
   for (int part = 0; part < storage->part_count; part++) {
-    sf_sym factors[] = {t->partials, t->teams, sf_slot_count(l, t->stage),
-                        sf_sym_int(l->env, (int64_t)copies * sf_dtype_bytes(storage->dtypes[part]))};
+    sf_sym factors[] = {
+        t->partials, t->teams, sf_slot_count(l, t->stage),
+        sf_sym_int(l->env, (int64_t)copies * sf_dtype_bytes(storage->dtypes[part]))};
     t->bases[part] = sf_reserve_shared(l, sf_sym_product(l->env, SF_COUNT(factors), factors));
   }
   /* A block's shared memory exists only once that block has started. */

@@ -18,13 +18,14 @@ int sf_divide_by(sf_lowering *l, int n, sf_sym divisor) {
 }
 
 static int remainder_of(sf_lowering *l, int n, int quotient, sf_sym divisor) {
-  return sf_ir_op(l->ir, SF_OP_SUB, n, sf_ir_op(l->ir, SF_OP_MUL, quotient, sf_size_at(l, divisor)));
+  return sf_ir_op(l->ir, SF_OP_SUB, n,
+                  sf_ir_op(l->ir, SF_OP_MUL, quotient, sf_size_at(l, divisor)));
 }
 
 int sf_thread_index(sf_lowering *l, int dimension) {
   if (sf_sym_is(l->env, l->ir->threads[dimension], 1)) return sf_ir_index(l->ir, 0);
-  return sf_ir_pure(l->ir,
-                    (sf_instruction){.code = SF_IR_THREAD, .dtype = l->ir->index, .ref = dimension});
+  return sf_ir_pure(
+      l->ir, (sf_instruction){.code = SF_IR_THREAD, .dtype = l->ir->index, .ref = dimension});
 }
 
 static bool divides(sf_lowering *l, sf_sym factor, sf_sym size) {
@@ -120,14 +121,14 @@ static int stride_of(sf_lowering *l, int form, int dimension) {
   return sf_ir_argument(l->ir, l->ir->index, stride);
 }
 
-sf_index sf_form_offset(sf_lowering *l, const sf_point *point, int form, uint32_t roots) {
+sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t roots) {
   const sf_form_class *class = &l->s->class->forms[form];
   if (!(class->moves & roots)) return (sf_index){sf_ir_index(l->ir, 0), SF_UNIFORM};
   int last = 31 - __builtin_clz(class->moves & roots);
   int axis = widest_linear_axis(l, point, form, last, roots);
   sf_index index = sf_index_at(l, point, axis);
   if (!(class->unit >> last & 1)) index = scaled_index(l, index, stride_of(l, form, last));
-  return add_indices(l, sf_form_offset(l, point, form, roots & ~axis_of(l, axis)->roots), index);
+  return add_indices(l, sf_offset_at(l, point, form, roots & ~axis_of(l, axis)->roots), index);
 }
 
 /* How far the anchor's row starts past a vector's boundary; none until that row is known. */
@@ -142,7 +143,7 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
     uint32_t outer = l->s->class->forms[anchor].moves & ~aligned->roots;
     SF_EACH_BIT (root, outer)
       if (!point->places[root].index.value) return 0;
-    offset = sf_form_offset(l, point, anchor, outer).value;
+    offset = sf_offset_at(l, point, anchor, outer).value;
   }
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = anchor});
   return sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_ADD, origin, offset),
@@ -156,7 +157,8 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   sf_index index = places[id].index;
   if (!index.value || parent->index.value) return false;
   if (axis->origin == SF_AXIS_MERGED) {
-    take_apart(l, index, axis_of(l, axis->other)->extent, &parent->index, &places[axis->other].index);
+    take_apart(l, index, axis_of(l, axis->other)->extent, &parent->index,
+               &places[axis->other].index);
   } else if (axis->origin == SF_AXIS_ALIGNED) {
     int shift = misalignment(l, point, axis);
     if (!shift) return false;
@@ -166,8 +168,8 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     if (axis[-1].is_single) outer.value = sf_ir_index(l->ir, 0);
     if (!outer.value) return false;
     sf_sym whole = axis_of(l, axis->parent)->extent;
-    bool is_exact = axis[-1].is_single ? sf_sym_same(axis->extent, whole)
-                                       : divides(l, axis->extent, whole);
+    bool is_exact =
+        axis[-1].is_single ? sf_sym_same(axis->extent, whole) : divides(l, axis->extent, whole);
     *parent = (sf_place){sf_nested_index(l, outer, axis->extent, index), id - 1,
                          !is_exact || places[id - 1].may_pass};
   }
@@ -242,7 +244,8 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
       step = sf_ir_op(ir, SF_OP_MUL, step, factor);
     }
     if (known)
-      start = sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
+      start =
+          sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
     bool is_lanes = is_outer && axis[1].parallel == SF_VECTOR;
     is_exact &= (known || is_lanes || axis_of(l, sibling)->is_single) && (width == 1 || !is_outer);
     if (is_lanes) width = ir->lanes;

@@ -88,9 +88,10 @@ int sf_ir_splat(sf_ir *ir, int value) {
 
 int sf_ir_lane(sf_ir *ir, int value, int lane) {
   if (!sf_is_vector(ir, value)) return value;
-  return sf_ir_pure(
-      ir, (sf_instruction){
-              .code = SF_IR_LANE, .dtype = sf_type_of(ir, value), .operands = {value}, .ref = lane});
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE,
+                                         .dtype = sf_type_of(ir, value),
+                                         .operands = {value},
+                                         .ref = lane});
 }
 
 static bool is_constant(const sf_ir *ir, int id) {
@@ -135,8 +136,9 @@ int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate) 
   const sf_op_info *info = sf_op_describe(op);
   sf_dtype from = sf_type_of(ir, operands[info->operands - 1]);
   sf_dtype dtype = info->flags & SF_COMPARES ? SF_BOOL : from;
-  bool is_paired = ir->is_cuda && has_pair_instruction(op) &&
-                   (sf_is_vector(ir, operands[0]) || sf_is_vector(ir, operands[info->operands - 1]));
+  bool is_paired =
+      ir->is_cuda && has_pair_instruction(op) &&
+      (sf_is_vector(ir, operands[0]) || sf_is_vector(ir, operands[info->operands - 1]));
   if (!sf_is_half(from) || op == SF_OP_SELECT || is_paired)
     return emit_apply(ir, op, dtype, operands, may_approximate && ir->is_cuda);
   int wide[3] = {0};

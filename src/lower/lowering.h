@@ -73,7 +73,7 @@ int sf_index_lanes(sf_lowering *l, sf_index index);
 /* outer * extent + inner */
 sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner);
 /* A form's value without its origin, over the given dimensions. */
-sf_index sf_form_offset(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
+sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
 /* Whether the point lies inside the domain along these dimensions. */
 sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots);
 /* True in one of the threads that a nest leaves with the same work; none if there is only one. */

@@ -6,7 +6,9 @@ static const sf_term *term_of(const sf_lowering *l, int stage) {
   return sf_term_of(l->s->kernel, sf_stage_of(l->s, stage)->term);
 }
 
-static bool is_softmax(const sf_lowering *l, int stage) { return sf_stage_of(l->s, stage)->maximum; }
+static bool is_softmax(const sf_lowering *l, int stage) {
+  return sf_stage_of(l->s, stage)->maximum;
+}
 
 static int identity(sf_ir *ir, sf_op combine, sf_dtype dtype) {
   return sf_ir_constant(ir, dtype, sf_identity(combine, dtype));
@@ -39,7 +41,8 @@ static sf_state combine_positions(sf_ir *ir, sf_op op, sf_state a, sf_state b) {
   int is_tied = sf_ir_op(ir, SF_OP_EQ, x, y);
   if (sf_is_float(sf_type_of(ir, x))) {
     int is_nan = sf_ir_op(ir, SF_OP_NE, y, y);
-    is_beyond = sf_ir_op(ir, SF_OP_OR, is_beyond, sf_ir_both(ir, is_nan, sf_ir_op(ir, SF_OP_EQ, x, x)));
+    is_beyond =
+        sf_ir_op(ir, SF_OP_OR, is_beyond, sf_ir_both(ir, is_nan, sf_ir_op(ir, SF_OP_EQ, x, x)));
     is_tied = sf_ir_op(ir, SF_OP_OR, is_tied, is_nan);
   }
   int is_earlier = sf_ir_both(ir, is_tied, sf_ir_op(ir, SF_OP_LT, b.parts[1], a.parts[1]));
@@ -131,7 +134,8 @@ static sf_state add_exponentials(sf_lowering *l, int stage, sf_state total, int 
   int added = weight(l, stage, x, maximum);
   if (lanes > 1) added = join_values(ir, SF_OP_ADD, added, 0, lanes);
   added = sf_ir_select(ir, counts, added, none.parts[1]);
-  return (sf_state){{maximum, sf_ir_op(ir, SF_OP_ADD, rescaled_sum(l, stage, total, maximum), added)}};
+  return (sf_state){
+      {maximum, sf_ir_op(ir, SF_OP_ADD, rescaled_sum(l, stage, total, maximum), added)}};
 }
 
 void sf_accumulate(sf_lowering *l, sf_point *point, int id) {

@@ -18,7 +18,8 @@ static sf_sym reserve(sf_env *env, sf_sym *used, sf_sym bytes, int alignment) {
 }
 
 sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes) {
-  return reserve(l->env, &l->ir->shared_bytes, bytes, l->ir->is_cuda ? SHARED_ALIGNMENT : LINE_BYTES);
+  return reserve(l->env, &l->ir->shared_bytes, bytes,
+                 l->ir->is_cuda ? SHARED_ALIGNMENT : LINE_BYTES);
 }
 
 sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage) {
@@ -34,7 +35,8 @@ sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage) {
 sf_sym sf_slot_count(sf_lowering *l, int stage) {
   const sf_nest *slots = &l->storages[stage].slots;
   sf_sym count = sf_sym_int(l->env, 1);
-  for (int i = 0; i < slots->count; i++) count = sf_sym_mul(l->env, count, sf_extent(l->s, slots, i));
+  for (int i = 0; i < slots->count; i++)
+    count = sf_sym_mul(l->env, count, sf_extent(l->s, slots, i));
   return count;
 }
 
@@ -42,7 +44,8 @@ int sf_slot_at(sf_lowering *l, const sf_point *point, int stage) {
   const sf_nest *slots = &l->storages[stage].slots;
   sf_index slot = {sf_ir_index(l->ir, 0), SF_UNIFORM};
   for (int i = 0; i < slots->count; i++)
-    slot = sf_nested_index(l, slot, sf_extent(l->s, slots, i), sf_index_at(l, point, slots->axes[i]));
+    slot =
+        sf_nested_index(l, slot, sf_extent(l->s, slots, i), sf_index_at(l, point, slots->axes[i]));
   return slot.value;
 }
 
@@ -55,9 +58,10 @@ static int declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_s
     int64_t bytes = sf_max(sf_dtype_bytes(dtype), 4) * (is_vector ? l->ir->lanes : 1);
     variable.operands[0] = sf_size_at(l, sf_reserve_shared(l, times(l->env, count, bytes)));
   } else if (!l->s->error.status) {
-    sf_describe_error(&l->s->error, SF_ERR_SCHEDULE,
-                      "a result in registers needs a small constant size; compute it further in, or "
-                      "keep it in shared or global memory");
+    sf_describe_error(
+        &l->s->error, SF_ERR_SCHEDULE,
+        "a result in registers needs a small constant size; compute it further in, or "
+        "keep it in shared or global memory");
   }
   return sf_ir_here(l->ir, variable);
 }
@@ -69,7 +73,8 @@ static sf_sym pitch_of(sf_lowering *l, const sf_nest *axes, int position) {
 }
 
 static bool is_in_memory(const sf_stage *stage) {
-  return stage->memory == SF_GLOBAL || (stage->memory == SF_SHARED && stage->kind == SF_STAGE_CACHE);
+  return stage->memory == SF_GLOBAL ||
+         (stage->memory == SF_SHARED && stage->kind == SF_STAGE_CACHE);
 }
 
 void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
@@ -81,7 +86,8 @@ void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
     if (sf_axis_of(l->s, kept.axes[i])->parallel <= SF_UNROLL)
       storage->slots.axes[storage->slots.count++] = kept.axes[i];
   sf_sym elements = sf_sym_int(l->env, 1);
-  for (int i = 0; i < axes.count; i++) elements = sf_sym_mul(l->env, elements, pitch_of(l, &axes, i));
+  for (int i = 0; i < axes.count; i++)
+    elements = sf_sym_mul(l->env, elements, pitch_of(l, &axes, i));
 
   for (int part = 0; part < storage->part_count; part++) {
     sf_dtype dtype = storage->dtypes[part];
@@ -89,9 +95,9 @@ void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
       storage->variables[part] = declare_variable(l, dtype, is_vector, sf_slot_count(l, id));
     if (!is_in_memory(stage) || storage->launch) continue;
     sf_sym bytes = times(l->env, elements, sf_dtype_bytes(dtype));
-    storage->bases[part] = stage->memory == SF_SHARED
-                               ? sf_reserve_shared(l, bytes)
-                               : reserve(l->env, &l->lowered->scratch_bytes, bytes, GLOBAL_ALIGNMENT);
+    storage->bases[part] = stage->memory == SF_SHARED ? sf_reserve_shared(l, bytes)
+                                                      : reserve(l->env, &l->lowered->scratch_bytes,
+                                                                bytes, GLOBAL_ALIGNMENT);
   }
   storage->launch = l->ir;
 }

@@ -3,7 +3,7 @@
 
 static int form_value(sf_lowering *l, const sf_point *point, int form, bool wants_only_sign) {
   sf_ir *ir = l->ir;
-  sf_index offset = sf_form_offset(l, point, form, ~0U);
+  sf_index offset = sf_offset_at(l, point, form, ~0U);
   /* No aligned vector holds both -1 and 0. */
   if (wants_only_sign && offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
     offset.shape = SF_UNIFORM;
@@ -14,7 +14,8 @@ static int form_value(sf_lowering *l, const sf_point *point, int form, bool want
 
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
   const sf_term *term = sf_term_of(l->s->kernel, id);
-  int offset = sf_term_at(l, point, term->operands[0]), mask = sf_term_at(l, point, term->operands[1]);
+  int offset = sf_term_at(l, point, term->operands[0]),
+      mask = sf_term_at(l, point, term->operands[1]);
   return sf_form_access(l, point, term->ref, offset, mask, l->s->term_roots[id]);
 }
 
@@ -23,9 +24,11 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
   int index = operands[0], limit = operands[1];
   int least = sf_term_of(l->s->kernel, id)->ref ? sf_ir_op(ir, SF_OP_NEG, limit, 0)
                                                 : sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
-  int is_inside = sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, least, index), sf_ir_op(ir, SF_OP_LT, index, limit));
+  int is_inside =
+      sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, least, index), sf_ir_op(ir, SF_OP_LT, index, limit));
   int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
-  int is_faulty = sf_ir_both(ir, sf_ir_both(ir, counts, operands[2]), sf_ir_op(ir, SF_OP_NOT, is_inside, 0));
+  int is_faulty =
+      sf_ir_both(ir, sf_ir_both(ir, counts, operands[2]), sf_ir_op(ir, SF_OP_NOT, is_inside, 0));
   int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});
   sf_ir_pure(ir, (sf_instruction){.code = SF_IR_FAULT,
                                   .is_vector = sf_is_vector(ir, is_faulty),
@@ -48,7 +51,8 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   sf_ir *ir = l->ir;
   const sf_term *term = sf_term_of(l->s->kernel, id);
   int operands[SF_COUNT(term->operands)];
-  for (int i = 0; i < SF_COUNT(operands); i++) operands[i] = sf_term_at(l, point, term->operands[i]);
+  for (int i = 0; i < SF_COUNT(operands); i++)
+    operands[i] = sf_term_at(l, point, term->operands[i]);
   sf_argument scalar = {.kind = SF_ARG_SCALAR, .ref = term->ref};
   switch (term->kind) {
   case SF_TERM_CONSTANT: return sf_ir_constant(ir, term->dtype, term->constant);

@@ -10,11 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#pragma weak sf_compile
-#pragma weak sf_run
-#pragma weak sf_default_options
-#pragma weak sf_program_destroy
-
 typedef struct helper {
   const sf_machine *machine;
   sf_program *program;
@@ -25,7 +20,6 @@ typedef struct helper {
 
 static sf_status compile_helper(helper *made, sf_error *err) {
   SF_TRY(sf_graph_parse(made->text, strlen(made->text), NULL, &made->graph, err));
-  if (!sf_compile) return SF_OK;
   sf_options options = sf_default_options(made->machine->device);
   return sf_compile(made->graph, &options, &made->program, err);
 }

@@ -73,8 +73,7 @@ void sf_transform_all_like(sf_schedule *s, const sf_nest *reference) {
 void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
-    bool streams =
-                   s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
+    bool streams = s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
     if (term->kind != SF_TERM_LOAD || term->pass || !streams || s->providers[id] >= 0) continue;
     int stage = sf_cache(s, id, SF_LOCAL);
     sf_transform_like(s, stage, nest);

@@ -9,7 +9,8 @@ enum { CPU_ROWS_PER_RUN = 128, FEW_ROWS = 16, FEW_STEPS = 4 };
 void sf_classify_columns(const sf_geometry *g, sf_class *class) {
   if (!g->machine->is_cuda) return;
   int64_t across = sf_power_of_two_from(sf_vector_count(class, g->inner_size));
-  across = sf_min(across, g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : sf_knob("COL_TEAM", SF_WARP));
+  across =
+      sf_min(across, g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : sf_knob("COL_TEAM", SF_WARP));
   class->team = (uint8_t)__builtin_ctzll((uint64_t)across);
   class->unroll = (uint8_t)sf_knob("COL_UNROLL", class->lanes > 1 ? 4 : 8);
 }
@@ -67,7 +68,8 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
     int64_t wanted = (int64_t)sf_knob("COL_WAVES", 8) * s->machine->processors;
     sf_sym parts = s->workers;
     if (s->machine->is_cuda)
-      parts = sf_sym_div(env, sf_sym_int(env, wanted / (phase < 0 ? 1 : s->class->lanes)), sf_extent(s, &nest, 0));
+      parts = sf_sym_div(env, sf_sym_int(env, wanted / (phase < 0 ? 1 : s->class->lanes)),
+                         sf_extent(s, &nest, 0));
     sf_divide(s, &nest, blocks, parts);
     sf_move(&nest, blocks++, 0);
     *out_parts = (sf_nest){1, {nest.axes[0]}};

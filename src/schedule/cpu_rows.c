@@ -1,5 +1,5 @@
-/* Reductions along contiguous rows on a CPU. A thread takes whole rows, so that every pass after the
- * first finds its row in the cache. */
+/* Reductions along contiguous rows on a CPU. A thread takes whole rows, so that every pass after
+ * the first finds its row in the cache. */
 #include "schedule/auto.h"
 
 enum { SHORT, LONG };
@@ -7,7 +7,8 @@ enum { ROWS_PER_RUN = 64, LONGEST_HELD_ROW = 1 << 20, ROWS_PER_WORKER = 4 };
 
 static bool classify(sf_geometry *g, sf_class *class) {
   if (g->inner_role != SF_REDUCED || g->machine->is_cuda) return false;
-  bool is_uneven = g->outer_size < (int64_t)ROWS_PER_WORKER * g->workers && g->outer_size % g->workers;
+  bool is_uneven =
+      g->outer_size < (int64_t)ROWS_PER_WORKER * g->workers && g->outer_size % g->workers;
   if ((is_uneven && sf_is_worth_threads(g)) || g->inner_size > LONGEST_HELD_ROW) return false;
   sf_choose_vectors(g, g->count - 1, false, class);
   bool is_one_run = g->count - g->first_inner == 1 && g->inner_size <= SF_CPU_RUN * class->lanes;

@@ -69,10 +69,11 @@ static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape)
   }
 }
 
-static bool is_kept_inside(const sf_geometry *g, const role_shape *kept, const role_shape *reduced) {
+static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
+                           const role_shape *reduced) {
   if (g->kernel->is_scan || kept->size <= 1 || !reduced->size) return false;
-  return reduced->size == 1 || is_inside(g, &kept->dimensions[kept->count - 1],
-                                         &reduced->dimensions[reduced->count - 1]);
+  return reduced->size == 1 ||
+         is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
 }
 
 static bool needs_wide_indices(const sf_geometry *g) {
@@ -82,7 +83,8 @@ static bool needs_wide_indices(const sf_geometry *g) {
   for (int f = 0; f < g->kernel->forms.count; f++) {
     double reach = form_at(g, f)->use == SF_FORM_INDEX ? __builtin_fabs((double)g->origins[f]) : 0;
     for (int d = 0; d < g->count; d++)
-      reach += __builtin_fabs((double)g->dimensions[d].strides[f]) * (double)g->dimensions[d].extent;
+      reach +=
+          __builtin_fabs((double)g->dimensions[d].strides[f]) * (double)g->dimensions[d].extent;
     if (reach > NARROW_LIMIT) return true;
   }
   return false;
@@ -144,9 +146,11 @@ bool sf_is_linear(const sf_form_class *form, int first, int last) {
 }
 
 int64_t sf_form_bytes(const sf_geometry *g, int form) {
-  int64_t bytes = form_at(g, form)->use == SF_FORM_INDEX ? 0 : sf_dtype_bytes(form_at(g, form)->dtype);
+  int64_t bytes =
+      form_at(g, form)->use == SF_FORM_INDEX ? 0 : sf_dtype_bytes(form_at(g, form)->dtype);
   for (int d = 0; d < g->count; d++)
-    if (g->dimensions[d].strides[form] || !g->dimensions[d].extent) bytes *= g->dimensions[d].extent;
+    if (g->dimensions[d].strides[form] || !g->dimensions[d].extent)
+      bytes *= g->dimensions[d].extent;
   return bytes;
 }
 
@@ -154,14 +158,16 @@ int64_t sf_vector_count(const sf_class *class, int64_t elements) {
   return sf_ceildiv(elements + (class->is_peeled ? class->lanes - 1 : 0), class->lanes);
 }
 
-static uint64_t origin_in_elements(const sf_geometry *g, int form) {
+uint64_t sf_origin_in_elements(const sf_geometry *g, int form) {
   if (form_at(g, form)->use == SF_FORM_INDEX) return (uint64_t)g->origins[form];
-  return (uint64_t)g->origins[form] >> __builtin_ctz((unsigned)sf_dtype_bytes(form_at(g, form)->dtype));
+  return (uint64_t)g->origins[form] >>
+         __builtin_ctz((unsigned)sf_dtype_bytes(form_at(g, form)->dtype));
 }
 
 /* Whether a form's vectors start where those of `anchor` do; -1 is a form that is always zero. */
 static bool is_in_phase(const sf_geometry *g, int form, int anchor, int along, int lanes) {
-  uint64_t bits = origin_in_elements(g, form) ^ (anchor < 0 ? 0 : origin_in_elements(g, anchor));
+  uint64_t bits =
+      sf_origin_in_elements(g, form) ^ (anchor < 0 ? 0 : sf_origin_in_elements(g, anchor));
   for (int d = 0; d < g->count; d++) {
     const int64_t *strides = g->dimensions[d].strides;
     if (d != along) bits |= (uint64_t)(strides[form] ^ (anchor < 0 ? 0 : strides[anchor]));

@@ -68,9 +68,12 @@ void sf_classify_strides(const sf_geometry *geometry, sf_class *class);
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);
 
-/* Chooses lanes and alignment. A GPU's vectors run over the dimensions from `first` inwards. A CPU's
- * run along the innermost, with masked tails and any alignment, so that neither makes a class. */
+/* Chooses lanes and alignment. A GPU's vectors run over the dimensions from `first` inwards. A
+ * CPU's run along the innermost, with masked tails and any alignment, so that neither makes a
+ * class. */
 void sf_choose_vectors(const sf_geometry *geometry, int first, bool may_peel, sf_class *class);
+
+uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
 
 /* Whether a form's vectors along dimension `along` all start on their natural boundary. */
 bool sf_is_aligned(const sf_geometry *geometry, int form, int along, int lanes);

@@ -58,10 +58,10 @@ typedef struct {
 
 typedef struct {
   int axis_count, scalar_count;
-  uint32_t reduced;  /* the axes in the SF_REDUCED role */
-  unsigned reduces;  /* the roles that are reduced or scanned over */
-  bool is_scan;      /* has a scan, and no reduction */
-  bool is_scatter;   /* may store twice to one place */
+  uint32_t reduced; /* the axes in the SF_REDUCED role */
+  unsigned reduces; /* the roles that are reduced or scanned over */
+  bool is_scan;     /* has a scan, and no reduction */
+  bool is_scatter;  /* may store twice to one place */
   SF_LIST(sf_term) terms;
   SF_LIST(sf_form) forms;
   SF_LIST(sf_store) stores;

@@ -39,8 +39,9 @@ static int intern(sf_schedule *s, sf_axis axis) {
 static int split_axis(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
   for (int id = 0; id < s->axes.count; id++) {
     const sf_axis *outer = sf_axis_of(s, id), *inner = outer + 1;
-    if (outer->origin == SF_AXIS_OUTER && outer->parent == parent && outer->is_single == is_single &&
-        sf_sym_same(inner->extent, factor) && !outer->parallel && !inner->parallel)
+    if (outer->origin == SF_AXIS_OUTER && outer->parent == parent &&
+        outer->is_single == is_single && sf_sym_same(inner->extent, factor) && !outer->parallel &&
+        !inner->parallel)
       return id;
   }
   sf_axis whole = *sf_axis_of(s, parent);
@@ -61,7 +62,8 @@ void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor) {
 
 void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts) {
   sf_sym one = sf_sym_int(s->env, 1);
-  sf_sym each = sf_sym_ceildiv(s->env, sf_extent(s, nest, position), sf_sym_max(s->env, parts, one));
+  sf_sym each =
+      sf_sym_ceildiv(s->env, sf_extent(s, nest, position), sf_sym_max(s->env, parts, one));
   sf_split(s, nest, position, sf_sym_max(s->env, each, one));
 }
 
@@ -75,7 +77,8 @@ void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most) {
 void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count) {
   int at = wrap(nest, position);
   for (; count > 1; count--) {
-    const sf_axis *outer = sf_axis_of(s, nest->axes[at]), *inner = sf_axis_of(s, nest->axes[at + 1]);
+    const sf_axis *outer = sf_axis_of(s, nest->axes[at]),
+                  *inner = sf_axis_of(s, nest->axes[at + 1]);
     nest->axes[at] = intern(s, (sf_axis){.origin = SF_AXIS_MERGED,
                                          .parent = nest->axes[at],
                                          .other = nest->axes[at + 1],

@@ -122,7 +122,8 @@ static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error 
     if (o->reads[steps[at].stage][steps[earlier].stage]) {
       int most = most_shared(s, read, stage);
       if (open > most) shared = (int)sf_min(shared, most);
-      if (read->memory != SF_GLOBAL) needed = open < read->at ? INT_MAX : (int)sf_max(needed, read->at);
+      if (read->memory != SF_GLOBAL)
+        needed = open < read->at ? INT_MAX : (int)sf_max(needed, read->at);
     }
     open = (int)sf_min(open, steps[earlier].shared_loops);
   }
@@ -170,7 +171,8 @@ sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
     if (sf_stage_of(s, id)->kind == SF_STAGE_DROPPED) continue;
     SF_TRY(check_loops(s, id, err));
     int at = count++;
-    for (; at && rank_of(&o, steps[at - 1].stage) > rank_of(&o, id); at--) steps[at] = steps[at - 1];
+    for (; at && rank_of(&o, steps[at - 1].stage) > rank_of(&o, id); at--)
+      steps[at] = steps[at - 1];
     steps[at] = (sf_step){.stage = id, .shared_loops = -1, .starts_launch = true};
   }
   for (int at = 1; at < count; at++) SF_TRY(place_step(&o, steps, at, err));

@@ -12,7 +12,8 @@ static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   /* Rounded, so that a small operand's share does not make a class. */
   int64_t per_thread = sf_max((bytes + total / 2) / total, 2) * class->lanes;
   int most = g->kernel->terms.count > LARGE_KERNEL ? 1 : class->lanes > 1 ? 4 : 8;
-  return (int)sf_min(sf_power_of_two_from(sf_ceildiv(sf_knob("PW_BYTES", BYTES_IN_FLIGHT), per_thread)), most);
+  return (int)sf_min(
+      sf_power_of_two_from(sf_ceildiv(sf_knob("PW_BYTES", BYTES_IN_FLIGHT), per_thread)), most);
 }
 
 static bool classify(sf_geometry *g, sf_class *class) {

@@ -35,27 +35,34 @@ static int registers_per_vector(const sf_geometry *g, const sf_class *class) {
 static bool fit_registers(const sf_geometry *g, sf_class *class) {
   int64_t vectors = sf_vector_count(class, g->inner_size);
   int registers = registers_per_vector(g, class);
-  int most = (int)sf_max(sf_min(sf_knob("ROW_REGS", 32) / registers, sf_knob("ROW_UNROLL", class->lanes > 1 ? 4 : 8)), 1);
+  int most = (int)sf_max(
+      sf_min(sf_knob("ROW_REGS", 32) / registers, sf_knob("ROW_UNROLL", class->lanes > 1 ? 4 : 8)),
+      1);
   if (also_reduces_columns(g->kernel)) most = sf_knob("MIX_UNROLL", registers > 24 ? 1 : 2);
   most = sf_power_of_two_from(most + 1) / 2;
   if (vectors <= (int64_t)SF_WARP * most) {
     int capacity = sf_power_of_two_from(vectors);
     int unroll = class->lanes == 1 ? most : sf_knob("WARP_UNROLL", 2);
     class->mode = IN_WARP;
-    class->unroll = (uint8_t)sf_max(capacity / SF_WARP, sf_min(sf_min(unroll, most), class->lanes == 1 ? capacity : (capacity + 1) / 2));
+    class->unroll = (uint8_t)sf_max(
+        capacity / SF_WARP,
+        sf_min(sf_min(unroll, most), class->lanes == 1 ? capacity : (capacity + 1) / 2));
     class->team = (uint8_t)(capacity / class->unroll);
     class->depth = (uint8_t)sf_max(sf_min(unroll, most) / class->unroll, 1);
     class->depth = (uint8_t)sf_knob("WARP_DEPTH", class->depth);
     return true;
   }
   int64_t threads = sf_ceildiv(vectors, most), cluster = 1;
-  if (also_reduces_columns(g->kernel)) cluster = sf_ceildiv(threads, sf_knob("MIX_THREADS", SF_BLOCK_THREADS));
-  if (cluster > g->machine->max_cluster || threads > cluster * sf_knob("ROW_THREADS", MOST_THREADS)) return false;
+  if (also_reduces_columns(g->kernel))
+    cluster = sf_ceildiv(threads, sf_knob("MIX_THREADS", SF_BLOCK_THREADS));
+  if (cluster > g->machine->max_cluster || threads > cluster * sf_knob("ROW_THREADS", MOST_THREADS))
+    return false;
   class->mode = IN_BLOCK;
   class->team = (uint8_t)sf_min(cluster, 2);
   class->depth = 1;
   /* Three vectors a thread, where a fourth would leave a warp's worth idle. */
-  bool is_snug = most == 4 && sf_ceildiv(vectors, 3 * SF_WARP) * 3 < sf_ceildiv(vectors, 4 * SF_WARP) * 4 &&
+  bool is_snug = most == 4 &&
+                 sf_ceildiv(vectors, 3 * SF_WARP) * 3 < sf_ceildiv(vectors, 4 * SF_WARP) * 4 &&
                  vectors <= 3 * SF_BLOCK_THREADS;
   class->unroll = (uint8_t)(is_snug && sf_knob("ROW_SNUG", 1) ? 3 : most);
   return true;
@@ -90,7 +97,8 @@ static bool classify(sf_geometry *g, sf_class *class) {
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   if (g->inner_size >= sf_knob("ROW_SCALAR", 16) || g->inner_size % 8 == 0)
-    sf_choose_vectors(g, g->first_inner, !also_reduces_columns(g->kernel) || g->first_inner == 1, &chosen);
+    sf_choose_vectors(g, g->first_inner, !also_reduces_columns(g->kernel) || g->first_inner == 1,
+                      &chosen);
   if (!choose_mode(g, &chosen)) return false;
   memcpy(class, &chosen, sf_class_bytes(g->kernel));
   return true;
@@ -108,7 +116,8 @@ static void hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int p
 }
 
 static void spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym wanted) {
-  sf_divide(s, nest, position, sf_sym_min(s->env, wanted, sf_sym_int(s->env, s->machine->max_cluster)));
+  sf_divide(s, nest, position,
+            sf_sym_min(s->env, wanted, sf_sym_int(s->env, s->machine->max_cluster)));
   sf_parallelize(s, nest, position, SF_CLUSTER);
 }
 
@@ -125,18 +134,23 @@ static sf_sym spread_row(sf_schedule *s, sf_nest *nest, int at) {
   sf_split_off(s, nest, at, class->unroll, SF_UNROLL);
   sf_sym warps = sf_extent(s, nest, at);
   if (class->team > 1)
-    spread_over_cluster(s, nest, at++, sf_sym_ceildiv(s->env, warps, sf_sym_int(s->env, s->most_threads / SF_WARP)));
+    spread_over_cluster(
+        s, nest, at++,
+        sf_sym_ceildiv(s->env, warps, sf_sym_int(s->env, s->most_threads / SF_WARP)));
   sf_parallelize(s, nest, at, SF_THREAD_Y);
   return warps;
 }
 
 /* Blocks stay for many rows and keep the column sums in registers. Where rows are peeled, a block
  * takes only rows of one alignment, so that each register stays with its column. */
-static void reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym warps, int phase, int *cache_at) {
+static void reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym warps, int phase,
+                               int *cache_at) {
   sf_env *env = s->env;
   int64_t resident = (int64_t)s->machine->processors * s->resident_threads / SF_WARP;
-  if (s->class->mode == IN_BLOCK && s->class->team > 1) resident = resident * sf_knob("MIX_FILL", 90) / 100;
-  sf_sym blocks = sf_sym_div(env, sf_sym_int(env, resident / (phase < 0 ? 1 : s->class->lanes)), warps);
+  if (s->class->mode == IN_BLOCK && s->class->team > 1)
+    resident = resident * sf_knob("MIX_FILL", 90) / 100;
+  sf_sym blocks =
+      sf_sym_div(env, sf_sym_int(env, resident / (phase < 0 ? 1 : s->class->lanes)), warps);
   sf_divide(s, nest, 0, blocks);
   sf_nest parts = {1, {nest->axes[0]}};
   if (phase >= 0) {
@@ -161,7 +175,8 @@ static void reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym warps, int 
 static void apply_in_registers(sf_schedule *s) {
   const sf_class *class = s->class;
   bool has_columns = also_reduces_columns(s->kernel);
-  s->most_threads = has_columns ? sf_knob("MIX_THREADS", SF_BLOCK_THREADS) : sf_knob("ROW_THREADS", MOST_THREADS);
+  s->most_threads =
+      has_columns ? sf_knob("MIX_THREADS", SF_BLOCK_THREADS) : sf_knob("ROW_THREADS", MOST_THREADS);
   s->resident_threads = has_columns ? sf_knob("MIX_RESIDENT", 768) : sf_knob("ROW_RESIDENT", 1024);
   sf_nest nest = sf_role_nest(s);
   int phase = -1, cache_at = 1;
@@ -171,7 +186,9 @@ static void apply_in_registers(sf_schedule *s) {
   }
   sf_sym warps = spread_row(s, &nest, sf_vectorize(s, &nest, phase));
   if (class->mode == IN_WARP) {
-    sf_split_off(s, &nest, 0, (has_columns ? SF_BLOCK_THREADS : sf_knob("WARP_THREADS", 128)) / class->team, SF_THREAD_Y);
+    sf_split_off(s, &nest, 0,
+                 (has_columns ? SF_BLOCK_THREADS : sf_knob("WARP_THREADS", 128)) / class->team,
+                 SF_THREAD_Y);
     if (class->depth > 1) sf_split_off(s, &nest, 0, class->depth, SF_UNROLL);
   }
   if (has_columns) {
@@ -198,7 +215,9 @@ static void apply_in_shared(sf_schedule *s) {
   sf_sym bytes = sf_sym_mul(s->env, sf_extent(s, &nest, 1), sf_sym_int(s->env, held.bytes));
   int at = sf_vectorize(s, &nest, -1);
   if (s->class->team > 1)
-    spread_over_cluster(s, &nest, at++, sf_sym_ceildiv(s->env, bytes, sf_sym_int(s->env, staged_bytes_per_block())));
+    spread_over_cluster(
+        s, &nest, at++,
+        sf_sym_ceildiv(s->env, bytes, sf_sym_int(s->env, staged_bytes_per_block())));
   stream_vectors(s, &nest, at);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);

@@ -94,7 +94,9 @@ uint32_t sf_role_roots(const sf_schedule *s, sf_role role);
 sf_nest sf_root_nest(uint32_t roots);
 /* -1 if the nest has no such loop. */
 int sf_position_of(const sf_nest *nest, int axis);
-static inline bool sf_nest_has(const sf_nest *nest, int axis) { return sf_position_of(nest, axis) >= 0; }
+static inline bool sf_nest_has(const sf_nest *nest, int axis) {
+  return sf_position_of(nest, axis) >= 0;
+}
 bool sf_same_nest(const sf_nest *a, const sf_nest *b);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
 /* The position of a stage's outermost reduction loop. */

@@ -1,5 +1,5 @@
-/* Reductions shared among blocks: each leaves a partial result, and a second launch combines them in
- * a fixed order. Every pass is a launch of its own, so this scheduler takes any kernel. */
+/* Reductions shared among blocks: each leaves a partial result, and a second launch combines them
+ * in a fixed order. Every pass is a launch of its own, so this scheduler takes any kernel. */
 #include "schedule/auto.h"
 
 static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
@@ -8,7 +8,8 @@ static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
 
 static bool classify(sf_geometry *g, sf_class *class) {
   bool has_columns = reduces_outer_role(g->kernel, g->inner_role);
-  sf_choose_vectors(g, g->first_inner, (!has_columns || g->first_inner == 1) && sf_knob("SPLIT_PEEL", 1), class);
+  sf_choose_vectors(g, g->first_inner,
+                    (!has_columns || g->first_inner == 1) && sf_knob("SPLIT_PEEL", 1), class);
   class->unroll = (uint8_t)sf_knob("STREAM_UNROLL", 4);
   if (has_columns) sf_classify_columns(g, class);
   return true;
@@ -24,12 +25,16 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_acros
       sf_split_off(s, nest, results - 1, SF_CPU_RUN, SF_SERIAL);
       sf_move(nest, -1, -2);
     }
+    /* The parts are a block loop in the first launch, so this one needs loops of its own. */
+    sf_split_off(s, nest, results, SF_CPU_RUN, SF_SERIAL);
     sf_bind_blocks(s, nest, results);
     return;
   }
   int across = is_across ? sf_knob("FINISH_ACROSS", 16) : 1;
   if (!is_across) sf_split_off(s, nest, 1, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, 1, is_across ? sf_knob("FINISH_THREADS", 512) / across : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
+  sf_split_off(s, nest, 1,
+               is_across ? sf_knob("FINISH_THREADS", 512) / across : SF_BLOCK_THREADS / SF_WARP,
+               SF_THREAD_Y);
   sf_split_off(s, nest, 1, 8, SF_UNROLL);
   if (is_across) {
     sf_split_off(s, nest, 0, across, SF_THREAD_X);
@@ -53,7 +58,8 @@ static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   sf_nest roles = sf_role_nest(s);
   int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 16) * s->machine->processors;
   sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
-  sf_sym parts = s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
+  sf_sym parts =
+      s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
   return sf_streaming_row_nest(s, parts, out_parts);
 }
 
@@ -68,7 +74,8 @@ static void apply(sf_schedule *s) {
   sf_nest nests[SF_BOTH_ROLES] = {0}, parts[SF_BOTH_ROLES] = {0}, finishes[SF_BOTH_ROLES] = {0};
   for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
     if (kernel->reduces & role)
-      nests[role] = role == inner_role ? row_nest(s, &parts[role]) : sf_column_nest(s, true, &parts[role]);
+      nests[role] =
+          role == inner_role ? row_nest(s, &parts[role]) : sf_column_nest(s, true, &parts[role]);
 
   bool is_read_later = sf_has_later_pass(kernel, folds_softmax);
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
@@ -80,7 +87,8 @@ static void apply(sf_schedule *s) {
       if (is_read_later && role == SF_REDUCED) sf_stage_of(s, rest)->memory = SF_GLOBAL;
     } else if (stage->kind == SF_STAGE_STORE) {
       sf_role span = kernel->stores.items[stage->term].span;
-      sf_transform_like(s, id, span == SF_BOTH_ROLES ? &nests[SF_REDUCED] : &finishes[SF_BOTH_ROLES ^ span]);
+      sf_transform_like(
+          s, id, span == SF_BOTH_ROLES ? &nests[SF_REDUCED] : &finishes[SF_BOTH_ROLES ^ span]);
     }
   }
 }

@@ -78,7 +78,9 @@ void sf_transform_like(sf_schedule *s, int stage, const sf_nest *reference) {
   if (changed->kind == SF_STAGE_REDUCE) changed->at = sf_first_reduced(s, changed);
 }
 
-void sf_compute_at(sf_schedule *s, int stage, int position) { sf_stage_of(s, stage)->at = position; }
+void sf_compute_at(sf_schedule *s, int stage, int position) {
+  sf_stage_of(s, stage)->at = position;
+}
 
 int sf_cache(sf_schedule *s, int term, sf_memory memory) {
   s->providers[term] = add_stage(s, (sf_stage){.kind = SF_STAGE_CACHE,

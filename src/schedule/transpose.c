@@ -47,7 +47,8 @@ static bool classify(sf_geometry *g, sf_class *class) {
   g->dimensions[cross] = moved;
   sf_classify_strides(g, class);
   sf_choose_vectors(g, last, false, class);
-  if (g->machine->is_cuda && !class->is_divisible && !sf_knob("TR_VECTORS", 0)) use_one_lane(g, class);
+  if (g->machine->is_cuda && !class->is_divisible && !sf_knob("TR_VECTORS", 0))
+    use_one_lane(g, class);
 
   int64_t side = tile_side(g->machine, class), tiled_bytes = 0;
   for (int f = 0; f < g->kernel->forms.count; f++) {

@@ -42,7 +42,7 @@ static const char *literal(sf_renderer *r, sf_dtype dtype, sf_scalar value) {
 const char *sf_name_of(sf_renderer *r, int id) {
   const sf_instruction *at = sf_instruction_of(r->ir, id);
   if (at->code == SF_IR_CONSTANT) return literal(r, at->dtype, at->constant);
-  return SF_SAY(r, "%c%d", at->code == SF_IR_LOOP ? 'i' : 't', id);
+  return SF_SAY(r, "%c%d", at->code == SF_IR_LOOP ? 'n' : 't', id);
 }
 
 const char *sf_function_name(sf_renderer *r, const sf_instruction *at, const char *kind) {
@@ -52,7 +52,8 @@ const char *sf_function_name(sf_renderer *r, const sf_instruction *at, const cha
   const sf_op_info *info = sf_op_describe(at->op);
   const char *from = sf_type_name(r, at->operands[info->operands - 1]);
   if (at->op == SF_OP_CAST || at->op == SF_OP_BITCAST)
-    return SF_SAY(r, "sf_%s%s_%s_%s%s", kind, own, at->op == SF_OP_CAST ? "from" : "bits", kind, from);
+    return SF_SAY(r, "sf_%s%s_%s_%s%s", kind, own, at->op == SF_OP_CAST ? "from" : "bits", kind,
+                  from);
   return SF_SAY(r, "sf_%s%s_%s%s", at->ref ? "fast_" : "", info->name, kind, from);
 }
 
@@ -88,15 +89,18 @@ static void render_argument(sf_renderer *r, int id, const sf_instruction *at) {
   if (is_pointer(r->ir, at->ref))
     sf_line(r, "char *const t%d = p.a%d;", id, at->ref);
   else
-    sf_line(r, at->dtype == SF_FLOAT64 ? "const %s t%d = sf_f64_bits_i64(p.a%d);" : "const %s t%d = p.a%d;",
+    sf_line(r,
+            at->dtype == SF_FLOAT64 ? "const %s t%d = sf_f64_bits_i64(p.a%d);"
+                                    : "const %s t%d = p.a%d;",
             type, id, at->ref);
 }
 
 static void render_scope(sf_renderer *r, int scope);
 
 static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
-  sf_line(r, "%sfor (%s i%d = %s; i%d < %s; i%d++) {", at->ref ? r->dialect->unroll : "",
-          sf_type_name(r, id), id, sf_name_of(r, at->operands[0]), id, sf_name_of(r, at->operands[1]), id);
+  sf_line(r, "%sfor (%s n%d = %s; n%d < %s; n%d++) {", at->ref ? r->dialect->unroll : "",
+          sf_type_name(r, id), id, sf_name_of(r, at->operands[0]), id,
+          sf_name_of(r, at->operands[1]), id);
   r->depth++;
   render_scope(r, at->scope);
   r->depth--;
@@ -107,9 +111,11 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   if (at->code == SF_IR_BLOCK) return "block";
   if (at->code != SF_IR_READ && at->code != SF_IR_LOAD)
     return sf_call_text(r, sf_function_name(r, at, ""), at, sf_name_of);
-  const char *array = at->code == SF_IR_READ ? sf_name_of(r, at->operands[0]) : sf_pointer_text(r, at);
+  const char *array =
+      at->code == SF_IR_READ ? sf_name_of(r, at->operands[0]) : sf_pointer_text(r, at);
   const char *element = SF_SAY(r, "%s[%s]", array, sf_name_of(r, at->operands[1]));
-  return at->operands[2] ? SF_SAY(r, "%s ? %s : 0", sf_name_of(r, at->operands[2]), element) : element;
+  return at->operands[2] ? SF_SAY(r, "%s ? %s : 0", sf_name_of(r, at->operands[2]), element)
+                         : element;
 }
 
 static void render_scalar(sf_renderer *r, int id, const sf_instruction *at) {
@@ -120,7 +126,8 @@ static void render_scalar(sf_renderer *r, int id, const sf_instruction *at) {
   case SF_IR_LOOP: render_loop(r, id, at); break;
   case SF_IR_VARIABLE: sf_line(r, "%s t%d[%d];", sf_type_name(r, id), id, at->ref); break;
   case SF_IR_WRITE:
-    sf_line(r, "t%d[%s] = %s;", operands[0], sf_name_of(r, operands[1]), sf_name_of(r, operands[2]));
+    sf_line(r, "t%d[%s] = %s;", operands[0], sf_name_of(r, operands[1]),
+            sf_name_of(r, operands[2]));
     break;
   case SF_IR_FAULT: sf_render_fault(r, at, "", sf_name_of); break;
   default: sf_line(r, "const %s t%d = %s;", sf_type_name(r, id), id, scalar_value(r, at));
@@ -149,8 +156,8 @@ static void render_parameters(sf_renderer *r, const char *name) {
   sf_text_add(r->text, " } %s_params;\n\n", name);
 }
 
-const char *sf_render(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
-                      size_t *out_prelude_length) {
+const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
+                             size_t *out_prelude_length) {
   sf_text text = {.arena = arena};
   const sf_ir *first = lowered->launches.items[0];
   sf_renderer r = {.text = &text, .dialect = first->is_cuda ? &sf_cuda_dialect : &sf_cpu_dialect};

@@ -6,8 +6,8 @@
 
 /* A whole source, prelude and all, in which launch i is the entry point `names[i]`. Gives the
  * position at which the prelude ends. */
-const char *sf_render(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
-                      size_t *out_prelude_length);
+const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
+                             size_t *out_prelude_length);
 
 /* The rest is for the targets' own halves. */
 

@@ -35,7 +35,8 @@ static const char *gathered(sf_renderer *r, const sf_instruction *at) {
 }
 
 /* A load or store of neighbouring elements; `value` is a store's, after a comma. */
-static const char *moved(sf_renderer *r, const sf_instruction *at, const char *verb, const char *value) {
+static const char *moved(sf_renderer *r, const sf_instruction *at, const char *verb,
+                         const char *value) {
   int live = at->operands[2];
   return SF_SAY(r, "sf_%s%s_v%s(%s + %s%s%s)", verb, live ? "_masked" : "",
                 sf_dtype_short_name(at->dtype), sf_pointer_text(r, at),
@@ -79,7 +80,8 @@ static void render_store(sf_renderer *r, const sf_instruction *at) {
 static void render_variable(sf_renderer *r, int id, const sf_instruction *at) {
   const char *type = SF_SAY(r, "%s%s", at->is_vector ? "v" : "", sf_type_name(r, id));
   if (at->operands[0])
-    sf_line(r, "%s *const t%d = (%s *)(scratch + %s);", type, id, type, sf_name_of(r, at->operands[0]));
+    sf_line(r, "%s *const t%d = (%s *)(scratch + %s);", type, id, type,
+            sf_name_of(r, at->operands[0]));
   else
     sf_line(r, "%s t%d[%d];", type, id, at->ref);
 }
@@ -91,7 +93,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
   else if (at->code == SF_IR_VARIABLE)
     render_variable(r, id, at);
   else if (at->code == SF_IR_LANE)
-    sf_line(r, "const %s t%d = %s;", type, id, lane_of(r, at->operands[0], SF_SAY(r, "%d", at->ref), 0));
+    sf_line(r, "const %s t%d = %s;", type, id,
+            lane_of(r, at->operands[0], SF_SAY(r, "%d", at->ref), 0));
   else if (at->code == SF_IR_ANY_LANE)
     sf_line(r, "const b8 t%d = sf_any(t%d);", id, at->operands[0]);
   else if (!at->is_vector || at->code == SF_IR_WRITE)
@@ -104,7 +107,9 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
 }
 
 static void render_entry(sf_renderer *r, const char *name) {
-  sf_line(r, "SF_KERNEL void %s(const void *params, i64 first_block, i64 end_block, char *scratch) {", name);
+  sf_line(r,
+          "SF_KERNEL void %s(const void *params, i64 first_block, i64 end_block, char *scratch) {",
+          name);
   r->depth++;
   sf_line(r, "const %s_params p = *(const %s_params *)params;", name, name);
   sf_line(r, "for (i64 block = first_block; block < end_block; block++) {");

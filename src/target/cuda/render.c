@@ -16,7 +16,8 @@ static const char *lane_of(sf_renderer *r, int id, const char *lane) {
 static const char *lane_k(sf_renderer *r, int id) { return lane_of(r, id, "k"); }
 
 static const char *pair_k(sf_renderer *r, int id) {
-  return sf_is_vector(r->ir, id) ? SF_SAY(r, "t%d[k]", id) : SF_SAY(r, "sf_twice(%s)", sf_name_of(r, id));
+  return sf_is_vector(r->ir, id) ? SF_SAY(r, "t%d[k]", id)
+                                 : SF_SAY(r, "sf_twice(%s)", sf_name_of(r, id));
 }
 
 static const char *live_of(sf_renderer *r, const sf_instruction *at) {
@@ -44,9 +45,11 @@ static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_LANE_NUMBERS: return "k";
   case SF_IR_SPLAT: return sf_name_of(r, operands[0]);
   case SF_IR_LANE_MASK: return SF_SAY(r, "%s >> k & 1", sf_name_of(r, operands[0]));
-  case SF_IR_SHUFFLE: return SF_SAY(r, "sf_shuffle_xor_%s(%s, %d)", type, lane_k(r, operands[0]), at->ref);
+  case SF_IR_SHUFFLE:
+    return SF_SAY(r, "sf_shuffle_xor_%s(%s, %d)", type, lane_k(r, operands[0]), at->ref);
   case SF_IR_LOAD:
-    if (at->ref & SF_IN_SHARED) return SF_SAY(r, "%s ? *(%s) : 0", is_lane_live(r, at), lane_address(r, at));
+    if (at->ref & SF_IN_SHARED)
+      return SF_SAY(r, "%s ? *(%s) : 0", is_lane_live(r, at), lane_address(r, at));
     return SF_SAY(r, "sf_read_%s(%s, %s)", type, lane_address(r, at), is_lane_live(r, at));
   default: break;
   }
@@ -66,7 +69,8 @@ static int register_count(const sf_renderer *r, sf_dtype dtype) {
 
 static void define_registers(sf_renderer *r, int id, sf_dtype dtype, const char *value) {
   int count = register_count(r, dtype);
-  sf_line(r, "%s t%d[%d]; SF_EACH(%d) t%d[k] = %s;", register_type(dtype), id, count, count, id, value);
+  sf_line(r, "%s t%d[%d]; SF_EACH(%d) t%d[k] = %s;", register_type(dtype), id, count, count, id,
+          value);
 }
 
 static void define_lanes(sf_renderer *r, int id, sf_dtype dtype, const char *value) {
@@ -94,8 +98,9 @@ static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
 
 static void render_wide_load(sf_renderer *r, int id, const sf_instruction *at) {
   char words = sf_is_half(at->dtype) ? 't' : 'w';
-  sf_line(r, "u32 %c%d[%d]; %s(%c%d, %s, %d, %d, %s);", words, id, word_count(r, at), wide_loader(r, at),
-          words, id, first_address(r, at), sf_dtype_bytes(at->dtype), r->ir->lanes, live_of(r, at));
+  sf_line(r, "u32 %c%d[%d]; %s(%c%d, %s, %d, %d, %s);", words, id, word_count(r, at),
+          wide_loader(r, at), words, id, first_address(r, at), sf_dtype_bytes(at->dtype),
+          r->ir->lanes, live_of(r, at));
   if (!sf_is_half(at->dtype))
     define_registers(r, id, at->dtype, SF_SAY(r, "sf_unpack_%s(w%d, k)", sf_type_name(r, id), id));
 }
@@ -105,34 +110,39 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
                    at->op != SF_OP_BITCAST;
   if (at->code == SF_IR_VARIABLE)
-    sf_line(r, "%s t%d[%d][%d];", register_type(at->dtype), id, at->ref, register_count(r, at->dtype));
+    sf_line(r, "%s t%d[%d][%d];", register_type(at->dtype), id, at->ref,
+            register_count(r, at->dtype));
   else if (at->code == SF_IR_WRITE)
     sf_line(r, "SF_EACH(%d) t%d[%s][k] = t%d[k];", register_count(r, at->dtype), operands[0],
             sf_name_of(r, operands[1]), operands[2]);
   else if (at->code == SF_IR_READ)
-    define_registers(r, id, at->dtype, SF_SAY(r, "t%d[%s][k]", operands[0], sf_name_of(r, operands[1])));
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "t%d[%s][k]", operands[0], sf_name_of(r, operands[1])));
   else if (at->code == SF_IR_FAULT)
     sf_render_fault(r, at, SF_SAY(r, "SF_EACH(%d) ", r->ir->lanes), lane_k);
   else if (at->code == SF_IR_LOAD && wide_loader(r, at))
     render_wide_load(r, id, at);
   else if (is_paired && at->op == SF_OP_CAST)
     define_registers(r, id, at->dtype,
-                     SF_SAY(r, "sf_pack_%s(t%d[2 * k], t%d[2 * k + 1])", sf_type_name(r, id), operands[0], operands[0]));
+                     SF_SAY(r, "sf_pack_%s(t%d[2 * k], t%d[2 * k + 1])", sf_type_name(r, id),
+                            operands[0], operands[0]));
   else if (is_paired)
-    define_registers(r, id, at->dtype, sf_call_text(r, SF_SAY(r, "%sx2", sf_function_name(r, at, "")), at, pair_k));
+    define_registers(r, id, at->dtype,
+                     sf_call_text(r, SF_SAY(r, "%sx2", sf_function_name(r, at, "")), at, pair_k));
   else if (at->op == SF_OP_SELECT && sf_is_half(at->dtype) && !sf_is_vector(r->ir, operands[0]))
     define_registers(r, id, at->dtype,
-                     SF_SAY(r, "%s ? %s : %s", sf_name_of(r, operands[0]), pair_k(r, operands[1]), pair_k(r, operands[2])));
+                     SF_SAY(r, "%s ? %s : %s", sf_name_of(r, operands[0]), pair_k(r, operands[1]),
+                            pair_k(r, operands[2])));
   else
     define_lanes(r, id, at->dtype, element_value(r, at));
 }
 
 static void render_store(sf_renderer *r, int id, const sf_instruction *at) {
   const char *type = sf_dtype_short_name(at->dtype), *value = lane_k(r, at->operands[3]);
-  const char *by_lane =
-      at->op == SF_OP_COPY
-          ? SF_SAY(r, "*(%s) = %s", lane_address(r, at), value)
-          : SF_SAY(r, "sf_atomic_%s_%s(%s, %s)", sf_op_describe(at->op)->name, type, lane_address(r, at), value);
+  const char *by_lane = at->op == SF_OP_COPY
+                            ? SF_SAY(r, "*(%s) = %s", lane_address(r, at), value)
+                            : SF_SAY(r, "sf_atomic_%s_%s(%s, %s)", sf_op_describe(at->op)->name,
+                                     type, lane_address(r, at), value);
   if (at->operands[2]) by_lane = SF_SAY(r, "if (%s) %s", is_lane_live(r, at), by_lane);
   if (at->is_vector) by_lane = SF_SAY(r, "SF_EACH(%d) %s", r->ir->lanes, by_lane);
   if (!(at->ref & SF_ALIGNED) || at->op != SF_OP_COPY) {
@@ -146,15 +156,18 @@ static void render_store(sf_renderer *r, int id, const sf_instruction *at) {
             r->ir->lanes, type, words, value);
   }
   sf_line(r, "if (%s == %d) sf_store_%s(%s, %s, %d);", live_of(r, at), (1 << r->ir->lanes) - 1,
-          at->ref & SF_IN_SHARED ? "shared" : "aligned", first_address(r, at), words, vector_bytes(r, at));
+          at->ref & SF_IN_SHARED ? "shared" : "aligned", first_address(r, at), words,
+          vector_bytes(r, at));
   if (at->operands[2]) sf_line(r, "else if (%s) { %s; }", live_of(r, at), by_lane);
 }
 
 static void render_lane_set(sf_renderer *r, int id, int condition) {
   if (sf_is_vector(r->ir, condition))
-    sf_line(r, "i32 t%d = 0; SF_EACH(%d) t%d |= (t%d[k] != 0) << k;", id, r->ir->lanes, id, condition);
+    sf_line(r, "i32 t%d = 0; SF_EACH(%d) t%d |= (t%d[k] != 0) << k;", id, r->ir->lanes, id,
+            condition);
   else
-    sf_line(r, "const i32 t%d = %s ? %d : 0;", id, sf_name_of(r, condition), (1 << r->ir->lanes) - 1);
+    sf_line(r, "const i32 t%d = %s ? %d : 0;", id, sf_name_of(r, condition),
+            (1 << r->ir->lanes) - 1);
 }
 
 /* NULL for the scalars that every target renders alike. */

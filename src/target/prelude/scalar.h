@@ -108,6 +108,8 @@
     return near == 0 ? sf_copysign_##T(0, a / b) : whole + (near - whole > (T)0.5);                \
   }
 
+SF_INLINE f16 sf_select_f16(b8 condition, f16 a, f16 b) { return condition ? a : b; }
+#define sf_select_bf16 sf_select_f16
 SF_BITS_OPS(b8)
 SF_UNARY(not, b8, !a)
 SF_BINARY(add, b8, a | b)

@@ -2,7 +2,8 @@
  * bytes, and `live` has a bit for each lane that counts. Sizes and lanes are always literals. */
 
 #define SF_EACH(count) SF_UNROLL for (int k = 0; k < (count); k++)
-#define SF_LANES_BELOW(end, lanes) ((1 << (i32)((end) < 0 ? 0 : (end) > (lanes) ? (lanes) : (end))) - 1)
+#define SF_LANES_BELOW(end, lanes)                                                                 \
+  ((1 << (i32)((end) < 0 ? 0 : (end) > (lanes) ? (lanes) : (end))) - 1)
 
 #ifdef SF_EMULATED
 
@@ -18,7 +19,9 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
-SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) { return ((u64)high << 32 | low) >> bits % 32; }
+SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
+  return ((u64)high << 32 | low) >> bits % 32;
+}
 
 #else
 
@@ -81,8 +84,9 @@ SF_INLINE void sf_stage(void *shared, const void *p) {
 SF_INLINE void sf_wait_for_staged(void) {}
 #else
 SF_INLINE void sf_stage(void *shared, const void *p) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)),
-               "l"(p));
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+      "l"(p));
 }
 SF_INLINE void sf_wait_for_staged(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif
@@ -112,7 +116,9 @@ SF_INLINE void sf_load_shifted(u32 *w, const void *p, int size, int lanes, i32 l
 
 SF_INLINE void sf_load_shared(u32 *w, const void *p, int size, int lanes, i32 live) {
   SF_EACH((size * lanes + 3) / 4) w[k] = 0;
-  if (live) SF_EACH_PIECE(size * lanes) sf_get_shared(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes));
+  if (live)
+    SF_EACH_PIECE(size * lanes)
+    sf_get_shared(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes));
 }
 
 SF_INLINE void sf_store_aligned(void *p, const u32 *w, int bytes) {

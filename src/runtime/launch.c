@@ -1,0 +1,70 @@
+/* Launching a variant: the host does all the arithmetic on sizes that it can. */
+#include "runtime/variant.h"
+
+#include "schedule/auto.h"
+
+sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry,
+                          sf_variant_sizes *out_sizes, sf_error *err) {
+  int64_t *slots = out_sizes->slots;
+  for (int d = 0; d < geometry->count; d++) slots[d] = geometry->dimensions[d].extent;
+  slots[geometry->count] = geometry->workers;
+  if (!sf_sym_code_run(variant->code, slots, 0, sf_sym_code_size(variant->code)))
+    return sf_fail(err, SF_ERR_LIMIT,
+                   "the grid of kernel %s overflows 64 bits. Pass smaller sizes.",
+                   variant->entries->name);
+  for (int i = 0; i < variant->limit_count; i++)
+    if (!slots[variant->limits[i]])
+      return sf_fail(err, SF_ERR_SCHEDULE, "the sizes are too large for the schedule of kernel %s",
+                     variant->entries->name);
+  return SF_OK;
+}
+
+/* For n / d as (high_product(n, magic) + n) >> shift: Granlund and Montgomery, 1994. */
+static int64_t for_dividing(int64_t divisor, int as) {
+  uint64_t d = (uint64_t)sf_max(divisor, 1);
+  int shift = d == 1 ? 0 : 64 - __builtin_clzll(d - 1);
+  uint64_t excess = (UINT64_C(1) << shift) - d;
+  if (as == SF_AS_SHIFT) return shift;
+  if (as == SF_AS_MAGIC32) return (int32_t)(uint32_t)((excess << 32) / d + 1);
+  return (int64_t)(uint64_t)(((unsigned __int128)excess << 64) / d + 1);
+}
+
+static int64_t value_of(const sf_argument *argument, const sf_geometry *geometry,
+                        const int64_t *slots, const sf_launch_context *context) {
+  switch (argument->kind) {
+  case SF_ARG_SIZE: return slots[argument->size.id];
+  case SF_ARG_SCALAR: return geometry->scalars[argument->ref].integer;
+  case SF_ARG_STRIDE: return geometry->dimensions[argument->dimension].strides[argument->ref];
+  case SF_ARG_ORIGIN: return (int64_t)sf_origin_in_elements(geometry, argument->ref);
+  case SF_ARG_ADDRESS: return geometry->origins[argument->ref];
+  case SF_ARG_SCRATCH: return (intptr_t)context->scratch + slots[argument->size.id];
+  default: return (intptr_t)context->faults;
+  }
+}
+
+sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geometry,
+                            const sf_variant_sizes *sizes, const sf_launch_context *context,
+                            sf_error *err) {
+  const int64_t *slots = sizes->slots;
+  int64_t params[SF_MAX_ARGUMENTS];
+  for (const sf_entry *entry = variant->entries; entry < variant->entries + variant->entry_count;
+       entry++) {
+    for (int i = 0; i < entry->argument_count; i++) {
+      const sf_argument *argument = &entry->arguments[i];
+      params[i] = value_of(argument, geometry, slots, context);
+      if (argument->as != SF_AS_IS) params[i] = for_dividing(params[i], argument->as);
+    }
+    sf_launch launch = {.blocks = slots[entry->blocks],
+                        .cluster = (int)slots[entry->cluster],
+                        .shared_bytes = (size_t)slots[entry->shared_bytes],
+                        .stream = context->stream,
+                        .params = params,
+                        .params_bytes = sizeof *params * (size_t)entry->argument_count};
+    for (int i = 0; i < SF_COUNT(launch.threads); i++)
+      launch.threads[i] = (int)sf_min(slots[entry->threads[i]], INT32_MAX);
+    if (!geometry->machine->is_cuda && sf_is_worth_threads(geometry))
+      launch.threads[0] = geometry->workers;
+    SF_TRY(sf_launch_function(entry->function, &launch, err));
+  }
+  return SF_OK;
+}
