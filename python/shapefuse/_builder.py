@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from shapefuse import _C
@@ -201,6 +203,7 @@ class Builder:
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to
         self._draw_seeds = draw_seeds
         self._seeds: list[Value] = []
+        self._given_seeds: Iterator[Value] | None = None
         self._inputs: list[tuple[int, int, int]] = []
         self._input_positions: dict[int, int] = {}
         self._calls: list[Callable[..., Any]] = []
@@ -274,6 +277,8 @@ class Builder:
 
     def next_seed(self) -> Value:
         """A rank-0 int64 that differs for every use and every run."""
+        if self._given_seeds is not None:
+            return next(self._given_seeds)
         if not self._seeds:
             draw = self._draw_seeds
             if draw is None:
@@ -282,6 +287,15 @@ class Builder:
             (drawn,) = self.call("seeds", draw, [], [_SEEDS_PER_DRAW], [kind], has_effects=True)
             self._seeds = [drawn] * _SEEDS_PER_DRAW
         return self._seeds.pop().narrow(0, len(self._seeds), 1).reshape([])
+
+    @contextlib.contextmanager
+    def seeds_from(self, first: Value) -> Iterator[None]:
+        """Makes the random numbers drawn inside a function of one seed, so that they can repeat."""
+        self._given_seeds = (first + step for step in itertools.count())
+        try:
+            yield
+        finally:
+            self._given_seeds = None
 
     def call(
         self,

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
@@ -18,6 +17,7 @@ from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
 from shapefuse._torch.lowering import GraphLowering, operator_name
+from shapefuse._torch.partition import partition
 from shapefuse._torch.sizes import Untranslatable
 
 
@@ -78,7 +78,7 @@ def backend(
     lower = aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     with floats.kept_symbolic():

@@ -19,6 +19,7 @@ from shapefuse._operators.axes import wrap_axis
 from shapefuse._torch.boundary import Boundary, Boxed, Foreign
 from shapefuse._torch.calls import MATMULS, Callback, is_note_operand, is_note_result
 from shapefuse._torch.host import OUR_DTYPES, framework, new_builder
+from shapefuse._torch.partition import new_seed, with_seed
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression
 from shapefuse._torch.storage import Node, Storage, traced
 
@@ -106,7 +107,7 @@ class GraphLowering:
     def _scalars_needed_on_host(self) -> set[Node]:
         """Computing these in a kernel would mean waiting for it, to copy them back."""
         needed: set[Node] = set()
-        for node in reversed(self.nodes if self.device != _CPU else ()):
+        for node in reversed(self.nodes if self.device != _CPU else []):
             if any(map(self._is_host_scalar, _leaves(traced(node)))) and any(
                 user in needed
                 or (user.target is not operator.getitem and not find_lowering(str(user.target)))
@@ -248,10 +249,23 @@ class GraphLowering:
             condition, message = node.args
             holds = traced(condition) if isinstance(condition, torch.fx.Node) else condition
             return self.builder.check(self.sizes.of(holds), str(message))
+        if op is new_seed:
+            return self.builder.next_seed()
+        if op is with_seed:
+            return self._seeded(node)
+        if "val" not in node.meta and node.users:
+            raise Untranslatable(f"{op} was traced without a result")
         if self._fits_a_kernel(node):
             with contextlib.suppress(Unsupported):
                 return self._in_kernels(node)
         return self._call(node)
+
+    def _seeded(self, node: Node) -> Any:
+        (seed, op, *args), kwargs = map_aggregate((node.args, node.kwargs), self._operand)
+        lowering = find_lowering(str(op))
+        assert lowering is not None
+        with self.builder.seeds_from(seed):
+            return self._conform(lowering(self.builder, *args, **kwargs), traced(node))
 
     def _element(self, node: Node) -> Any:
         whole, position = node.args

@@ -1,0 +1,109 @@
+"""PyTorch's own samples of its operators, and of their gradients.
+
+Every operator is tried whose samples reach our table, directly or through a decomposition. The
+whole sweep is slow; every run takes a seeded few.
+"""
+
+import itertools
+import random
+
+import pytest
+import torch
+from against_eager import TOLERANCES, assert_same, fresh_compiler  # noqa: F401
+from opinfo_exceptions import EXCEPTIONS
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import shapefuse as sf
+from shapefuse._operators import LIBRARY_CALLS, find_lowering
+from shapefuse._torch.decompositions import decompositions
+
+SAMPLES = {torch.float32: 3, torch.bfloat16: 1, torch.int64: 1, torch.uint8: 1, torch.bool: 1}
+CASES = [(op, dtype) for op in op_db for dtype in SAMPLES if dtype in op.dtypes]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.add(op)
+        return op(*args, **(kwargs or {}))
+
+
+def is_ours(op):
+    return not str(op).startswith(LIBRARY_CALLS) and (
+        find_lowering(str(op)) or op in decompositions()
+    )
+
+
+def with_gradients(fn, tensors):
+    results = fn(*tensors)
+    outputs = [x for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
+    wanted = [x for x in tensors if x.requires_grad]
+    if not outputs or not wanted:
+        return results, []
+    weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y) for y in outputs]
+    found = torch.autograd.grad(outputs, wanted, weights, allow_unused=True, materialize_grads=True)
+    return results, found
+
+
+def compare(op, sample, dtype):
+    """Returns whether the sample is one that we compile."""
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaves[i] for i in places]
+
+    @torch._dynamo.allow_in_graph  # the other arguments stay constants
+    def apply(*given):
+        filled = dict(zip(places, given, strict=True))
+        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
+        results = tree_leaves(op(*args, **kwargs))
+        return [x for x in results if isinstance(x, torch.Tensor)]
+
+    with Recorder() as recorder:
+        returns_tensors = bool(apply(*tensors))
+    plain = all(x.layout is torch.strided for x in tensors)
+    is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in recorder.seen)
+    if is_random or not (returns_tensors and plain and all(map(is_ours, recorder.seen))):
+        return False
+    torch.compiler.reset()
+    sf.reset_stats()
+    fast = sf.compile(lambda *given: apply(*given), fullgraph=True)
+    got, want = with_gradients(fast, tensors), with_gradients(apply, tensors)
+    tolerance = (1e-4, 1e-4) if dtype is torch.float32 else TOLERANCES.get(dtype)
+    named = str(sample.summary())
+    assert_same({named: got}, {named: want}, tolerance, strides=False)
+    missed = [name for name in sf.stats()["fallbacks"] if find_lowering(name)]
+    assert not missed or any(x.is_complex() for x in tree_leaves([tensors, want])), named
+    return True
+
+
+def run(op, dtype, device, count):
+    """Returns how many samples were compared."""
+    if op.full_name in EXCEPTIONS or (op.full_name, str(dtype)[6:]) in EXCEPTIONS:
+        return 0
+    if not op.supports_dtype(dtype, device):
+        return 0
+    differentiates = op.supports_autograd and dtype is torch.float32
+    samples = op.sample_inputs_func(op, device, dtype, differentiates)
+    samples = list(itertools.islice(samples, 100))
+    random.Random(f"{op.full_name} {dtype}").shuffle(samples)
+    return sum(compare(op, sample, dtype) for sample in samples[:count])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_operators(seed, target, device):
+    cases = random.Random(f"{seed} {target}").sample(CASES, 100)
+    compared = (case for case in cases if run(*case, device, 1))
+    assert len(list(itertools.islice(compared, 4))) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize(("op", "dtype"), CASES, ids=[f"{o.full_name}-{t}" for o, t in CASES])
+def test_every_operator(op, dtype, target, device):
+    if not run(op, dtype, device, SAMPLES[dtype]):
+        pytest.skip("listed as an exception, random, or not an operator that we compile")
