@@ -123,6 +123,10 @@ static bool divide_linearly(sf_expression *e, int index, sf_sym size, int out_ha
 }
 
 static void divide(sf_expression *e, int index, sf_sym size, int out_halves[2]) {
+  if (sf_sym_is(e->env, size, 0)) { /* no element of such a shape is ever read */
+    out_halves[0] = out_halves[1] = 0;
+    return;
+  }
   if (divide_linearly(e, index, size, out_halves)) return;
   int whole = sf_index_term(e, index);
   int quotient =
