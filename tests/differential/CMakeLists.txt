@@ -1,5 +1,16 @@
 # The differential fuzzer. docs/testing.md describes it.
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_executable(differential EXCLUDE_FROM_ALL ${sources})
+add_executable(differential ${sources})
 target_link_libraries(differential PRIVATE test_base)
+
+function(add_differential_test name)
+  add_test(NAME differential_${name} COMMAND differential --jobs=1 --shrink=10 ${ARGN})
+  set_tests_properties(differential_${name} PROPERTIES TIMEOUT 900 COST 100
+                       ENVIRONMENT SHAPEFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
+endfunction()
+
+file(GLOB cases CONFIGURE_DEPENDS cases/*.sf)
+add_differential_test(cases ${cases})
+add_differential_test(plans --count=3000 --trials=0)
+add_differential_test(programs --count=40 --trials=2)

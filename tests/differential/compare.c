@@ -197,32 +197,35 @@ static bool run_once(run *r, const sf_graph *graph, sf_program *program) {
   return !r->memory.live || wrong(r, "%d tensors were not released", r->memory.live);
 }
 
-static sf_status compile_for(const char *text, const sf_graph *graph, sf_device device,
-                             sf_program **program, sf_error *err) {
-  sf_options options = sf_default_options(device);
+static sf_device choose_target(target where) {
+  setenv("SHAPEFUSE_TARGET", where == EMULATED ? "cuda-emulated" : "auto", 1);
+  return (sf_device){where == CUDA ? SF_DEVICE_CUDA : SF_DEVICE_CPU, 0};
+}
+
+static bool compile_for(const char *text, const sf_graph *graph, sf_program **out_program,
+                        finding *found) {
+  sf_options options = sf_default_options(choose_target(found->target));
   if (strstr(text, PADDED_MARK)) {
+    options.padding.comprehensive_padding = true;
     options.padding.padding_stride_threshold = 0;
     options.padding.pad_dynamic_shapes = SF_PAD_DYNAMIC_ALWAYS;
   }
-  return *program ? SF_OK : sf_compile(graph, &options, program, err);
+  if (sf_compile(graph, &options, out_program, &found->detail) == SF_OK) return true;
+  found->verdict = REFUSED;
+  return false;
 }
 
-static bool run_on(run r, const char *text, const sf_graph *graph, sf_program **program) {
+static bool run_on(run r, const sf_graph *graph, sf_program *program) {
   target where = r.found->target;
-  r.memory =
-      (guarded_memory){r.t->arena, .device = {where == CUDA ? SF_DEVICE_CUDA : SF_DEVICE_CPU, 0}};
-  setenv("SHAPEFUSE_TARGET", where == EMULATED ? "cuda-emulated" : "auto", 1);
-  if (where != INTERPRETER &&
-      compile_for(text, graph, r.memory.device, program, &r.found->detail) != SF_OK)
-    return r.found->verdict = REFUSED, false;
+  r.memory = (guarded_memory){r.t->arena, .device = choose_target(where)};
   r.counts->runs++;
-  if (!run_once(&r, graph, *program)) return false;
+  if (!run_once(&r, graph, program)) return false;
   if (where == INTERPRETER || where == EMULATED || !r.expected->is_settled) return true;
   const char *first_bits = sf_text_string(&r.bits);
   r.counts = SF_NEW(r.t->arena, tally, 1);
   r.memory.allocated = 0;
-  return run_once(&r, graph, *program) && (!strcmp(first_bits, sf_text_string(&r.bits)) ||
-                                           wrong(&r, "a second run gave other bits"));
+  return run_once(&r, graph, program) && (!strcmp(first_bits, sf_text_string(&r.bits)) ||
+                                          wrong(&r, "a second run gave other bits"));
 }
 
 verdict compare_case(const char *text, unsigned targets, tally *counts, finding *out) {
@@ -235,6 +238,11 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
   sf_program *programs[TARGET_COUNT] = {0};
   int64_t earlier_builds = sf_get_stats().builds;
   bool agrees = true;
+  for (target where = CPU; agrees && where < TARGET_COUNT; where++) {
+    if (!(targets >> where & 1)) continue;
+    out->target = where;
+    agrees = compile_for(text, graph, &programs[where], out);
+  }
   for (const char *line = text; agrees && (line = strstr(line, TRIAL_MARK)); line++) {
     sf_arena arena = {0};
     trial *t = start_trial(&arena, literal, line);
@@ -246,14 +254,12 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
       /* A GPU reports a bad index at some later call. */
       if (!(targets >> where & 1) || (where == CUDA && expected.may_fail)) continue;
       out->target = where;
-      agrees =
-          run_on((run){t, given, &expected, counts, .found = out}, text, graph, &programs[where]);
+      agrees = run_on((run){t, given, &expected, counts, .found = out}, graph, programs[where]);
     }
     out->trial += agrees;
     sf_arena_free(&arena);
   }
-  for (target where = 0; where < TARGET_COUNT; where++)
-    if (programs[where]) sf_program_destroy(programs[where]);
+  for (target where = 0; where < TARGET_COUNT; where++) sf_program_destroy(programs[where]);
   sf_graph_destroy(graph);
   sf_graph_destroy(literal);
   counts->programs++;

@@ -57,6 +57,9 @@ sf_value partner(generator *g, sf_dtype dtype, shape of);
 /* The same with the whole shape. */
 sf_value full_partner(generator *g, sf_dtype dtype, shape of);
 
+/* Passes as sizes the symbols that are in use and that no input has bound. */
+void bind_remaining_symbols(generator *g);
+
 typedef sf_value step(generator *g, sf_value x);
 
 step unary_step, binary_step, select_step, cast_step, reduce_step, centre_step, scan_step,

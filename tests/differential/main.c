@@ -19,7 +19,7 @@ static const char usage[] =
     "  --targets LIST   of interpreter, cpu, cuda-emulated and cuda; by default all that are here\n"
     "  --seed N         the first program (0)\n"
     "  --count N        how many programs (100)\n"
-    "  --trials N       calls of each, at different sizes and layouts (3)\n"
+    "  --trials N       calls of each, at different sizes and layouts (3); 0 only plans\n"
     "  --seconds N      start no program after this long\n"
     "  --jobs N         processes (one for each core)\n"
     "  --shrink N       seconds for shrinking each failure (60; 0 for given cases)\n"
@@ -190,5 +190,5 @@ int main(int count, char **words) {
     if (!fork()) supervise(job), exit(0);
   for (int status; wait(&status) > 0;) shared->failures += status != 0;
   summarise();
-  return shared->failures || !shared->counts.runs;
+  return shared->failures || (wanted.trials && !shared->counts.runs);
 }

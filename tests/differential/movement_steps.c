@@ -213,6 +213,7 @@ sf_value call_step(generator *g, sf_value x) {
   shape of = shape_of_value(g, x);
   sf_result_type type = {dtype_of(g, x), of.rank, of.sizes, any_strides(g, of)};
   if (percent(g->d, 30)) x = sf_layout(g->graph, x, any_strides(g, of));
+  bind_remaining_symbols(g); /* or the call's result would bind them */
   sf_value result;
   sf_call(g->graph,
           &(sf_call_spec){"copy", .operand_count = 1, .operands = &x, .result_count = 1,

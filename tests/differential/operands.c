@@ -135,3 +135,29 @@ sf_value partner(generator *g, sf_dtype dtype, shape of) {
 sf_value full_partner(generator *g, sf_dtype dtype, shape of) {
   return sf_expand(g->graph, partner(g, dtype, of), of.rank, of.sizes);
 }
+
+static void note_use(void *uses, int position) { ((bool *)uses)[position] = true; }
+
+typedef struct {
+  const sf_env *env;
+  bool *uses;
+} survey;
+
+static void note_uses(void *context, sf_sym size) {
+  survey *found = context;
+  sf_sym_each_symbol(found->env, size, note_use, found->uses);
+}
+
+void bind_remaining_symbols(generator *g) {
+  survey found = {g->env, SF_NEW(g->arena, bool, sf_env_symbol_count(g->env))};
+  const int *sources = sf_symbol_sources(g->arena, g->graph);
+  for (int i = 1; i < g->graph->nodes.count; i++)
+    sf_node_each_size(&g->graph->nodes.items[i], note_uses, &found);
+  for (int i = 0; i < sf_env_condition_count(g->env); i++)
+    note_uses(&found, sf_env_condition(g->env, i).condition);
+  for (int i = 0; i < sf_env_symbol_count(g->env); i++) {
+    sf_symbol_info symbol = sf_env_symbol(g->env, i);
+    if (found.uses[i] && sources[i] == SF_NEVER_BOUND)
+      sf_size_input(g->graph, symbol.name, symbol.symbol);
+  }
+}

@@ -1,5 +1,7 @@
 #include "shrink.h"
 
+#include "graph/bind.h"
+
 #include <ctype.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -60,12 +62,20 @@ static const char *joined(const shrinker *s, int count) {
   return sf_text_string(&text);
 }
 
+/* An edit may leave a name undefined, or a symbol that nothing binds. */
+static bool is_sound(sf_arena *arena, const char *text) {
+  sf_graph *graph = parse_literally(text, NULL);
+  sf_binder *binder;
+  bool binds = graph && sf_binder_create(arena, graph, sf_sym_code_create(arena, graph->env),
+                                         &binder, NULL) == SF_OK;
+  sf_graph_destroy(graph);
+  return binds;
+}
+
 static bool still_fails(const shrinker *s) {
   if (time(NULL) > s->deadline) return false;
   const char *text = joined(s, s->lines.count);
-  sf_graph *graph = parse_literally(text, NULL);
-  if (!graph) return false;
-  sf_graph_destroy(graph);
+  if (!is_sound(s->arena, text)) return false;
   tally unused = {0};
   finding found = compare_apart(text, 1U << s->found->target, &unused, true);
   if (found.verdict != s->found->verdict || found.target != s->found->target ||

@@ -1,0 +1,124 @@
+/* Memory over many calls, the cost of compiling large graphs, and the stated limits. With an
+ * argument, it also prints the times, which no test depends on. */
+#include "base/base.h"
+#include "support/workload.h"
+
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+static sf_error err;
+static bool prints;
+
+#ifdef __SANITIZE_ADDRESS__
+size_t __sanitizer_get_current_allocated_bytes(void); /* NOLINT(bugprone-reserved-identifier) */
+static size_t heap_bytes(void) { return __sanitizer_get_current_allocated_bytes(); }
+enum { CALLS = 100000 };
+#else
+static size_t heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+enum { CALLS = 1000000 };
+#endif
+
+/* The first calls meet every class of size; from then on, the heap may not grow by a byte a call.
+ */
+static void test_flat_memory(void) {
+  enum { WARMING_CALLS = 20000, SLACK_BYTES = 16384 };
+  sf_program *program;
+  if (!CHECK_OK(compile_workload(&program, &err), err)) return;
+  size_t warm = 0;
+  unsigned seed = 1;
+  for (int call = -WARMING_CALLS; call < CALLS; call++) {
+    if (call == 0) warm = heap_bytes();
+    int rows = 2 + rand_r(&seed) % 12, width = 2 + rand_r(&seed) % 60;
+    if (!CHECK_OK(run_workload(program, rows, width, &err), err)) break;
+  }
+  if (prints) printf("%d calls: the heap went from %zu to %zu bytes\n", CALLS, warm, heap_bytes());
+  CHECK_THAT(heap_bytes() <= warm + SLACK_BYTES, "%zu bytes became %zu", warm, heap_bytes());
+  sf_program_destroy(program);
+}
+
+typedef enum { CHAIN, LAYERS, BRANCHES, VIEWS, FAMILY_COUNT } family;
+static const char *const family_names[] = {"chain", "layers", "branches", "views"};
+
+/* Graphs that are deep without a break, deep with reductions and calls, wide, and all views. */
+static sf_graph *large_graph(family kind, int steps) {
+  sf_env *env = sf_env_create();
+  sf_graph *graph = sf_graph_create(env);
+  sf_sym one = sf_sym_int(env, 1), sizes[2] = {sf_sym_symbol(env, "m", 0, SF_NO_MAX, NULL),
+                                               sf_sym_symbol(env, "n", 0, SF_NO_MAX, NULL)};
+  sf_value input = sf_input(graph, "x", SF_FLOAT32, 2, sizes, NULL), x = input;
+  for (int i = 0; i < steps; i++) {
+    sf_value factor = sf_real(graph, SF_FLOAT32, 2 + i);
+    sf_value y = sf_binary(graph, SF_OP_MUL, kind == BRANCHES ? input : x, factor);
+    if (kind == LAYERS) {
+      sf_value top = sf_reduce(graph, SF_OP_MAXIMUM, y, 1, (int[]){1});
+      y = sf_binary(graph, SF_OP_SUB, y, sf_reshape(graph, top, 2, (sf_sym[]){sizes[0], one}));
+      sf_result_type type = {SF_FLOAT32, 2, sizes, (sf_sym[]){sizes[1], one}};
+      sf_value operand = y;
+      if (i % 2)
+        sf_call(graph, &(sf_call_spec){"f", i, 1, &operand, .result_count = 1, .results = &type},
+                &y);
+    }
+    if (kind == VIEWS) y = sf_reshape(graph, sf_permute(graph, y, (int[]){1, 0}), 2, sizes);
+    x = sf_binary(graph, SF_OP_ADD, kind == VIEWS ? factor : x, y);
+    if (kind == BRANCHES && i % 8 == 0) sf_output(graph, y, NULL);
+  }
+  sf_output(graph, x, NULL);
+  sf_env_release(env);
+  return graph;
+}
+
+typedef struct {
+  double seconds, kept_bytes;
+} cost;
+
+static cost cost_of(family kind, int steps) {
+  size_t before = heap_bytes();
+  clock_t start = clock();
+  sf_graph *graph = large_graph(kind, steps);
+  sf_options options = sf_default_options((sf_device){SF_DEVICE_CPU, 0});
+  sf_program *program = NULL;
+  CHECK_OK(sf_compile(graph, &options, &program, &err), err);
+  cost taken = {(double)(clock() - start) / CLOCKS_PER_SEC, (double)(heap_bytes() - before)};
+  sf_program_destroy(program);
+  sf_graph_destroy(graph);
+  return taken;
+}
+
+static void test_compile_cost(void) {
+  enum { STEPS = 1000 };
+  for (family kind = 0; kind < FAMILY_COUNT; kind++) {
+    cost small = cost_of(kind, STEPS), large = cost_of(kind, 10 * STEPS);
+    if (prints)
+      printf("%-8s %7.1f ms and %5.1f MB; ten times the graph: %.1f and %.1f times\n",
+             family_names[kind], 1e3 * small.seconds, small.kept_bytes / 1e6,
+             large.seconds / small.seconds, large.kept_bytes / small.kept_bytes);
+    CHECK_THAT(large.kept_bytes <= 12 * small.kept_bytes, "%s: %g bytes became %g",
+               family_names[kind], small.kept_bytes, large.kept_bytes);
+  }
+}
+
+static void test_limits(void) {
+  sf_env *env = sf_env_create();
+  sf_graph *graph = sf_graph_create(env);
+  sf_value x = sf_input(graph, "x", SF_FLOAT32, 0, NULL, NULL);
+  int outputs = 0, nodes = 1;
+  while (sf_output(graph, x, NULL) >= 0) outputs++;
+  CHECK(outputs == SF_MAX_OUTPUTS);
+  CHECK_FAILS(sf_graph_status(graph, &err), err, SF_ERR_LIMIT, "limit of 65536 outputs");
+  while ((x = sf_unary(graph, SF_OP_SIN, x)).id) nodes++;
+  CHECK_THAT(nodes == SF_MAX_NODES, "%d nodes", nodes);
+  CHECK_FAILS(sf_graph_status(graph, &err), err, SF_ERR_LIMIT, "limit of 4000000 nodes");
+  sf_graph_destroy(graph);
+  sf_env_release(env);
+}
+
+int main(int count, char **words) {
+  (void)words;
+  prints = count > 1;
+  test_flat_memory();
+  test_compile_cost();
+  test_limits();
+  return check_status();
+}
