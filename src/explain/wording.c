@@ -86,11 +86,19 @@ static const char *condition_line(sf_arena *arena, sf_report_condition condition
                    condition.reason ? "  # " : "", condition.reason ? condition.reason : "");
 }
 
+static const char *step_phrase(sf_arena *arena, const sf_report *report, int node) {
+  for (int i = 0; i < report->step_count; i++)
+    for (int k = 0; k < report->steps[i].node_count; k++)
+      if (report->steps[i].nodes[k] == node) return sf_format(arena, ", in step %d", i + 1);
+  return "";
+}
+
 static const char *padding_line(sf_arena *arena, const sf_report *report,
                                 sf_report_padding padding) {
   bool says_more = padding.values && strcmp(padding.values, padding.strides) != 0;
   const sf_report_node *node = &report->nodes[padding.node];
-  return sf_format(arena, "%s: %s strides %s%s%s", node->text, node->type, padding.strides,
+  return sf_format(arena, "%s%s: %s strides %s%s%s", node->name,
+                   step_phrase(arena, report, padding.node), node->type, padding.strides,
                    says_more ? " = " : "", says_more ? padding.values : "");
 }
 
