@@ -20,11 +20,11 @@ typedef struct {
 } sf_report_node;
 
 typedef struct {
-  const char *name;    /* as profilers show it */
-  const char *variant; /* the scheduler and the size class */
-  const char *source;
+  const char *name;            /* as profilers show it */
+  const char *variant;         /* the scheduler and the size class */
+  const char *source;          /* without the prelude that all kernels share */
   int64_t grid;                /* blocks */
-  const char *grid_expression; /* has that value in C and in Python, given ceildiv, min and max */
+  const char *grid_expression; /* of the symbols; valid C and Python, given ceildiv, min and max */
   int threads;                 /* CUDA: in a block. CPU: the most that it uses */
   int64_t bytes_read, bytes_written;
 } sf_report_kernel;

@@ -7,8 +7,6 @@
 #include "shapefuse/explain.h"
 #include "shapefuse/system.h"
 
-#pragma weak sf_explain
-
 static const char capsule_name[] = "shapefuse.report";
 
 _Thread_local PyObject *sf_py_reports;
@@ -56,6 +54,14 @@ static void append(PyObject **list, PyObject *item) {
   Py_XDECREF(item);
 }
 
+static PyObject *describe_sizes(const sf_report *report) {
+  PyObject *sizes = PyList_New(0);
+  for (int i = 0; sizes && i < report->symbol_count; i++)
+    append(&sizes,
+           Py_BuildValue("(sN)", report->symbols[i].name, figure(report->symbols[i].value)));
+  return sizes;
+}
+
 static PyObject *describe_step(const sf_report *report, const sf_report_step *step) {
   PyObject *names = PyList_New(0), *kernels = PyList_New(0);
   for (int i = 0; names && i < step->node_count; i++)
@@ -83,7 +89,7 @@ static PyObject *report_steps(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     append(&steps, PyErr_Occurred() ? NULL : describe_step(report, step));
   }
-  return steps;
+  return steps ? Py_BuildValue("(NN)", describe_sizes(report), steps) : NULL;
 }
 
 static PyObject *render(const sf_explanation *explanation, bool as_page, bool with_sources) {
@@ -134,7 +140,7 @@ int sf_py_add_explain(PyObject *module) {
       {"record_reports", record_reports, METH_O,
        "Sets the list that this thread's runs report to, or None. Returns the one before."},
       {"report_steps", report_steps, METH_VARARGS,
-       "Marks a report's calls of these names as fallbacks, and lists its steps."},
+       "Marks a report's calls of these names as fallbacks, and lists its sizes and steps."},
       {"render_reports", render_reports, METH_VARARGS, "Reports as text or as an HTML page."},
       {"log_line", log_line, METH_VARARGS, "Writes a line if SHAPEFUSE_LOG names its topic."},
       {NULL, NULL, 0, NULL},

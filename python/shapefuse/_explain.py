@@ -4,7 +4,7 @@ import contextlib
 import html
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Kernel:
     threads: int
     bytes_read: int | None
     bytes_written: int | None
+    sizes: Mapping[str, int | None] = field(repr=False, hash=False)  # for grid_expression
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,21 @@ class Step:
     kernels: tuple[Kernel, ...]
 
 
+def _steps_of(program: object) -> Iterator[Step]:
+    pairs, steps = _C.report_steps(program, _log.fallback_names)
+    sizes = dict(pairs)
+    for kind, names, unfused, launches in steps:
+        kernels = tuple(Kernel(*[*launch, sizes]) for launch in launches)
+        yield Step(_STEP_KINDS[kind], tuple(names), unfused, kernels)
+
+
 class Report:
     """What one call ran. Print it, `save` it as a page, or leave it last in a notebook's cell."""
 
     def __init__(self, title: str, programs: Sequence[object], notes: Sequence[str]) -> None:
         self._title, self._programs = title, tuple(programs)
         self.notes = tuple(notes)
-        self.steps = [
-            Step(_STEP_KINDS[kind], tuple(names), unfused, tuple(Kernel(*k) for k in kernels))
-            for program in programs
-            for kind, names, unfused, kernels in _C.report_steps(program, _log.fallback_names)
-        ]
+        self.steps = [step for program in programs for step in _steps_of(program)]
         self.kernels = [kernel for step in self.steps for kernel in step.kernels]
 
     def text(self, sources: bool = False) -> str:

@@ -12,6 +12,7 @@ typedef struct {
   const sf_graph *graph;
   int *places;         /* for each node, the statement that shows its value, or -1 */
   bool *has_statement; /* of its own */
+  int *last_steps;     /* for each statement, the last step that lists it, from 1 */
   sf_sym_code *code;
   int64_t *values; /* its slots, which start with the symbols */
   int room;
@@ -154,6 +155,7 @@ void sf_report_add_graph(sf_report *report, const sf_graph *graph, const sf_mach
   sf_listing listing = sf_list_graph(&self->arena, graph);
   place_nodes(self, &listing);
   report->node_count = listing.statements.count;
+  self->last_steps = SF_NEW(&self->arena, int, report->node_count);
   report->nodes = SF_NEW(&self->arena, sf_report_node, report->node_count);
   for (int i = 0; i < report->node_count; i++)
     describe(self, &report->nodes[i], listing.statements.items[i]);
@@ -163,21 +165,34 @@ void sf_report_add_graph(sf_report *report, const sf_graph *graph, const sf_mach
 
 static int compare_ints(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
+typedef SF_LIST(int) place_list;
+
+static void enlist(builder *self, place_list *members, int place) {
+  int step = self->steps.count + 1;
+  if (self->shown.nodes[place].kind != SF_NODE_OPERATOR || self->last_steps[place] == step) return;
+  self->last_steps[place] = step;
+  SF_PUSH(&self->arena, *members, place);
+}
+
 void sf_report_add_step(sf_report *report, sf_step_kind kind, int count, const sf_value *nodes,
                         const char *unfused) {
   builder *self = (builder *)report;
-  int *places = SF_NEW(&self->arena, int, count), found = 0;
-  sf_report_step step = {.kind = kind, .nodes = places, .unfused = kept(self, unfused)};
+  sf_report_step step = {.kind = kind, .unfused = kept(self, unfused)};
+  place_list members = {0};
   for (int i = 0; i < count; i++) {
     const sf_node *node = sf_node_of(self->graph, nodes[i]);
-    int place = self->places[nodes[i].id];
     if (node->op == SF_OP_CALL) step.token = node->call->token;
-    if (self->has_statement[nodes[i].id] && report->nodes[place].kind == SF_NODE_OPERATOR)
-      places[found++] = place;
+    if (self->has_statement[nodes[i].id]) enlist(self, &members, self->places[nodes[i].id]);
   }
-  qsort(places, (size_t)found, sizeof *places, compare_ints);
-  for (int i = 0; i < found; i++)
-    if (!i || places[i] != places[step.node_count - 1]) places[step.node_count++] = places[i];
+  /* A view that is read in place is shown with its first reader. */
+  for (int i = 0; i < members.count; i++) {
+    const sf_report_node *member = &report->nodes[members.items[i]];
+    for (int k = 0; k < member->operand_count; k++)
+      if (!self->last_steps[member->operands[k]]) enlist(self, &members, member->operands[k]);
+  }
+  if (members.count) qsort(members.items, (size_t)members.count, sizeof(int), compare_ints);
+  step.nodes = members.items;
+  step.node_count = members.count;
   SF_PUSH(&self->arena, self->steps, step);
   memset(&self->kernels, 0, sizeof self->kernels);
   report->steps = self->steps.items;

@@ -11,8 +11,8 @@
 sf_report *sf_report_create(void);
 
 /* Comes first, and adds the nodes, symbols and conditions. `slots` starts with the values of the
- * symbols that the arguments bind. Printing changes the graph's environment, so no other thread
- * may use that until the report is complete. */
+ * symbols that the arguments bind. Printing changes the graph's environment, which must live
+ * until the report is complete. */
 void sf_report_add_graph(sf_report *report, const sf_graph *graph, const sf_machine *machine,
                          const int64_t *slots);
 
