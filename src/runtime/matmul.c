@@ -13,15 +13,17 @@
 typedef struct helper {
   const sf_machine *machine;
   sf_program *program;
-  sf_graph *graph;
   struct helper *next;
   char text[512];
 } helper;
 
 static sf_status compile_helper(helper *made, sf_error *err) {
-  SF_TRY(sf_graph_parse(made->text, strlen(made->text), NULL, &made->graph, err));
+  sf_graph *graph;
+  SF_TRY(sf_graph_parse(made->text, strlen(made->text), NULL, &graph, err));
   sf_options options = sf_default_options(made->machine->device);
-  return sf_compile(made->graph, &options, &made->program, err);
+  sf_status status = sf_compile(graph, &options, &made->program, err);
+  sf_graph_destroy(graph);
+  return status;
 }
 
 /* Helpers live as long as the process. Two threads may both add one, which is harmless. */
@@ -52,8 +54,9 @@ static sf_status run_helper(const sf_host *host, helper *wanted, int count,
   sf_datum result;
   SF_TRY(sf_machine_open(arguments[0].tensor.device, &wanted->machine, err));
   SF_TRY(find_helper(wanted, &found, err));
-  SF_TRY(found->program ? sf_run(found->program, host, count, arguments, &result, err)
-                        : sf_interpret(found->graph, host, count, arguments, &result, err));
+  sf_host own = *host;
+  own.finished = NULL; /* it is told of the outer program's arguments alone */
+  SF_TRY(sf_run(found->program, &own, count, arguments, &result, err));
   *out_result = result.tensor;
   return SF_OK;
 }

@@ -29,8 +29,12 @@ static double source(int64_t at) { return (double)(at * at % 7 % 5) - 2; }
 static sf_tensor run_one(const char *body, sf_device device, int count, const sf_datum *arguments) {
   sf_graph *graph = graph_of(body);
   sf_datum result = {0};
-  (void)device;
-  CHECK_OK(sf_interpret(graph, NULL, count, arguments, &result, &err), err);
+  sf_options options = sf_default_options(device);
+  sf_program *program;
+  if (!CHECK_OK(sf_compile(graph, &options, &program, &err), err) ||
+      !CHECK_OK(sf_run(program, NULL, count, arguments, &result, &err), err))
+    exit(1);
+  sf_program_destroy(program);
   sf_graph_destroy(graph);
   return result.tensor;
 }
