@@ -48,8 +48,11 @@ if(NOT SKBUILD)
   target_link_libraries(shapefuse PRIVATE ${system_libraries})
   # It stays loaded, since threads hold destructors that point into it.
   target_link_options(shapefuse PRIVATE LINKER:-Bsymbolic-functions,-z,nodelete)
+  add_library(shapefuse::shapefuse ALIAS shapefuse)
   include(cmake/install.cmake)
 endif()
+
+add_subdirectory(cli)
 
 if(SF_PYTHON)
   file(GLOB extension_sources CONFIGURE_DEPENDS python/ext/*.c)
@@ -74,6 +77,7 @@ endif()
 
 if(SF_TESTS)
   enable_testing()
+  add_subdirectory(examples/c)
   add_subdirectory(tests/c)
   add_subdirectory(tests/fuzz)
   add_subdirectory(tests/differential)

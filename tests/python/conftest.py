@@ -1,6 +1,7 @@
 """Fixtures for every test: a private kernel cache, and the targets to run on."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,3 +49,17 @@ def build_folder():
 
 def is_python_build(folder):
     return "SF_PYTHON:BOOL=ON" in (folder / "CMakeCache.txt").read_text()
+
+
+@pytest.fixture
+def shapefuse(build_folder, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and requires the exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0, **options):
+        line = [build_folder / "shapefuse", *map(str, words)]
+        done = subprocess.run(line, capture_output=True, text=True, errors="replace", **options)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run

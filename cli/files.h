@@ -1,0 +1,21 @@
+/* files.h: output files that appear whole, or not at all.
+ *
+ * A staged file is written under a hidden name beside its own. Whatever is still staged is removed
+ * when the process exits or a signal ends it. */
+#ifndef CLI_FILES_H
+#define CLI_FILES_H
+
+#include "read/fail.h"
+
+/* `folder` may be NULL, and is made if it is missing. The path lives as long as the process. */
+sf_status stage_file(const char *folder, const char *name, FILE **out_stream, const char **out_path,
+                     sf_error *err);
+/* Gives the staged files their names, once all are on disk. */
+sf_status commit_files(sf_error *err);
+
+/* For a row-major tensor on the CPU that is not bfloat16. commit_files reports any failure. */
+void write_npy(FILE *to, const sf_tensor *tensor);
+/* The same for int32, float32 or float64 of rank 1 or 2. */
+void write_csv(FILE *to, const sf_tensor *tensor);
+
+#endif

@@ -1,0 +1,101 @@
+#include "number.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { LONGEST_NUMBER = 400 };
+
+static bool take(cell *text, const char *prefix) {
+  if (!text->length || *text->chars != *prefix) return false;
+  size_t length = strlen(prefix);
+  if (text->length < length || memcmp(text->chars, prefix, length) != 0) return false;
+  *text = (cell){text->chars + length, text->length - length};
+  return true;
+}
+
+static bool take_space(cell *text) {
+  return take(text, " ") || take(text, "\xc2\xa0") || take(text, "\xe2\x80\xaf") ||
+         take(text, "\xa0");
+}
+
+static bool take_currency(cell *text) {
+  return take(text, "$") || take(text, "\xe2\x82\xac") || take(text, "\xc2\xa3") ||
+         take(text, "\xc2\xa5");
+}
+
+static bool take_minus(cell *text) { return take(text, "-") || take(text, "\xe2\x88\x92"); }
+
+/* Moves digits to `*to`, and gives their count. */
+static int take_digits(cell *text, char **to) {
+  int count = 0;
+  for (; text->length && *text->chars >= '0' && *text->chars <= '9'; text->length--, count++)
+    *(*to)++ = *text->chars++;
+  return count;
+}
+
+static int take_whole_part(cell *text, char decimal, char **to) {
+  const char *first = *to;
+  int count = take_digits(text, to);
+  if (count < 1 || count > 3 || *first == '0') return count;
+  for (;;) {
+    cell rest = *text;
+    char *end = *to;
+    bool is_grouped = take(&rest, decimal == '.' ? "," : ".") || take_space(&rest) ||
+                      take(&rest, "'") || take(&rest, "\xe2\x80\x99");
+    if (!is_grouped || take_digits(&rest, &end) != 3) return count;
+    *text = rest;
+    *to = end;
+  }
+}
+
+static bool take_magnitude(cell *text, char decimal, char **to) {
+  int digits = take_whole_part(text, decimal, to);
+  if (take(text, decimal == '.' ? "." : ",")) {
+    *(*to)++ = '.';
+    int fraction = take_digits(text, to);
+    if (!fraction && decimal == ',') return false;
+    digits += fraction;
+  }
+  if (!digits || !(take(text, "e") || take(text, "E"))) return digits;
+  *(*to)++ = 'e';
+  if (!take(text, "+") && take_minus(text)) *(*to)++ = '-';
+  return take_digits(text, to);
+}
+
+bool read_number(cell text, char decimal, double *out_value) {
+  char plain[LONGEST_NUMBER + 1], *to = plain;
+  if (text.length > LONGEST_NUMBER) return false;
+  bool is_bracketed = take(&text, "("); /* an accountant's negative */
+  bool is_negative = is_bracketed || (!take(&text, "+") && take_minus(&text));
+  if (take_currency(&text)) {
+    take_space(&text);
+    is_negative = is_negative || take_minus(&text);
+  }
+  if (!take_magnitude(&text, decimal, &to)) return false;
+  is_negative = is_negative || take_minus(&text); /* as SAP writes it */
+  take_space(&text);
+  bool is_percentage = !take_currency(&text) && take(&text, "%");
+  if ((is_bracketed && !take(&text, ")")) || text.length) return false;
+  *to = '\0';
+  if (out_value)
+    *out_value = strtod(plain, NULL) / (is_percentage ? 100 : 1) * (is_negative ? -1 : 1);
+  return true;
+}
+
+static bool is_missing(cell text) {
+  static const char *const words[] = {"",  "na", "n/a", "nan",  "-nan",     "null",      "none",
+                                      "-", "?",  "inf", "-inf", "infinity", "-infinity", "#n/a"};
+  for (int i = 0; i < COUNT(words); i++)
+    if (strlen(words[i]) == text.length && !strncasecmp(words[i], text.chars, text.length))
+      return true;
+  return false;
+}
+
+cell_kind kind_of(cell text) {
+  bool has_comma = memchr(text.chars, ',', text.length),
+       has_point = memchr(text.chars, '.', text.length);
+  bool by_point = read_number(text, '.', NULL);
+  if (by_point && !has_comma && !has_point) return CELL_WHOLE;
+  if (read_number(text, ',', NULL)) return by_point ? CELL_EITHER : CELL_COMMA;
+  return by_point ? CELL_POINT : is_missing(text) ? CELL_MISSING : CELL_TEXT;
+}

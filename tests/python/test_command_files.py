@@ -1,0 +1,171 @@
+"""The command's readers: a file gives exactly its numbers, or a message that names the fault."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+TABLE = [[1.5, -2.25], [1234.5, 4.0], [0.125, 6000.0]]
+CLEAN = "1.5,-2.25\n1234.5,4\n0.125,6e3\n"
+GERMAN = "1,5;-2,25\n1.234,5;4\n0,125;6.000\n"
+TABS = CLEAN.replace(",", "\t")
+NAMED = 'a,1.5,-2.25\n"b, ""c""\nd",1234.5,4\n#5,0.125,6000\n'
+
+
+@pytest.fixture
+def read(shapefuse):
+    """With as many clusters as rows, each row is its label's centre."""
+
+    def read(content, *options, name="data.csv", rows=3, status=0):
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        done = shapefuse("kmeans", name, "-k", rows, "--format=npy", *options, status=status)
+        if status:
+            assert [path.name for path in Path().iterdir()] == [name]
+            return done.stderr
+        return np.load("data.centers.npy")[np.load("data.labels.npy")].tolist()
+
+    return read
+
+
+def npy(array, version=None):
+    stream = io.BytesIO()
+    np.lib.format.write_array(stream, array, version)
+    return stream.getvalue()
+
+
+def fvecs(rows):
+    return b"".join(np.int32(len(row)).tobytes() + np.float32(row).tobytes() for row in rows)
+
+
+SAME = {
+    "clean": CLEAN,
+    "no last newline": CLEAN.strip(),
+    "header": "x,y\n" + CLEAN,
+    "title": "Survey of 2024\n\nx,y\n" + CLEAN,
+    "title with a number": "Year,2024\n,\nx,y\n" + CLEAN,
+    "title alone": "Survey,\n" + CLEAN,
+    "units": "x,y\ncm,kg\n" + CLEAN,
+    "comments": "# made 1,2\n" + CLEAN + "# 7,8\n",
+    "footer": "x,y\n" + CLEAN + "\nExported by the lab\n(3 rows)\n",
+    "joined files": "x,y\n1.5,-2.25\nx,y\n1234.5,4\n\ufeffx,y\n0.125,6000\n",
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "blank lines": "\n\n" + CLEAN.replace("\n", "\n \n,\n"),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "tabs": TABS,
+    "bars": CLEAN.replace(",", " | "),
+    "spaces": " " + CLEAN.replace(",", "   ").replace("\n", " \n"),
+    "utf-16": ("x\ty\n" + TABS).encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + TABS).encode("utf-16-be"),
+    "windows-1252": ("Größe;Höhe\n" + GERMAN).encode("cp1252"),
+    "decimal commas": GERMAN,
+    "declared delimiter": "sep=:\n" + CLEAN.replace(",", ":"),
+    "quoted": '"1,5", "-2,25" \n"1\u202f234,5","4"\n"0,125","6 000"\n',
+    "money": '$1.50,(2.25)\n"$1,234.50",400%\n€0.125,+6\'000\n',
+    "other minus signs": CLEAN.replace("-2.25", "2.25-"),
+    "text column": "name,x,y\n" + NAMED,
+    "text column alone": NAMED,
+    "text with semicolons": CLEAN.replace("\n", ",a;b;c\n"),
+    "pandas index": ",x,y\n0,1.5,-2.25\n1,1234.5,4\n2,0.125,6000\n",
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_csv_as_people_save_it(read, form):
+    assert read(SAME[form]) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("0,1\n" + CLEAN, ["--header"], TABLE),
+        ("Title\n2019,2020\n" + CLEAN, ["--header"], TABLE),
+        ("0,1\n2.5,3\n4,5\n", ["--no-header"], [[0, 1], [2.5, 3], [4, 5]]),
+        ("7,8\n9,x\n" + CLEAN, ["--skip=2"], TABLE),
+        ("id,x,y\n7,1.5,-2.25\n8,1234.5,4\n9,0.125,6000\n", ["--columns=x,3"], TABLE),
+        ("1,234;1\n2,345;2\n3,456;3\n", ["--decimal=,"], [[1.234, 1], [2.345, 2], [3.456, 3]]),
+        ("1,234;1\n2,345;2\n3,456;3\n", ["--decimal=."], [[1234, 1], [2345, 2], [3456, 3]]),
+        ("x\n1,5\n2,25\n3,0\n", ["--decimal=,"], [[1.5], [2.25], [3]]),
+        ("x\n1,5\n2,25\n3,0\n", ["--delimiter=,"], [[1, 5], [2, 25], [3, 0]]),
+        ("Week 12\nx\n1.5\n2\n3\n", [], [[1.5], [2], [3]]),
+    ],
+)
+def test_options_settle_what_a_file_leaves_open(read, content, options, expected):
+    assert read(content, *options) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("x,y\n1.5,2\n\n3,\n5,6\n", "line 4, column 2 (y): '' is a missing"),
+        ("NA,NA\n" + CLEAN, "line 1, column 1: 'NA' is a missing"),
+        ("x,y\nnan,nan\n" + CLEAN, "line 2, column 1 (x): 'nan' is a missing"),
+        ("1.5,oops\n" + CLEAN, "line 1, column 2: 'oops' is not a number"),
+        (CLEAN + "#N/A,1\n", "line 4, column 1: '#N/A'"),
+        (CLEAN + "1e999,1\n", "line 4, column 1: '1e999' is too large"),
+        (CLEAN + "7\n", "line 4: most rows have 2 cells, but this one has 1"),
+        ("7,8,9\n" + CLEAN, "line 1: most rows have 2 cells, but this one has 3"),
+        ("a,1.5,2\nb c\nd,3,4\ne,5,6\n", "line 2: most rows have 3 cells"),
+        ('a,1.5,2\n"b,3,4\n"c",5,6\n"d",7,8\n', "line 2: a quote is not closed"),
+        (GERMAN + "2.5;1\n", "line 4, column 1: '2.5' has another decimal mark"),
+        ("1,234;1\n2,345;2\n3,456;3\n", "line 1, column 1: '1,234' may have a decimal mark"),
+        ("x\n1,5\n2,25\n3,0\n", "line 2 may be two numbers"),
+        ("0,1\n" + CLEAN, "line 1 counts upward"),
+        (NAMED + "Total,1236.125,6001.75\n", "line 5 looks like a total"),
+        ("x,y\n", "no row of numbers"),
+        ("", "no row of numbers"),
+        (b"PK\x03\x04....", "zip archive"),
+        ("1.5,2\n", "1 points, too few for 3 clusters"),
+    ],
+)
+def test_a_faulty_table_names_the_line(read, content, words):
+    assert words in read(content, status=1)
+
+
+def test_says_which_columns_it_left_out(shapefuse):
+    done = shapefuse("kmeans", "-", "-k", 2, input="name,x,y\n" + NAMED)
+    assert "left out column 1 (name), which holds text" in done.stderr
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "dtype", ["<f8", ">f8", "<f4", ">f4", ">f2", "u1", ">i2", ">u4", "<i8", "?"]
+)
+def test_npy_in_any_order_and_type(read, dtype, order):
+    array = np.array([[0, 200], [3, 0], [5, 60]], dtype, order=order)
+    assert read(npy(array), name="data.npy") == array.tolist()
+
+
+@pytest.mark.parametrize("version", [(2, 0), (3, 0)])
+def test_npy_versions_are_known_without_a_suffix(read, version):
+    assert read(npy(np.array(TABLE), version), name="data") == TABLE
+
+
+def test_fvecs_and_vectors(read):
+    assert read(fvecs(TABLE), name="data.fvecs") == TABLE
+    assert read(npy(np.array([1.0, 5, 2])), name="data.npy") == [[1], [5], [2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.npy", npy(np.array(TABLE))[:-9], "holds 4 of its 6 elements"),
+        ("a.npy", npy(np.array(TABLE))[:40], "header's length is damaged"),
+        ("a.npy", CLEAN, "not a .npy file"),
+        ("a.npy", npy(np.zeros(3, complex)), "dtype '<c16'"),
+        ("a.npy", npy(np.zeros(3, object)), "dtype '|O'"),
+        ("a.npy", npy(np.zeros(3, "f4,f4")), "named fields"),
+        ("a.npy", npy(np.zeros((3, 3, 3))), "holds float64[3, 3, 3]"),
+        ("a.npy", npy(np.zeros((3, 0))), "holds float64[3, 0]"),
+        ("a.npy", npy(np.float16([[1, 2], [3, 4], [np.inf, 6]])), "row 3, column 1 is inf"),
+        ("a.npy", npy(np.array([[1, 3, 5], [2, np.nan, 6]]).T), "row 2, column 2 is nan"),
+        ("a.npy", npy(np.float32([1, 2, 1e30])), "too large to cluster in float32"),
+        ("a.fvecs", fvecs([[1, 2], [3, 4, 5], [6]]), "row 2 has 3 values"),
+        ("a.fvecs", fvecs(TABLE)[:-2], "middle of row 3"),
+        ("a.fvecs", CLEAN, "not .fvecs data"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_faulty_array_names_the_cause(read, name, content, words):
+    assert words in read(content, name=name, status=1)

@@ -1,0 +1,82 @@
+"""Runs the code in the README and the manual, a page at a time and in order.
+
+A `python` block is run, in one namespace for the page. A `c` block is compiled, and run if it has a
+`main`. A block that starts with `shapefuse 1` is a program that must compile. One marked
+`file=NAME` is saved under that name. In a `console` block each line after `$ ` is run, and if lines
+follow it they must be its output, where `...` stands for anything.
+"""
+
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.M | re.S)
+
+
+def run(line):
+    done = subprocess.run(
+        line,
+        shell=isinstance(line, str),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, f"{line}\n{done.stdout}"
+    return done.stdout
+
+
+def run_console(code):
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", code, re.M):
+        printed = run(line)
+        assert not shown or doctest.OutputChecker().check_output(
+            shown, printed, doctest.ELLIPSIS
+        ), printed
+
+
+def run_c(code, build_folder):
+    Path("block.c").write_text(code)
+    line = ["cc", "-Wall", "-Werror", "-I", ROOT / "include", "block.c"]
+    if "int main(" not in code:
+        run([*line, "-fsyntax-only"])
+        return
+    run([*line, "-L", build_folder, f"-Wl,-rpath,{build_folder}", "-lshapefuse", "-lm"])
+    run(["./a.out"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_runs(page, shapefuse, build_folder, monkeypatch):
+    monkeypatch.setenv("PATH", f"{build_folder}:{Path(sys.executable).parent}", prepend=os.pathsep)
+    text, names = page.read_text(), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        language, file, code = block.groups()
+        if file:
+            Path(file).write_text(code)
+        if language == "python":
+            lines_before = "\n" * text.count("\n", 0, block.start(3))
+            exec(compile(lines_before + code, page, "exec"), names)
+        elif language == "c":
+            run_c(code, build_folder)
+        elif language == "console":
+            run_console(code)
+        elif code.startswith("shapefuse 1\n"):
+            Path("block.sf").write_text(code)
+            shapefuse("explain", "block.sf")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
