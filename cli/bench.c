@@ -122,9 +122,9 @@ static sf_status measure(bench *self, sf_error *err) {
   print_time("time", each);
   printf(" a call (median), in %" PRId64 " launch%s\n", stats.launches,
          stats.launches == 1 ? "" : "es");
-  printf("%-11s %" PRId64 " in inputs and outputs, at %.1f GB/s\n", "bytes", bytes,
+  printf("%-11s %" PRId64 " in inputs and outputs, at %.2f GB/s\n", "bytes", bytes,
          1e-9 * (double)bytes / each);
-  printf("%-11s %.0f%% of the copy rate, %.1f GB/s for as many bytes\n", "share", 100 * copy / each,
+  printf("%-11s %.0f%% of the copy rate, %.2f GB/s for as many bytes\n", "share", 100 * copy / each,
          1e-9 * (double)bytes / copy);
   return SF_OK;
 }

@@ -49,6 +49,30 @@ static sf_status compile_and_run(void) {
   return status;
 }
 
+static sf_status explain(void) {
+  sf_graph *graph;
+  SF_TRY(sf_graph_load(SF_SOURCE_DIR "/examples/block.sf", &graph, &err));
+  sf_datum square = {
+      .tensor = {.dtype = SF_FLOAT32, .rank = 2, .sizes = {8, 8}, .strides = {8, 1}}};
+  sf_datum arguments[] = {square, square, square, square, square};
+  arguments[1].tensor.rank = 1;
+  sf_program *program = NULL;
+  sf_report *report = NULL;
+  char *text = NULL, *page = NULL;
+  sf_status status = sf_compile(graph, NULL, &program, &err);
+  if (status == SF_OK) status = sf_explain(program, SF_COUNT(arguments), arguments, &report, &err);
+  /* A report outlives its program. */
+  sf_program_destroy(program);
+  sf_graph_destroy(graph);
+  sf_explanation whole = {"block", 1, (const sf_report *[]){report}, 0, NULL};
+  if (status == SF_OK) status = sf_explanation_text(&whole, true, &text, &err);
+  if (status == SF_OK) status = sf_explanation_html(&whole, &page, &err);
+  free(page);
+  free(text);
+  sf_report_destroy(report);
+  return status;
+}
+
 /* Through the compiler and the disk, each time with a kernel that is new. */
 static sf_status build(void) {
   static int attempts;
@@ -62,6 +86,7 @@ int main(void) {
   setenv("SHAPEFUSE_CACHE_DIR", temporary_path("cache"), 1);
   fail_each_allocation("text", read_and_print);
   fail_each_allocation("interpreter", interpret);
+  fail_each_allocation("explain", explain);
   fail_each_allocation("build", build);
   const char *const targets[] = {"auto", "cuda-emulated"};
   for (int i = 0; i < SF_COUNT(targets); i++) {

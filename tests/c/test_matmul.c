@@ -1,6 +1,7 @@
 /* sf_matmul against a triple loop, by each library that is found and by the generated kernel. */
 #include "support/programs.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,7 +118,7 @@ static void in_child(const char *library, void (*test)(void)) {
   pid_t child = fork();
   if (!child) {
     setenv("SHAPEFUSE_BLAS", library, 1);
-    setenv("SHAPEFUSE_CUBLASLT", library, 1);
+    setenv("SHAPEFUSE_CUBLASLT", strcmp(library, "none") ? "" : library, 1);
     test();
     exit(check_status());
   }
@@ -155,7 +156,8 @@ static void test_shapes(void) {
 }
 
 int main(void) {
-  in_child("", by_libraries);
+  /* Where the system has a CBLAS at all, this is one. */
+  in_child(dlopen("libblas.so.3", RTLD_LAZY) ? "libblas.so.3" : "", by_libraries);
   in_child("none", by_kernels);
   in_child("libm.so.6", by_a_wrong_library);
   test_shapes();

@@ -18,10 +18,11 @@ enum { ROW_MAJOR = 101, AS_GIVEN = 111, TRANSPOSED = 112 };
 static struct { CBLAS_FUNCTIONS(SF_SYMBOL_FIELD) } api;
 static sf_optional library;
 
-/* All take 32-bit integers. The tuned ones come before whatever the system calls its BLAS. */
+/* All take 32-bit integers. libblas.so.3 is left out: unless it is one of these under another name,
+ * it is the reference BLAS, which is slower than the generated kernel. */
 static void *search(void) {
-  static const char *const names[] = {"libopenblas.so.0", "libblis.so.4",  "libflexiblas.so.3",
-                                      "libmkl_rt.so.2",   "libcblas.so.3", "libblas.so.3"};
+  static const char *const names[] = {"libopenblas.so.0", "libblis.so.4", "libflexiblas.so.3",
+                                      "libmkl_rt.so.2"};
   void *opened = NULL;
   for (int i = 0; i < SF_COUNT(names) && !opened; i++)
     opened = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
