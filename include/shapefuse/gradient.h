@@ -1,0 +1,53 @@
+/* gradient.h: reverse-mode differentiation of a graph. */
+#ifndef SHAPEFUSE_GRADIENT_H
+#define SHAPEFUSE_GRADIENT_H
+
+#include "shapefuse/graph.h"
+
+/* The elements of x, through which no gradient flows. */
+SF_API sf_value sf_detach(sf_graph *graph, sf_value x);
+
+/* Differentiates an sf_call, by building in the same graph. A result that no gradient reaches has
+ * the null value. For each operand that is `wanted`, it may set a gradient of the operand's shape
+ * and dtype. */
+typedef struct {
+  void *context;
+  sf_status (*differentiate)(void *context, int64_t token, int operand_count,
+                             const sf_value *operands, const bool *wanted, int result_count,
+                             const sf_value *result_gradients, sf_value *out_gradients,
+                             sf_error *err);
+} sf_call_rule;
+
+/* For each of `ys`, whether a gradient can flow from it to any of `xs`. */
+SF_API sf_status sf_depends_on(const sf_graph *graph, int y_count, const sf_value *ys, int x_count,
+                               const sf_value *xs, bool *out_depends, sf_error *err);
+
+/* Adds to the graph the gradient of the sum of all ys[i] * seeds[i] with respect to each of `xs`,
+ * which is the null value where nothing depends on that x. A seed broadcasts to its y. 16-bit
+ * gradients are computed in float32 and rounded once. Extremes that tie share a gradient evenly,
+ * and the choice that a select does not take gives none, even where its slope is infinite. `rule`
+ * may be NULL if no gradient passes through a call. */
+SF_API sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys,
+                              const sf_value *seeds, int x_count, const sf_value *xs,
+                              const sf_call_rule *rule, sf_value *out_gradients, sf_error *err);
+
+/* Where the backward graph finds one of its inputs. */
+typedef struct {
+  bool is_result; /* a result of the forward graph; if not, an input of the whole graph */
+  int position;
+} sf_backward_source;
+
+/* The caller destroys both graphs, and frees `sources` with free(). */
+typedef struct {
+  sf_graph *forward, *backward;
+  sf_backward_source *sources; /* one for each input of `backward` */
+} sf_passes;
+
+/* Divides a graph that holds gradients into two that run at different times. The forward graph has
+ * the first `input_count` inputs, every update, and the first `output_count` outputs followed by
+ * what the backward graph needs. The backward graph has the other outputs. What is cheaper to
+ * compute again than to store and load, it computes again. */
+SF_API sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
+                                 sf_passes *out_passes, sf_error *err);
+
+#endif

@@ -1,0 +1,188 @@
+/* gradient.c: the backward walk that carries gradients from results to operands. */
+#include "graph/gradient.h"
+
+sf_value sf_detach(sf_graph *graph, sf_value x) {
+  const sf_node *from = sf_operand(graph, "detach", x);
+  if (!from) return sf_no_value();
+  if (from->op == SF_OP_COPY || !sf_is_float(from->dtype)) return x;
+  sf_node node = sf_node_on(graph, SF_OP_COPY, &x, from->rank, from->sizes);
+  return sf_add_node(graph, &node);
+}
+
+static bool passes_gradients(const sf_node *node) {
+  switch (node->op) {
+  case SF_OP_CALL: return true;
+  case SF_OP_COPY:
+  case SF_OP_BITCAST: return false;
+  default: return sf_is_float(node->dtype);
+  }
+}
+
+static bool *varying_nodes(sf_arena *arena, const sf_graph *graph, int count, const sf_value *xs) {
+  bool *varies = SF_NEW(arena, bool, graph->nodes.count);
+  for (int i = 0; i < count; i++) varies[xs[i].id] = true;
+  for (int i = 1; i < graph->nodes.count; i++) {
+    const sf_node *node = &graph->nodes.items[i];
+    for (int k = 0; passes_gradients(node) && k < node->operand_count; k++)
+      varies[i] |= varies[node->operands[k].id];
+  }
+  return varies;
+}
+
+static sf_status check_values(const sf_graph *graph, const char *what, int count,
+                              const sf_value *values, bool must_be_float, sf_error *err) {
+  if (count < 0 || (count && !values))
+    return sf_fail(err, SF_ERR_INVALID, "gradients: the %s are NULL or their count is negative",
+                   what);
+  for (int i = 0; i < count; i++) {
+    if (!values[i].id || values[i].id >= (uint32_t)graph->nodes.count)
+      return sf_fail(err, SF_ERR_INVALID, "gradients: %s[%d] is not a value of this graph", what,
+                     i);
+    sf_dtype dtype = sf_value_dtype(graph, values[i]);
+    if (must_be_float && !sf_is_float(dtype))
+      return sf_fail(err, SF_ERR_DTYPE, "gradients: %s[%d] is %s. Only floats have gradients.",
+                     what, i, sf_dtype_name(dtype));
+  }
+  return SF_OK;
+}
+
+typedef struct {
+  int y_count, x_count;
+  const sf_value *ys, *seeds, *xs;
+  const sf_call_rule *rule;
+} request;
+
+static sf_status check_request(const sf_graph *graph, const request *asked, sf_error *err) {
+  SF_TRY(sf_graph_usable(graph, err));
+  SF_TRY(check_values(graph, "ys", asked->y_count, asked->ys, false, err));
+  return check_values(graph, "xs", asked->x_count, asked->xs, true, err);
+}
+
+static sf_status find_dependence(sf_arena *arena, const sf_graph *graph, const request *asked,
+                                 bool *out_depends) {
+  const bool *varies = varying_nodes(arena, graph, asked->x_count, asked->xs);
+  for (int i = 0; i < asked->y_count; i++) out_depends[i] = varies[asked->ys[i].id];
+  return SF_OK;
+}
+
+static sf_status rescued_dependence(sf_arena *arena, const sf_graph *graph, const request *asked,
+                                    bool *out_depends, sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, find_dependence(arena, graph, asked, out_depends), sf_out_of_memory(err));
+  return status;
+}
+
+sf_status sf_depends_on(const sf_graph *graph, int y_count, const sf_value *ys, int x_count,
+                        const sf_value *xs, bool *out_depends, sf_error *err) {
+  request asked = {y_count, x_count, ys, NULL, xs, NULL};
+  SF_TRY(check_request(graph, &asked, err));
+  sf_arena arena = {0};
+  sf_status status = rescued_dependence(&arena, graph, &asked, out_depends, err);
+  sf_arena_free(&arena);
+  return status;
+}
+
+static sf_value unmasked(sf_graph *graph, sf_adjoint adjoint) {
+  if (!adjoint.mask.id) return adjoint.value;
+  return sf_select(graph, adjoint.mask, adjoint.value, sf_number_like(graph, adjoint.value, 0));
+}
+
+void sf_add_gradient(sf_differentiation *state, sf_value x, sf_adjoint adjoint) {
+  if (!state->varies[x.id] || !adjoint.value.id) return;
+  sf_graph *graph = state->graph;
+  sf_adjoint *sum = &state->adjoints[x.id];
+  adjoint.value = sf_cast(graph, adjoint.value, sf_gradient_dtype(sf_value_dtype(graph, x)));
+  if (!sum->value.id) {
+    *sum = adjoint;
+  } else if (sum->mask.id == adjoint.mask.id) {
+    sum->value = sf_binary(graph, SF_OP_ADD, sum->value, adjoint.value);
+  } else {
+    sum->value = sf_binary(graph, SF_OP_ADD, unmasked(graph, *sum), unmasked(graph, adjoint));
+    bool both = sum->mask.id && adjoint.mask.id;
+    sum->mask = both ? sf_binary(graph, SF_OP_OR, sum->mask, adjoint.mask) : sf_no_value();
+  }
+}
+
+/* The whole gradient of x, in its own dtype, or the null value. */
+static sf_value finished(const sf_differentiation *state, sf_value x) {
+  sf_graph *graph = state->graph;
+  sf_adjoint adjoint = state->adjoints[x.id];
+  if (!adjoint.value.id) return sf_no_value();
+  return sf_cast(graph, unmasked(graph, adjoint), sf_value_dtype(graph, x));
+}
+
+static sf_status differentiate_call(sf_differentiation *state, const sf_node *node,
+                                    const sf_value *result_gradients, const sf_call_rule *rule,
+                                    sf_error *err) {
+  if (!rule || !rule->differentiate)
+    return sf_fail(err, SF_ERR_INVALID,
+                   "a gradient passes through the call %s. Give a rule for calls, or detach its "
+                   "results.",
+                   node->call->name);
+  int count = node->operand_count;
+  bool *wanted = SF_NEW(state->arena, bool, count);
+  sf_value *gradients = SF_NEW(state->arena, sf_value, count);
+  for (int i = 0; i < count; i++) wanted[i] = state->varies[node->operands[i].id];
+  SF_TRY(rule->differentiate(rule->context, node->call->token, count, node->operands, wanted,
+                             node->call->result_count, result_gradients, gradients, err));
+  for (int i = 0; i < count; i++) {
+    if (!gradients[i].id) continue;
+    const sf_node *operand = sf_node_of(state->graph, node->operands[i]);
+    sf_value whole =
+        sf_broadcast(state->graph, node->call->name, gradients[i], operand->rank, operand->sizes);
+    sf_add_gradient(state, node->operands[i], (sf_adjoint){whole, {0}});
+  }
+  return SF_OK;
+}
+
+static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *asked,
+                           sf_value *out_gradients, sf_error *err) {
+  int count = graph->nodes.count;
+  sf_differentiation state = {graph, arena, varying_nodes(arena, graph, asked->x_count, asked->xs),
+                              SF_NEW(arena, sf_adjoint, count)};
+  sf_value **of_results = SF_NEW(arena, sf_value *, count); /* by call */
+  for (int i = 0; i < asked->y_count; i++) {
+    const sf_node *y = sf_node_of(graph, asked->ys[i]);
+    sf_value seed = sf_broadcast(graph, "a gradient's seed", asked->seeds[i], y->rank, y->sizes);
+    sf_add_gradient(&state, asked->ys[i], (sf_adjoint){seed, {0}});
+  }
+  for (sf_value y = {(uint32_t)count - 1}; y.id && graph->error.status == SF_OK; y.id--) {
+    sf_node node = *sf_node_of(graph, y);
+    sf_adjoint adjoint = state.adjoints[y.id];
+    if (of_results[y.id])
+      SF_TRY(differentiate_call(&state, &node, of_results[y.id], asked->rule, err));
+    if (!adjoint.value.id || !node.operand_count || !passes_gradients(&node)) continue;
+    if (node.op == SF_OP_RESULT) {
+      sf_value call = node.operands[0];
+      if (!state.varies[call.id]) continue;
+      if (!of_results[call.id])
+        of_results[call.id] = SF_NEW(arena, sf_value, sf_node_of(graph, call)->call->result_count);
+      of_results[call.id][node.memory.position] = finished(&state, y);
+    } else if (sf_op_describe(node.op)->flags & SF_POINTWISE) {
+      sf_differentiate_pointwise(&state, y, &node, adjoint);
+    } else {
+      sf_differentiate_movement(&state, y, &node, unmasked(graph, adjoint));
+    }
+  }
+  for (int i = 0; i < asked->x_count; i++) out_gradients[i] = finished(&state, asked->xs[i]);
+  return sf_graph_status(graph, err);
+}
+
+static sf_status rescued_walk(sf_arena *arena, sf_graph *graph, const request *asked,
+                              sf_value *out_gradients, sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, walk_back(arena, graph, asked, out_gradients, err), sf_out_of_memory(err));
+  return status;
+}
+
+sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys, const sf_value *seeds,
+                       int x_count, const sf_value *xs, const sf_call_rule *rule,
+                       sf_value *out_gradients, sf_error *err) {
+  request asked = {y_count, x_count, ys, seeds, xs, rule};
+  SF_TRY(check_request(graph, &asked, err));
+  SF_TRY(check_values(graph, "seeds", y_count, seeds, true, err));
+  sf_arena arena = {0};
+  sf_status status = rescued_walk(&arena, graph, &asked, out_gradients, err);
+  sf_arena_free(&arena);
+  return status;
+}

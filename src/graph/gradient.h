@@ -1,0 +1,43 @@
+/* gradient.h: the state of one differentiation, shared by the rules. They need a rescuer. */
+#ifndef SF_GRADIENT_H
+#define SF_GRADIENT_H
+
+#include "graph/build.h"
+#include "shapefuse/gradient.h"
+
+/* The gradient that has reached a value: `value` where `mask` holds or is null, and zero elsewhere.
+ * The mask is applied late, so that an infinite slope in a branch not taken cannot make a NaN. */
+typedef struct {
+  sf_value value, mask;
+} sf_adjoint;
+
+typedef struct {
+  sf_graph *graph;
+  sf_arena *arena;
+  const bool *varies; /* for each node, whether it depends on what is differentiated by */
+  sf_adjoint *adjoints;
+} sf_differentiation;
+
+/* The dtype in which gradients of `dtype` are computed. */
+static inline sf_dtype sf_gradient_dtype(sf_dtype dtype) {
+  return sf_is_half(dtype) ? SF_FLOAT32 : dtype;
+}
+static inline sf_value sf_widened(sf_graph *graph, sf_value x) {
+  return sf_cast(graph, x, sf_gradient_dtype(sf_value_dtype(graph, x)));
+}
+/* A constant of the dtype of `like`. */
+static inline sf_value sf_number_like(sf_graph *graph, sf_value like, double number) {
+  return sf_real(graph, sf_value_dtype(graph, like), number);
+}
+
+/* Adds to the gradient of x, unless x does not vary. */
+void sf_add_gradient(sf_differentiation *state, sf_value x, sf_adjoint adjoint);
+
+/* Each passes the gradient of y on to its operands. The graph's nodes move as it grows, so `node`
+ * is a copy. */
+void sf_differentiate_pointwise(sf_differentiation *state, sf_value y, const sf_node *node,
+                                sf_adjoint adjoint);
+void sf_differentiate_movement(sf_differentiation *state, sf_value y, const sf_node *node,
+                               sf_value gradient);
+
+#endif
