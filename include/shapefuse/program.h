@@ -49,6 +49,9 @@ typedef struct sf_program sf_program;
 SF_API sf_status sf_compile(const sf_graph *graph, const sf_options *options,
                             sf_program **out_program, sf_error *err);
 SF_API void sf_program_destroy(sf_program *program);
+/* Builds the variants that the bounds and checks allow, so that no later run builds anything. A run
+ * that fits none of them, as with an unusual layout or alignment, takes a slower general one. */
+SF_API sf_status sf_precompile(sf_program *program, sf_error *err);
 
 /* `results` has room for every output. With a NULL `host`, tensors come from the library's own
  * allocator and go back through sf_release. A failed run returns no results and leaks nothing. */

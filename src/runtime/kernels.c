@@ -135,8 +135,9 @@ sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err) {
   sf_geometry geometry;
   sf_class class;
   if (!sf_classify_step(run, step, &geometry, &class)) return SF_OK;
-  const sf_variant *variant = NULL;
-  while (!(variant = sf_find_variant(step->family, &class)))
+  const sf_variant *variant = sf_find_variant(step->family, &class);
+  if (!variant && (variant = step->family->general)) sf_arrange_generally(&geometry);
+  for (; !variant; variant = sf_find_variant(step->family, &class))
     SF_TRY(build_missing(run, number, err));
   SF_TRY(launch(run, variant, &geometry, err));
   bool is_done = geometry.machine->device.kind == SF_DEVICE_CPU;

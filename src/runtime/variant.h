@@ -32,6 +32,7 @@ typedef struct {
   const char *name;
   bool may_fault;
   _Atomic(sf_variant *) variants;
+  _Atomic(const sf_variant *) general; /* after sf_precompile: stands in for any that is missing */
 } sf_family;
 
 /* A variant on its way, with what is dropped once it is built. Start with all zeros. */

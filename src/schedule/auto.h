@@ -20,6 +20,10 @@ extern const sf_scheduler sf_scan_scheduler, sf_transpose_scheduler, sf_pointwis
 void sf_classify(sf_geometry *geometry, sf_class *out_class);
 const sf_scheduler *sf_scheduler_of(const sf_class *class);
 
+/* The class that is right for every call, and the dimensions that its variant takes. */
+void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_class *out_class);
+void sf_arrange_generally(sf_geometry *geometry);
+
 /* What the schedulers share. */
 
 enum { SF_WARP = 32, SF_BLOCK_THREADS = 256 };
