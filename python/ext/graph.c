@@ -381,7 +381,7 @@ static PyObject *add_call(sf_py_graph *self, sf_call_spec *spec, const call_arra
     layout[0].env = layout[1].env = self->env;
     if (!PyArg_Parse(PyList_GET_ITEM(types, i), "(iO&O&)", &dtype, SIZES(layout[0]),
                      SIZES(layout[1])) ||
-        !has_count(layout[1].count, layout[0].count, "strides"))
+        !strides_fit(&layout[1], layout[0].count))
       return NULL;
     arrays->types[i] = (sf_result_type){dtype, layout[0].count, layout[0].items, layout[1].items};
   }

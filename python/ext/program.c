@@ -260,7 +260,17 @@ static void program_dealloc(PyObject *object) {
   Py_TYPE(object)->tp_free(object);
 }
 
+static PyObject *program_precompile(program_object *self, PyObject *Py_UNUSED(args)) {
+  if (!self->program) Py_RETURN_NONE;
+  sf_error err;
+  PyThreadState *suspended = PyEval_SaveThread();
+  sf_status status = sf_precompile(self->program, &err);
+  PyEval_RestoreThread(suspended);
+  return status == SF_OK ? Py_NewRef(Py_None) : sf_py_raise(&err);
+}
+
 static PyMethodDef program_methods[] = {
+    {"precompile", SF_PY_METHOD(program_precompile), METH_NOARGS, "Builds its kernels now."},
     {"consume", SF_PY_METHOD(program_consume), METH_O,
      "Runs the program on a list of arguments, which it empties."},
     {NULL, NULL, 0, NULL},

@@ -21,6 +21,7 @@ from shapefuse._C import (
 )
 from shapefuse._compile import compile
 from shapefuse._explain import explain
+from shapefuse._jit import jit
 from shapefuse._marks import check, mark_dynamic, mark_static, mark_unbacked
 from shapefuse._padding import padded_strides
 from shapefuse._stats import reset_stats, stats
@@ -43,6 +44,7 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "jit",
     "mark_dynamic",
     "mark_static",
     "mark_unbacked",

@@ -33,6 +33,11 @@ def parameter(position: int) -> Source:
     return Source(_FROM_CALLER, position)
 
 
+def result(position: int) -> Source:
+    """The graph's output at this position."""
+    return Source(_FROM_RESULTS, position)
+
+
 def dense_strides(shape: Shape) -> list[Size]:
     """Row-major strides."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -218,6 +223,17 @@ class Builder:
         """Answers a question on which an operator's meaning turns, such as whether a size is 1.
         A front end that can trace again overrides this to guard."""
         return self.proves(condition)
+
+    def broadcast_shape(self, shapes: Sequence[Shape]) -> list[Size]:
+        rank = max(map(len, shapes))
+        columns = (
+            [each[axis] for each in shapes if len(each) >= -axis] for axis in range(-rank, 0)
+        )
+        return [next((size for size in sizes if not self.holds(size == 1)), 1) for sizes in columns]
+
+    def detach(self, x: Value) -> Value:
+        """Says that a result does not depend on x, for a front end that differentiates."""
+        return x
 
     def same_shape(self, a: Shape, b: Shape) -> bool:
         return len(a) == len(b) and all(self.proves(x == y) for x, y in zip(a, b, strict=True))

@@ -121,6 +121,8 @@ def check(condition: Any, reason: str | None = None) -> None:
         torch._check(condition)
     elif isinstance(condition, _C.Expr):
         condition.env.check(condition, reason)
+    elif hasattr(traced := getattr(condition, "node", condition), "assume"):  # under sf.jit
+        traced.assume(reason)
     elif torch is not None and isinstance(condition, torch.SymBool):
         torch._check(condition, None if reason is None else lambda: reason)
     elif not condition:

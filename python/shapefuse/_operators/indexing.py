@@ -25,9 +25,7 @@ _COMBINERS = {
 
 
 def broadcast_shape(values: Sequence[Value]) -> list[Size]:
-    holds, rank = values[0].builder.holds, max(x.rank for x in values)
-    columns = ([x.shape[axis] for x in values if x.rank >= -axis] for axis in range(-rank, 0))
-    return [next((size for size in sizes if not holds(size == 1)), 1) for sizes in columns]
+    return values[0].builder.broadcast_shape([x.shape for x in values])
 
 
 def _is_mask(index: Value | None) -> bool:

@@ -23,14 +23,14 @@ def _wide(x: Value) -> Value:
 @composite
 def softmax(x: Value, dim: int) -> Value:
     axes = reduced_axes(x, dim)
-    weights = (x - x.reduce("maximum", axes, keep=True)).apply("exp")
+    weights = (x - x.builder.detach(x.reduce("maximum", axes, keep=True))).apply("exp")
     return weights * weights.reduce("add", axes, keep=True).apply("reciprocal")
 
 
 @composite
 def log_softmax(x: Value, dim: int) -> Value:
     axes = reduced_axes(x, dim)
-    shifted = x - x.reduce("maximum", axes, keep=True)
+    shifted = x - x.builder.detach(x.reduce("maximum", axes, keep=True))
     return shifted - shifted.apply("exp").reduce("add", axes, keep=True).apply("log")
 
 

@@ -113,7 +113,7 @@ lowers("std.correction")(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
 @composite
 def logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
     axes = reduced_axes(x, dim)
-    peak = x.reduce("maximum", axes, keep=True)
+    peak = x.builder.detach(x.reduce("maximum", axes, keep=True))
     shift = isinf(peak).select(0, peak)
     sums = (x - shift).apply("exp").reduce("add", axes, keepdim)
     return sums.apply("log") + shift.reshape(sums.shape)

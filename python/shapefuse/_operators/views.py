@@ -159,7 +159,7 @@ def diagonal_scatter(
     return x.scatter("copy", _diagonal_places(x, offset, dim1, dim2)[0], source.to(x.dtype))
 
 
-def _overwrite(x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
+def overwrite(x: Value, source: Value, axis: int, start: Size, step: Size) -> Value:
     builder, length, source = x.builder, source.shape[axis], source.to(x.dtype)
     if builder.proves(length == x.shape[axis]):
         return source
@@ -176,13 +176,13 @@ def slice_scatter(
     x: Value, source: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
 ) -> Value:
     axis = wrap_axis(dim, x.rank)
-    return _overwrite(x, source, axis, slice_start(start, x.shape[axis]), step)
+    return overwrite(x, source, axis, slice_start(start, x.shape[axis]), step)
 
 
 @lowers("select_scatter")
 def select_scatter(x: Value, source: Value, dim: int, index: Size) -> Value:
     axis = wrap_axis(dim, x.rank)
-    return _overwrite(x, unsqueeze(source, axis), axis, wrap_index(index, x.shape[axis]), 1)
+    return overwrite(x, unsqueeze(source, axis), axis, wrap_index(index, x.shape[axis]), 1)
 
 
 @lowers("slice_backward")

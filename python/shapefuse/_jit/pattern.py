@@ -1,0 +1,180 @@
+"""The places from which a call takes its objects, and what a trace assumes of each."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shapefuse import _C
+from shapefuse._marks import MARKED
+
+# These two are in step with python/ext/jit_pattern.c.
+Fetch = enum.IntEnum("Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL", start=0)
+Test = enum.IntEnum("Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY", start=0)
+
+MISSING = object()
+
+
+def is_tensor(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or is_tensor(x)
+
+
+def is_record(x: Any) -> bool:
+    """A dataclass that is only its fields, unlike a module that happens to be declared as one."""
+    return dataclasses.is_dataclass(x) and not callable(x)
+
+
+def parts_of(x: Any) -> dict[Any, Any] | None:
+    """The entries of a tuple, list, dict or dataclass, by key."""
+    if isinstance(x, dict):
+        return dict(x.items())
+    if isinstance(x, tuple | list):
+        return dict(enumerate(x))
+    if is_record(x):
+        return {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+    return None
+
+
+def rebuilder(like: Any) -> Callable[[list[Any]], Any]:
+    """A function that makes a container like this one from new entries."""
+    kind, keys = type(like), list(parts_of(like) or ())
+
+    def record(items: list[Any]) -> Any:
+        made = object.__new__(kind)
+        for key, item in zip(keys, items, strict=True):
+            object.__setattr__(made, key, item)
+        return made
+
+    def mapping(items: list[Any]) -> Any:
+        made = kind()
+        for key, item in zip(keys, items, strict=True):
+            made[key] = item
+        return made
+
+    if isinstance(like, dict):
+        if is_record(like):
+            return lambda items: kind(**dict(zip(keys, items, strict=True)))
+        return mapping
+    return getattr(kind, "_make", kind) if isinstance(like, tuple | list) else record
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Place:
+    """One step of a pattern, with the object that it holds in the call being traced."""
+
+    slot: int
+    value: Any
+    name: str
+    fetch: Fetch
+    parent: Place | None
+    key: Any
+    test: Test = Test.ANY
+    expected: Any = None
+    children: list[Place] = dataclasses.field(default_factory=list)
+
+    def require(self, test: Test, expected: Any = None) -> None:
+        self.test, self.expected = test, expected
+
+    def current(self) -> Any:
+        """What the place holds now."""
+        if self.parent is None:
+            return self.value
+        with contextlib.suppress(LookupError, AttributeError, ValueError):
+            if self.fetch is Fetch.ATTRIBUTE:
+                return getattr(self.parent.value, self.key)
+            if self.fetch is Fetch.ITEM:
+                return dict.get(self.parent.value, self.key, MISSING)
+            return self.parent.value[self.key]
+        return MISSING
+
+    def put(self, value: Any) -> None:
+        assert self.parent is not None
+        holder = self.parent.value
+        if self.fetch is Fetch.ITEM:
+            dict.__setitem__(holder, self.key, value)
+        elif self.fetch is Fetch.ELEMENT:
+            holder[self.key] = value
+        else:
+            (type if isinstance(holder, type) else object).__setattr__(holder, self.key, value)  # type: ignore[arg-type]
+
+
+class Pattern:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.positional_count, self.keywords = len(args), tuple(kwargs)
+        self.places: list[Place] = []
+        self._derived: set[int] = set()
+
+    def add(self, value: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> Place:
+        place = Place(len(self.places), value, name, fetch, parent, key)
+        self.places.append(place)
+        if parent is not None:
+            parent.children.append(place)
+        return place
+
+    def root(self, value: Any, name: str) -> Place:
+        return self.add(value, name, Fetch.ROOT, None, value)
+
+    def attribute(self, parent: Place, key: str, name: str | None = None) -> Place:
+        name = f"{parent.name}.{key}" if name is None else name
+        return self.add(getattr(parent.value, key), name, Fetch.ATTRIBUTE, parent, key)
+
+    def setting(self, read: Callable[[], Any], name: str) -> None:
+        """Requires that a function keeps giving the answer that it gives now."""
+        place = self.add(read(), name, Fetch.CALL, None, read)
+        place.require(Test.EQUAL, place.value)
+
+    def derive(self, compute: Callable[..., Any]) -> Place:
+        """A place for `compute(*earlier slots)`."""
+        self._derived.add(len(self.places))
+        return self.add(compute(*self.slots()), "derived", Fetch.CALL, None, compute)
+
+    def unpack(self, place: Place) -> list[Place]:
+        """Requires a container's type and keys, and adds a place for each entry."""
+        x = place.value
+        if isinstance(x, dict):
+            place.require(Test.KEYS, (type(x), tuple(dict.keys(x))))
+            entries = [(f"[{key!r}]", Fetch.ITEM, key, item) for key, item in x.items()]
+        elif is_record(x):
+            place.require(Test.TYPE, type(x))
+            fields = (parts_of(x) or {}).items()
+            entries = [(f".{key}", Fetch.ATTRIBUTE, key, item) for key, item in fields]
+        else:
+            place.require(Test.LENGTH, (type(x), len(x)))
+            entries = [(f"[{key}]", Fetch.ELEMENT, key, item) for key, item in enumerate(x)]
+        return [
+            self.add(item, place.name + suffix, fetch, place, key)
+            for suffix, fetch, key, item in entries
+        ]
+
+    def slots(self) -> list[Any]:
+        return [place.value for place in self.places]
+
+    def subjects(self) -> list[str]:
+        """For each step, what has changed if it fails."""
+        return [
+            f"the type, rank, dtype, device, layout, marks or fixed sizes of '{place.name}'"
+            if place.test is Test.ARRAY
+            else f"'{place.name}'"
+            for place in self.places
+        ]
+
+    def compile(self, run: Callable[..., Any]) -> _C.Pattern:
+        """Keeps no argument alive, other than those that it compares by identity."""
+        steps = []
+        for place in self.places:
+            parent = place.parent.slot if place.parent else 0
+            if place.slot in self._derived:
+                parent = place.slot
+            steps.append((place.fetch, parent, place.key, place.test, place.expected))
+        return _C.Pattern(self.positional_count, self.keywords, tuple(steps), MARKED, run)

@@ -1,0 +1,192 @@
+"""From what a traced function returned and wrote, to the callable that serves later calls."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shapefuse import _C
+from shapefuse._builder import Source, parameter
+from shapefuse._dtypes import DTYPES, FLOAT64
+from shapefuse._jit.numbers import Scalar, scalar_in
+from shapefuse._jit.pattern import is_array, parts_of, rebuilder
+from shapefuse._jit.trace import Trace
+from shapefuse._jit.views import Storage, View, strides_in_order
+
+Run = Callable[..., Any]  # takes a call's slots
+Assemble = Callable[[Sequence[Any]], Any]
+
+
+class Compiled(NamedTuple):
+    run: Run
+    programs: list[_C.Program]
+
+
+class Results:
+    """Makes the graph's outputs. `sources` has one entry for each leaf of what was returned."""
+
+    def __init__(self, trace: Trace, returned: Any) -> None:
+        self._trace, self._builder = trace, trace.builder
+        self._leaves: list[Any] = []
+        self._is_finished = True
+        self.assemble = self._flatten(returned)
+        self.views = [trace.dialect.view_of(leaf) for leaf in self._leaves]
+        self.is_leaf = parts_of(returned) is None
+        is_flat_tuple = type(returned) is tuple and all(parts_of(x) is None for x in returned)
+        self.is_flat = self._is_finished and (self.is_leaf or is_flat_tuple)
+        self._sharers = collections.Counter(view.storage for view in set(self.views) if view)
+        self._made: dict[View, Source] = {}
+        self.sources = [
+            self._array(view) if view else self._other(scalar_in(leaf))
+            for leaf, view in zip(self._leaves, self.views, strict=True)
+        ]
+
+    def _flatten(self, x: Any) -> Assemble:
+        parts = parts_of(x)
+        if parts is not None:
+            make, inner = rebuilder(x), [self._flatten(part) for part in parts.values()]
+            return lambda leaves: make([each(leaves) for each in inner])
+        pick = operator.itemgetter(len(self._leaves))
+        self._leaves.append(x)
+        number = scalar_in(x)
+        is_converted = isinstance(number, Scalar) and number.kind is not int
+        finish = number.kind if is_converted else self._trace.dialect.finisher(x)
+        if finish is None:
+            return pick
+        self._is_finished = False
+        return lambda leaves: finish(pick(leaves))
+
+    def _array(self, view: View) -> Source:
+        if view not in self._made:
+            self._made[view] = self._output(view)
+        return self._made[view]
+
+    def _output(self, view: View) -> Source:
+        """Results share memory with inputs and with one another as they would in eager."""
+        storage, builder = view.storage, self._builder
+        if view is storage.root and storage.place is not None:
+            return parameter(storage.place.slot)
+        if view is not storage.root and view.strides is not None:
+            window = view.shape, view.strides, view.offset
+            if storage.place is not None and storage.root.rank:
+                return builder.output_view(storage.first_value, *window)
+            if storage.place is None and self._sharers[storage] > 1 and not storage.requires_grad:
+                return builder.output_view(self._array(storage.root), *window)
+        return builder.output(view.value, strides_in_order(view.shape, view.order))
+
+    def _other(self, x: Any) -> Source:
+        trace, builder = self._trace, self._builder
+        if isinstance(x, Scalar):
+            if x.kind is float:
+                return builder.output(builder.constant(x.operand(), FLOAT64))
+            return builder.output_size(x.size())
+        place = trace.state.arrays.get(id(x)) or trace.state.objects.get(id(x))
+        if place is not None:
+            return parameter(place.slot)
+        if is_array(x):  # each call returns its own copy
+            return builder.output(trace.constant(x))
+        inside = [*getattr(x, "__dict__", {}).values(), *(x if isinstance(x, set) else ())]
+        if isinstance(x, collections.abc.Iterator) or any(map(self._holds_traced, inside)):
+            raise _C.DTypeError(
+                f"an sf.jit function cannot return traced values in a {type(x).__name__}. Use "
+                "tuples, lists, dicts and dataclasses."
+            )
+        return builder.capture(x)
+
+    def _holds_traced(self, x: Any) -> bool:
+        return is_traced(self._trace, x) or any(
+            map(self._holds_traced, (parts_of(x) or {}).values())
+        )
+
+    def compile(self, options: Mapping[str, Any]) -> Compiled:
+        """For a call that needs no gradients."""
+        builder, trace = self._builder, self._trace
+        for storage in trace.inputs:
+            if storage.first_write:
+                builder.update(storage.first_value, storage.value)
+        graph = builder.whole
+        if builder.has_detached:
+            graph, *_ = _C.split_passes(graph, len(builder.sources), builder.output_count)
+        returns = self.sources[0] if self.is_flat and self.is_leaf else self.sources
+        slot_count, framework = len(trace.pattern.places), trace.host.framework
+        program = builder.compile_part(
+            graph, builder.sources, framework, slot_count, returns, options
+        )
+        assemble = self.assemble
+        run = program if self.is_flat else lambda *slots: assemble(program(*slots))
+        return Compiled(run, [program])
+
+
+def is_traced(trace: Trace, x: Any) -> bool:
+    return isinstance(scalar_in(x), Scalar) or trace.dialect.view_of(x) is not None
+
+
+def _is_hazard(a: tuple[int, int], b: tuple[int, int]) -> bool:
+    """Given when each was first written and last used: whether one is used after the other is
+    written, so that it matters if they share memory."""
+    return 0 < a[0] < b[1] or 0 < b[0] < a[1]
+
+
+def _times(storage: Storage) -> tuple[int, int]:
+    return storage.first_write, storage.last_use
+
+
+def needs_shared_arrays(trace: Trace) -> bool:
+    """Whether an array was given twice, and the function would notice."""
+    twins = collections.defaultdict(list)
+    for storage in trace.inputs:
+        twins[id(storage.place and storage.place.value)].append(_times(storage))
+    return any(
+        _is_hazard(a, b) for same in twins.values() for i, a in enumerate(same) for b in same[:i]
+    )
+
+
+class _Addresses:
+    """Shows NumPy where an array's elements lie. Nothing reads them."""
+
+    def __init__(self, array: Any) -> None:
+        code, _, sizes, strides, address = _C.describe_array(array)
+        width = DTYPES[code].bytes
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, True),
+            "typestr": f"|V{width}",
+            "shape": sizes,
+            "strides": tuple(stride * width for stride in strides),
+        }
+
+
+def with_updates(trace: Trace, run: Run) -> Run:
+    """Adds what a call that writes to its inputs must do before and after."""
+    placed = {storage.place.slot: storage for storage in trace.inputs if storage.place}
+    written = [slot for slot, storage in placed.items() if storage.first_write]
+    if not written:
+        return run
+    times = {slot: _times(storage) for slot, storage in placed.items()}
+    names = {place.slot: place.name for place in trace.pattern.places if place.slot in placed}
+    first_write = min(times[slot][0] for slot in written)
+    at_risk = tuple(slot for slot, (_, last_use) in times.items() if last_use >= first_write)
+    note_updates = trace.host.note_updates
+
+    def refuse_overlap(slots: tuple[Any, ...], a: int, b: int) -> None:
+        if slots[a] is slots[b]:
+            raise _C.GuardError("the trace assumed different arrays")
+        if np.shares_memory(np.asarray(_Addresses(slots[a])), np.asarray(_Addresses(slots[b]))):
+            raise _C.ArgumentError(
+                f"'{names[a]}' and '{names[b]}' share memory, and the function uses one after it "
+                "writes to the other. Pass their base and take the views inside, or pass a copy."
+            )
+
+    def updating(*slots: Any) -> Any:
+        for a, b in _C.overlaps(slots, at_risk) if len(at_risk) > 1 else ():
+            if _is_hazard(times[a], times[b]):
+                refuse_overlap(slots, a, b)
+        result = run(*slots)
+        note_updates([slots[slot] for slot in written])
+        return result
+
+    return updating

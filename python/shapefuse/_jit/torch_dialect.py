@@ -1,0 +1,454 @@
+"""Tracing PyTorch's operators, at __torch_dispatch__.
+
+Autograd is switched off meanwhile, so composite operators arrive whole. Each is a view, a library
+call, an entry of the operator table, or something that PyTorch decomposes into those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shapefuse import _C
+from shapefuse._builder import Value
+from shapefuse._dtypes import BOOL, DType
+from shapefuse._jit import torch_numbers
+from shapefuse._jit.numbers import Scalar, operand_of, scalar_in
+from shapefuse._jit.pattern import Place
+from shapefuse._jit.torch_kinks import KINKS
+from shapefuse._jit.torch_library import LIBRARY
+from shapefuse._jit.torch_numbers import CHANNELS_LAST
+from shapefuse._jit.torch_views import VIEWS
+from shapefuse._jit.trace import Trace, untraceable
+from shapefuse._jit.views import View, order_like, strides_in_order
+from shapefuse._operators import Unsupported, find_lowering
+from shapefuse._torch.host import OUR_DTYPES, TORCH_DTYPES
+
+aten = torch.ops.aten
+_KEYS = torch._C.DispatchKey
+_KEEPS_LAYOUT = ("clone", "_to_copy", "copy", "fill", "native_dropout", "masked_fill", "flip")
+_FUNCTIONAL_NAMES = {"normal": "normal_functional"}
+
+
+class TracedTensor(torch.Tensor):
+    """Stands for a tensor while a function is traced."""
+
+    traced: View
+    dialect: TorchDialect
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise _C.ArgumentError(
+            "a tensor from inside an sf.jit function was used outside the call that traced it. "
+            "Have the function return it."
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"traced {self.traced.dtype}{list(self.traced.shape)}"
+
+
+def _each(function: Callable[[Any], Any], x: Any) -> Any:
+    """Maps over the lists, tuples and dicts of an operator's arguments or results."""
+    if isinstance(x, dict):
+        return {key: _each(function, item) for key, item in x.items()}
+    if isinstance(x, list | tuple):
+        items = [_each(function, item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    return function(x)
+
+
+def _tensors_in(*arguments: Any) -> list[torch.Tensor]:
+    found: list[Any] = []
+    _each(found.append, arguments)
+    return [x for x in found if isinstance(x, torch.Tensor)]
+
+
+def _look_up(table: dict[str, Any], op: Any) -> Any:
+    name = op.__name__ if op.namespace == "aten" else ""
+    return table.get(name) or table.get(name.partition(".")[0])
+
+
+def _out_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.is_out]
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if dtype.is_float else dtype is not BOOL
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, dialect: TorchDialect) -> None:
+        super().__init__()
+        self._dialect = dialect
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping Dynamo would import it, which takes a second."""
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._dialect.dispatch(op, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    """Catches what would read a tensor's memory, or use autograd, without any operator."""
+
+    _REFUSED = (
+        *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage_offset"),
+        *("backward", "grad", "register_hook", "retain_grad", "requires_grad_"),
+    )
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__"):
+            attribute = function.__self__.__name__
+            if attribute == "data" and name == "__get__":
+                return args[0].detach()
+            if attribute == "grad" or name == "__set__":
+                raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
+        if name in ("__getitem__", "__setitem__"):
+            args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
+        if name == "tolist":
+            return _as_list(args[0])
+        if name in self._REFUSED:
+            raise untraceable(f"Tensor.{name}")
+        if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
+            return torch.full((), *args, **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
+
+
+def _as_index(x: Any) -> Any:
+    """PyTorch would ask for the value of an integer tensor of rank 0."""
+    if isinstance(x, tuple):
+        return tuple(map(_as_index, x))
+    if isinstance(x, slice):
+        return slice(*map(_as_index, (x.start, x.stop, x.step)))
+    is_number = (
+        isinstance(x, torch.Tensor) and not x.dim() and x.dtype in (torch.int32, torch.int64)
+    )
+    return x.item() if is_number else x
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return not (part is None or part is ... or isinstance(part, bool))
+
+
+def _after_selects(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """Applies a key's run-time integers, whose values PyTorch would ask for."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    for i in reversed([i for i, part in enumerate(parts) if isinstance(part, torch.SymInt)]):
+        is_from_end = any(part is ... for part in parts[:i])
+        axis = (
+            -sum(map(_axes_taken, parts[i:])) if is_from_end else sum(map(_axes_taken, parts[:i]))
+        )
+        x = x.select(axis, parts.pop(i))
+        key = tuple(parts)
+    return x, key
+
+
+def _as_list(x: torch.Tensor) -> Any:
+    return [_as_list(row) for row in x.unbind()] if x.dim() else x.item()
+
+
+class TorchDialect:
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._builder = trace, trace.builder
+        self._mode = _Operators(self)
+        index = trace.host.cuda_index
+        self.device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+        self.follows_hints = False
+        self._keeps_statistics = False
+        self._differentiates = torch.is_grad_enabled()
+        self._special: dict[str, Callable[..., Any]] = {
+            "batch_norm": self._batch_norm,
+            "contiguous": self._contiguous,
+            "detach_": self._detach_in_place,
+            "lift_fresh": self._lift_fresh,
+            "_local_scalar_dense": self._item,
+            "item": self._item,
+            "is_nonzero": self._is_nonzero,
+        }
+
+    # What the rest of sf.jit asks
+
+    def wrap(self, view: View, device: Any = None) -> TracedTensor:
+        numbers = self._trace.numbers
+        strides = (
+            view.strides if view.strides is not None else strides_in_order(view.shape, view.order)
+        )
+        follows_hints, self.follows_hints = self.follows_hints, False
+        x = torch.Tensor._make_wrapper_subclass(
+            TracedTensor,
+            numbers(view.shape),
+            numbers(strides),
+            dtype=TORCH_DTYPES[view.dtype.code],
+            device=device or self.device,
+            requires_grad=view.requires_grad,
+        )
+        self.follows_hints = follows_hints
+        x.traced, x.dialect = view, self
+        return x
+
+    wrap_number = staticmethod(torch_numbers.wrap)
+
+    def argument(self, place: Place) -> Any:
+        if isinstance(place.value, torch.Tensor | np.ndarray):
+            view = self._trace.array_input(place)
+            return self.wrap(view, place.value.device)
+        return self.wrap_number(self._trace.number_argument(place))
+
+    def stand_in(self, x: Any) -> Any:
+        return x
+
+    def view_of(self, x: Any) -> View | None:
+        return self._view(x) if isinstance(x, TracedTensor) else None
+
+    def finisher(self, x: Any) -> Callable[[Any], Any] | None:
+        """Every tensor is computed on the call's device, and moved if it belongs on another."""
+        if not isinstance(x, TracedTensor) or x.device == self.device:
+            return None
+        return functools.partial(torch.Tensor.to, device=x.device)
+
+    def apply_ufunc(self, ufunc: Any, method: str, inputs: Any, options: Any) -> Any:
+        return NotImplemented
+
+    def apply_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return NotImplemented
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        caches_casts = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # it would keep traced tensors
+        try:
+            with torch._C._AutoDispatchBelowADInplaceOrView(), self._mode, _Functions():
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+
+    # Arguments and results
+
+    def _view(self, x: torch.Tensor) -> View:
+        if not isinstance(x, TracedTensor):
+            return self._trace.captured_input(x)
+        x.dialect._trace.require_active()
+        return x.traced
+
+    def _plain(self, x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            if x not in OUR_DTYPES:
+                raise Unsupported
+            return OUR_DTYPES[x]
+        if isinstance(x, complex) or (isinstance(x, torch.layout) and x is not torch.strided):
+            raise Unsupported
+        return operand_of(scalar_in(x))
+
+    def _operand(self, x: Any) -> Any:
+        return self._view(x).value if isinstance(x, torch.Tensor) else self._plain(x)
+
+    def _tracks(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether autograd would record an operator on these."""
+        if not any(self._view(x).requires_grad for x in tensors):
+            return False
+        inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if inside_function and self._differentiates:
+            raise untraceable("the gradient of a torch.autograd.Function")
+        return torch.is_grad_enabled() and self._differentiates
+
+    def _device_of(self, tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]) -> torch.device:
+        devices = [kwargs["device"]] if kwargs.get("device") else [x.device for x in tensors]
+        device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        if device.type == "cpu":
+            return device
+        if device.type != self.device.type or device.index not in (None, self.device.index):
+            raise untraceable(f"work on {device} in a call that runs on {self.device}")
+        return self.device
+
+    def _order(self, op: Any, x: Value, sources: Sequence[View], kwargs: Any) -> Sequence[int]:
+        wanted, name = kwargs.get("memory_format"), op.overloadpacket.__name__
+        if wanted in (torch.channels_last, torch.channels_last_3d):
+            return CHANNELS_LAST[x.rank]
+        follows = torch.Tag.pointwise in op.tags or name in _KEEPS_LAYOUT or name.endswith("_like")
+        if wanted is not torch.contiguous_format and follows:
+            return order_like(x.shape, sources)
+        is_image = any(word in name for word in ("pool", "convolution", "group_norm"))
+        if is_image and sources[0].order == CHANNELS_LAST.get(x.rank):
+            return sources[0].order
+        return range(x.rank)
+
+    # Operators
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._trace.require_active()
+        with contextlib.suppress(Unsupported):
+            if special := _look_up(self._special, op):
+                return special(*args, **kwargs)
+            if view := _look_up(VIEWS, op):
+                return self._take_view(view, args, kwargs)
+            if call := _look_up(LIBRARY, op):
+                return self._lower(op, functools.partial(call, self._trace), args, kwargs)
+        if op.__name__.startswith("scaled_dot_product_attention"):
+            with self._mode:
+                return aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+        if op._can_decompose():
+            return self._decompose(op.decompose, args, kwargs)
+        writes_result = op.overloadpacket.__name__.endswith("_") or _out_names(op)
+        if op._schema.is_mutable and op.namespace == "aten" and writes_result:
+            return self._mutate(op, args, kwargs)
+        lowering = None if op._schema.is_mutable else find_lowering(str(op))
+        with contextlib.suppress(Unsupported):
+            if lowering is not None:
+                return self._lower(op, functools.partial(lowering, self._builder), args, kwargs)
+        from shapefuse._torch.decompositions import decompositions
+
+        if op not in decompositions():
+            raise untraceable(f"the operator {op}{' with these arguments' if lowering else ''}")
+        return self._decompose(decompositions()[op], args, kwargs)
+
+    def _decompose(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """First for any sizes. If that fails, as when a size of 1 must broadcast, for these."""
+        follows_hints = self.follows_hints
+        with self._mode:
+            try:
+                return decomposition(*args, **kwargs)
+            except RuntimeError as error:
+                if follows_hints or isinstance(error, _C.Error):
+                    raise
+            try:
+                self.follows_hints = True
+                return decomposition(*args, **kwargs)
+            except RuntimeError as error:
+                if "symbolic sizes" not in str(error) and "SymIntArrayRef" not in str(error):
+                    raise
+                name = getattr(decomposition, "__self__", decomposition)
+                raise untraceable(f"the operator {name} with run-time sizes") from error
+            finally:
+                self.follows_hints = False
+
+    def _take_view(self, take: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        x = self._view(args[0])
+        if x.requires_grad and not self._tracks(args[:1]) and self._differentiates:
+            x = x.detached()
+        taken = take(self._trace, x, *_each(self._plain, args[1:]), **_each(self._plain, kwargs))
+        return _each(lambda view: self.wrap(view, args[0].device), taken)
+
+    def _lower(self, op: Any, lowering: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        builder, tensors = self._builder, _tensors_in(args, kwargs)
+        sources, device = list(map(self._view, tensors)), self._device_of(tensors, kwargs)
+        tracks = builder.differentiates = self._tracks(tensors)
+        hides = not tracks and self._differentiates
+        hides = hides and any(view.requires_grad for view in sources)
+        operands, options = _each(self._operand, (args, kwargs))
+        if op is aten.cat.default:
+            self._check_ranks(operands[0])
+        made = lowering(*operands, **options)
+        if tracks and (kink := _look_up(KINKS, op)):
+            made = kink(made, *operands, **options)
+
+        def wrapped(x: Any) -> Any:
+            if not isinstance(x, Value):
+                return x
+            x = builder.without_gradient(x) if hides else x
+            view = View.fresh(x, self._order(op, x, sources, kwargs))
+            view.storage.requires_grad = tracks
+            return self.wrap(view, device)
+
+        results = _each(wrapped, made)
+        return tuple(results) if len(op._schema.returns) > 1 else results
+
+    def _check_ranks(self, parts: Sequence[Value]) -> None:
+        rank = max(part.rank for part in parts)
+        for part in parts:
+            if part.rank != rank and not (
+                part.rank == 1 and self._builder.holds(part.shape[0] == 0)
+            ):
+                raise _C.ShapeError(f"cat was given ranks {part.rank} and {rank}. Reshape one.")
+
+    def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Computes the result of an in-place or out= operator afresh, and writes that."""
+        outs = _out_names(op)
+        name = op.overloadpacket.__name__
+        if not outs:
+            name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+        functional = getattr(aten, _FUNCTIONAL_NAMES.get(name, name), None)
+        changes_shape = torch.Tag.inplace_view in op.tags
+        if functional is None or changes_shape or (functional is op.overloadpacket and not outs):
+            raise untraceable(f"the operator {op}")
+        if not outs:
+            functional = getattr(functional, op._overloadname, functional)
+        targets = [kwargs[out] for out in outs] or [args[0]]
+        with self._mode:
+            made = functional(*args, **{k: x for k, x in kwargs.items() if k not in outs})
+        for target, x in zip(_tensors_in(targets), _tensors_in(made), strict=True):
+            self._write(target, x, is_out=bool(outs))
+        if len(op._schema.returns) == 1:
+            return targets[0]
+        return tuple(targets) if op._schema.returns else None
+
+    def _write(self, target: torch.Tensor, x: torch.Tensor, is_out: bool) -> None:
+        view, source = self._view(target), self._view(x)
+        if _kind(source.dtype) > _kind(view.dtype):
+            raise _C.DTypeError(
+                f"a {source.dtype} result cannot be written to a {view.dtype} tensor."
+            )
+        if source.rank > view.rank or (is_out and source.rank != view.rank):
+            raise _C.ShapeError(
+                f"a result of rank {source.rank} cannot be written to rank {view.rank}."
+            )
+        storage = view.storage
+        if self._keeps_statistics:
+            source = source.detached()
+        elif self._tracks([target, x]):
+            if view.is_detached:
+                raise untraceable("the gradient of a write to a detached view")
+            storage.requires_grad = storage.has_tracked_write = True
+        elif view.requires_grad and self._differentiates:
+            view = view.detached()
+        view.write(source.value)
+
+    def _item(self, x: torch.Tensor) -> Any:
+        view = self._view(x)
+        value = self._builder.without_gradient(view.value) if view.requires_grad else view.value
+        return self.wrap_number(self._trace.item(value))
+
+    def _lift_fresh(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, TracedTensor):
+            return x
+        is_borrowed = not x.untyped_storage().resizable()  # as from_numpy does
+        return self.wrap(View.fresh(self._trace.constant(x, is_borrowed)), x.device)
+
+    def _detach_in_place(self, x: torch.Tensor) -> torch.Tensor:
+        if self._view(x).requires_grad:
+            raise Unsupported
+        return x
+
+    def _is_nonzero(self, x: torch.Tensor) -> bool:
+        return self._trace.guard(self._view(x).value.to(BOOL).item() != 0)
+
+    def _contiguous(self, x: torch.Tensor, *, memory_format: Any = torch.contiguous_format) -> Any:
+        view = self._view(x)
+        is_plain = memory_format is torch.contiguous_format
+        if view.is_dense(range(view.rank) if is_plain else CHANNELS_LAST[view.rank]):
+            return x
+        return self.dispatch(aten.clone.default, (x,), {"memory_format": memory_format})
+
+    def _batch_norm(self, x: Any, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
+        """The composite would pick cuDNN. Running statistics have no gradient."""
+        self._keeps_statistics = True
+        try:
+            arguments = x, weight, bias, *rest[:-1]
+            return self.dispatch(aten.native_batch_norm.default, arguments, {})[0]
+        finally:
+            self._keeps_statistics = False

@@ -1,0 +1,72 @@
+"""Operators whose gradient at a kink or tie is not that of the primitives that compute them.
+
+Each takes the table's result and then the operator's arguments, and gives the same values by a path
+that has PyTorch's gradient.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shapefuse._builder import Operand, Value
+from shapefuse._operators import Unsupported, indexing, views
+from shapefuse._operators.promotion import is_literal
+
+
+def _relu(y: Value, x: Value) -> Value:
+    return (x <= 0).select(y.builder.detach(y), x)
+
+
+def _clamp(y: Value, x: Value, low: Operand = None, high: Operand = None) -> Value:
+    """x has the gradient where it meets a bound."""
+    x = x.to(y.dtype)
+    for bound, passes in ((low, Value.__lt__), (high, Value.__gt__)):
+        if bound is not None:
+            bound = y.builder.constant(bound, y.dtype)
+            x = (passes(x, bound) | bound.ne(bound)).select(bound, x)
+    return x
+
+
+def _hardtanh(y: Value, x: Value, low: Operand = -1, high: Operand = 1) -> Value:
+    return ((x <= low) | (x >= high)).select(y.builder.detach(y), x)
+
+
+def _extreme_with_place(found: Any, x: Value, dim: int, keepdim: bool = False) -> Any:
+    values, places = found
+    kept = places if keepdim or not x.rank else views.unsqueeze(places, dim)
+    return indexing.gather(x, dim, kept).reshape(values.shape), places
+
+
+def _max_pool(rank: int, found: Any, x: Value, *_window: Any) -> Any:
+    values, places = found
+    lead = x.rank - rank
+    flat = x.reshape([*x.shape[:lead], math.prod(x.shape[lead:])])
+    return flat.gather([*range(lead), places], values.shape), places
+
+
+def _embedding(y: Value, _table: Value, ids: Value, padding_row: int = -1, *options: bool) -> Value:
+    if any(options):  # scaling by frequency, or a sparse gradient
+        raise Unsupported
+    is_padding = views.unsqueeze(ids.eq(padding_row), ids.rank)
+    return y if is_literal(padding_row, -1) else is_padding.select(y.builder.detach(y), y)
+
+
+def _flat_at_zero(y: Value, *_arguments: Any, **_options: Any) -> Value:
+    """A root has an infinite slope at 0, where PyTorch takes the subgradient 0."""
+    return y.eq(0).select(y.builder.detach(y), y)
+
+
+KINKS: dict[str, Callable[..., Any]] = {
+    "clamp": _clamp,
+    "clamp_max": lambda y, x, high: _clamp(y, x, None, high),
+    "clamp_min": _clamp,
+    "embedding": _embedding,
+    "hardtanh": _hardtanh,
+    "linalg_vector_norm": _flat_at_zero,
+    "max.dim": _extreme_with_place,
+    "min.dim": _extreme_with_place,
+    "relu": _relu,
+    "std.correction": _flat_at_zero,
+    **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
+}
