@@ -3,6 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(differential ${sources})
 target_link_libraries(differential PRIVATE test_base)
+target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels)
 
 function(add_differential_test name)
   add_test(NAME differential_${name} COMMAND differential --jobs=1 --shrink=10 ${ARGN})
@@ -12,5 +13,5 @@ endfunction()
 
 file(GLOB cases CONFIGURE_DEPENDS cases/*.sf)
 add_differential_test(cases ${cases})
-add_differential_test(plans --count=3000 --trials=0)
+add_differential_test(plans --count=2000 --elements=5000 --targets=interpreter,terms)
 add_differential_test(programs --count=40 --trials=2)

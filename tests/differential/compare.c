@@ -5,10 +5,12 @@
 #include "guarded.h"
 #include "oracle.h"
 #include "shapefuse/text.h"
+#include "terms.h"
 
 #include <stdlib.h>
 
-const char *const target_names[TARGET_COUNT] = {"interpreter", "cpu", "cuda-emulated", "cuda"};
+const char *const target_names[TARGET_COUNT] = {"interpreter", "terms", "cpu", "cuda-emulated",
+                                                "cuda"};
 
 /* One trial on one target. */
 typedef struct {
@@ -198,6 +200,7 @@ static bool run_once(run *r, const sf_graph *graph, sf_program *program) {
 }
 
 static sf_device choose_target(target where) {
+  evaluate_terms(where == TERMS);
   setenv("SHAPEFUSE_TARGET", where == EMULATED ? "cuda-emulated" : "auto", 1);
   return (sf_device){where == CUDA ? SF_DEVICE_CUDA : SF_DEVICE_CPU, 0};
 }
@@ -220,7 +223,7 @@ static bool run_on(run r, const sf_graph *graph, sf_program *program) {
   r.memory = (guarded_memory){r.t->arena, .device = choose_target(where)};
   r.counts->runs++;
   if (!run_once(&r, graph, program)) return false;
-  if (where == INTERPRETER || where == EMULATED || !r.expected->is_settled) return true;
+  if ((where != CPU && where != CUDA) || !r.expected->is_settled) return true;
   const char *first_bits = sf_text_string(&r.bits);
   r.counts = SF_NEW(r.t->arena, tally, 1);
   r.memory.allocated = 0;
@@ -238,7 +241,7 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
   sf_program *programs[TARGET_COUNT] = {0};
   int64_t earlier_builds = sf_get_stats().builds;
   bool agrees = true;
-  for (target where = CPU; agrees && where < TARGET_COUNT; where++) {
+  for (target where = TERMS; agrees && where < TARGET_COUNT; where++) {
     if (!(targets >> where & 1)) continue;
     out->target = where;
     agrees = compile_for(text, graph, &programs[where], out);

@@ -9,7 +9,7 @@
 /* A case that has this line is compiled with every buffer padded. */
 #define PADDED_MARK "# padded\n"
 
-typedef enum { INTERPRETER, CPU, EMULATED, CUDA, TARGET_COUNT } target;
+typedef enum { INTERPRETER, TERMS, CPU, EMULATED, CUDA, TARGET_COUNT } target;
 extern const char *const target_names[TARGET_COUNT];
 
 typedef enum { AGREES, MALFORMED, WRONG, REFUSED, CRASHED } verdict;

@@ -93,7 +93,7 @@ static void finish(generator *g) {
   }
 }
 
-const char *generate_case(sf_arena *arena, uint64_t seed, int trials) {
+const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t most_elements) {
   dice d = {seed};
   d.state = roll(&d);
   generator g = {arena, &d, .env = sf_env_create()};
@@ -108,7 +108,8 @@ const char *generate_case(sf_arena *arena, uint64_t seed, int trials) {
   sf_text text = {.arena = arena};
   sf_text_add(&text, "%s", sf_graph_print(g.graph, &program, &err) ? err.message : program);
   if (percent(&d, 20)) sf_text_add(&text, PADDED_MARK);
-  for (int i = 0; i < trials; i++) sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d));
+  for (int i = 0; i < trials; i++)
+    sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements));
   free(program);
   sf_graph_destroy(g.graph);
   sf_env_release(g.env);

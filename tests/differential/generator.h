@@ -6,7 +6,7 @@
 #include "random.h"
 
 /* A program and its trials, as trial.h describes them. */
-const char *generate_case(sf_arena *arena, uint64_t seed, int trials);
+const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t most_elements);
 
 /* The rest is shared among the generator's files. A choice that the builder refuses gives the null
  * value, and is dropped. Two calls that roll the dice never share an argument list, where their

@@ -16,10 +16,11 @@
 static const char usage[] =
     "usage: differential [options] [case.sf ...]\n"
     "Runs the given cases, or else generated ones, and holds every result to its error bound.\n"
-    "  --targets LIST   of interpreter, cpu, cuda-emulated and cuda; by default all that are here\n"
+    "  --targets LIST   of interpreter, terms, cpu, cuda-emulated and cuda (all that are here)\n"
     "  --seed N         the first program (0)\n"
     "  --count N        how many programs (100)\n"
     "  --trials N       calls of each, at different sizes and layouts (3); 0 only plans\n"
+    "  --elements N     in all of a call's values together, at most (2000000)\n"
     "  --seconds N      start no program after this long\n"
     "  --jobs N         processes (one for each core)\n"
     "  --shrink N       seconds for shrinking each failure (60; 0 for given cases)\n"
@@ -32,12 +33,17 @@ static const char usage[] =
 enum { PROGRAMS_A_WORKER = 250, MOST_JOBS = 256, SKIPPED = 77 };
 
 static struct {
-  long long seed, count, trials, seconds, jobs, shrink, failures;
+  long long seed, count, trials, seconds, jobs, shrink, failures, elements;
   unsigned targets;
   const char *folder;
   char **files;
   enum { COMPARES, PRINTS, EXPORTS } mode;
-} wanted = {.count = 100, .trials = 3, .seconds = 1LL << 40, .shrink = -1, .failures = 10};
+} wanted = {.count = 100,
+            .trials = 3,
+            .seconds = 1LL << 40,
+            .shrink = -1,
+            .failures = 10,
+            .elements = MOST_ELEMENTS / 3};
 
 /* Shared among the processes. */
 static struct {
@@ -48,7 +54,8 @@ static struct {
 } * shared;
 
 static const char *case_text(sf_arena *arena, long long number) {
-  if (!wanted.files) return generate_case(arena, wanted.seed + number, (int)wanted.trials);
+  if (!wanted.files)
+    return generate_case(arena, wanted.seed + number, (int)wanted.trials, wanted.elements);
   sf_blob blob;
   int file = open(wanted.files[number], O_RDONLY);
   if (file < 0 || !sf_read_file(file, &blob)) perror(wanted.files[number]), exit(2);
@@ -135,12 +142,21 @@ static bool read_targets(char *list) {
 }
 
 static bool read_options(int count, char **words) {
-  long long *const numbers[] = {&wanted.seed, &wanted.count,  &wanted.trials,  &wanted.seconds,
-                                &wanted.jobs, &wanted.shrink, &wanted.failures};
-  static const struct option options[] = {
-      {"seed", 1, 0, 0},  {"count", 1, 0, 1},   {"trials", 1, 0, 2},   {"seconds", 1, 0, 3},
-      {"jobs", 1, 0, 4},  {"shrink", 1, 0, 5},  {"failures", 1, 0, 6}, {"targets", 1, 0, 't'},
-      {"out", 1, 0, 'o'}, {"print", 0, 0, 'p'}, {"export", 0, 0, 'e'}, {0}};
+  long long *const numbers[] = {&wanted.seed, &wanted.count,  &wanted.trials,   &wanted.seconds,
+                                &wanted.jobs, &wanted.shrink, &wanted.failures, &wanted.elements};
+  static const struct option options[] = {{"seed", 1, 0, 0},
+                                          {"count", 1, 0, 1},
+                                          {"trials", 1, 0, 2},
+                                          {"seconds", 1, 0, 3},
+                                          {"jobs", 1, 0, 4},
+                                          {"shrink", 1, 0, 5},
+                                          {"failures", 1, 0, 6},
+                                          {"elements", 1, 0, 7},
+                                          {"targets", 1, 0, 't'},
+                                          {"out", 1, 0, 'o'},
+                                          {"print", 0, 0, 'p'},
+                                          {"export", 0, 0, 'e'},
+                                          {0}};
   for (int option; (option = getopt_long(count, words, "", options, NULL)) >= 0;) {
     char *end = "";
     if (option < SF_COUNT(numbers)) *numbers[option] = strtoll(optarg, &end, 10);

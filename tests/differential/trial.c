@@ -141,7 +141,7 @@ static bool draw_sizes(trial *t, dice *d, symbol_list symbols, const scale *prof
   return trial_is_valid(t);
 }
 
-const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d) {
+const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements) {
   enum { ATTEMPTS = 400, ATTEMPTS_A_PROFILE = 40 };
   const int *sources = sf_symbol_sources(arena, graph);
   const bool *live = sf_live_nodes(arena, graph);
@@ -156,7 +156,7 @@ const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d) {
   for (int attempt = 0;; attempt++) {
     if (attempt == ATTEMPTS) return "";
     if (attempt % ATTEMPTS_A_PROFILE == 0) profile = PICK(d, profiles);
-    if (draw_sizes(t, d, symbols, profile) && estimate_work(t, live) < MOST_ELEMENTS / 3.0) break;
+    if (draw_sizes(t, d, symbols, profile) && estimate_work(t, live) < (double)most_elements) break;
   }
   sf_text line = {.arena = arena};
   sf_text_add(&line, TRIAL_MARK "seed=%d", below(d, 1000));

@@ -41,7 +41,7 @@ int64_t count_elements(const sf_tensor *tensor);
 int64_t offset_of(const sf_tensor *tensor, int64_t position);
 
 /* A line for a valid trial of the graph, or "" if none was found. */
-const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d);
+const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements);
 
 /* The arguments, on the CPU. Each tensor's `owner` is its block, which others may share. */
 typedef struct {
