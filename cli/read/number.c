@@ -62,7 +62,42 @@ static bool take_magnitude(cell *text, char decimal, char **to) {
   return take_digits(text, to);
 }
 
+/* Most cells are a few digits and at most one mark. Both the digits and the power of ten are then
+ * exact in a double, so one division rounds as strtod would. */
+typedef struct {
+  char mark; /* 0 for none */
+  bool may_group;
+  double value;
+} simple_number;
+
+static bool read_simple(cell text, simple_number *out) {
+  enum { EXACT_DIGITS = 15 };
+  bool is_negative = take(&text, "-");
+  if (!text.length || text.length > EXACT_DIGITS) return false;
+  int64_t digits = 0, scale = 1;
+  out->mark = 0;
+  for (size_t i = 0; i < text.length; i++) {
+    char c = text.chars[i];
+    if (c >= '0' && c <= '9') {
+      digits = 10 * digits + (c - '0');
+      if (out->mark) scale *= 10;
+    } else if ((c == '.' || c == ',') && !out->mark && i + 1 < text.length) {
+      out->mark = c;
+    } else {
+      return false;
+    }
+  }
+  out->may_group = scale == 1000 && text.length > 4 && text.length < 8 && *text.chars != '0';
+  out->value = (double)digits / (double)(is_negative ? -scale : scale);
+  return true;
+}
+
 bool read_number(cell text, char decimal, double *out_value) {
+  simple_number simple;
+  if (out_value && read_simple(text, &simple) && (!simple.mark || simple.mark == decimal)) {
+    *out_value = simple.value;
+    return true;
+  }
   char plain[LONGEST_NUMBER + 1], *to = plain;
   if (text.length > LONGEST_NUMBER) return false;
   bool is_bracketed = take(&text, "("); /* an accountant's negative */
@@ -92,6 +127,12 @@ static bool is_missing(cell text) {
 }
 
 cell_kind kind_of(cell text) {
+  simple_number simple;
+  if (read_simple(text, &simple))
+    return !simple.mark         ? CELL_WHOLE
+           : simple.may_group   ? CELL_EITHER
+           : simple.mark == '.' ? CELL_POINT
+                                : CELL_COMMA;
   bool has_comma = memchr(text.chars, ',', text.length),
        has_point = memchr(text.chars, '.', text.length);
   bool by_point = read_number(text, '.', NULL);

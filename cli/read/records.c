@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool starts_with(const char *at, const char *end, const char *prefix) {
-  return (size_t)(end - at) >= strlen(prefix) && !memcmp(at, prefix, strlen(prefix));
+static inline bool starts_with(const char *at, const char *end, const char *prefix) {
+  return at < end && *at == *prefix && (size_t)(end - at) >= strlen(prefix) &&
+         !memcmp(at, prefix, strlen(prefix));
 }
 
 static sf_status from_utf16(const char *encoding, text_cursor *cursor, char **out_copy,
@@ -51,7 +52,7 @@ sf_status open_text(const char *bytes, size_t size, text_cursor *out_cursor, cha
   return SF_OK;
 }
 
-static bool ends_line(const text_cursor *text) {
+static inline bool ends_line(const text_cursor *text) {
   return text->at == text->end || *text->at == '\n' || *text->at == '\r';
 }
 
@@ -72,7 +73,7 @@ static void skip_blanks(text_cursor *text, char delimiter) {
     text->at++;
 }
 
-static bool ends_cell(const text_cursor *text, char delimiter) {
+static inline bool ends_cell(const text_cursor *text, char delimiter) {
   return ends_line(text) || *text->at == delimiter || (delimiter == ' ' && is_blank(*text->at));
 }
 

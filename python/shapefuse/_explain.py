@@ -19,6 +19,7 @@ _STEP_KINDS = ("kernels", "call", "fallback", "read")
 class Kernel:
     """One launch. A figure that depends on the arguments' elements is None."""
 
+    sizes: Mapping[str, int | None] = field(repr=False, hash=False)  # for grid_expression
     name: str
     variant: str
     source: str = field(repr=False)
@@ -27,7 +28,6 @@ class Kernel:
     threads: int
     bytes_read: int | None
     bytes_written: int | None
-    sizes: Mapping[str, int | None] = field(repr=False, hash=False)  # for grid_expression
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _steps_of(program: object) -> Iterator[Step]:
     pairs, steps = _C.report_steps(program, _log.fallback_names)
     sizes = dict(pairs)
     for kind, names, unfused, launches in steps:
-        kernels = tuple(Kernel(*[*launch, sizes]) for launch in launches)
+        kernels = tuple(Kernel(sizes, *launch) for launch in launches)
         yield Step(_STEP_KINDS[kind], tuple(names), unfused, kernels)
 
 

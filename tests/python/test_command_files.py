@@ -123,6 +123,20 @@ def test_a_faulty_table_names_the_line(read, content, words):
     assert words in read(content, status=1)
 
 
+def test_numbers_round_as_python_reads_them(shapefuse):
+    random = np.random.default_rng(0)
+    scaled = random.normal(size=(3, 400)) * 10.0 ** random.integers(-3, 14, (3, 400))
+    cells = [
+        [f"{x:.{random.integers(18)}{random.choice(['f', 'g'])}}" for x in row] for row in scaled
+    ]
+    content = "".join(",".join(row) + "\n" for row in cells)
+    expected = [[float(cell) for cell in row] for row in cells]
+    Path("copy.sf").write_text("shapefuse 1\ninput x: f64[m, n]\noutput y = x\n")
+    for text in (content, content.replace(",", ";").replace(".", ",")):
+        shapefuse("run", "copy.sf", "x=-", input=text)
+        assert np.load("y.npy").tolist() == expected
+
+
 def test_says_which_columns_it_left_out(shapefuse):
     done = shapefuse("kmeans", "-", "-k", 2, input="name,x,y\n" + NAMED)
     assert "left out column 1 (name), which holds text" in done.stderr
