@@ -116,6 +116,9 @@ static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error 
   const sf_stage *before = sf_stage_of(s, steps[at - 1].stage);
   int shared = common_loops(&stage->nest, &before->nest), blocks = leading_blocks(s, &stage->nest);
   if (blocks != leading_blocks(s, &before->nest)) shared = -1;
+  /* A cache that only a later pass reads must still be whole before a reduction's loops open. */
+  if (before->kind == SF_STAGE_CACHE && stage->kind == SF_STAGE_REDUCE)
+    shared = (int)sf_min(shared, most_shared(s, before, stage));
   int needed = -1, open = INT_MAX;
   for (int earlier = at - 1; earlier >= 0; earlier--) {
     const sf_stage *read = sf_stage_of(s, steps[earlier].stage);
