@@ -18,10 +18,6 @@ typedef struct {
                              sf_error *err);
 } sf_call_rule;
 
-/* For each of `ys`, whether a gradient can flow from it to any of `xs`. */
-SF_API sf_status sf_depends_on(const sf_graph *graph, int y_count, const sf_value *ys, int x_count,
-                               const sf_value *xs, bool *out_depends, sf_error *err);
-
 /* Adds to the graph the gradient of the sum of all ys[i] * seeds[i] with respect to each of `xs`,
  * which is the null value where nothing depends on that x. A seed broadcasts to its y. 16-bit
  * gradients are computed in float32 and rounded once. Extremes that tie share a gradient evenly,

@@ -46,27 +46,6 @@ static PyObject *detach(PyObject *Py_UNUSED(module), PyObject *args) {
                                                       : sf_py_raise(&err);
 }
 
-static PyObject *dependent_values(const sf_graph *graph, value_list ys, value_list xs) {
-  bool *depends = PyMem_Calloc((size_t)ys.count + 1, sizeof *depends);
-  if (!depends) return PyErr_NoMemory();
-  sf_error err;
-  sf_status status = sf_depends_on(graph, ys.count, ys.items, xs.count, xs.items, depends, &err);
-  PyObject *result = status == SF_OK ? list_of(ys.count, ys.items, depends) : sf_py_raise(&err);
-  PyMem_Free(depends);
-  return result;
-}
-
-static PyObject *dependent(PyObject *Py_UNUSED(module), PyObject *args) {
-  sf_py_graph *graph = NULL;
-  value_list ys = {0}, xs = {0};
-  bool parsed = PyArg_ParseTuple(args, "O!O&O&", &sf_py_graph_type, &graph, parse_values, &ys,
-                                 parse_values, &xs);
-  PyObject *result = parsed ? dependent_values(graph->graph, ys, xs) : NULL;
-  PyMem_Free(ys.items);
-  PyMem_Free(xs.items);
-  return result;
-}
-
 static sf_status differentiate_call(void *rule, int64_t token, int operand_count,
                                     const sf_value *operands, const bool *wanted, int result_count,
                                     const sf_value *result_gradients, sf_value *out_gradients,
@@ -163,8 +142,6 @@ int sf_py_add_gradient(PyObject *module) {
   static PyMethodDef functions[] = {
       {"count_outputs", count_outputs, METH_VARARGS, "sf_graph_output_count."},
       {"detach", detach, METH_VARARGS, "sf_detach."},
-      {"dependent", dependent, METH_VARARGS,
-       "sf_depends_on: the ys, with 0 for those that do not."},
       {"gradients", gradients, METH_VARARGS, "sf_gradients."},
       {"split_passes", split_passes, METH_VARARGS, "sf_split_passes."},
       {NULL, NULL, 0, NULL},

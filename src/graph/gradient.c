@@ -52,36 +52,6 @@ typedef struct {
   const sf_call_rule *rule;
 } request;
 
-static sf_status check_request(const sf_graph *graph, const request *asked, sf_error *err) {
-  SF_TRY(sf_graph_usable(graph, err));
-  SF_TRY(check_values(graph, "ys", asked->y_count, asked->ys, false, err));
-  return check_values(graph, "xs", asked->x_count, asked->xs, true, err);
-}
-
-static sf_status find_dependence(sf_arena *arena, const sf_graph *graph, const request *asked,
-                                 bool *out_depends) {
-  const bool *varies = varying_nodes(arena, graph, asked->x_count, asked->xs);
-  for (int i = 0; i < asked->y_count; i++) out_depends[i] = varies[asked->ys[i].id];
-  return SF_OK;
-}
-
-static sf_status rescued_dependence(sf_arena *arena, const sf_graph *graph, const request *asked,
-                                    bool *out_depends, sf_error *err) {
-  sf_status status;
-  SF_RESCUED(status, find_dependence(arena, graph, asked, out_depends), sf_out_of_memory(err));
-  return status;
-}
-
-sf_status sf_depends_on(const sf_graph *graph, int y_count, const sf_value *ys, int x_count,
-                        const sf_value *xs, bool *out_depends, sf_error *err) {
-  request asked = {y_count, x_count, ys, NULL, xs, NULL};
-  SF_TRY(check_request(graph, &asked, err));
-  sf_arena arena = {0};
-  sf_status status = rescued_dependence(&arena, graph, &asked, out_depends, err);
-  sf_arena_free(&arena);
-  return status;
-}
-
 static sf_value unmasked(sf_graph *graph, sf_adjoint adjoint) {
   if (!adjoint.mask.id) return adjoint.value;
   return sf_select(graph, adjoint.mask, adjoint.value, sf_number_like(graph, adjoint.value, 0));
@@ -138,8 +108,10 @@ static sf_status differentiate_call(sf_differentiation *state, const sf_node *no
 static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *asked,
                            sf_value *out_gradients, sf_error *err) {
   int count = graph->nodes.count;
-  sf_differentiation state = {graph, arena, varying_nodes(arena, graph, asked->x_count, asked->xs),
-                              SF_NEW(arena, sf_adjoint, count)};
+  sf_differentiation state = {.graph = graph,
+                              .arena = arena,
+                              .varies = varying_nodes(arena, graph, asked->x_count, asked->xs),
+                              .adjoints = SF_NEW(arena, sf_adjoint, count)};
   sf_value **of_results = SF_NEW(arena, sf_value *, count); /* by call */
   for (int i = 0; i < asked->y_count; i++) {
     const sf_node *y = sf_node_of(graph, asked->ys[i]);
@@ -179,7 +151,9 @@ sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys, const s
                        int x_count, const sf_value *xs, const sf_call_rule *rule,
                        sf_value *out_gradients, sf_error *err) {
   request asked = {y_count, x_count, ys, seeds, xs, rule};
-  SF_TRY(check_request(graph, &asked, err));
+  SF_TRY(sf_graph_usable(graph, err));
+  SF_TRY(check_values(graph, "ys", y_count, ys, false, err));
+  SF_TRY(check_values(graph, "xs", x_count, xs, true, err));
   SF_TRY(check_values(graph, "seeds", y_count, seeds, true, err));
   sf_arena arena = {0};
   sf_status status = rescued_walk(&arena, graph, &asked, out_gradients, err);

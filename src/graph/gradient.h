@@ -11,11 +11,18 @@ typedef struct {
   sf_value value, mask;
 } sf_adjoint;
 
+/* A gradient that is zero but for one element along `axes`, so that its sum there is known. */
+typedef struct {
+  sf_value whole, sum;
+  uint32_t axes;
+} sf_pick;
+
 typedef struct {
   sf_graph *graph;
   sf_arena *arena;
   const bool *varies; /* for each node, whether it depends on what is differentiated by */
   sf_adjoint *adjoints;
+  SF_LIST(sf_pick) picks;
 } sf_differentiation;
 
 /* The dtype in which gradients of `dtype` are computed. */

@@ -67,12 +67,28 @@ static sf_value through_permute(sf_graph *graph, const sf_node *node, sf_value g
   return sf_permute(graph, g, inverse);
 }
 
-static sf_value through_expand(sf_graph *graph, const sf_node *node, sf_value g, shape from) {
+/* A log-softmax under a likelihood loss so needs no reduction in its backward pass. */
+static sf_value summed(sf_differentiation *state, sf_value g, uint32_t axes) {
+  sf_graph *graph = state->graph;
+  const sf_node *node = sf_node_of(graph, g);
+  bool is_negated = node->op == SF_OP_NEG;
+  sf_value plain = is_negated ? node->operands[0] : g;
+  for (int i = 0; i < state->picks.count; i++) {
+    sf_pick pick = state->picks.items[i];
+    if (pick.whole.id == plain.id && pick.axes == axes)
+      return is_negated ? sf_unary(graph, SF_OP_NEG, pick.sum) : pick.sum;
+  }
+  return reduce_keeping(graph, SF_OP_ADD, g, axes);
+}
+
+static sf_value through_expand(sf_differentiation *state, const sf_node *node, sf_value g,
+                               shape from) {
+  sf_graph *graph = state->graph;
   uint32_t axes = 0;
   for (int i = 0; i < from.rank; i++)
     if (sf_sym_is(graph->env, from.sizes[i], 1) && !sf_sym_is(graph->env, node->sizes[i], 1))
       axes |= 1U << i;
-  return reduce_keeping(graph, SF_OP_ADD, g, axes);
+  return summed(state, g, axes);
 }
 
 /* x moved on by `before` within the given shape, with `fill` where it does not reach. */
@@ -283,7 +299,7 @@ static bool picks_one_from_each(const visits *at) {
 }
 
 /* One pick from each row, as in a likelihood loss, compares with an iota so that it fuses. */
-static sf_value through_gather(const visits *at, sf_value g) {
+static sf_value through_gather(sf_differentiation *state, const visits *at, sf_value g) {
   sf_graph *graph = at->graph;
   if (!picks_one_from_each(at))
     return combine_at(at, SF_OP_ADD, filled(graph, g, 0, at->indexed), g);
@@ -300,7 +316,10 @@ static sf_value through_gather(const visits *at, sf_value g) {
                                  with_axes(graph, index, at->indexed, axes));
     is_picked = sf_binary(graph, SF_OP_AND, is_picked, is_here);
   }
-  return zero_unless(graph, is_picked, with_axes(graph, g, at->indexed, axes));
+  sf_pick pick = {.sum = with_axes(graph, g, at->indexed, axes), .axes = axes};
+  pick.whole = zero_unless(graph, is_picked, pick.sum);
+  SF_PUSH(state->arena, state->picks, pick);
+  return pick.whole;
 }
 
 static void differentiate_scatter(sf_differentiation *state, const sf_node *node, sf_value g,
@@ -333,19 +352,21 @@ static void differentiate_scatter(sf_differentiation *state, const sf_node *node
   sf_add_gradient(state, node->operands[1], (sf_adjoint){for_updates, {0}});
 }
 
-static sf_value through_one_operand(sf_graph *graph, const sf_node *node, sf_value g, sf_value y) {
+static sf_value through_one_operand(sf_differentiation *state, const sf_node *node, sf_value g,
+                                    sf_value y) {
+  sf_graph *graph = state->graph;
   shape from = shape_of(graph, node->operands[0]);
   switch (node->op) {
   case SF_OP_RESHAPE: return sf_reshape(graph, g, from.rank, from.sizes);
   case SF_OP_PERMUTE: return through_permute(graph, node, g);
-  case SF_OP_EXPAND: return through_expand(graph, node, g, from);
+  case SF_OP_EXPAND: return through_expand(state, node, g, from);
   case SF_OP_SLICE: return through_slice(graph, node, g, from);
   case SF_OP_STRIDED: return through_strided(graph, node, g, from);
   case SF_OP_REDUCE: return through_reduce(graph, node, g, y);
   case SF_OP_SCAN: return through_scan(graph, node, g, y);
   case SF_OP_GATHER: {
     visits at = visits_of(graph, node);
-    return through_gather(&at, g);
+    return through_gather(state, &at, g);
   }
   default: return g; /* layout */
   }
@@ -362,5 +383,5 @@ void sf_differentiate_movement(sf_differentiation *state, sf_value y, const sf_n
     differentiate_scatter(state, node, gradient, y);
   else
     sf_add_gradient(state, node->operands[0],
-                    (sf_adjoint){through_one_operand(graph, node, gradient, y), {0}});
+                    (sf_adjoint){through_one_operand(state, node, gradient, y), {0}});
 }

@@ -156,7 +156,7 @@ AT_KINKS = {
     "amax": lambda x: (x.amax(1), x.max()),
     "max": lambda x: (x.max(1).values, x.min(0, keepdim=True).values),
     "max_pool": lambda x: F.max_pool2d(x[None], 2, 1),
-    "norm": lambda x: (x.norm(dim=1), x.norm(1, dim=1), x.norm(3, dim=1), x.std(1)),
+    "norm": lambda x: (x.norm(dim=1), x.norm(1, dim=1), x.norm(0.5, dim=1), x.std(1)),
     "prod": lambda x: (x.prod(1), x.prod(0), x.cumprod(1), x.cumprod(0)),
     "pow": lambda x: (x**0, x**2, x.abs() ** 2.5),
     "far": lambda x: (F.elu(-x * 2), F.softplus(-x * 2), F.logsigmoid(x), F.silu(x), F.mish(x)),
@@ -164,6 +164,11 @@ AT_KINKS = {
     "logsumexp": lambda x: x.logsumexp(1),
     "sort": lambda x: (x.sort(stable=True).values, (x + torch.arange(4) / 9).topk(2).values),
     "losses": lambda x: (F.smooth_l1_loss(x, x[1].expand(3, 4)), F.mse_loss(x, x * 2)),
+    "no slope": lambda x: (x.sign(), x.clone().zero_(), torch.ones_like(x), x.norm(0)),
+    "filled twice": lambda x: x.index_fill(0, torch.tensor([1, 1]), x[2, 2]),
+    "all masked": lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x == 0, -torch.inf), 1),
+    "one hot": lambda x: x * F.one_hot(torch.tensor([3, 0, 1]), 4) * F.one_hot(x.argmax(1) * 0 + 3),
+    "fixed sizes": lambda x: torch.kron(x, x),
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 
@@ -186,7 +191,7 @@ def test_workloads_from_one_trace(name, device):
     assert sf.stats()["traces"] == 1
 
 
-@pytest.mark.parametrize(("name", "most"), [("add_rms_norm", 3), ("cross_entropy", 2)])
+@pytest.mark.parametrize(("name", "most"), [("add_rms_norm", 2), ("cross_entropy", 1)])
 def test_a_backward_pass_is_fused_and_saves_no_large_tensor(name, most, device):
     inputs = small_inputs(name, device, 2)
     assert_same_gradients(WORKLOADS[name].fn, inputs)

@@ -194,6 +194,11 @@ def test_any_strides_in_kernels():
         assert_same(fast(each), softmax(each))
 
 
+@pytest.mark.parametrize("target", ["cuda-emulated"], indirect=True)
+def test_a_row_reduction_that_loads_no_row():
+    assert_serves(lambda x: x * (x[:, :1] + np.arange(x.shape[1])).sum(1)[:, None], [(r(7, 33),)])
+
+
 @traced_only
 def test_captured_arrays_are_never_stale():
     weights = {"pair": (r(3), r(3))}

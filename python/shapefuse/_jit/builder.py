@@ -114,10 +114,6 @@ class GuardingBuilder(Builder):
         self.library_calls.append(name)
         return self.call(name, function, operands, sizes, results, has_effects)
 
-    def dependent(self, ys: Sequence[Value], xs: Sequence[Value]) -> list[bool]:
-        """For each y, whether a gradient flows from it to any x."""
-        return list(map(bool, _C.dependent(self.whole, [y.id for y in ys], [x.id for x in xs])))
-
     def gradients(
         self, ys: Sequence[Value], seeds: Sequence[Value], xs: Sequence[Value]
     ) -> list[Value | None]:

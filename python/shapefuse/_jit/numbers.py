@@ -49,7 +49,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_ROUNDINGS, _IN_PYTHON["pos"]),
     "minimum": _C.sym_min,
     "maximum": _C.sym_max,
-    "not": lambda x: x == 0,
+    "not": operator.invert,
 }
 
 
@@ -148,7 +148,8 @@ class Scalar:
             raise TypeError("'float' object cannot be interpreted as an integer")
         if self._size is None:
             read = self._reader()
-            self._size = self.trace.derived_size(read) if read else self._in_graph().item()
+            size = self.trace.derived_size(read) if read else self._in_graph().item()
+            self._size = size != 0 if self.kind is bool else size
         return self._size
 
     def _in_graph(self) -> Value:

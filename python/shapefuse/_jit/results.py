@@ -74,7 +74,7 @@ class Results:
             window = view.shape, view.strides, view.offset
             if storage.place is not None and storage.root.rank:
                 return builder.output_view(storage.first_value, *window)
-            if storage.place is None and self._sharers[storage] > 1 and not storage.requires_grad:
+            if storage.place is None and self._sharers[storage] > 1 and not storage.tracked:
                 return builder.output_view(self._array(storage.root), *window)
         return builder.output(view.value, strides_in_order(view.shape, view.order))
 

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapefuse import _C
 from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, DType
 from shapefuse._jit import torch_numbers
-from shapefuse._jit.numbers import Scalar, operand_of, scalar_in
+from shapefuse._jit.numbers import operand_of, scalar_in
 from shapefuse._jit.pattern import Place
+from shapefuse._jit.torch_functions import FunctionMode
 from shapefuse._jit.torch_kinks import KINKS
 from shapefuse._jit.torch_library import LIBRARY
 from shapefuse._jit.torch_numbers import CHANNELS_LAST
@@ -99,70 +101,6 @@ class _Operators(TorchDispatchMode):
             return self._dialect.dispatch(op, args, kwargs or {})
 
 
-class _Functions(TorchFunctionMode):
-    """Catches what would read a tensor's memory, or use autograd, without any operator."""
-
-    _REFUSED = (
-        *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage_offset"),
-        *("backward", "grad", "register_hook", "retain_grad", "requires_grad_"),
-    )
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__"):
-            attribute = function.__self__.__name__
-            if attribute == "data" and name == "__get__":
-                return args[0].detach()
-            if attribute == "grad" or name == "__set__":
-                raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
-        if name in ("__getitem__", "__setitem__"):
-            args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
-        if name == "tolist":
-            return _as_list(args[0])
-        if name in self._REFUSED:
-            raise untraceable(f"Tensor.{name}")
-        if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
-            return torch.full((), *args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
-
-
-def _as_index(x: Any) -> Any:
-    """PyTorch would ask for the value of an integer tensor of rank 0."""
-    if isinstance(x, tuple):
-        return tuple(map(_as_index, x))
-    if isinstance(x, slice):
-        return slice(*map(_as_index, (x.start, x.stop, x.step)))
-    is_number = (
-        isinstance(x, torch.Tensor) and not x.dim() and x.dtype in (torch.int32, torch.int64)
-    )
-    return x.item() if is_number else x
-
-
-def _axes_taken(part: Any) -> int:
-    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
-        return part.dim()
-    return not (part is None or part is ... or isinstance(part, bool))
-
-
-def _after_selects(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
-    """Applies a key's run-time integers, whose values PyTorch would ask for."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    for i in reversed([i for i, part in enumerate(parts) if isinstance(part, torch.SymInt)]):
-        is_from_end = any(part is ... for part in parts[:i])
-        axis = (
-            -sum(map(_axes_taken, parts[i:])) if is_from_end else sum(map(_axes_taken, parts[:i]))
-        )
-        x = x.select(axis, parts.pop(i))
-        key = tuple(parts)
-    return x, key
-
-
-def _as_list(x: torch.Tensor) -> Any:
-    return [_as_list(row) for row in x.unbind()] if x.dim() else x.item()
-
-
 class TorchDialect:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._builder = trace, trace.builder
@@ -172,13 +110,19 @@ class TorchDialect:
         self.follows_hints = False
         self._keeps_statistics = False
         self._differentiates = torch.is_grad_enabled()
+        # An operator that PyTorch wrote for fixed sizes asks for numel, size and stride.
         self._special: dict[str, Callable[..., Any]] = {
             "batch_norm": self._batch_norm,
             "contiguous": self._contiguous,
             "detach_": self._detach_in_place,
+            "index_fill.int_Tensor": self._index_fill,
             "lift_fresh": self._lift_fresh,
             "_local_scalar_dense": self._item,
             "item": self._item,
+            "one_hot": self._one_hot,
+            "numel.default": lambda x: self._trace.pin(math.prod(self._view(x).shape)),
+            "size.default": lambda x: list(map(self._trace.pin, self._view(x).shape)),
+            "stride.default": lambda x: [int(stride) for stride in x.stride()],
             "is_nonzero": self._is_nonzero,
         }
 
@@ -196,7 +140,7 @@ class TorchDialect:
             numbers(strides),
             dtype=TORCH_DTYPES[view.dtype.code],
             device=device or self.device,
-            requires_grad=view.requires_grad,
+            requires_grad=bool(view.tracked),
         )
         self.follows_hints = follows_hints
         x.traced, x.dialect = view, self
@@ -233,7 +177,7 @@ class TorchDialect:
         caches_casts = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # it would keep traced tensors
         try:
-            with torch._C._AutoDispatchBelowADInplaceOrView(), self._mode, _Functions():
+            with torch._C._AutoDispatchBelowADInplaceOrView(), self._mode, FunctionMode():
                 yield
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
@@ -258,14 +202,14 @@ class TorchDialect:
     def _operand(self, x: Any) -> Any:
         return self._view(x).value if isinstance(x, torch.Tensor) else self._plain(x)
 
-    def _tracks(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether autograd would record an operator on these."""
-        if not any(self._view(x).requires_grad for x in tensors):
-            return False
-        inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if inside_function and self._differentiates:
+    def _tracks(self, tensors: Sequence[torch.Tensor]) -> int:
+        """The inputs for which autograd would record an operator on these."""
+        tracked = functools.reduce(operator.or_, (self._view(x).tracked for x in tensors), 0)
+        if not (tracked and self._differentiates):
+            return 0
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
             raise untraceable("the gradient of a torch.autograd.Function")
-        return torch.is_grad_enabled() and self._differentiates
+        return tracked if torch.is_grad_enabled() else 0
 
     def _device_of(self, tensors: Sequence[torch.Tensor], kwargs: dict[str, Any]) -> torch.device:
         devices = [kwargs["device"]] if kwargs.get("device") else [x.device for x in tensors]
@@ -339,7 +283,7 @@ class TorchDialect:
 
     def _take_view(self, take: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         x = self._view(args[0])
-        if x.requires_grad and not self._tracks(args[:1]) and self._differentiates:
+        if x.tracked and not self._tracks(args[:1]) and self._differentiates:
             x = x.detached()
         taken = take(self._trace, x, *_each(self._plain, args[1:]), **_each(self._plain, kwargs))
         return _each(lambda view: self.wrap(view, args[0].device), taken)
@@ -347,9 +291,12 @@ class TorchDialect:
     def _lower(self, op: Any, lowering: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         builder, tensors = self._builder, _tensors_in(args, kwargs)
         sources, device = list(map(self._view, tensors)), self._device_of(tensors, kwargs)
-        tracks = builder.differentiates = self._tracks(tensors)
+        name = op.overloadpacket.__name__
+        reads_shape_only = name.endswith("_like") or name.startswith("new_")
+        tracks = 0 if reads_shape_only else self._tracks(tensors)
+        builder.differentiates = bool(tracks)
         hides = not tracks and self._differentiates
-        hides = hides and any(view.requires_grad for view in sources)
+        hides = hides and any(view.tracked for view in sources)
         operands, options = _each(self._operand, (args, kwargs))
         if op is aten.cat.default:
             self._check_ranks(operands[0])
@@ -362,7 +309,7 @@ class TorchDialect:
                 return x
             x = builder.without_gradient(x) if hides else x
             view = View.fresh(x, self._order(op, x, sources, kwargs))
-            view.storage.requires_grad = tracks
+            view.storage.tracked = tracks
             return self.wrap(view, device)
 
         results = _each(wrapped, made)
@@ -410,17 +357,17 @@ class TorchDialect:
         storage = view.storage
         if self._keeps_statistics:
             source = source.detached()
-        elif self._tracks([target, x]):
+        elif tracks := self._tracks([target, x]):
             if view.is_detached:
                 raise untraceable("the gradient of a write to a detached view")
-            storage.requires_grad = storage.has_tracked_write = True
-        elif view.requires_grad and self._differentiates:
+            storage.tracked, storage.has_tracked_write = tracks, True
+        elif view.tracked and self._differentiates:
             view = view.detached()
         view.write(source.value)
 
     def _item(self, x: torch.Tensor) -> Any:
         view = self._view(x)
-        value = self._builder.without_gradient(view.value) if view.requires_grad else view.value
+        value = self._builder.without_gradient(view.value) if view.tracked else view.value
         return self.wrap_number(self._trace.item(value))
 
     def _lift_fresh(self, x: torch.Tensor) -> torch.Tensor:
@@ -430,9 +377,22 @@ class TorchDialect:
         return self.wrap(View.fresh(self._trace.constant(x, is_borrowed)), x.device)
 
     def _detach_in_place(self, x: torch.Tensor) -> torch.Tensor:
-        if self._view(x).requires_grad:
+        if self._view(x).tracked:
             raise Unsupported
         return x
+
+    def _index_fill(self, x: Any, dim: int, index: Any, value: Any) -> torch.Tensor:
+        """A place that is listed twice must not count twice in the value's gradient."""
+        with self._mode:
+            is_filled = torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True)
+            return torch.where(is_filled, value.to(x.dtype), x)
+
+    def _one_hot(self, x: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+        """The composite would read the extremes, to test them. Here a gather does."""
+        with self._mode:
+            count = x.max().item() + 1 if num_classes == -1 else num_classes
+            classes = torch.arange(count, device=x.device)
+            return (classes.gather(0, x.flatten()).view(*x.shape, 1) == classes).long()
 
     def _is_nonzero(self, x: torch.Tensor) -> bool:
         return self._trace.guard(self._view(x).value.to(BOOL).item() != 0)

@@ -58,31 +58,34 @@ def _slot(storage: Storage) -> int:
 def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled | None:
     """None if no gradient flows from anything that the function returns or writes."""
     builder = trace.builder
-    inputs = [x for x in trace.inputs if x.place is not None and x.place.value.requires_grad]
-    xs = [storage.first_value for storage in inputs]
-    outputs: dict[Source, Value | None] = {
-        source: view.value if view and view.requires_grad else None
+    made = [
+        (source, view)
         for source, view in zip(results.sources, results.views, strict=True)
         if source == result(source.place)
-    }
-    candidates = {source: y for source, y in outputs.items() if y is not None}
-    flows = builder.dependent(list(candidates.values()), xs)
-    ys = {source: y for (source, y), flow in zip(candidates.items(), flows, strict=True) if flow}
+    ]
+    outputs = list(dict.fromkeys(source for source, _ in made))
+    tracked = {source: view for source, view in made if view and view.tracked}
     # Autograd must hear of these writes, so they are made outside, by copy_.
     copied = {}
     for storage in trace.inputs:
         if storage.has_tracked_write:
             root = storage.root
             source = builder.output(storage.value, strides_in_order(root.shape, root.order))
-            outputs[source] = ys[source] = storage.value
-            copied[_slot(storage)] = len(outputs) - 1
-    if not ys:
+            tracked[source], copied[_slot(storage)] = root, len(outputs)
+            outputs.append(source)
+    if not tracked:
         return None
+    ys = {source: view.value for source, view in tracked.items()}
+    inputs = [
+        storage
+        for bit, storage in enumerate(trace.inputs)
+        if any(view.tracked >> bit & 1 for view in tracked.values())
+    ]
     for storage in trace.inputs:
         if storage.first_write and not storage.has_tracked_write:
             builder.update(storage.first_value, storage.value)
 
-    passes = _differentiate(trace, list(outputs), ys, inputs, options)
+    passes = _differentiate(trace, outputs, ys, inputs, options)
     differentiated = list(map(_slot, inputs))
     positions = {source: position for position, source in enumerate(outputs)}
     slot_count, assemble = len(trace.pattern.places), results.assemble
@@ -118,13 +121,11 @@ def _differentiate(
         for i, (source, y) in enumerate(ys.items())
     ]
     found = builder.gradients(list(ys.values()), seeds, [x.first_value for x in inputs])
-    returns = [
-        builder.capture(None)
-        if g is None
-        else builder.output(g, strides_in_order(g.shape, x.root.order))
-        for x, g in zip(inputs, found, strict=True)
-    ]
-    returns = [result(at.place - output_count) if at == result(at.place) else at for at in returns]
+    for storage, g in zip(inputs, found, strict=True):
+        x = storage.root
+        g = builder.full(x.shape, 0, x.dtype) if g is None else g
+        builder.output(g, strides_in_order(x.shape, x.order))
+    returns = [result(position) for position in range(len(inputs))]
     forward, backward, needs = _C.split_passes(builder.whole, input_count, output_count)
 
     def origin(is_result: bool, position: int) -> Source:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from shapefuse._builder import Operand, Value
-from shapefuse._operators import Unsupported, indexing, views
+from shapefuse._operators import Unsupported, indexing, norms, reductions, views
+from shapefuse._operators.axes import reduced_axes
 from shapefuse._operators.promotion import is_literal
 
 
@@ -57,13 +58,24 @@ def _flat_at_zero(y: Value, *_arguments: Any, **_options: Any) -> Value:
     return y.eq(0).select(y.builder.detach(y), y)
 
 
+def _vector_norm(y: Value, x: Value, *args: Any, **options: Any) -> Value:
+    return _flat_at_zero(reductions.vector_norm(_flat_at_zero(x), *args, **options))
+
+
+def _safe_softmax(y: Value, x: Value, dim: int, dtype: Any = None) -> Value:
+    """A row of nothing but minus infinity has no gradient."""
+    is_masked = x.eq(-math.inf).reduce("minimum", reduced_axes(x, dim), keep=True)
+    return is_masked.select(0, norms.softmax(is_masked.select(0, x.to(y.dtype)), dim))
+
+
 KINKS: dict[str, Callable[..., Any]] = {
+    "_safe_softmax": _safe_softmax,
     "clamp": _clamp,
     "clamp_max": lambda y, x, high: _clamp(y, x, None, high),
     "clamp_min": _clamp,
     "embedding": _embedding,
     "hardtanh": _hardtanh,
-    "linalg_vector_norm": _flat_at_zero,
+    "linalg_vector_norm": _vector_norm,
     "max.dim": _extreme_with_place,
     "min.dim": _extreme_with_place,
     "relu": _relu,

@@ -40,6 +40,8 @@ def _add_product(
     is_plain = is_literal(beta, 1) and is_literal(alpha, 1) and (bias.rank, b.rank) == (1, 2)
     if is_plain and trace.builder.proves(bias.shape[0] == b.shape[1]):
         return matmul(trace.host.wrap_call, a, b, bias)
+    if not a.dtype.is_float:
+        alpha, beta = (int(x) if isinstance(x, float) else x for x in (alpha, beta))
     product = pointwise.mul(_matmul(trace, a, b), alpha)
     return (
         product if is_literal(beta, 0) else pointwise.add(product, bias, beta).expand(product.shape)

@@ -318,7 +318,7 @@ class Trace:
                 f"{_device_name(self.host.cuda_index)}. Move it there."
             )
         view = self._views[place.slot] = View.fresh(x, layout.order, place, strides)
-        view.storage.requires_grad = getattr(place.value, "requires_grad", False)
+        view.storage.tracked = getattr(place.value, "requires_grad", False) << len(self.inputs)
         self._by_identity[id(place.value)] = view
         self.inputs.append(view.storage)
         return view

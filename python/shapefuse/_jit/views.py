@@ -40,7 +40,7 @@ class Storage:
         self.value = self.first_value = value
         self.place = place  # where an input comes from
         self.root: View
-        self.requires_grad = False
+        self.tracked = 0  # a bit for each input that autograd would give a gradient from here
         self.has_tracked_write = False  # one that autograd must hear of
         self.first_write = self.last_write = self.last_use = 0  # times; 0 is never
 
@@ -95,8 +95,8 @@ class View:
         return self._value.dtype
 
     @property
-    def requires_grad(self) -> bool:
-        return self.storage.requires_grad and not self.is_detached and self.dtype.is_float
+    def tracked(self) -> int:
+        return self.storage.tracked if self.dtype.is_float and not self.is_detached else 0
 
     @property
     def value(self) -> Value:
@@ -162,13 +162,13 @@ class View:
         storage, without = self.storage, self.builder.without_gradient
 
         def inverse(old: Value, new: Value) -> Value:
-            if not (storage.requires_grad and old.dtype.is_float):
+            if not (storage.tracked and old.dtype.is_float):
                 return new
             nothing = without(old) - old
             return without(new) - nothing.eq(0).select(nothing, 0)
 
         view = self._derive(
-            lambda x: without(x) if storage.requires_grad else x, inverse, list, self.order
+            lambda x: without(x) if storage.tracked else x, inverse, list, self.order
         )
         view.is_detached = True
         return view
@@ -245,7 +245,7 @@ class View:
         strides = None if self.strides is None else self._reshaped_strides(shape, self.strides)
         if strides is None and not always_view:
             copied = View.fresh(self.value.reshape(shape))
-            copied.storage.requires_grad = self.requires_grad
+            copied.storage.tracked = self.tracked
             return copied
         return self._derive(
             lambda x: x.reshape(shape),
