@@ -36,12 +36,25 @@ static bool same_values(int count, const int64_t *a, const int64_t *b) {
   return memcmp(a, b, (size_t)count * sizeof *a) == 0;
 }
 
+static bool is_row_major(const sf_tensor *tensor) {
+  int64_t inner = 1;
+  for (int axis = tensor->rank - 1; axis >= 0; inner *= tensor->sizes[axis--]) {
+    if (tensor->strides[axis] != inner) return false;
+  }
+  return true;
+}
+
+static PyObject *new_tensor(const sf_py_framework *framework, const sf_tensor *tensor) {
+  PyObject *sizes = sf_py_int_tuple(tensor->rank, tensor->sizes);
+  PyObject *dtype = Py_NewRef(PyTuple_GET_ITEM(framework->dtypes, tensor->dtype));
+  if (framework->allocate_row_major && dtype != Py_None && is_row_major(tensor))
+    return call_and_drop(framework->allocate_row_major, 2, (PyObject *[]){sizes, dtype});
+  PyObject *strides = sf_py_int_tuple(tensor->rank, tensor->strides);
+  return call_and_drop(framework->allocate, 3, (PyObject *[]){sizes, strides, dtype});
+}
+
 static sf_status allocate(void *context, sf_tensor *tensor, sf_error *err) {
-  const sf_py_framework *framework = ((sf_py_host *)context)->framework;
-  PyObject *arguments[] = {sf_py_int_tuple(tensor->rank, tensor->sizes),
-                           sf_py_int_tuple(tensor->rank, tensor->strides),
-                           Py_NewRef(PyTuple_GET_ITEM(framework->dtypes, tensor->dtype))};
-  PyObject *object = call_and_drop(framework->allocate, 3, arguments);
+  PyObject *object = new_tensor(((sf_py_host *)context)->framework, tensor);
   sf_tensor made;
   if (!object || sf_py_read_tensor(object, true, &made) < 0) {
     Py_XDECREF(object);
@@ -194,12 +207,14 @@ int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject
 
 static PyObject *framework_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   static char *names[] = {"cuda_index", "tensor_type", "dtypes", "allocate",
-                          "view",       "view_as",     "copy",   NULL};
+                          "view",       "view_as",     "copy",   "allocate_row_major",
+                          NULL};
   int index = 0;
-  sf_py_framework given;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iO!O!OOOO", names, &index, &PyType_Type,
+  sf_py_framework given = {.allocate_row_major = NULL};
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iO!O!OOOO|O", names, &index, &PyType_Type,
                                    &given.tensor_type, &PyTuple_Type, &given.dtypes,
-                                   &given.allocate, &given.view, &given.view_as, &given.copy))
+                                   &given.allocate, &given.view, &given.view_as, &given.copy,
+                                   &given.allocate_row_major))
     return NULL;
   if (PyTuple_GET_SIZE(given.dtypes) != SF_DTYPE_COUNT)
     return sf_py_fail(SF_ERR_INVALID, "dtypes must have %d entries.", (int)SF_DTYPE_COUNT);
@@ -212,6 +227,7 @@ static PyObject *framework_new(PyTypeObject *type, PyObject *args, PyObject *key
   self->view = Py_NewRef(given.view);
   self->view_as = Py_NewRef(given.view_as);
   self->copy = Py_NewRef(given.copy);
+  self->allocate_row_major = Py_XNewRef(given.allocate_row_major);
   return (PyObject *)self;
 }
 
@@ -223,6 +239,7 @@ static void framework_dealloc(PyObject *object) {
   Py_DECREF(self->view);
   Py_DECREF(self->view_as);
   Py_DECREF(self->copy);
+  Py_XDECREF(self->allocate_row_major);
   Py_TYPE(object)->tp_free(object);
 }
 

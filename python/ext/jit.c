@@ -34,8 +34,11 @@ static PyObject *try_pattern(sf_py_pattern *pattern, PyObject *const *arguments,
   PyObject **slots = slot_count > SLOTS_ON_STACK ? PyMem_New(PyObject *, slot_count) : on_stack;
   if (!slots) return PyErr_NoMemory();
   PyObject *result = NULL;
-  if (sf_py_pattern_match(pattern, slots, arguments, count, keywords) > 0) {
-    result = PyObject_Vectorcall(pattern->run, slots, slot_count, NULL);
+  sf_py_read_tensors read;
+  if (sf_py_pattern_match(pattern, slots, &read, arguments, count, keywords) > 0) {
+    result = Py_IS_TYPE(pattern->run, &sf_py_program_type)
+                 ? sf_py_program_run(pattern->run, slots, pattern->step_count, &read)
+                 : PyObject_Vectorcall(pattern->run, slots, slot_count, NULL);
     if (!result && PyErr_ExceptionMatches(guard_error)) note_failed_guard(pattern);
     for (size_t i = 0; i < slot_count; i++) Py_DECREF(slots[i]);
   }

@@ -5,7 +5,7 @@
 #ifndef SF_PY_JIT_H
 #define SF_PY_JIT_H
 
-#include "module.h"
+#include "program.h"
 
 typedef struct sf_py_step sf_py_step;
 
@@ -27,7 +27,8 @@ extern PyTypeObject sf_py_pattern_type;
 
 /* Returns 1 and leaves a new reference in each slot, 0 for another kind of call, or -1 with an
  * exception set. The last three parameters are those of a vectorcall. */
-int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, PyObject *const *arguments,
-                        Py_ssize_t positional_count, PyObject *keywords);
+int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_tensors *out_read,
+                        PyObject *const *arguments, Py_ssize_t positional_count,
+                        PyObject *keywords);
 
 #endif

@@ -34,10 +34,12 @@ struct sf_py_step {
   array_test *array;
 };
 
+/* What the arrays tested so far have shown. */
 typedef struct {
-  uint64_t known;
-  int64_t sizes[MAX_GROUPS];
-} group_sizes;
+  sf_py_read_tensors *read;
+  uint64_t known_groups;
+  int64_t group_sizes[MAX_GROUPS];
+} findings;
 
 /* A new reference, or NULL. */
 static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject *const *arguments) {
@@ -99,15 +101,16 @@ static int honours_marks(const array_test *test, PyObject *marked, PyObject *arr
   return honoured;
 }
 
-static bool sizes_fit(const array_test *test, const sf_tensor *tensor, group_sizes *groups) {
+static bool sizes_fit(const array_test *test, const sf_tensor *tensor, findings *found) {
   for (int axis = 0; axis < test->rank; axis++) {
     axis_test wanted = test->axes[axis];
     int64_t size = tensor->sizes[axis];
     if (size < wanted.min || size > wanted.max) return false;
     if (wanted.group == NO_GROUP) continue;
-    if (groups->known >> wanted.group & 1 && groups->sizes[wanted.group] != size) return false;
-    groups->known |= (uint64_t)1 << wanted.group;
-    groups->sizes[wanted.group] = size;
+    if (found->known_groups >> wanted.group & 1 && found->group_sizes[wanted.group] != size)
+      return false;
+    found->known_groups |= (uint64_t)1 << wanted.group;
+    found->group_sizes[wanted.group] = size;
   }
   return true;
 }
@@ -134,21 +137,23 @@ static bool is_among(PyTypeObject *type, PyObject *types) {
   return false;
 }
 
-static int is_array(const array_test *test, PyObject *object, PyObject *marked,
-                    group_sizes *groups) {
+static int is_array(const array_test *test, PyObject *object, PyObject *marked, findings *found) {
   if (!is_among(Py_TYPE(object), test->types)) return 0;
-  sf_tensor tensor;
-  if (sf_py_read_tensor(object, false, &tensor) < 0) return -1;
-  int cuda_index = tensor.device.kind == SF_DEVICE_CUDA ? tensor.device.index : -1;
-  if ((int)tensor.dtype != test->dtype || tensor.rank != test->rank ||
-      cuda_index != test->cuda_index || !sizes_fit(test, &tensor, groups) ||
-      !layout_fits(test, &tensor))
+  sf_py_read_tensors *read = found->read;
+  sf_tensor spare;
+  sf_tensor *tensor =
+      read->count < (int)Py_ARRAY_LENGTH(read->tensors) ? &read->tensors[read->count++] : &spare;
+  if (sf_py_read_tensor(object, false, tensor) < 0) return -1;
+  int cuda_index = tensor->device.kind == SF_DEVICE_CUDA ? tensor->device.index : -1;
+  if ((int)tensor->dtype != test->dtype || tensor->rank != test->rank ||
+      cuda_index != test->cuda_index || !sizes_fit(test, tensor, found) ||
+      !layout_fits(test, tensor))
     return 0;
   return honours_marks(test, marked, object);
 }
 
 static int passes(const sf_py_pattern *pattern, const sf_py_step *step, PyObject *object,
-                  PyObject *const *slots, group_sizes *groups) {
+                  PyObject *const *slots, findings *found) {
   switch (step->test) {
   case ANY: return 1;
   case IDENTICAL: return object == step->expected;
@@ -157,7 +162,7 @@ static int passes(const sf_py_pattern *pattern, const sf_py_step *step, PyObject
   case LENGTH: return Py_TYPE(object) == step->type && PyObject_Length(object) == step->number;
   case KEYS: return Py_TYPE(object) == step->type ? has_keys(object, step->expected) : 0;
   case SAME_AS: return object == slots[step->number];
-  case ARRAY: return is_array(step->array, object, pattern->marked, groups);
+  case ARRAY: return is_array(step->array, object, pattern->marked, found);
   }
   return 0;
 }
@@ -166,18 +171,21 @@ static int same_keywords(PyObject *given, PyObject *wanted) {
   return given ? PyObject_RichCompareBool(given, wanted, Py_EQ) : !PyTuple_GET_SIZE(wanted);
 }
 
-int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, PyObject *const *arguments,
-                        Py_ssize_t positional_count, PyObject *keywords) {
+int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_tensors *out_read,
+                        PyObject *const *arguments, Py_ssize_t positional_count,
+                        PyObject *keywords) {
   int matches = positional_count == pattern->positional_count
                     ? same_keywords(keywords, pattern->keywords)
                     : 0;
-  group_sizes groups;
-  groups.known = 0;
+  findings found;
+  found.read = out_read;
+  found.known_groups = 0;
+  out_read->count = 0;
   Py_ssize_t filled = 0;
   while (matches > 0 && filled < pattern->step_count) {
     const sf_py_step *step = &pattern->steps[filled];
     PyObject *object = slots[filled++] = fetch(step, slots, arguments);
-    matches = object ? passes(pattern, step, object, slots, &groups) : 0;
+    matches = object ? passes(pattern, step, object, slots, &found) : 0;
   }
   if (matches > 0) return 1;
   pattern->failed_step = filled - 1;

@@ -33,6 +33,7 @@ typedef struct {
   sf_py_host host; /* first, so that callbacks find the rest from their context */
   sf_datum *data;
   PyObject **objects;
+  const sf_py_read_tensors *read;
 } run_state;
 
 enum { DATA_ON_STACK = 16 };
@@ -56,10 +57,21 @@ static int read_number(PyObject *object, sf_datum *out) {
   return -1;
 }
 
+static bool recall_tensor(const sf_py_read_tensors *read, PyObject *object, sf_tensor *out) {
+  for (int i = 0; read && i < read->count; i++) {
+    if (read->tensors[i].owner != object) continue;
+    *out = read->tensors[i];
+    return true;
+  }
+  return false;
+}
+
 /* May replace `*object` by a tensor whose memory holds its values. */
-static int read_tensor(PyObject **object, bool updated, sf_datum *out) {
+static int read_tensor(PyObject **object, bool updated, const sf_py_read_tensors *read,
+                       sf_datum *out) {
   out->kind = SF_DATUM_TENSOR;
-  if (sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
+  bool is_known = !updated && recall_tensor(read, *object, &out->tensor);
+  if (!is_known && sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
   int negated = sf_py_is_negated(*object);
   if (negated <= 0) return negated;
   if (updated) {
@@ -82,7 +94,8 @@ static int read_inputs(const program_object *self, PyObject *const *arguments, r
     run->objects[i] = Py_NewRef(given(self, arguments, from));
     int status = from.use == AS_NUMBER
                      ? read_number(run->objects[i], &run->data[i])
-                     : read_tensor(&run->objects[i], from.use == AS_UPDATED_TENSOR, &run->data[i]);
+                     : read_tensor(&run->objects[i], from.use == AS_UPDATED_TENSOR, run->read,
+                                   &run->data[i]);
     if (status < 0) return -1;
   }
   return 0;
@@ -126,13 +139,13 @@ static void fill_returns(const program_object *self, PyObject *const *arguments,
 /* `box`, if given, is the list that holds the arguments. It is emptied before the run, so that
  * they can be freed as soon as the run is done with them. */
 static PyObject *run_program(const program_object *self, PyObject *const *arguments,
-                             Py_ssize_t count, PyObject *box) {
+                             Py_ssize_t count, PyObject *box, const sf_py_read_tensors *read) {
   if (count != self->parameter_count)
     return sf_py_fail(SF_ERR_INVALID, "the program takes %d arguments, but %zd were given.",
                       self->parameter_count, count);
   sf_datum data[DATA_ON_STACK];
   PyObject *objects[DATA_ON_STACK] = {0};
-  run_state run = {.data = data, .objects = objects};
+  run_state run = {.data = data, .objects = objects, .read = read};
   size_t total = (size_t)self->input_count + (size_t)self->result_count;
   if (total > DATA_ON_STACK) {
     run.data = PyMem_Malloc(total * sizeof(sf_datum));
@@ -157,21 +170,22 @@ static PyObject *run_program(const program_object *self, PyObject *const *argume
   return returned;
 }
 
-PyObject *sf_py_program_run(PyObject *program, PyObject *const *arguments, Py_ssize_t count) {
-  return run_program((program_object *)program, arguments, count, NULL);
+PyObject *sf_py_program_run(PyObject *program, PyObject *const *arguments, Py_ssize_t count,
+                            const sf_py_read_tensors *read) {
+  return run_program((program_object *)program, arguments, count, NULL, read);
 }
 
 static PyObject *program_call(PyObject *self, PyObject *const *arguments, size_t flags,
                               PyObject *keywords) {
   if (keywords && PyTuple_GET_SIZE(keywords))
     return sf_py_fail(SF_ERR_INVALID, "a program takes no keywords. Pass arguments by position.");
-  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags));
+  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags), NULL);
 }
 
 static PyObject *program_consume(program_object *self, PyObject *box) {
   if (!PyList_Check(box))
     return sf_py_fail(SF_ERR_INVALID, "consume takes a list, not a %s.", Py_TYPE(box)->tp_name);
-  return run_program(self, PySequence_Fast_ITEMS(box), PyList_GET_SIZE(box), box);
+  return run_program(self, PySequence_Fast_ITEMS(box), PyList_GET_SIZE(box), box, NULL);
 }
 
 /* `pools` is how many of the pools, from the first, the sources may name. */

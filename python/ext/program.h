@@ -6,7 +6,14 @@
 
 extern PyTypeObject sf_py_program_type;
 
-/* Runs a _C.Program. Returns what calling it would. */
-PyObject *sf_py_program_run(PyObject *program, PyObject *const *arguments, Py_ssize_t count);
+/* Some arguments that the caller has just read, which spares the run reading them again. */
+typedef struct {
+  int count;
+  sf_tensor tensors[8];
+} sf_py_read_tensors;
+
+/* Runs a _C.Program. Returns what calling it would. `read` may be NULL. */
+PyObject *sf_py_program_run(PyObject *program, PyObject *const *arguments, Py_ssize_t count,
+                            const sf_py_read_tensors *read);
 
 #endif

@@ -161,6 +161,7 @@ class Framework:
         view: Callable[..., Any],  # (base, sizes, strides, elements from the base's first)
         view_as: Callable[..., Any],  # (base, sizes, strides, bytes from the base's first, dtype)
         copy: Callable[..., Any],  # (destination, source)
+        allocate_row_major: Callable[..., Any] = ...,  # (sizes, dtype), where that is quicker
     ) -> None: ...
 
 class Program:

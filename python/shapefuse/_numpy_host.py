@@ -56,4 +56,5 @@ FRAMEWORK = _C.Framework(
     view=_view,
     view_as=_view_as,
     copy=np.copyto,
+    allocate_row_major=np.empty,
 )
