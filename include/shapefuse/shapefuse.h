@@ -8,6 +8,7 @@
 #include "shapefuse/gradient.h"
 #include "shapefuse/memory.h"
 #include "shapefuse/program.h"
+#include "shapefuse/schedule.h"
 #include "shapefuse/system.h"
 #include "shapefuse/text.h"
 

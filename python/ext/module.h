@@ -27,6 +27,7 @@ int sf_py_add_jit(PyObject *module);
 int sf_py_add_kmeans(PyObject *module);
 int sf_py_add_program(PyObject *module);
 int sf_py_add_padding(PyObject *module);
+int sf_py_add_schedule(PyObject *module);
 int sf_py_add_sym(PyObject *module);
 
 #endif

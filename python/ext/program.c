@@ -7,6 +7,7 @@
 #include "explain.h"
 #include "graph.h"
 #include "host.h"
+#include "schedule.h"
 #include "sym.h"
 #include "tensor.h"
 
@@ -175,6 +176,26 @@ PyObject *sf_py_program_run(PyObject *program, PyObject *const *arguments, Py_ss
   return run_program((program_object *)program, arguments, count, NULL, read);
 }
 
+PyObject *sf_py_program_inspect(PyObject *args,
+                                PyObject *(*look)(sf_program *, int, const sf_datum *)) {
+  program_object *self = NULL;
+  PyObject *list = NULL, *seen = NULL;
+  if (!PyArg_ParseTuple(args, "O!O!", &sf_py_program_type, &self, &PyList_Type, &list)) return NULL;
+  if (!self->program || PyList_GET_SIZE(list) != self->parameter_count)
+    return sf_py_fail(SF_ERR_INVALID, "kernels are shown for a program's own arguments, and not on "
+                                      "the interpreter. Unset SHAPEFUSE_TARGET.");
+  run_state run = {.data = PyMem_Calloc((size_t)self->input_count + 1, sizeof(sf_datum)),
+                   .objects = PyMem_Calloc((size_t)self->input_count + 1, sizeof(PyObject *))};
+  if (!run.data || !run.objects)
+    PyErr_NoMemory();
+  else if (read_inputs(self, PySequence_Fast_ITEMS(list), &run) == 0)
+    seen = look(self->program, self->input_count, run.data);
+  for (int i = 0; run.objects && i < self->input_count; i++) Py_XDECREF(run.objects[i]);
+  PyMem_Free(run.data);
+  PyMem_Free(run.objects);
+  return seen;
+}
+
 static PyObject *program_call(PyObject *self, PyObject *const *arguments, size_t flags,
                               PyObject *keywords) {
   if (keywords && PyTuple_GET_SIZE(keywords))
@@ -218,9 +239,12 @@ static int compile(program_object *self, sf_py_graph *graph, PyObject *options) 
     return 0;
   }
   sf_options chosen = sf_default_options(self->framework->device);
-  if (sf_py_parse_padding(options, &chosen.padding) < 0) return -1;
+  sf_sched *sched = sf_py_sched(PyDict_GetItemString(options, "schedule"));
+  if (!sched && sf_py_parse_padding(options, &chosen.padding) < 0) return -1;
   sf_error err;
-  if (sf_compile(graph->graph, &chosen, &self->program, &err) == SF_OK) return 0;
+  sf_status status = sched ? sf_compile_scheduled(sched, &chosen, &self->program, &err)
+                           : sf_compile(graph->graph, &chosen, &self->program, &err);
+  if (status == SF_OK) return 0;
   sf_py_raise(&err);
   return -1;
 }

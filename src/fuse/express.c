@@ -13,6 +13,12 @@ void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting) {
   SF_PUSH(e->arena, e->sightings, sighting);
 }
 
+void sf_note_meeting(sf_expression *e, sf_meeting meeting, int rank, const sf_position *position) {
+  if (!e->p->blueprint || sf_has_stopped(e)) return;
+  for (int axis = 0; axis < rank; axis++) meeting.axes[axis] = sf_axes_of(e, position->axes[axis]);
+  SF_PUSH(e->arena, e->group->meetings, meeting);
+}
+
 int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
                  int mask) {
   sf_term load = {.kind = SF_TERM_LOAD, .dtype = node->dtype, .operands = {0, mask}};
@@ -220,6 +226,7 @@ int sf_express(sf_expression *e, sf_value value, const sf_position *position, in
   const int64_t *known = sf_map_get(&e->terms, &key, sizeof key);
   if (known) return (int)*known;
   int term = find_or_compute(e, value, &key.position, key.mask, span);
+  sf_note_meeting(e, (sf_meeting){SF_MET_ELEMENT, value, term, {0}}, node->rank, &key.position);
   sf_map_put(&e->terms, e->arena, &key, sizeof key, term);
   return term;
 }

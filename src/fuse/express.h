@@ -97,6 +97,8 @@ int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_p
 sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
                                  int *mask);
 const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value);
+/* Tells a user's schedule which of the kernel's axes lie under a position of this rank. */
+void sf_note_meeting(sf_expression *e, sf_meeting meeting, int rank, const sf_position *position);
 void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting);
 
 #endif

@@ -112,7 +112,8 @@ static sf_dtype accumulator_for(const sf_node *node, sf_dtype dtype) {
 }
 
 /* Turns the operand's sighting into the result's. */
-static void reduce(sf_expression *e, const sf_node *node, sf_sighting *place) {
+static void reduce(sf_expression *e, sf_value value, sf_sighting *place) {
+  const sf_node *node = sf_planned(e->p, value);
   sf_kernel *kernel = &e->group->kernel;
   const sf_node *from = sf_planned(e->p, node->operands[0]);
   sf_position kept = {{0}};
@@ -143,11 +144,11 @@ static void reduce(sf_expression *e, const sf_node *node, sf_sighting *place) {
     term.dtype = SF_INT64;
     term.operands[1] = sf_index_term(e, position);
   }
-  if (kernel->is_scan)
-    term.kind = SF_TERM_SCAN;
-  else
-    *place = (sf_sighting){.position = kept, .span = SF_BOTH_ROLES ^ role};
-  place->term = sf_cast_term(e, sf_add_term(e, term), node->dtype);
+  if (kernel->is_scan) term.kind = SF_TERM_SCAN;
+  sf_meeting meeting = {SF_MET_REDUCTION, value, sf_add_term(e, term), {0}};
+  sf_note_meeting(e, meeting, from->rank, &place->position);
+  if (!kernel->is_scan) *place = (sf_sighting){.position = kept, .span = SF_BOTH_ROLES ^ role};
+  place->term = sf_cast_term(e, meeting.term, node->dtype);
 }
 
 /* Whether some term that `value` is made of passes the test. `older` terms came before its task. */
@@ -190,9 +191,11 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting 
   } else if (task->kind == SF_TASK_COPY) {
     place->term = sf_express(e, task->node, &place->position, 0, place->span);
   } else if (sf_combines(e->p, node)) {
-    reduce(e, node, place);
+    reduce(e, task->node, place);
   } else {
     place->term = sf_express_anew(e, task->node, &place->position, 0, place->span);
+    sf_note_meeting(e, (sf_meeting){SF_MET_ELEMENT, task->node, place->term, {0}}, node->rank,
+                    &place->position);
   }
   place->node = task->node;
   SF_PUSH(e->arena, e->group->nodes, task->node);
@@ -271,7 +274,8 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
     return;
   store.form = sf_memory_form(e, sf_planned(e->p, task->node), task->to, &out_place->position, true,
                               &store.offset);
-  SF_PUSH(e->arena, kernel->stores, store);
+  sf_meeting meeting = {SF_MET_STORE, task->node, SF_PUSH(e->arena, kernel->stores, store), {0}};
+  sf_note_meeting(e, meeting, sf_planned(e->p, task->node)->rank, &out_place->position);
 }
 
 static void fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_final) {

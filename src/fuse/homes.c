@@ -85,7 +85,8 @@ static bool is_known_at(const sf_planner *p, const sf_buffer *buffer, sf_value v
 static const sf_sym *strides_for_operand(sf_planner *p, sf_value value, const sf_sym *strides) {
   const sf_node *node = sf_planned(p, value);
   if (node->op == SF_OP_LAYOUT) return strides;
-  if (p->nodes[value.id].is_root) return NULL;
+  /* A user's loops are over the axes of the very value that is stored. */
+  if (p->nodes[value.id].is_root || p->blueprint) return NULL;
   if (node->op == SF_OP_RESHAPE)
     return sf_restride(p, node, strides, sf_planned(p, node->operands[0]));
   if (node->op != SF_OP_PERMUTE) return NULL;

@@ -3,7 +3,7 @@
 #define SF_PLAN_H
 
 #include "graph/graph.h"
-#include "schedule/kernel.h"
+#include "schedule/user/directions.h"
 
 typedef struct {
   enum { SF_BUFFER_OWN, SF_BUFFER_ARGUMENT, SF_BUFFER_RESULT } kind;
@@ -39,6 +39,9 @@ typedef struct {
   SF_LIST(sf_form_sizes) forms;
   SF_LIST(sf_scalar_source) scalars;
   SF_LIST(sf_value) nodes;
+  /* Only under a user's schedule. */
+  sf_meetings meetings;
+  const sf_directions *directions;
 } sf_group;
 
 typedef struct {
@@ -55,8 +58,10 @@ typedef struct {
   bool assumes_disjoint_inputs;
 } sf_plan;
 
-/* With `may_update_early`, an input can be written before the other inputs have been read. */
+/* With `may_update_early`, an input can be written before the other inputs have been read.
+ * `blueprint` is a user's schedule, or NULL. */
 sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding *padding,
-                        bool may_update_early, sf_plan *out_plan, sf_error *err);
+                        bool may_update_early, const sf_blueprint *blueprint, sf_plan *out_plan,
+                        sf_error *err);
 
 #endif

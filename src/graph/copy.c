@@ -35,8 +35,8 @@ void sf_copy_outputs(sf_graph *to, const sf_graph *from, const sf_value *values)
   }
 }
 
-static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_arena *scratch,
-                                 sf_error *err) {
+static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_followed followed,
+                                 sf_arena *scratch, sf_error *err) {
   const bool *live = sf_live_nodes(scratch, from);
   sf_value *values = SF_NEW(scratch, sf_value, from->nodes.count);
   sf_copy_inputs(to, from, values);
@@ -44,23 +44,24 @@ static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_arena *s
     if (live[i] && !values[i].id)
       values[i] = sf_copy_node(to, scratch, &from->nodes.items[i], values);
   sf_copy_outputs(to, from, values);
+  for (int i = 0; i < followed.count; i++) *followed.values[i] = values[followed.values[i]->id];
   return sf_graph_usable(to, err);
 }
 
-static sf_status rescued_copy(sf_graph *to, const sf_graph *from, sf_arena *scratch,
-                              sf_error *err) {
+static sf_status rescued_copy(sf_graph *to, const sf_graph *from, sf_followed followed,
+                              sf_arena *scratch, sf_error *err) {
   sf_status status;
-  SF_RESCUED(status, copy_live_nodes(to, from, scratch, err), sf_out_of_memory(err));
+  SF_RESCUED(status, copy_live_nodes(to, from, followed, scratch, err), sf_out_of_memory(err));
   return status;
 }
 
-static sf_status copy_graph(const sf_graph *from, sf_env *env, bool rewrites, sf_graph **out_graph,
-                            sf_error *err) {
+static sf_status copy_graph(const sf_graph *from, sf_env *env, bool rewrites, sf_followed followed,
+                            sf_graph **out_graph, sf_error *err) {
   sf_graph *to = sf_graph_create(env);
   if (!to) return sf_out_of_memory(err);
   to->is_literal = !rewrites;
   sf_arena scratch = {0};
-  sf_status status = rescued_copy(to, from, &scratch, err);
+  sf_status status = rescued_copy(to, from, followed, &scratch, err);
   sf_arena_free(&scratch);
   to->is_literal = false;
   if (status == SF_OK)
@@ -72,14 +73,19 @@ static sf_status copy_graph(const sf_graph *from, sf_env *env, bool rewrites, sf
 
 /* The first copy rewrites again, with every fact now known. The second drops what that left dead.
  */
-sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err) {
+sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
+                                   sf_graph **out_graph, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   sf_env *env = sf_env_clone(graph->env);
   if (!env) return sf_out_of_memory(err);
   sf_graph *rewritten = NULL;
-  sf_status status = copy_graph(graph, env, true, &rewritten, err);
-  if (status == SF_OK) status = copy_graph(rewritten, env, false, out_graph, err);
+  sf_status status = copy_graph(graph, env, true, followed, &rewritten, err);
+  if (status == SF_OK) status = copy_graph(rewritten, env, false, followed, out_graph, err);
   sf_graph_destroy(rewritten);
   sf_env_release(env);
   return status;
+}
+
+sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err) {
+  return sf_graph_simplified_with(graph, (sf_followed){0}, out_graph, err);
 }

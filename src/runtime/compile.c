@@ -8,29 +8,46 @@ sf_options sf_default_options(sf_device device) {
   return (sf_options){.device = device, .padding = sf_default_padding()};
 }
 
-static sf_status plan_and_assemble(sf_program *program, bool may_update_early, sf_error *err) {
+/* The program's own copy of a user's schedule, and the values in it that name graph nodes. */
+static sf_status copy_schedule(sf_program *program, sf_sched *sched, sf_blueprint **out_blueprint,
+                               sf_followed *out_followed, sf_error *err) {
+  sf_blueprint *all = *out_blueprint = SF_NEW(&program->arena, sf_blueprint, 1);
+  sf_catch_up(sched);
+  SF_TRY(sf_resolve(sched, &program->arena, all, err));
+  out_followed->values = SF_NEW(&program->arena, sf_value *, all->tensors.count);
+  for (; out_followed->count < all->tensors.count; out_followed->count++)
+    out_followed->values[out_followed->count] = &sf_tensor_of(all, out_followed->count)->value;
+  return SF_OK;
+}
+
+static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, sf_sched *sched,
+                                   bool may_update_early, sf_error *err) {
+  sf_blueprint *blueprint = NULL;
+  sf_followed followed = {0};
+  if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
+  SF_TRY(sf_graph_simplified_with(graph, followed, &program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
-                       &program->plan, err));
+                       blueprint, &program->plan, err));
   return sf_assemble(program, err);
 }
 
-static sf_status compile_into(sf_program *program, const sf_graph *graph, bool may_update_early,
-                              sf_error *err) {
+static sf_status compile_into(sf_program *program, const sf_graph *graph, sf_sched *sched,
+                              bool may_update_early, sf_error *err) {
   SF_TRY(sf_machine_open(program->options.device, &program->machine, err));
-  SF_TRY(sf_graph_simplified(graph, &program->graph, err));
   sf_status status;
-  SF_RESCUED(status, plan_and_assemble(program, may_update_early, err), sf_out_of_memory(err));
+  SF_RESCUED(status, plan_and_assemble(program, graph, sched, may_update_early, err),
+             sf_out_of_memory(err));
   return status;
 }
 
-static sf_status compile(const sf_graph *graph, sf_options options, bool may_update_early,
-                         sf_program **out_program, sf_error *err) {
+static sf_status compile(const sf_graph *graph, sf_sched *sched, sf_options options,
+                         bool may_update_early, sf_program **out_program, sf_error *err) {
   sf_program *program = sf_heap_alloc(sizeof *program);
   if (!program) return sf_out_of_memory(err);
   program->options = options;
-  sf_status status = compile_into(program, graph, may_update_early, err);
+  sf_status status = compile_into(program, graph, sched, may_update_early, err);
   if (status == SF_OK && program->plan.assumes_disjoint_inputs)
-    status = compile(graph, options, false, &program->careful, err);
+    status = compile(graph, sched, options, false, &program->careful, err);
   if (status == SF_OK)
     *out_program = program;
   else
@@ -45,8 +62,21 @@ sf_status sf_compile(const sf_graph *graph, const sf_options *options, sf_progra
                    "sf_compile got NULL. Pass a graph, and a place for the program.");
   *out_program = NULL;
   SF_TRY(sf_graph_usable(graph, err));
-  return compile(graph, options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}),
-                 true, out_program, err);
+  return compile(graph, NULL,
+                 options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), true,
+                 out_program, err);
+}
+
+/* A user's stages may run in any order, so none of them may overwrite an input. */
+sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options, sf_program **out_program,
+                               sf_error *err) {
+  if (!sched || !out_program)
+    return sf_fail(err, SF_ERR_INVALID,
+                   "sf_compile_scheduled got NULL. Pass a schedule, and a place for the program.");
+  *out_program = NULL;
+  return compile(sched->graph, sched,
+                 options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), false,
+                 out_program, err);
 }
 
 void sf_program_destroy(sf_program *program) {

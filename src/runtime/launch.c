@@ -2,10 +2,13 @@
 #include "runtime/variant.h"
 
 #include "schedule/auto.h"
+#include "schedule/user/directions.h"
 
 sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry,
                           sf_variant_sizes *out_sizes, sf_error *err) {
   int64_t *slots = out_sizes->slots;
+  if (geometry->kernel->directions && !variant->class.is_empty)
+    SF_TRY(sf_check_directions(geometry, err));
   for (int d = 0; d < geometry->count; d++) slots[d] = geometry->dimensions[d].extent;
   slots[geometry->count] = geometry->workers;
   if (!sf_sym_code_run(variant->code, slots, 0, sf_sym_code_size(variant->code)))

@@ -70,6 +70,9 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
   for (int i = 0; i < draft->lowered.launches.count; i++)
     names[i] = sf_format(&draft->arena, "%s_%s_%d", scheduler->name, draft->family->name, i);
   draft->source = sf_render_source(&draft->arena, &draft->lowered, names, &draft->prelude_length);
+  if (draft->schedule.notes)
+    draft->source = sf_format(&draft->arena, "%.*s%s%s", (int)draft->prelude_length, draft->source,
+                              draft->schedule.notes, draft->source + draft->prelude_length);
   return describe_launches(draft, names, err);
 }
 

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 static const sf_scheduler *const schedulers[] = {
-    &sf_scan_scheduler, &sf_transpose_scheduler, &sf_pointwise_scheduler, &sf_cpu_row_scheduler,
-    &sf_row_scheduler,  &sf_column_scheduler,    &sf_split_scheduler};
+    &sf_user_scheduler,    &sf_scan_scheduler, &sf_transpose_scheduler, &sf_pointwise_scheduler,
+    &sf_cpu_row_scheduler, &sf_row_scheduler,  &sf_column_scheduler,    &sf_split_scheduler};
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class) {
   sf_collapse(geometry, out_class);

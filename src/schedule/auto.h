@@ -14,8 +14,9 @@ typedef struct {
   void (*apply)(sf_schedule *s);
 } sf_scheduler;
 
-extern const sf_scheduler sf_scan_scheduler, sf_transpose_scheduler, sf_pointwise_scheduler,
-    sf_cpu_row_scheduler, sf_row_scheduler, sf_column_scheduler, sf_split_scheduler;
+extern const sf_scheduler sf_user_scheduler, sf_scan_scheduler, sf_transpose_scheduler,
+    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_row_scheduler, sf_column_scheduler,
+    sf_split_scheduler;
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class);
 const sf_scheduler *sf_scheduler_of(const sf_class *class);

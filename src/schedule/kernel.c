@@ -103,6 +103,7 @@ const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_
     const void *data;
     size_t bytes;
   } parts[] = {{head, sizeof head},
+               {&kernel->directions, sizeof(void *)},
                {kernel->terms.items, sizeof(sf_term) * (size_t)kernel->terms.count},
                {kernel->forms.items, sizeof(sf_form) * (size_t)kernel->forms.count},
                {kernel->stores.items, sizeof(sf_store) * (size_t)kernel->stores.count}};

@@ -34,6 +34,16 @@ static int intern(sf_schedule *s, sf_axis axis) {
   return SF_PUSH(s->arena, s->axes, axis);
 }
 
+static int add_halves(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
+  sf_axis whole = *sf_axis_of(s, parent);
+  sf_sym parts = is_single ? sf_sym_int(s->env, 1) : sf_sym_ceildiv(s->env, whole.extent, factor);
+  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, is_single};
+  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false};
+  int id = SF_PUSH(s->arena, s->axes, outer);
+  SF_PUSH(s->arena, s->axes, inner);
+  return id;
+}
+
 /* Returns the outer half. Nests that go on to bind the halves differently must not share them, so a
  * split that is already parallel is not found again. */
 static int split_axis(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
@@ -44,13 +54,7 @@ static int split_axis(sf_schedule *s, int parent, sf_sym factor, bool is_single)
         !inner->parallel)
       return id;
   }
-  sf_axis whole = *sf_axis_of(s, parent);
-  sf_sym parts = is_single ? sf_sym_int(s->env, 1) : sf_sym_ceildiv(s->env, whole.extent, factor);
-  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, is_single};
-  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false};
-  int id = SF_PUSH(s->arena, s->axes, outer);
-  SF_PUSH(s->arena, s->axes, inner);
-  return id;
+  return add_halves(s, parent, factor, is_single);
 }
 
 void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor) {
@@ -72,6 +76,11 @@ void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most) {
   SF_PUSH(s->arena, s->limits, limit);
   int *axis = &nest->axes[wrap(nest, position)];
   *axis = split_axis(s, *axis, limit.most, true) + 1;
+}
+
+void sf_alias(sf_schedule *s, sf_nest *nest, int position) {
+  int *axis = &nest->axes[wrap(nest, position)];
+  *axis = add_halves(s, *axis, sf_axis_of(s, *axis)->extent, true) + 1;
 }
 
 void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count) {

@@ -87,7 +87,7 @@ static int64_t rank_of(const ordering *o, int id) {
   return (pass << 40) + (place << 32) + id;
 }
 
-static int leading_blocks(const sf_schedule *s, const sf_nest *nest) {
+int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest) {
   int count = 0;
   while (count < nest->count && sf_axis_of(s, nest->axes[count])->parallel == SF_BLOCK) count++;
   return count;
@@ -114,8 +114,9 @@ static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error 
   const sf_schedule *s = o->s;
   const sf_stage *stage = sf_stage_of(s, steps[at].stage);
   const sf_stage *before = sf_stage_of(s, steps[at - 1].stage);
-  int shared = common_loops(&stage->nest, &before->nest), blocks = leading_blocks(s, &stage->nest);
-  if (blocks != leading_blocks(s, &before->nest)) shared = -1;
+  int shared = common_loops(&stage->nest, &before->nest),
+      blocks = sf_leading_blocks(s, &stage->nest);
+  if (blocks != sf_leading_blocks(s, &before->nest)) shared = -1;
   /* A cache that only a later pass reads must still be whole before a reduction's loops open. */
   if (before->kind == SF_STAGE_CACHE && stage->kind == SF_STAGE_REDUCE)
     shared = (int)sf_min(shared, most_shared(s, before, stage));
@@ -148,7 +149,7 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
     int64_t extent = 0;
     bool is_constant = sf_sym_is_int(s->env, axis->extent, &extent);
     const char *fault = NULL;
-    if (axis->parallel == SF_BLOCK && i >= leading_blocks(s, &stage->nest))
+    if (axis->parallel == SF_BLOCK && i >= sf_leading_blocks(s, &stage->nest))
       fault = "runs over blocks, but lies inside a loop that does not";
     if (axis->parallel == SF_BLOCK && sf_reduces_over(s, stage, stage->nest.axes[i]))
       fault = "reduces across blocks without an rfactor through global memory";
@@ -164,6 +165,8 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
   if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
   SF_TRY(sf_env_status(s->env, err));
+  *out_order = s->order;
+  if (s->order.count) return SF_OK;
   int stages = s->stages.count, count = 0;
   ordering o = {s, SF_NEW(s->arena, bool *, stages), SF_NEW(s->arena, int, stages)};
   for (int id = 0; id < stages; id++)

@@ -64,6 +64,18 @@ typedef struct {
   sf_sym size, most;
 } sf_limit;
 
+/* The stages in the order in which they run. */
+typedef struct {
+  int stage;
+  int shared_loops; /* with the step before */
+  bool starts_launch;
+} sf_step;
+
+typedef struct {
+  sf_step *steps;
+  int count;
+} sf_order;
+
 typedef struct {
   sf_arena *arena;
   sf_env *env; /* symbol i is the extent of dimension i; the next is the number of CPU workers */
@@ -78,6 +90,8 @@ typedef struct {
   uint32_t *term_roots;
   int most_threads;     /* bounds a block whose size is known only at run time */
   int resident_threads; /* how many should fit a multiprocessor, which caps their registers */
+  sf_order order;       /* if the scheduler has settled that too */
+  const char *notes;    /* comments for the source, or NULL */
   sf_error error;       /* the first illegal request */
 } sf_schedule;
 
@@ -97,6 +111,7 @@ int sf_position_of(const sf_nest *nest, int axis);
 static inline bool sf_nest_has(const sf_nest *nest, int axis) {
   return sf_position_of(nest, axis) >= 0;
 }
+int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
 bool sf_same_nest(const sf_nest *a, const sf_nest *b);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
 /* The position of a stage's outermost reduction loop. */
@@ -110,6 +125,8 @@ void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor);
 void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts);
 /* n, which the class keeps at or below `most`, becomes that constant. */
 void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most);
+/* n becomes a loop of its own over the same range, which can have another parallel type. */
+void sf_alias(sf_schedule *s, sf_nest *nest, int position);
 /* Joins `count` neighbours. */
 void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
 void sf_move(sf_nest *nest, int from, int to);
@@ -133,18 +150,6 @@ void sf_fold_softmax(sf_schedule *s);
 
 /* The axes that index a stage's shared or global storage, outermost first. */
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
-
-/* The stages in the order in which they run. */
-typedef struct {
-  int stage;
-  int shared_loops; /* with the step before */
-  bool starts_launch;
-} sf_step;
-
-typedef struct {
-  sf_step *steps;
-  int count;
-} sf_order;
 
 /* Marks the stages that `stage` reads, in an array with a place for each. */
 void sf_stage_reads(const sf_schedule *s, int stage, bool *out_reads);

@@ -1,6 +1,6 @@
 """nvFuser's Python API: programs written for `nvfuser_direct` or `nvfuser` run on this module."""
 
-from shapefuse.nvfuser import ops, pytorch_utils
+from shapefuse.nvfuser import _active, ops, pytorch_utils
 from shapefuse.nvfuser._caches import FusionCache, LRUCache, LruFusionCache
 from shapefuse.nvfuser._definition import FusionDefinition
 from shapefuse.nvfuser._enums import (
@@ -11,13 +11,15 @@ from shapefuse.nvfuser._enums import (
     ParallelType,
     SchedulerType,
 )
-from shapefuse.nvfuser._executor import FusionExecutorCache
+from shapefuse.nvfuser._executors import FusionExecutorCache
 from shapefuse.nvfuser._fusion import Fusion
-from shapefuse.nvfuser._handles import Scalar, TensorView, Val, Vector
+from shapefuse.nvfuser._handles import IterDomain, Scalar, TensorView, Val, Vector
 from shapefuse.nvfuser._layout import compute_tensor_descriptor
+from shapefuse.nvfuser._scheduler import HeuristicParams, Scheduler
 from shapefuse.nvfuser._version import version
 
 Tensor = TensorView
+schedule = Scheduler(_active.fusion)
 
 __all__ = [
     "CacheOp",
@@ -26,6 +28,8 @@ __all__ = [
     "FusionCache",
     "FusionDefinition",
     "FusionExecutorCache",
+    "HeuristicParams",
+    "IterDomain",
     "LRUCache",
     "LoadStoreOpType",
     "LruFusionCache",
@@ -40,5 +44,6 @@ __all__ = [
     "compute_tensor_descriptor",
     "ops",
     "pytorch_utils",
+    "schedule",
     "version",
 ]

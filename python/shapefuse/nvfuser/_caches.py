@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from shapefuse import _C
-from shapefuse.nvfuser._executor import FusionExecutorCache
+from shapefuse.nvfuser._executors import FusionExecutorCache
 from shapefuse.nvfuser._fusion import Fusion
 
 _DEFAULT_CAPACITY = 16384

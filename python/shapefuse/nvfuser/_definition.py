@@ -12,19 +12,20 @@ from shapefuse import _C
 from shapefuse.nvfuser import _active, ops
 from shapefuse.nvfuser._caches import FusionCache
 from shapefuse.nvfuser._enums import DataType
-from shapefuse.nvfuser._executor import FusionExecutorCache, choose_device, flattened
+from shapefuse.nvfuser._executable import choose_device, flattened
+from shapefuse.nvfuser._executors import Device, FusionExecutorCache
 from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import Scalar, TensorView, Vector
 from shapefuse.nvfuser._inputs import TensorInput
 from shapefuse.nvfuser._options import check_options
 from shapefuse.nvfuser._repro import repro_script
+from shapefuse.nvfuser._scheduler import HeuristicParams, Scheduler
 from shapefuse.nvfuser._types import out_of_scope
 from shapefuse.nvfuser._validation import validated
 from shapefuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 
-Device = int | str | torch.device | None
-
 _ids = itertools.count()
+_MOST_SIGNATURES = 1024
 
 
 def _gives_strides(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -38,7 +39,8 @@ class FusionDefinition:
     """A tensor program, defined in a `with` block or in the `definition` method of a subclass."""
 
     ops = ops
-    fec: FusionExecutorCache
+    fec: FusionExecutorCache  # once `execute` has run
+    ke: FusionExecutorCache  # once `manual_execute` has
 
     def __init__(
         self, id: None = None, max_length: int | None = None, use_multidevice_executor: bool = False
@@ -51,9 +53,13 @@ class FusionDefinition:
         self._defined: Fusion | None = None
         self._id = next(_ids)
         self._repro: str | None = None
+        self._by_signature: dict[Any, FusionExecutorCache] = {}
+        self.sched = Scheduler(lambda: self.fusion)
 
     def __enter__(self) -> FusionDefinition:
         vars(self).pop("fec", None)
+        vars(self).pop("ke", None)
+        self._by_signature = {}
         self._fusion = self._defined = Fusion()
         _active.opened.fusions.append(self._fusion)
         return self
@@ -73,7 +79,9 @@ class FusionDefinition:
     def fusion(self) -> Fusion:
         if self._defined is None:
             with self:
+                self._fusion.refuses_scheduling = True
                 self.definition()
+                self._fusion.refuses_scheduling = False
         assert self._defined is not None
         return self._defined
 
@@ -158,6 +166,8 @@ class FusionDefinition:
         fec = vars(self).get("fec")
         if fec:
             return fec.run(inputs, device, seed)
+        if hasattr(self, "ke"):
+            raise AssertionError("this definition runs by its own schedule. Use manual_execute.")
         fusion, cache = self.fusion, FusionCache.get()
         fusion.require_outputs()
         fusion.close()
@@ -166,6 +176,42 @@ class FusionDefinition:
         self.fec = cache._keep(fec)
         vars(self).pop("_fusion", None)
         return outputs
+
+    def _run_manually(
+        self, inputs: list[Any], device: torch.device, seed: tuple[int, int] | None = None
+    ) -> list[torch.Tensor]:
+        if hasattr(self, "fec"):
+            raise AssertionError("this definition is scheduled automatically. Use execute.")
+        self.fusion.require_outputs()
+        self.fusion.close()
+        calls, ke = self.fusion.schedule().calls, vars(self).get("ke")
+        if not ke or ke.calls is not calls:
+            ke = FusionExecutorCache(self.fusion, calls)
+        outputs = ke.run(inputs, device, seed)
+        self.ke = ke
+        return outputs
+
+    def _run_as_subclass_says(
+        self, inputs: list[Any], device: torch.device, seed: tuple[int, int] | None = None
+    ) -> list[torch.Tensor]:
+        """Its `schedule` method may look at the inputs, so each new layout asks it again."""
+        fusion = self.fusion
+        fusion.require_outputs()
+        layouts = ((x.shape, x.stride()) for x in inputs if isinstance(x, torch.Tensor))
+        signature = (device, *layouts)
+        if signature not in self._by_signature:
+            fusion.user_schedule, fusion.examples = None, inputs
+            try:
+                self.schedule()  # type: ignore[attr-defined]
+            finally:
+                fusion.examples = None
+            calls = fusion.schedule().calls
+            alike = (each for each in self._by_signature.values() if each.calls == calls)
+            executor = next(alike, None) or FusionExecutorCache(fusion, calls)
+            if len(self._by_signature) == _MOST_SIGNATURES:
+                self._by_signature.clear()
+            self._by_signature[signature] = executor
+        return self._by_signature[signature].run(inputs, device, seed)
 
     def execute(
         self,
@@ -188,7 +234,23 @@ class FusionDefinition:
         if print_repro:
             print(self.repro_script_for(inputs))
         flat = flattened(inputs)
+        if hasattr(self, "schedule") and not override_user_schedule:
+            return self._run_as_subclass_says(flat, choose_device(flat, device))
         return self._run(flat, choose_device(flat, device))
+
+    def manual_execute(
+        self, inputs: Sequence[Any], heuristic_params: HeuristicParams | None = None
+    ) -> list[torch.Tensor]:
+        """Runs the definition by the schedule that it was given."""
+        flat = flattened(inputs)
+        return self._run_manually(flat, choose_device(flat, None))
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[torch.Tensor] | None = None
+    ) -> list[torch.Tensor]:
+        flat = flattened(inputs)
+        place = choose_device(flat, None)
+        return validated(self.fusion, flat, place, self._run_manually, reference_outputs)
 
     def validate(
         self,
@@ -200,10 +262,8 @@ class FusionDefinition:
         interpreter. Returns its outputs."""
         flat = flattened(inputs)
         place = choose_device(flat, device)
-        self.fusion.require_outputs()
-        return validated(
-            self.fusion, flat, place, lambda seed: self._run(flat, place, seed), reference_outputs
-        )
+        run = self._run_as_subclass_says if hasattr(self, "schedule") else self._run
+        return validated(self.fusion, flat, place, run, reference_outputs)
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
         """A script that defines this program, and runs it on random inputs like these."""

@@ -13,6 +13,7 @@ from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._handles import Scalar, TensorView, Val, Vector
 from shapefuse.nvfuser._inputs import Input, ScalarInput, TensorInput
 from shapefuse.nvfuser._items import Item, Lowering, host_scalar
+from shapefuse.nvfuser._loops import Named, UserSchedule
 from shapefuse.nvfuser._ops import OPERATORS, Operator
 
 
@@ -30,6 +31,18 @@ class Call(NamedTuple):
 class Statement(NamedTuple):
     action: Input | Constant | Call
     results: tuple[Val, ...]
+
+    def lower(self, lowering: Lowering, items: dict[Val, Item]) -> tuple[Val, ...]:
+        """Adds what it computes to `items`, and returns that. Inputs are there already."""
+        if isinstance(self.action, Constant):
+            made = [host_scalar(self.action.dtype, self.action.number)]
+        elif isinstance(self.action, Call):
+            result = lower_call(self.action, lowering, items)
+            made = result if self.action.gives_several else [result]
+        else:
+            return ()
+        items.update(zip(self.results, made, strict=True))
+        return self.results
 
 
 class Output(NamedTuple):
@@ -91,6 +104,10 @@ class Fusion:
         self._items: dict[Val, Item] = {}
         self._counts = {"tv": 0, "c": 0}
         self._closed_text: str | None = None
+        self.user_schedule: UserSchedule | None = None
+        self.refuses_scheduling = False
+        self.examples: Sequence[Any] | None = None  # while a subclass schedules for them
+        self.last_device: Any = None
 
     def inputs(self) -> list[Val]:
         return [val for val, _ in self.declared]
@@ -102,8 +119,12 @@ class Fusion:
         return [val for statement in self.statements for val in statement.results]
 
     def print_math(self) -> str:
-        """Returns the statements that the outputs depend on."""
-        return "".join(f"{line}\n" for line in self._lines(self.live_statements()))
+        """Returns the statements that the outputs depend on, and any loops that they were given."""
+        lines = list(self._lines(self.live_statements()))
+        if self.user_schedule and self.user_schedule.calls:
+            names = self.user_schedule.draft.names()
+            lines += (f"# {TensorView(self, name, DataType.Null, 0).to_string()}" for name in names)
+        return "".join(f"{line}\n" for line in lines)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fusion) and self.text() == other.text()
@@ -125,9 +146,9 @@ class Fusion:
     def close(self) -> None:
         self.is_open = False
 
-    def live_statements(self, also: Sequence[Val] = ()) -> list[Statement]:
-        """The inputs, and all that an output, an update or a tensor in `also` is computed from."""
-        needed: set[Val] = {*self.outputs(), *also}
+    def live_statements(self) -> list[Statement]:
+        """The inputs, and all that an output or an update is computed from."""
+        needed: set[Val] = set(self.outputs())
         live = []
         for statement in reversed(self.statements):
             action = statement.action
@@ -155,6 +176,8 @@ class Fusion:
                 raise _C.ArgumentError(
                     f"{x!r} belongs to another definition. Define it in this one."
                 )
+            if x not in self._items:
+                raise _C.ArgumentError(f"{x!r} was made by a schedule. Compute with its original.")
             return x
         if isinstance(x, list | tuple | range):
             return [self.own(each) for each in x]
@@ -164,16 +187,16 @@ class Fusion:
             return int(x)
         return float(x) if isinstance(x, numbers.Real) else complex(x)
 
-    def next_name(self, is_tensor: bool) -> str:
+    def _next_name(self, is_tensor: bool) -> str:
         prefix = "tv" if is_tensor else "c"
         self._counts[prefix] += 1
         return f"{prefix}{self._counts[prefix] - 1}"
 
     def _record(self, action: Input | Constant | Call, items: Sequence[Item]) -> list[Any]:
         results = [
-            TensorView(self, self.next_name(True), item.dtype, item.rank)
+            TensorView(self, self._next_name(True), item.dtype, item.rank)
             if item.is_tensor
-            else Scalar(self, self.next_name(False), item.dtype)
+            else Scalar(self, self._next_name(False), item.dtype)
             for item in items
         ]
         self._items.update(zip(results, items, strict=True))
@@ -232,18 +255,41 @@ class Fusion:
                 f"{alias.ndim}. Reshape it first."
             )
 
-    def lower(
-        self, lowering: Lowering, examples: Sequence[Any] | None, also: Sequence[Val] = ()
-    ) -> dict[Val, Item]:
-        """Builds the live statements. Inputs come first, so that extra parameters follow theirs."""
-        items: dict[Val, Item] = {}
+    def lower_inputs(
+        self, lowering: Lowering, examples: Sequence[Any] | None, items: dict[Val, Item]
+    ) -> list[Val]:
+        """Declares those that `items` lacks. They come first, so that extra parameters follow."""
+        added = []
         for position, (val, described) in enumerate(self.declared):
-            example = None if examples is None else examples[position]
-            items[val] = described.declare(lowering, position, repr(val), example)
-        for action, results in self.live_statements(also):
-            if isinstance(action, Constant):
-                items[results[0]] = host_scalar(action.dtype, action.number)
-            elif isinstance(action, Call):
-                made = lower_call(action, lowering, items)
-                items.update(zip(results, made if action.gives_several else [made], strict=True))
+            if val not in items:
+                example = None if examples is None else examples[position]
+                items[val] = described.declare(lowering, position, repr(val), example)
+                added.append(val)
+        return added
+
+    def lower(self, lowering: Lowering, examples: Sequence[Any]) -> dict[Val, Item]:
+        items: dict[Val, Item] = {}
+        self.lower_inputs(lowering, examples, items)
+        for statement in self.live_statements():
+            statement.lower(lowering, items)
         return items
+
+    def schedule(self) -> UserSchedule:
+        if self.refuses_scheduling:
+            raise _C.ScheduleError("`definition` cannot schedule. Do that in a `schedule` method.")
+        self.user_schedule = self.user_schedule or UserSchedule(self)
+        return self.user_schedule
+
+    def named(self, tensor: Any) -> Named:
+        if not isinstance(tensor, TensorView):
+            raise TypeError(f"only a tensor can be scheduled, but {tensor!r} was given.")
+        if tensor._fusion is not self:
+            raise _C.ArgumentError(f"{tensor!r} belongs to another definition.")
+        return Named(repr(tensor))
+
+    def print_kernel(self, inputs: Sequence[Any] | None = None) -> str:
+        """Returns the source of the kernels that `manual_execute` would run. Without inputs, it is
+        that for small, aligned ones on the device of the last run."""
+        from shapefuse.nvfuser._inspection import scheduled_source  # which builds on this module
+
+        return scheduled_source(self, inputs)

@@ -119,6 +119,18 @@ class TensorInput:
             f"rank {rank}. Pass one, or define it otherwise."
         )
 
+    def made_up(self, size: int, device: torch.device) -> torch.Tensor:
+        """Uninitialised, and as dense as the declaration allows."""
+        sizes = [size if each == _SYMBOLIC else each for each in self.shape]
+        strides, dense = [0] * len(sizes), 1
+        axes = innermost_first(self.stride_order, len(sizes))
+        for axis, is_contiguous in zip(axes, reversed(self.contiguity), strict=True):
+            if is_contiguous is not None:
+                strides[axis], dense = dense, dense * sizes[axis]
+        dtype = nvfuser_dtype_to_torch_dtype(self.dtype)
+        place = "cpu" if self.is_cpu else device
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=place)
+
     def is_passed_as_number(self, on_gpu: bool) -> bool:
         return self.is_cpu and on_gpu and not types.is_complex(self.dtype)
 
@@ -161,6 +173,9 @@ class ScalarInput:
 
     def source(self) -> str:
         return f"fd.define_scalar(None, dtype={self.dtype})"
+
+    def made_up(self, size: int, _: torch.device) -> int:
+        return size
 
     def check(self, position: int, given: Any) -> None:
         kind = (numbers.Integral, numbers.Integral, numbers.Real, numbers.Complex)

@@ -9,6 +9,7 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Builder, Shape, Size, Source, Value, parameter
 from shapefuse._dtypes import BOOL, FLOAT64, INT64
+from shapefuse._operators.promotion import is_literal
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._types import Category
@@ -95,11 +96,19 @@ class Lowering(Builder):
     Whether a computed axis has size 1, and so broadcasts, is known only from real inputs. With
     `is_dry`, which checks each call as it is made, such questions stay open. Otherwise the inputs
     at hand answer them, and other inputs that would answer differently get a graph of their own.
+    Scheduling calls are checked on a dry graph that `assumes_equal_sizes`, as they usually are.
     """
 
-    def __init__(self, *, is_dry: bool, on_gpu: bool = False, parameters: int = 0) -> None:
+    def __init__(
+        self,
+        *,
+        is_dry: bool,
+        on_gpu: bool = False,
+        parameters: int = 0,
+        assumes_equal_sizes: bool = False,
+    ) -> None:
         super().__init__(_C.ShapeEnv(), on_gpu=on_gpu)
-        self.is_dry = is_dry
+        self.is_dry, self._assumes_equal_sizes = is_dry, assumes_equal_sizes
         self.parameters = parameters  # the definition's inputs, and then the extra ones
         self.inputs: dict[int, Value] = {}  # the tensors as they are passed, by position
         self.updated_positions: set[int] = set()
@@ -107,6 +116,7 @@ class Lowering(Builder):
         self.write_backs: list[tuple[Item, Item]] = []
         self.library_calls: list[str] = []
         self.summed_counts: list[Size] = []
+        self.reduced_shapes: list[tuple[Shape, Sequence[int]]] = []  # with the reduced axes
         self.draws = 0  # from PyTorch's generator
         self._generator: tuple[Value, Value] | None = None
         self._stream: tuple[Value, Value] | None = None
@@ -156,11 +166,11 @@ class Lowering(Builder):
         return x.real if x.is_on_host else x.real.to(INT64).item()
 
     def _may_broadcast(self, size: Size) -> bool:
-        return isinstance(size, _C.Expr) and size not in self.rigid_sizes
+        return self.may_be_one(size) and not (isinstance(size, int) or self._assumes_equal_sizes)
 
     def may_be_one(self, size: Size) -> bool:
         """Whether an axis of this size is a broadcast axis, or could turn out to be one."""
-        return self._may_broadcast(size) or (isinstance(size, int) and size == 1)
+        return size == 1 if isinstance(size, int) else size not in self.rigid_sizes
 
     def _common_size(self, a: Size, b: Size) -> Size:
         if isinstance(a, int) and a == 1:
@@ -201,6 +211,14 @@ class Lowering(Builder):
 
     def stretch(self, x: Value, shape: Shape) -> Value:
         return self.fit(x, shape).expand(shape)
+
+    def align_reductions_with(self, shape: Shape) -> None:
+        """Nothing says that a reduced axis is as long as the one that its result is broadcast
+        along. Where the inputs show that it is, assuming so lets one kernel compute both."""
+        for reduced, axes in self.reduced_shapes:
+            for axis in axes if len(reduced) == len(shape) else ():
+                if not is_literal(shape[axis], 1):
+                    self.ask(reduced[axis] == shape[axis])
 
     def start_stream(self, seed: Value | None = None, offset: Value | None = None) -> None:
         """Says where the next operator's random numbers come from: by default, from PyTorch."""

@@ -8,16 +8,16 @@ import torch
 
 from shapefuse import _C
 from shapefuse.nvfuser import _types as types
-from shapefuse.nvfuser._executor import CPU, Executable, draw_seed
+from shapefuse.nvfuser._executable import CPU, Executable, draw_seed
 from shapefuse.nvfuser._fusion import Fusion
 
 # Relative errors, by the name of the type that holds a value.
 _TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
-Run = Callable[[tuple[int, int] | None], list[torch.Tensor]]
+Run = Callable[[list[Any], torch.device, tuple[int, int] | None], list[torch.Tensor]]
 
 
-def _copy_to_cpu(x: Any) -> Any:
+def copy_to_cpu(x: Any) -> Any:
     """Keeps the strides, which the definition has declared."""
     if not isinstance(x, torch.Tensor):
         return x
@@ -49,10 +49,11 @@ def validated(
     references: Sequence[torch.Tensor] | None,
 ) -> list[torch.Tensor]:
     """The tolerance is that of the coarsest float in the definition, and grows with its sums."""
+    fusion.require_outputs()
     interpreter = Executable(fusion, CPU, inputs, on_interpreter=True)
     seed = draw_seed(device, interpreter.draws) if interpreter.draws else None
-    before = [] if references else [_copy_to_cpu(x) for x in inputs]
-    outputs = run(seed)
+    before = [] if references else [copy_to_cpu(x) for x in inputs]
+    outputs = run(inputs, device, seed)
     pairs = [(f"input {at}", inputs[at], before[at]) for at in interpreter.updated if before]
     references = references or interpreter.run(before, seed)
     if len(references) != len(outputs):

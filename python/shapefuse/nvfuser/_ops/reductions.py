@@ -39,6 +39,7 @@ def _reduced_axes(lowering: Lowering, x: Item, dims: Sequence[int] | None) -> li
         raise _C.ShapeError("`dims` is empty. Name an axis, or leave `dims` out to reduce all.")
     axes = sorted(distinct_axes(range(x.rank) if dims is None else dims, x.rank))
     lowering.summed_counts.append(count_over(x.real, axes))
+    lowering.reduced_shapes.append((x.shape, axes))
     return axes
 
 

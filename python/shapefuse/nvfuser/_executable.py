@@ -1,8 +1,7 @@
-"""Compiling a finished definition, and running it."""
+"""A definition compiled for one device."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import Val
 from shapefuse.nvfuser._inputs import ScalarInput, TensorInput
 from shapefuse.nvfuser._items import Item, Lowering
+from shapefuse.nvfuser._loops import Call, Replay
 from shapefuse.nvfuser._storage import from_stored, is_native, packed, stored_strides, to_stored
 
 CPU = torch.device("cpu")
@@ -115,21 +115,30 @@ class Executable:
         fusion: Fusion,
         device: torch.device,
         examples: Sequence[Any],
+        calls: Sequence[Call] | None = None,
         *,
         on_interpreter: bool = False,
     ) -> None:
         check_inputs(fusion, examples)
         self._fusion, self._device = fusion, device
         lowering = Lowering(is_dry=False, on_gpu=device.type == "cuda", parameters=len(examples))
-        returns = add_outputs(fusion, lowering, fusion.lower(lowering, examples))
-        options = {"reference": True} if on_interpreter else {}
+        options: dict[str, Any] = {"reference": True} if on_interpreter else {}
+        if calls is None:
+            returns = add_outputs(fusion, lowering, fusion.lower(lowering, examples))
+        else:
+            replay = Replay(fusion, lowering, examples)
+            for call in calls:
+                replay.apply(call)
+            replay.advance(len(fusion.statements))
+            returns = add_outputs(fusion, lowering, replay.items)
+            for output in fusion.outputs():
+                lowering.align_reductions_with(replay.items[output].shape)
+            options["schedule"] = replay.schedule
         self.program = lowering.compile(framework(device), lowering.parameters, returns, options)
         self.draws, self.updated = lowering.draws, frozenset(lowering.updated_positions)
         sizes = (size if isinstance(size, int) else size.hint for size in lowering.summed_counts)
         self.longest_sum = max((size or 1 for size in sizes), default=1)
-        if not on_interpreter:
-            _stats.traces["nvfuser"] += 1
-            _stats.library_calls.update(lowering.library_calls)
+        self._library_calls = lowering.library_calls
 
         inputs = list(enumerate(described for _, described in fusion.declared))
         self._input_count = len(inputs)
@@ -142,6 +151,11 @@ class Executable:
         ]
         dtypes = (tensor.dtype() for tensor, alias in fusion.returned if alias is None)
         self._restored = [(place, t) for place, t in enumerate(dtypes) if not is_native(t)]
+
+    def count(self) -> None:
+        """Enters it in `sf.stats`."""
+        _stats.traces["nvfuser"] += 1
+        _stats.library_calls.update(self._library_calls)
 
     def arguments(self, inputs: list[Any], seed: tuple[int, int] | None = None) -> list[Any]:
         """What the program takes. It checks the ordinary tensors itself."""
@@ -178,35 +192,4 @@ class Executable:
         outputs = list(self.program(*self.arguments(inputs, seed)))
         for place, dtype in self._restored:
             outputs[place] = from_stored(outputs[place], dtype)
-        return outputs
-
-
-class FusionExecutorCache:
-    """The programs that were compiled from one definition."""
-
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion = fusion
-        self._executables: dict[tuple[torch.device, str | None], list[Executable]] = {}
-
-    def fusion(self) -> Fusion:
-        return self._fusion
-
-    def execute(
-        self, inputs: Sequence[Any], device: int | str | torch.device | None = None
-    ) -> list[torch.Tensor]:
-        flat = flattened(inputs)
-        return self.run(flat, choose_device(flat, device))
-
-    def run(
-        self, inputs: list[Any], device: torch.device, seed: tuple[int, int] | None = None
-    ) -> list[torch.Tensor]:
-        key = (device, os.environ.get("SHAPEFUSE_TARGET"))
-        for executable in self._executables.get(key, ()):
-            try:
-                return executable.run(inputs, seed)
-            except (_C.GuardError, _C.ShapeError):
-                continue  # these inputs broadcast otherwise, or fail below as they would have first
-        executable = Executable(self._fusion, device, inputs)
-        outputs = executable.run(inputs, seed)
-        self._executables.setdefault(key, []).append(executable)
         return outputs

@@ -1,0 +1,89 @@
+"""Looking at a definition's kernels and schedules without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shapefuse import _C
+from shapefuse._explain import Report
+from shapefuse.nvfuser._enums import SchedulerType
+from shapefuse.nvfuser._executable import Executable, add_outputs, choose_device, flattened
+from shapefuse.nvfuser._fusion import Fusion
+from shapefuse.nvfuser._items import Lowering
+from shapefuse.nvfuser._loops import Call, Replay
+
+# Small enough for two or three axes of threads, and a multiple of the usual vectors.
+_MADE_UP_SIZES = (16, 8)
+_NO_SEED = (0, 0)
+
+
+def report(executable: Executable, inputs: list[Any]) -> Report:
+    reports: list[object] = []
+    before = _C.record_reports(reports)
+    try:
+        _C.report_without_running(executable.program, executable.arguments(inputs, _NO_SEED))
+    finally:
+        _C.record_reports(before)
+    return Report("nvfuser_fusion", reports, [])
+
+
+def kernel_source(executable: Executable, inputs: list[Any]) -> str:
+    """The launches of one variant share a source."""
+    return "\n".join(dict.fromkeys(kernel.source for kernel in report(executable, inputs).kernels))
+
+
+def _compiled(
+    fusion: Fusion, inputs: Sequence[Any], calls: Sequence[Call] | None
+) -> tuple[Executable, list[Any]]:
+    fusion.require_outputs()
+    flat = flattened(inputs)
+    return Executable(fusion, choose_device(flat, None), flat, calls), flat
+
+
+def _made_up_inputs(fusion: Fusion) -> Iterator[list[Any]]:
+    """Guesses: every size that is left open gets one value."""
+    device = fusion.last_device or choose_device([], None)
+    shapes = (getattr(described, "shape", ()) for _, described in fusion.declared)
+    for size in (*_MADE_UP_SIZES, *{size for shape in shapes for size in shape if size > 1}):
+        yield [described.made_up(size, device) for _, described in fusion.declared]
+
+
+def scheduled_source(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
+    calls = fusion.schedule().calls
+    if inputs is not None:
+        return kernel_source(*_compiled(fusion, inputs, calls))
+    errors = []
+    for guess in _made_up_inputs(fusion):
+        try:
+            return kernel_source(*_compiled(fusion, guess, calls))
+        except (_C.ShapeError, _C.ScheduleError) as error:
+            errors.append(error)
+    raise type(errors[0])(f"{errors[0]} Any sizes here were made up: pass print_kernel the inputs.")
+
+
+def schedule_text(fusion: Fusion) -> str:
+    lowering = Lowering(is_dry=True, assumes_equal_sizes=True)
+    replay = Replay(fusion, lowering, None)
+    for call in fusion.schedule().calls:
+        replay.apply(call)
+    replay.advance(len(fusion.statements))
+    add_outputs(fusion, lowering, replay.items)
+    return replay.schedule.text()
+
+
+def automatic_calls(fusion: Fusion, inputs: Sequence[Any]) -> str:
+    executable, flat = _compiled(fusion, inputs, ())
+    return _C.automatic_schedule(executable.program, executable.arguments(flat, _NO_SEED))
+
+
+def scheduler_type(fusion: Fusion, inputs: Sequence[Any]) -> tuple[SchedulerType, str]:
+    """The one that takes the whole fusion, or else `none` and the reason."""
+    steps = report(*_compiled(fusion, inputs, ())).steps
+    if not any(step.kernels for step in steps):
+        is_called = any(step.kind == "call" for step in steps)
+        return SchedulerType.expr_eval if is_called else SchedulerType.no_op, ""
+    try:
+        return SchedulerType[automatic_calls(fusion, inputs).split()[1]], ""
+    except _C.ScheduleError as error:
+        return SchedulerType.none, str(error)

@@ -1,0 +1,72 @@
+/* A run that goes as far as the automatic schedule, and writes it as a user's calls. */
+#include "runtime/program.h"
+#include "schedule/auto.h"
+
+typedef struct {
+  sf_arena arena;
+  sf_draft draft;
+  char *text;
+} adviser;
+
+static sf_status find_kernel(const sf_program *program, sf_error *err) {
+  const sf_run_step *step = program->steps.items;
+  if (program->steps.count != 1 || !step->family)
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "the program has %d steps, and only one kernel can be written as calls. "
+                   "Schedule a smaller definition.",
+                   program->steps.count);
+  if (!step->planned->group->directions || step->family->kernel->directions)
+    return sf_fail(err, SF_ERR_INVALID,
+                   "the program must come from sf_compile_scheduled, before any scheduling call.");
+  return SF_OK;
+}
+
+static sf_status advise(adviser *self, sf_program *program, int argument_count,
+                        const sf_datum *arguments, sf_error *err) {
+  SF_TRY(find_kernel(program, err));
+  sf_running run = {.program = program,
+                    .arguments = arguments,
+                    .slots = SF_NEW(&self->arena, int64_t, sf_sym_code_size(program->code)),
+                    .blocks = SF_NEW(&self->arena, sf_memory_block, program->plan.buffers.count),
+                    .workers = program->machine->is_cuda ? 1 : sf_cpu_threads()};
+  SF_TRY(sf_bind_arguments(program->binder, program->options.device, argument_count, arguments,
+                           run.slots, err));
+  for (int id = 0; id < program->plan.buffers.count; id++)
+    if (program->arguments[id] >= 0)
+      run.blocks[id].data = arguments[program->arguments[id]].tensor.data;
+
+  const sf_run_step *step = program->steps.items;
+  sf_geometry *geometry = SF_NEW(&self->arena, sf_geometry, 1);
+  sf_class class;
+  if (!sf_classify_step(&run, step, geometry, &class) || class.is_empty)
+    return sf_fail(err, SF_ERR_SCHEDULE, "an empty tensor has no schedule. Pass typical sizes.");
+  SF_TRY(sf_draft_variant(&self->draft, step->family, program->machine, &class, err));
+  sf_text text = {.arena = &self->arena};
+  SF_TRY(sf_write_calls(step->planned->group->directions, &self->draft.schedule, geometry, &text,
+                        err));
+  self->text = sf_heap_alloc(text.length + 1);
+  if (!self->text) return sf_out_of_memory(err);
+  memcpy(self->text, text.chars, text.length);
+  return SF_OK;
+}
+
+static sf_status rescued_advice(adviser *self, sf_program *program, int argument_count,
+                                const sf_datum *arguments, sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, advise(self, program, argument_count, arguments, err), sf_out_of_memory(err));
+  return status;
+}
+
+sf_status sf_automatic_schedule(sf_program *program, int argument_count, const sf_datum *arguments,
+                                char **out_text, sf_error *err) {
+  if (!program || (argument_count && !arguments) || !out_text)
+    return sf_fail(err, SF_ERR_INVALID,
+                   "sf_automatic_schedule got NULL. Pass a program, its arguments and a place for "
+                   "the text.");
+  adviser self = {0};
+  sf_status status = rescued_advice(&self, program, argument_count, arguments, err);
+  sf_discard_draft(&self.draft);
+  sf_arena_free(&self.arena);
+  *out_text = self.text;
+  return status;
+}

@@ -1,0 +1,139 @@
+/* directions.h: a user's schedule, as it bears on one kernel.
+ *
+ * The planner fuses a scheduled graph as it does any other, and notes where it meets each node.
+ * That places the tensors in the kernel. From there the user's loops become the same axes and
+ * stages that an automatic scheduler makes, for a class whose dimensions are the kernel's axes,
+ * kept ones first.
+ *
+ * Any loops that cover a stage compute it rightly. What needs care is where a result is kept: a
+ * cache that its readers could not reach is computed again where it is read, and such a reduction
+ * goes through global memory to a later launch. */
+#ifndef SF_USER_DIRECTIONS_H
+#define SF_USER_DIRECTIONS_H
+
+#include "schedule/user/tensors.h"
+
+typedef enum { SF_MET_ELEMENT, SF_MET_INPUT, SF_MET_REDUCTION, SF_MET_STORE } sf_meeting_kind;
+
+typedef struct {
+  sf_meeting_kind kind;
+  sf_value node;
+  int term; /* for a store: its position */
+  uint32_t
+      axes[SF_MAX_RANK]; /* the kernel's, under each of the node's or a reduction's operand's */
+} sf_meeting;
+
+typedef SF_LIST(sf_meeting) sf_meetings;
+
+/* A tensor in a kernel. */
+typedef struct {
+  sf_meeting_kind kind;
+  int tensor, term;
+  uint32_t dimensions[SF_MAX_RANK]; /* under each root */
+  uint32_t roots;                   /* all of those */
+} sf_placement;
+
+/* A vector loop whose lanes are neighbours along `dimension`. */
+typedef struct {
+  int tensor, loop, width, dimension;
+  uint32_t run;    /* the dimensions whose flat index it is a piece of */
+  bool is_regular; /* each piece starts at a multiple of the width */
+  uint64_t forms;  /* those that the tensor itself loads or stores */
+} sf_vector_use;
+
+typedef struct sf_directions {
+  const sf_blueprint *all;
+  int count, kept_count;         /* of dimensions */
+  int axes[SF_MAX_AXES];         /* the kernel's axis for each */
+  int64_t literals[SF_MAX_AXES]; /* its extent if that is constant, otherwise 0 */
+  SF_LIST(sf_placement) placements;
+  SF_LIST(sf_vector_use) vectors;
+} sf_directions;
+
+static inline const sf_user_tensor *sf_placed_tensor(const sf_directions *directions,
+                                                     const sf_placement *placement) {
+  return sf_tensor_of(directions->all, placement->tensor);
+}
+
+/* place.c */
+
+/* Hands the directions to the kernel too, if some call has touched one of its tensors. */
+sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env, sf_kernel *kernel,
+                           const sf_sym *extents, const sf_meetings *meetings,
+                           const sf_directions **out_directions, sf_error *err);
+/* The first placement of this kind with this term, or NULL. */
+const sf_placement *sf_find_placement(const sf_directions *directions, sf_meeting_kind kind,
+                                      int term);
+/* The tensor that combines this one's partial results, or 0. */
+int sf_next_partial(const sf_blueprint *all, int tensor);
+
+/* classify.c */
+
+/* For a call that the user's scheduler took: fails on what only its numbers show. */
+sf_status sf_check_directions(const sf_geometry *geometry, sf_error *err);
+/* The dimensions whose extents the class's lanes divide. */
+uint32_t sf_divisible_dimensions(const sf_class *class);
+
+/* nests.c */
+
+/* A loop before its type is fixed to its axis. */
+typedef struct {
+  int axis;
+  sf_loop_type type;
+  int level; /* the step of its reduction that combines along it, or SF_KEPT_LOOP */
+} sf_typed_loop;
+
+enum { SF_KEPT_LOOP = INT32_MAX };
+
+typedef struct {
+  int count;
+  int shared; /* how many of them the tensor shares with its consumers */
+  sf_typed_loop loops[SF_MAX_LOOPS];
+} sf_typed_nest;
+
+/* An axis has one parallel type, so a second type over the same range is a loop over an alias. */
+typedef struct {
+  int axis;
+  sf_parallel parallel;
+  int loop;
+} sf_claim;
+
+typedef struct {
+  sf_schedule *s;
+  const sf_directions *directions;
+  sf_typed_nest *nests; /* for each placement */
+  SF_LIST(sf_claim) claims;
+} sf_translation;
+
+/* Makes every placement's axes, and none of their types yet. */
+void sf_translate_loops(sf_translation *t);
+/* A stable sort. */
+void sf_sort_loops(sf_typed_nest *nest, int (*key)(const sf_typed_loop *loop));
+/* The nest in the order in which it will run: blocks, serial loops, threads, the vector. */
+sf_typed_nest sf_ordered(const sf_translation *t, sf_typed_nest nest);
+sf_nest sf_claim_loops(sf_translation *t, const sf_typed_nest *nest);
+/* Where a nest loops over an axis, under whatever type; -1 if it does not. */
+int sf_place_of_twin(const sf_translation *t, const sf_nest *nest, int axis);
+
+static inline bool sf_is_own_work(const sf_typed_loop *loop) {
+  return loop->type == SF_LOOP_SERIAL || loop->type == SF_LOOP_UNROLL;
+}
+
+/* stages.c */
+
+void sf_follow_directions(sf_schedule *s);
+
+/* arrange.c */
+
+enum { SF_MOST_CACHE_SLOTS = 256, SF_MOST_REDUCTION_SLOTS = 64 };
+
+/* Sets the schedule's order. `is_finishing` marks the stages that end a reduction across blocks. */
+void sf_arrange_stages(sf_schedule *s, const bool *is_finishing);
+
+/* advice.c */
+
+/* An automatic schedule as calls on the tensors. `geometry` is what its class was made from. */
+sf_status sf_write_calls(const sf_directions *directions, const sf_schedule *s,
+                         const sf_geometry *geometry, sf_text *text, sf_error *err);
+
+#endif

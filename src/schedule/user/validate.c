@@ -1,0 +1,230 @@
+/* Giving each shared loop its one parallel type, and then refusing what is illegal. */
+#include "schedule/user/tensors.h"
+
+#include <stdlib.h>
+
+/* Loop i of tensor t is number t * SF_MAX_LOOPS + i. Shared loops lead to one leader, which is the
+ * one that was given a type if any was. */
+typedef struct {
+  sf_sched *sched;
+  sf_arena *arena;
+  sf_blueprint *all; /* the copy */
+  int *leaders;
+} resolver;
+
+static int leader_of(const resolver *r, int loop) {
+  while (r->leaders[loop] != loop) loop = r->leaders[loop] = r->leaders[r->leaders[loop]];
+  return loop;
+}
+
+static const sf_user_tensor *owner_of(const resolver *r, int loop) {
+  return sf_tensor_of(&r->sched->all, loop / SF_MAX_LOOPS);
+}
+
+static sf_loop_type given_type(const resolver *r, int loop) {
+  return owner_of(r, loop)->types[loop % SF_MAX_LOOPS];
+}
+
+static sf_status share(const resolver *r, int a, int b, sf_error *err) {
+  a = leader_of(r, a);
+  b = leader_of(r, b);
+  if (given_type(r, a) && given_type(r, b) && given_type(r, a) != given_type(r, b))
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "axis %d of %s is bound to %s and axis %d of %s to %s, but they are one loop. "
+                   "Give it one parallel type, or inline further out.",
+                   a % SF_MAX_LOOPS, owner_of(r, a)->name, sf_loop_type_name(given_type(r, a)),
+                   b % SF_MAX_LOOPS, owner_of(r, b)->name, sf_loop_type_name(given_type(r, b)));
+  if (given_type(r, a))
+    r->leaders[b] = a;
+  else
+    r->leaders[a] = b;
+  return SF_OK;
+}
+
+static sf_status share_loops(const resolver *r, int id, const sf_edge *edge, sf_error *err) {
+  const sf_user_tensor *consumer = sf_tensor_of(r->all, id);
+  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  int places[SF_MAX_LOOPS];
+  int matched = sf_match_loops(r->sched, &consumer->loops, consumer->loops.count, &edge->map,
+                               producer, places);
+  if (matched < producer->at)
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "axis %d of %s is inlined, but %s, which reads it, has no such loop. Transform "
+                   "the two alike, and inline last.",
+                   matched, producer->name, consumer->name);
+  for (int i = 0; i < producer->at; i++)
+    SF_TRY(share(r, edge->producer * SF_MAX_LOOPS + i, id * SF_MAX_LOOPS + places[i], err));
+  return SF_OK;
+}
+
+static sf_status check_types(const sf_blueprint *all, const sf_user_tensor *tensor, sf_error *err) {
+  for (int i = 0; i < tensor->loops.count; i++) {
+    sf_loop_type type = tensor->types[i];
+    for (int k = i + 1; k < tensor->loops.count && type && type != SF_LOOP_UNROLL; k++) {
+      int axis = tensor->loops.axes[k];
+      if (tensor->types[k] == type)
+        return sf_fail(err, SF_ERR_SCHEDULE,
+                       "axis %d and axis %d of %s are both bound to %s. Merge them, or bind one.",
+                       i, k, tensor->name, sf_loop_type_name(type));
+      if (type == SF_LOOP_VECTOR && !tensor->types[k] && !sf_is_reducing(all, tensor, axis) &&
+          !sf_is_broadcast(all, tensor, axis) &&
+          !sf_is_broadcast(all, tensor, tensor->loops.axes[i]))
+        return sf_fail(err, SF_ERR_SCHEDULE,
+                       "axis %d of %s is a vector, but axis %d lies inside it. Move it innermost.",
+                       i, tensor->name, k);
+    }
+  }
+  return SF_OK;
+}
+
+/* Whether a consumer reads each element of a parallel loop where it was computed. Where a reshape
+ * or an index comes between, the consumer computes what it needs itself. */
+static bool stays_in_place(const resolver *r, const sf_user_tensor *consumer, const sf_edge *edge,
+                           int loop) {
+  sf_sched *sched = r->sched;
+  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  int axis = producer->loops.axes[loop];
+  uint32_t mapped = 0;
+  for (int root = 0; root < consumer->rank; root++)
+    if (edge->map.roots[root] >= 0) mapped |= 1U << edge->map.roots[root];
+  if (sf_user_axis_of(r->all, axis)->roots & ~mapped) return true;
+  for (int i = 0; i < consumer->loops.count; i++)
+    if (consumer->types[i] == producer->types[loop] &&
+        sf_project(&sched->arena, &sched->all, consumer->loops.axes[i], &edge->map) == axis)
+      return true;
+  return false;
+}
+
+static sf_status check_crossing(const resolver *r, const sf_user_tensor *consumer,
+                                const sf_edge *edge, sf_error *err) {
+  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  for (int i = producer->at; i < producer->loops.count; i++) {
+    sf_loop_type type = producer->types[i];
+    bool is_grid = sf_is_grid_type(type);
+    int axis = producer->loops.axes[i];
+    if (!(is_grid || sf_is_thread_type(type)) ||
+        producer->memory >= (is_grid ? SF_MEMORY_GLOBAL : SF_MEMORY_SHARED) ||
+        sf_is_reducing(r->all, producer, axis) || sf_is_broadcast(r->all, producer, axis) ||
+        stays_in_place(r, consumer, edge, i))
+      continue;
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "axis %d of %s is bound to %s, but %s reads it from other %s. Parallelize the "
+                   "two alike, or keep %s in %s memory.",
+                   i, producer->name, sf_loop_type_name(type), consumer->name,
+                   is_grid ? "blocks" : "threads", producer->name, is_grid ? "global" : "shared");
+  }
+  return SF_OK;
+}
+
+/* Whether the tensor is computed from a reduction across a loop of this type. */
+static bool follows_reduction(const resolver *r, int id, sf_loop_type type) {
+  const bool *is_before = sf_related_tensors(r->arena, r->all, id, false);
+  for (int other = 1; other < r->all->tensors.count; other++) {
+    const sf_user_tensor *tensor = sf_tensor_of(r->all, other);
+    for (int i = 0; i < tensor->loops.count && is_before[other] && other != id; i++)
+      if (tensor->types[i] == type && sf_is_reducing(r->all, tensor, tensor->loops.axes[i]))
+        return true;
+  }
+  return false;
+}
+
+static const char *text_of(const resolver *r, int id) {
+  static const char *const memories[] = {"local", "shared", "global"};
+  const sf_user_tensor *tensor = sf_tensor_of(r->all, id);
+  sf_text text = {.arena = r->arena};
+  sf_text_add(&text, "%s %s [", tensor->name, memories[tensor->memory]);
+  for (int i = 0; i < tensor->loops.count; i++) {
+    int axis = tensor->loops.axes[i];
+    sf_loop_type type = tensor->types[i];
+    const char *scope = sf_is_thread_type(type) ? "block " : sf_is_grid_type(type) ? "grid " : "";
+    sf_text_add(&text, "%s", !i ? "" : i == tensor->at ? " | " : ", ");
+    if (sf_is_reducing(r->all, tensor, axis))
+      sf_text_add(&text, "%sreduction on ", scope);
+    else if (*scope && sf_is_broadcast(r->all, tensor, axis) && follows_reduction(r, id, type))
+      sf_text_add(&text, "%sbroadcast on ", scope);
+    sf_text_add(&text, "%s(%s)", sf_loop_type_name(type),
+                sf_sym_text(r->sched->graph->env, sf_user_extent(r->sched, tensor, axis)));
+  }
+  sf_text_add(&text, "%s]", tensor->at && tensor->at == tensor->loops.count ? " |" : "");
+  return sf_text_string(&text);
+}
+
+static void copy_blueprint(sf_arena *arena, const sf_blueprint *from, sf_blueprint *to) {
+  *to = (sf_blueprint){0};
+  for (int id = 0; id < from->axes.count; id++) SF_PUSH(arena, to->axes, from->axes.items[id]);
+  SF_PUSH(arena, to->tensors, (sf_user_tensor){0});
+  for (int id = 1; id < from->tensors.count; id++) {
+    sf_user_tensor tensor = from->tensors.items[id];
+    tensor.name = sf_arena_string(arena, tensor.name);
+    tensor.sizes = SF_COPY(arena, tensor.sizes, tensor.rank);
+    tensor.reads.items = SF_COPY(arena, tensor.reads.items, tensor.reads.count);
+    SF_PUSH(arena, to->tensors, tensor);
+  }
+}
+
+static sf_status resolve_types(const resolver *r, const bool *is_live, sf_error *err) {
+  for (int id = 1; id < r->all->tensors.count; id++) {
+    const sf_user_tensor *tensor = sf_tensor_of(r->all, id);
+    for (int i = 0; i < tensor->reads.count && is_live[tensor->value.id]; i++)
+      SF_TRY(share_loops(r, id, &tensor->reads.items[i], err));
+  }
+  for (int id = 1; id < r->all->tensors.count; id++) {
+    sf_user_tensor *tensor = sf_tensor_of(r->all, id);
+    for (int i = 0; i < tensor->loops.count; i++) {
+      int leader = leader_of(r, id * SF_MAX_LOOPS + i);
+      const sf_user_tensor *giver = owner_of(r, leader);
+      tensor->types[i] = tensor->is_input ? SF_LOOP_SERIAL : given_type(r, leader);
+      if (tensor->types[i] != SF_LOOP_VECTOR) continue;
+      int64_t width = 1;
+      sf_sym extent = sf_user_extent(r->sched, giver, giver->loops.axes[leader % SF_MAX_LOOPS]);
+      sf_sym_is_int(r->sched->graph->env, extent, &width);
+      tensor->vector_width = (int)sf_min(width, SF_WIDEST_VECTOR);
+    }
+  }
+  return SF_OK;
+}
+
+sf_status sf_resolve(sf_sched *sched, sf_arena *arena, sf_blueprint *out_resolved, sf_error *err) {
+  SF_TRY(sf_graph_usable(sched->graph, err));
+  copy_blueprint(arena, &sched->all, out_resolved);
+  int count = sched->all.tensors.count;
+  resolver r = {sched, arena, out_resolved, SF_NEW(arena, int, count *SF_MAX_LOOPS)};
+  for (int loop = 0; loop < count * SF_MAX_LOOPS; loop++) r.leaders[loop] = loop;
+  const bool *is_live = sf_live_nodes(arena, sched->graph);
+  SF_TRY(resolve_types(&r, is_live, err));
+  for (int id = 1; id < count; id++) {
+    sf_user_tensor *tensor = sf_tensor_of(r.all, id);
+    if (!is_live[tensor->value.id]) continue;
+    SF_TRY(check_types(r.all, tensor, err));
+    for (int i = 0; i < tensor->reads.count; i++)
+      SF_TRY(check_crossing(&r, tensor, &tensor->reads.items[i], err));
+    tensor->text = text_of(&r, id);
+  }
+  return sf_env_status(sched->graph->env, err);
+}
+
+/* Producers come first. */
+static void add_text(const sf_blueprint *all, int id, bool *is_added, sf_text *text) {
+  const sf_user_tensor *tensor = sf_tensor_of(all, id);
+  if (is_added[id] || !tensor->text) return;
+  is_added[id] = true;
+  for (int i = 0; i < tensor->reads.count; i++)
+    add_text(all, tensor->reads.items[i].producer, is_added, text);
+  sf_text_add(text, "%s\n", tensor->text);
+}
+
+static sf_status write_text(sf_sched *sched, char **out_text, sf_error *err) {
+  sf_blueprint all;
+  sf_text text = {.arena = &sched->arena};
+  SF_TRY(sf_resolve(sched, &sched->arena, &all, err));
+  bool *is_added = SF_NEW(&sched->arena, bool, all.tensors.count);
+  for (int id = 1; id < all.tensors.count; id++) add_text(&all, id, is_added, &text);
+  *out_text = sf_heap_alloc(text.length + 1);
+  if (!*out_text) return sf_out_of_memory(err);
+  memcpy(*out_text, sf_text_string(&text), text.length);
+  return SF_OK;
+}
+
+sf_status sf_sched_text(sf_sched *sched, char **out_text, sf_error *err) {
+  SF_SCHEDULING(sched, err, write_text(sched, out_text, err));
+}
