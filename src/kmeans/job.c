@@ -34,6 +34,8 @@ sf_status sf_km_check_tensor(km_job *job, const char *name, const sf_tensor *ten
     contiguous &= sizes[axis] == 1 || tensor->strides[axis] == count;
   if (!contiguous && count > 0)
     return sf_fail(job->err, SF_ERR_SHAPE, "k-means: the %s must be contiguous", name);
+  if (!tensor->data && count > 0)
+    return sf_fail(job->err, SF_ERR_INVALID, "k-means: the %s have no memory. Set `data`.", name);
   return SF_OK;
 }
 
@@ -61,6 +63,8 @@ static sf_status check_data(const sf_kmeans_data *data, const sf_tensor *centroi
                    "k-means: the input is empty, with B = %" PRId64 ", N = %" PRId64
                    ", D = %" PRId64 " and K = %" PRId64 ". Each must be at least 1.",
                    sizes[0], sizes[1], sizes[2], clusters);
+  if (!points->data && sizes[1] > 0)
+    return sf_fail(err, SF_ERR_INVALID, "k-means: the points have no memory. Set `data`.");
   if (sizes[2] != centroids->sizes[2])
     return sf_fail(err, SF_ERR_SHAPE,
                    "k-means: the points have %" PRId64 " features, but the centroids have %" PRId64,

@@ -94,6 +94,8 @@ sf_status sf_km_survey(km_job *job, const void *start);
 /* steps.c */
 
 sf_status sf_km_prepare_assign(km_job *job);
+/* Lets repeated assignments skip points, where that pays. */
+sf_status sf_km_prepare_bounds(km_job *job);
 sf_status sf_km_prepare_sums(km_job *job);
 /* One pass over the points, which labels them, or brings the sums up to date, or does both. */
 sf_status sf_km_pass(km_job *job, bool labelling, bool summing);

@@ -17,7 +17,7 @@ static const struct {
 } infos[] = {KM_KERNELS(KM_KERNEL_INFO)};
 
 enum {
-  RING_BYTES = 160 * 1024,  /* leaves the L1 cache room for the points in flight */
+  RING_BYTES = 160 * 1024,  /* leaves room for the points in flight */
   CPU_BLOCK_VALUES = 16384, /* enough work to be worth a thread */
 };
 
@@ -33,12 +33,12 @@ static void shape_stages(const km_class *class, km_geometry *geometry) {
   int planes = sf_dtype_bytes(class->dtype) / 2, padded = (class->dims + 31) / 32 * 32;
   bool hopper = geometry->method == KM_WGMMA, wide = padded * planes > 256;
   geometry->chunk = wide ? 64 / planes : padded;
-  geometry->tile = (int)sf_min(class->tile, wide && hopper ? 256 : 128);
+  geometry->tile = (int)sf_min(class->tile, (hopper ? 128 : 64) * (wide ? 2 : 1));
+  geometry->slots = wide ? 3 : 0;
   geometry->warpgroups = hopper && padded * planes <= 128 ? 3 : 2;
-  geometry->loads_early = padded * planes <= 64;
   geometry->block_points = 64 * geometry->warpgroups;
-  geometry->stage_bytes = (int64_t)geometry->tile * (2 * planes * geometry->chunk + 4);
-  geometry->stages = (int)sf_max(3, sf_min(8, RING_BYTES / geometry->stage_bytes));
+  geometry->stage_bytes = (int64_t)geometry->tile * 2 * (planes * geometry->chunk + 16);
+  geometry->stages = !hopper ? 2 : (int)sf_max(3, sf_min(8, RING_BYTES / geometry->stage_bytes));
 }
 
 static km_geometry choose_geometry(const sf_machine *machine, const km_class *class) {
@@ -114,7 +114,8 @@ static void shape_gpu_launch(const km_kernels *kernels, km_kernel kernel, const 
                                              : shape == TEAM ? threads / 32
                                                              : 1);
   size_t bins = params->clusters <= KM_BINS ? (size_t)params->clusters : 0;
-  if (kernel == KM_count_moves) launch->shared_bytes = 4 * bins;
+  if (kernel == KM_survey) launch->shared_bytes = 16 * sizeof(double) * KM_THREADS;
+  if (kernel == KM_count_moves) launch->shared_bytes = 4 * (bins + KM_THREADS / 32);
   if (kernel == KM_sort_moves) launch->shared_bytes = 12 * bins;
   if (kernel == KM_recheck) {
     threads = KM_RECHECK_THREADS;
@@ -126,9 +127,11 @@ static void shape_gpu_launch(const km_kernels *kernels, km_kernel kernel, const 
     threads = geometry->onchip_threads;
     launch->shared_bytes = (size_t)sf_km_onchip_bytes(params, kernels->class.dtype);
   }
-  if (kernel == KM_assign && geometry->method == KM_WGMMA) {
-    threads = 128 * (geometry->warpgroups + 1);
+  if (kernel == KM_assign && geometry->method >= KM_MMA) {
+    threads = 128 * (geometry->warpgroups + (geometry->method == KM_WGMMA));
     launch->shared_bytes = (size_t)(geometry->stages * (geometry->stage_bytes + 24));
+    launch->shared_bytes += (size_t)geometry->slots * 64 * geometry->warpgroups * geometry->chunk *
+                            sf_dtype_bytes(kernels->class.dtype);
   }
   launch->threads[0] = threads;
 }

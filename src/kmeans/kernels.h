@@ -24,7 +24,8 @@ typedef struct {
   int limbs;
   int tile, chunk;  /* centroids and features in a stage */
   int block_points; /* to a block, or on a CPU to a panel */
-  int warpgroups, stages, loads_early;
+  int warpgroups, stages;
+  int slots; /* chunks of wide points on their way */
   int64_t stage_bytes;
   int split, onchip_threads; /* the lanes to a point, and threads to a problem, on chip */
 } km_geometry;
@@ -37,7 +38,7 @@ typedef struct {
   X(relabel, CORE, ITEM, VALUE)                                                                    \
   X(copy_words, CORE, ITEM, VALUE)                                                                 \
   X(copy_centroids, CORE, ITEM, VALUE)                                                             \
-  X(survey, CORE, ITEM, MUCH)                                                                      \
+  X(survey, CORE, BLOCK, MUCH)                                                                     \
   X(survey_weights, CORE, ITEM, VALUE)                                                             \
   X(invert_norms, CORE, ITEM, ROW)                                                                 \
   X(choose_frame, CORE, TEAM, ROW)                                                                 \
@@ -51,6 +52,7 @@ typedef struct {
   X(finish, CORE, TEAM, ROW)                                                                       \
   X(decide, CORE, TEAM, VALUE)                                                                     \
   X(pack, ASSIGN, TEAM, ROW)                                                                       \
+  X(choose_movers, ASSIGN, TEAM, MUCH)                                                             \
   X(assign, ASSIGN, BLOCK, MUCH)                                                                   \
   X(recheck, ASSIGN, BLOCK, MUCH)                                                                  \
   X(iterate, ONCHIP, BLOCK, MUCH)                                                                  \

@@ -142,13 +142,13 @@ static sf_status measure_all(km_job *job, const request *asked) {
   int64_t groups = p->problems * sf_ceildiv(p->clusters, KM_TRIALS);
   SF_TRY(sf_km_check_tensor(job, "distances", asked->out, job->dtype, 3, sizes));
   SF_TRY(sf_km_survey(job, p->centroids));
-  SF_TRY(KM_RESERVE(job, {&p->columns, 8 * groups * p->dims * KM_TRIALS}));
-  SF_TRY(sf_km_run(job, KM_transpose_centroids, p, groups * p->dims * KM_TRIALS));
+  SF_TRY(KM_RESERVE(job, {&p->columns, 8 * groups * p->pitch * KM_TRIALS}));
+  SF_TRY(sf_km_run(job, KM_transpose_centroids, p, groups * p->pitch * KM_TRIALS));
   for (int64_t index = 0; index < job->windows; index++) {
     km_params window;
     SF_TRY(sf_km_window(job, index, &window));
-    int64_t first = window.first_point - p->first_point;
-    window.out = (char *)asked->out->data + first * p->clusters * sf_dtype_bytes(job->dtype);
+    window.out =
+        (char *)asked->out->data + window.window_start * p->clusters * sf_dtype_bytes(job->dtype);
     SF_TRY(sf_km_run(job, KM_measure_all, &window, groups * window.points));
   }
   return SF_OK;

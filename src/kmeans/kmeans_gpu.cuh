@@ -2,16 +2,17 @@
 
 #define ON_GPU 1
 #define LANES 32
-#define THREAD SF_THREAD_X
+#define THREAD (SF_THREAD_X & 1023) /* so that the compiler divides it by shifting */
 #define sync_block sf_barrier
 #define UNROLL SF_UNROLL
-#define SIMD SF_UNROLL
 #ifdef SF_EMULATED
 #define UNROLL_BY_4
 #define NO_UNROLL
+#define ASSUME(fact)
 #else
 #define UNROLL_BY_4 _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
+#define ASSUME __builtin_assume
 #endif
 
 #define EACH_BLOCK(name, threads, blocks)                                                          \
@@ -75,6 +76,7 @@ typedef struct __attribute__((aligned(8))) {
  * the last are zero. */
 INLINE octet load_octet(const element *row, i64 stride, int first, int alignment) {
   octet out = {{0}};
+  ASSUME(__isGlobal(row));
   if (alignment == 0) {
     UNROLL
     for (int i = 0; i < 8; i++)

@@ -39,7 +39,7 @@ INLINE bool load_problem(const km_params *p, i64 problem, const chip *on) {
     on->rows[i / OCTETS * ROW_OCTETS + i % OCTETS] = values;
     UNROLL
     for (int j = 0; j < 8; j++) {
-      reach = greater(reach, greater(octet_at(&values, j), -octet_at(&values, j)));
+      reach = greater(reach, magnitude(octet_at(&values, j)));
       poison = MULTIPLY_ADD(octet_at(&values, j), 0.0f, poison);
     }
   }

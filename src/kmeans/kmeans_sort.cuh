@@ -16,54 +16,62 @@ INLINE void find_moves(const km_params *p, i64 block, moves *out) {
   i64 slabs = (p->points + KM_SORT_POINTS - 1) / KM_SORT_POINTS;
   out->problem = block / slabs;
   out->first = block % slabs * KM_SORT_POINTS + THREAD;
+  i64 at = out->problem * p->points + out->first;
+  int left = (int)(p->points - out->first);
+  UNROLL
+  for (int i = 0; i < POINTS_PER_THREAD; i++) {
+    out->joins[i] = i * KM_THREADS < left ? p->labels[at + i * KM_THREADS] : 0;
+    out->leaves[i] = i * KM_THREADS < left ? p->previous[at + i * KM_THREADS] : 0;
+  }
   bool bad = false;
   UNROLL
   for (int i = 0; i < POINTS_PER_THREAD; i++) {
-    i64 point = out->first + i * KM_THREADS;
-    i64 at = out->problem * p->points + LESSER(point, p->points - 1);
-    int now = p->labels[at], before = p->previous[at];
-    bool valid = (u32)now < (u32)p->clusters, moved = valid && now != before && point < p->points;
+    bool valid = (u32)out->joins[i] < (u32)p->clusters;
     bad |= !valid;
-    out->joins[i] = moved ? now : -1;
-    out->leaves[i] = moved ? before : -1;
+    if (!valid || out->joins[i] == out->leaves[i]) out->joins[i] = out->leaves[i] = -1;
   }
   if (bad) set_flags(p, KM_BAD_LABELS);
 }
 
-INLINE void tally(const moves *found, u32 *counts) {
-  UNROLL
-  for (int i = 0; i < POINTS_PER_THREAD; i++) {
-    if (found->joins[i] >= 0) atomic_count(counts + found->joins[i], 1);
-    if (found->leaves[i] >= 0) atomic_count(counts + found->leaves[i], 1);
-  }
-}
-
-INLINE void tally_in_block(const km_params *p, const moves *found, u32 *bins) {
+/* Turns each cluster k into k + KM_BINS times the block's entries for it before this one. */
+INLINE void tally_in_block(const km_params *p, moves *found, u32 *bins) {
   for (int k = THREAD; k < p->clusters; k += KM_THREADS) bins[k] = 0;
   sync_block();
-  tally(found, bins);
+  UNROLL
+  for (int i = 0; i < 2 * POINTS_PER_THREAD; i++) {
+    int *k = i % 2 ? found->leaves + i / 2 : found->joins + i / 2;
+    if (*k >= 0) *k += KM_BINS * (int)atomic_count(bins + *k, 1);
+  }
   sync_block();
 }
 
-EACH_BLOCK(count_moves, KM_THREADS, 2) {
-  u32 *bins = (u32 *)SF_SHARED_MEMORY;
+EACH_BLOCK(count_moves, KM_THREADS, 3) {
+  u32 *moved = (u32 *)SF_SHARED_MEMORY, *bins = moved + KM_THREADS / 32;
   if (p->state->stopped) return;
   if (block == 0 && THREAD == 0) p->state->entries = 0;
   moves found;
   find_moves(p, block, &found);
-  i64 moved = 0;
+  int own = 0;
   UNROLL
-  for (int i = 0; i < POINTS_PER_THREAD; i++) moved += found.joins[i] >= 0;
-  moved = team_sum_integers(moved);
-  if (THREAD % 32 == 0 && moved) atomic_add(p->sums + p->sums_count, moved);
+  for (int i = 0; i < POINTS_PER_THREAD; i++) own += found.joins[i] >= 0;
+  own = (int)team_sum_integers(own);
+  if (THREAD % 32 == 0) moved[THREAD / 32] = (u32)own;
   u32 *counts = p->counts + found.problem * p->clusters;
-  if (p->clusters > KM_BINS) {
-    tally(&found, counts);
-    return;
+  if (p->clusters <= KM_BINS) {
+    tally_in_block(p, &found, bins);
+    for (int k = THREAD; k < p->clusters; k += KM_THREADS)
+      if (bins[k]) atomic_count(counts + k, bins[k]);
+  } else {
+    UNROLL
+    for (int i = 0; i < POINTS_PER_THREAD; i++) {
+      if (found.joins[i] >= 0) atomic_count(counts + found.joins[i], 1);
+      if (found.leaves[i] >= 0) atomic_count(counts + found.leaves[i], 1);
+    }
+    sync_block();
   }
-  tally_in_block(p, &found, bins);
-  for (int k = THREAD; k < p->clusters; k += KM_THREADS)
-    if (bins[k]) atomic_count(counts + k, bins[k]);
+  if (THREAD != 0) return;
+  for (int warp = 1; warp < KM_THREADS / 32; warp++) own += (int)moved[warp];
+  if (own) atomic_add(p->sums + p->sums_count, own);
 }
 
 /* Gives 32 clusters their places among the entries. */
@@ -84,7 +92,7 @@ EACH_TEAM(place_clusters) {
   p->counts[cluster] = 0;
 }
 
-EACH_BLOCK(sort_moves, KM_THREADS, 2) {
+EACH_BLOCK(sort_moves, KM_THREADS, 4) {
   i64 *firsts = (i64 *)SF_SHARED_MEMORY;
   u32 *bins = (u32 *)(firsts + p->clusters);
   if (p->state->stopped) return;
@@ -95,7 +103,7 @@ EACH_BLOCK(sort_moves, KM_THREADS, 2) {
   if (binned) {
     tally_in_block(p, &found, bins);
     for (int k = THREAD; k < p->clusters; k += KM_THREADS)
-      if (bins[k]) firsts[k] = atomic_add(cursors + k, bins[k]) - 1;
+      if (bins[k]) firsts[k] = atomic_add(cursors + k, bins[k]);
     sync_block();
   }
   UNROLL
@@ -103,7 +111,8 @@ EACH_BLOCK(sort_moves, KM_THREADS, 2) {
     int k = i % 2 ? found.leaves[i / 2] : found.joins[i / 2];
     if (k < 0) continue;
     i64 point = found.first + i / 2 * KM_THREADS;
-    i64 at = binned ? firsts[k] + atomic_count(bins + k, ~0u) : atomic_add(cursors + k, 1);
+    i64 at = binned ? firsts[k % KM_BINS] + k / KM_BINS : atomic_add(cursors + k, 1);
+    if (binned) k %= KM_BINS;
     km_entry entry = {(u32)point | (i % 2 ? LEAVES : 0), (u32)(first_cluster + k)};
     p->entries[at] = entry;
     if (i % 2 == 0) p->previous[found.problem * p->points + point] = k;

@@ -15,9 +15,7 @@ typedef struct {
   u32 stage, phase;
 } feed;
 
-INLINE u32 ring_address(u32 offset) {
-  return (u32)__cvta_generic_to_shared(SF_SHARED_MEMORY) + offset;
-}
+INLINE u32 ring_address(u32 offset) { return shared_address(RING) + offset; }
 
 INLINE void await_barrier(u32 offset, u32 phase) {
   u32 passed;
@@ -40,32 +38,41 @@ INLINE void advance(feed *source) {
   source->phase ^= 1;
 }
 
+INLINE void fetch_stage(u32 stage, const char *from, int bytes) {
+  u32 full = ring_address(FULL_AT + 8 * stage), to = ring_address(stage * STAGE_BYTES);
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%1], [%2], %3, [%0];" ::"r"(full),
+               "r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 /* A stage that still holds the right centroids is not copied again. */
 INLINE void produce(const km_params *p, i64 first_tile, int count) {
-  const char **held = (const char **)(SF_SHARED_MEMORY + HELD_AT);
+  const char **held = (const char **)(RING + HELD_AT);
   for (int stage = 0; stage < STAGES; stage++) held[stage] = 0;
   feed to = {0, 1};
-  i64 problem = first_tile / point_tiles(p), tile = first_tile % point_tiles(p);
   NO_UNROLL
-  for (; count > 0; count--) {
-    const char *from = stages_of(p, problem);
-    NO_UNROLL
-    for (int left = centroid_tiles(p) * CHUNKS; left > 0; left--) {
-      await_barrier(EMPTY_AT + 8 * to.stage, to.phase);
-      if (held[to.stage] == from)
-        arrive(FULL_AT + 8 * to.stage);
-      else
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%1], [%2], %3, [%0];" ::"r"(ring_address(FULL_AT + 8 * to.stage)),
-                     "r"(ring_address(to.stage * STAGE_BYTES)), "l"(from), "n"(STAGE_BYTES)
-                     : "memory");
-      held[to.stage] = from;
-      from += STAGE_BYTES;
-      advance(&to);
-    }
-    if (++tile == point_tiles(p)) tile = 0, problem++;
+  for (stage_list list = list_stages(p, first_tile, count); list.tiles > 0; advance(&to)) {
+    int bytes = next_stage_bytes(&list);
+    const char *from = take_stage(p, &list);
+    await_barrier(EMPTY_AT + 8 * to.stage, to.phase);
+    if (held[to.stage] == from)
+      arrive(FULL_AT + 8 * to.stage);
+    else
+      fetch_stage(to.stage, from, bytes);
+    held[to.stage] = from;
   }
+}
+
+/* The warpgroups take the tensor cores in turn. Left to share them, they would finish together and
+ * then all scan at once. Barrier 1 + n lets warpgroup n begin. */
+INLINE void await_turn(void) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + THREAD / 128) : "memory");
+}
+INLINE void pass_turn(void) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(THREAD / 128 == WARPGROUPS - 1 ? 1 : 2 + THREAD / 128)
+               : "memory");
 }
 
 /* False for the producer's warpgroup, once its work is done. */
@@ -84,49 +91,52 @@ INLINE bool open_feed(feed *source, const km_params *p, i64 first_tile, int coun
     return false;
   }
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+  if (THREAD / 128 == WARPGROUPS - 1) pass_turn();
   return true;
 }
 
-INLINE void start_problem(feed *, const km_params *, i64) {}
-INLINE const char *stage_of(const feed *source) {
-  return SF_SHARED_MEMORY + source->stage * STAGE_BYTES;
+/* Keeps the compiler from moving a register's uses across the asynchronous products. */
+#define PIN(constraint, value) asm volatile("" : constraint(value)::"memory")
+
+#define MULTIPLY_STEP(type, a, descriptor, adding)                                                 \
+  asm volatile(WGMMA(type)                                                                         \
+               : WGMMA_ACCUMULATORS(products)                                                      \
+               : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "l"(descriptor),              \
+                 "r"((int)(adding)))
+
+/* Unswizzled: the next 8 features are 128 bytes on, and the next 8 centroids 256. */
+INLINE u64 describe_step(const feed *source, int step) {
+  u32 start = (ring_address(source->stage * STAGE_BYTES) & 0x3ffff) >> 4 | (128 >> 4) << 16;
+  return (u64)(256 >> 4) << 32 | (start + step * (STEP_BYTES >> 4));
 }
 
-INLINE void release_stage(feed *source) {
-  __syncwarp();
-  if (THREAD % 32 == 0) arrive(EMPTY_AT + 8 * source->stage);
-  advance(source);
-}
-
-/* Keeps the compiler from moving a use of the accumulators across the asynchronous products. */
-INLINE void pin(float *products) {
-  UNROLL
-  for (int i = 0; i < TILE / 2; i++) asm volatile("" : "+f"(products[i])::"memory");
-}
-
-INLINE void start_products(feed *source, fragments *points, float *products, bool adding) {
+INLINE void start_products(feed *source, fragments *points, float *products, bool first,
+                           bool last) {
+  u32 ones[4] = {BFLOAT_ONES, BFLOAT_ONES, BFLOAT_ONES, BFLOAT_ONES};
   UNROLL
   for (int i = 0; i < PLANES * STEPS * 4; i++)
-    asm volatile("" : "+r"(points->words[i / 4 / STEPS][i / 4 % STEPS][i % 4])::"memory");
+    PIN("+r", points->words[i / 4 / STEPS][i / 4 % STEPS][i % 4]);
+  UNROLL
+  for (int i = 0; i < 4; i++) PIN("+r", ones[i]);
   await_barrier(FULL_AT + 8 * source->stage, source->phase);
-  /* Unswizzled: the next 8 features are 128 bytes on, and the next 8 centroids 256. */
-  u32 start = (ring_address(source->stage * STAGE_BYTES) & 0x3ffff) >> 4 | (128 >> 4) << 16;
+  await_turn();
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL
   for (int i = 0; i < TERMS * STEPS; i++) {
     int term = i / STEPS, step = i % STEPS;
-    const u32 *a = points->words[POINT_PLANE(term)][step];
-    u32 low = start + (CENTROID_PLANE(term) * STEPS + step) * (STEP_BYTES >> 4);
-    u64 descriptor = (u64)(256 >> 4) << 32 | low;
-    asm volatile(WGMMA
-                 : WGMMA_ACCUMULATORS(products)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor),
-                   "r"((int)(adding || i > 0)));
+    MULTIPLY_STEP(OPERAND, points->words[POINT_PLANE(term)][step],
+                  describe_step(source, CENTROID_PLANE(term) * STEPS + step), !first || i > 0);
   }
+  if (last) MULTIPLY_STEP("bf16", ones, describe_step(source, PLANES * STEPS), true);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  pass_turn();
 }
 
-INLINE void await_products(float *products) {
+/* Waits for them, and lets their stage go. */
+INLINE void finish_products(feed *source, float *products) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(products);
+  UNROLL
+  for (int i = 0; i < TILE / 2; i++) PIN("+f", products[i]);
+  if (THREAD % 32 == 0) arrive(EMPTY_AT + 8 * source->stage);
+  advance(source);
 }

@@ -18,6 +18,7 @@ static sf_status iterate(km_job *job, const sf_kmeans_stop *stop) {
   SF_TRY(sf_km_pass(job, true, true));
   if (stop->rules == SF_KMEANS_SKLEARN) SF_TRY(sf_km_relocate(job));
   SF_TRY(sf_km_run(job, KM_finish, p, p->problems * p->clusters));
+  p->screening = p->lower_bounds != NULL;
   p->value = stop->rules == SF_KMEANS_SKLEARN, p->tolerance = stop->tolerance;
   return sf_km_run(job, KM_decide, p, 1);
 }
@@ -30,6 +31,7 @@ sf_status sf_km_lloyd(km_job *job, const sf_kmeans_stop *stop, const void *start
   SF_TRY(sf_km_survey(job, start));
   SF_TRY(sf_km_begin(job, start, centroids));
   SF_TRY(sf_km_prepare_assign(job));
+  SF_TRY(sf_km_prepare_bounds(job));
   SF_TRY(sf_km_prepare_sums(job));
   SF_TRY(KM_RESERVE(job, {&buffers[1], elements * sf_dtype_bytes(job->dtype)}));
 

@@ -36,11 +36,12 @@ sf_status sf_km_seed(km_job *job, uint64_t seed, void *centroids) {
   km_params *p = &job->params;
   int64_t trials = sf_min(KM_TRIALS, 2 + (int64_t)log((double)p->clusters));
   SF_TRY(sf_km_survey(job, NULL));
-  SF_TRY(KM_RESERVE(job, {&p->seeding, sizeof(km_seeding)}, {&p->columns, 8 * p->dims * KM_TRIALS},
-                    {&p->labels, 4 * p->points}, {&p->distances, 8 * p->points},
-                    {&p->trial_distances, 8 * trials * p->points}));
+  SF_TRY(KM_RESERVE(
+      job, {&p->seeding, sizeof(km_seeding)}, {&p->columns, 8 * p->pitch * KM_TRIALS},
+      {&p->labels, 4 * p->points}, {&p->distances, 8 * p->points},
+      {&p->trial_distances, (job->kernels->class.in_double ? 8 : 4) * trials * p->points}));
   SF_TRY(sf_km_fill(job, p->seeding, sizeof(km_seeding) / 8, 0));
-  SF_TRY(sf_km_fill(job, p->columns, p->dims * KM_TRIALS, 0));
+  SF_TRY(sf_km_fill(job, p->columns, p->pitch * KM_TRIALS, 0));
   p->value = (long long)seed, p->steps = p->points, p->next_centroids = centroids;
   SF_TRY(sf_km_each_point(job, KM_seed_hash));
   for (p->step = 0; p->step < p->clusters; p->step++) {

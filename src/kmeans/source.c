@@ -41,7 +41,7 @@ static void add_sums(sf_text *text, const km_kernels *kernels) {
 static void add_wgmma(sf_text *text, int tile) {
   int count = tile / 2;
   sf_text_add(text,
-              "#define WGMMA \"{ .reg .pred adding; setp.ne.b32 adding, %%%d, 0; "
+              "#define WGMMA(OPERAND) \"{ .reg .pred adding; setp.ne.b32 adding, %%%d, 0; "
               "wgmma.mma_async.sync.aligned.m64n%dk16.f32.\" OPERAND \".\" OPERAND \" {%%0",
               count + 5, tile);
   for (int i = 1; i < count; i++) sf_text_add(text, ", %%%d", i);
@@ -66,6 +66,7 @@ static void add_assign(sf_text *text, const km_kernels *kernels) {
     include(text, sf_embedded_scalar_h);
     include(text, sf_embedded_vector_machine_h);
     include(text, sf_embedded_kmeans_cpu_assign_h);
+    include(text, sf_embedded_kmeans_cpu_bounds_h);
     return;
   }
   sf_text_add(text, "#define OPERAND \"%s\"\n",
@@ -74,8 +75,9 @@ static void add_assign(sf_text *text, const km_kernels *kernels) {
   define(text, "CHUNK", geometry->chunk);
   define(text, "WARPGROUPS", geometry->warpgroups);
   define(text, "STAGES", geometry->stages);
-  define(text, "LOADS_EARLY", geometry->loads_early);
+  define(text, "SLOTS", geometry->slots);
   include(text, sf_embedded_kmeans_packed_cuh);
+  include(text, sf_embedded_kmeans_points_cuh);
   if (geometry->method == KM_WGMMA)
     add_wgmma(text, geometry->tile);
   else

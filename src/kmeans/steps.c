@@ -1,6 +1,9 @@
 /* The halves of a Lloyd iteration, and what is measured after them. */
 #include "kmeans/job.h"
 
+/* Bounds pay for a long search, and their margins swamp the distances of the very widest points. */
+enum { BOUNDED_CLUSTERS = 32, BOUNDED_PRODUCTS = 2048, BOUNDED_DIMS = 1 << 16, SPAN_PANELS = 64 };
+
 static int64_t window_points(const km_job *job) {
   return job->feed.stager ? job->feed.points : job->params.problems * job->params.points;
 }
@@ -18,6 +21,18 @@ sf_status sf_km_prepare_assign(km_job *job) {
   int64_t stages = centroid_tiles(job) * sf_ceildiv(p->dims, geometry->chunk);
   return KM_RESERVE(job, {&p->packed, stages * geometry->stage_bytes},
                     {&p->doubts, 8 * window_points(job)});
+}
+
+sf_status sf_km_prepare_bounds(km_job *job) {
+  km_params *p = &job->params;
+  if (job->machine->is_cuda || job->data->metric != SF_KMEANS_EUCLIDEAN ||
+      p->clusters < BOUNDED_CLUSTERS || p->clusters * p->dims < BOUNDED_PRODUCTS ||
+      p->dims > BOUNDED_DIMS)
+    return SF_OK;
+  int tile = job->kernels->geometry.tile;
+  int64_t movers = p->problems * KM_MOVER_TILES(p->clusters, tile) * tile;
+  return KM_RESERVE(job, {&p->lower_bounds, 8 * p->problems * p->points}, {&p->movers, 4 * movers},
+                    {&p->packed_movers, 8 * movers * (p->dims + 1)});
 }
 
 sf_status sf_km_prepare_sums(km_job *job) {
@@ -39,18 +54,26 @@ sf_status sf_km_prepare_sums(km_job *job) {
 static sf_status pack(const km_job *job) {
   const km_geometry *geometry = &job->kernels->geometry;
   if (geometry->method == KM_PLAIN) return SF_OK;
+  if (job->params.screening)
+    SF_TRY(sf_km_run(job, KM_choose_movers, &job->params, job->params.problems));
   int64_t slots = centroid_tiles(job) * geometry->tile;
   return sf_km_run(job, KM_pack, &job->params, geometry->method == KM_VECTOR ? slots : slots / 8);
 }
 
-static sf_status label(const km_job *job, const km_params *p) {
+static sf_status label(const km_job *job, km_params *p) {
   const km_geometry *geometry = &job->kernels->geometry;
   int64_t tiles = p->problems * sf_ceildiv(p->points, geometry->block_points);
-  if (geometry->method < KM_MMA) return sf_km_run(job, KM_assign, p, tiles);
-  int64_t blocks = sf_min(tiles, job->machine->processors);
+  if (geometry->method == KM_VECTOR) {
+    p->steps = sf_max(1, sf_min(SPAN_PANELS, tiles / (16 * (int64_t)sf_cpu_threads())));
+    return sf_km_run(job, KM_assign, p,
+                     p->problems * sf_ceildiv(p->points, p->steps * geometry->block_points));
+  }
+  if (geometry->method == KM_PLAIN) return sf_km_run(job, KM_assign, p, tiles);
+  int processors = job->machine->processors;
+  int64_t blocks = sf_min(tiles, geometry->method == KM_MMA ? 2 * processors : processors);
   if (job->windows > 1) SF_TRY(sf_km_fill(job, &p->state->doubts, 1, 0));
   SF_TRY(sf_km_run(job, KM_assign, p, blocks));
-  return sf_km_run(job, KM_recheck, p, 2 * blocks);
+  return sf_km_run(job, KM_recheck, p, 2 * sf_min(tiles, processors));
 }
 
 static sf_status sum(const km_job *job, km_params *p) {

@@ -1,18 +1,17 @@
 #include "kmeans/job.h"
 
-/* Threads that fill a GPU each take as many rows as they can, since each ends in atomics. A CPU
- * item's rows stay in the cache for the next item, which takes their next eight features. */
+/* A few waves of blocks fill a GPU, since each ends in atomics. A CPU item's rows stay in the cache
+ * for the next item, which takes their next eight features. */
 static sf_status survey_rows(const km_job *job, km_kernels *kernels, km_params p) {
-  int64_t octets = sf_ceildiv(p.dims, 8);
-  p.step = 1;
+  int64_t octets = sf_ceildiv(p.dims, 8), columns = octets;
   p.steps = sf_max(64, 16384 / p.dims);
   if (job->machine->is_cuda) {
-    int64_t threads = (int64_t)job->machine->processors * 2048;
-    p.steps = sf_max(16, sf_min(512, p.problems * p.points * octets / threads));
-    p.step = sf_min(sf_ceildiv(32, octets), p.points);
+    columns = sf_ceildiv(octets, KM_THREADS);
+    int64_t slabs = sf_max(8 * job->machine->processors / (p.problems * columns), 1);
+    p.steps = sf_max(sf_ceildiv(p.points, slabs), 4 * sf_ceildiv(KM_THREADS, octets));
   }
-  int64_t strands = p.problems * sf_ceildiv(p.points, p.step * p.steps) * p.step;
-  return sf_km_launch(kernels, KM_survey, job->host->stream, &p, strands * octets, job->err);
+  int64_t items = p.problems * sf_ceildiv(p.points, p.steps) * columns;
+  return sf_km_launch(kernels, KM_survey, job->host->stream, &p, items, job->err);
 }
 
 static sf_status survey_centroids(const km_job *job, const void *start) {

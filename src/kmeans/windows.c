@@ -74,11 +74,10 @@ sf_status sf_km_window(km_job *job, int64_t index, km_params *out_params) {
   char *buffer = feed->buffers + (stays ? index : feed->resident + feed->turn++ % 2) * feed->bytes;
   p->x = buffer;
   p->points = sf_min(feed->points, p->points - first);
-  p->first_point += first;
+  p->first_point += first, p->window_start = first;
   if (p->weights) p->weights += first;
   if (p->inverse_norms) p->inverse_norms += first;
   if (p->distances) p->distances += first;
-  if (p->trial_distances) p->trial_distances += first;
   if (p->labels) p->labels += first;
   if (p->previous) p->previous += first;
   if (stays && index < feed->arrived) return SF_OK;

@@ -36,6 +36,7 @@ def check_steps(x, clusters, metric="euclidean", steps=3):
         ((1, 500, 33), 150, FLOAT, "dot"),
         ((2, 300, 19), 70, DOUBLE, "euclidean"),
         ((1, 150, 300), 40, HALF, "euclidean"),  # split D
+        ((2, 150, 131), 140, FLOAT, "euclidean"),
         ((1, 9000, 1), 70, FLOAT, "euclidean"),
         ((5, 50, 40), 5, HALF, "euclidean"),  # on chip
         ((5, 50, 40), 11, BFLOAT, "cosine"),
@@ -59,12 +60,31 @@ def test_an_iteration_is_lloyds(device, shape, clusters, dtype, metric):
         (100, 500, "euclidean"),
         (128, 5000, "euclidean"),
         (200, 300, "cosine"),
+        (300, 130, "euclidean"),
         (768, 600, "euclidean"),
         (1001, 100, "euclidean"),
     ],
 )
 def test_every_shape_of_stage(device, dims, clusters, metric, dtype):
     check_steps(blobs((3, 20011, dims), dtype, device), clusters, metric)
+
+
+@pytest.mark.parametrize(
+    ("dims", "clusters", "dtype", "offset"),
+    [(40, 60, FLOAT, 0), (40, 60, HALF, 50), (3, 700, FLOAT, 0), (19, 130, DOUBLE, 0)],
+    ids=str,
+)
+def test_skipping_points_on_a_cpu_changes_no_label(dims, clusters, dtype, offset):
+    x = (blobs((2, 3001, dims)) * 4 + offset).round().to(dtype)  # whole numbers, for many ties
+    centroids = x[:, :clusters]
+    for _ in range(25):
+        labels, centroids, _ = kmeans.batch_kmeans_Euclid(x, clusters, 1, init_centroids=centroids)
+    found = kmeans.batch_kmeans_Euclid(x, clusters, 25, init_centroids=x[:, :clusters])
+    assert torch.equal(found[0], labels) and torch.equal(found[1], centroids)
+    streamed = kmeans.kmeans_largeN(
+        x[1].double(), clusters, 25, 0, False, 700, x[1, :clusters], "cpu", dtype
+    )
+    assert torch.equal(streamed[0], labels[1])
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)

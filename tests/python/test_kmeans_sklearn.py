@@ -58,6 +58,12 @@ def test_an_empty_cluster_takes_the_farthest_point(device):
     )
 
 
+def test_a_long_fit_with_bounds_and_a_relocation():
+    x = np.random.default_rng(2).standard_normal((5000, 32))
+    settings = {"n_clusters": 70, "init": np.vstack([x[:69], np.full((1, 32), 100)]), "tol": 0}
+    assert_same_fit(KMeans(**settings).fit(x), cluster.KMeans(**settings).fit(x))
+
+
 def test_seeding_finds_every_separate_cluster(device):
     x, truth = datasets.make_blobs(600, 4, centers=12, cluster_std=0.01, random_state=0)
     model = KMeans(12, max_iter=1, random_state=0, device=device).fit(x)

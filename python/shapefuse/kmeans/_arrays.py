@@ -84,8 +84,11 @@ def best_device(device: Any, points: Array) -> Any:
     """`device`, or else the points' GPU, or else PyTorch's current GPU if it has one."""
     if device is not None or (is_tensor(points) and points.is_cuda):
         return device
-    torch = sys.modules.get("torch")
-    return "cuda" if torch is not None and torch.cuda.is_available() else None
+    try:
+        import torch
+    except ImportError:
+        return None
+    return "cuda" if torch.cuda.is_available() else None
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ INLINE double team_squares(const km_params *p, const element *centroid, int lane
   return team_sum(squares);
 }
 
+#if ON_GPU
 /* A point's cost for a centroid is the squared distance, or else minus the product. */
 INLINE real add_cost(real cost, real x, real c) {
   return SPHERICAL ? MULTIPLY_ADD(-x, c, cost) : MULTIPLY_ADD(x - c, x - c, cost);
@@ -73,7 +74,6 @@ INLINE void consider(choice *best, real cost, int cluster) {
     best->cost = cost, best->cluster = cluster;
 }
 
-#if ON_GPU
 INLINE void choose_among_lanes(choice *best, int lanes) {
   UNROLL
   for (int apart = 1; apart < lanes; apart *= 2) {

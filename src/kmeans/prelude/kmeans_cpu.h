@@ -6,7 +6,7 @@
 /* Short loops are left whole for the vectoriser. */
 #define UNROLL
 #define UNROLL_BY_4
-#define SIMD
+#define EVERY _Pragma("GCC unroll 32")
 #define exchange_double(value, apart) (value)
 #define exchange_integer exchange_double
 

@@ -7,7 +7,6 @@
 #define ROWS 3
 #define AHEAD (PANEL * ELEMENT_BYTES >= 16 ? 16 : 4)
 #define PANEL (ROWS * SF_LANES)
-#define EVERY _Pragma("GCC unroll 32")
 
 #if REAL_BYTES == 4
 typedef vf32 vector;
@@ -26,17 +25,28 @@ typedef vi64 integers;
 #define TILES ((p->clusters + TILE - 1) / TILE)
 
 /* A packed tile is TILE biases, and then TILE values for each feature. */
-EACH_TEAM(pack) {
-  i64 problem = item / TILE / TILES, cluster = item % (TILES * TILE);
+#define TILE_VALUES ((i64)(DIMS + 1) * TILE)
+
+INLINE real *tiles_of(const km_params *p, i64 problem) {
+  return (real *)p->packed + problem * TILES * TILE_VALUES;
+}
+
+/* Padding, for a cluster past the last, never wins. */
+INLINE void pack_centroid(const km_params *p, i64 problem, i64 cluster, real *tiles, i64 slot) {
   const element *centroid = centroid_at(p, problem, LESSER(cluster, p->clusters - 1));
   const element *origins = (const element *)p->origins + problem * p->pitch;
-  real *to = (real *)p->packed + item / TILE * (DIMS + 1) * TILE + item % TILE;
+  real *to = tiles + slot / TILE * TILE_VALUES + slot % TILE;
   double squares = 0;
   for (int d = 0; d < DIMS; d++) {
     real value = to[(d + 1) * TILE] = widen(centroid[d]) - widen(origins[d]);
     squares += (double)value * value;
   }
   to[0] = (real)(cluster >= p->clusters ? -INFINITE : SPHERICAL ? 0 : -squares / 2);
+}
+
+EACH_TEAM(pack) {
+  i64 problem = item / TILE / TILES, cluster = item % (TILES * TILE);
+  pack_centroid(p, problem, cluster, tiles_of(p, problem), cluster);
 }
 
 #define PAIRS1(i) i, SF_LANES + i
@@ -81,13 +91,21 @@ INLINE vector load_vector(const element *from) {
   return values;
 }
 
-/* Rows past the end repeat the last. A last, short run of features overlaps the one before. */
-INLINE void fill_panel(const km_params *p, i64 problem, i64 first_point, vector *panel) {
-  const element *origins = (const element *)p->origins + problem * p->pitch;
+/* The points of a panel. */
+typedef struct {
+  i64 problem;
+  int count, points[PANEL];
+} roster;
+
+/* Spare lanes repeat the last point. A last, short run of features overlaps the one before. */
+static void fill_panel(const km_params *p, const roster *of, vector *restrict panel) {
+  const element *first_row = point_at(p, of->problem, 0);
+  const element *origins = (const element *)p->origins + of->problem * p->pitch;
   for (int row = 0; row < ROWS; row++) {
     const element *points[SF_LANES];
     for (int i = 0; i < SF_LANES; i++)
-      points[i] = point_at(p, problem, LESSER(first_point + row * SF_LANES + i, p->points - 1));
+      points[i] =
+          first_row + of->points[LESSER(row * SF_LANES + i, of->count - 1)] * p->point_stride;
     if (!ALIGNMENT || DIMS < SF_LANES) {
       for (int d = 0; d < DIMS; d++) {
         real origin = widen(origins[d]), *to = (real *)(panel + d * ROWS + row);
@@ -108,34 +126,19 @@ INLINE void fill_panel(const km_params *p, i64 problem, i64 first_point, vector 
   }
 }
 
-static int recheck(const km_params *p, i64 problem, i64 point) {
-  choice best = no_choice();
-  for (int cluster = 0; cluster < p->clusters; cluster++) {
-    real parts[8] = {0}, cost = 0;
-    for (int first = 0; first < DIMS; first += 8) {
-      real x[8], c[8];
-      read_point(p, point_at(p, problem, point), first, x);
-      read_centroid(p, centroid_at(p, problem, cluster), first, c);
-      for (int i = 0; i < 8; i++) parts[i] = add_cost(parts[i], x[i], c[i]);
-    }
-    for (int i = 0; i < 8; i++) cost += parts[i];
-    consider(&best, cost, cluster);
-  }
-  return best.cluster;
-}
-
 typedef struct {
   vector best[ROWS], runner_up[ROWS];
   integers label[ROWS];
 } leaders;
 
-/* Meanwhile fetches AHEAD bytes a feature of `coming`, the points of the next panel. */
-static __attribute__((noinline)) void score_tile(const vector *panel, const real *tile, int dims,
-                                                 int first, const char *coming, leaders *lead) {
+/* Scores are minus the squared distances if `direct`. Meanwhile fetches AHEAD bytes a feature of
+ * `coming`, the points of the next panel. */
+INLINE void score_tile(const vector *panel, const real *tile, int dims, int first,
+                       const char *coming, bool direct, leaders *lead) {
   vector scores[ROWS][TILE];
   EVERY
   for (int i = 0; i < ROWS * TILE; i++)
-    scores[i / TILE][i % TILE] = (vector){SF_ALL(tile[i % TILE])};
+    scores[i / TILE][i % TILE] = direct ? (vector){0} : (vector){SF_ALL(tile[i % TILE])};
   const real *end = tile + (i64)dims * TILE;
   do {
     tile += TILE;
@@ -146,7 +149,9 @@ static __attribute__((noinline)) void score_tile(const vector *panel, const real
     for (int k = 0; k < TILE; k++) {
       vector c = {SF_ALL(tile[k])};
       EVERY
-      for (int row = 0; row < ROWS; row++) scores[row][k] = VECTOR(fma)(x[row], c, scores[row][k]);
+      for (int row = 0; row < ROWS; row++)
+        scores[row][k] = direct ? VECTOR(fma)(x[row] - c, c - x[row], scores[row][k])
+                                : VECTOR(fma)(x[row], c, scores[row][k]);
     }
     __builtin_prefetch(coming, 0, 2);
     panel += ROWS, coming += AHEAD;
@@ -166,27 +171,67 @@ static __attribute__((noinline)) void score_tile(const vector *panel, const real
   }
 }
 
-EACH_ITEM(assign) {
-  i64 panels = (p->points + PANEL - 1) / PANEL;
-  i64 problem = item / panels, first_point = item % panels * PANEL;
-  fill_panel(p, problem, first_point, scratch);
-  leaders lead;
+SF_OUTLINE void score_by_products(const vector *panel, const real *tile, int dims, int first,
+                                  const char *coming, leaders *lead) {
+  score_tile(panel, tile, dims, first, coming, false, lead);
+}
+SF_OUTLINE void score_by_differences(const vector *panel, const real *tile, int dims, int first,
+                                     const char *coming, leaders *lead) {
+  score_tile(panel, tile, dims, first, coming, true, lead);
+}
+
+INLINE void score_panel(const km_params *p, const roster *of, const vector *panel,
+                        const real *tiles, i64 count, bool direct, leaders *lead) {
   for (int row = 0; row < ROWS; row++) {
-    lead.best[row] = lead.runner_up[row] = (vector){SF_ALL(-(real)INFINITE)};
-    lead.label[row] = (integers){0};
+    lead->best[row] = lead->runner_up[row] = (vector){SF_ALL(-(real)INFINITE)};
+    lead->label[row] = (integers){0};
   }
-  const real *tile = (const real *)p->packed + problem * TILES * (DIMS + 1) * TILE;
-  const char *next_panel =
-      (const char *)point_at(p, problem, LESSER(first_point + PANEL, p->points - 1));
-  for (int i = 0; i < TILES; i++, tile += (DIMS + 1) * TILE) {
+  const char *next_panel = (const char *)point_at(p, of->problem, of->points[of->count - 1] + 1);
+  for (int i = 0; i < count; i++) {
     i64 offset = (i64)LESSER(i, PANEL * ELEMENT_BYTES / AHEAD - 1) * AHEAD * DIMS;
-    score_tile(scratch, tile, DIMS, i * TILE, next_panel + offset, &lead);
+    (direct ? score_by_differences : score_by_products)(panel, tiles + i * TILE_VALUES, DIMS,
+                                                        i * TILE, next_panel + offset, lead);
   }
+}
+
+#define LANE(vectors, i) ((__typeof__((vectors)[0][0]) *)(vectors))[i]
+
+/* Where the two ways of scoring disagree, float64 decides. */
+static int nearer_of(const km_params *p, i64 problem, int point, int a, int b) {
+  const element *x = point_at(p, problem, point);
+  const element *first = centroid_at(p, problem, LESSER(a, b)),
+                *second = centroid_at(p, problem, GREATER(a, b));
+  double to_first = 0, to_second = 0;
+  for (int d = 0; d < DIMS && a != b; d++) {
+    double value = widen(x[d * FEATURE_STRIDE]), one = value - widen(first[d]),
+           other = value - widen(second[d]);
+    to_first += one * one, to_second += other * other;
+  }
+  return to_first <= to_second ? LESSER(a, b) : GREATER(a, b);
+}
+
+/* Leaves in `lead` the labels, and a score that no other centroid is above. */
+static void label_panel(const km_params *p, const roster *of, vector *panel, leaders *lead) {
+  fill_panel(p, of, panel);
+  score_panel(p, of, panel, tiles_of(p, of->problem), TILES, false, lead);
   real doubt = (real)(EPSILON * (4 + root(DIMS)));
-  const real *best = (const real *)lead.best, *runner_up = (const real *)lead.runner_up;
-  for (int i = 0; i < LESSER(PANEL, p->points - first_point); i++) {
-    bool clear = best[i] - runner_up[i] > doubt * greater(best[i], -best[i]) + (real)TINY;
-    p->labels[problem * p->points + first_point + i] =
-        clear ? (int)lead.label[i / SF_LANES][i % SF_LANES] : recheck(p, problem, first_point + i);
+  integers doubtful[ROWS], any = {0};
+  for (int row = 0; row < ROWS; row++) {
+    vector margin = doubt * VECTOR(above)(lead->best[row], -lead->best[row]) + (real)TINY;
+    any |= doubtful[row] = lead->best[row] - lead->runner_up[row] <= margin;
   }
+  bool rechecking = false;
+  for (int i = 0; i < SF_LANES; i++) rechecking |= any[i] != 0;
+  if (rechecking && !SPHERICAL) {
+    leaders direct;
+    score_panel(p, of, panel, tiles_of(p, of->problem), TILES, true, &direct);
+    for (int i = 0; i < of->count; i++) {
+      if (!LANE(doubtful, i)) continue;
+      LANE(lead->label, i) = nearer_of(p, of->problem, of->points[i], (int)LANE(lead->label, i),
+                                       (int)LANE(direct.label, i));
+      LANE(lead->runner_up, i) = LANE(lead->best, i);
+    }
+  }
+  int *restrict labels = p->labels + of->problem * p->points;
+  for (int i = 0; i < of->count; i++) labels[of->points[i]] = (int)LANE(lead->label, i);
 }

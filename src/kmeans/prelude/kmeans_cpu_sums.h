@@ -1,22 +1,40 @@
 /* kmeans_cpu_sums.h: adds the points that moved to their new clusters, and takes them from their
  * old. Each thread owns a range of clusters, so it needs neither atomics nor sums of its own. */
 
+typedef f64 four_terms __attribute__((vector_size(32), aligned(8)));
+typedef i64 four_limbs __attribute__((vector_size(32), aligned(8)));
+
+/* add_term, four at a time. */
+INLINE void add_terms(four_terms values, term limb_size, i64 *high, i64 *low) {
+  four_terms rounded = values + ROUNDER;
+  *(four_limbs *)high += (four_limbs)rounded - bits_of(ROUNDER);
+  if (LIMBS == 1) return;
+  rounded = (values - (rounded - ROUNDER)) * limb_size + ROUNDER;
+  *(four_limbs *)low += (four_limbs)rounded - bits_of(ROUNDER);
+}
+
 INLINE void add_point(const km_params *p, i64 problem, i64 point, int cluster, term sign) {
   i64 at = problem * p->points + point;
   i64 *high = p->sums + (problem * p->clusters + cluster) * LIMBS * COLUMNS, *low = high + COLUMNS;
   const double *scales = p->scales + problem * p->pitch;
+  const element *row = point_at(p, problem, point);
   term factor = sign * factor_of(p, at), limb_size = power_of_two((int)p->limb_bits);
-  for (int first = 0; first < DIMS; first += 8) {
-    real values[8];
-    i64 highs[8] = {0}, lows[8] = {0};
-    read_point(p, point_at(p, problem, point), first, values);
-    for (int i = 0; i < 8; i++)
-      add_term(values[i] * factor * scales[first + i], limb_size, highs + i, lows + i);
-    for (int i = 0; i < 8; i++) high[first + i] += highs[i];
-    for (int i = 0; i < 8 && LIMBS == 2; i++) low[first + i] += lows[i];
+  int d = 0;
+  for (; d + 4 <= DIMS; d += 4) {
+#define FEATURE(i) widen(row[((i64)d + (i)) * FEATURE_STRIDE])
+    four_terms values = {FEATURE(0), FEATURE(1), FEATURE(2), FEATURE(3)};
+    add_terms(values * factor * *(const four_terms *)(scales + d), limb_size, high + d, low + d);
   }
+  for (; d < DIMS; d++) add_term(FEATURE(0) * factor * scales[d], limb_size, high + d, low + d);
   add_term(sign * weight_of(p, at) * p->frames[problem].weight_scale, limb_size,
            high + WEIGHT_COLUMN, low + WEIGHT_COLUMN);
+}
+
+/* The hardware follows a longer row by itself. */
+INLINE void prefetch_point(const km_params *p, i64 problem, i64 point) {
+  const char *row = (const char *)point_at(p, problem, point);
+  for (int at = 0; at < LESSER(DIMS * ELEMENT_BYTES + 60, 512); at += 64)
+    __builtin_prefetch(row + at);
 }
 
 /* An item is one of the `steps` ranges of a problem's clusters. */
@@ -26,6 +44,7 @@ EACH_ITEM(sum_moves) {
   u32 first = (u32)(p->clusters * part / p->steps);
   u32 count = (u32)(p->clusters * (part + 1) / p->steps) - first;
   const int *now = p->labels + problem * p->points, *before = p->previous + problem * p->points;
+  const int *sides[] = {now, before};
   for (i64 begin = 0; begin < p->points; begin += BATCH) {
     /* Listing the moves first spares a mispredicted branch for each. */
     int moves[2 * BATCH], listed = 0;
@@ -36,8 +55,8 @@ EACH_ITEM(sum_moves) {
     }
     for (int i = 0; i < listed; i++) {
       i64 point = begin + moves[i] / 2;
-      __builtin_prefetch(point_at(p, problem, begin + moves[LESSER(i + 8, listed - 1)] / 2));
-      add_point(p, problem, point, (moves[i] % 2 ? before : now)[point], 1 - moves[i] % 2 * 2);
+      prefetch_point(p, problem, begin + moves[LESSER(i + 8, listed - 1)] / 2);
+      add_point(p, problem, point, sides[moves[i] & 1][point], 1 - (moves[i] & 1) * 2);
     }
   }
 }

@@ -27,6 +27,9 @@ enum {
 /* Words in one limb of a cluster's sum: the features in eights, the weight, and padding. */
 #define KM_COLUMNS(dims) (((dims) + 7) / 8 * 8 + 4)
 
+/* An eighth of the centroids count as movers. */
+#define KM_MOVER_TILES(clusters, tile) (((clusters) / 8 + (tile)) / (tile))
+
 enum { KM_RUNNING, KM_WITHIN_TOLERANCE, KM_SETTLED };
 
 /* Progress, kept on the device. Once `stopped` is set, the kernels of an iteration do nothing. */
@@ -39,11 +42,13 @@ typedef struct {
   long long flags;
 } km_state;
 
-/* Powers of two that bring one problem's values into range. */
+/* Powers of two that bring one problem's values into range, and its last moves. */
 typedef struct {
   double point_scale, centroid_scale; /* for float32 that is split into two float16 */
   double weight_scale;                /* to fixed point */
   double diameter;                    /* no squared distance is larger */
+  double other_move;                  /* the longest of a centroid that is not a mover */
+  long long mover_tiles;
 } km_frame;
 
 /* A point that joins a cluster, or with the top bit of `point` leaves it. */
@@ -69,14 +74,20 @@ typedef struct {
   const void *x;
   long long problem_stride, point_stride, feature_stride;
   long long first_point, all_points; /* over all windows and ranks */
+  long long window_start;            /* among this rank's points */
   const double *weights;
   double *inverse_norms, *distances;
   int *labels, *previous;
 
   const void *centroids;
   void *next_centroids;
-  void *packed; /* the centroids as the assignment reads them */
-  double *shifts;
+  void *packed;   /* the centroids as the assignment reads them */
+  double *shifts; /* squared */
+
+  /* For kmeans_cpu_bounds.h. The bounds are reals, for all windows, and hold if `screening`. */
+  void *lower_bounds, *packed_movers;
+  int *movers;
+  long long screening;
 
   /* Ordered keys of each feature's maximum and negated minimum, and of the largest weight. */
   long long *ranges, *centroid_ranges, *heaviest;
@@ -98,8 +109,8 @@ typedef struct {
   long long step, steps, trials, value; /* small arguments, named by the kernels that use them */
   double tolerance;
   km_seeding *seeding;
-  double *columns; /* (groups, D, KM_TRIALS): centroids or trials, transposed */
-  double *trial_distances;
+  void *columns;         /* (groups, pitch, KM_TRIALS) reals: centroids or trials, transposed */
+  void *trial_distances; /* (trials, N) reals, for all windows */
   void *out;
 } km_params;
 

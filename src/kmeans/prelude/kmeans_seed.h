@@ -32,10 +32,15 @@ EACH_ITEM(seed_hash) {
   p->labels[item] = (int)(hash % KM_BUCKETS);
 }
 
-/* Over all of this rank's `steps` points. */
+/* Over all of this rank's `steps` points, and on a CPU by one thread. */
 EACH_ITEM(seed_weigh) {
-  if (p->step > 0) p->distances[item] = p->trial_distances[p->seeding->winner * p->steps + item];
-  atomic_add(p->seeding->buckets + p->labels[item], mass_of(p, item));
+  if (p->step > 0)
+    p->distances[item] = ((real *)p->trial_distances)[p->seeding->winner * p->steps + item];
+  i64 *bucket = p->seeding->buckets + p->labels[item];
+  if (ON_GPU)
+    atomic_add(bucket, mass_of(p, item));
+  else
+    *bucket += mass_of(p, item);
 }
 
 EACH_ITEM(seed_draw) {
@@ -65,7 +70,7 @@ EACH_ITEM(seed_fetch) {
   i64 trial = item % KM_TRIALS;
   i64 point = (p->seeding->tickets[trial] & 0xffffffff) - p->first_point;
   if (trial >= p->trials || point < 0 || point >= p->points) return;
-  p->columns[item] = widen(point_at(p, 0, point)[item / KM_TRIALS * p->feature_stride]);
+  COLUMN_VALUES[item] = widen(point_at(p, 0, point)[item / KM_TRIALS * p->feature_stride]);
 }
 
 /* The scale at which this step's potentials are summed. */
@@ -77,23 +82,26 @@ INLINE double potential_scale(const km_params *p) {
 
 EACH_TEAM(seed_try) {
   double scale = potential_scale(p);
-  i64 potentials[KM_TRIALS] = {0};
-  for (i64 at = item * KM_RUN + lane; at < LESSER((item + 1) * KM_RUN, p->points); at += LANES) {
-    double totals[KM_TRIALS], nearest = p->step > 0 ? p->distances[at] : INFINITE;
-    measure_columns(p, point_at(p, 0, at), p->columns, totals);
-    UNROLL
-    for (int trial = 0; trial < KM_TRIALS; trial++) {
-      if (trial >= p->trials) break;
-      double distance = LESSER(totals[trial], nearest);
-      p->trial_distances[trial * p->steps + at] = distance;
-      potentials[trial] += (i64)(weight_of(p, at) * distance * scale);
+  for (int first = 0; first < p->trials; first += 8) {
+    i64 potentials[8] = {0};
+    for (i64 at = item * KM_RUN + lane; at < LESSER((item + 1) * KM_RUN, p->points); at += LANES) {
+      double nearest = p->step > 0 ? p->distances[at] : INFINITE;
+      real totals[8];
+      measure_columns(p, point_at(p, 0, at), COLUMN_VALUES + first, totals);
+      UNROLL
+      for (int t = 0; t < 8; t++) {
+        if (first + t >= p->trials) break;
+        double distance = LESSER(totals[t], nearest);
+        ((real *)p->trial_distances)[(first + t) * p->steps + p->window_start + at] =
+            (real)distance;
+        potentials[t] += (i64)(weight_of(p, at) * distance * scale);
+      }
     }
-  }
-  UNROLL
-  for (int trial = 0; trial < KM_TRIALS; trial++) {
-    if (trial >= p->trials) break;
-    i64 total = team_sum_integers(potentials[trial]);
-    if (lane == 0) atomic_add(p->seeding->potentials + trial, total);
+    UNROLL
+    for (int t = 0; t < 8; t++) {
+      i64 total = team_sum_integers(potentials[t]);
+      if (lane == 0 && total) atomic_add(p->seeding->potentials + first + t, total);
+    }
   }
 }
 
@@ -104,8 +112,9 @@ EACH_TEAM(seed_keep) {
   for (int trial = 1; trial < p->trials; trial++)
     if (seeding->potentials[trial] < seeding->potentials[winner]) winner = trial;
   for (int d = lane; d < DIMS; d += LANES) {
-    ((element *)p->next_centroids)[p->step * DIMS + d] = narrow(p->columns[d * KM_TRIALS + winner]);
-    for (int trial = 0; trial < KM_TRIALS; trial++) p->columns[d * KM_TRIALS + trial] = 0;
+    ((element *)p->next_centroids)[p->step * DIMS + d] =
+        narrow(COLUMN_VALUES[d * KM_TRIALS + winner]);
+    for (int trial = 0; trial < KM_TRIALS; trial++) COLUMN_VALUES[d * KM_TRIALS + trial] = 0;
   }
   for (int i = lane; i < KM_BUCKETS; i += LANES) seeding->buckets[i] = 0;
   if (lane != 0 || item != 0) return;

@@ -12,24 +12,23 @@ INLINE double value_of(i64 key) {
 }
 
 EACH_ITEM(fill) { ((i64 *)p->out)[item] = p->value; }
-EACH_ITEM(relabel) { p->labels[p->step] = (int)p->value; }
+EACH_ITEM(relabel) {
+  p->labels[p->step] = (int)p->value;
+  if (p->lower_bounds) ((real *)p->lower_bounds)[p->step] = 0;
+}
 EACH_ITEM(copy_words) { ((i64 *)p->out)[item] = p->sums[item]; }
 EACH_ITEM(copy_centroids) {
   ((element *)p->next_centroids)[item] = ((const element *)p->centroids)[item];
 }
 
-/* An item takes eight features of `steps` points, `step` apart. NaN counts as infinity. */
-EACH_ITEM(survey) {
-  int first = (int)(item % OCTETS) * 8;
-  i64 strand = item / OCTETS, span = p->step * p->steps;
-  i64 slabs = (p->points + span - 1) / span, slab = strand / p->step;
-  i64 problem = slab / slabs, begin = slab % slabs * span;
-  i64 end = LESSER(begin + span, p->points);
+/* The maximum and the negated minimum of each of eight features. NaN counts as infinity. */
+INLINE void find_extremes(const km_params *p, i64 problem, int first, i64 begin, i64 end, int step,
+                          real *extremes) {
   real high[8], low[8], poison[8] = {0};
   UNROLL
   for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = (real)INFINITE;
   UNROLL_BY_4
-  for (i64 point = begin + strand % p->step; point < end; point += p->step) {
+  for (i64 point = begin; point < end; point += step) {
     real values[8];
     read_point(p, point_at(p, problem, point), first, values);
     UNROLL
@@ -39,13 +38,39 @@ EACH_ITEM(survey) {
     }
   }
   UNROLL
-  for (int i = 0; i < 8; i++) {
-    if (first + i >= DIMS) continue;
-    i64 *range = p->ranges + 2 * (problem * DIMS + first + i);
-    raise_to(range, key_of(poison[i] == 0 ? high[i] : INFINITE));
-    raise_to(range + 1, key_of(-low[i]));
+  for (int i = 0; i < 8; i++)
+    extremes[2 * i] = poison[i] == 0 ? high[i] : (real)INFINITE, extremes[2 * i + 1] = -low[i];
+}
+
+/* An item is a slab of `steps` points, by as many octets as a block has threads. */
+#if ON_GPU
+#define WIDTH LESSER(OCTETS, KM_THREADS)
+EACH_BLOCK(survey, KM_THREADS, sizeof(real) == 4 ? 4 : 2) {
+  real *found = (real *)SF_SHARED_MEMORY;
+  i64 slabs = (p->points + p->steps - 1) / p->steps, columns = (OCTETS + WIDTH - 1) / WIDTH;
+  i64 problem = block / columns / slabs, begin = block / columns % slabs * p->steps;
+  int first = (int)(block % columns) * WIDTH * 8, rows = KM_THREADS / WIDTH;
+  if (THREAD < rows * WIDTH)
+    find_extremes(p, problem, first + THREAD % WIDTH * 8, begin + THREAD / WIDTH,
+                  LESSER(begin + p->steps, p->points), rows, found + 16 * THREAD);
+  sync_block();
+  for (int i = THREAD; i < 16 * WIDTH && first + i / 2 < DIMS; i += KM_THREADS) {
+    real extreme = found[i];
+    for (int row = 1; row < rows; row++) extreme = greater(extreme, found[row * 16 * WIDTH + i]);
+    raise_to(p->ranges + 2 * (problem * DIMS + first) + i, key_of(extreme));
   }
 }
+#else
+EACH_ITEM(survey) {
+  i64 slabs = (p->points + p->steps - 1) / p->steps;
+  i64 problem = item / OCTETS / slabs, begin = item / OCTETS % slabs * p->steps;
+  int first = (int)(item % OCTETS) * 8;
+  real extremes[16];
+  find_extremes(p, problem, first, begin, LESSER(begin + p->steps, p->points), 1, extremes);
+  for (int i = 0; i < 16 && first + i / 2 < DIMS; i++)
+    raise_to(p->ranges + 2 * (problem * DIMS + first) + i, key_of(extremes[i]));
+}
+#endif
 
 EACH_ITEM(survey_weights) {
   double weight = p->weights[item];

@@ -34,6 +34,7 @@ INLINE element narrow(double value) { return sf_f16_from_f32((float)value); }
 #define MULTIPLY_ADD fma
 INLINE real greater(real a, real b) { return fmax(a, b); }
 INLINE real lesser(real a, real b) { return fmin(a, b); }
+INLINE real magnitude(real a) { return fabs(a); }
 INLINE term nearest_whole(term value) { return rint(value); }
 INLINE i64 nearest_integer(term value) { return llrint(value); }
 
@@ -47,6 +48,7 @@ INLINE void raise_to(i64 *to, i64 value) {
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 INLINE real greater(real a, real b) { return a > b ? a : b; }
 INLINE real lesser(real a, real b) { return a < b ? a : b; }
+INLINE real magnitude(real a) { return greater(a, -a); }
 /* Below 2^51, adding this leaves the nearest integer in the low bits. Unlike rint, it vectorises.
  */
 #define ROUNDER 0x1.8p52

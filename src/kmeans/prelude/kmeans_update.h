@@ -37,11 +37,21 @@ EACH_TEAM(finish) {
     squares = team_sum(squares);
     divisor = squares > 0 ? root(squares) : 1;
   }
-  for (int d = lane; d < DIMS; d += LANES) {
-    double before = widen(old[d]);
-    element mean = narrow((empty ? before : sum_at(p, problem, item, d)) / divisor);
-    ((element *)p->next_centroids)[item * DIMS + d] = mean;
-    moved += (widen(mean) - before) * (widen(mean) - before);
+  /* Four at a time, so that a store does not hold back the next loads. */
+  for (int first = lane; first < DIMS; first += 4 * LANES) {
+    double before[4], sums[4];
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      int d = LESSER(first + i * LANES, DIMS - 1);
+      before[i] = widen(old[d]), sums[i] = sum_at(p, problem, item, d);
+    }
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      if (first + i * LANES >= DIMS) break;
+      element mean = narrow((empty ? before[i] : sums[i]) / divisor);
+      ((element *)p->next_centroids)[item * DIMS + first + i * LANES] = mean;
+      moved += (widen(mean) - before[i]) * (widen(mean) - before[i]);
+    }
   }
   moved = team_sum(moved);
   if (lane != 0) return;
