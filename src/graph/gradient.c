@@ -6,7 +6,12 @@ sf_value sf_detach(sf_graph *graph, sf_value x) {
   if (!from) return sf_no_value();
   if (from->op == SF_OP_COPY || !sf_is_float(from->dtype)) return x;
   sf_node node = sf_node_on(graph, SF_OP_COPY, &x, from->rank, from->sizes);
-  return sf_add_node(graph, &node);
+  /* The copy is the barrier. Only when the graph is compiled may the rewrites remove it. */
+  bool was_literal = graph->is_literal;
+  graph->is_literal = true;
+  sf_value copy = sf_add_node(graph, &node);
+  graph->is_literal = was_literal;
+  return copy;
 }
 
 static bool passes_gradients(const sf_node *node) {

@@ -125,14 +125,10 @@ static void find_backward(division *work) {
   mark_operands(whole, work->in_backward, work->is_loaded);
 }
 
-/* A detached value is only its operand, once the gradients are built. */
 static void copy_nodes(division *work, sf_graph *to, const bool *wanted, sf_value *values) {
-  for (int i = 1; i < work->whole->nodes.count && to->error.status == SF_OK; i++) {
-    const sf_node *node = &work->whole->nodes.items[i];
-    if (!wanted[i] || values[i].id) continue;
-    values[i] = node->op == SF_OP_COPY ? values[node->operands[0].id]
-                                       : sf_copy_node(to, &work->arena, node, values);
-  }
+  for (int i = 1; i < work->whole->nodes.count && to->error.status == SF_OK; i++)
+    if (wanted[i] && !values[i].id)
+      values[i] = sf_copy_node(to, &work->arena, &work->whole->nodes.items[i], values);
 }
 
 static void build_forward(division *work, sf_value *values) {

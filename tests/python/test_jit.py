@@ -7,24 +7,25 @@ import gc
 import math
 import os
 import pickle
+import random
 import subprocess
 import sys
 import threading
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same
+from jit_targets import traced_only, traced_or_on_gpu
 from torch import nn
 from workloads import WORKLOADS
 
 import shapefuse as sf
 
-# What is tested here is the tracer, so most cases spare themselves the kernel builds.
 pytestmark = pytest.mark.usefixtures("target")
-traced_only = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 r = torch.randn
 
 
@@ -247,11 +248,19 @@ class TestArguments:
         held += 1
         assert_same(fast(x), x / 2 + held / 2)
 
+    @pytest.mark.slow
+    def test_inside_torch_compile(self):
+        bump = sf.jit(lambda x: x.add_(1))
+        outer = torch.compile(lambda x: halve(bump(x.sin())).cos(), backend="eager")
+        for x in (r(3), r(4)):
+            assert_same(outer(x), ((x.sin() + 1) / 2).cos())
+
     def test_arguments_are_not_kept_alive(self):
         fast, x, module = sf.jit(lambda x, module: module(x)), r(2, 3), nn.Linear(3, 3)
         fast(x, module)
         references = weakref.ref(x), weakref.ref(module), weakref.ref(module.weight)
         del x, module
+        assert references[0]() is None
         gc.collect()
         assert [each() for each in references] == [None] * 3
 
@@ -301,6 +310,7 @@ class TestErrors:
     @pytest.mark.parametrize(
         ("fn", "message"),
         [
+            (lambda x: x * random.random(), "random generator"),
             (lambda x: x.numpy(), "Tensor.numpy"),
             (lambda x: x.long().add_(0.5), "float32 result cannot be written"),
             (lambda x: torch.cat([x, x[0]]), "ranks 1 and 2"),
@@ -387,6 +397,16 @@ class TestCapturedState:
         assert_same(fast(x), fn(x))
         like = r(5)
         assert_same(fast(x), fn(x))
+
+    def test_numpy_s_arrays_and_functions_beside_tensors(self):
+        table = np.ones(3, np.float32)
+
+        def fn(x):
+            return x * torch.tensor(table * 2) / np.sqrt(x.shape[0])
+
+        fast = assert_serves(fn, [(r(2, 3),), (r(5, 3),)])
+        table[1] = 7
+        assert_same(fast(x := r(2, 3)), fn(x))
 
     def test_a_tensor_behind_an_opaque_object_is_read_afresh(self):
         held = r(3)
@@ -515,10 +535,27 @@ def small_inputs(name, device, index):
     return WORKLOADS[name].inputs(lambda *size: r(size, device=device), *shapes[index])
 
 
-@pytest.mark.parametrize("target", ["interpreter", "cuda"], indirect=True)
+@traced_or_on_gpu
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_from_one_trace(name, device):
     assert_serves(WORKLOADS[name].fn, [small_inputs(name, device, i) for i in range(3)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_kernels_are_those_of_torch_compile(name, device):
+    inputs, fn = small_inputs(name, device, 2), WORKLOADS[name].fn
+    ours, theirs = sf.jit(fn).explain(*inputs), sf.explain(sf.compile(fn), *inputs)
+    assert ours.kernels
+    assert [each.source for each in ours.kernels] == [each.source for each in theirs.kernels]
+
+
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_explain_says_why_a_function_was_traced_again():
+    fast = sf.jit(lambda x: x.exp() if x.shape[0] > 2 else -x)
+    assert len(fast.explain(r(3)).kernels) == 1
+    assert "again: the program assumed" in fast.explain(r(1)).notes[-1]
+    assert "dtype, device, layout, marks or fixed sizes of 'x'" in fast.explain(r(1, 1)).notes[-1]
 
 
 def mixed(x, weight):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same
+from jit_targets import traced_only, traced_or_on_gpu
 from test_jit import small_inputs
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -19,7 +20,6 @@ from shapefuse._jit.builder import GuardingBuilder
 from shapefuse._torch.host import framework
 
 pytestmark = pytest.mark.usefixtures("target")
-traced_only = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -90,11 +90,9 @@ NO_GRADIENT = """input scalar constant size iota copy bitcast not and or xor shi
     random_bits eq ne lt le arg_reduce item result"""
 
 
-def test_every_primitive_is_covered(target):
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+def test_every_primitive_is_covered():
     assert set(_C.OPS) - set(PRIMITIVES) == set(NO_GRADIENT.split())
-
-
-test_every_primitive_is_covered = traced_only(test_every_primitive_is_covered)
 
 
 @traced_only
@@ -179,7 +177,7 @@ def test_ties_zeros_and_far_values_match_eager(name):
     assert_same_gradients(AT_KINKS[name], (TIES,))
 
 
-@pytest.mark.parametrize("target", ["interpreter", "cuda"], indirect=True)
+@traced_or_on_gpu
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_from_one_trace(name, device):
     calls = [small_inputs(name, device, i) for i in (0, 1, 2)]

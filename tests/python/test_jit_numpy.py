@@ -7,11 +7,11 @@ import sys
 
 import numpy as np
 import pytest
+from jit_targets import traced_only
 
 import shapefuse as sf
 
 pytestmark = pytest.mark.usefixtures("target")
-traced_only = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 DTYPES = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64"]
 generator = np.random.default_rng(0)
 

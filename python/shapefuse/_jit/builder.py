@@ -44,7 +44,6 @@ class GuardingBuilder(Builder):
         self.graph = _GuardingGraph(self)  # type: ignore[assignment]
         self.actual: dict[str, int] = {}  # the arguments' symbols in the call being traced
         self.differentiates = False  # whether the operator being lowered needs a gradient
-        self.has_detached = False
         self.library_calls: list[str] = []
         self._rules: dict[int, GradientRule] = {}
 
@@ -59,7 +58,6 @@ class GuardingBuilder(Builder):
         return _C.count_outputs(self.whole)
 
     def without_gradient(self, x: Value) -> Value:
-        self.has_detached = True
         return type(x)(self, _C.detach(self.whole, x.id), x.dtype)
 
     def _actual(self, size: Size) -> int | None:

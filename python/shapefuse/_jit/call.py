@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ import numpy as np
 from shapefuse import _C, _stats
 from shapefuse._jit import dlpack, results
 from shapefuse._jit.code import users_line
-from shapefuse._jit.numbers import MATH, is_instance
 from shapefuse._jit.pattern import (
     Fetch,
     Pattern,
@@ -24,12 +23,9 @@ from shapefuse._jit.pattern import (
     parts_of,
     rebuilder,
 )
+from shapefuse._jit.stand_ins import is_instance, stand_in
 from shapefuse._jit.state import State
 from shapefuse._jit.trace import Host, Trace
-
-_MATH_STAND_INS = {id(math): MATH} | {
-    id(getattr(math, name)): function for name, function in vars(MATH).items() if name[0] != "_"
-}
 
 
 class Traced(NamedTuple):
@@ -84,9 +80,9 @@ class Call:
         given = [place.value for place in self.leaves if is_array(place.value)]
         return given + [place.value for place in self.state.arrays.values()]
 
-    def invoke(self, function: Callable[..., Any], stand_in: Callable[[Place], Any]) -> Any:
-        """Calls a function with a stand-in for each leaf."""
-        leaves = {place: stand_in(place) for place in self.leaves}
+    def invoke(self, function: Callable[..., Any], replace: Callable[[Place], Any]) -> Any:
+        """Calls a function with each leaf replaced."""
+        leaves = {place: replace(place) for place in self.leaves}
 
         def rebuilt(place: Place) -> Any:
             if place not in self.containers:
@@ -134,12 +130,11 @@ def _choose_libraries(call: Call, as_numpy: bool) -> tuple[Host, Callable[[Trace
 def _running(trace: Trace) -> Iterator[None]:
     """The surroundings in which the function is traced."""
 
-    def stand_in(x: Any) -> Any:
-        return _MATH_STAND_INS.get(id(x)) or trace.dialect.stand_in(x)
-
     state = trace.state
     namespaces = [namespace for namespace, name in state.builtin_users if name == "isinstance"]
-    with state.substituted(stand_in, lambda x: results.is_traced(trace, x)):
+    with state.substituted(
+        functools.partial(stand_in, trace), functools.partial(results.is_traced, trace)
+    ):
         try:
             for namespace in namespaces:
                 namespace["isinstance"] = is_instance
@@ -179,4 +174,7 @@ def trace_call(
     _stats.traces["jit"] += 1
     compiled = compiled._replace(run=results.with_updates(trace, compiled.run))
     pattern = call.pattern
-    return Traced(pattern.compile(compiled.run), compiled, pattern.slots(), pattern.subjects())
+    traced = Traced(pattern.compile(compiled.run), compiled, pattern.slots(), pattern.subjects())
+    for place in pattern.places:  # cycles would keep the arrays until the collector runs
+        place.value = None
+    return traced

@@ -101,6 +101,9 @@ class Function(_C.Dispatcher):
         self._subjects = subjects
 
     def _trace_and_run(self, /, *args: Any, **kwargs: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return self._function(*args, **kwargs)
         known = self._patterns
         with _tracing:
             if self._patterns is not known:  # another thread may have traced this kind of call

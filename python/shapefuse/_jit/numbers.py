@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
-import functools
 import math
 import operator
 import struct
-import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -248,32 +245,3 @@ def scalar_in(x: Any) -> Any:
     """The Scalar inside one of PyTorch's symbolic numbers, or else x."""
     is_symbolic = type(x).__name__ in ("SymInt", "SymFloat", "SymBool")
     return getattr(x.node, "number", x) if is_symbolic else x
-
-
-class ModuleStandIn(types.ModuleType):
-    """A module, with some of its functions replaced."""
-
-    def __init__(self, module: types.ModuleType, replaced: dict[str, Any]) -> None:
-        super().__init__(module.__name__)
-        self.__dict__.update(replaced, __getattr__=functools.partial(getattr, module))
-
-
-def _math_function(name: str, x: Any, *more: Any) -> Any:
-    number = scalar_in(x)
-    if more or not isinstance(number, Scalar):
-        return getattr(math, name)(x, *more)
-    return number.trace.dialect.wrap_number(combine(name, number))
-
-
-# With these, math.sqrt(x.shape[-1]) stays a run-time number, and an int argument is an int.
-MATH = ModuleStandIn(
-    math, {name: functools.partial(_math_function, name) for name in MATH_FUNCTIONS}
-)
-
-
-def is_instance(x: Any, kinds: Any) -> bool:
-    number = scalar_in(x)
-    is_number = builtins.isinstance(number, Scalar)
-    return builtins.isinstance(x, kinds) or (
-        is_number and builtins.isinstance(number.kind(), kinds)
-    )

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import random
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,12 +17,13 @@ from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
 from shapefuse._jit import dlpack
 from shapefuse._jit.builder import GuardingBuilder
-from shapefuse._jit.numbers import ModuleStandIn, Scalar, kind_of, operand_of
+from shapefuse._jit.numbers import Scalar, kind_of, operand_of
 from shapefuse._jit.numpy_array import TracedArray, numpy_dtype, our_dtype
 from shapefuse._jit.numpy_functions import FUNCTIONS
 from shapefuse._jit.numpy_ufuncs import UFUNCS
 from shapefuse._jit.pattern import Place, Test, is_array
 from shapefuse._jit.results import Compiled, Results
+from shapefuse._jit.stand_ins import ModuleStandIn, NoRandomness
 from shapefuse._jit.trace import Trace, untraceable
 from shapefuse._jit.views import View, order_like
 from shapefuse._operators import Unsupported, pointwise
@@ -69,20 +69,6 @@ class NumpyHost:
         return results.compile(options)
 
 
-class _NoRandomness:
-    """A number drawn while tracing would be the same in every call."""
-
-    def __init__(self, trace: Trace, source: Any) -> None:
-        self._trace, self._source = trace, source
-
-    def __getattr__(self, name: str) -> Any:
-        if self._trace.is_active:
-            raise untraceable(
-                f"the random generator's {name}", "it outside, and pass the numbers in"
-            )
-        return getattr(self._source, name)
-
-
 def _holds_traced(x: Any) -> bool:
     if isinstance(x, list | tuple | dict):
         return any(map(_holds_traced, x.values() if isinstance(x, dict) else x))
@@ -98,7 +84,7 @@ class NumpyDialect:
         self.trace, self.builder = trace, trace.builder
         makers = {name: functools.partial(self._make, name) for name in _MAKERS}
         self._makers = {id(getattr(np, name)): maker for name, maker in makers.items()}
-        self._numpy = ModuleStandIn(np, {**makers, "random": _NoRandomness(trace, np.random)})
+        self._numpy = ModuleStandIn(np, {**makers, "random": NoRandomness(trace, np.random)})
         self._captured: dict[int, TracedArray] = {}
 
     # What the rest of sf.jit asks
@@ -116,14 +102,8 @@ class NumpyDialect:
     def stand_in(self, x: Any) -> Any:
         if x is np or (isinstance(x, types.ModuleType) and x.__name__ in _LIKE_NUMPY):
             return self._numpy
-        if (
-            x is np.random
-            or x is random
-            or isinstance(x, np.random.Generator | np.random.RandomState)
-        ):
-            return _NoRandomness(self.trace, x)
         if is_array(x) or dlpack.is_foreign(x):
-            with contextlib.suppress(_C.DTypeError):  # such as an array of names
+            with contextlib.suppress(_C.DTypeError, _C.ArgumentError):  # such as an array of names
                 return self._captured_array(x)
         return self._makers.get(id(x), x)
 

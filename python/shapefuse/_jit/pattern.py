@@ -134,10 +134,10 @@ class Pattern:
         place = self.add(read(), name, Fetch.CALL, None, read)
         place.require(Test.EQUAL, place.value)
 
-    def derive(self, compute: Callable[..., Any]) -> Place:
+    def derive(self, compute: Callable[..., Any], name: str = "derived") -> Place:
         """A place for `compute(*earlier slots)`."""
         self._derived.add(len(self.places))
-        return self.add(compute(*self.slots()), "derived", Fetch.CALL, None, compute)
+        return self.add(compute(*self.slots()), name, Fetch.CALL, None, compute)
 
     def unpack(self, place: Place) -> list[Place]:
         """Requires a container's type and keys, and adds a place for each entry."""

@@ -108,13 +108,10 @@ class Results:
         for storage in trace.inputs:
             if storage.first_write:
                 builder.update(storage.first_value, storage.value)
-        graph = builder.whole
-        if builder.has_detached:
-            graph, *_ = _C.split_passes(graph, len(builder.sources), builder.output_count)
         returns = self.sources[0] if self.is_flat and self.is_leaf else self.sources
         slot_count, framework = len(trace.pattern.places), trace.host.framework
         program = builder.compile_part(
-            graph, builder.sources, framework, slot_count, returns, options
+            builder.whole, builder.sources, framework, slot_count, returns, options
         )
         assemble = self.assemble
         run = program if self.is_flat else lambda *slots: assemble(program(*slots))

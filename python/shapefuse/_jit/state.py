@@ -305,6 +305,7 @@ class State:
                 if place.current() is other:
                     place.put(place.value)
             changed, stored = self._undo_stores(is_traced)
+            self._snapshots.clear()
         if stored:
             raise _C.ArgumentError(
                 f"the function stores a traced value in '{stored[0]}', which only the call that "

@@ -23,6 +23,7 @@ from shapefuse._dtypes import BOOL, DType
 from shapefuse._jit import torch_numbers
 from shapefuse._jit.numbers import operand_of, scalar_in
 from shapefuse._jit.pattern import Place
+from shapefuse._jit.stand_ins import ModuleStandIn, NoRandomness, number_functions
 from shapefuse._jit.torch_functions import FunctionMode
 from shapefuse._jit.torch_kinks import KINKS
 from shapefuse._jit.torch_library import LIBRARY
@@ -155,7 +156,10 @@ class TorchDialect:
         return self.wrap_number(self._trace.number_argument(place))
 
     def stand_in(self, x: Any) -> Any:
-        return x
+        if x is not np:
+            return x
+        random = NoRandomness(self._trace, np.random)
+        return ModuleStandIn(np, {**number_functions(np), "random": random})
 
     def view_of(self, x: Any) -> View | None:
         return self._view(x) if isinstance(x, TracedTensor) else None

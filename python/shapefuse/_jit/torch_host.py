@@ -108,5 +108,9 @@ class JitModule(torch.nn.Module):
             raise AttributeError(name)
         return getattr(self.forward if name in ("precompile", "explain") else self.original, name)
 
+    def train(self, mode: bool = True) -> JitModule:
+        self.original.train(mode)
+        return self
+
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.original, name, value)

@@ -97,6 +97,10 @@ def _read_stride(slot: int, axis: int, slots: Sequence[Any]) -> int:
     return _C.describe_array(slots[slot])[3][axis]
 
 
+def _read_contents(slot: int, *slots: Any) -> tuple[Any, ...]:
+    return slots[slot].shape, slots[slot].dtype, slots[slot].tobytes()
+
+
 def _device_name(cuda_index: int) -> str:
     return "cpu" if cuda_index < 0 else f"cuda:{cuda_index}"
 
@@ -343,13 +347,22 @@ class Trace:
         )
 
     def watch_unread_arrays(self) -> None:
-        """The function may have asked a captured array for its shape or dtype alone."""
+        """The function may have asked a captured array for its shape or dtype alone. A NumPy
+        array that cannot be traced may have been read, so every call compares its contents."""
         for place in self.state.arrays.values():
             if place.test is Test.ANY and place.slot not in self._views:
                 try:
                     self.require_array(place, is_static=True)
                 except RuntimeError:
-                    place.require(Test.IDENTICAL, place.value)
+                    self._require_unchanged(place)
+
+    def _require_unchanged(self, place: Place) -> None:
+        if not isinstance(place.value, np.ndarray):
+            place.require(Test.IDENTICAL, place.value)
+            return
+        place.require(Test.TYPE, type(place.value))
+        contents = self.pattern.derive(functools.partial(_read_contents, place.slot), place.name)
+        contents.require(Test.EQUAL, contents.value)
 
     def numbers(self, sizes: Shape) -> Sequence[Any]:
         return [self.dialect.wrap_number(self.number(size)) for size in sizes]

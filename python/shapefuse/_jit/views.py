@@ -304,7 +304,7 @@ class View:
         """As Python slices."""
         axis = wrap_axis(axis, self.rank)
         size = self.shape[axis]
-        if not self.builder.holds(step < 0):
+        if step >= 0:
             first = views.slice_start(start, size)
         elif start is None:
             first = size - 1
