@@ -2,8 +2,9 @@
  * bytes, and `live` has a bit for each lane that counts. Sizes and lanes are always literals. */
 
 #define SF_EACH(count) SF_UNROLL for (int k = 0; k < (count); k++)
+/* `end` is not clamped at 0: see sf_guarded_maximum. */
 #define SF_LANES_BELOW(end, lanes)                                                                 \
-  ((1 << (i32)((end) < 0 ? 0 : (end) > (lanes) ? (lanes) : (end))) - 1)
+  ((end) <= 0 ? 0 : (1 << (i32)((end) > (lanes) ? (lanes) : (end))) - 1)
 
 #ifdef SF_EMULATED
 
@@ -116,9 +117,8 @@ SF_INLINE void sf_load_shifted(u32 *w, const void *p, int size, int lanes, i32 l
 
 SF_INLINE void sf_load_shared(u32 *w, const void *p, int size, int lanes, i32 live) {
   SF_EACH((size * lanes + 3) / 4) w[k] = 0;
-  if (live)
-    SF_EACH_PIECE(size * lanes)
-    sf_get_shared(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes));
+  if (live) SF_EACH_PIECE(size * lanes)
+  sf_get_shared(w + 4 * k, (const char *)p + 16 * k, SF_PIECE(size * lanes));
 }
 
 SF_INLINE void sf_store_aligned(void *p, const u32 *w, int bytes) {

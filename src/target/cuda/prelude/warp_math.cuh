@@ -66,3 +66,16 @@ SF_INLINE f32 sf_fast_erf_f32(f32 x) {
   f32 far = sf_copysign_f32(1 - sf_fast_exp2_f32(p * t), x);
   return t < 0.015625f ? x * 1.12833f : far;
 }
+
+/* From sm_90, ptxas fuses max(min(x, n), 0) into one instruction, and then gets a test of its
+ * result for equality wrong (seen with CUDA 13.0). It leaves an unsigned maximum alone. */
+#if !defined(SF_EMULATED) && __CUDA_ARCH__ >= 900
+SF_INLINE i32 sf_guarded_maximum(i32 a, i32 b) {
+  u32 larger;
+  asm("max.u32 %0, %1, %2;" : "=r"(larger) : "r"(a ^ 0x80000000), "r"(b ^ 0x80000000));
+  return larger ^ 0x80000000;
+}
+#define sf_maximum_i8(a, b) ((i8)sf_guarded_maximum(a, b))
+#define sf_maximum_i16(a, b) ((i16)sf_guarded_maximum(a, b))
+#define sf_maximum_i32 sf_guarded_maximum
+#endif
