@@ -40,6 +40,7 @@ static void test_refusals(void) {
       {"gather(v, [v], [n])", SF_ERR_DTYPE, "the index for axis 0 is float32"},
       {"scatter(v, [i], v, sub)", SF_ERR_INVALID, "cannot combine by sub"},
       {"expand(s, [1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1])", SF_ERR_LIMIT, "rank 17 is over the limit"},
+      {"x; item k = i64(3); input late: f32[k]", SF_ERR_INVALID, "'k', which is known only part"},
       {"x; output _: view(0, [1], [1])", SF_ERR_INVALID, "leaves its strides open"},
   };
   for (int i = 0; i < SF_COUNT(cases); i++) {
