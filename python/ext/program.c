@@ -102,8 +102,14 @@ static int read_inputs(const program_object *self, PyObject *const *arguments, r
   return 0;
 }
 
+/* Frees a saved activation in mid-run, if the caller has let go of it. */
+static void finished(void *context, int argument) {
+  Py_CLEAR(((run_state *)context)->objects[argument]);
+}
+
 static int execute(const program_object *self, run_state *run) {
   if (sf_py_host_init(&run->host, self->framework, self->calls) < 0) return -1;
+  run->host.host.finished = finished;
   sf_error err;
   int count = self->input_count;
   sf_datum *results = run->data + count;
