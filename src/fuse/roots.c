@@ -50,11 +50,11 @@ static bool is_single(const sf_planner *p, const sf_node *node) {
   return true;
 }
 
-static bool moves_only_units(const sf_planner *p, const sf_node *reshape,
-                             sf_axis_match *out_match) {
-  sf_match_axes(p, sf_planned(p, reshape->operands[0]), reshape, out_match);
-  for (int i = 0; i < out_match->count; i++)
-    if (out_match->from[i].count != 1 || out_match->to[i].count != 1) return false;
+static bool moves_only_units(const sf_planner *p, const sf_node *reshape) {
+  sf_axis_match match;
+  sf_match_axes(p, sf_planned(p, reshape->operands[0]), reshape, &match);
+  for (int i = 0; i < match.count; i++)
+    if (match.from[i].count != 1 || match.to[i].count != 1) return false;
   return true;
 }
 
@@ -68,14 +68,13 @@ static void count_uses(sf_planner *p) {
     const sf_node *node = &graph->nodes.items[id];
     const sf_node_plan *own = &p->nodes[id];
     bool is_view = sf_op_describe(node->op)->flags & SF_VIEW;
-    sf_axis_match match;
     for (int i = 0; i < node->operand_count; i++) {
       sf_node_plan *operand = &p->nodes[node->operands[i].id];
       bool is_repeat = i && node->operands[i].id == node->operands[i - 1].id;
       operand->uses += !is_repeat || node->op == SF_OP_SCATTER;
       operand->is_spread |= node->op == SF_OP_EXPAND || (is_view && own->is_spread);
       operand->is_reshaped |= is_view && own->is_reshaped;
-      operand->is_reshaped |= node->op == SF_OP_RESHAPE && !moves_only_units(p, node, &match);
+      operand->is_reshaped |= node->op == SF_OP_RESHAPE && !moves_only_units(p, node);
     }
   }
 }
@@ -110,20 +109,53 @@ static int count_known(const int64_t *paces, int rank) {
   return count;
 }
 
+/* Paces only order the axes, so they may saturate. */
+static int64_t times_size(const sf_planner *p, int64_t pace, sf_sym size) {
+  int64_t product = 0;
+  return __builtin_mul_overflow(pace, sf_max(sf_sym_estimate(p->env, size), 2), &product)
+             ? INT64_MAX
+             : product;
+}
+
+/* Each run of new axes starts from the fastest of the old axes that it replaces. */
+static void reshape_paces(const sf_planner *p, const sf_node *node, const int64_t *from,
+                          int64_t *paces) {
+  sf_axis_match match;
+  sf_match_axes(p, sf_planned(p, node->operands[0]), node, &match);
+  for (int i = 0; i < match.count; i++) {
+    int64_t pace = 0;
+    for (int k = 0; k < match.from[i].count; k++) {
+      int64_t old = from[match.from[i].axes[k]];
+      if (old && (!pace || old < pace)) pace = old;
+    }
+    for (int k = match.to[i].count - 1; k >= 0; k--) {
+      paces[match.to[i].axes[k]] = pace;
+      pace = times_size(p, pace, node->sizes[match.to[i].axes[k]]);
+    }
+  }
+}
+
+/* What is made from nothing in memory is best stored in its own row-major order. */
+static void permute_paces(const sf_planner *p, const sf_node *node, const int64_t *from,
+                          int64_t *paces) {
+  const sf_sym *sizes = sf_planned(p, node->operands[0])->sizes;
+  int64_t row_major[SF_MAX_RANK], pace = 1;
+  for (int axis = node->rank - 1; axis >= 0; axis--) {
+    row_major[axis] = sf_is_unit(p, sizes[axis]) ? 0 : pace;
+    pace = times_size(p, pace, sizes[axis]);
+  }
+  if (count_known(from, node->rank) < 2) from = row_major;
+  for (int axis = 0; axis < node->rank; axis++) paces[axis] = from[node->order[axis]];
+}
+
 static void inherit_paces(const sf_planner *p, const sf_node *node, int64_t *paces) {
   const int64_t *from = p->nodes[node->operands[0].id].paces;
-  sf_axis_match match;
   switch (node->op) {
   case SF_OP_CALL:
   case SF_OP_ITEM:
   case SF_OP_GATHER: break;
-  case SF_OP_PERMUTE:
-    for (int axis = 0; axis < node->rank; axis++) paces[axis] = from[node->order[axis]];
-    break;
-  case SF_OP_RESHAPE:
-    for (int i = moves_only_units(p, node, &match) ? match.count : 0; i-- > 0;)
-      paces[match.to[i].axes[0]] = from[match.from[i].axes[0]];
-    break;
+  case SF_OP_PERMUTE: permute_paces(p, node, from, paces); break;
+  case SF_OP_RESHAPE: reshape_paces(p, node, from, paces); break;
   case SF_OP_REDUCE:
   case SF_OP_ARG_REDUCE:
     for (int axis = 0, kept = 0; kept < node->rank; axis++)
