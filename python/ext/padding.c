@@ -1,6 +1,8 @@
 /* padding.c: the padding options by name, and padded_strides. */
 #include "expr.h"
 
+#include "shapefuse/program.h"
+
 static bool is_named(PyObject *name, const char *wanted) {
   return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, wanted) == 0;
 }
@@ -114,12 +116,14 @@ static PyObject *pad_tuples(PyObject *sizes, PyObject *strides, int itemsize,
 
 static PyObject *padded_strides(PyObject *Py_UNUSED(module), PyObject *args) {
   PyObject *sizes, *strides, *options;
-  int itemsize;
-  sf_padding padding = sf_default_padding();
-  if (!PyArg_ParseTuple(args, "O!O!iO:padded_strides", &PyTuple_Type, &sizes, &PyTuple_Type,
-                        &strides, &itemsize, &options) ||
-      sf_py_parse_padding(options, &padding) < 0)
+  int itemsize, as_compiled_for_gpu = 0;
+  if (!PyArg_ParseTuple(args, "O!O!iO|p:padded_strides", &PyTuple_Type, &sizes, &PyTuple_Type,
+                        &strides, &itemsize, &options, &as_compiled_for_gpu))
     return NULL;
+  sf_padding padding = as_compiled_for_gpu
+                           ? sf_default_options((sf_device){SF_DEVICE_CUDA, 0}).padding
+                           : sf_default_padding();
+  if (sf_py_parse_padding(options, &padding) < 0) return NULL;
   return pad_tuples(sizes, strides, itemsize, &padding);
 }
 

@@ -87,6 +87,7 @@ def padded_strides(
     strides: tuple[int | Expr, ...],
     itemsize: int,
     options: Mapping[str, object],
+    as_compiled_for_gpu: bool = False,
     /,
 ) -> tuple[int | Expr, ...]: ...
 

@@ -205,6 +205,7 @@ class Builder:
         self.env, self.graph = env, _C.Graph(env)
         self.on_gpu, self.default_float = on_gpu, default_float
         self.nonzeros: dict[int, int] = {}
+        self.sums: dict[tuple[int, int], Value] = {}  # known by id and axis, with the axis kept
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to
         self._draw_seeds = draw_seeds
         self._seeds: list[Value] = []

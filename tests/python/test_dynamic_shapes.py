@@ -300,5 +300,6 @@ def test_padded_outputs_from_one_trace(target, device):
             x = torch.randn(shape[-rank:], device=device)
             y = fast(x)
             assert_same(y, x * 2 + 1, strides=False)
-            assert y.stride() == tuple(sf.padded_strides(x.shape, x.stride(), 4, **options))
+            every_stride = options | {"padding_stride_threshold": 0}  # as for symbols
+            assert y.stride() == sf.padded_strides(x.shape, x.stride(), 4, **every_stride)
         assert traces() == 1

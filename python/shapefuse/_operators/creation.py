@@ -85,6 +85,20 @@ def arange(builder: Builder, *bounds: Operand, dtype: DType | None = None, **_: 
     return (steps if is_literal(start, 0) else steps + builder.constant(start, exact)).to(dtype)
 
 
+@creates("linspace.default")
+def linspace(
+    builder: Builder, start: Operand, end: Operand, count: Size, *, dtype: Any = None, **_: Any
+) -> Value:
+    """Works from the nearer end, in the type that eager does: an integer result shows the error."""
+    dtype = dtype or builder.default_float
+    wide = math_type(dtype) if dtype.is_float else FLOAT32 if builder.on_gpu else FLOAT64
+    first, last = (builder.constant(x, dtype).to(wide) for x in (start, end))
+    place = builder.iota(count)
+    step = (last - first) / builder.constant(_C.sym_max(count - 1, 1), wide)
+    rising, falling = first + step * place.to(wide), last - step * ((-place) + (count - 1)).to(wide)
+    return (place < _C.sym_max(count // 2, 1)).select(rising, falling).to(dtype)
+
+
 @creates("prims.iota")
 def iota(
     builder: Builder, length: Size, *, start: Size, step: Size, dtype: DType, **_: Any

@@ -54,8 +54,10 @@ def softmax_backward(grad: Value, y: Value, dim: int, dtype: DType) -> Value:
 
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(grad: Value, y: Value, dim: int, dtype: DType) -> Value:
-    grad, y = _wide(grad), _wide(y)
-    return (grad - y.apply("exp") * grad.reduce("add", reduced_axes(y, dim), keep=True)).to(dtype)
+    axes = reduced_axes(y, dim)
+    known = grad.builder.sums.get((grad.id, axes[0])) if axes else None
+    total = _wide(known) if known else _wide(grad).reduce("add", axes, keep=True)
+    return (_wide(grad) - _wide(y).apply("exp") * total).to(dtype)
 
 
 def standardise(x: Value, axes: Sequence[int], eps: Operand) -> tuple[Value, Value, Value]:
@@ -176,4 +178,6 @@ def nll_loss_backward(
     column = replaced(x.shape, axis, 1)
     share = counts.select(-grad * weights, 0).to(x.dtype).reshape(column)
     every_class = x.builder.iota(x.shape[axis], x.rank - 1 - axis)
-    return every_class.eq(classes.to(every_class.dtype).reshape(column)).select(share, 0)
+    spread = every_class.eq(classes.to(every_class.dtype).reshape(column)).select(share, 0)
+    x.builder.sums[spread.id, axis] = share
+    return spread

@@ -16,7 +16,8 @@ from shapefuse._torch import floats
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
-from shapefuse._torch.lowering import GraphLowering, operator_name
+from shapefuse._torch.handover import operator_name
+from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
 from shapefuse._torch.sizes import Untranslatable
 
@@ -26,7 +27,7 @@ def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[
     _stats.traces["torch.compile"] += 1
     try:
         with unset_fake_temporarily():
-            return GraphLowering(module).compile(options)
+            return GraphLowering(module, options).compile()
     except Untranslatable:
         for node in module.graph.nodes:
             if isinstance(node.target, torch._ops.OperatorBase):

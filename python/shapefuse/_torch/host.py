@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,12 +17,34 @@ TORCH_DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, dtype.name) for dty
 OUR_DTYPES: dict[torch.dtype, DType] = dict(zip(TORCH_DTYPES, DTYPES, strict=True))
 
 
+@dataclass(frozen=True)
+class Place:
+    """The one device on which a graph's kernels run."""
+
+    device: torch.device
+
+    def holds(self, x: Any) -> bool:
+        """Whether x is a tensor that those kernels can read."""
+        return isinstance(x, torch.Tensor) and x.device == self.device and _is_plain(x)
+
+    def is_host_scalar(self, x: Any) -> bool:
+        """A rank-0 CPU tensor in a GPU graph: eager lets those mix with GPU tensors."""
+        elsewhere = isinstance(x, torch.Tensor) and x.device.type == "cpu" != self.device.type
+        return elsewhere and x.dim() == 0 and _is_plain(x)
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    usual = x.layout is torch.strided and not x.is_nested
+    return usual and x.dtype in OUR_DTYPES and x.dim() <= _C.MAX_RANK
+
+
 def _shortcut(name: str) -> Any:
     """One of PyTorch's own ways round the dispatcher, or None."""
     return getattr(torch._C._dynamo.guards, name, None)
 
 
-def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
+@functools.cache
+def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
     def anywhere(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
@@ -54,7 +77,7 @@ def framework(device: torch.device) -> _C.Framework:
         cuda_index=device.index if device.type == "cuda" else -1,
         tensor_type=torch.Tensor,
         dtypes=TORCH_DTYPES,
-        allocate=_allocator(device),
+        allocate=allocator(device),
         view=_shortcut("_reinterpret_tensor") or _view,
         view_as=_view_as,
         copy=torch.Tensor.copy_,

@@ -3,25 +3,28 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from shapefuse import _C, _log, _stats
+from shapefuse import _log, _stats
 from shapefuse._builder import Size, Source, Value, parameter
-from shapefuse._dtypes import FLOAT64, INT64
+from shapefuse._dtypes import FLOAT64
 from shapefuse._operators import LIBRARY_CALLS, Unsupported, find_lowering, views
 from shapefuse._operators.axes import wrap_axis
 from shapefuse._torch.boundary import Boundary, Boxed, Foreign
-from shapefuse._torch.calls import MATMULS, Callback, is_note_operand, is_note_result
-from shapefuse._torch.host import OUR_DTYPES, framework, new_builder
-from shapefuse._torch.partition import new_seed, with_seed
+from shapefuse._torch.calls import is_note_operand
+from shapefuse._torch.handover import Handover, operator_name
+from shapefuse._torch.host import OUR_DTYPES, Place, framework, new_builder
+from shapefuse._torch.partition import FIRST_SAVED, new_seed, with_seed
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression
-from shapefuse._torch.storage import Node, Storage, traced
+from shapefuse._torch.storage import Node, Storage, leaves, traced
 
 aten = torch.ops.aten
 
@@ -35,46 +38,34 @@ _ALREADY_KNOWN = {
 _ON_MEMORY = {aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default}
 
 
-def operator_name(op: Any) -> str:
-    """Such as "aten.add.Tensor"."""
-    return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
-
-
-def _leaves(value: Any) -> list[Any]:
-    return tree_leaves(value) if isinstance(value, list | tuple) else [value]
-
-
-def _is_plain(x: torch.Tensor) -> bool:
-    usual = x.layout is torch.strided and not x.is_nested
-    return usual and x.dtype in OUR_DTYPES and x.dim() <= _C.MAX_RANK
-
-
 class GraphLowering:
     """Gives each node a Value, a Foreign, a constant, or a list of them. Symbolic numbers get
     none: they are translated from their traced expression where they are used."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self.module = module
+    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+        self.module, self.options = module, options
         self.nodes: list[Node] = list(module.graph.nodes)
         self.parameters = {
             n: i for i, n in enumerate(n for n in self.nodes if n.op == "placeholder")
         }
-        leaves = [leaf for node in self.nodes for leaf in _leaves(traced(node))]
-        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-        self.device = next((x.device for x in tensors if x.device.type == "cuda"), _CPU)
-        shape_envs = [x.node.shape_env for x in leaves if isinstance(x, SYMBOLIC)]
+        everything = [leaf for node in self.nodes for leaf in leaves(traced(node))]
+        tensors = [x for x in everything if isinstance(x, torch.Tensor)]
+        device = next((x.device for x in tensors if x.device.type == "cuda"), _CPU)
+        shape_envs = [x.node.shape_env for x in everything if isinstance(x, SYMBOLIC)]
         shape_envs += [x.fake_mode.shape_env for x in tensors[:1] if hasattr(x, "fake_mode")]
 
-        self.builder = new_builder(self.device)
+        self.place, self.builder = Place(device), new_builder(device)
         self.sizes = Sizes(self.builder, next(iter(shape_envs), None))
         self.values: dict[Node, Any] = {}
         self.storage = Storage(self.builder, self.sizes, self.values)
         self.boundary = Boundary(len(self.parameters))
-        self.handed_over: list[str] = []
+        self.handover = Handover(self)
         self._scalar_inputs: dict[Node, Value] = {}
+        saved = self.nodes[-1].args[0][module.meta.get(FIRST_SAVED, sys.maxsize) :]
+        self._unpadded = set(saved) if options.get("pad_outputs") else set()
         self._on_host = self._scalars_needed_on_host()
 
-    def compile(self, options: Mapping[str, Any]) -> Boxed:
+    def compile(self) -> Boxed:
         self._declare_inputs()
         for node in self.nodes:
             if node.op == "get_attr":
@@ -86,8 +77,8 @@ class GraphLowering:
         sources: dict[Node, Source] = {}
         returns = [self._output(i, result, sources) for i, result in enumerate(results)]
         count = len(self.parameters) + len(self.boundary.derived)
-        program = self.builder.compile(framework(self.device), count, returns, options)
-        for name in self.handed_over:
+        program = self.builder.compile(framework(self.place.device), count, returns, self.options)
+        for name in self.handover.names:
             counts = _stats.library_calls if name.startswith(LIBRARY_CALLS) else _stats.fallbacks
             counts[name] += 1
             if counts is _stats.fallbacks:
@@ -96,19 +87,11 @@ class GraphLowering:
 
     # Which tensors kernels can hold
 
-    def _is_native(self, x: Any) -> bool:
-        return isinstance(x, torch.Tensor) and x.device == self.device and _is_plain(x)
-
-    def _is_host_scalar(self, x: Any) -> bool:
-        """A rank-0 CPU tensor in a GPU graph: eager lets those mix with GPU tensors."""
-        elsewhere = isinstance(x, torch.Tensor) and x.device == _CPU != self.device
-        return elsewhere and x.dim() == 0 and _is_plain(x)
-
     def _scalars_needed_on_host(self) -> set[Node]:
         """Computing these in a kernel would mean waiting for it, to copy them back."""
         needed: set[Node] = set()
-        for node in reversed(self.nodes if self.device != _CPU else []):
-            if any(map(self._is_host_scalar, _leaves(traced(node)))) and any(
+        for node in reversed(self.nodes if self.place.device != _CPU else []):
+            if any(map(self.place.is_host_scalar, leaves(traced(node)))) and any(
                 user in needed
                 or (user.target is not operator.getitem and not find_lowering(str(user.target)))
                 for user in node.users
@@ -118,9 +101,9 @@ class GraphLowering:
 
     def _fits_a_kernel(self, node: Node) -> bool:
         return node not in self._on_host and all(
-            not isinstance(x, torch.Tensor) or self._is_native(x) or self._is_host_scalar(x)
+            not isinstance(x, torch.Tensor) or self.place.holds(x) or self.place.is_host_scalar(x)
             for each in (node, *node.all_input_nodes)
-            for x in _leaves(traced(each))
+            for x in leaves(traced(each))
         )
 
     # Inputs
@@ -129,7 +112,7 @@ class GraphLowering:
         numbers = []
         for node in self.parameters:
             x = traced(node)
-            if self._is_native(x) and not any(is_note_operand(user, node) for user in node.users):
+            if self.place.holds(x) and not any(is_note_operand(user, node) for user in node.users):
                 self.values[node] = None
                 numbers += [*x.shape, *(() if x.is_neg() else x.stride())]
             elif isinstance(x, torch.SymInt | torch.SymBool):
@@ -137,6 +120,7 @@ class GraphLowering:
         symbolic = [x for x in numbers if not isinstance(x, int) and self.sizes.is_open(x)]
         for x in sorted(symbolic, key=lambda x: len(expression(x).args)):  # bare symbols first
             self.sizes.declare(x)
+        self.sizes.from_arguments = self._evaluate_on_host
         for node, position in self.parameters.items():
             self._offer_metadata(node, position)
             x, source = traced(node), parameter(position)
@@ -180,26 +164,43 @@ class GraphLowering:
                 self.sizes.on_demand[expression(number)] = read
 
     def _read_from_argument(self, position: int, method: str, *args: int) -> Size:
-        read, size = operator.methodcaller(method, *args), self.builder.env.symbol()
-        source = parameter(self.boundary.derive(lambda arguments: read(arguments[position])))
-        self.builder.size_input(source, method, size)
+        read = operator.methodcaller(method, *args)
+        return self._derived(method, lambda arguments: read(arguments[position]), least=0)
+
+    def _derived(self, name: str, read: Callable[[list[Any]], int], least: int | None) -> Size:
+        size = self.builder.env.symbol(min=least)
+        self.builder.size_input(parameter(self.boundary.derive(read)), name, size)
         return size
+
+    def _evaluate_on_host(self, e: Any) -> Size | None:
+        """A size such as int(1.7 * n), which Python computes from the arguments before the run."""
+        places = {
+            expression(traced(node)): position
+            for node, position in self.parameters.items()
+            if isinstance(traced(node), torch.SymInt)
+        }
+        if not e.free_symbols <= places.keys():
+            return None
+        symbols = {symbol: places[symbol] for symbol in e.free_symbols}
+
+        @functools.lru_cache(maxsize=1024)
+        def evaluate(*values: int) -> int:
+            known = dict(zip(symbols, values, strict=True))
+            return int(sympy_interp(PythonReferenceAnalysis, known, e))  # type: ignore[arg-type]
+
+        def read(arguments: list[Any]) -> int:
+            return evaluate(*[arguments[position] for position in symbols.values()])
+
+        return self._derived("computed_size", read, least=None)
 
     def _constant(self, node: Node) -> Any:
         x = operator.attrgetter(str(node.target))(self.module)
-        if not self._is_native(x):
+        if not self.place.holds(x):
             return x
         dtype = OUR_DTYPES[x.dtype]
         if x.numel() == 1:
             return self.builder.full(x.shape, x.item(), dtype)
         return self.builder.input(self.builder.capture(x), node.name, dtype, x.shape, x.stride())
-
-    def _foreign(self, node: Node) -> Any:
-        """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
-        if node not in self.values:
-            self.values[node] = self.boundary.new_foreign()
-            self.boundary.loads[self.values[node].slot] = self.parameters[node]
-        return self.values[node]
 
     # Operators with a lowering
 
@@ -217,7 +218,7 @@ class GraphLowering:
             return self.sizes.operand(x)
         if isinstance(held, Value) or not isinstance(x, torch.Tensor):
             return held
-        if not self._is_host_scalar(x):
+        if not self.place.is_host_scalar(x):
             raise Unsupported
         if given not in self._scalar_inputs:
             self._scalar_inputs[given] = self._host_scalar(given, held)
@@ -229,12 +230,7 @@ class GraphLowering:
             return self.builder.scalar_input(parameter(self.parameters[node]), node.name, dtype)
         if isinstance(held, torch.Tensor):
             return self.builder.constant(held.item(), dtype)
-        callback = Callback()
-        upload = self._as_tensor(
-            callback, f"{self._text(callback, node)}.item()", traced(node).dtype
-        )
-        function = callback.function([], [upload])
-        return self.builder.call("upload", function, [], [], [(dtype, [], [])], has_effects=True)[0]
+        return self.handover.upload(node)
 
     def _lower(self, node: Node) -> Any:
         op, x = node.target, traced(node)
@@ -258,7 +254,7 @@ class GraphLowering:
         if self._fits_a_kernel(node):
             with contextlib.suppress(Unsupported):
                 return self._in_kernels(node)
-        return self._call(node)
+        return self.handover.call(node)
 
     def _seeded(self, node: Node) -> Any:
         (seed, op, *args), kwargs = map_aggregate((node.args, node.kwargs), self._operand)
@@ -347,101 +343,6 @@ class GraphLowering:
                 self.sizes.equate(theirs, size)
         return ours.to(OUR_DTYPES[fake.dtype])
 
-    # Operators that PyTorch computes
-
-    def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
-        """An argument of a call, as an expression in the callback."""
-        if isinstance(given, list | tuple):
-            items = "".join(f"{self._text(callback, each)}, " for each in given)
-            return f"[{items}]" if isinstance(given, list) else f"({items})"
-        x = traced(given) if isinstance(given, torch.fx.Node) else given
-        if isinstance(x, torch.SymInt):
-            return callback.size(self.sizes.of(x))
-        if isinstance(x, torch.SymBool):
-            return f"({callback.size(self.sizes.of(x))} != 0)"
-        if isinstance(x, torch.SymFloat):
-            real = self.builder.constant(self.sizes.operand(x), FLOAT64)
-            return f"{callback.operand(real)}.item()"
-        held = self._foreign(given) if isinstance(given, torch.fx.Node) else given
-        if isinstance(held, Foreign):
-            return self._slot(callback, held)
-        if not isinstance(held, Value):
-            return callback.constant(held)
-        if self._is_host_scalar(x):
-            return f"{callback.operand(held)}.cpu()"
-        return callback.operand(held if any_strides else self.storage.laid_out(given))
-
-    def _slot(self, callback: Callback, held: Foreign) -> str:
-        callback.has_effects = True
-        return f"{callback.constant(self.boundary.current)}.slots[{held.slot}]"
-
-    def _as_tensor(self, callback: Callback, number: str, dtype: torch.dtype) -> str:
-        make = functools.partial(torch.full, (), dtype=dtype, device=self.device)
-        return f"{callback.constant(make)}({number})"
-
-    def _call(self, node: Node) -> Any:
-        op, fake, callback = node.target, traced(node), Callback()
-        schema = op._schema if isinstance(op, torch._ops.OpOverload) else None
-        for each, given in zip(schema.arguments, node.args, strict=False) if schema else ():
-            written = each.alias_info is not None and each.alias_info.is_write
-            if written and any(isinstance(self.values.get(x), Value) for x in _leaves(given)):
-                raise Untranslatable(f"{op} changes its operand")
-        function = MATMULS.get(op) or (op._op if schema else op)
-        arguments = [self._text(callback, each, op in MATMULS) for each in node.args]
-        for name, each in node.kwargs.items():
-            arguments.append(f"**{{{callback.constant(name)}: {self._text(callback, each)}}}")
-        statements = [f"made = {callback.constant(function)}({', '.join(arguments)})"]
-
-        several = isinstance(fake, list | tuple) and all(
-            user.target is operator.getitem for user in node.users
-        )
-        used = sorted({user.args[1] for user in node.users}) if several else [0]
-        held: list[Any] = [None] * (len(fake) if several else 1)
-        returned: dict[str, tuple[int | None, Any]] = {}  # what each stands for, and where it goes
-        fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
-        for position in used:
-            x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
-            if self._is_native(x) and not is_note_result(op, position):
-                returned[text if fresh else f"{text}.clone()"] = position, x
-            elif isinstance(x, SYMBOLIC):
-                dtype = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64
-                returned[self._as_tensor(callback, text, dtype)] = None, x
-            elif x is not None:
-                held[position] = self.boundary.new_foreign()
-                statements.append(f"{self._slot(callback, held[position])} = {text}")
-                for axis, size in enumerate(x.shape if isinstance(x, torch.Tensor) else ()):
-                    if self.sizes.is_open(size):
-                        number = self._as_tensor(callback, f"{text}.shape[{axis}]", torch.int64)
-                        returned[number] = None, size
-
-        name = operator_name(op)
-        pure = (
-            schema and op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
-        )
-        results = self.builder.call(
-            name,
-            callback.function(statements, list(returned)),
-            callback.operands,
-            callback.sizes,
-            [self._result_type(x) for _, x in returned.values()],
-            has_effects=callback.has_effects or not pure or not returned,
-        )
-        for result, (place, x) in zip(results, returned.values(), strict=True):
-            if place is not None:
-                held[place] = result
-            else:
-                self.sizes.equate(x, result if isinstance(x, torch.SymFloat) else result.item())
-        self.storage.add_call_result(node)
-        self.handed_over.append(name)
-        return held if several else held[0]
-
-    def _result_type(self, x: Any) -> tuple[Any, list[Size], list[Size]]:
-        if not isinstance(x, torch.Tensor):
-            return FLOAT64 if isinstance(x, torch.SymFloat) else INT64, [], []
-        for number in (*x.shape, *x.stride()):
-            self.sizes.declare(number)
-        return OUR_DTYPES[x.dtype], self.sizes.of_each(x.shape), self.storage.strides_of(x, x)
-
     # Outputs
 
     def _output(self, position: int, node: Any, sources: dict[Node, Source]) -> Source:
@@ -464,7 +365,7 @@ class GraphLowering:
         if not isinstance(held, Value):
             return self.builder.capture(held)
         if node not in sources:
-            sources[node] = self.storage.output(node)
+            sources[node] = self.storage.output(node, node in self._unpadded)
         return sources[node]
 
 

@@ -4,13 +4,22 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from shapefuse import _C
 from shapefuse._operators import find_lowering
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, traced
+
+aten = torch.ops.aten
+
+# In a forward graph's `meta`: where its outputs end, and the tensors for its backward begin.
+FIRST_SAVED = "shapefuse_first_saved"
+_INHERITED = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 def new_seed(number: int) -> torch.Tensor:
@@ -48,7 +57,7 @@ def _seed_checkpointed_draws(module: GraphModule) -> None:
         with graph.inserting_before(node):
             seed = graph.call_function(new_seed, (number,))
         like = traced(node)[0] if several else traced(node)
-        seed.meta = {key: node.meta[key] for key in ("partitioner_tag",) if key in node.meta}
+        seed.meta = {key: node.meta[key] for key in _INHERITED if key in node.meta}
         with like.fake_mode:
             seed.meta["val"] = like.new_empty((), dtype=torch.int64)
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -56,7 +65,39 @@ def _seed_checkpointed_draws(module: GraphModule) -> None:
     module.recompile()
 
 
+def _save_only_row_totals(node: Node) -> None:
+    """Log-probabilities are often a model's largest tensor. Written out in its steps, log-softmax
+    lets the backward make them again from the logits and two numbers a row."""
+    (x, axis, _), graph = node.args, node.graph
+    logits = traced(x)
+    if logits.dtype is not torch.float32 or not logits.dim() or not node.users:
+        return
+    if not statically_known_true(logits.shape[axis] > 0):  # an empty row has no maximum
+        return
+    if not is_contiguous_or_false(logits):  # the steps would keep its strides
+        return
+
+    def call(op: Any, *args: Any) -> Node:
+        made = graph.call_function(op, args)
+        made.meta = {key: node.meta[key] for key in _INHERITED if key in node.meta}
+        with logits.fake_mode:
+            made.meta["val"] = op(*map_arg(args, traced))
+        return made
+
+    with graph.inserting_before(node):
+        shifted = call(aten.sub.Tensor, x, call(aten.amax.default, x, [axis], True))
+        total = call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [axis], True)
+        result = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
+    result.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    node.replace_all_uses_with(result)
+    graph.erase_node(node)
+
+
 def partition(module: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
     if any(map(must_recompute, module.graph.nodes)):
         _seed_checkpointed_draws(module)
-    return min_cut_rematerialization_partition(module, inputs, **options)
+    for node in module.graph.find_nodes(op="call_function", target=aten._log_softmax.default):
+        _save_only_row_totals(node)
+    forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
+    forward.meta[FIRST_SAVED] = options["num_fwd_outputs"]
+    return forward, backward

@@ -82,6 +82,8 @@ class Sizes:
         self.builder, self.shape_env = builder, shape_env
         # Symbols that no argument binds, but that can be had at some cost if they are needed.
         self.on_demand: dict[sympy.Basic, Callable[[], Size]] = {}
+        # Evaluates what needs floats before the run, if it can. A kernel would make the host wait.
+        self.from_arguments: Callable[[sympy.Basic], Size | None] = lambda _: None
         self._known: dict[sympy.Basic, Size] = {}
         self._reals: dict[sympy.Basic, Value] = {}
         self._symbols: set[sympy.Basic] = set()
@@ -237,7 +239,7 @@ class Sizes:
                 if all(part.free_symbols <= self._symbols for part in ratio):
                     return self._known[known] * self.translate(ratio[0]) // self.translate(ratio[1])
         if e.is_Pow or type(e).__name__ == "PowByNatural":
-            return self._computed_on_device(e)
+            return self._computed_in_floats(e)
         raise Untranslatable(e)
 
     def _from_fractions(self, e: Any) -> Size:
@@ -249,7 +251,7 @@ class Sizes:
             top, bottom = e.as_numer_denom()
             if top.is_integer and bottom.is_integer:
                 return self.translate(top) // self.translate(bottom)
-        return self._computed_on_device(e)
+        return self._computed_in_floats(e)
 
     def _rounded(self, op: str, e: Any) -> Size:
         """In integers where float64 would be exact, so that the size is known before any kernel."""
@@ -264,10 +266,12 @@ class Sizes:
                 return _C.ceildiv(top, bottom)
             if op == "floor" or self.builder.proves((top >= 0) & (bottom > 0)):
                 return top // bottom
-        return self._computed_on_device(e)
+        return self._computed_in_floats(e)
 
-    def _computed_on_device(self, e: sympy.Basic) -> Size:
-        size = self._real(e, whole=False).to(INT64).item()
+    def _computed_in_floats(self, e: sympy.Basic) -> Size:
+        size = self.from_arguments(e)
+        if size is None:
+            size = self._real(e, whole=False).to(INT64).item()
         return size if isinstance(e, sympy.Expr) else size != 0
 
     def _real(self, e: Any, whole: bool = True) -> Value:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Max
 
 from shapefuse import _C
@@ -24,6 +25,10 @@ def traced(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def leaves(value: Any) -> list[Any]:
+    return tree_leaves(value) if isinstance(value, list | tuple) else [value]
+
+
 class Storage:
     def __init__(self, builder: Builder, sizes: Sizes, values: dict[Node, Any]) -> None:
         self._builder, self._sizes, self._values = builder, sizes, values
@@ -32,6 +37,7 @@ class Storage:
         self._anchors: dict[Node, tuple[Node, Size]] = {}
         self._inputs: dict[Node, Callable[[], Size]] = {}
         self._in_memory: set[Node] = set()
+        self._layouts: dict[Node, Value] = {}
         self._outputs: dict[Node, Source] = {}
 
     def add_input(self, node: Node, storage_offset: Callable[[], Size]) -> None:
@@ -90,8 +96,11 @@ class Storage:
         return storage_offset - self._sizes.of(traced(base).storage_offset())
 
     def _stored(self, base: Node) -> Value:
-        x = self._values[base]
-        return x if base in self._in_memory else x.layout(self.strides(base))
+        if base in self._in_memory:
+            return self._values[base]
+        if base not in self._layouts:
+            self._layouts[base] = self._values[base].layout(self.strides(base))
+        return self._layouts[base]
 
     def laid_out(self, node: Node) -> Value:
         """The node's value, with the strides that it was traced with."""
@@ -123,8 +132,9 @@ class Storage:
         written = flat.scatter("copy", [places], source.to(x.dtype).expand(shape))
         return written.layout([1]).strided(x.shape, own_strides, 0)
 
-    def output(self, node: Node) -> Source:
-        """A view comes back as a view, so that it shares memory as it would in eager."""
+    def output(self, node: Node, keeps_strides: bool) -> Source:
+        """A view comes back as a view, so that it shares memory as it would in eager. So does what
+        must keep its strides, since `pad_outputs` leaves alone whatever is viewed."""
         x, base = self._values[node], self.base(node)
         exact = self._sizes.of_each(traced(node).stride())
         try:
@@ -135,7 +145,8 @@ class Storage:
             return self._builder.output_view(self._values[base], x.shape, exact, offset)
         strides = self.strides(base)
         if base not in self._outputs:
-            self._outputs[base] = self._builder.output(self._values[base], strides)
-        if base is node and self._builder.same_shape(strides, exact):
+            stored = self._layouts.get(base, self._values[base])  # one copy serves a call too
+            self._outputs[base] = self._builder.output(stored, strides)
+        if base is node and not keeps_strides and self._builder.same_shape(strides, exact):
             return self._outputs[base]
         return self._builder.output_view(self._outputs[base], x.shape, exact, offset)

@@ -1,0 +1,190 @@
+"""Operators that PyTorch computes, as calls back from a run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shapefuse import _C
+from shapefuse._builder import Size, Value
+from shapefuse._dtypes import FLOAT64, INT64
+from shapefuse._operators import find_lowering
+from shapefuse._torch.boundary import Foreign
+from shapefuse._torch.calls import MATMULS, Callback, is_note_result
+from shapefuse._torch.host import OUR_DTYPES, allocator
+from shapefuse._torch.sizes import SYMBOLIC, Untranslatable
+from shapefuse._torch.storage import Node, leaves, traced
+
+if TYPE_CHECKING:
+    from shapefuse._torch.lowering import GraphLowering
+
+_MATMUL_ALIGNMENT_BYTES = 16  # what the GPU's quick matmuls need of every row
+
+
+def operator_name(op: Any) -> str:
+    """Such as "aten.add.Tensor"."""
+    return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
+
+
+def _layout_is_unseen(node: Node) -> bool:
+    """Whether kernels and matmuls alone read a node, whether directly or through views."""
+    return all(
+        user.target in MATMULS
+        or isinstance(traced(user), SYMBOLIC)
+        or (
+            find_lowering(str(user.target))
+            and (not _is_view(user.target) or _layout_is_unseen(user))
+        )
+        for user in node.users
+    )
+
+
+def _is_view(op: Any) -> bool:
+    return op.is_view or op is torch.ops.aten._unsafe_view.default
+
+
+class Handover:
+    def __init__(self, graph: GraphLowering) -> None:
+        self.graph, self.builder, self.sizes = graph, graph.builder, graph.sizes
+        self.values, self.storage, self.boundary = graph.values, graph.storage, graph.boundary
+        self.names: list[str] = []  # of the operators, one for each call
+
+    def upload(self, node: Node) -> Value:
+        """A rank-0 CPU tensor that PyTorch computed, as a value on the GPU."""
+        callback, dtype = Callback(), traced(node).dtype
+        made = self._as_tensor(callback, f"{self._text(callback, node)}.item()", dtype)
+        kind: Any = (OUR_DTYPES[dtype], [], [])
+        function = callback.function([], [made])
+        return self.builder.call("upload", function, [], [], [kind], has_effects=True)[0]
+
+    def _padded_strides(self, node: Node) -> list[Size] | None:
+        """For a matmul's result whose rows would be misaligned, if padding asks for others."""
+        x, options, on_gpu = traced(node), dict(self.graph.options), self.builder.on_gpu
+        if node.target not in MATMULS or not self.graph.place.holds(x) or not (on_gpu or options):
+            return None
+        if any(map(self.sizes.is_open, x.shape)) or not _layout_is_unseen(node):
+            return None
+        shape, strides = tuple(self.sizes.of_each(x.shape)), tuple(self.storage.strides_of(x, x))
+        if self.builder.proves(shape[-1] * x.itemsize % _MATMUL_ALIGNMENT_BYTES == 0):
+            return None
+        padded = _C.padded_strides(shape, strides, x.itemsize, options, on_gpu)
+        return None if self.builder.same_shape(padded, strides) else list(padded)
+
+    def _padded_matmul(self, node: Node, callback: Callback, arguments: list[str]) -> Value | None:
+        strides = self._padded_strides(node)
+        if strides is None:
+            return None
+        x, name = traced(node), operator_name(node.target)
+        shape = self.sizes.of_each(x.shape)
+        layout = ", ".join(f"({', '.join(map(callback.size, row))})" for row in (shape, strides))
+        out = f"{callback.constant(allocator(x.device))}({layout}, {callback.constant(x.dtype)})"
+        made = f"{callback.constant(MATMULS[node.target])}({', '.join(arguments)}, out={out})"
+        kind = OUR_DTYPES[x.dtype], shape, strides
+        self.names.append(name)
+        function = callback.function([], [made])
+        return self.builder.call(name, function, callback.operands, callback.sizes, [kind])[0]
+
+    def _foreign(self, node: Node) -> Any:
+        """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
+        if node not in self.values:
+            self.values[node] = self.boundary.new_foreign()
+            self.boundary.loads[self.values[node].slot] = self.graph.parameters[node]
+        return self.values[node]
+
+    def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
+        """An argument of a call, as an expression in the callback."""
+        if isinstance(given, list | tuple):
+            items = "".join(f"{self._text(callback, each)}, " for each in given)
+            return f"[{items}]" if isinstance(given, list) else f"({items})"
+        x = traced(given) if isinstance(given, torch.fx.Node) else given
+        if isinstance(x, torch.SymInt):
+            return callback.size(self.sizes.of(x))
+        if isinstance(x, torch.SymBool):
+            return f"({callback.size(self.sizes.of(x))} != 0)"
+        if isinstance(x, torch.SymFloat):
+            real = self.builder.constant(self.sizes.operand(x), FLOAT64)
+            return f"{callback.operand(real)}.item()"
+        held = self._foreign(given) if isinstance(given, torch.fx.Node) else given
+        if isinstance(held, Foreign):
+            return self._slot(callback, held)
+        if not isinstance(held, Value):
+            return callback.constant(held)
+        if self.graph.place.is_host_scalar(x):
+            return f"{callback.operand(held)}.cpu()"
+        return callback.operand(held if any_strides else self.storage.laid_out(given))
+
+    def _slot(self, callback: Callback, held: Foreign) -> str:
+        callback.has_effects = True
+        return f"{callback.constant(self.boundary.current)}.slots[{held.slot}]"
+
+    def _as_tensor(self, callback: Callback, number: str, dtype: torch.dtype) -> str:
+        make = functools.partial(torch.full, (), dtype=dtype, device=self.graph.place.device)
+        return f"{callback.constant(make)}({number})"
+
+    def call(self, node: Node) -> Any:
+        op, fake, callback = node.target, traced(node), Callback()
+        schema = op._schema if isinstance(op, torch._ops.OpOverload) else None
+        for each, given in zip(schema.arguments, node.args, strict=False) if schema else ():
+            written = each.alias_info is not None and each.alias_info.is_write
+            if written and any(isinstance(self.values.get(x), Value) for x in leaves(given)):
+                raise Untranslatable(f"{op} changes its operand")
+        function = MATMULS.get(op) or (op._op if schema else op)
+        arguments = [self._text(callback, each, op in MATMULS) for each in node.args]
+        for name, each in node.kwargs.items():
+            arguments.append(f"**{{{callback.constant(name)}: {self._text(callback, each)}}}")
+        if padded := self._padded_matmul(node, callback, arguments):
+            return padded
+        statements = [f"made = {callback.constant(function)}({', '.join(arguments)})"]
+
+        several = isinstance(fake, list | tuple) and all(
+            user.target is operator.getitem for user in node.users
+        )
+        used = sorted({user.args[1] for user in node.users}) if several else [0]
+        held: list[Any] = [None] * (len(fake) if several else 1)
+        returned: dict[str, tuple[int | None, Any]] = {}  # what each stands for, and where it goes
+        fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
+        for position in used:
+            x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
+            if self.graph.place.holds(x) and not is_note_result(op, position):
+                returned[text if fresh else f"{text}.clone()"] = position, x
+            elif isinstance(x, SYMBOLIC):
+                dtype = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64
+                returned[self._as_tensor(callback, text, dtype)] = None, x
+            elif x is not None:
+                held[position] = self.boundary.new_foreign()
+                statements.append(f"{self._slot(callback, held[position])} = {text}")
+                for axis, size in enumerate(x.shape if isinstance(x, torch.Tensor) else ()):
+                    if self.sizes.is_open(size):
+                        number = self._as_tensor(callback, f"{text}.shape[{axis}]", torch.int64)
+                        returned[number] = None, size
+
+        name = operator_name(op)
+        pure = (
+            schema and op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+        )
+        results = self.builder.call(
+            name,
+            callback.function(statements, list(returned)),
+            callback.operands,
+            callback.sizes,
+            [self._result_type(x) for _, x in returned.values()],
+            has_effects=callback.has_effects or not pure or not returned,
+        )
+        for result, (place, x) in zip(results, returned.values(), strict=True):
+            if place is not None:
+                held[place] = result
+            else:
+                self.sizes.equate(x, result if isinstance(x, torch.SymFloat) else result.item())
+        self.storage.add_call_result(node)
+        self.names.append(name)
+        return held if several else held[0]
+
+    def _result_type(self, x: Any) -> tuple[Any, list[Size], list[Size]]:
+        if not isinstance(x, torch.Tensor):
+            return FLOAT64 if isinstance(x, torch.SymFloat) else INT64, [], []
+        for number in (*x.shape, *x.stride()):
+            self.sizes.declare(number)
+        return OUR_DTYPES[x.dtype], self.sizes.of_each(x.shape), self.storage.strides_of(x, x)
