@@ -3,7 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(differential ${sources})
 target_link_libraries(differential PRIVATE test_base)
-target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels)
+target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels,--wrap=sf_classify)
 
 function(add_differential_test name)
   add_test(NAME differential_${name} COMMAND differential --jobs=1 --shrink=10 ${ARGN})
@@ -14,4 +14,11 @@ endfunction()
 file(GLOB cases CONFIGURE_DEPENDS cases/*.sf)
 add_differential_test(cases ${cases})
 add_differential_test(plans --count=2000 --elements=5000 --targets=interpreter,terms)
-add_differential_test(programs --count=40 --trials=2)
+add_differential_test(programs --count=40 --trials=2 --elements=500000)
+
+# Skipped where there is no NVRTC.
+add_differential_test(gpu_builds --seed=40 --count=8 --trials=2 --elements=500000
+                      --targets=cuda-emulated)
+set_property(TEST differential_gpu_builds APPEND PROPERTY ENVIRONMENT SHAPEFUSE_CHECK_ARCHS=75,80,90)
+set_tests_properties(differential_gpu_builds PROPERTIES
+                     SKIP_REGULAR_EXPRESSION "NVRTC, which builds GPU kernels, was not found")

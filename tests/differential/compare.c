@@ -1,11 +1,11 @@
 #include "compare.h"
 
+#include "detours.h"
 #include "graph/evaluate.h"
 #include "graph/text/reader.h"
 #include "guarded.h"
 #include "oracle.h"
 #include "shapefuse/text.h"
-#include "terms.h"
 
 #include <stdlib.h>
 
@@ -241,6 +241,9 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
   sf_program *programs[TARGET_COUNT] = {0};
   int64_t earlier_builds = sf_get_stats().builds;
   bool agrees = true;
+  choose_variants(strstr(text, WIDE_MARK)      ? WIDE_VARIANTS
+                  : strstr(text, GENERAL_MARK) ? GENERAL_VARIANTS
+                                               : USUAL_VARIANTS);
   for (target where = TERMS; agrees && where < TARGET_COUNT; where++) {
     if (!(targets >> where & 1)) continue;
     out->target = where;

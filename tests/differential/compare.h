@@ -6,8 +6,10 @@
 
 #include <stdatomic.h>
 
-/* A case that has this line is compiled with every buffer padded. */
+/* A case with one of these lines pads every buffer, or takes the variants of detours.h. */
 #define PADDED_MARK "# padded\n"
+#define WIDE_MARK "# wide\n"
+#define GENERAL_MARK "# general\n"
 
 typedef enum { INTERPRETER, TERMS, CPU, EMULATED, CUDA, TARGET_COUNT } target;
 extern const char *const target_names[TARGET_COUNT];

@@ -110,6 +110,7 @@ const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t mo
   if (percent(&d, 20)) sf_text_add(&text, PADDED_MARK);
   for (int i = 0; i < trials; i++)
     sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements));
+  if (percent(&d, 20)) sf_text_add(&text, "%s", percent(&d, 60) ? WIDE_MARK : GENERAL_MARK);
   free(program);
   sf_graph_destroy(g.graph);
   sf_env_release(g.env);

@@ -1,4 +1,4 @@
-#include "terms.h"
+#include "detours.h"
 
 #include "graph/scalar.h"
 #include "runtime/program.h"

@@ -1,0 +1,163 @@
+/* What a run promises whatever the program: about bad indices, names, its host and its variants. */
+#include "base/map.h"
+#include "base/text.h"
+#include "shapefuse/explain.h"
+#include "shapefuse/memory.h"
+#include "support/kernels.h"
+#include "support/programs.h"
+
+#include <stdlib.h>
+
+static const sf_device cpu = {SF_DEVICE_CPU, 0};
+static sf_error err;
+
+static sf_program *compiled(const char *body, sf_device device) {
+  sf_graph *graph = graph_of(body);
+  sf_options options = sf_default_options(device);
+  sf_program *program = NULL;
+  if (!CHECK_OK(sf_compile(graph, &options, &program, &err), err)) exit(1);
+  sf_graph_destroy(graph);
+  return program;
+}
+
+static sf_datum on_device(sf_datum here, sf_device device) {
+  sf_datum there = here;
+  there.tensor.device = device;
+  CHECK_OK(sf_allocate(&there.tensor, NULL, &err), err);
+  CHECK_OK(sf_copy(&there.tensor, &here.tensor, NULL, &err), err);
+  return there;
+}
+
+/* Runs a program on x = 10, 20, 30 and two indices, and gives the sum of its two results. */
+static sf_status run_at(sf_program *program, sf_device device, int64_t index, float *out_sum) {
+  float x[3] = {10, 20, 30}, y[2] = {0};
+  int64_t indices[2] = {1, index};
+  sf_datum arguments[2] = {on_device(TENSOR(x, SF_FLOAT32, 3), device),
+                           on_device(TENSOR(indices, SF_INT64, 2), device)};
+  sf_datum result, here = TENSOR(y, SF_FLOAT32, 2);
+  sf_status status = sf_run(program, NULL, 2, arguments, &result, &err);
+  if (status == SF_OK) {
+    CHECK(sf_copy(&here.tensor, &result.tensor, NULL, NULL) == SF_OK);
+    sf_release(&result.tensor);
+  }
+  for (int i = 0; i < 2; i++) sf_release(&arguments[i].tensor);
+  *out_sum = y[0] + y[1];
+  return status;
+}
+
+/* A GPU's call does not wait for its kernels, so there the next call reports the index. */
+static void test_bad_indices(sf_device device) {
+  static const struct {
+    const char *result;
+    float sum;
+  } programs[] = {{"gather(x, [at], [m], wrap=true)", 30},
+                  {"narrow(scatter(x, [at], f32(at) + 1, add, wrap=true), 0, 0, 2)", 30}};
+  static const int64_t indices[] = {3, -4, (1LL << 32) + 1, INT64_MAX, INT64_MIN};
+  for (int i = 0; i < SF_COUNT(programs); i++) {
+    sf_arena arena = {0};
+    sf_program *program = compiled(
+        sf_format(&arena, "input x: f32[n]; input at: i64[m]; output y = %s", programs[i].result),
+        device);
+    for (int k = 0; k < SF_COUNT(indices); k++) {
+      float sum;
+      sf_status status = run_at(program, device, indices[k], &sum);
+      if (status == SF_OK && device.kind == SF_DEVICE_CUDA)
+        status = run_at(program, device, 0, &sum);
+      CHECK_FAILS(status, err, SF_ERR_INDEX,
+                  sf_format(&arena, "index %" PRId64 " is out of range", indices[k]));
+      CHECK_OK(run_at(program, device, -3, &sum), err);
+      CHECK_THAT(sum == programs[i].sum, "%s gave %g", programs[i].result, sum);
+    }
+    sf_program_destroy(program);
+    sf_arena_free(&arena);
+  }
+}
+
+static void test_names_stay_out_of_source(void) {
+  sf_program *program = compiled("symbol marker_n; check marker_n < 99 \"marker */\";"
+                                 "input x \"marker\\\"*/\\x0a#error\": f32[marker_n];"
+                                 "input marker_k: f32;"
+                                 "call \"marker */\"(x * marker_k) -> marker_y: f32[marker_n];"
+                                 "output \"marker %s\" = sum(marker_y) + marker_n",
+                                 cpu);
+  sf_datum arguments[] = {TENSOR(NULL, SF_FLOAT32, 5), REAL(2)};
+  sf_report *report = NULL;
+  int kernels = 0;
+  if (CHECK_OK(sf_explain(program, 2, arguments, &report, &err), err))
+    for (const sf_report_step *step = report->steps; step < report->steps + report->step_count;
+         step++)
+      for (int i = 0; i < step->kernel_count; i++, kernels++)
+        CHECK(!strstr(step->kernels[i].source, "marker") &&
+              !strstr(step->kernels[i].name, "marker"));
+  CHECK(kernels >= 2);
+  sf_report_destroy(report);
+  sf_program_destroy(program);
+}
+
+/* Each distinct source would be one build. */
+static void test_few_variants(int most) {
+  sf_program *program = compiled("input x: f32[m, n] strides [n, 1];"
+                                 "e = exp(x - max(x, axes=1, keep=true));"
+                                 "output y = e / sum(e, axes=1, keep=true)",
+                                 cpu);
+  sf_arena arena = {0};
+  sf_map sources = {0};
+  int distinct = 0;
+  unsigned seed = 1;
+  for (int call = 0; call < 1000; call++) {
+    int rows = rand_r(&seed) % 5001, width = rand_r(&seed) % 5001;
+    sf_datum x = TENSOR(NULL, SF_FLOAT32, rows, width);
+    sf_report *report = NULL;
+    if (!CHECK_OK(sf_explain(program, 1, &x, &report, &err), err)) break;
+    const char *source = report->steps->kernel_count ? report->steps->kernels->source : "";
+    if (*source && !sf_map_get(&sources, source, strlen(source)))
+      sf_map_put(&sources, &arena, source, strlen(source), ++distinct);
+    sf_report_destroy(report);
+  }
+  CHECK_THAT(distinct > 0 && distinct <= most, "softmax has %d variants", distinct);
+  sf_arena_free(&arena);
+  sf_program_destroy(program);
+}
+
+static bool is_blocking;
+static sf_stats before, while_blocking;
+
+static void note_blocking(void *context, bool starting) {
+  (void)context;
+  CHECK(starting != is_blocking);
+  is_blocking = starting;
+  sf_stats now = sf_get_stats();
+  if (!starting) {
+    while_blocking.builds += now.builds + now.cache_hits - before.builds - before.cache_hits;
+    while_blocking.launches += now.launches - before.launches;
+  }
+  before = now;
+}
+
+/* Python gives up its lock on these calls: for a build and a long kernel, but not a short one. */
+static void test_host_hears_of_slow_work(void) {
+  static float x[1 << 20];
+  sf_program *program = compiled("input x: f32[n]; output y = x * 3 + 4", cpu);
+  sf_host host = *sf_default_host();
+  host.blocking = note_blocking;
+  for (int is_long = 0; is_long <= 1; is_long++) {
+    sf_datum argument = TENSOR(x, SF_FLOAT32, is_long ? SF_COUNT(x) : 64), result;
+    if (CHECK_OK(sf_run(program, &host, 1, &argument, &result, &err), err))
+      sf_release(&result.tensor);
+    CHECK(!is_blocking && while_blocking.builds > 0 && while_blocking.launches == is_long);
+  }
+  sf_program_destroy(program);
+}
+
+int main(void) {
+  test_host_hears_of_slow_work();
+  for (int is_emulated = 0; is_emulated <= 1; is_emulated++) {
+    setenv("SHAPEFUSE_TARGET", is_emulated ? "cuda-emulated" : "auto", 1);
+    test_bad_indices(cpu);
+    test_names_stay_out_of_source();
+    test_few_variants(is_emulated ? 32 : 16);
+  }
+  const sf_machine *gpu = gpu_machine();
+  if (gpu) test_bad_indices(gpu->device);
+  return check_status();
+}

@@ -1,0 +1,16 @@
+/* detours.h: paths that ordinary calls would seldom or never take. The linker sends the runtime's
+ * calls of sf_run_kernels and sf_classify through these. */
+#ifndef SF_DIFFERENTIAL_DETOURS_H
+#define SF_DIFFERENTIAL_DETOURS_H
+
+#include <stdbool.h>
+
+/* Runs each fused kernel term by term, in place of building it. That checks grouping, layouts,
+ * buffer lifetimes and index maps a hundred times as fast. */
+void evaluate_terms(bool is_wanted);
+
+/* The variants for 2^31 elements and more, and those that stand by after sf_precompile. */
+typedef enum { USUAL_VARIANTS, WIDE_VARIANTS, GENERAL_VARIANTS } variants;
+void choose_variants(variants wanted);
+
+#endif
