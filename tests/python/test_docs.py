@@ -3,7 +3,7 @@
 A `python` block is run, in one namespace for the page. A `c` block is compiled, and run if it has a
 `main`. A block that starts with `shapefuse 1` is a program that must compile. One marked
 `file=NAME` is saved under that name. In a `console` block each line after `$ ` is run, and if lines
-follow it they must be its output, where `...` stands for anything.
+follow it they must be its standard output, where `...` stands for anything.
 """
 
 import doctest
@@ -21,14 +21,8 @@ BLOCK = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.M | re.S)
 
 
 def run(line):
-    done = subprocess.run(
-        line,
-        shell=isinstance(line, str),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert done.returncode == 0, f"{line}\n{done.stdout}"
+    done = subprocess.run(line, shell=isinstance(line, str), capture_output=True, text=True)
+    assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     return done.stdout
 
 

@@ -83,6 +83,7 @@ def test_the_examples_build_by_find_package(prefix, tmp_path, device):
         path.stem: run(tmp_path / f"example_{path.stem}", device) for path in EXAMPLES.glob("*.c")
     }
     assert "512 tokens: 0 wrong" in printed["block"]
+    assert "300 rows of 77: 0 wrong" in printed["schedule"]
     assert " 0 points astray" in printed["kmeans"]
 
 

@@ -1,6 +1,5 @@
-"""The k-means manual's code, and the example."""
+"""The k-means example."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -10,18 +9,6 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 ROOT = Path(__file__).parents[2]
-
-
-def test_the_manuals_code_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    manual = (ROOT / "docs/kmeans.md").read_text()
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    alone = [block for block in blocks if "torch.distributed" not in block]
-    assert len(alone) == 3
-    names = {}
-    for block in alone:
-        exec(block, names)
-    assert names["labels"].shape == (len(names["mapped"]),)
 
 
 def test_the_example_quantises_a_picture(tmp_path, monkeypatch):
