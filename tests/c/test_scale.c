@@ -38,10 +38,18 @@ static void test_flat_memory(void) {
   sf_program_destroy(program);
 }
 
-typedef enum { CHAIN, LAYERS, BRANCHES, VIEWS, FAMILY_COUNT } family;
-static const char *const family_names[] = {"chain", "layers", "branches", "views"};
+typedef enum { CHAIN, LAYERS, BRANCHES, VIEWS, OPERANDS, FAMILY_COUNT } family;
+static const char *const family_names[] = {"chain", "layers", "branches", "views", "operands"};
 
-/* Graphs that are deep without a break, deep with reductions and calls, wide, and all views. */
+static sf_value called(sf_graph *graph, sf_value x, int token, const sf_sym *strides) {
+  sf_result_type type = {SF_FLOAT32, 2, sf_value_sizes(graph, x), strides};
+  sf_value result;
+  sf_call(graph, &(sf_call_spec){"f", token, 1, &x, .result_count = 1, .results = &type}, &result);
+  return result;
+}
+
+/* Graphs that are deep without a break, deep with reductions and calls, wide, all views, and with
+ * inputs, calls and symbols of their own at every step. */
 static sf_graph *large_graph(family kind, int steps) {
   sf_env *env = sf_env_create();
   sf_graph *graph = sf_graph_create(env);
@@ -50,19 +58,17 @@ static sf_graph *large_graph(family kind, int steps) {
   sf_value input = sf_input(graph, "x", SF_FLOAT32, 2, sizes, NULL), x = input;
   for (int i = 0; i < steps; i++) {
     sf_value factor = sf_real(graph, SF_FLOAT32, 2 + i);
+    if (kind == OPERANDS) factor = sf_input(graph, NULL, SF_FLOAT32, 2, sizes, NULL);
     sf_value y = sf_binary(graph, SF_OP_MUL, kind == BRANCHES ? input : x, factor);
+    if (kind == OPERANDS) y = called(graph, y, i, NULL);
     if (kind == LAYERS) {
       sf_value top = sf_reduce(graph, SF_OP_MAXIMUM, y, 1, (int[]){1});
       y = sf_binary(graph, SF_OP_SUB, y, sf_reshape(graph, top, 2, (sf_sym[]){sizes[0], one}));
-      sf_result_type type = {SF_FLOAT32, 2, sizes, (sf_sym[]){sizes[1], one}};
-      sf_value operand = y;
-      if (i % 2)
-        sf_call(graph, &(sf_call_spec){"f", i, 1, &operand, .result_count = 1, .results = &type},
-                &y);
+      if (i % 2) y = called(graph, y, i, (sf_sym[]){sizes[1], one});
     }
     if (kind == VIEWS) y = sf_reshape(graph, sf_permute(graph, y, (int[]){1, 0}), 2, sizes);
     x = sf_binary(graph, SF_OP_ADD, kind == VIEWS ? factor : x, y);
-    if (kind == BRANCHES && i % 8 == 0) sf_output(graph, y, NULL);
+    if (kind == OPERANDS || (kind == BRANCHES && i % 8 == 0)) sf_output(graph, y, NULL);
   }
   sf_output(graph, x, NULL);
   sf_env_release(env);

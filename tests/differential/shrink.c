@@ -134,11 +134,29 @@ static bool try_as_input(shrinker *s, int position, const char *name) {
   return try_line(s, position, line.chars);
 }
 
+static const char *renamed(sf_arena *arena, const char *line, const char *old, const char *new) {
+  sf_text text = {.arena = arena};
+  for (size_t length; *line; line += length) {
+    length = sf_max(strspn(line, "abcdefghijklmnopqrstuvwxyz_0123456789"), 1);
+    if (length == strlen(old) && starts_with(line, old))
+      sf_text_add(&text, "%s", new);
+    else
+      sf_text_add(&text, "%.*s", (int)length, line);
+  }
+  return sf_text_string(&text);
+}
+
+/* Drops a statement, and gives its users one of its operands. */
 static bool try_as_operand(shrinker *s, int position, const char *name) {
-  for (const char *at = strchr(s->lines.items[position], '('); at && *at; at++) {
+  const char **old = s->lines.items;
+  for (const char *at = strchr(old[position], '('); at && *at; at++) {
     if (isalnum(at[-1]) || (*at != 't' && *at != 'x') || !isdigit(at[1])) continue;
-    int length = 1 + (int)strspn(at + 1, "0123456789");
-    if (try_line(s, position, sf_format(s->arena, "%s = %.*s", name, length, at))) return true;
+    const char *operand = sf_format(s->arena, "%.*s", 1 + (int)strspn(at + 1, "0123456789"), at);
+    s->lines.items = SF_COPY(s->arena, old, s->lines.count);
+    for (int i = position + 1; i < s->lines.count; i++)
+      if (old[i]) s->lines.items[i] = renamed(s->arena, old[i], name, operand);
+    if (try_line(s, position, NULL)) return true;
+    s->lines.items = old;
   }
   return false;
 }
