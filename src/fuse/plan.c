@@ -138,12 +138,6 @@ static sf_status place_root(sf_planner *p, sf_value value, sf_error *err) {
   return SF_OK;
 }
 
-static bool binds_symbol(const sf_planner *p, sf_value value) {
-  for (int i = 0; i < sf_env_symbol_count(p->env); i++)
-    if (p->symbol_sources[i] == (int)value.id) return true;
-  return false;
-}
-
 static void place_host_work(sf_planner *p, sf_value value) {
   const sf_node *node = sf_planned(p, value);
   sf_home *operands = SF_NEW(p->arena, sf_home, node->operand_count);
@@ -154,7 +148,7 @@ static void place_host_work(sf_planner *p, sf_value value) {
     operands[i] = sf_window_of(p, node->operands[i], &root);
     sf_buffer_of(p, operands[i].buffer)->last_read = step;
   }
-  if (binds_symbol(p, value)) p->last_binding = step;
+  if (p->nodes[value.id].binds_symbol) p->last_binding = step;
 }
 
 static bool is_updated(const sf_planner *p, const sf_buffer *buffer) {
@@ -205,6 +199,8 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
   const sf_graph *graph = p->graph;
   p->nodes = SF_NEW(p->arena, sf_node_plan, graph->nodes.count);
   p->symbol_sources = sf_symbol_sources(p->arena, graph);
+  for (int i = 0; i < sf_env_symbol_count(p->env); i++)
+    if (p->symbol_sources[i] > 0) p->nodes[p->symbol_sources[i]].binds_symbol = true;
   sf_find_roots(p);
   sf_find_homes(p);
   for (sf_value value = {1}; value.id < (uint32_t)graph->nodes.count; value.id++) {

@@ -17,6 +17,7 @@ typedef struct {
   bool is_root;
   bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
   bool is_reshaped;     /* a user wants its axes joined or split */
+  bool binds_symbol;    /* a call or an item that gives a symbol its value */
   bool is_alias;        /* a layout that is found where its operand is */
   const int64_t *paces; /* how far apart each axis's elements are likely to be; 0 if unknown */
 } sf_node_plan;
