@@ -18,7 +18,7 @@ from shapefuse.nvfuser._executable import CPU, Executable
 from shapefuse.nvfuser._validation import copy_to_cpu
 
 TARGETS = ("cuda-emulated", "auto")
-SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 33)
+SIZES = (1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 33, 40, 68)
 FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 32)
 THREADS = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
 GRIDS = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
@@ -36,7 +36,6 @@ class Definition:
         steps = (self.unary, self.binary, self.reduce, self.normalise, self.permute, self.resize)
         for step in chance.choices(steps, (3, 4, 2, 3, 1, 1), k=chance.randint(1, 4)):
             x = step(x) if x.ndim else self.unary(x)
-        self.output = x
         fd.add_output(x)
         if chance.random() < 0.25:
             fd.add_output(chance.choice(list(self.shapes)))
@@ -105,17 +104,21 @@ class Schedule:
     """Shapes one tensor and spreads that to the others, as people do; and then changes some."""
 
     def __init__(self, fd, chance):
+        self.last = fd.fusion.outputs()[0]
         self.sched, self.chance, self.binds_threads = fd.sched, chance, False
         self.inputs = fd.fusion.inputs()
         self.repeat(self.cache, 0, 0, 1, 2)
         tensors = self.sched.tensors()
         reductions = [x for x in tensors if self.sched.is_reduction(x)]
         x = chance.choice(reductions if reductions and chance.random() < 0.6 else tensors)
-        self.repeat(lambda: self.transform(x), 0, 1, 2, 2, 3, 4)
+        self.repeat(lambda: self.transform(x), 0, 0, 1, 2, 2, 3)
+        if x.get_loop_domain() and chance.random() < 0.35:
+            x.split(-1, chance.choice((2, 4, 4, 8)))
+            self.repeat(lambda: x.split(-2, chance.choice(FACTORS)), 0, 1)
         if chance.random() < 0.9:
             self.sched.transform_like(x)
         self.repeat(lambda: self.transform(self.any_tensor()), 0, 0, 0, 1)
-        self.repeat(lambda: self.parallelize(x), 0, 1, 2, 3)
+        self.repeat(lambda: self.parallelize(x), 0, 1, 2, 3, 4)
         if chance.random() < 0.85:
             self.sched.parallelize_like(x)
         self.repeat(self.rfactor, 0, 1, 2)
@@ -160,8 +163,8 @@ class Schedule:
         choices += chance.sample(THREADS, 1)
         if isinstance(loop.extent(), int):
             choices.append(ParallelType.unroll)
-        if loops[-1].extent() in [2, 4, 8] if isinstance(loops[-1].extent(), int) else False:
-            choices += [ParallelType.vectorize] * 2
+        if str(loops[-1].extent()) in ("2", "4", "8") and ParallelType.vectorize not in taken:
+            choices += [ParallelType.vectorize] * 3
         chosen = chance.choice(choices)
         (loops[-1] if chosen is ParallelType.vectorize else loop).parallelize(chosen)
         self.binds_threads |= chosen in THREADS
@@ -185,9 +188,8 @@ class Schedule:
         elif kind < 0.7:
             self.sched.inline_at(x, position, best_effort=self.chance.random() < 0.8)
         else:
-            last = self.sched._fusion().outputs()[0]
-            position = min(position, len(last.get_loop_domain()))
-            self.chance.choice(self.inputs).compute_at(last, position)
+            position = min(position, len(self.last.get_loop_domain()))
+            self.chance.choice(self.inputs).compute_at(self.last, position)
 
 
 def try_schedule(seed, device="cpu"):

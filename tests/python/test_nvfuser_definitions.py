@@ -191,6 +191,30 @@ def test_outputs_alias_inputs_and_repeat(target, device):
     assert outputs[1].data_ptr() == outputs[3].data_ptr() == x.data_ptr()
 
 
+@pytest.mark.parametrize("target", ["interpreter", "cpu", "cuda"], indirect=True)
+def test_a_rearranged_input_is_returned_as_a_view(target, device):
+    def rearranged(t, count):
+        wide = ops.broadcast_in_dim(ops.permute(t, [1, 0]), [-1, count, -1], [0, 2])
+        return ops.reshape(t, [-1]), wide, ops.reshape(ops.permute(t, [1, 0]), [-1]), ops.set(t)
+
+    for x in torch.randn(2, 3, device=device), torch.randn(0, 3, device=device):
+        outputs = run(rearranged, x, 4)
+        assert_close(outputs, [x.flatten(), x.T[:, None].expand(-1, 4, -1), x.T.flatten(), x])
+        assert [y.data_ptr() == x.data_ptr() for y in outputs] == [
+            True,
+            True,
+            False,
+            False,
+        ] or not len(x)
+
+    x = torch.ones(2, 3, device=device)
+    with FusionDefinition() as fd:
+        tensor = fd.from_pytorch(x)
+        fd.add_output(ops.reshape(tensor, [6]))
+        fd.add_output(tensor + 1, tensor)
+    assert (fd.execute([x])[0].sum(), x.sum()) == (6, 12)
+
+
 @interpreted
 def test_complex_scalars_conjugates_and_updates(target):
     z = torch.randn(3, dtype=torch.complex64)

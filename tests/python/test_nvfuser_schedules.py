@@ -14,7 +14,6 @@ from shapefuse import nvfuser  # noqa: E402
 from shapefuse.nvfuser import (  # noqa: E402
     DataType,
     FusionDefinition,
-    LoadStoreOpType,
     MemoryType,
     ParallelType,
     SchedulerType,
@@ -236,7 +235,18 @@ def attempt(source):
         t2 = ops.sum(t1, [1])
         t3 = ops.neg(t2)
         fd.add_output(t3)
-        exec(source, {**globals(), "t0": t0, "t1": t1, "t2": t2, "t3": t3, "sched": fd.sched})
+        exec(
+            source,
+            {
+                **globals(),
+                **vars(nvfuser),
+                "t0": t0,
+                "t1": t1,
+                "t2": t2,
+                "t3": t3,
+                "sched": fd.sched,
+            },
+        )
     fd.manual_execute([torch.zeros(70, 2000)])
 
 
@@ -258,7 +268,6 @@ def test_an_illegal_schedule_names_its_tensor_and_axis(source, message, target):
     ],
 )
 def test_what_is_out_of_scope_says_so(source):
-    assert LoadStoreOpType.tma
     with pytest.raises(sf.Error, match="out of Shapefuse's scope"):
         attempt(source)
 

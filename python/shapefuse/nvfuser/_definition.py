@@ -88,17 +88,21 @@ class FusionDefinition:
     def id(self) -> int:
         return self._id
 
+    def _is_subclassed(self) -> bool:
+        return type(self).definition is not FusionDefinition.definition
+
     def _function_name(self) -> str:
-        is_subclassed = type(self).definition is not FusionDefinition.definition
-        return f"nvfuser_fusion_id{self._id}" if is_subclassed else "nvfuser_fusion"
+        return f"nvfuser_fusion_id{self._id}" if self._is_subclassed() else "nvfuser_fusion"
 
     def __repr__(self) -> str:
-        lines = self._defined.text().splitlines() if self._defined else []
+        lines = self.fusion.text().splitlines() if self._defined or self._is_subclassed() else []
         body = "".join(f"    {line}\n" for line in lines or ["pass"])
         return f"\ndef {self._function_name()}(fd : FusionDefinition) -> None :\n{body}"
 
     def _open(self) -> Fusion:
-        return self._defined or _active.fusion()
+        if not (self._defined and self._defined.is_open):
+            raise _C.Error("the definition is finished, or not begun. Add to it in a `with` block.")
+        return self._defined
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
         """`(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`, or

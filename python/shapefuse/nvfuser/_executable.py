@@ -60,6 +60,7 @@ def draw_seed(device: torch.device, draws: int) -> tuple[int, int]:
     """A seed and an offset from PyTorch's generator, which moves on."""
     if device.type == "cpu":
         return int(torch.randint((1 << 63) - 1, (), device=CPU)), 0
+    torch.cuda.init()
     generator = torch.cuda.default_generators[device.index]
     offset = generator.get_offset()
     generator.set_offset(offset + _WORDS_PER_OFFSET * draws)
@@ -80,6 +81,18 @@ def check_inputs(fusion: Fusion, inputs: Sequence[Any]) -> None:
         described.check(position, inputs[position])
 
 
+def _output(lowering: Lowering, item: Item) -> Source:
+    """What only rearranges an input is a view of it, unless the input is about to change."""
+    if item.window and item.window.position not in lowering.updated_positions:
+        base = lowering.inputs[item.window.position]
+        return lowering.output_view(base, item.shape, item.window.strides, 0)
+    strides = item.strides
+    if strides is None and types.is_complex(item.dtype):
+        strides = dense_strides(item.shape)
+    stored = None if strides is None else stored_strides(item.dtype, strides)
+    return lowering.output(packed(item), stored)
+
+
 def add_outputs(fusion: Fusion, lowering: Lowering, items: Mapping[Val, Item]) -> list[Source]:
     """Declares the updates and the outputs. Returns where each returned tensor is found."""
     positions = {val: position for position, val in enumerate(fusion.inputs())}
@@ -98,12 +111,7 @@ def add_outputs(fusion: Fusion, lowering: Lowering, items: Mapping[Val, Item]) -
         lowering.update(lowering.inputs[places[id(target)]], packed(new))
     for tensor, alias in fusion.returned:
         if alias is None and tensor not in sources:
-            item = items[tensor]
-            strides = item.strides
-            if strides is None and types.is_complex(item.dtype):
-                strides = dense_strides(item.shape)
-            stored = None if strides is None else stored_strides(item.dtype, strides)
-            sources[tensor] = lowering.output(packed(item), stored)
+            sources[tensor] = _output(lowering, items[tensor])
     return [sources[tensor] for tensor, alias in fusion.returned if alias is None]
 
 

@@ -144,7 +144,10 @@ class Fusion:
         return text
 
     def close(self) -> None:
+        """Lets go of the dry graph, since a cache may keep this for long."""
         self.is_open = False
+        self._items.clear()
+        vars(self).pop("_lowering", None)
 
     def live_statements(self) -> list[Statement]:
         """The inputs, and all that an output or an update is computed from."""

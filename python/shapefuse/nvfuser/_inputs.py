@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from shapefuse._builder import Size, parameter
 from shapefuse._dtypes import extreme
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
-from shapefuse.nvfuser._items import Item, Lowering
+from shapefuse.nvfuser._items import Item, Lowering, Window
 from shapefuse.nvfuser._layout import compute_tensor_descriptor, innermost_first
-from shapefuse.nvfuser._storage import stored_shape, unpacked
+from shapefuse.nvfuser._storage import is_native, stored_shape, unpacked
 from shapefuse.nvfuser._types import Category
 from shapefuse.nvfuser.pytorch_utils import nvfuser_dtype_to_torch_dtype
 
@@ -164,7 +164,8 @@ class TensorInput:
         strides += [1] * (len(shape) - len(sizes))
         whole = lowering.input(parameter(position), name, stored, shape, strides)
         lowering.inputs[position] = whole
-        return unpacked(whole, self.dtype, frozenset(expanded))
+        window = Window(position, strides) if is_native(self.dtype) else None
+        return replace(unpacked(whole, self.dtype), expanded=frozenset(expanded), window=window)
 
 
 @dataclass(frozen=True)

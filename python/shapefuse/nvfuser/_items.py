@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shapefuse import _C
 from shapefuse._builder import Builder, Shape, Size, Source, Value, parameter
@@ -19,6 +19,13 @@ _KEY_STEP = 0x1E3779B97F4A7C15
 _STREAMS_PER_OFFSET = 4
 
 
+class Window(NamedTuple):
+    """Where a tensor's elements lie in the memory of an input."""
+
+    position: int
+    strides: Shape
+
+
 @dataclass(frozen=True, eq=False)
 class Item:
     """A tensor or a scalar. A scalar that the host knows is a number or a size expression."""
@@ -28,6 +35,7 @@ class Item:
     is_tensor: bool = True
     expanded: frozenset[int] = frozenset()  # the axes that repeat one element
     strides: Shape | None = None  # the layout that it must have as an output
+    window: Window | None = None  # if it only rearranges an input
     padding: Shape | None = None  # of a pad's result: the width before each axis
 
     @property
@@ -53,6 +61,9 @@ class Item:
     @property
     def is_constant(self) -> bool:
         return isinstance(self.real, int | float)
+
+    def restrided(self, change: Callable[[Shape], Shape]) -> Window | None:
+        return self.window and Window(self.window.position, change(self.window.strides))
 
     def map(self, move: Callable[[Value], Value], **marks: Any) -> Item:
         """Treats each part of a tensor alike."""

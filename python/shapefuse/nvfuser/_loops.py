@@ -79,7 +79,9 @@ class Replay:
             return
         self._ids[repr(val)], marked = self.schedule.add(repr(val), item.real.id)
         if not is_input:
-            self.items[val] = dataclasses.replace(item, parts=(Value(self._lowering, marked),))
+            self.items[val] = dataclasses.replace(
+                item, parts=(Value(self._lowering, marked),), window=None
+            )
 
     def advance(self, statements: int) -> None:
         for val in self._fusion.lower_inputs(self._lowering, self._examples, self.items):

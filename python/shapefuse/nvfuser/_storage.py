@@ -28,9 +28,9 @@ def packed(x: Item) -> Value:
     return x.real.builder.cat([part.reshape([*part.shape, 1]) for part in x.parts], -1)
 
 
-def unpacked(x: Value, dtype: DataType, expanded: frozenset[int] = frozenset()) -> Item:
+def unpacked(x: Value, dtype: DataType) -> Item:
     parts = [views.select(x, -1, part) for part in (0, 1)] if types.is_complex(dtype) else [x]
-    return Item(dtype, tuple(parts), expanded=expanded)
+    return Item(dtype, tuple(parts))
 
 
 def to_stored(tensor: torch.Tensor) -> torch.Tensor:

@@ -124,8 +124,9 @@ def linear(lowering: Lowering, arg1: Tensor, arg2: Tensor, bias: MaybeTensor = N
 def argsort(
     lowering: Lowering, arg: Tensor, dim: Int, descending: Flag = False, stable: Flag = False
 ) -> Item:
+    """It is always stable, so that every device gives the same result."""
     require_ordered(arg.dtype)
-    function = partial(torch.argsort, dim=wrap(dim, arg.rank), descending=descending, stable=stable)
+    function = partial(torch.argsort, dim=wrap(dim, arg.rank), descending=descending, stable=True)
     return _call(lowering, "aten.argsort", function, [arg], [(DataType.Int, arg.shape)])[0]
 
 
@@ -138,12 +139,13 @@ def topk(
     largest: Flag = True,
     sorted: Flag = False,
 ) -> tuple[Item, ...]:
+    """The values and their indices, which are always sorted."""
     require_ordered(arg.dtype)
     axis = wrap(dim, arg.rank)
     lowering.check(k >= 0, "topk: k must not be negative")
     lowering.check(k <= arg.shape[axis], f"topk: k must not exceed the size of axis {axis}")
     shape = replaced(arg.shape, axis, k)
-    function = partial(torch.topk, dim=axis, largest=largest, sorted=sorted)
+    function = partial(torch.topk, dim=axis, largest=largest, sorted=True)
     results = [(arg.dtype, shape), (DataType.Int, shape)]
     return _call(lowering, "aten.topk", function, [arg, k], results)
 

@@ -220,6 +220,8 @@ _define("gcd", 2, _INTEGERS, real_math.gcd)
 def power(lowering: Lowering, lhs: Operand, rhs: Operand) -> Item:
     dtype = types.widened(common_type(lhs, rhs))
     function: Function = real.power
+    if dtype is DataType.UInt64:
+        require_ordered(dtype)
     if types.is_complex(dtype):
         function = _in_double(complex_math.power)
     elif rhs.is_constant and rhs.dtype not in types.HALVES and lhs.is_tensor:

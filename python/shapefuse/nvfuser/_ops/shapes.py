@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from shapefuse import _C
-from shapefuse._builder import Shape, Size, Value
+from shapefuse._builder import Shape, Size, Value, dense_strides
 from shapefuse._operators import views
 from shapefuse._operators.axes import replaced
 from shapefuse._operators.promotion import is_literal
@@ -49,9 +49,15 @@ def shape(_: Lowering, arg: Tensor) -> list[Item]:
 
 def _with_axes_at(x: Item, places: Sequence[int], rank: int) -> Item:
     """The other axes have size 1."""
-    kept = dict(zip(places, x.shape, strict=True))
-    sizes = [kept.get(axis, 1) for axis in range(rank)]
-    return x.map(lambda v: v.reshape(sizes), expanded=frozenset(places[a] for a in x.expanded))
+
+    def spread(figures: Shape) -> Shape:
+        kept = dict(zip(places, figures, strict=True))
+        return [kept.get(axis, 1) for axis in range(rank)]
+
+    expanded = frozenset(places[axis] for axis in x.expanded)
+    return x.map(
+        lambda v: v.reshape(spread(x.shape)), expanded=expanded, window=x.restrided(spread)
+    )
 
 
 @operator()
@@ -79,7 +85,15 @@ def expand(lowering: Lowering, arg: Tensor, shape: Extents) -> Item:
             sizes[-1] = lowering.env.symbol()
         if not is_literal(sizes[-1], 1) and lowering.may_be_one(own):
             expanded.add(axis)
-    return arg.map(lambda x: lowering.stretch(x, sizes), expanded=frozenset(expanded))
+    window = arg.restrided(
+        lambda strides: [
+            _C.sym_select(own == 1, 0, stride) if axis in expanded else stride
+            for axis, (own, stride) in enumerate(zip(arg.shape, strides, strict=True))
+        ]
+    )
+    return arg.map(
+        lambda x: lowering.stretch(x, sizes), expanded=frozenset(expanded), window=window
+    )
 
 
 @operator(output_shape="shape")
@@ -103,14 +117,25 @@ def reshape(lowering: Lowering, arg: Tensor, new_shape: Extents) -> Item:
         rest = math.prod(replaced(sizes, axis))
         lowering.check(rest != 0, "a size of -1 can be inferred only if the others are not 0")
         sizes[axis] = plain(math.prod(arg.shape) // rest)
-    return arg.map(lambda x: x.reshape(sizes))
+    is_dense = arg.window and all(
+        is_literal(own, 1) or lowering.proves(stride == dense)
+        for own, stride, dense in zip(
+            arg.shape, arg.window.strides, dense_strides(arg.shape), strict=True
+        )
+    )
+    window = arg.restrided(lambda _: ordered_strides(sizes, ())) if is_dense else None
+    return arg.map(lambda x: x.reshape(sizes), window=window)
 
 
 @operator()
 def permute(_: Lowering, arg: Tensor, dims: Ints) -> Item:
     _one_for_each_axis("dims", dims, arg)
     order = distinct_axes(dims, arg.rank)
-    return arg.map(lambda x: x.permute(order), expanded=frozenset(map(order.index, arg.expanded)))
+    return arg.map(
+        lambda x: x.permute(order),
+        expanded=frozenset(map(order.index, arg.expanded)),
+        window=arg.restrided(lambda strides: [strides[axis] for axis in order]),
+    )
 
 
 @operator()
@@ -130,7 +155,11 @@ def squeeze(lowering: Lowering, arg: Tensor, dims: Ints, squeeze_expanded: Flag 
                 raise _C.ShapeError(f"axis {axis} is not a broadcast axis. Declare its size as 1.")
         return x.reshape([x.shape[axis] for axis in kept])
 
-    return arg.map(squeezed, expanded=frozenset(kept.index(a) for a in arg.expanded if a in kept))
+    return arg.map(
+        squeezed,
+        expanded=frozenset(kept.index(axis) for axis in arg.expanded if axis in kept),
+        window=arg.restrided(lambda strides: [strides[axis] for axis in kept]),
+    )
 
 
 @operator()
