@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import logging
 import math
 import os
 import pickle
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -68,6 +70,12 @@ class TestSizes:
     def test_slice_bounds_are_run_time_values(self):
         bounds = [(1, 3), (-4, -1), (5, 2), (-99, 99), (0, 0)]
         assert_serves(lambda x, a, b: x[:, a:b] * 2, [(r(2, 6), *each) for each in bounds])
+
+    def test_pooling_channels_last(self):
+        fast = sf.jit(nn.AdaptiveAvgPool2d(1))
+        for side in (3, 4):
+            x = r(2, side, side, 5).permute(0, 3, 1, 2)
+            assert_same(fast(x), x.mean((2, 3), keepdim=True))
 
     def test_indices_are_run_time_values(self):
         def fn(x, i, j):
@@ -407,6 +415,18 @@ class TestCapturedState:
         fast = assert_serves(fn, [(r(2, 3),), (r(5, 3),)])
         table[1] = 7
         assert_same(fast(x := r(2, 3)), fn(x))
+
+    def test_a_lazy_mapping_and_a_logger_are_left_alone(self):
+        class Lazy(dict):
+            def __init__(self, source):
+                self.source = source
+
+            def items(self):
+                raise AssertionError("nothing asked for every entry")
+
+        registry, logger = Lazy(None), logging.getLogger("test_jit")
+        with warnings.catch_warnings(action="error"):
+            assert_serves(lambda x: logger.debug("", logger._cache) or x + len(registry), [(r(2),)])
 
     def test_a_tensor_behind_an_opaque_object_is_read_afresh(self):
         held = r(3)

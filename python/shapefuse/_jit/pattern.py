@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -38,7 +39,9 @@ def is_record(x: Any) -> bool:
 def parts_of(x: Any) -> dict[Any, Any] | None:
     """The entries of a tuple, list, dict or dataclass, by key."""
     if isinstance(x, dict):
-        return dict(x.items())
+        # The methods of a subclass may do anything, such as load its values.
+        kind: Any = collections.OrderedDict if isinstance(x, collections.OrderedDict) else dict
+        return {key: dict.__getitem__(x, key) for key in kind.__iter__(x)}
     if isinstance(x, tuple | list):
         return dict(enumerate(x))
     if is_record(x):
@@ -142,13 +145,13 @@ class Pattern:
     def unpack(self, place: Place) -> list[Place]:
         """Requires a container's type and keys, and adds a place for each entry."""
         x = place.value
+        parts = parts_of(x) or {}
         if isinstance(x, dict):
             place.require(Test.KEYS, (type(x), tuple(dict.keys(x))))
-            entries = [(f"[{key!r}]", Fetch.ITEM, key, item) for key, item in x.items()]
+            entries = [(f"[{key!r}]", Fetch.ITEM, key, item) for key, item in parts.items()]
         elif is_record(x):
             place.require(Test.TYPE, type(x))
-            fields = (parts_of(x) or {}).items()
-            entries = [(f".{key}", Fetch.ATTRIBUTE, key, item) for key, item in fields]
+            entries = [(f".{key}", Fetch.ATTRIBUTE, key, item) for key, item in parts.items()]
         else:
             place.require(Test.LENGTH, (type(x), len(x)))
             entries = [(f"[{key}]", Fetch.ELEMENT, key, item) for key, item in enumerate(x)]

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import enum
 import functools
+import logging
 import types
 import typing
 import warnings
@@ -68,12 +69,12 @@ def _functions_in(member: Any) -> list[Any]:
 
 
 def _snapshot(x: Any) -> Any:
-    return x.copy() if isinstance(x, dict | list | set | collections.deque) else None
+    return parts_of(x) if isinstance(x, dict) else set(x) if isinstance(x, set) else list(x)
 
 
 def _same_entries(x: Any, before: Any) -> bool:
     if isinstance(x, dict):
-        return list(x) == list(before)
+        return list(_snapshot(x)) == list(before)
     return x == before if isinstance(x, set) else len(x) == len(before)
 
 
@@ -139,9 +140,8 @@ class State:
         x = place.value
         if not isinstance(x, tuple):
             self._snapshots.append((place, _snapshot(x)))
-        items = x.values() if isinstance(x, dict) else x
-        is_long = len(x) > _MOST_ENTRIES_ONE_BY_ONE
-        if isinstance(x, set) or (is_long and all(map(_is_value, items))):
+        is_long = type(x) in (dict, list, tuple) and len(x) > _MOST_ENTRIES_ONE_BY_ONE
+        if isinstance(x, set) or (is_long and all(map(_is_value, (parts_of(x) or {}).values()))):
             place.require(Test.EQUAL, x if isinstance(x, tuple) else x.copy())
         else:
             self._pending += self.pattern.unpack(place)
@@ -165,7 +165,7 @@ class State:
         elif isinstance(x, type):
             self._class(x)
             self._method(x, "__init__")
-        else:
+        elif not isinstance(x, logging.Logger):  # which changes whenever it is used
             self._instance(place)
 
     def _instance(self, place: Place) -> None:

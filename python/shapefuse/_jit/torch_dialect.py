@@ -113,6 +113,7 @@ class TorchDialect:
         self._differentiates = torch.is_grad_enabled()
         # An operator that PyTorch wrote for fixed sizes asks for numel, size and stride.
         self._special: dict[str, Callable[..., Any]] = {
+            "adaptive_avg_pool2d.default": self._average_pool,
             "batch_norm": self._batch_norm,
             "contiguous": self._contiguous,
             "detach_": self._detach_in_place,
@@ -384,6 +385,12 @@ class TorchDialect:
         if self._view(x).tracked:
             raise Unsupported
         return x
+
+    def _average_pool(self, x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
+        """For one pixel, the composite would change the strides of a mean in place."""
+        if not all(type(size) is int and size == 1 for size in sizes):
+            raise Unsupported
+        return self.dispatch(aten.mean.dim, (x, [-2, -1], True), {})
 
     def _index_fill(self, x: Any, dim: int, index: Any, value: Any) -> torch.Tensor:
         """A place that is listed twice must not count twice in the value's gradient."""
