@@ -112,6 +112,12 @@ class GuardingBuilder(Builder):
         self.library_calls.append(name)
         return self.call(name, function, operands, sizes, results, has_effects)
 
+    def seed(self, source: Source, name: str, y: Value) -> Value:
+        """An input for the gradient of y. No input may have a size that comes from data, so those
+        axes get symbols of their own, which broadcasting checks."""
+        shape = [self.env.symbol() if self._actual(size) is None else size for size in y.shape]
+        return self.input(source, name, y.dtype, shape, None)
+
     def gradients(
         self, ys: Sequence[Value], seeds: Sequence[Value], xs: Sequence[Value]
     ) -> list[Value | None]:

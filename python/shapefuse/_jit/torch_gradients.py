@@ -117,7 +117,7 @@ def _differentiate(
     builder, framework = trace.builder, trace.host.framework
     input_count, output_count = len(builder.sources), builder.output_count
     seeds = [
-        builder.input(parameter(outputs.index(source)), f"grad{i}", y.dtype, y.shape, None)
+        builder.seed(parameter(outputs.index(source)), f"grad{i}", y)
         for i, (source, y) in enumerate(ys.items())
     ]
     found = builder.gradients(list(ys.values()), seeds, [x.first_value for x in inputs])
