@@ -119,18 +119,15 @@ sf_status sf_sched_inline_most(sf_sched *sched, sf_selection selection, sf_error
 
 static sf_status inline_at(sf_sched *sched, sf_sched_tensor handle, int position,
                            bool is_best_effort, sf_selection selection, sf_error *err) {
-  sf_user_tensor *reference = NULL;
-  bool *selected = NULL;
-  SF_TRY(sf_find_tensor(sched, handle, &reference, err));
-  SF_TRY(sf_wrap_position(reference, &position, err));
-  SF_TRY(sf_select_tensors(sched, selection, &selected, err));
-  const sf_root_map *maps = sf_follow_roots(sched, &sched->arena, (int)handle.id);
+  sf_spread spread;
+  SF_TRY(sf_start_spread(sched, handle, position, selection, &spread, err));
   int count = sched->all.tensors.count, places[SF_MAX_LOOPS];
   int *positions = SF_NEW(&sched->arena, int, count);
   for (int id = 1; id < count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
-    if (!selected[id] || tensor->is_input) continue;
-    int wanted = sf_match_loops(sched, &reference->loops, position, &maps[id], tensor, places);
+    if (!spread.selected[id] || tensor->is_input) continue;
+    int wanted = sf_match_loops(sched, &spread.reference->loops, spread.position, &spread.maps[id],
+                                tensor, places);
     depth most = deepest_position(sched, id, is_best_effort);
     if (wanted > most.position && !is_best_effort)
       return sf_fail(
@@ -166,10 +163,11 @@ static sf_nest loops_under(sf_sched *sched, const sf_user_tensor *consumer, int 
 static sf_status compute_at(sf_sched *sched, sf_sched_tensor handle, sf_sched_tensor target,
                             int position, sf_error *err) {
   sf_blueprint *all = &sched->all;
-  sf_user_tensor *producer = NULL, *consumer = NULL;
+  sf_user_tensor *producer = NULL;
+  sf_spread spread;
   SF_TRY(sf_find_tensor(sched, handle, &producer, err));
-  SF_TRY(sf_find_tensor(sched, target, &consumer, err));
-  SF_TRY(sf_wrap_position(consumer, &position, err));
+  SF_TRY(sf_start_spread(sched, target, position, (sf_selection){0}, &spread, err));
+  const sf_user_tensor *consumer = spread.reference;
   bool *is_between = sf_related_tensors(&sched->arena, all, (int)target.id, false);
   const bool *is_later = sf_related_tensors(&sched->arena, all, (int)handle.id, true);
   if (producer == consumer || !is_between[handle.id])
@@ -180,22 +178,22 @@ static sf_status compute_at(sf_sched *sched, sf_sched_tensor handle, sf_sched_te
   for (int id = 1; id < count; id++)
     is_between[id] &= is_later[id] && id != (int)target.id && !sf_tensor_of(all, id)->is_input;
 
-  sf_root_map *maps = sf_follow_roots(sched, &sched->arena, (int)target.id);
   sf_nest *replays = SF_NEW(&sched->arena, sf_nest, count);
   for (int id = 1; id < count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(all, id);
     bool shares = is_between[id]; /* other consumers run in the same loops too */
     for (int i = 0; i < tensor->reads.count; i++)
       shares |= is_between[tensor->reads.items[i].producer];
-    replays[id] =
-        shares ? loops_under(sched, consumer, position, &maps[id], tensor) : tensor->loops;
+    replays[id] = shares ? loops_under(sched, consumer, spread.position, &spread.maps[id], tensor)
+                         : tensor->loops;
     SF_TRY(sf_check_replay(sched, tensor, &replays[id], err));
   }
   for (int id = 1; id < count; id++) sf_set_loops(sf_tensor_of(all, id), &replays[id]);
   for (int id = 1; id < count; id++) {
     if (!is_between[id]) continue;
     sf_user_tensor *tensor = sf_tensor_of(all, id);
-    int wanted = sf_match_loops(sched, &consumer->loops, position, &maps[id], tensor, places);
+    int wanted =
+        sf_match_loops(sched, &consumer->loops, spread.position, &spread.maps[id], tensor, places);
     inline_to(tensor, (int)sf_min(wanted, deepest_position(sched, id, false).position));
   }
   return SF_OK;

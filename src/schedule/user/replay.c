@@ -119,28 +119,30 @@ sf_status sf_select_tensors(sf_sched *sched, sf_selection selection, bool **out_
   return SF_OK;
 }
 
-sf_status sf_wrap_position(const sf_user_tensor *tensor, int *position, sf_error *err) {
-  int count = tensor->loops.count;
-  if (*position < -count - 1 || *position > count)
+sf_status sf_start_spread(sf_sched *sched, sf_sched_tensor reference, int position,
+                          sf_selection selection, sf_spread *out_spread, sf_error *err) {
+  SF_TRY(sf_find_tensor(sched, reference, &out_spread->reference, err));
+  int count = out_spread->reference->loops.count;
+  if (position < -count - 1 || position > count)
     return sf_fail(err, SF_ERR_SCHEDULE,
                    "%s has no axis at position %d: it has %d loops. Use -1 for all of them.",
-                   tensor->name, *position, count);
-  if (*position < 0) *position += count + 1;
-  return SF_OK;
+                   out_spread->reference->name, position, count);
+  out_spread->position = position < 0 ? position + count + 1 : position;
+  out_spread->maps = sf_follow_roots(sched, &sched->arena, (int)reference.id);
+  return sf_select_tensors(sched, selection, &out_spread->selected, err);
 }
 
 static sf_status transform_like(sf_sched *sched, sf_sched_tensor handle, sf_selection selection,
                                 sf_error *err) {
-  sf_user_tensor *reference = NULL;
-  bool *selected = NULL;
-  SF_TRY(sf_find_tensor(sched, handle, &reference, err));
-  SF_TRY(sf_select_tensors(sched, selection, &selected, err));
-  const sf_root_map *maps = sf_follow_roots(sched, &sched->arena, (int)handle.id);
+  sf_spread spread;
+  SF_TRY(sf_start_spread(sched, handle, -1, selection, &spread, err));
   int count = sched->all.tensors.count;
   sf_nest *replays = SF_NEW(&sched->arena, sf_nest, count);
   for (int id = 1; id < count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
-    replays[id] = selected[id] ? sf_replayed(sched, reference, maps[id], tensor) : tensor->loops;
+    replays[id] = spread.selected[id]
+                      ? sf_replayed(sched, spread.reference, spread.maps[id], tensor)
+                      : tensor->loops;
     SF_TRY(sf_check_replay(sched, tensor, &replays[id], err));
   }
   for (int id = 1; id < count; id++) sf_set_loops(sf_tensor_of(&sched->all, id), &replays[id]);
@@ -154,19 +156,16 @@ sf_status sf_sched_transform_like(sf_sched *sched, sf_sched_tensor reference,
 
 static sf_status parallelize_like(sf_sched *sched, sf_sched_tensor handle, int position,
                                   sf_selection selection, unsigned types, sf_error *err) {
-  sf_user_tensor *reference = NULL;
-  bool *selected = NULL;
-  SF_TRY(sf_find_tensor(sched, handle, &reference, err));
-  SF_TRY(sf_wrap_position(reference, &position, err));
-  SF_TRY(sf_select_tensors(sched, selection, &selected, err));
-  const sf_root_map *maps = sf_follow_roots(sched, &sched->arena, (int)handle.id);
+  sf_spread spread;
+  SF_TRY(sf_start_spread(sched, handle, position, selection, &spread, err));
   for (int id = 1; id < sched->all.tensors.count; id++) {
     sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
-    for (int i = 0; i < position && selected[id] && !tensor->is_input; i++) {
-      int axis = sf_project(&sched->arena, &sched->all, reference->loops.axes[i], &maps[id]);
+    for (int i = 0; i < spread.position && spread.selected[id] && !tensor->is_input; i++) {
+      int axis =
+          sf_project(&sched->arena, &sched->all, spread.reference->loops.axes[i], &spread.maps[id]);
       int place = sf_position_of(&tensor->loops, axis);
-      if (place >= 0 && (!types || types >> reference->types[i] & 1))
-        tensor->types[place] = reference->types[i];
+      if (place >= 0 && (!types || types >> spread.reference->types[i] & 1))
+        tensor->types[place] = spread.reference->types[i];
     }
   }
   return SF_OK;

@@ -106,15 +106,15 @@ int sf_user_split(sf_arena *arena, sf_blueprint *all, int parent, int64_t factor
                   bool is_factor_outer);
 int sf_user_merge(sf_arena *arena, sf_blueprint *all, int outer, int inner);
 /* The same loop on another tensor's roots, less the roots that it lacks; -1 if it lacks all. */
-int sf_project(sf_arena *arena, sf_blueprint *all, int axis, const sf_root_map *map);
+int sf_project(sf_arena *arena, sf_blueprint *all, int id, const sf_root_map *map);
 /* The places in the tensor's base that a loop is made from; 0 unless it is made only from those. */
-uint32_t sf_base_places(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
+uint32_t sf_base_places(const sf_blueprint *all, const sf_user_tensor *tensor, int id);
 bool sf_is_reducing(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
 bool sf_is_broadcast(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
-bool sf_descends(const sf_blueprint *all, int axis, int ancestor);
+bool sf_descends(const sf_blueprint *all, int id, int ancestor);
 /* Whether the loops visit each point of the base once. */
 bool sf_covers(const sf_blueprint *all, const sf_nest *base, sf_nest loops);
-sf_sym sf_user_extent(const sf_sched *sched, const sf_user_tensor *tensor, int axis);
+sf_sym sf_user_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id);
 const char *sf_loop_type_name(sf_loop_type type);
 
 /* inlining.c */
@@ -140,8 +140,17 @@ sf_status sf_check_replay(sf_sched *sched, const sf_user_tensor *tensor, const s
 void sf_set_loops(sf_user_tensor *tensor, const sf_nest *loops);
 sf_status sf_select_tensors(sf_sched *sched, sf_selection selection, bool **out_selected,
                             sf_error *err);
-/* Makes a position between 0 and the tensor's number of loops. */
-sf_status sf_wrap_position(const sf_user_tensor *tensor, int *position, sf_error *err);
+
+/* What a call that starts from a reference works with. */
+typedef struct {
+  sf_user_tensor *reference;
+  int position; /* from 0 to its number of loops */
+  bool *selected;
+  sf_root_map *maps;
+} sf_spread;
+
+sf_status sf_start_spread(sf_sched *sched, sf_sched_tensor reference, int position,
+                          sf_selection selection, sf_spread *out_spread, sf_error *err);
 
 /* validate.c */
 
