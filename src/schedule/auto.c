@@ -8,6 +8,7 @@ static const sf_scheduler *const schedulers[] = {
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class) {
   sf_collapse(geometry, out_class);
+  out_class->unused[0] = (uint8_t)sf_knob("EPOCH", 0);
   while (!schedulers[out_class->scheduler]->classify(geometry, out_class)) out_class->scheduler++;
 }
 
