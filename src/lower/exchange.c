@@ -126,8 +126,8 @@ static void conclude(sf_lowering *l, const sf_point *point, const team *t, sf_st
   }
 }
 
-static int lane_in_warp(sf_lowering *l) {
-  return sf_ir_op(l->ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(l->ir, WARP - 1));
+static int lane_among(sf_lowering *l, int width) {
+  return sf_ir_op(l->ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(l->ir, width - 1));
 }
 
 static void offer(sf_lowering *l, sf_point *point, void *data) {
@@ -141,7 +141,7 @@ static void offer(sf_lowering *l, sf_point *point, void *data) {
     return;
   }
   /* In a cluster, lane i of each warp tells block i. */
-  int peer = t->spans_cluster ? lane_in_warp(l) : 0;
+  int peer = t->spans_cluster ? lane_among(l, WARP) : 0;
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     sf_access access = meeting_place(l, point, t, t->partial.value, part);
     access.validity.whole =
@@ -156,9 +156,12 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   int64_t count = INT64_MAX;
   bool is_constant = sf_sym_is_int(l->env, t->partials, &count);
   bool by_lane = t->shuffles == WARP - 1 && span_in_warp(l, 0) == WARP && count > FEW_PARTIALS;
-  sf_sym steps = sf_sym_ceildiv(l->env, t->partials, sf_sym_int(l->env, by_lane ? WARP : 1));
-  /* A block has at most as many warps as a warp has lanes. */
-  if (by_lane && !t->spans_cluster) steps = sf_sym_int(l->env, 1);
+  int width = by_lane ? WARP : 1;
+  sf_sym steps = sf_sym_ceildiv(l->env, t->partials, sf_sym_int(l->env, width));
+  if (by_lane && !t->spans_cluster) {
+    while (width > 1 && width / 2 * WARP >= ir->most_threads) width /= 2;
+    steps = sf_sym_int(l->env, 1);
+  }
 
   sf_write_slot(l, point, t->stage, sf_identity_state(l, t->stage));
   int partial =
@@ -166,7 +169,7 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   int exists = 0;
   if (by_lane) {
     partial = sf_ir_op(ir, SF_OP_MUL, partial, sf_ir_index(ir, WARP));
-    partial = sf_ir_op(ir, SF_OP_ADD, partial, lane_in_warp(l));
+    partial = sf_ir_op(ir, SF_OP_ADD, partial, lane_among(l, width));
     exists = sf_ir_op(ir, SF_OP_LT, partial, sf_size_at(l, t->partials));
   }
   sf_state other = {{0}};
@@ -180,7 +183,7 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
                 sf_combine(l, t->stage, sf_read_slot(l, point, t->stage), other));
   sf_ir_close_loop(ir);
   sf_state state = sf_read_slot(l, point, t->stage);
-  conclude(l, point, t, butterfly(l, t->stage, state, SF_IR_SHUFFLE, by_lane ? WARP - 1 : 0));
+  conclude(l, point, t, butterfly(l, t->stage, state, SF_IR_SHUFFLE, (unsigned)width - 1));
 }
 
 /* In a loop, two buffers take turns, which spares a second barrier. */

@@ -150,6 +150,42 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
                   sf_ir_index(ir, ir->lanes - 1));
 }
 
+static int lane_range(sf_ir *ir, int low, int high) {
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE_RANGE,
+                                         .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
+                                         .is_vector = !ir->is_cuda,
+                                         .operands = {low, high}});
+}
+
+/* Only a row's first and last vectors can be ragged. Taking the last one first puts both in the
+ * first copy of an unrolled loop, so that the other copies need no masks. */
+static sf_place unalign(sf_lowering *l, const sf_place *aligned, int id, int shift) {
+  sf_ir *ir = l->ir;
+  sf_place place = {
+      {sf_ir_op(ir, SF_OP_SUB, aligned->index.value, shift), SF_RAMP}, id, true, 0, {0}};
+  if (!aligned->least) return place;
+  int zero = sf_ir_index(ir, 0), lanes = sf_ir_index(ir, ir->lanes);
+  int length = sf_size_at(l, axis_of(l, axis_of(l, id)->parent)->extent);
+  int end = sf_ir_op(ir, SF_OP_ADD, shift, sf_ir_op(ir, SF_OP_SUB, length, sf_ir_index(ir, 1)));
+  int last = sf_ir_op(ir, SF_OP_AND, end, sf_ir_index(ir, -ir->lanes));
+  int is_early = sf_ir_op(ir, SF_OP_LE, aligned->least, lanes);
+  int is_first = sf_ir_both(ir, is_early, sf_ir_op(ir, SF_OP_EQ, aligned->index.value, zero));
+  int start = place.index.value = sf_ir_select(ir, is_first, sf_ir_op(ir, SF_OP_SUB, last, shift),
+                                               sf_ir_op(ir, SF_OP_SUB, place.index.value, lanes));
+  int ragged =
+      lane_range(ir, sf_ir_op(ir, SF_OP_SUB, zero, start), sf_ir_op(ir, SF_OP_SUB, length, start));
+  place.rotated = (sf_validity){sf_ir_op(ir, SF_OP_LE, aligned->index.value, last),
+                                sf_ir_select(ir, is_early, ragged, lane_range(ir, zero, lanes))};
+  return place;
+}
+
+static int least_of_whole(sf_lowering *l, const sf_place *outer, sf_sym factor) {
+  int64_t value = 0;
+  if (!outer->least || !sf_sym_is_int(l->env, factor, &value)) return outer[1].least;
+  int least = sf_ir_op(l->ir, SF_OP_MUL, outer->least, sf_ir_index(l->ir, value));
+  return outer[1].least ? sf_ir_op(l->ir, SF_OP_ADD, least, outer[1].least) : least;
+}
+
 /* Works out the axis that `id` came from, if its index is enough for that. */
 static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   const sf_axis *axis = axis_of(l, id);
@@ -162,7 +198,7 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   } else if (axis->origin == SF_AXIS_ALIGNED) {
     int shift = misalignment(l, point, axis);
     if (!shift) return false;
-    *parent = (sf_place){{sf_ir_op(l->ir, SF_OP_SUB, index.value, shift), SF_RAMP}, id, true};
+    *parent = unalign(l, &places[id], id, shift);
   } else if (axis->origin == SF_AXIS_INNER) {
     sf_index outer = places[id - 1].index;
     if (axis[-1].is_single) outer.value = sf_ir_index(l->ir, 0);
@@ -170,8 +206,11 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     sf_sym whole = axis_of(l, axis->parent)->extent;
     bool is_exact =
         axis[-1].is_single ? sf_sym_same(axis->extent, whole) : divides(l, axis->extent, whole);
-    *parent = (sf_place){sf_nested_index(l, outer, axis->extent, index), id - 1,
-                         !is_exact || places[id - 1].may_pass};
+    *parent = (sf_place){sf_nested_index(l, outer, axis->extent, index),
+                         id - 1,
+                         !is_exact || places[id - 1].may_pass,
+                         least_of_whole(l, &places[id - 1], axis->extent),
+                         {0}};
   }
   return parent->index.value;
 }
@@ -185,7 +224,8 @@ static sf_point *copy_point(sf_lowering *l, const sf_point *point) {
 }
 
 static sf_point *bind(sf_lowering *l, sf_point *point, int axis, sf_index index, bool may_pass) {
-  point->places[axis] = (sf_place){index, -1, may_pass};
+  int least = axis_of(l, axis)->parallel == SF_UNROLL ? index.value : 0;
+  point->places[axis] = (sf_place){index, -1, may_pass, least, {0}};
   for (bool grew = true; grew;) {
     grew = false;
     for (int id = l->s->axes.count - 1; id >= 0; id--) grew |= derive_parent(l, point, id);
@@ -330,17 +370,17 @@ static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_pla
   sf_ir *ir = l->ir;
   sf_index index = place->index;
   int limit = sf_size_at(l, extent);
+  if (place->rotated.whole)
+    return (sf_validity){sf_ir_both(ir, validity.whole, place->rotated.whole),
+                         sf_ir_both(ir, validity.lanes, place->rotated.lanes)};
   if (index.shape == SF_UNIFORM || index.shape == SF_SCATTERED ||
       (index.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent)))
     return sf_restricted(l, validity, sf_ir_op(ir, SF_OP_LT, index.value, limit));
   int low = sf_ir_index(ir, 0);
   if (axis_of(l, place->source)->origin == SF_AXIS_ALIGNED)
     low = sf_ir_op(ir, SF_OP_SUB, low, index.value);
-  sf_instruction range = {.code = SF_IR_LANE_RANGE,
-                          .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
-                          .is_vector = !ir->is_cuda,
-                          .operands = {low, sf_ir_op(ir, SF_OP_SUB, limit, index.value)}};
-  validity.lanes = sf_ir_both(ir, validity.lanes, sf_ir_pure(ir, range));
+  int range = lane_range(ir, low, sf_ir_op(ir, SF_OP_SUB, limit, index.value));
+  validity.lanes = sf_ir_both(ir, validity.lanes, range);
   return validity;
 }
 

@@ -30,6 +30,7 @@ int sf_ir_pure(sf_ir *ir, sf_instruction instruction) {
 }
 
 int sf_ir_open_loop(sf_ir *ir, int begin, int end, bool is_unrolled) {
+  ir->scopes.items[ir->scope].has_loops = true;
   sf_scope body = {.parent = ir->scope, .loop = ir->instructions.count, .is_open = true};
   ir->scope = SF_PUSH(ir->arena, ir->scopes, body);
   return SF_PUSH(ir->arena, ir->instructions,

@@ -65,7 +65,7 @@ typedef struct {
 
 typedef struct {
   int parent, loop;
-  bool is_open;
+  bool is_open, has_loops;
   SF_LIST(int) body;
 } sf_scope;
 

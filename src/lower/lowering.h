@@ -11,10 +11,17 @@ typedef struct {
   enum { SF_UNIFORM, SF_ALIGNED_RAMP, SF_RAMP, SF_SCATTERED } shape;
 } sf_index;
 
+/* A condition on the whole vector and a set of its lanes; either may be none. */
+typedef struct {
+  int whole, lanes;
+} sf_validity;
+
 typedef struct {
   sf_index index;
   int source;    /* the outer half, or aligned axis, that the index was worked out from; or -1 */
   bool may_pass; /* the index can reach the extent */
+  int least;     /* a lower bound that is a constant once loops are unrolled; none for 0 */
+  sf_validity rotated; /* of a row whose ragged ends were brought together */
 } sf_place;
 
 /* One iteration of the open loops. */
@@ -23,11 +30,6 @@ typedef struct {
   bool *is_bounded; /* for each axis: the loops' bounds keep it within its extent */
   int *terms;       /* the values of those computed here so far */
 } sf_point;
-
-/* A condition on the whole vector and a set of its lanes; either may be none. */
-typedef struct {
-  int whole, lanes;
-} sf_validity;
 
 /* A value, or a pair: (extreme, position) or (maximum, sum of exponentials). */
 typedef struct {

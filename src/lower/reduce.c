@@ -124,18 +124,44 @@ static sf_state join_states(sf_lowering *l, int stage, sf_state state, int first
 }
 
 /* One rescaling of the sum serves a whole vector. */
-static sf_state add_exponentials(sf_lowering *l, int stage, sf_state total, int x, int counts,
-                                 int lanes) {
+static sf_state add_exponentials(sf_lowering *l, int stage, sf_state total, int x, int lanes) {
   sf_ir *ir = l->ir;
-  sf_state none = sf_identity_state(l, stage);
+
   int largest = lanes > 1 ? join_values(ir, SF_OP_MAXIMUM, x, 0, lanes) : x;
-  int maximum =
-      sf_ir_op(ir, SF_OP_MAXIMUM, total.parts[0], sf_ir_select(ir, counts, largest, none.parts[0]));
+  int maximum = sf_ir_op(ir, SF_OP_MAXIMUM, total.parts[0], largest);
   int added = weight(l, stage, x, maximum);
   if (lanes > 1) added = join_values(ir, SF_OP_ADD, added, 0, lanes);
-  added = sf_ir_select(ir, counts, added, none.parts[1]);
+
   return (sf_state){
       {maximum, sf_ir_op(ir, SF_OP_ADD, rescaled_sum(l, stage, total, maximum), added)}};
+}
+
+/* total + the sum of a * b over the lanes that are joined */
+static int add_products(sf_ir *ir, int total, int a, int b, int lanes) {
+  for (int k = 0; k < lanes; k++) {
+    sf_instruction fma = {.code = SF_IR_FMA,
+                          .dtype = sf_type_of(ir, a),
+                          .is_vector = sf_is_vector(ir, total),
+                          .operands = {lanes > 1 ? sf_ir_lane(ir, a, k) : a,
+                                       lanes > 1 ? sf_ir_lane(ir, b, k) : b, total}};
+    total = sf_ir_pure(ir, fma);
+  }
+  return total;
+}
+
+/* False unless this is a sum of products of floats. */
+static bool accumulate_products(sf_lowering *l, int id, int product, int mask, sf_state *total) {
+  sf_ir *ir = l->ir;
+  sf_instruction found = *sf_instruction_of(ir, product);
+  if (term_of(l, id)->op != SF_OP_ADD || found.code != SF_IR_APPLY || found.op != SF_OP_MUL ||
+      !sf_is_float(found.dtype))
+    return false;
+  int zero = sf_ir_constant(ir, found.dtype, (sf_scalar){0});
+  int a = sf_ir_select(ir, mask, found.operands[0], zero),
+      b = sf_ir_select(ir, mask, found.operands[1], zero);
+  total->parts[0] =
+      add_products(ir, total->parts[0], a, b, lanes_to_join(l, sf_stage_of(l->s, id)));
+  return true;
 }
 
 void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
@@ -147,18 +173,15 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
     added.parts[part] = sf_term_at(l, point, term->operands[part]);
 
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
-  if (validity.lanes) {
-    added = sf_state_where(l, id, sf_validity_mask(l, validity), added);
-    validity.whole = 0;
-  }
+  int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
   int lanes = lanes_to_join(l, stage);
-  sf_state total = sf_read_slot(l, point, id);
-  if (stage->maximum && stage->partial < 0) {
-    total = add_exponentials(l, id, total, added.parts[0], validity.whole, lanes);
-  } else {
-    if (lanes > 1) added = join_states(l, id, added, 0, lanes);
-    total = sf_combine(l, id, total, sf_state_where(l, id, validity.whole, added));
-  }
+  sf_state before = sf_read_slot(l, point, id), total = before,
+           masked = sf_state_where(l, id, mask, added);
+  if (stage->maximum && stage->partial < 0)
+    total = add_exponentials(l, id, total, masked.parts[0], lanes);
+  else if (!accumulate_products(l, id, added.parts[0], mask, &total))
+    total = sf_combine(l, id, total, lanes > 1 ? join_states(l, id, masked, 0, lanes) : masked);
+  total = select_state(l->ir, validity.whole, total, before);
   sf_write_slot(l, point, id, total);
   if (term->kind == SF_TERM_SCAN) point->terms[stage->term] = total.parts[0];
 }

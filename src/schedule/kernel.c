@@ -61,6 +61,7 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   case SF_OP_DIV:
   case SF_OP_NEG:
   case SF_OP_SELECT:
+  case SF_OP_RSQRT:
   case SF_OP_RECIPROCAL: return passed_on;
   default: return EXACT;
   }

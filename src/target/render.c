@@ -98,7 +98,11 @@ static void render_argument(sf_renderer *r, int id, const sf_instruction *at) {
 static void render_scope(sf_renderer *r, int scope);
 
 static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
-  sf_line(r, "%sfor (%s n%d = %s; n%d < %s; n%d++) {", at->ref ? r->dialect->unroll : "",
+  bool is_outer = r->ir->scopes.items[at->scope].has_loops;
+  sf_line(r, "%sfor (%s n%d = %s; n%d < %s; n%d++) {",
+          at->ref    ? r->dialect->unroll
+          : is_outer ? r->dialect->keep
+                     : "",
           sf_type_name(r, id), id, sf_name_of(r, at->operands[0]), id,
           sf_name_of(r, at->operands[1]), id);
   r->depth++;

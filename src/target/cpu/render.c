@@ -119,5 +119,6 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cpu_dialect = {"scratch", "_Pragma(\"GCC unroll 16\") ", sf_add_cpu_prelude,
+const sf_dialect sf_cpu_dialect = {"scratch",    "_Pragma(\"GCC unroll 16\") ",
+                                   "",           sf_add_cpu_prelude,
                                    render_entry, render_instruction};

@@ -3,6 +3,7 @@
 #include "target/render.h"
 
 #include "embedded.h"
+#include "schedule/auto.h"
 #include "target/prelude.h"
 
 enum { WORD_BYTES = 4, WIDEST_ACCESS = 16 };
@@ -214,6 +215,10 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
 
 static void render_prelude(sf_text *text, int lanes) {
   (void)lanes;
+  static const char *const loads[] = {"", ".L1::no_allocate", ".L2::256B", ".L1::evict_first"},
+                           *const stores[] = {"", ".cs", ".cg", ".L1::no_allocate"};
+  sf_text_add(text, "#define SF_LD \"%s\"\n#define SF_ST \"%s\"\n#define SF_GRAIN %d\n",
+              loads[sf_knob("LD", 0)], stores[sf_knob("ST", 0)], sf_knob("GRAIN", 16));
   sf_add_cuda_prelude(text);
   sf_text_add(text, "%s", sf_embedded_memory_cuh);
 }
@@ -226,5 +231,5 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY", "SF_UNROLL ", render_prelude, render_entry,
-                                    render_instruction};
+const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY", "SF_UNROLL ", "SF_KEEP_LOOP ",
+                                    render_prelude,     render_entry, render_instruction};
