@@ -1,5 +1,6 @@
 /* Choosing the nodes that are computed once rather than in each user. */
 #include "fuse/planner.h"
+#include <stdlib.h>
 
 enum {
   MOST_INLINED_PARTS = 4,
@@ -10,6 +11,7 @@ enum {
 /* What it takes to compute one element of a node in its user. */
 typedef struct {
   int work, size;
+  bool follows_reduction;
   sf_value reads[2]; /* the first two sources that are read in full */
 } cost;
 
@@ -80,13 +82,15 @@ static void count_uses(sf_planner *p) {
 }
 
 static cost cost_of(const sf_node *node, const cost *costs) {
-  cost total = {work_of(node), 1, {{0}}};
+  cost total = {.work = work_of(node), .size = 1};
   for (int i = 0; i < node->operand_count; i++) {
     if (i && node->operands[i].id == node->operands[i - 1].id) continue;
     const cost *operand = &costs[node->operands[i].id];
     total.work += operand->work;
     total.size += operand->size;
-    if (node->op == SF_OP_EXPAND) return (cost){.size = total.size};
+    total.follows_reduction |= operand->follows_reduction;
+    if (node->op == SF_OP_EXPAND)
+      return (cost){.size = total.size, .follows_reduction = total.follows_reduction};
     for (int k = 0; k < SF_COUNT(total.reads) && operand->reads[k].id; k++)
       if (operand->reads[k].id != total.reads[0].id)
         total.reads[total.reads[0].id != 0] = operand->reads[k];
@@ -99,6 +103,8 @@ static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
   const sf_node_plan *plan = &p->nodes[id];
   if (own.size > LARGEST) return true;
   if (node->op == SF_OP_EXPAND || is_single(p, node)) return false;
+  /* The kernel that reduces a row has it at hand to pick from. */
+  if (node->op == SF_OP_GATHER && own.follows_reduction && !getenv("NO_PICK")) return true;
   if (plan->is_spread && own.work >= HEAVY) return true;
   return plan->uses > 1 && (own.work >= HEAVY || own.reads[1].id);
 }
@@ -196,6 +202,7 @@ void sf_find_roots(sf_planner *p) {
     costs[id] = cost_of(node, costs);
     plan->is_root =
         !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT || is_worth_keeping(p, id, costs[id]);
-    if (plan->is_root) costs[id] = (cost){0, 1, {{is_single(p, node) ? 0 : (uint32_t)id}}};
+    if (plan->is_root)
+      costs[id] = (cost){0, 1, sf_combines(p, node), {{is_single(p, node) ? 0 : (uint32_t)id}}};
   }
 }

@@ -2,7 +2,9 @@
 #include "lower/lowering.h"
 
 static int lane_set(sf_ir *ir, int condition) {
+  const sf_instruction *at = sf_instruction_of(ir, condition);
   if (!ir->is_cuda) return sf_ir_splat(ir, condition);
+  if (at->code == SF_IR_LANE_MASK) return at->operands[0];
   return sf_ir_pure(
       ir, (sf_instruction){.code = SF_IR_LANE_SET, .dtype = SF_INT32, .operands = {condition}});
 }
@@ -65,20 +67,58 @@ static sf_instruction describe(sf_ir *ir, sf_code code, sf_access access) {
                               kinds[access.offset.shape] | (access.is_shared ? SF_IN_SHARED : 0)};
 }
 
+/* Two scalar loads, for a vector that reads only two places. */
+static int load_two(sf_lowering *l, sf_access access, int condition, const int offsets[2],
+                    int scope) {
+  int lanes = lane_set(l->ir, condition), values[2];
+  int others = sf_ir_op(l->ir, SF_OP_XOR, lanes,
+                        lane_set(l->ir, sf_ir_constant(l->ir, SF_BOOL, (sf_scalar){.integer = 1})));
+  for (int side = 0; side < 2; side++) {
+    sf_access one = access;
+    one.offset = (sf_index){offsets[side], SF_UNIFORM};
+    one.validity.lanes = sf_ir_both(l->ir, access.validity.lanes, side ? others : lanes);
+    values[side] = sf_load(l, one, scope);
+  }
+  return sf_ir_select(l->ir, condition, values[0], values[1]);
+}
+
 int sf_load(sf_lowering *l, sf_access access, int scope) {
+  const int *two = sf_ir_two_values(l->ir, access.offset.value);
+  if (two) return load_two(l, access, two[0], (int[]){two[1], two[2]}, scope);
   sf_instruction load = describe(l->ir, SF_IR_LOAD, access);
   load.scope = scope;
   return sf_ir_pure(l->ir, load);
 }
 
-void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine, int peer) {
+void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine) {
   if (access.offset.shape == SF_UNIFORM && sf_is_vector(l->ir, value))
     access.offset = (sf_index){sf_ir_splat(l->ir, access.offset.value), SF_SCATTERED};
   sf_instruction store = describe(l->ir, SF_IR_STORE, access);
   store.op = combine;
   store.operands[3] = store.is_vector ? sf_ir_splat(l->ir, value) : value;
-  store.operands[4] = peer;
+
   sf_ir_here(l->ir, store);
+}
+
+void sf_prefetch_rows(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
+  sf_ir *ir = l->ir;
+  const sf_schedule *s = l->s;
+  int row = s->class->first_inner - 1, ahead = sf_size_at(l, stage->rows_ahead), exists = 0;
+  if (ir->is_cuda)
+    exists =
+        sf_ir_op(ir, SF_OP_LT, sf_ir_op(ir, SF_OP_ADD, sf_index_at(l, point, row).value, ahead),
+                 sf_size_at(l, sf_axis_of(s, row)->extent));
+  for (int form = 0; form < s->kernel->forms.count; form++) {
+    const sf_form *own = &s->kernel->forms.items[form];
+    if (own->use != SF_FORM_LOAD || own->is_indirect || !(s->class->forms[form].moves >> row & 1))
+      continue;
+    sf_access access = sf_form_access(l, point, form, 0, exists, stage->roots);
+    if (access.offset.shape == SF_UNIFORM || access.offset.shape == SF_SCATTERED) continue;
+    access.offset.value = sf_ir_op(ir, SF_OP_ADD, access.offset.value,
+                                   sf_ir_op(ir, SF_OP_MUL, ahead, sf_stride_at(l, form, row)));
+    access.offset.shape = SF_UNIFORM;
+    sf_ir_here(ir, describe(ir, SF_IR_PREFETCH, access));
+  }
 }
 
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to) {

@@ -13,7 +13,7 @@ typedef struct {
   bool spans_cluster, swaps_lanes;
   sf_sym partials, teams;
   sf_index partial, team;
-  int is_writer, turn;
+  int is_writer, turn, mailbox;
   sf_sym bases[2];
 } team;
 
@@ -23,6 +23,10 @@ static bool reduces(const sf_schedule *s, const sf_stage *stage, sf_parallel typ
         sf_reduces_over(s, stage, stage->nest.axes[i]))
       return true;
   return false;
+}
+
+static bool spans_cluster(const sf_lowering *l, const sf_stage *stage) {
+  return !sf_sym_is(l->env, l->ir->cluster, 1) && reduces(l->s, stage, SF_CLUSTER);
 }
 
 /* How many neighbours along a dimension of the block share a warp; 1 if warps are ragged. */
@@ -55,7 +59,7 @@ static team find_team(sf_lowering *l, int id) {
     if (!sf_reduces_over(l->s, stage, stage->nest.axes[i]))
       t.bound.axes[t.bound.count++] = stage->nest.axes[i];
   t.swaps_lanes = !ir->is_cuda && ir->lanes > 1 && reduces(l->s, stage, SF_VECTOR);
-  t.spans_cluster = l->cluster_rank && reduces(l->s, stage, SF_CLUSTER);
+  t.spans_cluster = spans_cluster(l, stage);
   if (t.spans_cluster) extend(l, &t.partial, &t.partials, l->cluster_rank, ir->cluster);
 
   for (int dimension = 2; dimension >= 0; dimension--) {
@@ -100,6 +104,12 @@ static bool keeps_lanes(const sf_lowering *l, const team *t) {
   return sf_is_vector(l->ir, l->storages[t->stage].variables[0]);
 }
 
+/* Blocks send each other nothing narrower than a word. */
+static sf_dtype carrier_of(const sf_lowering *l, const team *t, int part) {
+  sf_dtype dtype = l->storages[t->stage].dtypes[part];
+  return t->spans_cluster && sf_dtype_bytes(dtype) < 4 ? SF_INT32 : dtype;
+}
+
 static sf_access meeting_place(sf_lowering *l, const sf_point *point, const team *t, int partial,
                                int part) {
   sf_index at = {t->turn, SF_UNIFORM}, slot = {sf_slot_at(l, point, t->stage), SF_UNIFORM};
@@ -109,7 +119,7 @@ static sf_access meeting_place(sf_lowering *l, const sf_point *point, const team
   if (keeps_lanes(l, t))
     at = sf_nested_index(l, at, sf_sym_int(l->env, l->ir->lanes),
                          (sf_index){sf_ir_index(l->ir, 0), SF_ALIGNED_RAMP});
-  return (sf_access){.dtype = l->storages[t->stage].dtypes[part],
+  return (sf_access){.dtype = carrier_of(l, t, part),
                      .base = sf_size_at(l, t->bases[part]),
                      .offset = at,
                      .is_shared = true};
@@ -122,12 +132,23 @@ static void conclude(sf_lowering *l, const sf_point *point, const team *t, sf_st
     sf_access access = sf_storage_access(l, point, t->stage, part);
     access.validity = sf_restricted(l, access.validity, sf_is_first_copy(l, &t->bound));
     int value = t->swaps_lanes ? sf_ir_lane(l->ir, state.parts[part], 0) : state.parts[part];
-    sf_store_to(l, access, value, SF_OP_COPY, 0);
+    sf_store_to(l, access, value, SF_OP_COPY);
   }
 }
 
 static int lane_among(sf_lowering *l, int width) {
   return sf_ir_op(l->ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(l->ir, width - 1));
+}
+
+/* Lane i of each warp tells block i. */
+static void send(sf_lowering *l, const team *t, sf_access access, int value) {
+  int peer = lane_among(l, WARP),
+      exists = sf_ir_op(l->ir, SF_OP_LT, peer, sf_size_at(l, l->ir->cluster));
+  sf_ir_here(l->ir, (sf_instruction){.code = SF_IR_SEND,
+                                     .dtype = access.dtype,
+                                     .ref = SF_IN_SHARED,
+                                     .operands = {access.base, access.offset.value, exists, value,
+                                                  peer, t->mailbox}});
 }
 
 static void offer(sf_lowering *l, sf_point *point, void *data) {
@@ -140,13 +161,14 @@ static void offer(sf_lowering *l, sf_point *point, void *data) {
     conclude(l, point, t, state);
     return;
   }
-  /* In a cluster, lane i of each warp tells block i. */
-  int peer = t->spans_cluster ? lane_among(l, WARP) : 0;
+
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     sf_access access = meeting_place(l, point, t, t->partial.value, part);
-    access.validity.whole =
-        peer ? sf_ir_op(l->ir, SF_OP_LT, peer, sf_size_at(l, l->ir->cluster)) : t->is_writer;
-    sf_store_to(l, access, state.parts[part], SF_OP_COPY, peer);
+    access.validity.whole = t->is_writer;
+    if (t->spans_cluster)
+      send(l, t, access, sf_ir_cast(l->ir, state.parts[part], access.dtype));
+    else
+      sf_store_to(l, access, state.parts[part], SF_OP_COPY);
   }
 }
 
@@ -164,8 +186,8 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   }
 
   sf_write_slot(l, point, t->stage, sf_identity_state(l, t->stage));
-  int partial =
-      sf_ir_open_loop(ir, sf_ir_index(ir, 0), sf_size_at(l, steps), is_constant && count <= WARP);
+  int partial = sf_ir_open_loop(ir, sf_ir_index(ir, 0), sf_size_at(l, steps),
+                                is_constant && count <= WARP ? SF_UNROLLED : SF_ROLLED);
   int exists = 0;
   if (by_lane) {
     partial = sf_ir_op(ir, SF_OP_MUL, partial, sf_ir_index(ir, WARP));
@@ -176,7 +198,8 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     sf_access access = meeting_place(l, point, t, partial, part);
     access.validity.whole = exists;
-    other.parts[part] = sf_load(l, access, ir->scope);
+    other.parts[part] =
+        sf_ir_cast(ir, sf_load(l, access, ir->scope), l->storages[t->stage].dtypes[part]);
   }
   other = sf_state_where(l, t->stage, exists, other);
   sf_write_slot(l, point, t->stage,
@@ -186,52 +209,85 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   conclude(l, point, t, butterfly(l, t->stage, state, SF_IR_SHUFFLE, (unsigned)width - 1));
 }
 
-/* In a loop, two buffers take turns, which spares a second barrier. */
-static int take_turn(sf_ir *ir) {
+/* How often this point of the kernel has been passed before. */
+static int count_passes(sf_ir *ir) {
   int zero = sf_ir_index(ir, 0);
-  int turn =
+  if (!ir->scope) return zero;
+  int count =
       sf_ir_outside(ir, (sf_instruction){.code = SF_IR_VARIABLE, .dtype = ir->index, .ref = 1});
-  sf_instruction write = {.code = SF_IR_WRITE, .dtype = ir->index, .operands = {turn, zero, zero}};
+  sf_instruction write = {.code = SF_IR_WRITE, .dtype = ir->index, .operands = {count, zero, zero}};
   sf_ir_outside(ir, write);
   int now = sf_ir_here(
-      ir, (sf_instruction){.code = SF_IR_READ, .dtype = ir->index, .operands = {turn, zero}});
-  write.operands[2] = sf_ir_op(ir, SF_OP_XOR, now, sf_ir_index(ir, 1));
+      ir, (sf_instruction){.code = SF_IR_READ, .dtype = ir->index, .operands = {count, zero}});
+  write.operands[2] = sf_ir_op(ir, SF_OP_ADD, now, sf_ir_index(ir, 1));
   sf_ir_here(ir, write);
   return now;
 }
 
-static void reserve_meeting_place(sf_lowering *l, team *t) {
-  const sf_storage *storage = &l->storages[t->stage];
-  if (l->ir->scope) t->turn = take_turn(l->ir);
-  int copies = (l->ir->scope ? 2 : 1) * (keeps_lanes(l, t) ? l->ir->lanes : 1);
-  for (int part = 0; part < storage->part_count; part++) {
-    sf_sym factors[] = {
-        t->partials, t->teams, sf_slot_count(l, t->stage),
-        sf_sym_int(l->env, (int64_t)copies * sf_dtype_bytes(storage->dtypes[part]))};
-    t->bases[part] = sf_reserve_shared(l, sf_sym_product(l->env, SF_COUNT(factors), factors));
+/* Returns the bytes of one turn. In a loop two take turns, which spares a second barrier. */
+static sf_sym reserve_meeting_place(sf_lowering *l, team *t) {
+  sf_sym total = sf_sym_int(l->env, 0);
+  for (int part = 0; part < l->storages[t->stage].part_count; part++) {
+    int64_t each =
+        (int64_t)(keeps_lanes(l, t) ? l->ir->lanes : 1) * sf_dtype_bytes(carrier_of(l, t, part));
+    sf_sym factors[] = {t->partials, t->teams, sf_slot_count(l, t->stage),
+                        sf_sym_int(l->env, each)};
+    sf_sym bytes = sf_sym_product(l->env, SF_COUNT(factors), factors);
+    t->bases[part] = sf_reserve_shared(l, l->ir->scope ? sf_sym_add(l->env, bytes, bytes) : bytes);
+    total = sf_sym_add(l->env, total, bytes);
   }
-  /* A block's shared memory exists only once that block has started. */
-  if (t->spans_cluster && !l->has_met_cluster)
-    sf_ir_outside(l->ir, (sf_instruction){.code = SF_IR_SYNC, .ref = SF_SYNC_CLUSTER_WAIT});
-  l->has_met_cluster |= t->spans_cluster;
+  return total;
+}
+
+static int take_mailbox(sf_lowering *l, int turn) {
+  if (!l->mailboxes)
+    sf_ir_outside(l->ir, (sf_instruction){.code = SF_IR_SYNC, .ref = SF_SYNC_AWAIT_CLUSTER});
+  l->mailboxes += 2;
+  return sf_ir_op(l->ir, SF_OP_ADD, turn, sf_ir_index(l->ir, l->mailboxes - 2));
+}
+
+void sf_open_mailboxes(sf_lowering *l, const sf_step *steps, int count) {
+  enum { MAILBOX_BYTES = 8 };
+  int64_t most = l->mailboxes = 0;
+  for (int i = 0; i < count; i++)
+    most += spans_cluster(l, sf_stage_of(l->s, steps[i].stage)) ? 2 : 0;
+  if (!most) return;
+  sf_reserve_shared(l, sf_sym_int(l->env, most * MAILBOX_BYTES));
+  sf_ir_here(l->ir, (sf_instruction){.code = SF_IR_SYNC,
+                                     .operands = {sf_ir_index(l->ir, most)},
+                                     .ref = SF_SYNC_OPEN_MAILBOXES});
 }
 
 void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, int count) {
+  sf_ir *ir = l->ir;
   team *teams = SF_NEW(l->s->arena, team, count);
-  bool meets = false, spans_cluster = false;
-  for (int i = 0; i < count; i++) {
-    team *t = &teams[i];
-    *t = find_team(l, stages[i]);
-    if (needs_memory(l, t)) reserve_meeting_place(l, t);
-    meets |= needs_memory(l, t);
-    spans_cluster |= t->spans_cluster;
+  sf_sym received = sf_sym_int(l->env, 0);
+  int one = sf_ir_index(ir, 1), passes = 0, mailbox = 0;
+  bool meets_in_block = false;
+  for (team *t = teams; t < teams + count; t++) {
+    *t = find_team(l, stages[t - teams]);
+    if (needs_memory(l, t)) {
+      if (!passes) passes = count_passes(ir);
+      t->turn = sf_ir_op(ir, SF_OP_AND, passes, one);
+      if (t->spans_cluster && !mailbox) mailbox = take_mailbox(l, t->turn);
+      t->mailbox = mailbox;
+      sf_sym bytes = reserve_meeting_place(l, t);
+      if (t->spans_cluster) received = sf_sym_add(l->env, received, bytes);
+      meets_in_block |= !t->spans_cluster;
+    }
     if (needs_memory(l, t) || t->shuffles || t->swaps_lanes ||
         sf_stage_of(l->s, t->stage)->memory == SF_GLOBAL)
       sf_nest_over(l, point, &t->loops, offer, t);
   }
-  if (meets) sf_ir_sync(l->ir, spans_cluster ? SF_SYNC_CLUSTER : SF_SYNC_BLOCK);
-  for (int i = 0; i < count; i++) {
-    if (needs_memory(l, &teams[i])) sf_nest_over(l, point, &teams[i].loops, collect, &teams[i]);
-    l->storages[stages[i]].scope = l->ir->scope;
+  if (meets_in_block) sf_ir_sync(ir, SF_SYNC_BLOCK);
+  if (mailbox) {
+    int parity = sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, passes, one), one);
+    sf_ir_here(ir, (sf_instruction){.code = SF_IR_SYNC,
+                                    .operands = {mailbox, sf_size_at(l, received), parity},
+                                    .ref = SF_SYNC_RECEIVE});
+  }
+  for (team *t = teams; t < teams + count; t++) {
+    if (needs_memory(l, t)) sf_nest_over(l, point, &t->loops, collect, t);
+    l->storages[t->stage].scope = ir->scope;
   }
 }

@@ -67,12 +67,35 @@ sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index
   return sum;
 }
 
+static int lane_range(sf_ir *ir, int low, int high) {
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE_RANGE,
+                                         .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
+                                         .is_vector = !ir->is_cuda,
+                                         .operands = {low, high}});
+}
+
+/* A ramp that is no longer than the divisor has at most two quotients. */
+static int divide_ramp(sf_lowering *l, int start, sf_sym divisor) {
+  sf_ir *ir = l->ir;
+  int zero = sf_ir_index(ir, 0),
+      first = sf_divide_by(l, sf_ir_op(ir, SF_OP_MAXIMUM, start, zero), divisor);
+  int second = sf_ir_op(ir, SF_OP_ADD, first, sf_ir_index(ir, 1));
+  int crossing =
+      sf_ir_op(ir, SF_OP_SUB, sf_ir_op(ir, SF_OP_MUL, second, sf_size_at(l, divisor)), start);
+  return sf_ir_select(ir,
+                      sf_validity_mask(l, (sf_validity){.lanes = lane_range(ir, zero, crossing)}),
+                      first, second);
+}
+
 static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
                        sf_index *out_inner) {
-  if (whole.shape != SF_UNIFORM &&
-      (whole.shape != SF_ALIGNED_RAMP || !holds_whole_vectors(l, extent)))
-    whole = plain_index(l, sf_index_lanes(l, whole));
-  *out_outer = plain_index(l, sf_divide_by(l, whole.value, extent));
+  bool straddles =
+      whole.shape == SF_RAMP || (whole.shape == SF_ALIGNED_RAMP && !holds_whole_vectors(l, extent));
+  int start = whole.value;
+  if (straddles) whole = plain_index(l, sf_index_lanes(l, whole));
+  bool has_two = straddles && sf_sym_range(l->env, extent).min >= l->ir->lanes;
+  *out_outer = plain_index(l, has_two ? divide_ramp(l, start, extent)
+                                      : sf_divide_by(l, whole.value, extent));
   *out_inner = (sf_index){remainder_of(l, whole.value, out_outer->value, extent), whole.shape};
 }
 
@@ -116,7 +139,7 @@ static int widest_linear_axis(const sf_lowering *l, const sf_point *point, int f
   return widest;
 }
 
-static int stride_of(sf_lowering *l, int form, int dimension) {
+int sf_stride_at(sf_lowering *l, int form, int dimension) {
   sf_argument stride = {.kind = SF_ARG_STRIDE, .ref = form, .dimension = dimension};
   return sf_ir_argument(l->ir, l->ir->index, stride);
 }
@@ -127,7 +150,7 @@ sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t 
   int last = 31 - __builtin_clz(class->moves & roots);
   int axis = widest_linear_axis(l, point, form, last, roots);
   sf_index index = sf_index_at(l, point, axis);
-  if (!(class->unit >> last & 1)) index = scaled_index(l, index, stride_of(l, form, last));
+  if (!(class->unit >> last & 1)) index = scaled_index(l, index, sf_stride_at(l, form, last));
   return add_indices(l, sf_offset_at(l, point, form, roots & ~axis_of(l, axis)->roots), index);
 }
 
@@ -138,7 +161,7 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
   if (aligned->other >= 0) {
     int row = point->places[aligned->other].index.value;
     if (!row) return 0;
-    offset = sf_ir_op(ir, SF_OP_MUL, row, stride_of(l, anchor, 0));
+    offset = sf_ir_op(ir, SF_OP_MUL, row, sf_stride_at(l, anchor, 0));
   } else {
     uint32_t outer = l->s->class->forms[anchor].moves & ~aligned->roots;
     SF_EACH_BIT (root, outer)
@@ -148,13 +171,6 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = anchor});
   return sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_ADD, origin, offset),
                   sf_ir_index(ir, ir->lanes - 1));
-}
-
-static int lane_range(sf_ir *ir, int low, int high) {
-  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE_RANGE,
-                                         .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
-                                         .is_vector = !ir->is_cuda,
-                                         .operands = {low, high}});
 }
 
 /* Only a row's first and last vectors can be ragged. Taking the last one first puts both in the
@@ -303,7 +319,9 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
 
 static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range[2],
                       sf_loop_body *body, void *data) {
-  int counter = sf_ir_open_loop(l->ir, range[0], range[1], axis_of(l, axis)->parallel == SF_UNROLL);
+  sf_unrolling unrolling = l->s->kernel->is_scan ? SF_AS_COMPILER_LIKES : SF_ROLLED;
+  if (axis_of(l, axis)->parallel == SF_UNROLL) unrolling = SF_UNROLLED;
+  int counter = sf_ir_open_loop(l->ir, range[0], range[1], unrolling);
   body(l, bind(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
   sf_ir_close_loop(l->ir);
 }

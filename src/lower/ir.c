@@ -29,15 +29,15 @@ int sf_ir_pure(sf_ir *ir, sf_instruction instruction) {
   return append(ir, instruction, instruction.scope);
 }
 
-int sf_ir_open_loop(sf_ir *ir, int begin, int end, bool is_unrolled) {
-  ir->scopes.items[ir->scope].has_loops = true;
+int sf_ir_open_loop(sf_ir *ir, int begin, int end, sf_unrolling unrolling) {
+
   sf_scope body = {.parent = ir->scope, .loop = ir->instructions.count, .is_open = true};
   ir->scope = SF_PUSH(ir->arena, ir->scopes, body);
   return SF_PUSH(ir->arena, ir->instructions,
                  (sf_instruction){.code = SF_IR_LOOP,
                                   .dtype = ir->index,
                                   .operands = {begin, end},
-                                  .ref = is_unrolled,
+                                  .ref = (int)unrolling,
                                   .scope = ir->scope});
 }
 
@@ -104,8 +104,34 @@ static bool is_integer(const sf_ir *ir, int id, int64_t value) {
   return at->code == SF_IR_CONSTANT && !sf_is_float(at->dtype) && at->constant.integer == value;
 }
 
+const int *sf_ir_two_values(const sf_ir *ir, int value) {
+  const sf_instruction *at = sf_instruction_of(ir, value);
+  bool has_two = at->is_vector && at->code == SF_IR_APPLY && at->op == SF_OP_SELECT &&
+                 !sf_is_vector(ir, at->operands[1]) && !sf_is_vector(ir, at->operands[2]);
+  return has_two ? at->operands : NULL;
+}
+
+/* The condition that divides every vector operand into two scalars, or none. */
+static int split_operands(const sf_ir *ir, int count, const int *operands, int out_sides[2][3]) {
+  int condition = 0;
+  for (int i = 0; i < count; i++) {
+    const int *two = sf_ir_two_values(ir, operands[i]);
+    if (sf_is_vector(ir, operands[i]) && (!two || (condition && two[0] != condition))) return 0;
+    if (two) condition = two[0];
+    out_sides[0][i] = two ? two[1] : operands[i];
+    out_sides[1][i] = two ? two[2] : operands[i];
+  }
+  return condition;
+}
+
 static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, bool approximate) {
-  int count = sf_op_describe(op)->operands;
+  int count = sf_op_describe(op)->operands, sides[2][3] = {{0}};
+  bool can_split = op != SF_OP_SELECT && !(sf_is_half(dtype) && op != SF_OP_CAST);
+  int condition = can_split ? split_operands(ir, count, operands, sides) : 0;
+  if (condition) {
+    int first = emit_apply(ir, op, dtype, sides[0], approximate);
+    return sf_ir_select(ir, condition, first, emit_apply(ir, op, dtype, sides[1], approximate));
+  }
   sf_instruction made = {.code = SF_IR_APPLY, .op = op, .dtype = dtype, .ref = approximate};
   sf_scalar values[3] = {{0}};
   bool folds = op != SF_OP_BITCAST;
@@ -141,7 +167,8 @@ int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate) 
       ir->is_cuda && has_pair_instruction(op) &&
       (sf_is_vector(ir, operands[0]) || sf_is_vector(ir, operands[info->operands - 1]));
   if (!sf_is_half(from) || op == SF_OP_SELECT || is_paired)
-    return emit_apply(ir, op, dtype, operands, may_approximate && ir->is_cuda);
+    return emit_apply(ir, op, dtype, operands,
+                      may_approximate && (ir->is_cuda || !sf_is_float(from)));
   int wide[3] = {0};
   for (int i = 0; i < info->operands; i++) wide[i] = sf_ir_cast(ir, operands[i], SF_FLOAT32);
   return sf_ir_cast(ir, sf_ir_apply(ir, op, wide, may_approximate), dtype);
@@ -153,7 +180,8 @@ int sf_ir_op(sf_ir *ir, sf_op op, int a, int b) {
   if ((is_product || op == SF_OP_DIV) && is_integer(ir, b, 1)) return a;
   if ((is_sum && is_integer(ir, a, 0)) || (is_product && is_integer(ir, a, 1))) return b;
   if (is_product && is_integer(ir, a, 0)) return a;
-  return sf_ir_apply(ir, op, (int[]){a, b, 0}, false);
+  bool fits = (is_sum || is_product || op == SF_OP_SUB) && sf_type_of(ir, a) == ir->index;
+  return sf_ir_apply(ir, op, (int[]){a, b, 0}, fits);
 }
 
 int sf_ir_select(sf_ir *ir, int condition, int a, int b) {
@@ -166,6 +194,11 @@ int sf_ir_both(sf_ir *ir, int a, int b) {
 }
 
 int sf_ir_divide(sf_ir *ir, int n, sf_argument divisor) {
+  int sides[2][3], condition = split_operands(ir, 1, &n, sides);
+  if (condition) {
+    int first = sf_ir_divide(ir, sides[0][0], divisor);
+    return sf_ir_select(ir, condition, first, sf_ir_divide(ir, sides[1][0], divisor));
+  }
   sf_instruction made = {.code = SF_IR_DIVIDE,
                          .dtype = sf_type_of(ir, n),
                          .is_vector = sf_is_vector(ir, n),

@@ -13,8 +13,8 @@ typedef enum {
   SF_IR_ARGUMENT, /* number `ref` */
   SF_IR_BLOCK,    /* the flat block number */
   SF_IR_THREAD,   /* along dimension `ref` */
-  SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` asks for unrolling */
-  SF_IR_APPLY,    /* `op`; `ref` allows an approximation */
+  SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` is an sf_unrolling */
+  SF_IR_APPLY,    /* `op`; `ref` allows floats an approximation, and says that integers fit */
   SF_IR_FMA,
   SF_IR_DIVIDE, /* (n, magic, shift) */
   SF_IR_LANE_NUMBERS,
@@ -32,21 +32,25 @@ typedef enum {
   SF_IR_WRITE,      /* (variable, position, value) */
   /* `live` is a bool for a scalar access and a set for a vector; none means always. The base is an
    * address, or in shared memory a byte offset. A lane that is not live loads anything. */
-  SF_IR_LOAD,  /* (base, offset, live) */
-  SF_IR_STORE, /* (base, offset, live, value, peer block), combined by `op` */
-  SF_IR_STAGE, /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
-  SF_IR_FAULT, /* (record, is faulty, index, limit) */
-  SF_IR_SYNC   /* of kind `ref` */
+  SF_IR_LOAD,     /* (base, offset, live) */
+  SF_IR_STORE,    /* (base, offset, live, value), combined by `op` */
+  SF_IR_SEND,     /* (base, offset, live, value, block of the cluster, mailbox) */
+  SF_IR_PREFETCH, /* (base, offset, live) */
+  SF_IR_STAGE,    /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
+  SF_IR_FAULT,    /* (record, is faulty, index, limit) */
+  SF_IR_SYNC      /* of kind `ref` */
 } sf_code;
+
+typedef enum { SF_ROLLED, SF_UNROLLED, SF_AS_COMPILER_LIKES } sf_unrolling;
 
 /* In the `ref` of an access. */
 enum { SF_IN_SHARED = 1, SF_CONTIGUOUS = 2, SF_ALIGNED = 4 };
 
 typedef enum {
   SF_SYNC_BLOCK,
-  SF_SYNC_CLUSTER,
-  SF_SYNC_CLUSTER_ARRIVE,
-  SF_SYNC_CLUSTER_WAIT,
+  SF_SYNC_OPEN_MAILBOXES, /* (count), at the start of shared memory */
+  SF_SYNC_AWAIT_CLUSTER,  /* until every block has opened its own */
+  SF_SYNC_RECEIVE,        /* (mailbox, bytes, parity of the times that it was used) */
   SF_SYNC_STAGED
 } sf_sync;
 
@@ -57,15 +61,15 @@ typedef struct {
   sf_op op;
   sf_dtype dtype;
   int is_vector;
-  int operands[5];
+  int operands[6];
   int ref;
   int scope; /* when emitting: the outermost that it may sit in */
-  int is_used;
+  int is_used, unused;
 } sf_instruction;
 
 typedef struct {
   int parent, loop;
-  bool is_open, has_loops;
+  bool is_open;
   SF_LIST(int) body;
 } sf_scope;
 
@@ -98,6 +102,7 @@ typedef struct {
   sf_map interned;
 
   sf_sym blocks, threads[3], cluster, shared_bytes;
+  bool is_early, is_followed; /* may start before the launch before it ends; has such a one after */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 
@@ -120,7 +125,7 @@ int sf_ir_pure(sf_ir *ir, sf_instruction instruction);
 int sf_ir_here(sf_ir *ir, sf_instruction instruction);
 /* Appends to the kernel's body, before any loop that is open. */
 int sf_ir_outside(sf_ir *ir, sf_instruction instruction);
-int sf_ir_open_loop(sf_ir *ir, int begin, int end, bool is_unrolled);
+int sf_ir_open_loop(sf_ir *ir, int begin, int end, sf_unrolling unrolling);
 void sf_ir_close_loop(sf_ir *ir);
 
 int sf_ir_constant(sf_ir *ir, sf_dtype dtype, sf_scalar value);
@@ -131,7 +136,10 @@ int sf_ir_lane(sf_ir *ir, int value, int lane);
 int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype);
 /* Any pointwise operator but the casts. Halves go through float32 where the target needs it. */
 int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate);
+/* Integers must not overflow here, wherever the result counts. */
 int sf_ir_op(sf_ir *ir, sf_op op, int a, int b);
+/* For a vector that holds one scalar where a condition holds and another elsewhere: the three. */
+const int *sf_ir_two_values(const sf_ir *ir, int value);
 int sf_ir_select(sf_ir *ir, int condition, int a, int b);
 /* Of two conditions or two sets, either of which may be none. */
 int sf_ir_both(sf_ir *ir, int a, int b);

@@ -80,8 +80,7 @@ static void fill_cache(sf_lowering *l, sf_point *point, int id) {
   bool is_plain_load = sf_term_of(l->s->kernel, stage->term)->kind == SF_TERM_LOAD;
   if (is_plain_load && to.is_shared && sf_stage_copy(l, sf_load_access(l, point, stage->term), to))
     return;
-  to.validity = sf_validity_at(l, point, stage->roots);
-  sf_store_to(l, to, point->terms[stage->term], SF_OP_COPY, 0);
+  sf_store_to(l, to, point->terms[stage->term], SF_OP_COPY);
 }
 
 static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
@@ -89,7 +88,7 @@ static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
   sf_access access = sf_form_access(l, point, store->form, point->terms[store->offset],
                                     point->terms[store->mask], stage->roots);
   access.validity = sf_restricted(l, access.validity, sf_is_first_copy(l, &stage->nest));
-  sf_store_to(l, access, point->terms[store->value], store->combine, 0);
+  sf_store_to(l, access, point->terms[store->value], store->combine);
 }
 
 /* Stores come last, so that a kernel may overwrite the elements that it reads. */
@@ -98,6 +97,7 @@ static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
     const sf_stage *stage = stage_at(l, steps, i);
     span own = {steps->steps + i, 1, steps->depth, steps->blocks};
     start_stages(l, point, &own);
+    if (stage->rows_ahead.id) sf_prefetch_rows(l, point, stage);
     if (stage->kind == SF_STAGE_CACHE) fill_cache(l, point, own.steps->stage);
     if (stage->kind == SF_STAGE_REDUCE) sf_accumulate(l, point, own.steps->stage);
     finish_stages(l, point, &own);
@@ -161,17 +161,6 @@ static void shape_launch(sf_lowering *l, span *steps) {
   ir->least_resident = (int)sf_max(sf_min(resident / ir->most_threads, 16), 1);
 }
 
-static bool reduces_over_cluster(const sf_lowering *l, const span *steps) {
-  for (int i = 0; i < steps->count; i++) {
-    const sf_stage *stage = stage_at(l, steps, i);
-    for (int k = 0; k < stage->nest.count; k++)
-      if (sf_axis_of(l->s, stage->nest.axes[k])->parallel == SF_CLUSTER &&
-          sf_reduces_over(l->s, stage, stage->nest.axes[k]))
-        return l->cluster_rank;
-  }
-  return false;
-}
-
 static void lower_launch(sf_lowering *l, span steps) {
   const sf_schedule *s = l->s;
   l->ir = SF_NEW(s->arena, sf_ir, 1);
@@ -179,11 +168,12 @@ static void lower_launch(sf_lowering *l, span steps) {
               s->class->is_wide ? SF_INT64 : SF_INT32);
   shape_launch(l, &steps);
   sf_point *point = sf_block_point(l, &stage_at(l, &steps, 0)->nest, steps.blocks);
-  l->has_met_cluster = false;
-  if (reduces_over_cluster(l, &steps)) sf_ir_sync(l->ir, SF_SYNC_CLUSTER_ARRIVE);
+  sf_open_mailboxes(l, steps.steps, steps.count);
   emit_span(l, point, &steps);
   sf_ir_finish(l->ir);
-  SF_PUSH(s->arena, l->lowered->launches, l->ir);
+  int position = SF_PUSH(s->arena, l->lowered->launches, l->ir);
+  l->ir->is_early = position;
+  if (position) l->lowered->launches.items[position - 1]->is_followed = true;
 }
 
 sf_status sf_lower(sf_schedule *s, const sf_order *order, sf_lowered *out_lowered, sf_error *err) {

@@ -54,7 +54,7 @@ typedef struct {
   sf_storage *storages; /* for each stage */
   sf_ir *ir;            /* the launch in hand */
   int cluster_rank;
-  bool has_met_cluster;
+  int mailboxes; /* how many of the launch's are taken */
 } sf_lowering;
 
 /* indices.c */
@@ -74,6 +74,7 @@ sf_index sf_index_at(sf_lowering *l, const sf_point *point, int axis);
 int sf_index_lanes(sf_lowering *l, sf_index index);
 /* outer * extent + inner */
 sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner);
+int sf_stride_at(sf_lowering *l, int form, int dimension);
 /* A form's value without its origin, over the given dimensions. */
 sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
 /* Whether the point lies inside the domain along these dimensions. */
@@ -96,7 +97,9 @@ int sf_validity_mask(sf_lowering *l, sf_validity validity);
 sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
                          uint32_t roots);
 int sf_load(sf_lowering *l, sf_access access, int scope);
-void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine, int peer);
+void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine);
+/* Asks for the rows that a stage's schedule wants early. */
+void sf_prefetch_rows(sf_lowering *l, const sf_point *point, const sf_stage *stage);
 /* False if this copy to shared memory cannot bypass the registers. */
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
 
@@ -135,6 +138,8 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int stage);
 
 /* exchange.c */
 
+/* Comes first in a launch. The blocks of a cluster wait at these for each other's results. */
+void sf_open_mailboxes(sf_lowering *l, const sf_step *steps, int count);
 /* Combines across lanes, threads and a cluster, with one barrier for all the stages. */
 void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, int count);
 

@@ -67,7 +67,8 @@ static int rescaled_sum(sf_lowering *l, int stage, sf_state state, int maximum) 
 sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b) {
   const sf_term *term = term_of(l, stage);
   if (term->kind == SF_TERM_ARG_REDUCE) return combine_positions(l->ir, term->op, a, b);
-  if (!is_softmax(l, stage)) return (sf_state){{sf_ir_op(l->ir, term->op, a.parts[0], b.parts[0])}};
+  if (!is_softmax(l, stage))
+    return (sf_state){{sf_ir_apply(l->ir, term->op, (int[]){a.parts[0], b.parts[0], 0}, false)}};
   int maximum = sf_ir_op(l->ir, SF_OP_MAXIMUM, a.parts[0], b.parts[0]);
   int first = rescaled_sum(l, stage, a, maximum), second = rescaled_sum(l, stage, b, maximum);
   return (sf_state){{maximum, sf_ir_op(l->ir, SF_OP_ADD, first, second)}};

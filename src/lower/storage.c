@@ -1,5 +1,6 @@
 /* Where stages keep their results: registers, shared memory or global scratch. */
 #include "lower/lowering.h"
+#include "schedule/auto.h"
 
 enum { SHARED_ALIGNMENT = 16, LINE_BYTES = 64, GLOBAL_ALIGNMENT = 256, MOST_SLOTS = 64 };
 
@@ -66,10 +67,20 @@ static int declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_s
   return sf_ir_here(l->ir, variable);
 }
 
-/* Rows hold whole vectors. */
+static bool is_square_tile(sf_lowering *l, const sf_nest *axes) {
+  int64_t side = 0;
+  return axes->count == 2 && sf_sym_is_int(l->env, sf_extent(l->s, axes, 0), &side) &&
+         sf_sym_is(l->env, sf_extent(l->s, axes, 1), side) && !(side & (side - 1)) &&
+         side >= l->ir->lanes;
+}
+
+/* Rows hold whole vectors. Without vectors, one more element puts a tile's column in many banks. */
 static sf_sym pitch_of(sf_lowering *l, const sf_nest *axes, int position) {
   sf_sym extent = sf_extent(l->s, axes, position);
-  return position == axes->count - 1 ? rounded_up(l->env, extent, l->ir->lanes) : extent;
+  if (position < axes->count - 1) return extent;
+  if (l->ir->lanes == 1 && is_square_tile(l, axes))
+    return sf_sym_add(l->env, extent, sf_sym_int(l->env, sf_knob("TR_PAD", 1)));
+  return rounded_up(l->env, extent, l->ir->lanes);
 }
 
 static bool is_in_memory(const sf_stage *stage) {
@@ -127,13 +138,6 @@ void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state st
   l->storages[stage].scope = l->ir->scope;
 }
 
-static bool is_square_tile(sf_lowering *l, const sf_nest *axes) {
-  int64_t side = 0;
-  return axes->count == 2 && sf_sym_is_int(l->env, sf_extent(l->s, axes, 0), &side) &&
-         sf_sym_is(l->env, sf_extent(l->s, axes, 1), side) && !(side & (side - 1)) &&
-         side >= l->ir->lanes;
-}
-
 /* Moves each row's vectors about, so that a column of the tile lies in many banks. */
 static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
   sf_ir *ir = l->ir;
@@ -146,6 +150,13 @@ static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
   return column;
 }
 
+static bool is_tiled_exactly(const sf_point *point, const sf_nest *axes) {
+  for (int i = 0; i < axes->count; i++)
+    if (point->places[axes->axes[i]].may_pass || !point->places[axes->axes[i]].index.value)
+      return false;
+  return true;
+}
+
 sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int part) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_storage *storage = &l->storages[id];
@@ -156,12 +167,15 @@ sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int p
   uint32_t roots = 0;
   for (int i = 0; i < axes.count; i++) {
     sf_index index = sf_index_at(l, point, axes.axes[i]);
-    if (i == 1 && access.is_shared && l->ir->is_cuda && is_square_tile(l, &axes))
+    if (i == 1 && access.is_shared && l->ir->is_cuda && l->ir->lanes > 1 &&
+        is_square_tile(l, &axes))
       index = swizzled(l, access.offset, index);
     access.offset = sf_nested_index(l, access.offset, pitch_of(l, &axes, i), index);
     roots |= sf_axis_of(l->s, axes.axes[i])->roots;
   }
-  access.validity = sf_validity_at(l, point, roots);
+  /* All of a tile exists, even at the domain's edge. */
+  if (!access.is_shared || !is_square_tile(l, &axes) || !is_tiled_exactly(point, &axes))
+    access.validity = sf_validity_at(l, point, roots);
   sf_argument scratch = {.kind = SF_ARG_SCRATCH, .size = storage->bases[part]};
   access.base =
       access.is_shared ? sf_size_at(l, scratch.size) : sf_ir_argument(l->ir, SF_INT64, scratch);

@@ -65,7 +65,7 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
   int phase = s->class->is_peeled ? nest.axes[1] : -1;
   int blocks = tile_columns(s, &nest, phase);
   if (is_split) {
-    int64_t wanted = (int64_t)sf_knob("COL_WAVES", 8) * s->machine->processors;
+    int64_t wanted = (int64_t)sf_knob("COL_WAVES", 4) * s->machine->processors;
     sf_sym parts = s->workers;
     if (s->machine->is_cuda)
       parts = sf_sym_div(env, sf_sym_int(env, wanted / (phase < 0 ? 1 : s->class->lanes)),

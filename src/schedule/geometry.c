@@ -219,6 +219,7 @@ void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class 
       g->dimensions[last].extent % lanes == 0 && sf_is_aligned(g, anchor, last, lanes);
   if (!class->is_divisible && !sf_is_linear(&class->forms[anchor], first, last)) return;
   class->lanes = (uint8_t)lanes;
+  class->is_long = !class->is_divisible && first < last && g->dimensions[last].extent >= lanes;
   class->is_peeled = may_peel && !class->is_divisible;
   if (class->is_peeled) class->anchor = (uint8_t)anchor;
   for (int f = 0; f < g->kernel->forms.count; f++)

@@ -48,9 +48,10 @@ typedef struct {
   uint8_t lanes;
   uint8_t is_divisible; /* lanes divides the innermost extent */
   uint8_t is_peeled;    /* vectors start where those of form `anchor` are aligned */
+  uint8_t is_long;      /* no vector spans more than two runs of the innermost dimension */
   uint8_t anchor;
   uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
-  uint8_t unused[2];
+  uint8_t unused[1];
   sf_form_class forms[SF_MAX_FORMS];
 } sf_class;
 

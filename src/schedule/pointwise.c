@@ -13,7 +13,8 @@ static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   int64_t per_thread = sf_max((bytes + total / 2) / total, 2) * class->lanes;
   int most = g->kernel->terms.count > LARGE_KERNEL ? 1 : class->lanes > 1 ? 4 : 8;
   return (int)sf_min(
-      sf_power_of_two_from(sf_ceildiv(sf_knob("PW_BYTES", BYTES_IN_FLIGHT), per_thread)), most);
+      sf_power_of_two_from(sf_max(sf_ceildiv(sf_knob("PW_BYTES", BYTES_IN_FLIGHT), per_thread), 2)),
+      most);
 }
 
 static bool classify(sf_geometry *g, sf_class *class) {
@@ -46,7 +47,7 @@ static void apply(sf_schedule *s) {
   sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
   sf_merge(s, &nest, 0, nest.count - (s->class->mode == BY_ROW));
   sf_merge(s, &nest, 0, sf_vectorize(s, &nest, -1) + 1);
-  sf_split_off(s, &nest, 0, sf_knob("PW_THREADS", SF_BLOCK_THREADS), SF_THREAD_X);
+  sf_split_off(s, &nest, 0, sf_knob("PW_THREADS", 128), SF_THREAD_X);
   sf_split_off(s, &nest, 0, s->class->unroll, SF_UNROLL);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);

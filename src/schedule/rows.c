@@ -42,7 +42,9 @@ static bool fit_registers(const sf_geometry *g, sf_class *class) {
   most = sf_power_of_two_from(most + 1) / 2;
   if (vectors <= (int64_t)SF_WARP * most) {
     int capacity = sf_power_of_two_from(vectors);
-    int unroll = class->lanes == 1 ? most : sf_knob("WARP_UNROLL", 2);
+    int unroll = class->lanes == 1
+                     ? most
+                     : sf_knob("WARP_UNROLL", class->is_peeled && capacity >= SF_WARP ? 4 : 2);
     class->mode = IN_WARP;
     class->unroll = (uint8_t)sf_max(
         capacity / SF_WARP,
@@ -197,8 +199,14 @@ static void apply_in_registers(sf_schedule *s) {
     sf_bind_blocks(s, &nest, 1);
     sf_transform_all_like(s, &nest);
   }
+  int first_cache = s->stages.count;
   sf_batch_loads(s, &nest, cache_at, sf_role_roots(s, SF_KEPT));
   hold_in(s, SF_LOCAL, &nest, cache_at);
+  int rows = class->mode == IN_WARP ? SF_BLOCK_THREADS / class->team * class->depth : 1;
+  if (has_columns && s->stages.count > first_cache && sf_knob("MIX_AHEAD", 1))
+    sf_prefetch(s, s->stages.count - 1,
+                sf_sym_int(s->env, (int64_t)sf_knob("MIX_AHEAD", 1) * rows *
+                                       (phase < 0 ? 1 : class->lanes)));
 }
 
 /* [serial, unroll, warps, lanes of a warp] from the vectors at `at`. */

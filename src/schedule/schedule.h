@@ -58,6 +58,7 @@ typedef struct {
   sf_nest unreduced; /* loops over reduced roots that are left to a later stage */
   int at;            /* its storage holds one iteration of this many outer loops */
   sf_memory memory;
+  sf_sym rows_ahead; /* null, or see sf_prefetch */
 } sf_stage;
 
 typedef struct {
@@ -145,6 +146,8 @@ int sf_cache(sf_schedule *s, int term, sf_memory memory);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
+/* Makes a stage ask the cache for the contiguous loads that lie this many rows ahead. */
+void sf_prefetch(sf_schedule *s, int stage, sf_sym rows);
 /* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
 void sf_fold_softmax(sf_schedule *s);
 

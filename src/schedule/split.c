@@ -56,7 +56,7 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
 
 static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   sf_nest roles = sf_role_nest(s);
-  int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 16) * s->machine->processors;
+  int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 4) * s->machine->processors;
   sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
   sf_sym parts =
       s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;

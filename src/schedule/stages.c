@@ -16,7 +16,9 @@ static int add_stage(sf_schedule *s, sf_stage stage) {
 static void add_roots(sf_schedule *s) {
   for (int d = 0; d < s->class->count; d++) {
     const char *name = sf_format(s->arena, "n%d", d);
-    sf_sym extent = sf_sym_symbol(s->env, name, !s->class->is_empty, SF_NO_MAX, NULL);
+    int64_t least =
+        s->class->is_long && d == s->class->count - 1 ? s->class->lanes : !s->class->is_empty;
+    sf_sym extent = sf_sym_symbol(s->env, name, least, SF_NO_MAX, NULL);
     SF_PUSH(s->arena, s->axes, (sf_axis){.parent = d, .extent = extent, .roots = 1U << d});
   }
   s->workers = sf_sym_symbol(s->env, "workers", 1, SF_NO_MAX, NULL);
@@ -132,6 +134,7 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   first->at = sf_first_reduced(s, first);
 
   rest.partial = stage;
+  rest.rows_ahead = (sf_sym){0};
   rest.nest.count = 0;
   for (int i = 0; i < first->nest.count; i++)
     if (!sf_reduces_over(s, first, first->nest.axes[i]))
@@ -143,6 +146,10 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   s->providers[rest.term] = added;
   if (rest.maximum) s->providers[rest.maximum] = added;
   return added;
+}
+
+void sf_prefetch(sf_schedule *s, int stage, sf_sym rows) {
+  sf_stage_of(s, stage)->rows_ahead = rows;
 }
 
 void sf_fold_softmax(sf_schedule *s) {

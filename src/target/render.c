@@ -54,12 +54,19 @@ const char *sf_function_name(sf_renderer *r, const sf_instruction *at, const cha
   if (at->op == SF_OP_CAST || at->op == SF_OP_BITCAST)
     return SF_SAY(r, "sf_%s%s_%s_%s%s", kind, own, at->op == SF_OP_CAST ? "from" : "bits", kind,
                   from);
-  return SF_SAY(r, "sf_%s%s_%s%s", at->ref ? "fast_" : "", info->name, kind, from);
+  return SF_SAY(r, "sf_%s%s_%s%s", at->ref && sf_is_float(at->dtype) ? "fast_" : "", info->name,
+                kind, from);
 }
 
 const char *sf_call_text(sf_renderer *r, const char *function, const sf_instruction *at,
                          const char *(*operand)(sf_renderer *r, int id)) {
   const char *list = operand(r, at->operands[0]);
+  if (at->code == SF_IR_APPLY && at->ref && !sf_is_float(at->dtype))
+    return SF_SAY(r, "%s %c %s", list,
+                  at->op == SF_OP_ADD   ? '+'
+                  : at->op == SF_OP_SUB ? '-'
+                                        : '*',
+                  operand(r, at->operands[1]));
   for (int i = 1; i < SF_COUNT(at->operands) && at->operands[i]; i++)
     list = SF_SAY(r, "%s, %s", list, operand(r, at->operands[i]));
   return SF_SAY(r, "%s(%s)", function, list);
@@ -69,8 +76,7 @@ const char *sf_pointer_text(sf_renderer *r, const sf_instruction *at) {
   const char *type = sf_dtype_short_name(at->dtype), *base = sf_name_of(r, at->operands[0]);
   if (!(at->ref & SF_IN_SHARED)) return SF_SAY(r, "((%s *)%s)", type, base);
   base = SF_SAY(r, "%s + %s", r->dialect->shared_memory, base);
-  if (at->code == SF_IR_STORE && at->operands[4])
-    base = SF_SAY(r, "sf_cluster_peer(%s, %s)", base, sf_name_of(r, at->operands[4]));
+
   return SF_SAY(r, "((%s *)(%s))", type, base);
 }
 
@@ -98,11 +104,8 @@ static void render_argument(sf_renderer *r, int id, const sf_instruction *at) {
 static void render_scope(sf_renderer *r, int scope);
 
 static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
-  bool is_outer = r->ir->scopes.items[at->scope].has_loops;
-  sf_line(r, "%sfor (%s n%d = %s; n%d < %s; n%d++) {",
-          at->ref    ? r->dialect->unroll
-          : is_outer ? r->dialect->keep
-                     : "",
+
+  sf_line(r, "%sfor (%s n%d = %s; n%d < %s; n%d++) {", r->dialect->loop_hints[at->ref],
           sf_type_name(r, id), id, sf_name_of(r, at->operands[0]), id,
           sf_name_of(r, at->operands[1]), id);
   r->depth++;

@@ -15,7 +15,7 @@ typedef struct sf_renderer sf_renderer;
 
 typedef struct {
   const char *shared_memory; /* a char pointer */
-  const char *unroll, *keep; /* stand before a loop that is to be unrolled, or is not */
+  const char *loop_hints[SF_AS_COMPILER_LIKES + 1];
   void (*prelude)(sf_text *text, int lanes);
   /* Writes the entry point around sf_render_body, defining `p` and `block`. */
   void (*entry)(sf_renderer *r, const char *name);

@@ -27,10 +27,11 @@ sf_status sf_module_function(sf_module *module, const char *name, sf_function **
                              sf_error *err);
 
 typedef struct {
-  int64_t blocks;      /* any count from 0: a grid that is too large is launched in parts */
-  int threads[3];      /* CUDA: a block's shape. CPU: threads[0] is the most threads worth using */
-  int cluster;         /* CUDA: blocks in a cluster; 0 or 1 for none */
-  size_t shared_bytes; /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
+  int64_t blocks;       /* any count from 0: a grid that is too large is launched in parts */
+  int threads[3];       /* CUDA: a block's shape. CPU: threads[0] is the most threads worth using */
+  int cluster;          /* CUDA: blocks in a cluster; 0 or 1 for none */
+  bool may_start_early; /* CUDA: the kernel itself waits for the one before it in the stream */
+  size_t shared_bytes;  /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
   void *stream;
   const void *params;
   size_t params_bytes;

@@ -1,6 +1,7 @@
 /* The loop IR as C with vector types. */
 #include "target/render.h"
 
+#include "schedule/auto.h"
 #include "target/prelude.h"
 
 static const char *vector_of(sf_renderer *r, int id) {
@@ -90,6 +91,9 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
   const char *type = sf_type_name(r, id);
   if (at->code == SF_IR_STORE)
     render_store(r, at);
+  else if (at->code == SF_IR_PREFETCH)
+    sf_line(r, "__builtin_prefetch(%s + %s, 0, %d);", sf_pointer_text(r, at),
+            sf_name_of(r, at->operands[1]), sf_knob("PF_LEVEL", 2));
   else if (at->code == SF_IR_VARIABLE)
     render_variable(r, id, at);
   else if (at->code == SF_IR_LANE)
@@ -119,6 +123,8 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cpu_dialect = {"scratch",    "_Pragma(\"GCC unroll 16\") ",
-                                   "",           sf_add_cpu_prelude,
-                                   render_entry, render_instruction};
+const sf_dialect sf_cpu_dialect = {"scratch",
+                                   {"", "_Pragma(\"GCC unroll 16\") ", ""},
+                                   sf_add_cpu_prelude,
+                                   render_entry,
+                                   render_instruction};

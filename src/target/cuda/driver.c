@@ -153,23 +153,28 @@ static sf_status find(const sf_module *module, sf_function *function, sf_error *
   return status;
 }
 
-static cu_launch_config configure(const sf_launch *launch, int64_t blocks,
-                                  cu_launch_attribute *cluster) {
-  bool clustered = launch->cluster > 1;
-  if (clustered) *cluster = (cu_launch_attribute){CU_LAUNCH_CLUSTER_SHAPE, {launch->cluster, 1, 1}};
+static cu_launch_config configure(const sf_function *function, const sf_launch *launch,
+                                  int64_t blocks, cu_launch_attribute attributes[2]) {
+  enum { FIRST_TO_CAPTURE_OVERLAP = 12030 };
+  unsigned count = 0;
+  if (launch->cluster > 1)
+    attributes[count++] = (cu_launch_attribute){CU_LAUNCH_CLUSTER_SHAPE, {launch->cluster, 1, 1}};
+  if (launch->may_start_early && function->target->machine.arch >= 90 &&
+      driver.version >= FIRST_TO_CAPTURE_OVERLAP)
+    attributes[count++] = (cu_launch_attribute){CU_LAUNCH_MAY_OVERLAP, {1}};
   return (cu_launch_config){
       .grid = {blocks, 1, 1},
       .block = {launch->threads[0], sf_max(launch->threads[1], 1), sf_max(launch->threads[2], 1)},
       .shared_bytes = launch->shared_bytes,
       .stream = launch->stream,
-      .attributes = clustered ? cluster : NULL,
-      .attribute_count = clustered};
+      .attributes = attributes,
+      .attribute_count = count};
 }
 
 static sf_status launch_kernel(const sf_function *function, const sf_launch *launch,
                                int64_t first_block, int64_t blocks, sf_error *err) {
-  cu_launch_attribute cluster;
-  cu_launch_config config = configure(launch, blocks, &cluster);
+  cu_launch_attribute attributes[2];
+  cu_launch_config config = configure(function, launch, blocks, attributes);
   void *arguments[] = {(void *)launch->params, &first_block};
   bool pushed;
   SF_TRY(sf_gpu_enter(function->target, &pushed, err));
@@ -180,8 +185,8 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
 
 static sf_status resident(const sf_function *function, const sf_launch *launch, int64_t *out_blocks,
                           sf_error *err) {
-  cu_launch_attribute cluster;
-  cu_launch_config config = configure(launch, sf_max(launch->cluster, 1), &cluster);
+  cu_launch_attribute attributes[2];
+  cu_launch_config config = configure(function, launch, sf_max(launch->cluster, 1), attributes);
   int threads = (int)(config.block[0] * config.block[1] * config.block[2]), count = 0;
   bool pushed;
   SF_TRY(sf_gpu_enter(function->target, &pushed, err));

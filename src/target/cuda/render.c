@@ -39,6 +39,13 @@ static const char *lane_address(sf_renderer *r, const sf_instruction *at) {
   return SF_SAY(r, "%s + %s", sf_pointer_text(r, at), lane_k(r, at->operands[1]));
 }
 
+/* The launch before may still be writing it when this one starts, so it is not read-only. */
+static bool is_scratch(const sf_renderer *r, const sf_instruction *at) {
+  return !(at->ref & SF_IN_SHARED) &&
+         r->ir->arguments.items[sf_instruction_of(r->ir, at->operands[0])->ref].kind ==
+             SF_ARG_SCRATCH;
+}
+
 static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
   const char *type = sf_dtype_short_name(at->dtype);
@@ -51,6 +58,9 @@ static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_LOAD:
     if (at->ref & SF_IN_SHARED)
       return SF_SAY(r, "%s ? *(%s) : 0", is_lane_live(r, at), lane_address(r, at));
+    if (is_scratch(r, at))
+      return SF_SAY(r, "*(%s ? %s : %s)", is_lane_live(r, at), lane_address(r, at),
+                    sf_pointer_text(r, at));
     return SF_SAY(r, "sf_read_%s(%s, %s)", type, lane_address(r, at), is_lane_live(r, at));
   default: break;
   }
@@ -92,6 +102,7 @@ static int word_count(const sf_renderer *r, const sf_instruction *at) {
 
 /* The helper that loads a whole vector; NULL to go lane by lane. */
 static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
+  if (is_scratch(r, at)) return NULL;
   if (at->ref & SF_ALIGNED) return at->ref & SF_IN_SHARED ? "sf_load_shared" : "sf_load_aligned";
   bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= WIDEST_ACCESS;
   return can_shift ? "sf_load_shifted" : NULL;
@@ -189,15 +200,23 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
 
 static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at) {
   static const char *const syncs[] = {[SF_SYNC_BLOCK] = "sf_barrier",
-                                      [SF_SYNC_CLUSTER] = "sf_cluster_barrier",
-                                      [SF_SYNC_CLUSTER_ARRIVE] = "sf_cluster_arrive",
-                                      [SF_SYNC_CLUSTER_WAIT] = "sf_cluster_wait",
+                                      [SF_SYNC_OPEN_MAILBOXES] = "sf_open_mailboxes",
+                                      [SF_SYNC_AWAIT_CLUSTER] = "sf_cluster_wait",
+                                      [SF_SYNC_RECEIVE] = "sf_receive",
                                       [SF_SYNC_STAGED] = "sf_wait_for_staged"};
   const char *value = at->is_vector ? NULL : scalar_value(r, at);
   if (value)
     sf_line(r, "const %s t%d = %s;", sf_type_name(r, id), id, value);
   else if (at->code == SF_IR_SYNC)
-    sf_line(r, "%s();", syncs[at->ref]);
+    sf_line(r, "%s;",
+            at->operands[0] ? sf_call_text(r, syncs[at->ref], at, sf_name_of)
+                            : SF_SAY(r, "%s()", syncs[at->ref]));
+  else if (at->code == SF_IR_SEND)
+    sf_line(r, "if (%s) sf_send_%s(%s, %s, %s, %s);", live_of(r, at), sf_type_name(r, id),
+            first_address(r, at), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
+            sf_name_of(r, at->operands[5]));
+  else if (at->code == SF_IR_PREFETCH)
+    sf_line(r, "if (%s) sf_prefetch(%s);", live_of(r, at), first_address(r, at));
   else if (at->code == SF_IR_LANE_SET)
     render_lane_set(r, id, at->operands[0]);
   else if (at->code == SF_IR_STORE)
@@ -218,18 +237,23 @@ static void render_prelude(sf_text *text, int lanes) {
   static const char *const loads[] = {"", ".L1::no_allocate", ".L2::256B", ".L1::evict_first"},
                            *const stores[] = {"", ".cs", ".cg", ".L1::no_allocate"};
   sf_text_add(text, "#define SF_LD \"%s\"\n#define SF_ST \"%s\"\n#define SF_GRAIN %d\n",
-              loads[sf_knob("LD", 0)], stores[sf_knob("ST", 0)], sf_knob("GRAIN", 16));
+              loads[sf_knob("LD", 0)], stores[sf_knob("ST", 0)], sf_knob("GRAIN", 8));
   sf_add_cuda_prelude(text);
-  sf_text_add(text, "%s", sf_embedded_memory_cuh);
+  sf_text_add(text, "%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh);
 }
 
 static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "SF_KERNEL(%d, %d) void %s(const %s_params p, const i64 first_block) {",
           r->ir->most_threads, r->ir->least_resident, name, name);
   sf_line(r, "  const i64 block = first_block + SF_BLOCK;");
+  if (r->ir->is_early) sf_line(r, "  sf_await_earlier_launch();");
+  if (r->ir->is_followed && sf_knob("PDL", 2) == 2) sf_line(r, "  sf_admit_next_launch();");
   sf_render_body(r);
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY", "SF_UNROLL ", "SF_KEEP_LOOP ",
-                                    render_prelude,     render_entry, render_instruction};
+const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY",
+                                    {"SF_KEEP_LOOP ", "SF_UNROLL ", ""},
+                                    render_prelude,
+                                    render_entry,
+                                    render_instruction};
