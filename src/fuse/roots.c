@@ -1,6 +1,5 @@
 /* Choosing the nodes that are computed once rather than in each user. */
 #include "fuse/planner.h"
-#include <stdlib.h>
 
 enum {
   MOST_INLINED_PARTS = 4,
@@ -104,7 +103,7 @@ static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
   if (own.size > LARGEST) return true;
   if (node->op == SF_OP_EXPAND || is_single(p, node)) return false;
   /* The kernel that reduces a row has it at hand to pick from. */
-  if (node->op == SF_OP_GATHER && own.follows_reduction && !getenv("NO_PICK")) return true;
+  if (node->op == SF_OP_GATHER && own.follows_reduction) return true;
   if (plan->is_spread && own.work >= HEAVY) return true;
   return plan->uses > 1 && (own.work >= HEAVY || own.reads[1].id);
 }

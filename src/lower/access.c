@@ -113,7 +113,8 @@ void sf_prefetch_rows(sf_lowering *l, const sf_point *point, const sf_stage *sta
     if (own->use != SF_FORM_LOAD || own->is_indirect || !(s->class->forms[form].moves >> row & 1))
       continue;
     sf_access access = sf_form_access(l, point, form, 0, exists, stage->roots);
-    if (access.offset.shape == SF_UNIFORM || access.offset.shape == SF_SCATTERED) continue;
+    if (access.offset.shape == SF_SCATTERED || (access.offset.shape == SF_UNIFORM && !ir->is_cuda))
+      continue;
     access.offset.value = sf_ir_op(ir, SF_OP_ADD, access.offset.value,
                                    sf_ir_op(ir, SF_OP_MUL, ahead, sf_stride_at(l, form, row)));
     access.offset.shape = SF_UNIFORM;

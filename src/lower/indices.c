@@ -1,5 +1,6 @@
 /* Loops, the indices that follow from their counters, and the tests that those need. */
 #include "lower/lowering.h"
+#include <stdlib.h>
 
 static const sf_axis *axis_of(const sf_lowering *l, int axis) { return sf_axis_of(l->s, axis); }
 
@@ -322,16 +323,20 @@ static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range
   sf_unrolling unrolling = l->s->kernel->is_scan ? SF_AS_COMPILER_LIKES : SF_ROLLED;
   if (axis_of(l, axis)->parallel == SF_UNROLL) unrolling = SF_UNROLLED;
   int counter = sf_ir_open_loop(l->ir, range[0], range[1], unrolling);
+  /* With the masked copy first, the assembler would use its load before it issued the others. */
+  if (unrolling == SF_UNROLLED && l->s->class->is_peeled && !getenv("FORWARD"))
+    counter = sf_ir_op(l->ir, SF_OP_SUB,
+                       sf_ir_op(l->ir, SF_OP_SUB, range[1], sf_ir_index(l->ir, 1)), counter);
   body(l, bind(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
   sf_ir_close_loop(l->ir);
 }
 
 /* A CPU's loops stop at the domain's edge, with a masked copy for the last vector. A GPU's threads
- * all take every step, so that they meet at every barrier. */
+ * take every step unless the loop is trimmed, so that they meet at every barrier. */
 static void emit_counted_loop(sf_lowering *l, const sf_point *point, int id, sf_loop_body *body,
                               void *data) {
   int zero = sf_ir_index(l->ir, 0);
-  if (l->ir->is_cuda || axis_of(l, id)->parallel == SF_UNROLL) {
+  if ((l->ir->is_cuda && !axis_of(l, id)->is_trimmed) || axis_of(l, id)->parallel == SF_UNROLL) {
     int range[] = {zero, sf_size_at(l, axis_of(l, id)->extent)};
     emit_loop(l, copy_point(l, point), id, range, body, data);
     return;

@@ -102,7 +102,7 @@ typedef struct {
   sf_map interned;
 
   sf_sym blocks, threads[3], cluster, shared_bytes;
-  bool is_early, is_followed; /* may start before the launch before it ends; has such a one after */
+  bool is_early;                    /* may start before the launch before it has ended */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 

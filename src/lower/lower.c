@@ -171,9 +171,7 @@ static void lower_launch(sf_lowering *l, span steps) {
   sf_open_mailboxes(l, steps.steps, steps.count);
   emit_span(l, point, &steps);
   sf_ir_finish(l->ir);
-  int position = SF_PUSH(s->arena, l->lowered->launches, l->ir);
-  l->ir->is_early = position;
-  if (position) l->lowered->launches.items[position - 1]->is_followed = true;
+  l->ir->is_early = SF_PUSH(s->arena, l->lowered->launches, l->ir) > 0;
 }
 
 sf_status sf_lower(sf_schedule *s, const sf_order *order, sf_lowered *out_lowered, sf_error *err) {

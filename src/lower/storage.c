@@ -1,6 +1,5 @@
 /* Where stages keep their results: registers, shared memory or global scratch. */
 #include "lower/lowering.h"
-#include "schedule/auto.h"
 
 enum { SHARED_ALIGNMENT = 16, LINE_BYTES = 64, GLOBAL_ALIGNMENT = 256, MOST_SLOTS = 64 };
 
@@ -79,7 +78,7 @@ static sf_sym pitch_of(sf_lowering *l, const sf_nest *axes, int position) {
   sf_sym extent = sf_extent(l->s, axes, position);
   if (position < axes->count - 1) return extent;
   if (l->ir->lanes == 1 && is_square_tile(l, axes))
-    return sf_sym_add(l->env, extent, sf_sym_int(l->env, sf_knob("TR_PAD", 1)));
+    return sf_sym_add(l->env, extent, sf_sym_int(l->env, 1));
   return rounded_up(l->env, extent, l->ir->lanes);
 }
 

@@ -60,8 +60,7 @@ sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geomet
     sf_launch launch = {.blocks = slots[entry->blocks],
                         .cluster = (int)slots[entry->cluster],
                         .shared_bytes = (size_t)slots[entry->shared_bytes],
-                        .may_start_early = entry > variant->entries && slots[entry[-1].blocks] &&
-                                           sf_knob("PDL", 2),
+                        .may_start_early = entry > variant->entries && slots[entry[-1].blocks],
                         .stream = context->stream,
                         .params = params,
                         .params_bytes = sizeof *params * (size_t)entry->argument_count};

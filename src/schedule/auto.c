@@ -3,8 +3,9 @@
 #include <stdlib.h>
 
 static const sf_scheduler *const schedulers[] = {
-    &sf_user_scheduler,    &sf_scan_scheduler, &sf_transpose_scheduler, &sf_pointwise_scheduler,
-    &sf_cpu_row_scheduler, &sf_row_scheduler,  &sf_column_scheduler,    &sf_split_scheduler};
+    &sf_user_scheduler,      &sf_scan_scheduler,    &sf_transpose_scheduler,
+    &sf_pointwise_scheduler, &sf_cpu_row_scheduler, &sf_row_scheduler,
+    &sf_long_row_scheduler,  &sf_column_scheduler,  &sf_split_scheduler};
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class) {
   sf_collapse(geometry, out_class);
@@ -61,6 +62,12 @@ sf_nest sf_role_nest(sf_schedule *s) {
   sf_merge(s, &nest, first_inner, nest.count - first_inner - !s->machine->is_cuda);
   sf_merge(s, &nest, 0, first_inner);
   return nest;
+}
+
+void sf_spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym blocks) {
+  sf_divide(s, nest, position,
+            sf_sym_min(s->env, blocks, sf_sym_int(s->env, s->machine->max_cluster)));
+  sf_parallelize(s, nest, position, SF_CLUSTER);
 }
 
 void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count) {

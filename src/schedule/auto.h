@@ -15,8 +15,8 @@ typedef struct {
 } sf_scheduler;
 
 extern const sf_scheduler sf_user_scheduler, sf_scan_scheduler, sf_transpose_scheduler,
-    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_row_scheduler, sf_column_scheduler,
-    sf_split_scheduler;
+    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_row_scheduler, sf_long_row_scheduler,
+    sf_column_scheduler, sf_split_scheduler;
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class);
 const sf_scheduler *sf_scheduler_of(const sf_class *class);
@@ -45,6 +45,8 @@ void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_pa
 int sf_vectorize(sf_schedule *s, sf_nest *nest, int row);
 /* [outer role, inner role]. On a CPU, the innermost dimension stays a loop of its own. */
 sf_nest sf_role_nest(sf_schedule *s);
+/* Divides a loop among at most `blocks` blocks of a cluster. */
+void sf_spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym blocks);
 void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count);
 void sf_transform_all_like(sf_schedule *s, const sf_nest *reference);
 
@@ -59,6 +61,8 @@ typedef struct {
 } sf_held;
 
 void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
+/* Caches them, on a GPU. */
+void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
 /* Nests that reduce along the inner role (rows) or across it (columns). With a `parts` that is not
  * null, the reduction is shared among that many blocks, whose loops come back in `out_parts`. */

@@ -38,16 +38,16 @@ static bool classify(sf_geometry *g, sf_class *class) {
 
 /* From [rows, columns...] to [column blocks..., steps, rows of a step..., columns of a block...].
  * Returns the number of column block loops. */
-static int tile_columns(sf_schedule *s, sf_nest *nest, int phase) {
-  int first = phase < 0 ? 1 : 2, columns = sf_vectorize(s, nest, phase);
+static int tile_columns(sf_schedule *s, sf_nest *nest) {
+  int columns = sf_vectorize(s, nest, -1);
   if (s->machine->is_cuda) {
     sf_split_off(s, nest, columns, 1 << s->class->team, SF_THREAD_X);
   } else {
     sf_sym run = sf_sym_int(s->env, SF_CPU_RUN);
     sf_divide(s, nest, columns, sf_sym_ceildiv(s->env, sf_extent(s, nest, columns), run));
   }
-  int blocks = columns + 1 - first;
-  for (int i = 0; i < blocks; i++) sf_move(nest, first + i, i);
+  int blocks = columns;
+  for (int i = 0; i < blocks; i++) sf_move(nest, 1 + i, i);
   if (s->machine->is_cuda) {
     sf_split_off(s, nest, blocks, SF_BLOCK_THREADS >> s->class->team, SF_THREAD_Y);
     sf_split_off(s, nest, blocks, s->class->unroll, SF_UNROLL);
@@ -60,31 +60,23 @@ static int tile_columns(sf_schedule *s, sf_nest *nest, int phase) {
 sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
   sf_env *env = s->env;
   sf_nest nest = sf_role_nest(s);
-  /* A block takes only rows of one alignment, so that each lane stays with its column. */
-  if (s->class->is_peeled) sf_split_off(s, &nest, 0, s->class->lanes, SF_SERIAL);
-  int phase = s->class->is_peeled ? nest.axes[1] : -1;
-  int blocks = tile_columns(s, &nest, phase);
+  int blocks = tile_columns(s, &nest);
   if (is_split) {
     int64_t wanted = (int64_t)sf_knob("COL_WAVES", 4) * s->machine->processors;
     sf_sym parts = s->workers;
     if (s->machine->is_cuda)
-      parts = sf_sym_div(env, sf_sym_int(env, wanted / (phase < 0 ? 1 : s->class->lanes)),
-                         sf_extent(s, &nest, 0));
+      parts = sf_sym_div(env, sf_sym_int(env, wanted), sf_extent(s, &nest, 0));
     sf_divide(s, &nest, blocks, parts);
     sf_move(&nest, blocks++, 0);
     *out_parts = (sf_nest){1, {nest.axes[0]}};
   }
-  if (phase >= 0) {
-    sf_move(&nest, sf_position_of(&nest, phase), 1);
-    out_parts->axes[out_parts->count++] = phase;
-    blocks++;
-  }
+
   sf_bind_blocks(s, &nest, blocks);
   return nest;
 }
 
 static void apply(sf_schedule *s) {
-  s->resident_threads = sf_knob("COL_RESIDENT", 1024);
+
   if (s->machine->is_cuda && !s->class->is_empty) sf_fold_softmax(s);
   sf_nest nest = sf_column_nest(s, false, NULL);
   sf_transform_all_like(s, &nest);

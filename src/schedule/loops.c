@@ -37,8 +37,8 @@ static int intern(sf_schedule *s, sf_axis axis) {
 static int add_halves(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
   sf_axis whole = *sf_axis_of(s, parent);
   sf_sym parts = is_single ? sf_sym_int(s->env, 1) : sf_sym_ceildiv(s->env, whole.extent, factor);
-  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, is_single};
-  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false};
+  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, false, is_single};
+  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false, false};
   int id = SF_PUSH(s->arena, s->axes, outer);
   SF_PUSH(s->arena, s->axes, inner);
   return id;
@@ -96,6 +96,10 @@ void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count) {
     sf_move(nest, at + 1, -1);
     nest->count--;
   }
+}
+
+void sf_trim(sf_schedule *s, const sf_nest *nest, int position) {
+  sf_axis_of(s, nest->axes[wrap(nest, position)])->is_trimmed = true;
 }
 
 void sf_move(sf_nest *nest, int from, int to) {

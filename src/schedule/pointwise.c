@@ -3,7 +3,7 @@
 
 /* A GPU's vectors run over the flat index, or within each row where that keeps more loads wide. */
 enum { FLAT, BY_ROW };
-enum { SHORTEST_PEELED_ROW = 48, BYTES_IN_FLIGHT = 32, LARGE_KERNEL = 96 };
+enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, LARGE_KERNEL = 96 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   int64_t total = sf_max(g->inner_size, 1), bytes = 0;

@@ -36,6 +36,7 @@ typedef struct {
   sf_sym extent;
   sf_parallel parallel;
   uint32_t roots; /* the geometry's dimensions that it comes from */
+  bool is_trimmed;
   bool is_single; /* an outer half that sf_fit left out of the loops */
 } sf_axis;
 
@@ -130,6 +131,9 @@ void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most);
 void sf_alias(sf_schedule *s, sf_nest *nest, int position);
 /* Joins `count` neighbours. */
 void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
+/* Lets each of a GPU's threads leave a serial loop at the domain's edge. No reduction may finish
+ * inside it. */
+void sf_trim(sf_schedule *s, const sf_nest *nest, int position);
 void sf_move(sf_nest *nest, int from, int to);
 void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parallel type);
 /* Shifts a loop, row by row, to the anchor's alignment. If `row` is not -1, that axis of the outer

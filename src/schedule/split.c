@@ -8,9 +8,8 @@ static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
 
 static bool classify(sf_geometry *g, sf_class *class) {
   bool has_columns = reduces_outer_role(g->kernel, g->inner_role);
-  sf_choose_vectors(g, g->first_inner,
-                    (!has_columns || g->first_inner == 1) && sf_knob("SPLIT_PEEL", 1), class);
-  class->unroll = (uint8_t)sf_knob("STREAM_UNROLL", 4);
+  sf_choose_vectors(g, g->first_inner, !has_columns, class);
+
   if (has_columns) sf_classify_columns(g, class);
   return true;
 }
@@ -56,7 +55,7 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
 
 static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   sf_nest roles = sf_role_nest(s);
-  int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 4) * s->machine->processors;
+  int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 16) * s->machine->processors;
   sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
   sf_sym parts =
       s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
@@ -67,7 +66,7 @@ static void apply(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_role inner_role = s->class->inner_role;
   bool folds_softmax = s->machine->is_cuda && !s->class->is_empty;
-  s->resident_threads = sf_knob("STREAM_RESIDENT", 1024);
+
   if (folds_softmax) sf_fold_softmax(s);
 
   /* Indexed by the role that is reduced. */

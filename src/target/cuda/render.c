@@ -3,10 +3,10 @@
 #include "target/render.h"
 
 #include "embedded.h"
-#include "schedule/auto.h"
+
 #include "target/prelude.h"
 
-enum { WORD_BYTES = 4, WIDEST_ACCESS = 16 };
+enum { WORD_BYTES = 4, SHIFTED_PIECE = 8 };
 
 static const char *lane_of(sf_renderer *r, int id, const char *lane) {
   if (!sf_is_vector(r->ir, id)) return sf_name_of(r, id);
@@ -104,7 +104,7 @@ static int word_count(const sf_renderer *r, const sf_instruction *at) {
 static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
   if (is_scratch(r, at)) return NULL;
   if (at->ref & SF_ALIGNED) return at->ref & SF_IN_SHARED ? "sf_load_shared" : "sf_load_aligned";
-  bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= WIDEST_ACCESS;
+  bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= SHIFTED_PIECE;
   return can_shift ? "sf_load_shifted" : NULL;
 }
 
@@ -234,10 +234,6 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
 
 static void render_prelude(sf_text *text, int lanes) {
   (void)lanes;
-  static const char *const loads[] = {"", ".L1::no_allocate", ".L2::256B", ".L1::evict_first"},
-                           *const stores[] = {"", ".cs", ".cg", ".L1::no_allocate"};
-  sf_text_add(text, "#define SF_LD \"%s\"\n#define SF_ST \"%s\"\n#define SF_GRAIN %d\n",
-              loads[sf_knob("LD", 0)], stores[sf_knob("ST", 0)], sf_knob("GRAIN", 8));
   sf_add_cuda_prelude(text);
   sf_text_add(text, "%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh);
 }
@@ -247,7 +243,7 @@ static void render_entry(sf_renderer *r, const char *name) {
           r->ir->most_threads, r->ir->least_resident, name, name);
   sf_line(r, "  const i64 block = first_block + SF_BLOCK;");
   if (r->ir->is_early) sf_line(r, "  sf_await_earlier_launch();");
-  if (r->ir->is_followed && sf_knob("PDL", 2) == 2) sf_line(r, "  sf_admit_next_launch();");
+
   sf_render_body(r);
   sf_line(r, "}");
 }

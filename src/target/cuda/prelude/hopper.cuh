@@ -9,7 +9,6 @@ SF_INLINE void sf_open_mailboxes(i32 count) { sf_cluster_arrive(); }
   }
 SF_INLINE void sf_receive(i32 mailbox, i32 bytes, i32 parity) { sf_cluster_barrier(); }
 SF_INLINE void sf_await_earlier_launch(void) {}
-SF_INLINE void sf_admit_next_launch(void) {}
 
 #else
 
@@ -56,7 +55,6 @@ SF_INLINE void sf_receive(i32 mailbox, i32 bytes, i32 parity) {
 }
 
 SF_INLINE void sf_await_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-SF_INLINE void sf_admit_next_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 #endif
 

@@ -33,8 +33,8 @@ SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
 
 /* Predicated by hand: a branch would keep a thread's loads from being issued together. */
 #define SF_FETCH(type, registers, address, is_live, ...)                                           \
-  asm("{ .reg .pred p; setp.ne.u32 p, %" #is_live ", 0; @p ld.global.nc" SF_LD "." type            \
-      " " registers ", [%" #address "]; }"                                                         \
+  asm("{ .reg .pred p; setp.ne.u32 p, %" #is_live ", 0; @p ld.global.nc." type " " registers       \
+      ", [%" #address "]; }"                                                                       \
       : __VA_ARGS__                                                                                \
       : "l"(p), "r"(flag))
 
@@ -59,7 +59,7 @@ SF_INLINE void sf_put_shared(void *p, const u32 *w, int bytes) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) {
   if (bytes == 8) asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(p), "r"(w[0]), "r"(w[1]));
   if (bytes == 16)
-    asm volatile("st.global" SF_ST ".v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(w[0]), "r"(w[1]),
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(w[0]), "r"(w[1]),
                  "r"(w[2]), "r"(w[3]));
   if (bytes < 8) sf_put_shared(p, w, bytes);
 }
@@ -108,17 +108,15 @@ SF_INLINE void sf_load_aligned(u32 *w, const void *p, int size, int lanes, i32 l
            (live >> 16 / size * k & ((1 << 16 / size) - 1)) != 0);
 }
 
-/* Reads the aligned pieces around the vector, and shifts it out of them. */
+/* Reads the aligned 8-byte pieces around the vector, and shifts it out of them. */
 SF_INLINE void sf_load_shifted(u32 *w, const void *p, int size, int lanes, i32 live) {
-  const u32 grain = size > SF_GRAIN ? size : SF_GRAIN, skipped = (u64)p % grain,
-            words = size * lanes / 4;
+  const u32 skipped = size < 8 ? (u64)p % 8 : 0, words = size * lanes / 4;
   const i32 moved = live << skipped / size;
-  u32 around[20] = {0};
-  SF_EACH(size * lanes / grain + (size < grain))
-  sf_fetch(around + grain / 4 * k, (const char *)p - skipped + grain * k, grain,
-           (moved >> grain / size * k & ((1 << grain / size) - 1)) != 0);
-  SF_EACH(words + 2) around[k] = skipped & 8 ? around[k + 2] : around[k];
-  if (size < 8) SF_EACH(words + 1) around[k] = skipped & 4 ? around[k + 1] : around[k];
+  u32 around[18] = {0};
+  SF_EACH(words / 2 + (size < 8))
+  sf_fetch(around + 2 * k, (const char *)p - skipped + 8 * k, 8,
+           (moved >> 8 / size * k & ((1 << 8 / size) - 1)) != 0);
+  SF_EACH(words + 1) around[k] = skipped & 4 ? around[k + 1] : around[k];
   SF_EACH(words) w[k] = size < 4 ? sf_funnel(around[k], around[k + 1], 8 * skipped) : around[k];
 }
 
