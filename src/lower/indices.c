@@ -1,6 +1,5 @@
 /* Loops, the indices that follow from their counters, and the tests that those need. */
 #include "lower/lowering.h"
-#include <stdlib.h>
 
 static const sf_axis *axis_of(const sf_lowering *l, int axis) { return sf_axis_of(l->s, axis); }
 
@@ -250,6 +249,10 @@ static sf_point *bind(sf_lowering *l, sf_point *point, int axis, sf_index index,
   return point;
 }
 
+sf_point *sf_point_at(sf_lowering *l, const sf_point *point, int axis, int counter) {
+  return bind(l, copy_point(l, point), axis, (sf_index){counter, SF_UNIFORM}, true);
+}
+
 sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
   sf_point *point = SF_NEW(l->s->arena, sf_point, 1);
   point->places = SF_NEW(l->s->arena, sf_place, l->s->axes.count);
@@ -323,10 +326,6 @@ static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range
   sf_unrolling unrolling = l->s->kernel->is_scan ? SF_AS_COMPILER_LIKES : SF_ROLLED;
   if (axis_of(l, axis)->parallel == SF_UNROLL) unrolling = SF_UNROLLED;
   int counter = sf_ir_open_loop(l->ir, range[0], range[1], unrolling);
-  /* With the masked copy first, the assembler would use its load before it issued the others. */
-  if (unrolling == SF_UNROLLED && l->s->class->is_peeled && !getenv("FORWARD"))
-    counter = sf_ir_op(l->ir, SF_OP_SUB,
-                       sf_ir_op(l->ir, SF_OP_SUB, range[1], sf_ir_index(l->ir, 1)), counter);
   body(l, bind(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
   sf_ir_close_loop(l->ir);
 }

@@ -7,7 +7,8 @@ enum { MOST_BLOCK_THREADS = 1024, LARGE_KERNEL = 96 };
 typedef struct {
   const sf_step *steps;
   int count, depth;
-  int blocks; /* how many of the launch's loops are block loops */
+  int blocks;              /* how many of the launch's loops are block loops */
+  const sf_point *outside; /* of the innermost open loop */
 } span;
 
 static const sf_stage *stage_at(const sf_lowering *l, const span *steps, int position) {
@@ -41,10 +42,27 @@ static void start_cache(sf_lowering *l, int id) {
   if (l->ir->scope && is_exchanged(l, id)) sf_ir_sync(l->ir, SF_SYNC_BLOCK);
 }
 
+static void load_upcoming(sf_lowering *l, sf_point *point, void *data) {
+  int id = *(int *)data;
+  sf_upcoming(l, point, id, sf_compute_term(l, point, sf_stage_of(l->s, id)->term));
+}
+
+/* Fills a pipelined cache for one iteration of its loop, from the point just outside that loop. */
+static void fill_early(sf_lowering *l, const sf_point *outside, int id, int counter) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
+  sf_nest loops = sf_kept_loops(l->s, stage);
+  sf_nest_over(l, sf_point_at(l, outside, stage->nest.axes[stage->at - 1], counter), &loops,
+               load_upcoming, &id);
+}
+
 static void start_stages(sf_lowering *l, sf_point *point, const span *steps) {
   for (int i = 0; i < steps->count; i++) {
     const sf_stage *stage = stage_at(l, steps, i);
-    if (!begins_here(steps, stage)) continue;
+    if (stage->is_pipelined && stage->at == steps->depth + 1) {
+      start_cache(l, steps->steps[i].stage);
+      fill_early(l, point, steps->steps[i].stage, sf_ir_index(l->ir, 0));
+    }
+    if (!begins_here(steps, stage) || stage->is_pipelined) continue;
     if (stage->kind == SF_STAGE_CACHE)
       start_cache(l, steps->steps[i].stage);
     else
@@ -58,6 +76,11 @@ static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
   for (int i = 0; i < steps->count; i++) {
     const sf_stage *stage = stage_at(l, steps, i);
     if (!begins_here(steps, stage)) continue;
+    if (stage->is_pipelined) {
+      int counter = sf_index_at(l, point, stage->nest.axes[stage->at - 1]).value;
+      fill_early(l, steps->outside, steps->steps[i].stage,
+                 sf_ir_op(l->ir, SF_OP_ADD, counter, sf_ir_index(l->ir, 1)));
+    }
     if (stage->kind == SF_STAGE_REDUCE) reductions[count++] = steps->steps[i].stage;
     is_staged |= l->ir->is_cuda && stage->kind == SF_STAGE_CACHE && stage->memory == SF_SHARED;
     needs_barrier |= is_exchanged(l, steps->steps[i].stage);
@@ -71,7 +94,8 @@ static void fill_cache(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   l->storages[id].scope = l->ir->scope;
   if (stage->memory == SF_LOCAL) {
-    point->terms[stage->term] = sf_compute_term(l, point, stage->term);
+    point->terms[stage->term] =
+        stage->is_pipelined ? sf_upcoming(l, point, id, 0) : sf_compute_term(l, point, stage->term);
     sf_write_slot(l, point, id, (sf_state){{point->terms[stage->term]}});
     return;
   }
@@ -95,7 +119,7 @@ static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
 static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
   for (int i = 0; i < steps->count; i++) {
     const sf_stage *stage = stage_at(l, steps, i);
-    span own = {steps->steps + i, 1, steps->depth, steps->blocks};
+    span own = {steps->steps + i, 1, steps->depth, steps->blocks, steps->outside};
     start_stages(l, point, &own);
     if (stage->rows_ahead.id) sf_prefetch_rows(l, point, stage);
     if (stage->kind == SF_STAGE_CACHE) fill_cache(l, point, own.steps->stage);
@@ -118,13 +142,15 @@ static void emit_span(sf_lowering *l, sf_point *point, void *data) {
     while (end < all->count && (is_innermost ? stage_at(l, all, end)->nest.count == all->depth
                                              : all->steps[end].shared_loops > all->depth))
       end++;
-    span some = {all->steps + first, end - first, all->depth, all->blocks}, inside = some;
+    span some = {all->steps + first, end - first, all->depth, all->blocks, all->outside},
+         inside = some;
     if (is_innermost) {
       emit_work(l, point, &some);
       continue;
     }
     start_stages(l, point, &some);
     inside.depth++;
+    inside.outside = point;
     sf_loop_over(l, point, nest->axes[all->depth], emit_span, &inside);
     finish_stages(l, point, &some);
   }

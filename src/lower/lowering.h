@@ -43,6 +43,7 @@ typedef struct {
   int variables[2];
   sf_sym bases[2]; /* byte offsets in shared memory or global scratch */
   sf_nest slots;   /* the loops that index the variables */
+  int upcoming;    /* a pipelined cache's variable for the next iteration */
   int scope;       /* in which the results were last written */
   const sf_ir *launch;
 } sf_storage;
@@ -70,6 +71,8 @@ sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks);
 void sf_loop_over(sf_lowering *l, const sf_point *point, int axis, sf_loop_body *body, void *data);
 void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_body *body,
                   void *data);
+/* The point at which a loop's counter has a value that may lie past its end. */
+sf_point *sf_point_at(sf_lowering *l, const sf_point *point, int axis, int counter);
 sf_index sf_index_at(sf_lowering *l, const sf_point *point, int axis);
 int sf_index_lanes(sf_lowering *l, sf_index index);
 /* outer * extent + inner */
@@ -118,6 +121,9 @@ void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state st
 sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int stage, int part);
 /* A stage's results, once it has finished. */
 sf_state sf_read_results(sf_lowering *l, const sf_point *point, int stage);
+
+/* Where a pipelined cache's next value waits: a read, or with a value a write. */
+int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value);
 
 /* terms.c */
 

@@ -109,6 +109,8 @@ void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
                                                       : reserve(l->env, &l->lowered->scratch_bytes,
                                                                 bytes, GLOBAL_ALIGNMENT);
   }
+  if (stage->is_pipelined)
+    storage->upcoming = declare_variable(l, storage->dtypes[0], is_vector, sf_slot_count(l, id));
   storage->launch = l->ir;
 }
 
@@ -135,6 +137,14 @@ void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state st
     sf_ir_here(l->ir, write);
   }
   l->storages[stage].scope = l->ir->scope;
+}
+
+int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value) {
+  sf_instruction access = reading(l, point, stage, 0);
+  access.operands[0] = l->storages[stage].upcoming;
+  if (value) access.code = SF_IR_WRITE;
+  access.operands[2] = value && access.is_vector ? sf_ir_splat(l->ir, value) : value;
+  return sf_ir_here(l->ir, access);
 }
 
 /* Moves each row's vectors about, so that a column of the tile lies in many banks. */

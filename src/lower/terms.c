@@ -36,9 +36,28 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
   return sf_ir_both(ir, is_inside, operands[2]);
 }
 
+/* CUDA 13.0 assembles max(min(x, n), 0) == n wrongly for sm_90, so it never sees an integer 0. */
+static int constant(sf_lowering *l, const sf_term *term) {
+  if (!l->ir->is_cuda || !(sf_dtype_kind(term->dtype) & SF_KIND_INTEGER) || term->constant.integer)
+    return sf_ir_constant(l->ir, term->dtype, term->constant);
+  return sf_ir_argument(l->ir, term->dtype,
+                        (sf_argument){.kind = SF_ARG_SIZE, .size = sf_sym_int(l->env, 0)});
+}
+
+/* As a mean does. The reciprocal of an integer is always in range. */
+static bool divides_by_size(const sf_kernel *kernel, const sf_term *term) {
+  const sf_term *divisor = sf_term_of(kernel, term->operands[1]);
+  const sf_term *source = sf_term_of(kernel, divisor->operands[0]);
+  return term->op == SF_OP_DIV && term->approximate && term->dtype == SF_FLOAT32 &&
+         divisor->op == SF_OP_CAST && !divisor->axes && !sf_is_float(source->dtype);
+}
+
 static int apply(sf_lowering *l, const sf_term *term, const int *operands) {
   sf_ir *ir = l->ir;
   if (term->op == SF_OP_CAST) return sf_ir_cast(ir, operands[0], term->dtype);
+  if (ir->is_cuda && divides_by_size(l->s->kernel, term))
+    return sf_ir_op(ir, SF_OP_MUL, operands[0],
+                    sf_ir_apply(ir, SF_OP_RECIPROCAL, (int[]){operands[1], 0, 0}, true));
   if (term->op != SF_OP_BITCAST) return sf_ir_apply(ir, term->op, operands, term->approximate);
   return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_APPLY,
                                          .op = SF_OP_BITCAST,
@@ -55,7 +74,7 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
     operands[i] = sf_term_at(l, point, term->operands[i]);
   sf_argument scalar = {.kind = SF_ARG_SCALAR, .ref = term->ref};
   switch (term->kind) {
-  case SF_TERM_CONSTANT: return sf_ir_constant(ir, term->dtype, term->constant);
+  case SF_TERM_CONSTANT: return constant(l, term);
   case SF_TERM_SCALAR: return sf_ir_argument(ir, term->dtype, scalar);
   case SF_TERM_FORM: return sf_ir_cast(ir, form_value(l, point, term->ref, false), SF_INT64);
   case SF_TERM_NEGATIVE:

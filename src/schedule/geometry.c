@@ -214,7 +214,7 @@ void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class 
   int last = g->count - 1, anchor = find_anchor(g, class);
   if (anchor < 0) return;
   int lanes = (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype),
-                          getenv("LANES") ? atoi(getenv("LANES")) : MOST_CUDA_LANES);
+                          MOST_CUDA_LANES);
   class->is_divisible =
       g->dimensions[last].extent % lanes == 0 && sf_is_aligned(g, anchor, last, lanes);
   if (!class->is_divisible && !sf_is_linear(&class->forms[anchor], first, last)) return;

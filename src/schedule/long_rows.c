@@ -50,9 +50,9 @@ static bool classify(sf_geometry *g, sf_class *class) {
 }
 
 /* From the vectors at `at` to [steps, warps, unroll, threads of a warp]. */
-static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int warps) {
+static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int warps, int unroll) {
   sf_split_off(s, nest, at, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, at, sf_knob("STREAM_UNROLL", UNROLL), SF_UNROLL);
+  sf_split_off(s, nest, at, unroll, SF_UNROLL);
   sf_split_off(s, nest, at, warps, SF_THREAD_Y);
 }
 
@@ -78,7 +78,7 @@ static void stage_rows(sf_schedule *s) {
   sf_sym blocks = blocks_to_stage(s, sf_extent(s, &nest, 1));
   int at = sf_vectorize(s, &nest, -1);
   if (s->class->team > 1) sf_spread_over_cluster(s, &nest, at++, blocks);
-  split_into_steps(s, &nest, at, s->class->depth);
+  split_into_steps(s, &nest, at, s->class->depth, UNROLL);
   trim_steps(s, &nest, at);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
@@ -89,7 +89,10 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
   sf_nest nest = sf_role_nest(s);
   int at = sf_vectorize(s, &nest, -1), blocks = parts.id ? 2 : 1;
   if (s->machine->is_cuda) {
-    split_into_steps(s, &nest, at, sf_knob("STREAM_WARPS", SF_BLOCK_THREADS / SF_WARP));
+    /* With masks, a longer step takes so many registers that its loads are not issued together. */
+    split_into_steps(
+        s, &nest, at, sf_knob("STREAM_WARPS", parts.id ? 8 : 4),
+        sf_knob("STREAM_UNROLL", s->class->is_peeled && !parts.id ? UNROLL / 2 : UNROLL));
   } else {
     sf_split_off(s, &nest, at, SF_CPU_RUN, SF_SERIAL);
     sf_merge(s, &nest, 1, at);

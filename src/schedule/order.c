@@ -76,7 +76,7 @@ static int64_t rank_of(const ordering *o, int id) {
   const sf_schedule *s = o->s;
   const sf_stage *stage = sf_stage_of(s, id);
   int64_t pass = pass_of(o, id), place = 1 + chain_length(s, stage);
-  if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + stage->term;
+  if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + ((int64_t)stage->at << 20) + stage->term;
   if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_role_roots(s, SF_REDUCED) &&
       !rides_along(s, stage))
     pass = LATE;

@@ -10,7 +10,7 @@ enum {
   MOST_THREADS = 512,
   WARP_BLOCK_THREADS = 128,
   MOST_REGISTERS = 32,
-  SHORTEST_PEELED_ROW = 16
+  MOST_UNPEELED_VECTORS = 12
 };
 
 static bool also_reduces_columns(const sf_kernel *kernel) { return kernel->reduces & SF_KEPT; }
@@ -43,21 +43,20 @@ static void fit_warp(int64_t vectors, int most, sf_class *class) {
   enum { WIDE_TEAM = 16 };
   int capacity = sf_power_of_two_from(vectors);
   /* Masks cost only the first vector of each thread, so a peeled row wants more of them. */
-  int wanted = (int)sf_min(class->lanes == 1 ? sf_knob("SC_UNROLL", 4)
-                           : class->is_peeled && capacity >= sf_knob("PEEL4", SF_WARP) ? 4
-                                                                                       : 2,
+  int wanted = (int)sf_min(capacity >= (class->lanes == 1 ? WIDE_TEAM : SF_WARP) &&
+                                   (class->is_peeled || class->lanes == 1)
+                               ? 4
+                               : 2,
                            most);
   int unroll = (int)sf_max(capacity / SF_WARP,
                            sf_min(wanted, class->lanes == 1 ? capacity : (capacity + 1) / 2));
-  bool is_snug = most >= 4 && unroll <= 4 && capacity >= sf_knob("SNUG", WIDE_TEAM) &&
+  bool is_snug = most >= 4 && unroll <= 4 && capacity >= (class->lanes == 1 ? 4 : WIDE_TEAM) &&
                  4 * vectors <= 3 * capacity;
   class->mode = IN_WARP;
   class->team = (uint8_t)(capacity / (is_snug ? 4 : unroll));
   class->unroll = (uint8_t)(is_snug ? 3 : unroll);
   class->depth = (uint8_t)sf_max(
-      (class->lanes == 1 ? sf_knob("SC_ALL", 8) : sf_min(sf_knob("V_ALL", 2), most)) /
-          class->unroll,
-      1);
+      (class->lanes == 1 ? sf_knob("SC_ALL", most) : sf_min(2, most)) / class->unroll, 1);
 }
 
 static int most_threads(const sf_kernel *kernel) {
@@ -83,7 +82,7 @@ static bool classify(sf_geometry *g, sf_class *class) {
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, !also_reduces_columns(g->kernel) || g->first_inner == 1,
                     &chosen);
-  if (!chosen.is_divisible && g->inner_size < sf_knob("ROW_SCALAR", SHORTEST_PEELED_ROW))
+  if (!chosen.is_divisible && g->inner_size <= (int64_t)MOST_UNPEELED_VECTORS * chosen.lanes)
     memcpy(&chosen, class, sf_class_bytes(g->kernel));
   int64_t vectors = sf_vector_count(&chosen, g->inner_size);
   int most = most_unroll(g, &chosen);
@@ -153,6 +152,54 @@ static int reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym teams, int p
   return parts.count + 1;
 }
 
+static bool is_plain_load(const sf_term *term) {
+  return term->kind == SF_TERM_LOAD && !term->operands[0] && !term->operands[1];
+}
+
+/* Few warps are resident, so each loads its next rows while it works on these. */
+static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
+  uint32_t rows = sf_role_roots(s, SF_KEPT);
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (!is_plain_load(term) || !(s->term_roots[id] & rows)) continue;
+    if (!(s->term_roots[id] & ~rows)) {
+      int stage = sf_cache(s, id, SF_LOCAL);
+      sf_stage_of(s, stage)->roots = rows;
+      sf_transform_like(s, stage, nest);
+      sf_compute_at(s, stage, position);
+    }
+    if (s->providers[id] >= 0) sf_pipeline(s, s->providers[id]);
+  }
+}
+
+static bool is_read_when_finishing(const sf_schedule *s, int cache) {
+  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+  for (int id = 0; id < s->stages.count; id++)
+    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED)) sf_stage_reads(s, id, reads);
+  return reads[cache];
+}
+
+/* A thread that takes several rows loads what they have in common only once. */
+static void load_columns_once(sf_schedule *s, const sf_nest *nest) {
+  uint32_t rows = sf_role_roots(s, SF_KEPT);
+  sf_nest columns = {0};
+  for (int i = 0; i < nest->count; i++)
+    if (i < sf_leading_blocks(s, nest) || !(sf_axis_of(s, nest->axes[i])->roots & rows))
+      columns.axes[columns.count++] = nest->axes[i];
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (!is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
+        s->providers[id] >= 0)
+      continue;
+    int stage = sf_cache(s, id, SF_LOCAL);
+    sf_transform_like(s, stage, &columns);
+    sf_compute_at(s, stage, sf_leading_blocks(s, nest));
+    if (!is_read_when_finishing(s, stage)) continue;
+    s->providers[id] = -1;
+    s->stages.count--;
+  }
+}
+
 static void apply(sf_schedule *s) {
   const sf_class *class = s->class;
   bool has_columns = also_reduces_columns(s->kernel);
@@ -171,12 +218,15 @@ static void apply(sf_schedule *s) {
     sf_bind_blocks(s, &nest, 1);
     sf_transform_all_like(s, &nest);
   }
-  int first_cache = s->stages.count;
   sf_batch_loads(s, &nest, outer_loops, sf_role_roots(s, SF_KEPT));
+  if (has_columns && sf_knob("PIPE", 1)) load_early(s, &nest, outer_loops);
+  if ((has_columns && sf_knob("ONCE", 1)) || (class->depth > 1 && !class->is_peeled))
+    load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);
-  if (!has_columns || s->stages.count == first_cache || !sf_knob("MIX_AHEAD", 1)) return;
+  if (!has_columns || !sf_knob("MIX_AHEAD", 0)) return;
   int64_t step = class->mode == IN_WARP ? SF_BLOCK_THREADS / class->team * class->depth : 1;
-  sf_prefetch(s, s->stages.count - 1, sf_sym_int(s->env, phase < 0 ? step : step * class->lanes));
+  step *= sf_knob("MIX_AHEAD", 0);
+  sf_prefetch(s, 0, sf_sym_int(s->env, phase < 0 ? step : step * class->lanes));
 }
 
 const sf_scheduler sf_row_scheduler = {"rows", classify, apply};

@@ -59,6 +59,7 @@ typedef struct {
   sf_nest unreduced; /* loops over reduced roots that are left to a later stage */
   int at;            /* its storage holds one iteration of this many outer loops */
   sf_memory memory;
+  bool is_pipelined;
   sf_sym rows_ahead; /* null, or see sf_prefetch */
 } sf_stage;
 
@@ -150,6 +151,8 @@ int sf_cache(sf_schedule *s, int term, sf_memory memory);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
+/* Fills a local cache one iteration early, in the serial loop just outside its position. */
+void sf_pipeline(sf_schedule *s, int stage);
 /* Makes a stage ask the cache for the contiguous loads that lie this many rows ahead. */
 void sf_prefetch(sf_schedule *s, int stage, sf_sym rows);
 /* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */

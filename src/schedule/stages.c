@@ -152,6 +152,8 @@ void sf_prefetch(sf_schedule *s, int stage, sf_sym rows) {
   sf_stage_of(s, stage)->rows_ahead = rows;
 }
 
+void sf_pipeline(sf_schedule *s, int stage) { sf_stage_of(s, stage)->is_pipelined = true; }
+
 void sf_fold_softmax(sf_schedule *s) {
   for (int id = 0; id < s->stages.count; id++) {
     sf_stage *sum = sf_stage_of(s, id);

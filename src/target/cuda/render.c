@@ -182,6 +182,13 @@ static void render_lane_set(sf_renderer *r, int id, int condition) {
             (1 << r->ir->lanes) - 1);
 }
 
+static const char *lanes_below(sf_renderer *r, int end) {
+  const sf_instruction *at = sf_instruction_of(r->ir, end);
+  if (at->code == SF_IR_CONSTANT)
+    return SF_SAY(r, "%d", (1 << sf_min(sf_max(at->constant.integer, 0), r->ir->lanes)) - 1);
+  return SF_SAY(r, "SF_LANES_BELOW(%s, %d)", sf_name_of(r, end), r->ir->lanes);
+}
+
 /* NULL for the scalars that every target renders alike. */
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
@@ -189,8 +196,7 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_THREAD: return SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
   case SF_IR_LANE: return lane_of(r, operands[0], SF_SAY(r, "%d", at->ref));
   case SF_IR_LANE_RANGE:
-    return SF_SAY(r, "SF_LANES_BELOW(%s, %d) & ~SF_LANES_BELOW(%s, %d)", sf_name_of(r, operands[1]),
-                  r->ir->lanes, sf_name_of(r, operands[0]), r->ir->lanes);
+    return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
   case SF_IR_ANY_LANE: return SF_SAY(r, "%s != 0", sf_name_of(r, operands[0]));
   case SF_IR_SHUFFLE:
   case SF_IR_LOAD: return element_value(r, at);

@@ -2,9 +2,11 @@
  * bytes, and `live` has a bit for each lane that counts. Sizes and lanes are always literals. */
 
 #define SF_EACH(count) SF_UNROLL for (int k = 0; k < (count); k++)
-/* `end` is not clamped at 0: see sf_guarded_maximum. */
 #define SF_LANES_BELOW(end, lanes)                                                                 \
-  ((end) <= 0 ? 0 : (1 << (i32)((end) > (lanes) ? (lanes) : (end))) - 1)
+  (~sf_ones_from((end) < 0                       ? 0                                               \
+                 : sizeof(end) > 4 && (end) > 32 ? 32                                              \
+                                                 : (i32)(end)) &                                   \
+   ((1 << (lanes)) - 1))
 
 #ifdef SF_EMULATED
 
@@ -22,6 +24,7 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
+SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
 SF_INLINE void sf_prefetch(const void *p) { (void)p; }
 SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
   return ((u64)high << 32 | low) >> bits % 32;
@@ -30,6 +33,12 @@ SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
 #else
 
 #define SF_KEEP_LOOP _Pragma("unroll 1")
+
+/* The instruction takes any count, so it needs no clamp: see sf_guarded_maximum. */
+SF_INLINE i32 sf_ones_from(i32 bit) {
+  asm("shl.b32 %0, -1, %0;" : "+r"(bit));
+  return bit;
+}
 
 /* Predicated by hand: a branch would keep a thread's loads from being issued together. */
 #define SF_FETCH(type, registers, address, is_live, ...)                                           \
