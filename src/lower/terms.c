@@ -36,7 +36,7 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
   return sf_ir_both(ir, is_inside, operands[2]);
 }
 
-/* CUDA 13.0 assembles max(min(x, n), 0) == n wrongly for sm_90, so it never sees an integer 0. */
+/* A select against a literal 0 can turn into the maximum that sf_guarded_maximum avoids. */
 static int constant(sf_lowering *l, const sf_term *term) {
   if (!l->ir->is_cuda || !(sf_dtype_kind(term->dtype) & SF_KIND_INTEGER) || term->constant.integer)
     return sf_ir_constant(l->ir, term->dtype, term->constant);

@@ -42,13 +42,16 @@ typedef struct {
 
 static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape) {
   bool keeps_order = g->kernel->is_scan || g->kernel->is_scatter;
-  sf_dimension *list = shape->dimensions, single = {1, no_strides, 0};
+  sf_dimension *list = shape->dimensions, single = {1, no_strides, 0}, batch = {0};
   int count = 0;
   shape->size = 1;
   SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
     sf_dimension added = {g->extents[axis], g->strides[axis], 1U << axis};
     shape->size *= added.extent;
+    /* A batch of one keeps its axis, and so the class of larger batches. */
+    bool is_batch = role == SF_KEPT && axis == sf_next_bit(sf_role_axes(g->kernel, role), 0);
     if (added.extent == 1) {
+      if (is_batch) batch = added;
       single = added;
       continue;
     }
@@ -56,8 +59,12 @@ static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape)
     for (; at && !keeps_order && is_inside(g, &list[at - 1], &added); at--) list[at] = list[at - 1];
     list[at] = added;
   }
-  /* A lone row keeps its strides, and so the class of many rows. */
-  if (!count) list[count++] = single;
+  if (!count) {
+    list[count++] = single;
+  } else if (batch.extent && !is_inside(g, &batch, list)) {
+    memmove(list + 1, list, sizeof *list * (size_t)count++);
+    list[0] = batch;
+  }
   shape->count = 1;
   for (int i = 1; i < count; i++) {
     sf_dimension *last = &list[shape->count - 1];

@@ -66,13 +66,9 @@ static int most_threads(const sf_kernel *kernel) {
 static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
   int64_t blocks = sf_ceildiv(vectors, (int64_t)most * most_threads(g->kernel));
   if (blocks > (also_reduces_columns(g->kernel) ? g->machine->max_cluster : 1)) return false;
-  /* Three vectors a thread, where a fourth would leave a warp's worth idle. */
-  bool is_snug =
-      most == 4 && vectors <= (int64_t)3 * most_threads(g->kernel) / 2 &&
-      sf_ceildiv(vectors, (int64_t)3 * SF_WARP) * 3 < sf_ceildiv(vectors, (int64_t)4 * SF_WARP) * 4;
   class->mode = IN_BLOCK;
   class->team = (uint8_t)sf_min(blocks, 2);
-  class->unroll = (uint8_t)(is_snug ? 3 : most);
+  class->unroll = (uint8_t)most;
   return true;
 }
 

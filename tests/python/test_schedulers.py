@@ -1,0 +1,119 @@
+"""Every automatic schedule, at the sizes and layouts that choose it."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_same
+
+import shapefuse as sf
+
+
+def data(device, *size, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(sum(size))
+    return (torch.randn(size, generator=generator) + 0.5).to(device, dtype)
+
+
+def check(fn, calls, tolerance=(1e-4, 1e-4)):
+    """Compares with float64, so that eager's own rounding plays no part."""
+    fast = sf.jit(fn)
+    for args in calls:
+        got = fast(*args)
+        want = fn(*(x.double() if x.is_floating_point() else x for x in args))
+        assert_same(
+            [x.double() if x.is_floating_point() else x for x in got],
+            list(want),
+            tolerance,
+            strides=False,
+        )
+
+
+def test_rows_of_every_length(target, device):
+    def normalised(x, weight):
+        return (torch.softmax(F.layer_norm(x, x.shape[-1:], weight), -1) * x.shape[-1],)
+
+    shapes = [(70, 3), (33, 64), (9, 197), (5, 1500), (3, 9001), (2, 40003), (1, 1200001)]
+    check(normalised, [(data(device, m, n), data(device, n) / 4) for m, n in shapes])
+
+
+def test_rows_that_are_read_once(target, device):
+    def picked(x):
+        return torch.logsumexp(x, -1), x.argmax(-1), (x > 3).any(-1)
+
+    check(picked, [(data(device, m, n),) for m, n in [(30, 9001), (2, 70000), (4, 101)]])
+
+
+def test_rows_and_columns_in_one_pass(target, device):
+    def both(x, scale, weight):
+        scaled = x * scale * weight
+        return scaled - scaled.mean(1, keepdim=True), scaled.mean(0), x.amax(0) * weight
+
+    def arguments(m, n):
+        return data(device, m, n), data(device, m, 1), data(device, n)
+
+    check(both, [arguments(m, n) for m, n in [(301, 32), (70, 1027), (21, 8192)]])
+
+
+def test_columns(target, device):
+    def standardised(x):
+        return (x - x.mean(0)) * x.var(0).rsqrt(), x.argmin(0)
+
+    check(standardised, [(data(device, m, n),) for m, n in [(7, 4099), (3001, 24)]])
+
+
+def test_vectors_that_straddle_a_broadcast(target, device):
+    def grouped(x, weight):
+        return (F.group_norm(x, 2, weight),)
+
+    shapes = [(2, 6, 45), (2, 60, 3)]
+    calls = [
+        (data(device, *shape).bfloat16(), data(device, shape[1]).bfloat16()) for shape in shapes
+    ]
+    check(grouped, calls, (8e-3, 1e-3))
+
+
+def test_transposes(target, device):
+    shapes = [(136, 72), (131, 77)]
+    check(lambda x, y: (y + x.t(),), [(data(device, n, m), data(device, m, n)) for m, n in shapes])
+
+
+@pytest.mark.parametrize("start", [1, 4, 7])
+def test_operands_that_are_misaligned_differently(start, target, device):
+    x, y = (data(device, 9, n, dtype=torch.bfloat16) for n in (330, 301))
+    fn = sf.jit(lambda x, y: x + y)
+    assert torch.equal(fn(x[:, start : start + 301], y), x[:, start : start + 301] + y)
+
+
+def test_a_clamp_equals_its_limit_only_there(target, device):
+    def clamps(x):
+        below = x.clamp(max=4)
+        results = below.clamp(min=0), torch.where(below > 0, below, 0)
+        return *results, *(each == 4 for each in results)
+
+    check(clamps, [(torch.arange(-9, 15, device=device, dtype=torch.int32),)])
+
+
+def test_a_batch_of_one_builds_nothing_new(target, device):
+    fn = sf.jit(lambda x, bias: x * 3 + bias)
+    fn(data(device, 5, 64), data(device, 64))
+    sf.reset_stats()
+    fn(data(device, 1, 64), data(device, 64))
+    assert sf.stats()["builds"] + sf.stats()["cache_hits"] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_softmax_has_few_variants(dtype, target, device):
+    """A width of every class up to 5,000, where random ones would meet only some."""
+    fn, widths = sf.jit(lambda x: torch.softmax(x, -1)), [*range(1, 18)]
+    widths += [int(2.5 * 1.2**i) * 8 + odd for i in range(31) for odd in (0, 1)]
+    widths += [24, 28, 32, 40, 48, 64, 96]
+    rows = random.Random(0)
+    sources = {
+        kernel.source
+        for width in widths
+        for kernel in fn.explain(
+            torch.empty(rows.randint(1, 300), width, dtype=dtype, device=device)
+        ).kernels
+    }
+    assert len(sources) <= (16 if target == "cpu" else 32)
