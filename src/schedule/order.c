@@ -54,8 +54,12 @@ static int pass_of(const ordering *o, int id) {
   return pass;
 }
 
+/* A link through global memory starts a launch, so it counts for more than all those within one. */
 static int chain_length(const sf_schedule *s, const sf_stage *stage) {
-  return stage->partial < 0 ? 0 : 1 + chain_length(s, sf_stage_of(s, stage->partial));
+  enum { BETWEEN_LAUNCHES = 16 };
+  if (stage->partial < 0) return 0;
+  const sf_stage *partial = sf_stage_of(s, stage->partial);
+  return (partial->memory == SF_GLOBAL ? BETWEEN_LAUNCHES : 1) + chain_length(s, partial);
 }
 
 /* Whether a reduction over the kept role runs in the loops of the kernel's other reductions. */

@@ -23,6 +23,9 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_acros
     if (is_across) {
       sf_split_off(s, nest, results - 1, SF_CPU_RUN, SF_SERIAL);
       sf_move(nest, -1, -2);
+      /* The outer dimensions are serial loops in the first launch, and here they are blocks. */
+      sf_merge(s, nest, 0, results);
+      results = 1;
     }
     /* The parts are a block loop in the first launch, so this one needs loops of its own. */
     sf_split_off(s, nest, results, SF_CPU_RUN, SF_SERIAL);

@@ -199,6 +199,12 @@ def test_a_row_reduction_that_loads_no_row():
     assert_serves(lambda x: x * (x[:, :1] + np.arange(x.shape[1])).sum(1)[:, None], [(r(7, 33),)])
 
 
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_reductions_along_and_across_rows_in_one_kernel():
+    assert_serves(lambda x: (x.sum((0, 2)), x.sum((1, 3))), [(r(2, 3, 2, 4),)])
+    assert_serves(lambda x: (x.prod(0), x.mean(1), x.sum(0)), [(r(3, 4),)])
+
+
 @traced_only
 def test_captured_arrays_are_never_stale():
     weights = {"pair": (r(3), r(3))}
