@@ -32,9 +32,10 @@ def stacked(traced: GraphModule, count: int) -> GraphModule:
     graph = Graph()
     first, *weights = traced.graph.find_nodes(op="placeholder")
     x = graph.node_copy(first)
-    for _ in range(count):
-        with graph.inserting_after(next(iter(graph.nodes))):
-            known = {weight: graph.node_copy(weight) for weight in weights}
+    layers = [{weight: graph.node_copy(weight) for weight in weights} for _ in range(count)]
+    for node in graph.nodes:
+        node.target = node.name
+    for known in layers:
         x = graph.graph_copy(traced.graph, known | {first: x})
     graph.output([x])
     return GraphModule(traced, graph)

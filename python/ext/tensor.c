@@ -52,7 +52,14 @@ static int set_rank(sf_tensor *out, int rank) {
 static int read_exchanged(const dl_exchange *table, PyObject *object, sf_tensor *out) {
   dl_tensor source;
   sf_error err;
-  if (table->describe(object, &source) < 0) return -1;
+  if (table->describe(object, &source) < 0) {
+    PyErr_Clear();
+    sf_py_fail(SF_ERR_DEVICE,
+               "a %s is not in ordinary memory on the CPU or a CUDA device. Move it to one of "
+               "them, as a dense tensor.",
+               Py_TYPE(object)->tp_name);
+    return -1;
+  }
   sf_status status = sf_from_dlpack(&source, out, &err);
   out->owner = object;
   if (status == SF_OK) return 0;

@@ -40,9 +40,11 @@ static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_followed
   const bool *live = sf_live_nodes(scratch, from);
   sf_value *values = SF_NEW(scratch, sf_value, from->nodes.count);
   sf_copy_inputs(to, from, values);
-  for (int i = 1; i < from->nodes.count && to->error.status == SF_OK; i++)
-    if (live[i] && !values[i].id)
-      values[i] = sf_copy_node(to, scratch, &from->nodes.items[i], values);
+  for (int i = 1; i < from->nodes.count && to->error.status == SF_OK; i++) {
+    if (!live[i] || values[i].id) continue;
+    values[i] = sf_copy_node(to, scratch, &from->nodes.items[i], values);
+    if (followed.recast) values[i] = followed.recast(to, values[i]);
+  }
   sf_copy_outputs(to, from, values);
   for (int i = 0; i < followed.count; i++) *followed.values[i] = values[followed.values[i]->id];
   return sf_graph_usable(to, err);
@@ -80,6 +82,7 @@ sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
   if (!env) return sf_out_of_memory(err);
   sf_graph *rewritten = NULL;
   sf_status status = copy_graph(graph, env, true, followed, &rewritten, err);
+  followed.recast = NULL;
   if (status == SF_OK) status = copy_graph(rewritten, env, false, followed, out_graph, err);
   sf_graph_destroy(rewritten);
   sf_env_release(env);

@@ -125,6 +125,8 @@ sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_er
 typedef struct {
   int count;
   sf_value **values;
+  /* Optional: gives each node, once it is copied, a form that suits the target. */
+  sf_value (*recast)(sf_graph *graph, sf_value value);
 } sf_followed;
 
 sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,

@@ -2,6 +2,8 @@
  * is in variant.c. */
 #include "runtime/program.h"
 
+#include "fuse/long_scans.h"
+
 #include <stdlib.h>
 
 sf_options sf_default_options(sf_device device) {
@@ -25,6 +27,7 @@ static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, s
   sf_blueprint *blueprint = NULL;
   sf_followed followed = {0};
   if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
+  if (!sched && program->machine->is_cuda) followed.recast = sf_split_long_scan;
   SF_TRY(sf_graph_simplified_with(graph, followed, &program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
                        blueprint, &program->plan, err));

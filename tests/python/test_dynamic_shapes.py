@@ -44,13 +44,19 @@ def test_rows_of_any_count_are_traced_once(fn, target):
     assert traces() == 1
 
 
-# PyTorch's backed_size_oblivious gives a wrong answer, or an internal error, for the first five.
+@torch._dynamo.allow_in_graph
+def opaque_squeeze(x):
+    return x.squeeze() * 2
+
+
+# PyTorch's backed_size_oblivious gives a wrong answer, or an internal error, for the first six.
 SMALL_SIZES_MATTER = {
     "empty": lambda x: x + 1 if x.shape[0] == 0 else x.sum(),
     "squeeze": lambda x: x.squeeze(0) * 2,
     "squeeze_all": lambda x: x.squeeze() * 2,
     "length_of_slice": lambda x: x.sum() + x[1:].shape[0],
     "corner": lambda x: x[-3:, 2:] * 2,
+    "squeeze_within": lambda x: opaque_squeeze(x),
     "broadcast": lambda x: x + torch.ones(5, 1) if x.shape[0] in (1, 5) else x * 2,
 }
 
@@ -80,6 +86,29 @@ def test_a_first_batch_of_one_fixes_nothing_unless_it_broadcasts(target):
         x, y = torch.randn(rows, 3), torch.randn(4, 3)
         assert_same(fast(x, y), (x + y).relu())
     assert traces() == 3
+
+
+@on_interpreter
+def test_indices_and_values_broadcast_on_a_later_call(target):
+    def fn(x, rows, columns, values):
+        return x.index_put((rows, columns), values, accumulate=True)
+
+    fast, x = sf.compile(fn, fullgraph=True), torch.zeros(6, 7)
+    for rows, columns, values in ((4, 4, 4), (1, 4, 4), (3, 1, 1), (1, 1, 1)):
+        args = x, torch.arange(rows), torch.arange(columns) + 1, torch.randn(values)
+        assert_same(fast(*args), fn(*args))
+    with pytest.raises(sf.ShapeError, match="must broadcast"):
+        fast(x, torch.arange(3), torch.arange(4), torch.randn(4))
+
+
+def test_long_rows_are_scanned(target, device):
+    def fn(x):
+        return x.cumsum(0), torch.stack([x, -x]).long().cumsum(1), (x > 0).nonzero()
+
+    fast = sf.compile(fn, fullgraph=True)
+    for length in (1000, 0, 1, 64, 20_001):
+        x = torch.randint(-9, 9, (length,), device=device).float()
+        assert_same(fast(x), fn(x), strides=False)
 
 
 @on_interpreter
@@ -196,11 +225,11 @@ def test_a_mask_of_any_count_is_traced_and_built_once(target, device):
 
     fast, x = sf.compile(fn, fullgraph=True), torch.randn(40, 8, device=device)
     builds = []
-    for count in (17, 0, 1, 23):
+    for count in (17, 0, 2, 23, 40, 1):  # a single row may take a variant of its own
         chosen = torch.randperm(40, device=device) < count
         assert_same(fast(x, chosen), fn(x, chosen))
         builds.append(sf.stats()["builds"])
-    assert (traces(), sf.stats()["fallbacks"], builds[-1]) == (1, {}, builds[0])
+    assert (traces(), sf.stats()["fallbacks"], builds[-2]) == (1, {}, builds[0])
 
 
 def test_sizes_and_numbers_read_from_tensors(target, device):

@@ -10,7 +10,8 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Builder, Operand, Shape, Size, Value
 from shapefuse._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, math_type
-from shapefuse._operators.promotion import arithmetic, is_literal, number_type
+from shapefuse._operators.pointwise import mul
+from shapefuse._operators.promotion import is_literal, number_type
 from shapefuse._operators.table import Unsupported, creates, lowers
 
 _SIGNIFICANT_BITS = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
@@ -177,7 +178,7 @@ def bernoulli(x: Value, chance: Operand = None, **options: Any) -> Value:
 @lowers("native_dropout_backward")
 def keep_scaled(x: Value, kept: Value, scale: Operand) -> Value:
     """Multiplies rather than selects, as eager does: a dropped NaN stays NaN."""
-    return arithmetic("mul", x.dtype, x * kept.to(x.dtype), scale)
+    return mul(x * kept.to(x.dtype), scale)
 
 
 @lowers("native_dropout")
@@ -185,4 +186,4 @@ def dropout(x: Value, chance: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return x, x.builder.full(x.shape, True, BOOL)
     kept = rand(x.builder, x.shape, dtype=FLOAT32) >= chance
-    return keep_scaled(x, kept, 0 if chance == 1 else 1 / (1 - chance)), kept
+    return keep_scaled(x, kept, 0.0 if chance == 1 else 1 / (1 - chance)), kept

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shapefuse import _C
 from shapefuse._builder import Builder, Number, Operand, Shape, Size, Value
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, UINT8, extreme, math_type
 from shapefuse._operators.axes import replaced, wrap_axis
@@ -26,6 +27,34 @@ _COMBINERS = {
 
 def broadcast_shape(values: Sequence[Value]) -> list[Size]:
     return values[0].builder.broadcast_shape([x.shape for x in values])
+
+
+def _may_be_one(builder: Builder, size: Size, other: Size) -> bool:
+    """Whether only a call can tell if `size` is stretched to `other`."""
+    settled = size == other, size != 1
+    return not builder.holds(size == 1) and not any(map(builder.proves, settled))
+
+
+def _stretched(x: Value, shape: Shape) -> Value:
+    """PyTorch traces index_put without comparing shapes, so any size of x may turn out to be 1."""
+    builder = x.builder
+    for axis in range(-min(x.rank, len(shape)), 0):
+        size, at = x.shape[axis], x.rank + axis
+        if _may_be_one(builder, size, shape[axis]):
+            builder.check((size == 1) | (size == shape[axis]), "indices and values must broadcast")
+            places = builder.iota(shape[axis], -1 - axis) * _C.sym_select(size == 1, 0, 1)
+            x = x.gather(replaced(range(x.rank), at, places), replaced(x.shape, at, shape[axis]))
+    return x
+
+
+def _common_shape(indices: Sequence[Value]) -> list[Size]:
+    common = broadcast_shape(indices)
+    for index in indices:
+        for axis in range(-index.rank, 0):
+            size = index.shape[axis]
+            if not is_literal(size, 1) and _may_be_one(index.builder, common[axis], size):
+                common[axis] = _C.sym_select(common[axis] == 1, size, common[axis])
+    return common
 
 
 def _is_mask(index: Value | None) -> bool:
@@ -53,7 +82,8 @@ def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Subscripts, Sh
     plain = _without_masks(x, indices)
     given = {axis: index for axis, index in enumerate(plain) if index is not None}
     whole = [axis for axis in range(x.rank) if axis not in given]
-    common = broadcast_shape(list(given.values()))
+    common = _common_shape(list(given.values()))
+    given = {axis: _stretched(index, common) for axis, index in given.items()}
     first = min(given) if max(given) - min(given) < len(given) else 0
     sizes = [x.shape[axis] for axis in whole]
     subscripts: Subscripts = []
@@ -83,7 +113,7 @@ def index_put(
         chosen, value = mask.to(BOOL).reshape([*mask.shape, *[1] * trailing]), values.reshape([])
         return chosen.select(x + value if accumulate else value, x)
     subscripts, shape = _advanced(x, indices)
-    updates = copy(x.builder.full(shape, 0, x.dtype), values)
+    updates = copy(x.builder.full(shape, 0, x.dtype), _stretched(values, shape))
     return x.scatter("add" if accumulate else "copy", subscripts, updates, wrap=True)
 
 
@@ -108,6 +138,39 @@ def _flat(x: Value) -> Value:
 
 def _with_an_axis(x: Value) -> Value:
     return x if x.rank else x.reshape([1])
+
+
+@lowers("take")
+def take(x: Value, places: Value) -> Value:
+    return _flat(x).gather([places], places.shape, wrap=True)
+
+
+@lowers("put")
+def put(x: Value, places: Value, source: Value, accumulate: bool = False) -> Value:
+    return index_put(_flat(x), [_flat(places)], _flat(source), accumulate).reshape(x.shape)
+
+
+@lowers("repeat_interleave.Tensor")
+def repeated_places(counts: Value, *, output_size: Size = None) -> Value:
+    """Each position, as often as its count says: how many runs end at or before each element."""
+    builder, counts = counts.builder, counts.to(INT64)
+    total = counts.reduce("add", [0])
+    if output_size is None:  # a negative count makes this one negative too
+        output_size = (counts.reduce("minimum", [0]) < 0).select(-1, total).item()
+        builder.check(output_size >= 0, "repeat_interleave takes no negative count")
+    ends = builder.full([output_size + 1], 0, INT64)
+    ends = ends.scatter("add", [counts.scan("add", 0)], builder.full(counts.shape, 1, INT64))
+    return ends.narrow(0, 0, output_size).scan("add", 0)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(grad: Value, x: Value, widths: Shape) -> Value:
+    subscripts: Subscripts = list(range(x.rank))
+    for trailing, before in enumerate(widths[::2]):
+        place = x.builder.iota(grad.shape[-1 - trailing], trailing) - before
+        subscripts[-1 - trailing] = place.maximum(0).minimum(x.shape[-1 - trailing] - 1)
+    wide = math_type(x.dtype)
+    return x.builder.full(x.shape, 0, wide).scatter("add", subscripts, grad.to(wide)).to(x.dtype)
 
 
 @lowers("embedding")
@@ -218,6 +281,16 @@ def scatter_reduce(
         x.builder.full(x.shape, int(include_self), INT64), dim, places, 1, reduce="add"
     )
     return combined.apply("div" if x.dtype.is_float else "floor_div", counts.maximum(1).to(x.dtype))
+
+
+@lowers("index_reduce")
+def index_reduce(
+    x: Value, dim: int, vector: Value, source: Value, reduce: str, *, include_self: bool = True
+) -> Value:
+    source = _with_an_axis(source)
+    ones = [1] * (source.rank - 1 - wrap_axis(dim, source.rank))
+    places = vector.reshape([*_with_an_axis(vector).shape, *ones]).expand(source.shape)
+    return scatter_reduce(x, dim, places, source, reduce, include_self=include_self)
 
 
 @lowers("nonzero")

@@ -47,6 +47,15 @@ def _extreme_with_place(op: str, x: Value, dim: int, keepdim: bool = False) -> t
     return extreme_value(op, x, dim, keepdim), extreme_place(op, x, dim, keepdim)
 
 
+def _running_extreme(op: str, x: Value, dim: int) -> tuple[Value, Value]:
+    """With its place: that of the latest element to equal it, or of the latest NaN."""
+    if not x.rank:
+        return x, x.builder.constant(0, INT64)
+    axis = wrap_axis(dim, x.rank)
+    best, place = x.scan(op, axis), x.builder.iota(x.shape[axis], x.rank - 1 - axis)
+    return best, (x.eq(best) | x.ne(x)).select(place, 0).scan("maximum", axis)
+
+
 def _truth(op: str, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
     axes = [] if dim in ([], ()) else reduced_axes(x, dim)
     return x.to(BOOL).reduce(op, axes, keepdim).to(UINT8 if x.dtype is UINT8 else BOOL)
@@ -61,6 +70,7 @@ lowers("all")(partial(_truth, "minimum"))
 for _name in ("max", "min"):
     lowers(f"a{_name}", f"{_name}.default")(partial(extreme_value, f"{_name}imum"))
     lowers(f"arg{_name}")(partial(extreme_place, f"{_name}imum"))
+    lowers(f"cum{_name}.default")(partial(_running_extreme, f"{_name}imum"))
     lowers(f"{_name}.dim")(partial(_extreme_with_place, f"{_name}imum"))
 
 

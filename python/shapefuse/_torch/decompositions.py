@@ -17,6 +17,7 @@ _BEYOND_THE_CORE = """
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_bicubic2d
+    upsample_linear1d upsample_trilinear3d ldexp
     grid_sampler_2d bucketize dist log_normal exponential cauchy geometric normal
     narrow_copy permute_copy view_copy unbind_copy as_strided_copy tril_indices triu_indices
     special_ndtr addmv adaptive_max_pool2d

@@ -6,6 +6,7 @@ leaves it off, and gives the tracer the shape environment below.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,6 @@ import torch.fx.experimental._config
 from torch._dynamo import output_graph
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._dynamo.utils import get_current_node
 from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
@@ -24,7 +24,6 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from shapefuse._torch.swap import swapped
 
 _ORDINARY_SIZE = sympy.Integer(3)
-_RANK_DEPENDS_ON_SIZES = ("squeeze", "cov", "corrcoef")
 
 
 class _Attempt:
@@ -66,7 +65,7 @@ class _SmallSizesToo(ShapeEnv):
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         general = kwargs.get("fallback_value")
-        if general is not None and _rank_is_at_stake():
+        if general is not None and _is_asked_by_squeeze(sym_node.expr):
             kwargs["fallback_value"] = general = None
         if general is None:
             if self.attempt.assumed_not_one and self._is_broadcast(sym_node):
@@ -95,9 +94,16 @@ def _is_required(condition: sympy.Basic) -> bool:
     return any(equality.rhs != 0 for equality in condition.atoms(sympy.Eq))
 
 
-def _rank_is_at_stake() -> bool:
-    target = getattr(get_current_node(), "target", "")
-    return str(getattr(target, "__name__", target)).startswith(_RANK_DEPENDS_ON_SIZES)
+def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
+    """Squeeze asks in the same way as the others, but there the answer decides a rank."""
+    if not isinstance(condition, sympy.Eq | sympy.Ne) or sympy.S.One not in condition.args:
+        return False
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in ("__torch_dispatch__", "squeeze"):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name == "squeeze":
+        return frame is not None
+    return str(frame.f_locals.get("func")).startswith("aten.squeeze")
 
 
 def is_misled() -> bool:
