@@ -147,13 +147,16 @@ static bool is_possible(survey *work) {
 }
 
 static void add_candidate(survey *work, sf_family *family, const sf_class *class, int64_t hits) {
-  candidate key = {.family = family};
+  candidate key = {.family = family, .hits = hits};
   memcpy(&key.class, class, sf_class_bytes(family->kernel));
   size_t bytes = offsetof(candidate, class) + sf_class_bytes(family->kernel);
   const int64_t *known = sf_map_get(&work->seen, &key, bytes);
-  int position = known ? (int)*known : SF_PUSH(&work->arena, work->candidates, key);
-  if (!known) sf_map_put(&work->seen, &work->arena, &key, bytes, position);
-  work->candidates.items[position].hits += hits;
+  if (known && work->candidates.items) {
+    work->candidates.items[*known].hits += hits;
+    return;
+  }
+  int position = SF_PUSH(&work->arena, work->candidates, key);
+  sf_map_put(&work->seen, &work->arena, &key, bytes, position);
 }
 
 /* Empty tensors, which take no time, are left to the general variant. */

@@ -319,6 +319,7 @@ class TestErrors:
         ("fn", "message"),
         [
             (lambda x: x * random.random(), "random generator"),
+            (lambda x, draw=random.gauss: x * draw(0, 1), "random generator"),
             (lambda x: x.numpy(), "Tensor.numpy"),
             (lambda x: x.long().add_(0.5), "float32 result cannot be written"),
             (lambda x: torch.cat([x, x[0]]), "ranks 1 and 2"),
@@ -529,6 +530,10 @@ class TestUpdates:
         assert fast(base[:, 0], base[:, 1]).tolist() == [0] * 4
         with pytest.raises(sf.ArgumentError, match=r"'[ab]' and '[ab]' share memory"):
             fast(base[1:], base[:-1])
+
+    @torch.inference_mode()
+    def test_in_inference_mode(self):
+        assert_serves(lambda x: x.mul_(2)[1:], [(r(3),), (r(5),)])
 
     def test_autograd_learns_of_an_update(self):
         weight, x = r(3, requires_grad=True), r(3)

@@ -6,27 +6,28 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from types import CodeType, TracebackType
 from typing import NamedTuple
 
-import numpy as np
-
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_NUMPY = os.path.join(os.path.dirname(np.__file__), "")
+_FOUNDATIONS = ("shapefuse", "numpy", "scipy", "cupy", "jax", "jaxlib")
+
+
+def _is_within(path: str, packages: Iterable[str]) -> bool:
+    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
+    return any(path.startswith(os.path.join(each, "")) for listed in folders for each in listed)
 
 
 def is_foundation(path: str) -> bool:
-    """Whether a file belongs to Python, NumPy or Shapefuse."""
+    """Whether a file belongs to Python, Shapefuse or a library like NumPy."""
     standard = path.startswith(_STANDARD) and "-packages" not in path[len(_STANDARD) :]
-    return standard or path.startswith((_OURS, _NUMPY, "<frozen"))
+    return standard or path.startswith("<frozen") or _is_within(path, _FOUNDATIONS)
 
 
 def is_library(path: str) -> bool:
     """Whether it belongs to one of those or to PyTorch. Their globals are not the user's state."""
-    torch = sys.modules.get("torch")
-    in_torch = torch is not None and path.startswith(os.path.join(torch.__path__[0], ""))
-    return in_torch or is_foundation(path)
+    return _is_within(path, ["torch"]) or is_foundation(path)
 
 
 def file_of(module_name: str) -> str:

@@ -45,7 +45,7 @@ _REDUCTIONS = {
 
 
 class NumpyHost:
-    framework, cuda_index = _numpy_host.FRAMEWORK, -1
+    framework, cuda_index, differentiates = _numpy_host.FRAMEWORK, -1, False
 
     def new_builder(self) -> GuardingBuilder:
         return GuardingBuilder(_C.ShapeEnv(), default_float=FLOAT64)

@@ -70,7 +70,9 @@ class Results:
         storage, builder = view.storage, self._builder
         if view is storage.root and storage.place is not None:
             return parameter(storage.place.slot)
-        if view is not storage.root and view.strides is not None:
+        # Autograd would not know a result for a view, so one that has a gradient is a copy.
+        is_tracked = view.tracked and self._trace.host.differentiates
+        if view is not storage.root and view.strides is not None and not is_tracked:
             window = view.shape, view.strides, view.offset
             if storage.place is not None and storage.root.rank:
                 return builder.output_view(storage.first_value, *window)

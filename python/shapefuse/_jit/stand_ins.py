@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shapefuse._jit.trace import Trace
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
 class ModuleStandIn(types.ModuleType):
@@ -39,6 +40,10 @@ class NoRandomness:
         if self._trace.is_active:
             raise untraceable(f"the random generator's {name}", "it outside, and pass its numbers")
         return getattr(self._source, name)
+
+
+def _draw(source: NoRandomness, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(source, name)(*args, **kwargs)
 
 
 def _on_any_number(function: Callable[..., Any], x: Any, *more: Any, **options: Any) -> Any:
@@ -66,6 +71,8 @@ _FOR_MATH[id(math)] = ModuleStandIn(math, _MATH_FUNCTIONS)
 def stand_in(trace: Trace, x: Any) -> Any:
     if x is random or x is np.random or isinstance(x, _GENERATORS):
         return NoRandomness(trace, x)
+    if isinstance(x, _METHODS) and isinstance(x.__self__, _GENERATORS):
+        return functools.partial(_draw, NoRandomness(trace, x.__self__), x.__name__)
     return _FOR_MATH.get(id(x)) or trace.dialect.stand_in(x)
 
 

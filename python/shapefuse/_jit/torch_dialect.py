@@ -110,7 +110,7 @@ class TorchDialect:
         self.device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self.follows_hints = False
         self._keeps_statistics = False
-        self._differentiates = torch.is_grad_enabled()
+        self._differentiates = trace.host.differentiates
         # An operator that PyTorch wrote for fixed sizes asks for numel, size and stride.
         self._special: dict[str, Callable[..., Any]] = {
             "adaptive_avg_pool2d.default": self._average_pool,

@@ -33,7 +33,7 @@ class TorchHost:
         self._device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
         self.cuda_index = self._device.index if self._device.type == "cuda" else -1
         self.framework = framework(self._device)
-        self._differentiates = torch.is_grad_enabled()
+        self.differentiates = torch.is_grad_enabled()
         self._autocasts = torch._C._is_any_autocast_enabled()
         self._reads_tracked = False
         pattern.setting(torch.is_grad_enabled, "torch.is_grad_enabled()")
@@ -61,7 +61,7 @@ class TorchHost:
         is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
         if type(x) not in _TYPES or x.layout is not torch.strided or x.is_nested or is_wrapped:
             raise untraceable(f"'{place.name}', which is not a plain dense tensor")
-        if self._differentiates and x.is_floating_point():
+        if self.differentiates and x.is_floating_point():
             flag = trace.pattern.attribute(place, "requires_grad")
             flag.require(Test.IDENTICAL, flag.value)
             self._reads_tracked |= flag.value

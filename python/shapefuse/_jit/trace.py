@@ -33,6 +33,7 @@ class Host(Protocol):
 
     framework: _C.Framework
     cuda_index: int  # -1 for the CPU
+    differentiates: bool
 
     def new_builder(self) -> GuardingBuilder: ...
     def admit(self, trace: Trace, place: Place) -> tuple[type, ...]:

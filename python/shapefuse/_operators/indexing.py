@@ -1,5 +1,6 @@
 """Operators whose places, or sizes, come from data."""
 
+import math
 from collections.abc import Sequence
 
 from shapefuse import _C
@@ -234,13 +235,16 @@ def _elementwise(x: Value, dim: int, places: Value) -> Subscripts:
     return replaced(subscripts, wrap_axis(dim, x.rank), places)
 
 
-def _is_empty(x: Value) -> bool:
-    return any(is_literal(size, 0) for size in x.shape)
+def _is_empty(places: Value, x: Value) -> bool:
+    """Empty places may have any rank."""
+    if max(places.rank, 1) != max(x.rank, 1):
+        return x.builder.holds(math.prod(places.shape) == 0)
+    return any(is_literal(size, 0) for size in places.shape)
 
 
 @lowers("gather")
 def gather(x: Value, dim: int, places: Value, *, sparse_grad: bool = False) -> Value:
-    if _is_empty(places):  # then it may have any rank
+    if _is_empty(places, x):
         return x.builder.full(places.shape, 0, x.dtype)
     x, shaped = _with_an_axis(x), _with_an_axis(places)
     return x.gather(_elementwise(x, dim, shaped), shaped.shape).reshape(places.shape)
@@ -250,7 +254,7 @@ def gather(x: Value, dim: int, places: Value, *, sparse_grad: bool = False) -> V
 def scatter(
     x: Value, dim: int, places: Value, source: Operand, *, reduce: str | None = None
 ) -> Value:
-    if _is_empty(places):
+    if _is_empty(places, x):
         return x
     shaped, places = _with_an_axis(x), _with_an_axis(places)
     updates = x.builder.constant(source, x.dtype)

@@ -1,0 +1,78 @@
+"""PyTorch's own samples under sf.jit: each gives eager's values and gradients, or is refused."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from against_eager import assert_same
+from opinfo_exceptions import EXCEPTIONS
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import shapefuse as sf
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", ["interpreter"], indirect=True)]
+
+DIFFERENCES = {
+    **dict.fromkeys(
+        ["native_layer_norm", "native_batch_norm", "_native_batch_norm_legit"],
+        "the statistics that it returns have gradients here",
+    ),
+    "_batch_norm_with_update": "the statistics that it returns have gradients here",
+    "max_pool2d_with_indices_backward": "a backward operator",
+    "native_dropout_backward": "a backward operator",
+    "nn.functional.binary_cross_entropy": "its Python code needs fixed sizes for a weight",
+}
+
+
+def compare(op, sample, opinfo):
+    """Returns whether the sample was traced."""
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    tensors, function = [leaves[i] for i in places], op.op
+    leaves = [None if i in places else leaf for i, leaf in enumerate(leaves)]
+
+    def apply(*given):
+        filled = dict(zip(places, given, strict=True))
+        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
+        return [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    with opinfo.Recorder() as recorder:
+        returns_tensors = bool(apply(*tensors))
+    is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in recorder.seen)
+    if is_random or not (tensors and returns_tensors):
+        return False
+    try:
+        got = opinfo.with_gradients(sf.jit(apply), tensors)
+    except sf.Error as error:
+        if any(words in str(error) for words in ("cannot trace", "unbacked", "does not compute")):
+            return False
+        raise
+    named = str(sample.summary())
+    want = opinfo.with_gradients(apply, tensors)
+    assert_same({named: got}, {named: want}, (1e-4, 1e-4), strides=False)
+    return True
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_every_operator(dtype, target):
+    import test_opinfo as opinfo  # which takes seconds
+
+    traced, failures = set(), {}
+    for op in opinfo.op_db:
+        if op.full_name in EXCEPTIONS | DIFFERENCES or not op.supports_dtype(dtype, "cpu"):
+            continue
+        if op.name.startswith("jiterator"):  # only for a GPU
+            continue
+        differentiates = op.supports_autograd and dtype.is_floating_point
+        samples = list(
+            itertools.islice(op.sample_inputs_func(op, "cpu", dtype, differentiates), 40)
+        )
+        random.Random(op.full_name).shuffle(samples)
+        try:
+            if sum(compare(op, sample, opinfo) for sample in samples[: 4 if differentiates else 1]):
+                traced.add(op.full_name)
+        except Exception as error:
+            failures[op.full_name] = " ".join(repr(error).split())[:400]
+    assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
+    assert len(traced) > 250
