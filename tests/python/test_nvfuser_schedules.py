@@ -175,6 +175,22 @@ def test_a_row_stays_in_registers_between_passes(target, device):
     assert fd.fusion.print_kernel().count("sf_read_f32") == 1
 
 
+def test_guarded_loads_in_an_unrolled_loop_keep_their_order():
+    """GCC 12 vectorised these wrongly."""
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], contiguity=True, dtype=DataType.Half)
+        wide = ops.cast(x, DataType.Float)
+        total = ops.sum(wide, [0])
+        fd.add_output(total)
+        fd.sched.transform_like(total.split(0, 2).reorder({1: 0}).split(1, 8).split(1, 1))
+        bind(total, None, BLOCKS, None, ParallelType.unroll)
+        fd.sched.parallelize_like(total)
+        total.rfactor([2])
+        total.rfactor([0])
+        wide.set_memory_type(MemoryType.shared)
+    assert fd.manual_execute([torch.tensor([1, 2, 4, 8]).half()])[0] == 15
+
+
 def test_a_scheduled_output_updates_its_input(target, device):
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])

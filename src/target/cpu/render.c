@@ -87,6 +87,15 @@ static void render_variable(sf_renderer *r, int id, const sf_instruction *at) {
     sf_line(r, "%s t%d[%d];", type, id, at->ref);
 }
 
+/* Being volatile keeps GCC from vectorising such loads, in which versions without the fix for its
+ * bug 114375 drop the order of the lanes. */
+static void render_guarded_load(sf_renderer *r, int id, const sf_instruction *at) {
+  const char *type = sf_type_name(r, id);
+  sf_line(r, "const %s t%d = %s ? ((volatile %s *)%s)[%s] : 0;", type, id,
+          sf_name_of(r, at->operands[2]), type, sf_pointer_text(r, at),
+          sf_name_of(r, at->operands[1]));
+}
+
 static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at) {
   const char *type = sf_type_name(r, id);
   if (at->code == SF_IR_STORE)
@@ -94,6 +103,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
   else if (at->code == SF_IR_PREFETCH)
     sf_line(r, "__builtin_prefetch(%s + %s, 0, %d);", sf_pointer_text(r, at),
             sf_name_of(r, at->operands[1]), sf_knob("PF_LEVEL", 2));
+  else if (at->code == SF_IR_LOAD && !at->is_vector && at->operands[2])
+    render_guarded_load(r, id, at);
   else if (at->code == SF_IR_VARIABLE)
     render_variable(r, id, at);
   else if (at->code == SF_IR_LANE)
