@@ -583,6 +583,29 @@ def test_explain_says_why_a_function_was_traced_again():
     assert "dtype, device, layout, marks or fixed sizes of 'x'" in fast.explain(r(1, 1)).notes[-1]
 
 
+@traced_or_on_gpu
+def test_tensors_made_inside_and_scalars_on_the_cpu(device):
+    def fn(x, scale):
+        ramp = torch.arange(x.shape[1]).to(x.device) + torch.tensor([[1.0], [2.0]], device=device)
+        return x * scale * torch.tensor(0.5) + ramp.sum(0), x.sum(0).cpu(), x[:, [0, -1]]
+
+    assert_serves(fn, [(r(n, n + 1, device=device), torch.tensor(n / 3)) for n in (2, 5)])
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_streams_graphs_and_wrong_devices():
+    fn, x = WORKLOADS["softmax"].fn, r(8, 64, device="cuda")
+    fast, graph = sf.jit(fn), torch.cuda.CUDAGraph()
+    fast(x)
+    with torch.cuda.graph(graph):
+        y = fast(x)
+    x.copy_(r(8, 64))
+    graph.replay()
+    assert_same(y, fn(x))
+    with pytest.raises(sf.DeviceError, match="'b' is on cpu"):
+        sf.jit(lambda a, b: a + b)(x, x.cpu())
+
+
 def mixed(x, weight):
     rows = torch.softmax(x * weight, -1)
     return rows, rows.sum(0), x.cumsum(1)

@@ -313,36 +313,51 @@ class TestAutograd:
         (want,) = torch.autograd.grad((wide := x.float().requires_grad_()).softmax(-1), wide, seed)
         assert_same(got, want.bfloat16(), tolerance=(2**-7, 0))
 
-    @pytest.mark.parametrize(
-        ("make", "shapes"),
-        [
-            (
-                lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True),
-                [(2, 3, 8), (3, 5, 8)],
+
+@traced_or_on_gpu
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (
+            lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True),
+            [(2, 3, 8), (3, 5, 8)],
+        ),
+        (
+            lambda: nn.Sequential(
+                nn.Conv2d(2, 4, 3, padding=1),
+                nn.BatchNorm2d(4),
+                nn.ReLU(inplace=True),
+                nn.MaxPool2d(2),
+                nn.AdaptiveAvgPool2d(1),
+                nn.Flatten(),
+                nn.Linear(4, 3),
+                nn.RMSNorm(3),
             ),
-            (
-                lambda: nn.Sequential(
-                    nn.Conv2d(2, 4, 3, padding=1),
-                    nn.BatchNorm2d(4),
-                    nn.ReLU(inplace=True),
-                    nn.MaxPool2d(2),
-                    nn.AdaptiveAvgPool2d(1),
-                    nn.Flatten(),
-                    nn.Linear(4, 3),
-                    nn.RMSNorm(3),
-                ),
-                [(2, 2, 6, 6), (3, 2, 4, 8)],
-            ),
-        ],
-    )
-    def test_modules_train_as_in_eager(self, make, shapes):
-        eager = make().double()
-        fast = sf.jit(copy.deepcopy(eager))
-        for shape in shapes:
-            x = leaf(*shape)
-            for model in (eager, fast):
-                model.zero_grad()
-                model(x).sin().sum().backward()
-                torch.optim.SGD(model.parameters(), 0.1).step()
-            assert_same(dict(fast.state_dict()), dict(eager.state_dict()))
-        assert sf.stats()["traces"] == 1
+            [(2, 2, 6, 6), (3, 2, 4, 8)],
+        ),
+    ],
+)
+def test_modules_train_as_in_eager(make, shapes, device):
+    eager = make().to(device, torch.float64)
+    fast = sf.jit(copy.deepcopy(eager))
+    for shape in shapes:
+        x = leaf(*shape).detach().to(device).requires_grad_()
+        for model in (eager, fast):
+            model.zero_grad()
+            model(x).sin().sum().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        assert_same(dict(fast.state_dict()), dict(eager.state_dict()))
+    assert sf.stats()["traces"] == 1
+
+
+@traced_or_on_gpu
+def test_autocast(device):
+    def fn(x, weight):
+        with torch.autocast(device, enabled=False):
+            exact = x @ weight
+        return F.linear(x, weight.t()).softmax(-1), exact
+
+    args = torch.randn(3, 8, device=device), torch.randn(8, 4, device=device)
+    under_autocast = torch.autocast(device, torch.bfloat16)
+    got, want = (gradients(under_autocast(each), args) for each in (sf.jit(fn), fn))
+    assert_same(got, want, tolerance=(2e-2, 2e-2), strides=False)
