@@ -36,7 +36,7 @@ typedef struct {
   sf_planner *p;
   sf_arena *arena;
   sf_env *env;
-  int step, latest_producer;
+  int step, latest_producer, masked_terms;
   sf_group *group;
   sf_domain domain, refined;
   bool starts_again; /* with the refined domain */

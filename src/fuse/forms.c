@@ -1,7 +1,9 @@
 /* Adding terms, scalars and forms to the kernel in hand, within its limits. */
 #include "fuse/express.h"
 
-enum { MOST_TERMS = 1500 };
+/* These keep a kernel's build to seconds. Each pass over a row computes the earlier ones' terms
+ * again, and a masked access is many instructions for each lane. */
+enum { MOST_TERMS = 1500, MOST_PASSES = 7, MOST_MASKED = 96 };
 static const char too_large[] = "one kernel for both would be too large";
 
 int sf_give_up(sf_expression *e, const char *reason) {
@@ -11,7 +13,13 @@ int sf_give_up(sf_expression *e, const char *reason) {
 
 int sf_add_term(sf_expression *e, sf_term term) {
   if (e->group->kernel.terms.count >= MOST_TERMS) sf_give_up(e, too_large);
-  return sf_has_stopped(e) ? 0 : sf_kernel_add(&e->group->kernel, e->arena, term);
+  if (sf_has_stopped(e)) return 0;
+  sf_kernel *kernel = &e->group->kernel;
+  int older = kernel->terms.count, id = sf_kernel_add(kernel, e->arena, term);
+  bool is_masked = term.kind == SF_TERM_IN_RANGE || (term.kind == SF_TERM_LOAD && term.operands[1]);
+  e->masked_terms += is_masked && id >= older;
+  bool fits = sf_term_of(kernel, id)->pass <= MOST_PASSES && e->masked_terms <= MOST_MASKED;
+  return fits ? id : sf_give_up(e, too_large);
 }
 
 static sf_dtype type_of(const sf_expression *e, int term) {

@@ -119,6 +119,27 @@ static void test_few_variants(int most) {
   sf_program_destroy(program);
 }
 
+/* A long chain is cut into kernels that a compiler builds in seconds. */
+static void test_source_stays_small(const char *statement) {
+  enum { MOST_BYTES = 1 << 20 };
+  sf_arena arena = {0};
+  sf_text body = {.arena = &arena};
+  sf_text_add(&body, "input x: i32[m, n]; y = x;");
+  for (int i = 0; i < 60; i++) sf_text_add(&body, "y = %s;", statement);
+  sf_program *program = compiled(sf_format(&arena, "%s output y", body.chars), cpu);
+  sf_report *report = NULL;
+  sf_datum x = TENSOR(NULL, SF_INT32, 37, 259);
+  if (CHECK_OK(sf_explain(program, 1, &x, &report, &err), err))
+    for (const sf_report_step *step = report->steps; step < report->steps + report->step_count;
+         step++)
+      for (int i = 0; i < step->kernel_count; i++)
+        CHECK_THAT(strlen(step->kernels[i].source) < MOST_BYTES, "%s makes %zu bytes", statement,
+                   strlen(step->kernels[i].source));
+  sf_report_destroy(report);
+  sf_program_destroy(program);
+  sf_arena_free(&arena);
+}
+
 static bool is_blocking;
 static sf_stats before, while_blocking;
 
@@ -155,6 +176,8 @@ int main(void) {
     setenv("SHAPEFUSE_TARGET", is_emulated ? "cuda-emulated" : "auto", 1);
     test_bad_indices(cpu);
     test_names_stay_out_of_source();
+    test_source_stays_small("gather(y, [@0, y % n], [m, n]) + x");
+    test_source_stays_small("y - sum(y, axes=1, keep=true)");
     test_few_variants(is_emulated ? 32 : 16);
   }
   const sf_machine *gpu = gpu_machine();
