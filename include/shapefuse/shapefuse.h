@@ -4,8 +4,8 @@
 
 #include "shapefuse/dlpack.h"
 #include "shapefuse/explain.h"
-#include "shapefuse/kmeans.h"
 #include "shapefuse/gradient.h"
+#include "shapefuse/kmeans.h"
 #include "shapefuse/memory.h"
 #include "shapefuse/program.h"
 #include "shapefuse/schedule.h"

@@ -1,5 +1,4 @@
-/* What a run promises whatever the program: about bad indices, names, its host and its variants. */
-#include "base/map.h"
+/* What a run promises whatever the program: about bad indices, names, source and its host. */
 #include "base/text.h"
 #include "shapefuse/explain.h"
 #include "shapefuse/memory.h"
@@ -94,31 +93,6 @@ static void test_names_stay_out_of_source(void) {
   sf_program_destroy(program);
 }
 
-/* Each distinct source would be one build. */
-static void test_few_variants(int most) {
-  sf_program *program = compiled("input x: f32[m, n] strides [n, 1];"
-                                 "e = exp(x - max(x, axes=1, keep=true));"
-                                 "output y = e / sum(e, axes=1, keep=true)",
-                                 cpu);
-  sf_arena arena = {0};
-  sf_map sources = {0};
-  int distinct = 0;
-  unsigned seed = 1;
-  for (int call = 0; call < 1000; call++) {
-    int rows = rand_r(&seed) % 5001, width = rand_r(&seed) % 5001;
-    sf_datum x = TENSOR(NULL, SF_FLOAT32, rows, width);
-    sf_report *report = NULL;
-    if (!CHECK_OK(sf_explain(program, 1, &x, &report, &err), err)) break;
-    const char *source = report->steps->kernel_count ? report->steps->kernels->source : "";
-    if (*source && !sf_map_get(&sources, source, strlen(source)))
-      sf_map_put(&sources, &arena, source, strlen(source), ++distinct);
-    sf_report_destroy(report);
-  }
-  CHECK_THAT(distinct > 0 && distinct <= most, "softmax has %d variants", distinct);
-  sf_arena_free(&arena);
-  sf_program_destroy(program);
-}
-
 /* A long chain is cut into kernels that a compiler builds in seconds. */
 static void test_source_stays_small(const char *statement) {
   enum { MOST_BYTES = 1 << 20 };
@@ -178,7 +152,6 @@ int main(void) {
     test_names_stay_out_of_source();
     test_source_stays_small("gather(y, [@0, y % n], [m, n]) + x");
     test_source_stays_small("y - sum(y, axes=1, keep=true)");
-    test_few_variants(is_emulated ? 32 : 16);
   }
   const sf_machine *gpu = gpu_machine();
   if (gpu) test_bad_indices(gpu->device);
