@@ -100,24 +100,20 @@ void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine) {
   sf_ir_here(l->ir, store);
 }
 
-void sf_prefetch_rows(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
+void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
   sf_ir *ir = l->ir;
   const sf_schedule *s = l->s;
-  int row = s->class->first_inner - 1, ahead = sf_size_at(l, stage->rows_ahead), exists = 0;
-  if (ir->is_cuda)
-    exists =
-        sf_ir_op(ir, SF_OP_LT, sf_ir_op(ir, SF_OP_ADD, sf_index_at(l, point, row).value, ahead),
-                 sf_size_at(l, sf_axis_of(s, row)->extent));
   for (int form = 0; form < s->kernel->forms.count; form++) {
     const sf_form *own = &s->kernel->forms.items[form];
-    if (own->use != SF_FORM_LOAD || own->is_indirect || !(s->class->forms[form].moves >> row & 1))
+    uint32_t moves = s->class->forms[form].moves;
+    if (own->use == SF_FORM_INDEX || own->is_indirect || moves != (1U << s->class->count) - 1)
       continue;
-    sf_access access = sf_form_access(l, point, form, 0, exists, stage->roots);
-    if (access.offset.shape == SF_SCATTERED || (access.offset.shape == SF_UNIFORM && !ir->is_cuda))
-      continue;
-    access.offset.value = sf_ir_op(ir, SF_OP_ADD, access.offset.value,
-                                   sf_ir_op(ir, SF_OP_MUL, ahead, sf_stride_at(l, form, row)));
-    access.offset.shape = SF_UNIFORM;
+
+    sf_access access = sf_form_access(l, point, form, 0, 0, 0);
+    if (access.offset.shape == SF_UNIFORM || access.offset.shape == SF_SCATTERED) continue;
+    int ahead = sf_ir_op(ir, SF_OP_MUL, sf_size_at(l, stage->ahead),
+                         sf_stride_at(l, form, stage->ahead_dimension));
+    access.offset = (sf_index){sf_ir_op(ir, SF_OP_ADD, access.offset.value, ahead), SF_UNIFORM};
     sf_ir_here(ir, describe(ir, SF_IR_PREFETCH, access));
   }
 }

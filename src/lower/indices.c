@@ -67,13 +67,6 @@ sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index
   return sum;
 }
 
-static int lane_range(sf_ir *ir, int low, int high) {
-  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE_RANGE,
-                                         .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
-                                         .is_vector = !ir->is_cuda,
-                                         .operands = {low, high}});
-}
-
 /* A ramp that is no longer than the divisor has at most two quotients. */
 static int divide_ramp(sf_lowering *l, int start, sf_sym divisor) {
   sf_ir *ir = l->ir;
@@ -82,9 +75,9 @@ static int divide_ramp(sf_lowering *l, int start, sf_sym divisor) {
   int second = sf_ir_op(ir, SF_OP_ADD, first, sf_ir_index(ir, 1));
   int crossing =
       sf_ir_op(ir, SF_OP_SUB, sf_ir_op(ir, SF_OP_MUL, second, sf_size_at(l, divisor)), start);
-  return sf_ir_select(ir,
-                      sf_validity_mask(l, (sf_validity){.lanes = lane_range(ir, zero, crossing)}),
-                      first, second);
+  return sf_ir_select(
+      ir, sf_validity_mask(l, (sf_validity){.lanes = sf_ir_lane_range(ir, zero, crossing)}), first,
+      second);
 }
 
 static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
@@ -188,10 +181,11 @@ static sf_place unalign(sf_lowering *l, const sf_place *aligned, int id, int shi
   int is_first = sf_ir_both(ir, is_early, sf_ir_op(ir, SF_OP_EQ, aligned->index.value, zero));
   int start = place.index.value = sf_ir_select(ir, is_first, sf_ir_op(ir, SF_OP_SUB, last, shift),
                                                sf_ir_op(ir, SF_OP_SUB, place.index.value, lanes));
-  int ragged =
-      lane_range(ir, sf_ir_op(ir, SF_OP_SUB, zero, start), sf_ir_op(ir, SF_OP_SUB, length, start));
-  place.rotated = (sf_validity){sf_ir_op(ir, SF_OP_LE, aligned->index.value, last),
-                                sf_ir_select(ir, is_early, ragged, lane_range(ir, zero, lanes))};
+  int ragged = sf_ir_lane_range(ir, sf_ir_op(ir, SF_OP_SUB, zero, start),
+                                sf_ir_op(ir, SF_OP_SUB, length, start));
+  place.rotated =
+      (sf_validity){sf_ir_op(ir, SF_OP_LE, aligned->index.value, last),
+                    sf_ir_select(ir, is_early, ragged, sf_ir_lane_range(ir, zero, lanes))};
   return place;
 }
 
@@ -401,7 +395,7 @@ static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_pla
   int low = sf_ir_index(ir, 0);
   if (axis_of(l, place->source)->origin == SF_AXIS_ALIGNED)
     low = sf_ir_op(ir, SF_OP_SUB, low, index.value);
-  int range = lane_range(ir, low, sf_ir_op(ir, SF_OP_SUB, limit, index.value));
+  int range = sf_ir_lane_range(ir, low, sf_ir_op(ir, SF_OP_SUB, limit, index.value));
   validity.lanes = sf_ir_both(ir, validity.lanes, range);
   return validity;
 }

@@ -95,6 +95,13 @@ int sf_ir_lane(sf_ir *ir, int value, int lane) {
                                          .ref = lane});
 }
 
+int sf_ir_lane_range(sf_ir *ir, int low, int high) {
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_LANE_RANGE,
+                                         .dtype = ir->is_cuda ? SF_INT32 : SF_BOOL,
+                                         .is_vector = !ir->is_cuda,
+                                         .operands = {low, high}});
+}
+
 static bool is_constant(const sf_ir *ir, int id) {
   return sf_instruction_of(ir, id)->code == SF_IR_CONSTANT;
 }

@@ -35,7 +35,7 @@ typedef enum {
   SF_IR_LOAD,     /* (base, offset, live) */
   SF_IR_STORE,    /* (base, offset, live, value), combined by `op` */
   SF_IR_SEND,     /* (base, offset, live, value, block of the cluster, mailbox) */
-  SF_IR_PREFETCH, /* (base, offset, live) */
+  SF_IR_PREFETCH, /* (base, offset), on a CPU */
   SF_IR_STAGE,    /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
   SF_IR_FAULT,    /* (record, is faulty, index, limit) */
   SF_IR_SYNC      /* of kind `ref` */
@@ -133,6 +133,7 @@ int sf_ir_index(sf_ir *ir, int64_t value);
 int sf_ir_argument(sf_ir *ir, sf_dtype dtype, sf_argument argument);
 int sf_ir_splat(sf_ir *ir, int value);
 int sf_ir_lane(sf_ir *ir, int value, int lane);
+int sf_ir_lane_range(sf_ir *ir, int low, int high);
 int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype);
 /* Any pointwise operator but the casts. Halves go through float32 where the target needs it. */
 int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate);

@@ -121,7 +121,7 @@ static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
     const sf_stage *stage = stage_at(l, steps, i);
     span own = {steps->steps + i, 1, steps->depth, steps->blocks, steps->outside};
     start_stages(l, point, &own);
-    if (stage->rows_ahead.id) sf_prefetch_rows(l, point, stage);
+    if (stage->ahead.id) sf_prefetch_ahead(l, point, stage);
     if (stage->kind == SF_STAGE_CACHE) fill_cache(l, point, own.steps->stage);
     if (stage->kind == SF_STAGE_REDUCE) sf_accumulate(l, point, own.steps->stage);
     finish_stages(l, point, &own);

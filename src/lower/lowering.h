@@ -101,8 +101,7 @@ sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int of
                          uint32_t roots);
 int sf_load(sf_lowering *l, sf_access access, int scope);
 void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine);
-/* Asks for the rows that a stage's schedule wants early. */
-void sf_prefetch_rows(sf_lowering *l, const sf_point *point, const sf_stage *stage);
+void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage);
 /* False if this copy to shared memory cannot bypass the registers. */
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
 

@@ -1,15 +1,23 @@
 /* The value of a term at a point. */
 #include "lower/lowering.h"
 
-static int form_value(sf_lowering *l, const sf_point *point, int form, bool wants_only_sign) {
+static sf_index form_value(sf_lowering *l, const sf_point *point, int form) {
   sf_ir *ir = l->ir;
   sf_index offset = sf_offset_at(l, point, form, ~0U);
-  /* No aligned vector holds both -1 and 0. */
-  if (wants_only_sign && offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
-    offset.shape = SF_UNIFORM;
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = form});
   offset.value = sf_ir_op(ir, SF_OP_ADD, offset.value, origin);
-  return sf_index_lanes(l, offset);
+  return offset;
+}
+
+static int is_negative(sf_lowering *l, const sf_point *point, int form) {
+  sf_ir *ir = l->ir;
+  sf_index value = form_value(l, point, form);
+  int zero = sf_ir_index(ir, 0);
+  /* No aligned vector holds both -1 and 0. */
+  if (value.shape != SF_RAMP || l->s->class->forms[form].aligned)
+    return sf_ir_op(ir, SF_OP_LT, value.value, zero);
+  int below = sf_ir_lane_range(ir, zero, sf_ir_op(ir, SF_OP_SUB, zero, value.value));
+  return sf_validity_mask(l, (sf_validity){.lanes = below});
 }
 
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
@@ -76,9 +84,9 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   switch (term->kind) {
   case SF_TERM_CONSTANT: return constant(l, term);
   case SF_TERM_SCALAR: return sf_ir_argument(ir, term->dtype, scalar);
-  case SF_TERM_FORM: return sf_ir_cast(ir, form_value(l, point, term->ref, false), SF_INT64);
-  case SF_TERM_NEGATIVE:
-    return sf_ir_op(ir, SF_OP_LT, form_value(l, point, term->ref, true), sf_ir_index(ir, 0));
+  case SF_TERM_FORM:
+    return sf_ir_cast(ir, sf_index_lanes(l, form_value(l, point, term->ref)), SF_INT64);
+  case SF_TERM_NEGATIVE: return is_negative(l, point, term->ref);
   case SF_TERM_LOAD: return sf_load(l, sf_load_access(l, point, id), 0);
   case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
   case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);

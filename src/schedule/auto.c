@@ -78,6 +78,17 @@ void sf_transform_all_like(sf_schedule *s, const sf_nest *reference) {
   for (int stage = 0; stage < s->stages.count; stage++) sf_transform_like(s, stage, reference);
 }
 
+void sf_prefetch_stream(sf_schedule *s, int stage) {
+  if (!s->machine->is_cuda)
+    sf_prefetch(s, stage, s->class->count - 1, sf_sym_int(s->env, SF_CPU_AHEAD));
+}
+
+void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length) {
+  if (!s->machine->is_cuda)
+    sf_prefetch(s, stage, s->class->first_inner - 1,
+                sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), row_length));
+}
+
 void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);

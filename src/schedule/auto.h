@@ -30,6 +30,8 @@ void sf_arrange_generally(sf_geometry *geometry);
 enum { SF_WARP = 32, SF_BLOCK_THREADS = 256 };
 /* The vectors in a CPU's innermost loop: enough to stream, few enough to sum without drift. */
 enum { SF_CPU_RUN = 256 };
+/* The elements between a prefetch and the access that it is for. */
+enum { SF_CPU_AHEAD = 512 };
 
 int sf_knob(const char *name, int otherwise);
 
@@ -49,6 +51,11 @@ sf_nest sf_role_nest(sf_schedule *s);
 void sf_spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym blocks);
 void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count);
 void sf_transform_all_like(sf_schedule *s, const sf_nest *reference);
+
+/* On a CPU, makes a stage that streams along the innermost dimension ask for its memory early. */
+void sf_prefetch_stream(sf_schedule *s, int stage);
+/* The same for one that goes row by row, over `row_length` elements of each. */
+void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length);
 
 /* Caches every load that moves along all of `roots` and is needed at once, so that a GPU thread
  * issues them together. */

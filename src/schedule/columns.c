@@ -4,15 +4,14 @@
  * sharing the rows, and `unroll` is the rows that a thread takes at once. */
 #include "schedule/auto.h"
 
-enum { CPU_ROWS_PER_RUN = 128, FEW_ROWS = 16, FEW_STEPS = 4 };
+enum { CPU_ROWS_PER_RUN = 128, FEW_ROWS = 16, FEW_STEPS = 4, RESIDENT_BLOCKS = 4 };
 
 void sf_classify_columns(const sf_geometry *g, sf_class *class) {
   if (!g->machine->is_cuda) return;
   int64_t across = sf_power_of_two_from(sf_vector_count(class, g->inner_size));
-  across =
-      sf_min(across, g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : sf_knob("COL_TEAM", SF_WARP));
+  across = sf_min(across, g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : SF_WARP);
   class->team = (uint8_t)__builtin_ctzll((uint64_t)across);
-  class->unroll = (uint8_t)sf_knob("COL_UNROLL", class->lanes > 1 ? 4 : 8);
+  class->unroll = class->lanes > 1 ? 4 : 8;
 }
 
 static bool fills_the_machine(const sf_geometry *g, const sf_class *class) {
@@ -21,7 +20,7 @@ static bool fills_the_machine(const sf_geometry *g, const sf_class *class) {
     return !sf_is_worth_threads(g) || vectors >= (int64_t)4 * g->workers * SF_CPU_RUN ||
            g->outer_size <= FEW_ROWS;
   int64_t rows_per_step = (int64_t)(SF_BLOCK_THREADS >> class->team) * class->unroll;
-  return vectors >> class->team >= (int64_t)sf_knob("COL_FILL", 3) * g->machine->processors ||
+  return vectors >> class->team >= (int64_t)(RESIDENT_BLOCKS - 1) * g->machine->processors ||
          g->outer_size <= FEW_STEPS * rows_per_step;
 }
 
@@ -46,7 +45,7 @@ static int tile_columns(sf_schedule *s, sf_nest *nest) {
     sf_sym run = sf_sym_int(s->env, SF_CPU_RUN);
     sf_divide(s, nest, columns, sf_sym_ceildiv(s->env, sf_extent(s, nest, columns), run));
   }
-  int blocks = columns;
+  int blocks = columns; /* rows are the one other loop before the last of them */
   for (int i = 0; i < blocks; i++) sf_move(nest, 1 + i, i);
   if (s->machine->is_cuda) {
     sf_split_off(s, nest, blocks, SF_BLOCK_THREADS >> s->class->team, SF_THREAD_Y);
@@ -62,7 +61,7 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
   sf_nest nest = sf_role_nest(s);
   int blocks = tile_columns(s, &nest);
   if (is_split) {
-    int64_t wanted = (int64_t)sf_knob("COL_WAVES", 4) * s->machine->processors;
+    int64_t wanted = (int64_t)RESIDENT_BLOCKS * s->machine->processors;
     sf_sym parts = s->workers;
     if (s->machine->is_cuda)
       parts = sf_sym_div(env, sf_sym_int(env, wanted), sf_extent(s, &nest, 0));
@@ -70,16 +69,15 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
     sf_move(&nest, blocks++, 0);
     *out_parts = (sf_nest){1, {nest.axes[0]}};
   }
-
   sf_bind_blocks(s, &nest, blocks);
   return nest;
 }
 
 static void apply(sf_schedule *s) {
-
   if (s->machine->is_cuda && !s->class->is_empty) sf_fold_softmax(s);
   sf_nest nest = sf_column_nest(s, false, NULL);
   sf_transform_all_like(s, &nest);
+  sf_prefetch_rows(s, 0, sf_axis_of(s, s->class->count - 1)->extent);
   for (int id = 0, stages = s->stages.count; id < stages; id++)
     if (sf_stage_of(s, id)->kind == SF_STAGE_REDUCE) sf_cascade(s, id);
 }

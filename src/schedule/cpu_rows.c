@@ -16,6 +16,19 @@ static bool classify(sf_geometry *g, sf_class *class) {
   return true;
 }
 
+/* The first pass waits for memory, unless a later one has asked for the next row meanwhile. */
+static int last_reduction(const sf_schedule *s) {
+  int last = 0;
+  for (int id = 1; id < s->stages.count; id++) {
+    const sf_stage *stage = sf_stage_of(s, id);
+    if (stage->kind == SF_STAGE_REDUCE && stage->partial < 0 &&
+        sf_term_of(s->kernel, stage->term)->pass >
+            sf_term_of(s->kernel, sf_stage_of(s, last)->term)->pass)
+      last = id;
+  }
+  return last;
+}
+
 static void apply(sf_schedule *s) {
   sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
@@ -38,6 +51,7 @@ static void apply(sf_schedule *s) {
     else if (stage->roots == sf_role_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);
   }
+  sf_prefetch_rows(s, last_reduction(s), sf_axis_of(s, s->class->count - 1)->extent);
   sf_held held;
   sf_find_held(s->kernel, true, &held);
   for (int i = 0; i < held.count; i++) {

@@ -12,6 +12,7 @@ enum {
   SHARED_RESERVE = 4096,
   UNROLL = 4,
   FEW_STEPS = 4,
+  LOOPS_OUTSIDE_STEP = 3,
   ROWS_PER_PROCESSOR = 6
 };
 
@@ -29,7 +30,7 @@ static bool fit_shared(const sf_geometry *g, sf_class *class) {
   bool has_few_warps = each <= STAGED_BYTES && is_copied_plainly(g->kernel, &held);
   class->mode = STAGED;
   class->team = bytes > STAGED_BYTES && g->machine->max_cluster > 1 ? 2 : 1;
-  class->depth = (uint8_t)sf_knob("STAGE_WARPS", has_few_warps ? 4 : 8);
+  class->depth = (uint8_t)(has_few_warps ? 4 : 8);
   return true;
 }
 
@@ -114,6 +115,10 @@ static void apply(sf_schedule *s) {
   }
   sf_nest nest = sf_streaming_row_nest(s, (sf_sym){0}, NULL);
   sf_transform_all_like(s, &nest);
+  if (s->class->is_empty || sf_has_later_pass(s->kernel, true) || !sf_knob("PIPE", 1)) return;
+  int stage = s->stages.count;
+  sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, ~0U);
+  for (; stage < s->stages.count; stage++) sf_pipeline(s, stage);
 }
 
 const sf_scheduler sf_long_row_scheduler = {"long_rows", classify, apply};

@@ -3,7 +3,7 @@
 
 /* A GPU's vectors run over the flat index, or within each row where that keeps more loads wide. */
 enum { FLAT, BY_ROW };
-enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, LARGE_KERNEL = 96 };
+enum { THREADS = 128, SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, LARGE_KERNEL = 96 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   int64_t total = sf_max(g->inner_size, 1), bytes = 0;
@@ -12,15 +12,14 @@ static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   /* Rounded, so that a small operand's share does not make a class. */
   int64_t per_thread = sf_max((bytes + total / 2) / total, 2) * class->lanes;
   int most = g->kernel->terms.count > LARGE_KERNEL ? 1 : class->lanes > 1 ? 4 : 8;
-  return (int)sf_min(
-      sf_power_of_two_from(sf_max(sf_ceildiv(sf_knob("PW_BYTES", BYTES_IN_FLIGHT), per_thread), 2)),
-      most);
+  return (int)sf_min(sf_power_of_two_from(sf_max(sf_ceildiv(BYTES_IN_FLIGHT, per_thread), 2)),
+                     most);
 }
 
 static bool classify(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
-  bool by_row = last && g->dimensions[last].extent >= sf_knob("PW_ROW", SHORTEST_PEELED_ROW);
+  bool by_row = last && g->dimensions[last].extent >= SHORTEST_PEELED_ROW;
   sf_choose_vectors(g, by_row ? last : 0, true, class);
   if (!g->machine->is_cuda) return true;
   class->mode = by_row && class->is_peeled ? BY_ROW : FLAT;
@@ -35,6 +34,7 @@ static void apply_on_cpu(sf_schedule *s) {
   if (!s->kernel->is_scatter) {
     sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
     sf_bind_blocks(s, &nest, columns + 1);
+    sf_prefetch_stream(s, 0);
   }
   sf_transform_all_like(s, &nest);
 }
@@ -47,7 +47,7 @@ static void apply(sf_schedule *s) {
   sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
   sf_merge(s, &nest, 0, nest.count - (s->class->mode == BY_ROW));
   sf_merge(s, &nest, 0, sf_vectorize(s, &nest, -1) + 1);
-  sf_split_off(s, &nest, 0, sf_knob("PW_THREADS", 128), SF_THREAD_X);
+  sf_split_off(s, &nest, 0, THREADS, SF_THREAD_X);
   sf_split_off(s, &nest, 0, s->class->unroll, SF_UNROLL);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);

@@ -10,6 +10,7 @@ enum {
   MOST_THREADS = 512,
   WARP_BLOCK_THREADS = 128,
   MOST_REGISTERS = 32,
+  REGISTERS_WITH_COLUMNS = 48,
   MOST_UNPEELED_VECTORS = 12
 };
 
@@ -33,8 +34,7 @@ static int registers_per_vector(const sf_geometry *g, const sf_class *class) {
 }
 
 /* A power of two. */
-static int most_unroll(const sf_geometry *g, const sf_class *class) {
-  int registers = also_reduces_columns(g->kernel) ? sf_knob("MIX_REGS", 48) : MOST_REGISTERS;
+static int most_unroll(const sf_geometry *g, const sf_class *class, int registers) {
   int64_t most = sf_min(registers / registers_per_vector(g, class), class->lanes > 1 ? 4 : 8);
   return sf_power_of_two_from(sf_max(most, 1) + 1) / 2;
 }
@@ -55,12 +55,11 @@ static void fit_warp(int64_t vectors, int most, sf_class *class) {
   class->mode = IN_WARP;
   class->team = (uint8_t)(capacity / (is_snug ? 4 : unroll));
   class->unroll = (uint8_t)(is_snug ? 3 : unroll);
-  class->depth = (uint8_t)sf_max(
-      (class->lanes == 1 ? sf_knob("SC_ALL", most) : sf_min(2, most)) / class->unroll, 1);
+  class->depth = (uint8_t)sf_max((class->lanes == 1 ? most : sf_min(2, most)) / class->unroll, 1);
 }
 
 static int most_threads(const sf_kernel *kernel) {
-  return also_reduces_columns(kernel) ? sf_knob("MIX_THREADS", SF_BLOCK_THREADS) : MOST_THREADS;
+  return also_reduces_columns(kernel) ? SF_BLOCK_THREADS : MOST_THREADS;
 }
 
 static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
@@ -68,7 +67,11 @@ static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class 
   if (blocks > (also_reduces_columns(g->kernel) ? g->machine->max_cluster : 1)) return false;
   class->mode = IN_BLOCK;
   class->team = (uint8_t)sf_min(blocks, 2);
-  class->unroll = (uint8_t)most;
+  /* Three vectors a thread, where a fourth would leave much of a small block idle. */
+  bool is_snug =
+      class->is_peeled && most == 4 && vectors <= (int64_t)3 * 3 * SF_WARP &&
+      sf_ceildiv(vectors, (int64_t)3 * SF_WARP) == sf_ceildiv(vectors, (int64_t)4 * SF_WARP);
+  class->unroll = (uint8_t)(is_snug ? 3 : most);
   return true;
 }
 
@@ -81,10 +84,14 @@ static bool classify(sf_geometry *g, sf_class *class) {
   if (!chosen.is_divisible && g->inner_size <= (int64_t)MOST_UNPEELED_VECTORS * chosen.lanes)
     memcpy(&chosen, class, sf_class_bytes(g->kernel));
   int64_t vectors = sf_vector_count(&chosen, g->inner_size);
-  int most = most_unroll(g, &chosen);
+  int registers = also_reduces_columns(g->kernel) ? REGISTERS_WITH_COLUMNS : MOST_REGISTERS;
+  int most = most_unroll(g, &chosen, registers);
   if (vectors <= (int64_t)SF_WARP * most)
     fit_warp(vectors, most, &chosen);
-  else if (!fit_block(g, vectors, most, &chosen))
+  else if (!fit_block(g, vectors,
+                      also_reduces_columns(g->kernel) ? most_unroll(g, &chosen, 2 * registers)
+                                                      : most,
+                      &chosen))
     return false;
   memcpy(class, &chosen, sf_class_bytes(g->kernel));
   return true;
@@ -115,14 +122,16 @@ static sf_sym spread_rows(sf_schedule *s, sf_nest *nest, int at, sf_sym *out_clu
   return sf_extent(s, nest, at);
 }
 
-/* As many as are resident at once. Clusters do not fill every multiprocessor. */
+/* As many as are resident at once. */
 static sf_sym resident_teams(const sf_schedule *s, sf_sym warps, sf_sym cluster) {
   sf_env *env = s->env;
   int processors = s->machine->processors;
-  if (!sf_sym_is(env, cluster, 1))
-    processors = (int)sf_max(processors * sf_knob("MIX_FILL", 90) / 100, 1);
   sf_sym each = sf_sym_div(env, sf_sym_int(env, s->resident_threads / SF_WARP), warps);
-  return sf_sym_div(env, sf_sym_mul(env, each, sf_sym_int(env, processors)), cluster);
+  /* Clusters of more than two blocks leave some multiprocessors out. */
+  sf_sym usable =
+      sf_sym_select(env, sf_sym_le(env, cluster, sf_sym_int(env, 2)), sf_sym_int(env, processors),
+                    sf_sym_int(env, processors - processors / 10));
+  return sf_sym_div(env, sf_sym_mul(env, each, usable), cluster);
 }
 
 /* Blocks stay for many rows and keep the column sums in registers. Where rows are peeled, a block
@@ -200,7 +209,8 @@ static void apply(sf_schedule *s) {
   const sf_class *class = s->class;
   bool has_columns = also_reduces_columns(s->kernel);
   s->most_threads = most_threads(s->kernel);
-  if (has_columns) s->resident_threads = sf_knob("MIX_RESIDENT", 512);
+  if (has_columns)
+    s->resident_threads = class->mode == IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
   sf_nest nest = sf_role_nest(s);
   int phase = -1, outer_loops = 1;
   if (has_columns && class->is_peeled) {
@@ -215,14 +225,9 @@ static void apply(sf_schedule *s) {
     sf_transform_all_like(s, &nest);
   }
   sf_batch_loads(s, &nest, outer_loops, sf_role_roots(s, SF_KEPT));
-  if (has_columns && sf_knob("PIPE", 1)) load_early(s, &nest, outer_loops);
-  if ((has_columns && sf_knob("ONCE", 1)) || (class->depth > 1 && !class->is_peeled))
-    load_columns_once(s, &nest);
+  if (has_columns) load_early(s, &nest, outer_loops);
+  if (has_columns || (class->depth > 1 && !class->is_peeled)) load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);
-  if (!has_columns || !sf_knob("MIX_AHEAD", 0)) return;
-  int64_t step = class->mode == IN_WARP ? SF_BLOCK_THREADS / class->team * class->depth : 1;
-  step *= sf_knob("MIX_AHEAD", 0);
-  sf_prefetch(s, 0, sf_sym_int(s->env, phase < 0 ? step : step * class->lanes));
 }
 
 const sf_scheduler sf_row_scheduler = {"rows", classify, apply};

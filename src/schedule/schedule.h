@@ -60,7 +60,8 @@ typedef struct {
   int at;            /* its storage holds one iteration of this many outer loops */
   sf_memory memory;
   bool is_pipelined;
-  sf_sym rows_ahead; /* null, or see sf_prefetch */
+  sf_sym ahead; /* null, or see sf_prefetch */
+  int ahead_dimension;
 } sf_stage;
 
 typedef struct {
@@ -153,8 +154,8 @@ int sf_cache(sf_schedule *s, int term, sf_memory memory);
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
 /* Fills a local cache one iteration early, in the serial loop just outside its position. */
 void sf_pipeline(sf_schedule *s, int stage);
-/* Makes a stage ask the cache for the contiguous loads that lie this many rows ahead. */
-void sf_prefetch(sf_schedule *s, int stage, sf_sym rows);
+/* Makes a CPU's stage ask the cache for the contiguous accesses further along a dimension. */
+void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);
 /* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
 void sf_fold_softmax(sf_schedule *s);
 

@@ -2,6 +2,8 @@
  * in a fixed order. Every pass is a launch of its own, so this scheduler takes any kernel. */
 #include "schedule/auto.h"
 
+enum { BLOCKS_PER_PROCESSOR = 16, FINISH_COLUMNS = 16, FINISH_ROWS = 32, FINISH_UNROLL = 8 };
+
 static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
   return kernel->reduces & ~(unsigned)inner_role;
 }
@@ -9,7 +11,6 @@ static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
 static bool classify(sf_geometry *g, sf_class *class) {
   bool has_columns = reduces_outer_role(g->kernel, g->inner_role);
   sf_choose_vectors(g, g->first_inner, !has_columns, class);
-
   if (has_columns) sf_classify_columns(g, class);
   return true;
 }
@@ -32,14 +33,12 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_acros
     sf_bind_blocks(s, nest, results);
     return;
   }
-  int across = is_across ? sf_knob("FINISH_ACROSS", 16) : 1;
+
   if (!is_across) sf_split_off(s, nest, 1, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, 1,
-               is_across ? sf_knob("FINISH_THREADS", 512) / across : SF_BLOCK_THREADS / SF_WARP,
-               SF_THREAD_Y);
-  sf_split_off(s, nest, 1, 8, SF_UNROLL);
+  sf_split_off(s, nest, 1, is_across ? FINISH_ROWS : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
+  sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
   if (is_across) {
-    sf_split_off(s, nest, 0, across, SF_THREAD_X);
+    sf_split_off(s, nest, 0, FINISH_COLUMNS, SF_THREAD_X);
     sf_move(nest, 1, -1);
   }
   sf_bind_blocks(s, nest, 1);
@@ -58,7 +57,7 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
 
 static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   sf_nest roles = sf_role_nest(s);
-  int64_t wanted = (int64_t)sf_knob("SPLIT_WAVES", 16) * s->machine->processors;
+  int64_t wanted = (int64_t)BLOCKS_PER_PROCESSOR * s->machine->processors;
   sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
   sf_sym parts =
       s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
@@ -69,7 +68,6 @@ static void apply(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_role inner_role = s->class->inner_role;
   bool folds_softmax = s->machine->is_cuda && !s->class->is_empty;
-
   if (folds_softmax) sf_fold_softmax(s);
 
   /* Indexed by the role that is reduced. */
@@ -85,6 +83,10 @@ static void apply(sf_schedule *s) {
     if (stage->kind == SF_STAGE_REDUCE) {
       sf_role role = sf_term_of(kernel, stage->term)->ref;
       sf_transform_like(s, id, &nests[role]);
+      if (role == inner_role)
+        sf_prefetch_stream(s, id);
+      else
+        sf_prefetch_rows(s, id, sf_axis_of(s, s->class->count - 1)->extent);
       int rest = sf_finish_later(s, sf_cascade(s, id), &parts[role], &finishes[role]);
       if (is_read_later && role == SF_REDUCED) sf_stage_of(s, rest)->memory = SF_GLOBAL;
     } else if (stage->kind == SF_STAGE_STORE) {

@@ -134,7 +134,7 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   first->at = sf_first_reduced(s, first);
 
   rest.partial = stage;
-  rest.rows_ahead = (sf_sym){0};
+  rest.ahead = (sf_sym){0};
   rest.nest.count = 0;
   for (int i = 0; i < first->nest.count; i++)
     if (!sf_reduces_over(s, first, first->nest.axes[i]))
@@ -148,8 +148,10 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   return added;
 }
 
-void sf_prefetch(sf_schedule *s, int stage, sf_sym rows) {
-  sf_stage_of(s, stage)->rows_ahead = rows;
+void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance) {
+
+  sf_stage_of(s, stage)->ahead = distance;
+  sf_stage_of(s, stage)->ahead_dimension = dimension;
 }
 
 void sf_pipeline(sf_schedule *s, int stage) { sf_stage_of(s, stage)->is_pipelined = true; }

@@ -2,7 +2,7 @@
  * Those loads pass through a square tile in shared memory. */
 #include "schedule/auto.h"
 
-enum { SHORTEST_SIDE = 12, CUDA_TILE_BYTES = 128, CPU_TILE = 64, MOST_TILE_BYTES = 40 << 10 };
+enum { SHORTEST_SIDE = 12, SIDE = 64, MOST_TILE_BYTES = 40 << 10 };
 
 static bool is_across(const sf_geometry *g, int form, int dimension) {
   int64_t along_stores = g->dimensions[g->count - 1].strides[form];
@@ -24,11 +24,6 @@ static int find_cross_dimension(const sf_geometry *g) {
   return best;
 }
 
-static int tile_side(const sf_machine *machine, const sf_class *class) {
-  if (!machine->is_cuda) return sf_knob("TR_CPU", CPU_TILE);
-  return class->lanes > 1 ? sf_knob("TR_TILE", 64) : sf_knob("TR_TILE1", 64);
-}
-
 static void use_one_lane(const sf_geometry *g, sf_class *class) {
   class->lanes = 1;
   class->is_divisible = false;
@@ -47,13 +42,12 @@ static bool classify(sf_geometry *g, sf_class *class) {
   g->dimensions[cross] = moved;
   sf_classify_strides(g, class);
   sf_choose_vectors(g, last, false, class);
-  if (g->machine->is_cuda && !class->is_divisible && !sf_knob("TR_VECTORS", 0))
-    use_one_lane(g, class);
+  if (g->machine->is_cuda && !class->is_divisible) use_one_lane(g, class);
 
-  int64_t side = tile_side(g->machine, class), tiled_bytes = 0;
+  int64_t tiled_bytes = 0;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     if (!is_across(g, f, cross)) continue;
-    tiled_bytes += side * side * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
+    tiled_bytes += (int64_t)SIDE * SIDE * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
     if (tiled_bytes > MOST_TILE_BYTES) break;
     class->forms[f].unit = 1U << cross;
     class->forms[f].aligned = g->machine->is_cuda && sf_is_aligned(g, f, cross, class->lanes);
@@ -62,27 +56,27 @@ static bool classify(sf_geometry *g, sf_class *class) {
 }
 
 /* Lays threads and lanes along the last loop, and the remaining threads along the one before. */
-static void fill_tile(sf_schedule *s, sf_nest *nest, int side) {
+static void fill_tile(sf_schedule *s, sf_nest *nest) {
   int rows = nest->count - 2, columns = sf_vectorize(s, nest, -1);
   if (!s->machine->is_cuda) return;
-  int across = (int)sf_min(side / s->class->lanes, SF_WARP);
+  int across = (int)sf_min(SIDE / s->class->lanes, SF_WARP);
   sf_split_off(s, nest, columns, across, SF_THREAD_X);
   sf_parallelize(s, nest, columns, SF_UNROLL);
-  sf_split_off(s, nest, rows, sf_knob("TR_THREADS", SF_BLOCK_THREADS) / across, SF_THREAD_Y);
+  sf_split_off(s, nest, rows, SF_BLOCK_THREADS / across, SF_THREAD_Y);
   sf_parallelize(s, nest, rows, SF_UNROLL);
 }
 
 static void apply(sf_schedule *s) {
-  int side = tile_side(s->machine, s->class), blocks = s->class->count;
+  int blocks = s->class->count;
   sf_nest stores = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
-  sf_split_off(s, &stores, -1, side, SF_SERIAL);
-  sf_split_off(s, &stores, blocks - 2, side, SF_SERIAL);
+  sf_split_off(s, &stores, -1, SIDE, SF_SERIAL);
+  sf_split_off(s, &stores, blocks - 2, SIDE, SF_SERIAL);
   sf_move(&stores, -2, -3);
   sf_bind_blocks(s, &stores, blocks);
   sf_nest loads = stores;
   sf_move(&loads, -1, -2);
-  fill_tile(s, &stores, side);
-  fill_tile(s, &loads, side);
+  fill_tile(s, &stores);
+  fill_tile(s, &loads);
   sf_transform_all_like(s, &stores);
 
   for (int id = 1; id < s->kernel->terms.count; id++) {
@@ -93,8 +87,12 @@ static void apply(sf_schedule *s) {
     int stage = sf_cache(s, id, SF_SHARED);
     sf_transform_like(s, stage, &loads);
     sf_compute_at(s, stage, blocks);
+    if (!s->machine->is_cuda) sf_prefetch(s, stage, blocks - 1, sf_sym_int(s->env, SIDE));
   }
-  if (s->machine->is_cuda) sf_batch_loads(s, &stores, blocks, ~0U);
+  if (s->machine->is_cuda)
+    sf_batch_loads(s, &stores, blocks, ~0U);
+  else
+    sf_prefetch(s, 0, blocks - 1, sf_sym_int(s->env, SIDE));
 }
 
 const sf_scheduler sf_transpose_scheduler = {"transpose", classify, apply};

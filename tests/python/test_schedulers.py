@@ -1,6 +1,9 @@
 """Every automatic schedule, at the sizes and layouts that choose it."""
 
-import random
+import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -102,18 +105,23 @@ def test_a_batch_of_one_builds_nothing_new(target, device):
     assert sf.stats()["builds"] + sf.stats()["cache_hits"] == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_softmax_has_few_variants(dtype, target, device):
-    """A width of every class up to 5,000, where random ones would meet only some."""
-    fn, widths = sf.jit(lambda x: torch.softmax(x, -1)), [*range(1, 18)]
-    widths += [int(2.5 * 1.2**i) * 8 + odd for i in range(31) for odd in (0, 1)]
-    widths += [24, 28, 32, 40, 48, 64, 96]
-    rows = random.Random(0)
-    sources = {
-        kernel.source
-        for width in widths
-        for kernel in fn.explain(
-            torch.empty(rows.randint(1, 300), width, dtype=dtype, device=device)
-        ).kernels
-    }
-    assert len(sources) <= (16 if target == "cpu" else 32)
+MANY_WIDTHS = """
+import json, random, sys, torch, shapefuse as sf
+softmax, draw = sf.jit(lambda x: torch.softmax(x, -1)), random.Random(0)
+for width in [0, 1, *(draw.randint(0, 5000) for _ in range(998))]:
+    x = torch.randn(draw.randint(0, int(sys.argv[2])), width, device=sys.argv[1])
+    torch.testing.assert_close(softmax(x), torch.softmax(x, -1))
+print(json.dumps(sf.stats()))
+"""
+
+
+def test_a_thousand_widths_need_few_kernels(target, device, tmp_path):
+    most_rows = 3 if target == "cuda-emulated" else 200
+    settings = {"SHAPEFUSE_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+
+    def builds():
+        command = [sys.executable, "-c", MANY_WIDTHS, device, str(most_rows)]
+        return json.loads(subprocess.check_output(command, env=os.environ | settings))["builds"]
+
+    assert 0 < builds() <= (16 if target == "cpu" else 32)
+    assert builds() == 0

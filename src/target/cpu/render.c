@@ -1,7 +1,6 @@
 /* The loop IR as C with vector types. */
 #include "target/render.h"
 
-#include "schedule/auto.h"
 #include "target/prelude.h"
 
 static const char *vector_of(sf_renderer *r, int id) {
@@ -101,8 +100,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
   if (at->code == SF_IR_STORE)
     render_store(r, at);
   else if (at->code == SF_IR_PREFETCH)
-    sf_line(r, "__builtin_prefetch(%s + %s, 0, %d);", sf_pointer_text(r, at),
-            sf_name_of(r, at->operands[1]), sf_knob("PF_LEVEL", 2));
+    sf_line(r, "__builtin_prefetch(%s + %s);", sf_pointer_text(r, at),
+            sf_name_of(r, at->operands[1]));
   else if (at->code == SF_IR_LOAD && !at->is_vector && at->operands[2])
     render_guarded_load(r, id, at);
   else if (at->code == SF_IR_VARIABLE)

@@ -221,8 +221,7 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
     sf_line(r, "if (%s) sf_send_%s(%s, %s, %s, %s);", live_of(r, at), sf_type_name(r, id),
             first_address(r, at), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
             sf_name_of(r, at->operands[5]));
-  else if (at->code == SF_IR_PREFETCH)
-    sf_line(r, "if (%s) sf_prefetch(%s);", live_of(r, at), first_address(r, at));
+
   else if (at->code == SF_IR_LANE_SET)
     render_lane_set(r, id, at->operands[0]);
   else if (at->code == SF_IR_STORE)

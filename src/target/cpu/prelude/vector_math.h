@@ -26,6 +26,13 @@ SF_INLINE sf_exp_parts sf_split_exp(vf32 x) {
 SF_INLINE vf32 sf_zero_where(vb8 mask, vf32 x) { return (vf32)((vb8)x & ~mask); }
 
 SF_INLINE vf32 sf_exp_vf32(vf32 x) {
+#if SF_X86 != 64
+  /* The same bits in half the instructions, while 2^n and the result are normal numbers. */
+  if (__builtin_expect(!sf_any(sf_abs_vf32(x) > 87.0f), 1)) {
+    sf_exp_parts e = sf_split_exp(x);
+    return SF_STEP(SF_STEP(e.p, e.r, 1), e.r, 1) * (vf32)((vu32)e.shifted << 23);
+  }
+#endif
   vb8 vanishes = x < -103.97f;
   sf_exp_parts e = sf_split_exp(sf_below_vf32(SF_F32(89), sf_zero_where(vanishes, x)));
   return sf_zero_where(vanishes, sf_scale_vf32(SF_STEP(SF_STEP(e.p, e.r, 1), e.r, 1), e.n));

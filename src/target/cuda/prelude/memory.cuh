@@ -25,7 +25,7 @@ SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, 
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
 SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
-SF_INLINE void sf_prefetch(const void *p) { (void)p; }
+
 SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
   return ((u64)high << 32 | low) >> bits % 32;
 }
@@ -86,7 +86,6 @@ SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) {
   }
 }
 
-SF_INLINE void sf_prefetch(const void *p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 #define sf_funnel __funnelshift_r
 
 #endif
