@@ -1,4 +1,4 @@
-"""What padded strides gain on a pointwise, matmul, pointwise chain with an odd run-time inner size.
+"""What padding gains on a pointwise, matmul, pointwise chain with an odd run-time inner size.
 
     python padding.py
 
@@ -27,6 +27,23 @@ def odd_result(y: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return F.silu(F.gelu(y) @ weight.t())
 
 
+def strides_only(x: torch.Tensor) -> torch.Tensor:
+    """The same elements, in rows that start at multiples of 128 bytes."""
+    return F.pad(x, (0, -x.shape[1] % 64))[:, : x.shape[1]]
+
+
+def bare_matmuls() -> None:
+    """Shows what cuBLAS needs: aligned strides, or aligned sizes too."""
+    print(f"{'mm alone':12}{'odd size':>9}{'as given':>9}{'strides':>9}{'sizes':>9}")
+    for odd in ODD_SIZES:
+        x, weight = (
+            torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in ((ROWS, odd), (odd, OTHER))
+        )
+        extended = F.pad(x, (0, -odd % 64)), F.pad(weight, (0, 0, 0, -odd % 64))
+        cases = (x, weight), (strides_only(x), weight), extended
+        print(f"{'':12}{odd:9}" + "".join(f"{microseconds(torch.mm, *c):9.0f}" for c in cases))
+
+
 def microseconds(run: Callable[..., torch.Tensor], *args: torch.Tensor) -> float:
     times = []
     for _ in range(7):
@@ -42,6 +59,7 @@ def microseconds(run: Callable[..., torch.Tensor], *args: torch.Tensor) -> float
 
 def main() -> None:
     print(torch.cuda.get_device_name())
+    bare_matmuls()
     print(f"{'chain':12}{'odd size':>9}{'eager':>9}{'False':>9}{'True':>9}{'auto':>9}")
     for chain in (odd_operand, odd_result):
         modes = [sf.compile(chain, pad_dynamic_shapes=mode) for mode in (False, True, "auto")]

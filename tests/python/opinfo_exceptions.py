@@ -16,6 +16,9 @@ EXCEPTIONS: dict[str | tuple[str, str], str] = {
         [(f"nn.functional.{name}", "uint8") for name in _RESAMPLING.split()],
         "PyTorch's tracer rewrites it, in a form that may differ by 1 from eager's fixed point",
     ),
+    "as_strided.partial_views": "reads memory outside its input, which is refused",
+    "combinations": "PyTorch cannot trace it",
+    "nn.functional.gaussian_nll_loss": "branches on its data, so it is not one graph",
     "tensor_split": "PyTorch cannot trace it when the places to split are a tensor",
     ("index_fill", "float32"): "PyTorch cannot trace its gradient for a tensor value",
 }

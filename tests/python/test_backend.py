@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from against_eager import assert_matches_eager, assert_same, compiled, fresh_compiler  # noqa: F401
 
 import shapefuse as sf
+from shapefuse._torch.calls import MATMULS
 
 on_cpu = pytest.mark.parametrize("target", ["cpu"], indirect=True)
 on_real_devices = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
@@ -157,6 +158,35 @@ def test_padding_shows_only_in_the_outputs_that_ask_for_it(target, device):
         assert_same(got, want, strides=False)
         found = [torch.autograd.grad(y.sum() + z.sum(), args) for y, z in (got, want)]
         assert_same(*found, (1e-4, 1e-4), strides=False)
+
+
+@on_real_devices
+def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
+    seen = []
+
+    def spy(matmul):
+        def record(*operands):
+            seen.append(operands[-1].shape)
+            return matmul(*operands)
+
+        return record
+
+    for op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        monkeypatch.setitem(MATMULS, op, spy(MATMULS[op]))
+
+    def fn(x, weight, bias):
+        return F.linear(x.sin(), weight, bias).tanh() @ weight
+
+    fast = compiled(fn, pad_dynamic_shapes=True)
+    for rows, extends in ((130, True), (5, False)):  # a thin matmul is left alone
+        shapes = (rows, 129), (131, 129), (131,)
+        args = [(torch.randn(s, device=device) / 8).requires_grad_() for s in shapes]
+        seen.clear()
+        results = [(y, torch.autograd.grad(y.sum(), args)) for y in (fast(*args), fn(*args))]
+        assert_same(*results, (1e-4, 1e-4))
+        assert [tuple(shape) for shape in seen[:2]] == (
+            [(160, 160), (160, 160)] if extends else [(129, 131), (131, 129)]
+        )
 
 
 @on_interpreter

@@ -12,7 +12,11 @@ from shapefuse._builder import Size, Value
 aten = torch.ops.aten
 
 # These take any strides, and their Python bindings are quicker to call than torch.ops.
-MATMULS = {aten.mm.default: torch.mm, aten.bmm.default: torch.bmm, aten.addmm.default: torch.addmm}
+MATMULS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+}
 
 # Notes that a forward operator leaves for its backward. Their real device, dtype or size is often
 # not the traced one, so they are passed along unread.

@@ -8,42 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shapefuse import _C
 from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
-from shapefuse._operators import find_lowering
+from shapefuse._torch import matmuls
 from shapefuse._torch.boundary import Foreign
 from shapefuse._torch.calls import MATMULS, Callback, is_note_result
-from shapefuse._torch.host import OUR_DTYPES, allocator
+from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.sizes import SYMBOLIC, Untranslatable
 from shapefuse._torch.storage import Node, leaves, traced
 
 if TYPE_CHECKING:
     from shapefuse._torch.lowering import GraphLowering
 
-_MATMUL_ALIGNMENT_BYTES = 16  # what the GPU's quick matmuls need of every row
-
 
 def operator_name(op: Any) -> str:
     """Such as "aten.add.Tensor"."""
     return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
-
-
-def _layout_is_unseen(node: Node) -> bool:
-    """Whether kernels and matmuls alone read a node, whether directly or through views."""
-    return all(
-        user.target in MATMULS
-        or isinstance(traced(user), SYMBOLIC)
-        or (
-            find_lowering(str(user.target))
-            and (not _is_view(user.target) or _layout_is_unseen(user))
-        )
-        for user in node.users
-    )
-
-
-def _is_view(op: Any) -> bool:
-    return op.is_view or op is torch.ops.aten._unsafe_view.default
 
 
 class Handover:
@@ -60,32 +40,19 @@ class Handover:
         function = callback.function([], [made])
         return self.builder.call("upload", function, [], [], [kind], has_effects=True)[0]
 
-    def _padded_strides(self, node: Node) -> list[Size] | None:
-        """For a matmul's result whose rows would be misaligned, if padding asks for others."""
-        x, options, on_gpu = traced(node), dict(self.graph.options), self.builder.on_gpu
-        if node.target not in MATMULS or not self.graph.place.holds(x) or not (on_gpu or options):
+    def _extended_matmul(self, node: Node) -> Value | None:
+        operands: list[Any] = [self.values.get(each) for each in node.args]
+        if node.kwargs or not all(isinstance(each, Value) for each in operands):
             return None
-        if any(map(self.sizes.is_open, x.shape)) or not _layout_is_unseen(node):
+        factors = node.args[-2:]
+        row_major = [matmuls.is_row_major(traced(each)) for each in factors]
+        extra = matmuls.extensions(operands[-2], operands[-1], row_major, self.graph.options)
+        if extra is None:
             return None
-        shape, strides = tuple(self.sizes.of_each(x.shape)), tuple(self.storage.strides_of(x, x))
-        if self.builder.proves(shape[-1] * x.itemsize % _MATMUL_ALIGNMENT_BYTES == 0):
-            return None
-        padded = _C.padded_strides(shape, strides, x.itemsize, options, on_gpu)
-        return None if self.builder.same_shape(padded, strides) else list(padded)
-
-    def _padded_matmul(self, node: Node, callback: Callback, arguments: list[str]) -> Value | None:
-        strides = self._padded_strides(node)
-        if strides is None:
-            return None
-        x, name = traced(node), operator_name(node.target)
-        shape = self.sizes.of_each(x.shape)
-        layout = ", ".join(f"({', '.join(map(callback.size, row))})" for row in (shape, strides))
-        out = f"{callback.constant(allocator(x.device))}({layout}, {callback.constant(x.dtype)})"
-        made = f"{callback.constant(MATMULS[node.target])}({', '.join(arguments)}, out={out})"
-        kind = OUR_DTYPES[x.dtype], shape, strides
+        in_memory = [self.storage.is_in_memory(self.storage.base(each)) for each in factors]
+        name, matmul = operator_name(node.target), MATMULS[node.target]
         self.names.append(name)
-        function = callback.function([], [made])
-        return self.builder.call(name, function, callback.operands, callback.sizes, [kind])[0]
+        return matmuls.extended_matmul(name, matmul, operands, row_major, in_memory, extra)
 
     def _foreign(self, node: Node) -> Any:
         """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
@@ -126,6 +93,8 @@ class Handover:
 
     def call(self, node: Node) -> Any:
         op, fake, callback = node.target, traced(node), Callback()
+        if op in MATMULS and (extended := self._extended_matmul(node)):
+            return extended
         schema = op._schema if isinstance(op, torch._ops.OpOverload) else None
         for each, given in zip(schema.arguments, node.args, strict=False) if schema else ():
             written = each.alias_info is not None and each.alias_info.is_write
@@ -135,8 +104,6 @@ class Handover:
         arguments = [self._text(callback, each, op in MATMULS) for each in node.args]
         for name, each in node.kwargs.items():
             arguments.append(f"**{{{callback.constant(name)}: {self._text(callback, each)}}}")
-        if padded := self._padded_matmul(node, callback, arguments):
-            return padded
         statements = [f"made = {callback.constant(function)}({', '.join(arguments)})"]
 
         several = isinstance(fake, list | tuple) and all(

@@ -43,8 +43,7 @@ def _shortcut(name: str) -> Any:
     return getattr(torch._C._dynamo.guards, name, None)
 
 
-@functools.cache
-def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
+def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
     def anywhere(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
@@ -77,7 +76,7 @@ def framework(device: torch.device) -> _C.Framework:
         cuda_index=device.index if device.type == "cuda" else -1,
         tensor_type=torch.Tensor,
         dtypes=TORCH_DTYPES,
-        allocate=allocator(device),
+        allocate=_allocator(device),
         view=_shortcut("_reinterpret_tensor") or _view,
         view_as=_view_as,
         copy=torch.Tensor.copy_,

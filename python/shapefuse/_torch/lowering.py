@@ -91,6 +91,8 @@ class GraphLowering:
         """Computing these in a kernel would mean waiting for it, to copy them back."""
         needed: set[Node] = set()
         for node in reversed(self.nodes if self.place.device != _CPU else []):
+            if node.target is aten.scalar_tensor.default and set(node.users) == {self.nodes[-1]}:
+                continue  # a number that is returned: it has to be waited for in any case
             if any(map(self.place.is_host_scalar, leaves(traced(node)))) and any(
                 user in needed
                 or (user.target is not operator.getitem and not find_lowering(str(user.target)))
@@ -364,6 +366,8 @@ class GraphLowering:
             finishes[position] = lambda _, slots: slots[held.slot]
         if not isinstance(held, Value):
             return self.builder.capture(held)
+        if self.place.is_host_scalar(x):
+            finishes[position] = lambda made, _: made.cpu()
         if node not in sources:
             sources[node] = self.storage.output(node, node in self._unpadded)
         return sources[node]
