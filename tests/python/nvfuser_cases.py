@@ -207,6 +207,7 @@ POINTWISE = [
     ),
     Case("clamp", lambda x: ops.clamp(x, -1, 2), lambda x: x.clamp(-1, 2), REALS),
     Case("clamp", lambda x: ops.clamp(x, None, 2**40), lambda x: x, INTS),
+    Case("clamp", lambda x: ops.clamp(x, -math.inf, 2.0), lambda x: x.clamp(max=2), REALS),
     Case("threshold", lambda x: ops.threshold(x, 1, 7), lambda x: F.threshold(x, 1, 7), REALS),
 ]
 

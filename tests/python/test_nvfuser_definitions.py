@@ -124,6 +124,8 @@ def test_misuse_is_refused():
         tensor = fd.from_pytorch(x)
         with pytest.raises(sf.Error, match="is a scalar"):
             fd.add_output(tensor.size(0))
+        with pytest.raises(sf.Error, match="negative"):
+            fd.add_output(tensor, [-1])
         with pytest.raises(sf.Error, match="not an input"):
             fd.add_output(tensor, tensor + 1)
     with pytest.raises(NotImplementedError, match="no output"):

@@ -160,6 +160,8 @@ class FusionDefinition:
         """Returns a tensor from each run or, with `alias_input`, writes it into that input."""
         if isinstance(alias_input, Sequence):
             alias_input, stride_order = None, alias_input
+        if stride_order and min(stride_order) < 0:
+            raise _C.ShapeError(f"add_output: stride_order {stride_order} has a negative entry.")
         if stride_order:
             output = self._open().call("stride_order", (output, stride_order), {})
         self._open().add_output(output, alias_input)

@@ -7,7 +7,7 @@ from typing import Any
 
 from shapefuse import _C
 from shapefuse._builder import Value, dense_strides
-from shapefuse._dtypes import BOOL, INT32, extreme, math_type
+from shapefuse._dtypes import BOOL, INT32
 from shapefuse._operators import activations
 from shapefuse._operators import pointwise as real
 from shapefuse._operators.promotion import is_literal
@@ -329,13 +329,13 @@ def clamp(
 
     def clamped(x: Value) -> Value:
         for op, bound in (("maximum", min_val), ("minimum", max_val)):
-            if bound is None:
-                continue
-            limit = lowering.value(bound, bound.dtype)
-            if not x.dtype.is_float and math_type(limit.dtype).bytes > x.dtype.bytes:
-                # A distant bound must not wrap round.
-                limit = limit.maximum(extreme(x.dtype, False)).minimum(extreme(x.dtype, True))
-            x = x.apply(op, limit.to(x.dtype))
+            if bound is not None and x.dtype.is_float:
+                x = x.apply(op, lowering.value(bound, arg.dtype))
+            elif bound is not None:  # a distant bound must not wrap round
+                wide = DataType.Double if bound.category is Category.FLOAT else DataType.Int
+                limit = lowering.value(bound, wide)
+                own = x.to(limit.dtype)
+                x = (own < limit if op == "maximum" else own > limit).select(limit.to(x.dtype), x)
         return x
 
     return elementwise(lowering, clamped, [arg], [arg.dtype], arg.dtype)
