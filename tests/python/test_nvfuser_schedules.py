@@ -405,6 +405,24 @@ def test_an_automatic_schedule_is_printed_edited_and_run(kind, target, device):
     edited.manual_validate([x])
 
 
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (ops.neg, ()),
+        (lambda t: ops.permute(ops.slice(t, [0, 20], [2, 40]), [1, 0]), (2, 40)),
+        (lambda t: ops.max(ops.pad(ops.permute(t * 2, [1, 0]), [1, 2]), [0]), (256, 8)),
+    ],
+    ids=["scalar", "sliced", "padded"],
+)
+def test_an_automatic_schedule_allows_tensors_it_leaves_alone(function, shape, target, device):
+    x = torch.randn(shape, device=device)
+    with FusionDefinition() as fd:
+        fd.add_output(function(fd.from_pytorch(x)))
+        (kind,) = fd.sched.find_compatible_schedulers(fd.fusion, [x])
+        fd.sched.schedule(fd.fusion, kind, [x])
+    fd.manual_validate([x])
+
+
 @emulated
 def test_schedulers_say_what_they_take(target):
     x = torch.randn(8, 64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -176,9 +176,7 @@ class _Holder:
 
 def as_function(calls: str) -> str:
     made = set(re.findall(r"^(\w+) = ", calls, re.MULTILINE))
-    used: Mapping[str, None] = dict.fromkeys(
-        re.findall(r"^(?:\w+ = )?(\w+)\.", calls, re.MULTILINE)
-    )
+    used = dict.fromkeys(re.findall(r"\b\w+(?=\.[a-z_]+\()|(?<=_like\()\w+", calls))
     lines = calls.splitlines() or ["pass"]
-    lines[1:1] = (f'{x} = fd.sched.tensor("{x}")' for x in used if x not in made and x != "fd")
+    lines[1:1] = (f'{x} = fd.sched.tensor("{x}")' for x in used if x not in made and x != "sched")
     return "def nvfuser_schedule(fd):\n" + "".join(f"    {line}\n" for line in lines)

@@ -60,6 +60,17 @@ bool sf_is_broadcast(const sf_blueprint *all, const sf_user_tensor *tensor, int 
   return !(sf_user_axis_of(all, axis)->roots & ~tensor->broadcast);
 }
 
+int sf_vector_obstacle(const sf_blueprint *all, const sf_user_tensor *tensor, int position) {
+  if (sf_is_broadcast(all, tensor, tensor->loops.axes[position])) return -1;
+  for (int i = position + 1; i < tensor->loops.count; i++) {
+    int axis = tensor->loops.axes[i];
+    if (!tensor->types[i] && !sf_is_reducing(all, tensor, axis) &&
+        !sf_is_broadcast(all, tensor, axis))
+      return i;
+  }
+  return -1;
+}
+
 bool sf_descends(const sf_blueprint *all, int id, int ancestor) {
   const sf_user_axis *axis = sf_user_axis_of(all, id);
   if (id == ancestor || axis->origin == SF_AXIS_ROOT) return id == ancestor;

@@ -160,12 +160,16 @@ static sf_status parallelize_like(sf_sched *sched, sf_sched_tensor handle, int p
   SF_TRY(sf_start_spread(sched, handle, position, selection, &spread, err));
   for (int id = 1; id < sched->all.tensors.count; id++) {
     sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
-    for (int i = 0; i < spread.position && spread.selected[id] && !tensor->is_input; i++) {
+    if (!spread.selected[id] || tensor->is_input) continue;
+    /* Innermost first: whether a loop can be a vector depends on the types inside it. */
+    for (int i = spread.position - 1; i >= 0; i--) {
+      sf_loop_type type = spread.reference->types[i];
       int axis =
           sf_project(&sched->arena, &sched->all, spread.reference->loops.axes[i], &spread.maps[id]);
       int place = sf_position_of(&tensor->loops, axis);
-      if (place >= 0 && (!types || types >> spread.reference->types[i] & 1))
-        tensor->types[place] = spread.reference->types[i];
+      if (place < 0 || (types && !(types >> type & 1))) continue;
+      if (type != SF_LOOP_VECTOR || sf_vector_obstacle(&sched->all, tensor, place) < 0)
+        tensor->types[place] = type;
     }
   }
   return SF_OK;

@@ -111,6 +111,8 @@ int sf_project(sf_arena *arena, sf_blueprint *all, int id, const sf_root_map *ma
 uint32_t sf_base_places(const sf_blueprint *all, const sf_user_tensor *tensor, int id);
 bool sf_is_reducing(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
 bool sf_is_broadcast(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
+/* The position of an inner loop that keeps the loop at `position` from being a vector, or -1. */
+int sf_vector_obstacle(const sf_blueprint *all, const sf_user_tensor *tensor, int position);
 bool sf_descends(const sf_blueprint *all, int id, int ancestor);
 /* Whether the loops visit each point of the base once. */
 bool sf_covers(const sf_blueprint *all, const sf_nest *base, sf_nest loops);

@@ -60,19 +60,16 @@ static sf_status share_loops(const resolver *r, int id, const sf_edge *edge, sf_
 static sf_status check_types(const sf_blueprint *all, const sf_user_tensor *tensor, sf_error *err) {
   for (int i = 0; i < tensor->loops.count; i++) {
     sf_loop_type type = tensor->types[i];
-    for (int k = i + 1; k < tensor->loops.count && type && type != SF_LOOP_UNROLL; k++) {
-      int axis = tensor->loops.axes[k];
+    for (int k = i + 1; k < tensor->loops.count && type && type != SF_LOOP_UNROLL; k++)
       if (tensor->types[k] == type)
         return sf_fail(err, SF_ERR_SCHEDULE,
                        "axis %d and axis %d of %s are both bound to %s. Merge them, or bind one.",
                        i, k, tensor->name, sf_loop_type_name(type));
-      if (type == SF_LOOP_VECTOR && !tensor->types[k] && !sf_is_reducing(all, tensor, axis) &&
-          !sf_is_broadcast(all, tensor, axis) &&
-          !sf_is_broadcast(all, tensor, tensor->loops.axes[i]))
-        return sf_fail(err, SF_ERR_SCHEDULE,
-                       "axis %d of %s is a vector, but axis %d lies inside it. Move it innermost.",
-                       i, tensor->name, k);
-    }
+    int inner = type == SF_LOOP_VECTOR ? sf_vector_obstacle(all, tensor, i) : -1;
+    if (inner >= 0)
+      return sf_fail(err, SF_ERR_SCHEDULE,
+                     "axis %d of %s is a vector, but axis %d lies inside it. Move it innermost.", i,
+                     tensor->name, inner);
   }
   return SF_OK;
 }
