@@ -126,13 +126,16 @@ sf_value sf_scatter(sf_graph *graph, sf_op combine, sf_value x, const sf_subscri
   return finish_indexing(graph, &made, subscripts, combine, wrap);
 }
 
-/* The flat positions of a vector's true elements. The others are written to a spare last place. */
+/* The flat positions of a vector's true elements. The others are written to a spare place after
+ * them. */
 static sf_value true_positions(sf_graph *graph, sf_value mask, sf_sym length, sf_sym *out_count) {
   sf_value ones = sf_cast(graph, mask, SF_INT64);
   int64_t most = SF_NO_MAX;
   if (!sf_sym_is_int(graph->env, length, &most)) most = SF_NO_MAX;
   sf_sym count = sf_item(graph, sf_reduce(graph, SF_OP_ADD, ones, 1, (int[]){0}), 0, most);
-  sf_sym room = sf_sym_add(graph->env, count, sf_literal(graph, 1));
+  /* Whole vectors, so that every count takes the same kernel to clear them. */
+  sf_sym unit = sf_literal(graph, 16), needed = sf_sym_add(graph->env, count, sf_literal(graph, 1));
+  sf_sym room = sf_sym_mul(graph->env, sf_sym_ceildiv(graph->env, needed, unit), unit);
   sf_value earlier = sf_binary(graph, SF_OP_SUB, sf_scan(graph, SF_OP_ADD, ones, 0),
                                sf_integer(graph, SF_INT64, 1));
   sf_subscript place = {sf_select(graph, mask, earlier, sf_size_value(graph, count)), 0};

@@ -265,6 +265,7 @@ def _add_combined(op: str, x: Value, a: Value, b: Value, value: Operand = 1) -> 
 
 lowers("addcmul")(partial(_add_combined, "mul"))
 lowers("addcdiv")(partial(_add_combined, "div"))
+lowers("prims.fma")(lambda a, b, x: _add_combined("mul", x, a, b))
 
 
 @lowers("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy", "prims.view_of")
