@@ -7,12 +7,13 @@
 #
 # PYTHON=/path/to/python uses an environment that has the packages already, and installs nothing.
 # SANITIZE=address,undefined (or thread) builds the C tests with sanitizers.
+# C_TEST=test_cache builds and runs that C test alone.
 
 PYTHON = .venv/bin/python
 SANITIZE =
 WERROR = OFF
 JOBS := $(shell nproc)
-CTEST_FLAGS =
+C_TEST =
 PYTEST_FLAGS =
 FUZZ_SECONDS = 300
 CLANG_FORMAT = clang-format-14
@@ -30,7 +31,8 @@ configure = cmake -G Ninja --log-level=WARNING -DSF_TESTS=ON -DSF_WERROR=$(WERRO
 c_files = $(shell find $(wildcard include src python/ext cli tests examples bench) \
                        -name '*.[ch]' -o -name '*.cuh')
 
-.PHONY: build demo test test-c test-python lint lint-c lint-python format fuzz clean
+.PHONY: build demo test test-c test-python format fuzz clean
+.PHONY: lint lint-python lint-c lint-c-style lint-c-analysis
 .NOTPARALLEL:
 
 build: build/release/build.ninja
@@ -43,9 +45,9 @@ demo: $(call packages,demo) build/release/build.ninja
 test: test-c test-python
 
 test-c: $(c_build)/build.ninja
-	cmake --build $(c_build) -j $(JOBS)
+	cmake --build $(c_build) -j $(JOBS) $(if $(C_TEST),--target $(C_TEST))
 	cd $(c_build) && OMP_WAIT_POLICY=passive ctest -j $(JOBS) --output-on-failure --no-tests=error \
-	  $(CTEST_FLAGS)
+	  $(if $(C_TEST),-R '^$(C_TEST)')
 
 test-python: $(call packages,test) build
 	OMP_WAIT_POLICY=passive $(interpreter) -m pytest -q --dist=loadfile -n $(JOBS) --maxprocesses=8 \
@@ -58,9 +60,13 @@ lint-python: $(call packages,test) $(call packages,lint)
 	$(interpreter) -m ruff check .
 	$(interpreter) -m mypy
 
-lint-c: build
+lint-c: lint-c-style lint-c-analysis
+
+lint-c-style: $(call packages,build)
 	$(interpreter) .ci/check_layers.py
 	@echo $(CLANG_FORMAT) --dry-run; $(CLANG_FORMAT) --dry-run -Werror $(c_files)
+
+lint-c-analysis: build
 	@echo $(CLANG_TIDY); printf '%s\n' $(filter %.c,$(c_files)) | \
 	  xargs -n 4 -P $(JOBS) $(CLANG_TIDY) --quiet -p build/release --extra-arg=-fno-caret-diagnostics
 
