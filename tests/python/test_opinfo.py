@@ -4,6 +4,7 @@ Every operator is tried whose samples reach our table, directly or through a dec
 whole sweep is slow; every run takes a seeded few.
 """
 
+import functools
 import itertools
 import random
 
@@ -12,7 +13,6 @@ import torch
 from against_eager import TOLERANCES, assert_same, fresh_compiler  # noqa: F401
 from opinfo_exceptions import EXCEPTIONS
 from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -21,8 +21,16 @@ from shapefuse._operators import LIBRARY_CALLS, find_lowering
 from shapefuse._torch.decompositions import decompositions
 
 SAMPLES = {torch.float32: 3, torch.bfloat16: 1, torch.int64: 1, torch.uint8: 1, torch.bool: 1}
-CASES = [(op, dtype) for op in op_db for dtype in SAMPLES if dtype in op.dtypes]
-CASES = [(op, dtype) for op, dtype in CASES if not op.name.startswith("jiterator")]
+SHARES = 32
+
+
+@functools.cache
+def cases():
+    """The import is slow, and would freeze the flags in torch.backends for every other test."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    listed = [op for op in op_db if not op.name.startswith("jiterator")]
+    return [(op, dtype) for op in listed for dtype in SAMPLES if dtype in op.dtypes]
 
 
 class Recorder(TorchDispatchMode):
@@ -113,6 +121,7 @@ def run(op, dtype, device, count):
         return 0
     if not op.supports_dtype(dtype, device):
         return 0
+    torch.manual_seed(0)
     differentiates = op.supports_autograd and dtype is torch.float32
     samples = op.sample_inputs_func(op, device, dtype, differentiates)
     samples = list(itertools.islice(samples, 100))
@@ -120,16 +129,21 @@ def run(op, dtype, device, count):
     return sum(compare(op, sample, dtype) for sample in samples[:count])
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_few_operators(seed, target, device):
-    cases = random.Random(f"{seed} {target}").sample(CASES, 100)
-    compared = (case for case in cases if run(*case, device, 1))
-    assert len(list(itertools.islice(compared, 4))) == 4
+def test_a_few_operators(target, device):
+    chosen = random.Random(target).sample(cases(), 200)
+    compared = (case for case in chosen if run(*case, device, 1))
+    assert len(list(itertools.islice(compared, 10))) == 10
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
-@pytest.mark.parametrize(("op", "dtype"), CASES, ids=[f"{o.full_name}-{t}" for o, t in CASES])
-def test_every_operator(op, dtype, target, device):
-    if not run(op, dtype, device, SAMPLES[dtype]):
-        pytest.skip("listed as an exception, random, or not an operator that we compile")
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_operator(share, target, device):
+    compared, failures = 0, []
+    for op, dtype in cases()[share::SHARES]:
+        try:
+            compared += run(op, dtype, device, SAMPLES[dtype])
+        except (AssertionError, RuntimeError) as failure:
+            failures.append(f"{op.full_name}, {dtype}: {failure}")
+    assert not failures, "\n\n".join(failures)
+    assert compared > 20
