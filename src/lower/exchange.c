@@ -14,7 +14,7 @@ typedef struct {
   sf_sym partials, teams;
   sf_index partial, team;
   int is_writer, turn, mailbox;
-  sf_sym bases[2];
+  sf_sym bases[SF_MAX_PARTS];
 } team;
 
 static bool reduces(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {

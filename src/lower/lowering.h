@@ -31,20 +31,23 @@ typedef struct {
   int *terms;       /* the values of those computed here so far */
 } sf_point;
 
-/* A value, or a pair: (extreme, position) or (maximum, sum of exponentials). */
+enum { SF_MAX_PARTS = 3 };
+
+/* A value, or (extreme, position), (maximum, sum of exponentials) or (sum of squares, mean, count).
+ */
 typedef struct {
-  int parts[2];
+  int parts[SF_MAX_PARTS];
 } sf_state;
 
 /* Where a stage keeps its results. */
 typedef struct {
   int part_count;
-  sf_dtype dtypes[2];
-  int variables[2];
-  sf_sym bases[2]; /* byte offsets in shared memory or global scratch */
-  sf_nest slots;   /* the loops that index the variables */
-  int upcoming;    /* a pipelined cache's variable for the next iteration */
-  int scope;       /* in which the results were last written */
+  sf_dtype dtypes[SF_MAX_PARTS];
+  int variables[SF_MAX_PARTS];
+  sf_sym bases[SF_MAX_PARTS]; /* byte offsets in shared memory or global scratch */
+  sf_nest slots;              /* the loops that index the variables */
+  int upcoming;               /* a pipelined cache's variable for the next iteration */
+  int scope;                  /* in which the results were last written */
   const sf_ir *launch;
 } sf_storage;
 
@@ -137,7 +140,7 @@ sf_state sf_identity_state(sf_lowering *l, int stage);
 sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
 sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
 /* The value of the stage's term, or of its maximum. */
-int sf_reduced_value(sf_lowering *l, int stage, int term, sf_state state);
+int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state);
 void sf_start_reduction(sf_lowering *l, sf_point *point, int stage);
 void sf_accumulate(sf_lowering *l, sf_point *point, int stage);
 

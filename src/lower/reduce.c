@@ -10,6 +10,10 @@ static bool is_softmax(const sf_lowering *l, int stage) {
   return sf_stage_of(l->s, stage)->maximum;
 }
 
+static bool is_variance(const sf_lowering *l, int stage) {
+  return sf_stage_of(l->s, stage)->deviation;
+}
+
 static int identity(sf_ir *ir, sf_op combine, sf_dtype dtype) {
   return sf_ir_constant(ir, dtype, sf_identity(combine, dtype));
 }
@@ -18,6 +22,7 @@ sf_state sf_identity_state(sf_lowering *l, int stage) {
   const sf_storage *storage = &l->storages[stage];
   sf_op combine = is_softmax(l, stage) ? SF_OP_MAXIMUM : term_of(l, stage)->op;
   sf_state state = {{identity(l->ir, combine, storage->dtypes[0])}};
+  if (is_variance(l, stage)) return (sf_state){{state.parts[0], state.parts[0], state.parts[0]}};
   if (storage->part_count > 1)
     state.parts[1] =
         identity(l->ir, is_softmax(l, stage) ? SF_OP_ADD : SF_OP_MINIMUM, storage->dtypes[1]);
@@ -64,9 +69,32 @@ static int rescaled_sum(sf_lowering *l, int stage, sf_state state, int maximum) 
   return sf_ir_op(l->ir, SF_OP_MUL, state.parts[1], weight(l, stage, state.parts[0], maximum));
 }
 
+static int real(sf_ir *ir, int like, double value) {
+  return sf_ir_constant(ir, sf_type_of(ir, like), (sf_scalar){.real = value});
+}
+
+/* 1 / count, or 1 for a count of 0. */
+static int share_of_one(sf_ir *ir, int count) {
+  int divisor = sf_ir_op(ir, SF_OP_MAXIMUM, count, real(ir, count, 1));
+  return sf_ir_apply(ir, SF_OP_RECIPROCAL, (int[]){divisor, 0, 0},
+                     sf_type_of(ir, count) == SF_FLOAT32);
+}
+
+/* Chan, Golub and LeVeque, 1979. An empty side gets a weight of 0 before anything is squared. */
+static sf_state combine_moments(sf_ir *ir, sf_state a, sf_state b) {
+  int count = sf_ir_op(ir, SF_OP_ADD, a.parts[2], b.parts[2]);
+  int share = sf_ir_op(ir, SF_OP_MUL, b.parts[2], share_of_one(ir, count));
+  int gap = sf_ir_op(ir, SF_OP_SUB, b.parts[1], a.parts[1]),
+      step = sf_ir_op(ir, SF_OP_MUL, gap, share);
+  int between = sf_ir_op(ir, SF_OP_MUL, sf_ir_op(ir, SF_OP_MUL, step, a.parts[2]), gap);
+  int squares = sf_ir_op(ir, SF_OP_ADD, a.parts[0], sf_ir_op(ir, SF_OP_ADD, b.parts[0], between));
+  return (sf_state){{squares, sf_ir_op(ir, SF_OP_ADD, a.parts[1], step), count}};
+}
+
 sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b) {
   const sf_term *term = term_of(l, stage);
   if (term->kind == SF_TERM_ARG_REDUCE) return combine_positions(l->ir, term->op, a, b);
+  if (is_variance(l, stage)) return combine_moments(l->ir, a, b);
   if (!is_softmax(l, stage))
     return (sf_state){{sf_ir_apply(l->ir, term->op, (int[]){a.parts[0], b.parts[0], 0}, false)}};
   int maximum = sf_ir_op(l->ir, SF_OP_MAXIMUM, a.parts[0], b.parts[0]);
@@ -74,10 +102,18 @@ sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b) {
   return (sf_state){{maximum, sf_ir_op(l->ir, SF_OP_ADD, first, second)}};
 }
 
-int sf_reduced_value(sf_lowering *l, int stage, int term, sf_state state) {
+int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state) {
   sf_ir *ir = l->ir;
   int first = state.parts[0], second = state.parts[1];
   if (!second || term == sf_stage_of(l->s, stage)->maximum) return first;
+  if (is_variance(l, stage)) {
+    int centre = sf_term_at(
+        l, point, sf_term_of(l->s->kernel, sf_stage_of(l->s, stage)->deviation)->operands[1]);
+    int gap = sf_ir_op(ir, SF_OP_SUB, second, centre);
+    int drift = sf_ir_op(ir, SF_OP_MUL, gap, state.parts[2]);
+    if (term != sf_stage_of(l->s, stage)->term) return drift;
+    return sf_ir_op(ir, SF_OP_ADD, first, sf_ir_op(ir, SF_OP_MUL, drift, gap));
+  }
   /* A row of minus infinities sums to NaN. */
   if (is_softmax(l, stage))
     return sf_ir_op(ir, SF_OP_ADD, second, sf_ir_op(ir, SF_OP_SUB, first, first));
@@ -101,9 +137,11 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_term *term = term_of(l, id);
   sf_storage *storage = &l->storages[id];
-  storage->part_count = term->kind == SF_TERM_ARG_REDUCE || stage->maximum ? 2 : 1;
+  storage->part_count = stage->deviation                                     ? 3
+                        : term->kind == SF_TERM_ARG_REDUCE || stage->maximum ? 2
+                                                                             : 1;
   storage->dtypes[0] = sf_term_of(l->s->kernel, term->operands[0])->dtype;
-  storage->dtypes[1] = term->dtype;
+  storage->dtypes[1] = storage->dtypes[2] = term->dtype;
   bool has_lanes = l->ir->lanes > 1 &&
                    sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
   sf_declare_storage(l, id, has_lanes && lanes_to_join(l, stage) == 1);
@@ -118,8 +156,9 @@ static int join_values(sf_ir *ir, sf_op op, int vector, int first, int count) {
 
 static sf_state join_states(sf_lowering *l, int stage, sf_state state, int first, int count) {
   if (count == 1)
-    return (sf_state){
-        {sf_ir_lane(l->ir, state.parts[0], first), sf_ir_lane(l->ir, state.parts[1], first)}};
+    return (sf_state){{sf_ir_lane(l->ir, state.parts[0], first),
+                       sf_ir_lane(l->ir, state.parts[1], first),
+                       sf_ir_lane(l->ir, state.parts[2], first)}};
   sf_state low = join_states(l, stage, state, first, count / 2);
   return sf_combine(l, stage, low, join_states(l, stage, state, first + count / 2, count / 2));
 }
@@ -135,6 +174,19 @@ static sf_state add_exponentials(sf_lowering *l, int stage, sf_state total, int 
 
   return (sf_state){
       {maximum, sf_ir_op(ir, SF_OP_ADD, rescaled_sum(l, stage, total, maximum), added)}};
+}
+
+/* The moments of one element, or of the lanes that are joined. */
+static sf_state moments_of(sf_ir *ir, int x, int mask, int lanes) {
+  int zero = real(ir, x, 0), counts = sf_ir_select(ir, mask, real(ir, x, 1), zero);
+  int kept = sf_ir_select(ir, mask, x, zero);
+  if (lanes == 1) return (sf_state){{zero, kept, counts}};
+  int count = join_values(ir, SF_OP_ADD, counts, 0, lanes);
+  int mean =
+      sf_ir_op(ir, SF_OP_MUL, join_values(ir, SF_OP_ADD, kept, 0, lanes), share_of_one(ir, count));
+  int gaps = sf_ir_select(ir, mask, sf_ir_op(ir, SF_OP_SUB, x, mean), zero);
+  return (sf_state){
+      {join_values(ir, SF_OP_ADD, sf_ir_op(ir, SF_OP_MUL, gaps, gaps), 0, lanes), mean, count}};
 }
 
 /* total + the sum of a * b over the lanes that are joined */
@@ -169,9 +221,13 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_term *term = sf_term_of(l->s->kernel, stage->maximum ? stage->maximum : stage->term);
   sf_state added = {{0}};
-  if (stage->partial >= 0) added = sf_read_results(l, point, stage->partial);
-  for (int part = 0; part < SF_COUNT(added.parts) && stage->partial < 0; part++)
-    added.parts[part] = sf_term_at(l, point, term->operands[part]);
+  if (stage->partial >= 0)
+    added = sf_read_results(l, point, stage->partial);
+  else if (stage->deviation)
+    added.parts[0] = sf_term_at(l, point, sf_term_of(l->s->kernel, stage->deviation)->operands[0]);
+  else
+    for (int part = 0; part < SF_COUNT(added.parts); part++)
+      added.parts[part] = sf_term_at(l, point, term->operands[part]);
 
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
@@ -180,6 +236,8 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
            masked = sf_state_where(l, id, mask, added);
   if (stage->maximum && stage->partial < 0)
     total = add_exponentials(l, id, total, masked.parts[0], lanes);
+  else if (stage->deviation && stage->partial < 0)
+    total = sf_combine(l, id, total, moments_of(l->ir, added.parts[0], mask, lanes));
   else if (!accumulate_products(l, id, added.parts[0], mask, &total))
     total = sf_combine(l, id, total, lanes > 1 ? join_states(l, id, masked, 0, lanes) : masked);
   total = select_state(l->ir, validity.whole, total, before);

@@ -1,7 +1,5 @@
 #include "schedule/auto.h"
 
-#include <stdlib.h>
-
 static const sf_scheduler *const schedulers[] = {
     &sf_user_scheduler,      &sf_scan_scheduler,    &sf_transpose_scheduler,
     &sf_pointwise_scheduler, &sf_cpu_row_scheduler, &sf_row_scheduler,
@@ -9,16 +7,10 @@ static const sf_scheduler *const schedulers[] = {
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class) {
   sf_collapse(geometry, out_class);
-  out_class->unused[0] = (uint8_t)sf_knob("EPOCH", 0);
   while (!schedulers[out_class->scheduler]->classify(geometry, out_class)) out_class->scheduler++;
 }
 
 const sf_scheduler *sf_scheduler_of(const sf_class *class) { return schedulers[class->scheduler]; }
-
-int sf_knob(const char *name, int otherwise) {
-  const char *value = getenv(name);
-  return value ? atoi(value) : otherwise;
-}
 
 int sf_power_of_two_from(int64_t value) {
   int power = 1;
@@ -31,10 +23,12 @@ bool sf_is_worth_threads(const sf_geometry *g) {
   return g->workers > 1 && g->outer_size * g->inner_size >= LEAST_ELEMENTS;
 }
 
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds_softmax) {
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
   for (int id = 1; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
-    int folded = folds_softmax && sf_is_reduction(term) && sf_softmax_maximum(kernel, id);
+    int folded = folds && sf_is_reduction(term) &&
+                 (sf_softmax_maximum(kernel, id) || sf_variance_deviation(kernel, id) ||
+                  sf_variance_beside(kernel, id));
     if (sf_is_reduction(term) && term->pass > 1 + folded) return true;
   }
   for (int i = 0; i < kernel->stores.count; i++) {
@@ -42,6 +36,13 @@ bool sf_has_later_pass(const sf_kernel *kernel, bool folds_softmax) {
     if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
   }
   return false;
+}
+
+bool sf_fold_passes(sf_schedule *s) {
+  if (!s->machine->is_cuda || s->class->is_empty) return false;
+  sf_fold_softmax(s);
+  sf_fold_variance(s);
+  return true;
 }
 
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type) {

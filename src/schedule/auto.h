@@ -33,13 +33,15 @@ enum { SF_CPU_RUN = 256 };
 /* The elements between a prefetch and the access that it is for. */
 enum { SF_CPU_AHEAD = 512 };
 
-int sf_knob(const char *name, int otherwise);
-
 int sf_power_of_two_from(int64_t value);
 /* Whether a CPU would do this much work faster on several threads. */
 bool sf_is_worth_threads(const sf_geometry *geometry);
-/* Whether anything that ranges over both roles needs a finished reduction. */
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds_softmax);
+/* Whether anything that ranges over both roles needs a finished reduction, with or without the
+ * folds of softmax and variance. */
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds);
+
+/* Folds both on a GPU. A CPU has the row in its cache, and spares the arithmetic. */
+bool sf_fold_passes(sf_schedule *s);
 
 /* Splits off an inner loop of a constant extent and gives it a type. */
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type);

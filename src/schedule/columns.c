@@ -74,7 +74,7 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
 }
 
 static void apply(sf_schedule *s) {
-  if (s->machine->is_cuda && !s->class->is_empty) sf_fold_softmax(s);
+  sf_fold_passes(s);
   sf_nest nest = sf_column_nest(s, false, NULL);
   sf_transform_all_like(s, &nest);
   sf_prefetch_rows(s, 0, sf_axis_of(s, s->class->count - 1)->extent);

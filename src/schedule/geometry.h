@@ -51,7 +51,7 @@ typedef struct {
   uint8_t is_long;      /* no vector spans more than two runs of the innermost dimension */
   uint8_t anchor;
   uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
-  uint8_t unused[1];
+  uint8_t unused;
   sf_form_class forms[SF_MAX_FORMS];
 } sf_class;
 

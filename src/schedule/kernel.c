@@ -43,6 +43,32 @@ int sf_softmax_maximum(const sf_kernel *kernel, int sum) {
   return matches ? shifted->operands[1] : 0;
 }
 
+int sf_variance_deviation(const sf_kernel *kernel, int sum) {
+  const sf_term *total = sf_term_of(kernel, sum), *square = sf_term_of(kernel, total->operands[0]);
+  const sf_term *deviation = sf_term_of(kernel, square->operands[0]);
+  const sf_term *mean = sf_term_of(kernel, deviation->operands[1]);
+  const sf_term *plain = sf_term_of(kernel, mean->operands[0]),
+                *scale = sf_term_of(kernel, mean->operands[1]);
+  bool matches = is(total, SF_TERM_REDUCE, SF_OP_ADD) && sf_is_float(total->dtype) &&
+                 total->ref == SF_REDUCED && is(square, SF_TERM_APPLY, SF_OP_MUL) &&
+                 square->operands[0] == square->operands[1] &&
+                 is(deviation, SF_TERM_APPLY, SF_OP_SUB) &&
+                 (is(mean, SF_TERM_APPLY, SF_OP_DIV) || is(mean, SF_TERM_APPLY, SF_OP_MUL)) &&
+                 !scale->axes && !scale->pass && is(plain, SF_TERM_REDUCE, SF_OP_ADD) &&
+                 plain->ref == SF_REDUCED && plain->operands[0] == deviation->operands[0];
+  return matches ? square->operands[0] : 0;
+}
+
+int sf_variance_beside(const sf_kernel *kernel, int sum) {
+  const sf_term *total = sf_term_of(kernel, sum);
+  if (!is(total, SF_TERM_REDUCE, SF_OP_ADD) || total->ref != SF_REDUCED) return 0;
+  for (int id = 1; id < kernel->terms.count; id++)
+    if (sf_is_reduction(sf_term_of(kernel, id)) &&
+        sf_variance_deviation(kernel, id) == total->operands[0])
+      return id;
+  return 0;
+}
+
 /* How much error a term's users can take. */
 typedef enum { EXACT, FLOAT32_NOISE, HALF_NOISE } slack;
 

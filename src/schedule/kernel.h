@@ -90,6 +90,12 @@ int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term);
 /* For a term sum(exp(x - max(x))), the maximum's term; otherwise 0. */
 int sf_softmax_maximum(const sf_kernel *kernel, int sum);
 
+/* For a term sum((x - mean)^2), where the mean is sum(x) scaled, the term x - mean; otherwise 0. */
+int sf_variance_deviation(const sf_kernel *kernel, int sum);
+
+/* For a term sum(x - mean) beside such a sum of squares, the latter; otherwise 0. */
+int sf_variance_beside(const sf_kernel *kernel, int sum);
+
 /* Sets `approximate` on every term, once the stores are known. */
 void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena);
 

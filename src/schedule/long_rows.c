@@ -11,6 +11,8 @@ enum {
   STAGED_BYTES = 44 << 10,
   SHARED_RESERVE = 4096,
   UNROLL = 4,
+  FEW_WARPS = 4,
+  MANY_WARPS = 8,
   FEW_STEPS = 4,
   LOOPS_OUTSIDE_STEP = 3,
   ROWS_PER_PROCESSOR = 6
@@ -30,7 +32,7 @@ static bool fit_shared(const sf_geometry *g, sf_class *class) {
   bool has_few_warps = each <= STAGED_BYTES && is_copied_plainly(g->kernel, &held);
   class->mode = STAGED;
   class->team = bytes > STAGED_BYTES && g->machine->max_cluster > 1 ? 2 : 1;
-  class->depth = (uint8_t)(has_few_warps ? 4 : 8);
+  class->depth = has_few_warps ? FEW_WARPS : MANY_WARPS;
   return true;
 }
 
@@ -51,9 +53,9 @@ static bool classify(sf_geometry *g, sf_class *class) {
 }
 
 /* From the vectors at `at` to [steps, warps, unroll, threads of a warp]. */
-static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int warps, int unroll) {
+static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int warps) {
   sf_split_off(s, nest, at, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, at, unroll, SF_UNROLL);
+  sf_split_off(s, nest, at, UNROLL, SF_UNROLL);
   sf_split_off(s, nest, at, warps, SF_THREAD_Y);
 }
 
@@ -76,10 +78,11 @@ static sf_sym blocks_to_stage(sf_schedule *s, sf_sym elements) {
 
 static void stage_rows(sf_schedule *s) {
   sf_nest nest = sf_role_nest(s);
+  sf_fold_softmax(s);
   sf_sym blocks = blocks_to_stage(s, sf_extent(s, &nest, 1));
   int at = sf_vectorize(s, &nest, -1);
   if (s->class->team > 1) sf_spread_over_cluster(s, &nest, at++, blocks);
-  split_into_steps(s, &nest, at, s->class->depth, UNROLL);
+  split_into_steps(s, &nest, at, s->class->depth);
   trim_steps(s, &nest, at);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
@@ -90,10 +93,7 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
   sf_nest nest = sf_role_nest(s);
   int at = sf_vectorize(s, &nest, -1), blocks = parts.id ? 2 : 1;
   if (s->machine->is_cuda) {
-    /* With masks, a longer step takes so many registers that its loads are not issued together. */
-    split_into_steps(
-        s, &nest, at, sf_knob("STREAM_WARPS", parts.id ? 8 : 4),
-        sf_knob("STREAM_UNROLL", s->class->is_peeled && !parts.id ? UNROLL / 2 : UNROLL));
+    split_into_steps(s, &nest, at, parts.id ? MANY_WARPS : FEW_WARPS);
   } else {
     sf_split_off(s, &nest, at, SF_CPU_RUN, SF_SERIAL);
     sf_merge(s, &nest, 1, at);
@@ -108,14 +108,15 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
 }
 
 static void apply(sf_schedule *s) {
-  if (!s->class->is_empty) sf_fold_softmax(s);
+
   if (s->class->mode == STAGED) {
     stage_rows(s);
     return;
   }
+  sf_fold_passes(s);
   sf_nest nest = sf_streaming_row_nest(s, (sf_sym){0}, NULL);
   sf_transform_all_like(s, &nest);
-  if (s->class->is_empty || sf_has_later_pass(s->kernel, true) || !sf_knob("PIPE", 1)) return;
+  if (s->class->is_empty || sf_has_later_pass(s->kernel, true)) return;
   int stage = s->stages.count;
   sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, ~0U);
   for (; stage < s->stages.count; stage++) sf_pipeline(s, stage);

@@ -8,6 +8,9 @@ static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool
   seen[term] = true;
   if (s->providers[term] >= 0 && term != own) {
     reads[s->providers[term]] = true;
+    /* A folded variance is moved from its own mean to the program's when it is read. */
+    int deviation = sf_stage_of(s, s->providers[term])->deviation;
+    mark_reads(s, sf_term_of(s->kernel, deviation)->operands[1], own, seen, reads);
     return;
   }
   const sf_term *read = sf_term_of(s->kernel, term);
@@ -24,6 +27,8 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
     const sf_store *store = &s->kernel->stores.items[stage->term];
     const int terms[] = {store->value, store->offset, store->mask};
     for (int i = 0; i < SF_COUNT(terms); i++) mark_reads(s, terms[i], 0, seen, out_reads);
+  } else if (stage->deviation) {
+    mark_reads(s, sf_term_of(s->kernel, stage->deviation)->operands[0], 0, seen, out_reads);
   } else if (stage->kind != SF_STAGE_DROPPED) {
     int own = stage->maximum ? stage->maximum : stage->term;
     mark_reads(s, own, own, seen, out_reads);

@@ -50,9 +50,10 @@ typedef enum { SF_LOCAL, SF_SHARED, SF_GLOBAL } sf_memory;
 
 typedef struct {
   enum { SF_STAGE_STORE, SF_STAGE_CACHE, SF_STAGE_REDUCE, SF_STAGE_DROPPED } kind;
-  int term;    /* a store's position in the kernel, otherwise the term computed */
-  int maximum; /* a sum of exponentials: the term of the maximum that it tracks on the way */
-  int partial; /* the stage whose results this one combines, or -1 */
+  int term;      /* a store's position in the kernel, otherwise the term computed */
+  int maximum;   /* a sum of exponentials: the term of the maximum that it tracks on the way */
+  int deviation; /* a sum of squares that tracks its own mean: the term that is squared */
+  int partial;   /* the stage whose results this one combines, or -1 */
   sf_nest nest;
   uint32_t roots;
   uint32_t reduced_roots;
@@ -158,6 +159,8 @@ void sf_pipeline(sf_schedule *s, int stage);
 void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);
 /* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
 void sf_fold_softmax(sf_schedule *s);
+/* Makes each sum((x - mean(x))^2) run in the same pass as its mean. */
+void sf_fold_variance(sf_schedule *s);
 
 /* The axes that index a stage's shared or global storage, outermost first. */
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);

@@ -67,8 +67,7 @@ static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
 static void apply(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_role inner_role = s->class->inner_role;
-  bool folds_softmax = s->machine->is_cuda && !s->class->is_empty;
-  if (folds_softmax) sf_fold_softmax(s);
+  bool folds = sf_fold_passes(s);
 
   /* Indexed by the role that is reduced. */
   sf_nest nests[SF_BOTH_ROLES] = {0}, parts[SF_BOTH_ROLES] = {0}, finishes[SF_BOTH_ROLES] = {0};
@@ -77,7 +76,7 @@ static void apply(sf_schedule *s) {
       nests[role] =
           role == inner_role ? row_nest(s, &parts[role]) : sf_column_nest(s, true, &parts[role]);
 
-  bool is_read_later = sf_has_later_pass(kernel, folds_softmax);
+  bool is_read_later = sf_has_later_pass(kernel, folds);
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (stage->kind == SF_STAGE_REDUCE) {

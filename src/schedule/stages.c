@@ -143,8 +143,8 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   rest.at = sf_first_reduced(s, &rest);
 
   int added = SF_PUSH(s->arena, s->stages, rest);
-  s->providers[rest.term] = added;
-  if (rest.maximum) s->providers[rest.maximum] = added;
+  for (int term = 0; term < s->kernel->terms.count; term++)
+    if (s->providers[term] == stage) s->providers[term] = added;
   return added;
 }
 
@@ -164,5 +164,17 @@ void sf_fold_softmax(sf_schedule *s) {
     sf_stage_of(s, s->providers[maximum])->kind = SF_STAGE_DROPPED;
     s->providers[maximum] = id;
     sum->maximum = maximum;
+  }
+}
+
+void sf_fold_variance(sf_schedule *s) {
+  for (int id = 0; id < s->stages.count; id++) {
+    sf_stage *sum = sf_stage_of(s, id);
+    if (sum->kind != SF_STAGE_REDUCE) continue;
+    sum->deviation = sf_variance_deviation(s->kernel, sum->term);
+    int squares = sf_variance_beside(s->kernel, sum->term);
+    if (!squares) continue;
+    sum->kind = SF_STAGE_DROPPED;
+    s->providers[sum->term] = s->providers[squares];
   }
 }

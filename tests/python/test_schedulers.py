@@ -65,6 +65,17 @@ def test_columns(target, device):
     check(standardised, [(data(device, m, n),) for m, n in [(7, 4099), (3001, 24)]])
 
 
+def test_a_variance_far_from_the_origin_takes_one_pass_on_a_gpu(target, device):
+    fast = sf.jit(lambda x, axis: (x + 1000).var(axis))
+    for shape, axis in [((30, 9001), 1), ((1, 90001), 1), ((9001, 12), 0)]:
+        x = data(device, *shape)
+        sf.reset_stats()
+        torch.testing.assert_close(
+            fast(x, axis).double(), (x + 1000).double().var(axis), rtol=1e-4, atol=0
+        )
+        assert target == "cpu" or sf.stats()["launches"] <= 2
+
+
 def test_vectors_that_straddle_a_broadcast(target, device):
     def grouped(x, weight):
         return (F.group_norm(x, 2, weight),)
