@@ -44,23 +44,52 @@ static bool is_row_major(const sf_tensor *tensor) {
   return true;
 }
 
+/* The tuple last made for sizes, or for strides: tensors of one shape often come in a row. */
+typedef struct {
+  PyObject *tuple;
+  int64_t values[SF_MAX_RANK];
+} last_tuple;
+
+static PyObject *tuple_again(last_tuple *last, int count, const int64_t *values) {
+  if (last->tuple && PyTuple_GET_SIZE(last->tuple) == count &&
+      same_values(count, last->values, values))
+    return Py_NewRef(last->tuple);
+  PyObject *tuple = sf_py_int_tuple(count, values);
+  memcpy(last->values, values, (size_t)count * sizeof *values);
+  Py_XSETREF(last->tuple, Py_XNewRef(tuple));
+  return tuple;
+}
+
+static int find_data(const sf_py_framework *framework, PyObject *object, void **out_data) {
+  if (!framework->address) {
+    sf_tensor made;
+    if (sf_py_read_tensor(object, true, &made) < 0) return -1;
+    *out_data = made.data;
+    return 0;
+  }
+  PyObject *address = PyObject_Vectorcall(framework->address, &object, 1, NULL);
+  *out_data = address ? PyLong_AsVoidPtr(address) : NULL;
+  Py_XDECREF(address);
+  return !*out_data && PyErr_Occurred() ? -1 : 0;
+}
+
 static PyObject *new_tensor(const sf_py_framework *framework, const sf_tensor *tensor) {
-  PyObject *sizes = sf_py_int_tuple(tensor->rank, tensor->sizes);
+  static last_tuple last_sizes, last_strides;
+  PyObject *sizes = tuple_again(&last_sizes, tensor->rank, tensor->sizes);
   PyObject *dtype = Py_NewRef(PyTuple_GET_ITEM(framework->dtypes, tensor->dtype));
   if (framework->allocate_row_major && dtype != Py_None && is_row_major(tensor))
     return call_and_drop(framework->allocate_row_major, 2, (PyObject *[]){sizes, dtype});
-  PyObject *strides = sf_py_int_tuple(tensor->rank, tensor->strides);
+  PyObject *strides = tuple_again(&last_strides, tensor->rank, tensor->strides);
   return call_and_drop(framework->allocate, 3, (PyObject *[]){sizes, strides, dtype});
 }
 
 static sf_status allocate(void *context, sf_tensor *tensor, sf_error *err) {
-  PyObject *object = new_tensor(((sf_py_host *)context)->framework, tensor);
-  sf_tensor made;
-  if (!object || sf_py_read_tensor(object, true, &made) < 0) {
+  const sf_py_framework *framework = ((sf_py_host *)context)->framework;
+  PyObject *object = new_tensor(framework, tensor);
+  if (!object || find_data(framework, object, &tensor->data) < 0) {
     Py_XDECREF(object);
     return callback_failed(err);
   }
-  tensor->data = made.data;
   tensor->owner = object;
   return SF_OK;
 }
@@ -208,13 +237,13 @@ int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject
 static PyObject *framework_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   static char *names[] = {"cuda_index", "tensor_type", "dtypes", "allocate",
                           "view",       "view_as",     "copy",   "allocate_row_major",
-                          NULL};
+                          "address",    NULL};
   int index = 0;
   sf_py_framework given = {.allocate_row_major = NULL};
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iO!O!OOOO|O", names, &index, &PyType_Type,
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iO!O!OOOO|OO", names, &index, &PyType_Type,
                                    &given.tensor_type, &PyTuple_Type, &given.dtypes,
                                    &given.allocate, &given.view, &given.view_as, &given.copy,
-                                   &given.allocate_row_major))
+                                   &given.allocate_row_major, &given.address))
     return NULL;
   if (PyTuple_GET_SIZE(given.dtypes) != SF_DTYPE_COUNT)
     return sf_py_fail(SF_ERR_INVALID, "dtypes must have %d entries.", (int)SF_DTYPE_COUNT);
@@ -228,6 +257,7 @@ static PyObject *framework_new(PyTypeObject *type, PyObject *args, PyObject *key
   self->view_as = Py_NewRef(given.view_as);
   self->copy = Py_NewRef(given.copy);
   self->allocate_row_major = Py_XNewRef(given.allocate_row_major);
+  self->address = Py_XNewRef(given.address);
   return (PyObject *)self;
 }
 
@@ -240,6 +270,7 @@ static void framework_dealloc(PyObject *object) {
   Py_DECREF(self->view_as);
   Py_DECREF(self->copy);
   Py_XDECREF(self->allocate_row_major);
+  Py_XDECREF(self->address);
   Py_TYPE(object)->tp_free(object);
 }
 

@@ -11,7 +11,7 @@ typedef struct {
   PyObject_HEAD sf_device device;
   PyTypeObject *tensor_type;
   PyObject *dtypes, *allocate, *view, *view_as, *copy;
-  PyObject *allocate_row_major; /* may be NULL */
+  PyObject *allocate_row_major, *address; /* may be NULL */
 } sf_py_framework;
 
 extern PyTypeObject sf_py_framework_type;

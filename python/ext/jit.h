@@ -15,6 +15,9 @@ typedef struct {
   PyObject *keywords;    /* a tuple of names */
   PyObject *marked;      /* the marks on live arrays, by id */
   PyObject *run;
+  /* Optional. Given every array that was read, it says at once whether they are plain and pass the
+   * steps that it vouches for. If it does not say so, those steps are taken after all. */
+  PyObject *vouch;
   Py_ssize_t positional_count, step_count;
   sf_py_step *steps;
   /* Why it last refused a call: at a step, or -1 for the arguments' count or keywords, or else by a

@@ -32,6 +32,7 @@ struct sf_py_step {
   PyTypeObject *type;
   Py_ssize_t number; /* a length, or a slot */
   array_test *array;
+  bool is_vouched;
 };
 
 /* What the arrays tested so far have shown. */
@@ -171,6 +172,22 @@ static int same_keywords(PyObject *given, PyObject *wanted) {
   return given ? PyObject_RichCompareBool(given, wanted, Py_EQ) : !PyTuple_GET_SIZE(wanted);
 }
 
+static int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **slots,
+                     PyObject *const *arguments, findings *found) {
+  const sf_py_step *step = &pattern->steps[slot];
+  PyObject *object = slots[slot] = fetch(step, slots, arguments);
+  return object ? passes(pattern, step, object, slots, found) : 0;
+}
+
+static int ask_to_vouch(PyObject *vouch, sf_py_read_tensors *read) {
+  PyObject *arrays[Py_ARRAY_LENGTH(read->tensors)];
+  for (int i = 0; i < read->count; i++) arrays[i] = read->tensors[i].owner;
+  PyObject *answer = PyObject_Vectorcall(vouch, arrays, (size_t)read->count, NULL);
+  read->are_plain = answer == Py_True;
+  Py_XDECREF(answer);
+  return answer != NULL;
+}
+
 int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_tensors *out_read,
                         PyObject *const *arguments, Py_ssize_t positional_count,
                         PyObject *keywords) {
@@ -181,14 +198,23 @@ int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_ten
   found.read = out_read;
   found.known_groups = 0;
   out_read->count = 0;
-  Py_ssize_t filled = 0;
+  out_read->are_plain = false;
+  Py_ssize_t filled = 0, slot = -1;
   while (matches > 0 && filled < pattern->step_count) {
-    const sf_py_step *step = &pattern->steps[filled];
-    PyObject *object = slots[filled++] = fetch(step, slots, arguments);
-    matches = object ? passes(pattern, step, object, slots, &found) : 0;
+    slot = filled++;
+    if (pattern->steps[slot].is_vouched)
+      slots[slot] = Py_NewRef(Py_None);
+    else
+      matches = take_step(pattern, slot, slots, arguments, &found);
+  }
+  if (matches > 0 && pattern->vouch) matches = ask_to_vouch(pattern->vouch, out_read);
+  for (Py_ssize_t i = 0; matches > 0 && pattern->vouch && !out_read->are_plain && i < filled; i++) {
+    if (!pattern->steps[i].is_vouched) continue;
+    Py_DECREF(slots[slot = i]);
+    matches = take_step(pattern, slot, slots, arguments, &found);
   }
   if (matches > 0) return 1;
-  pattern->failed_step = filled - 1;
+  pattern->failed_step = slot;
   Py_CLEAR(pattern->failed_guard);
   while (filled > 0) Py_XDECREF(slots[--filled]);
   /* What cannot be fetched or read is another kind of call, whose own trace says what is wrong. */
@@ -271,12 +297,27 @@ static bool parse_steps(sf_py_pattern *self) {
   return true;
 }
 
+static bool mark_vouched(sf_py_pattern *self, PyObject *slots) {
+  for (Py_ssize_t i = 0; self->vouch && i < PyTuple_GET_SIZE(slots); i++) {
+    Py_ssize_t slot = PyLong_AsSsize_t(PyTuple_GET_ITEM(slots, i));
+    if (slot < 0 || slot >= self->step_count) {
+      sf_py_fail(SF_ERR_INVALID, "a pattern has no step %zd to vouch for.", slot);
+      return false;
+    }
+    self->steps[slot].is_vouched = true;
+  }
+  return true;
+}
+
 static PyObject *pattern_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"positional_count", "keywords", "steps", "marked", "run", NULL};
+  static char *names[] = {"positional_count", "keywords", "steps", "marked", "run", "vouch",
+                          "vouched_slots",    NULL};
   sf_py_pattern given;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "nO!O!O!O", names, &given.positional_count,
+  PyObject *vouched = NULL;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "nO!O!O!OOO!", names, &given.positional_count,
                                    &PyTuple_Type, &given.keywords, &PyTuple_Type,
-                                   &given.description, &PyDict_Type, &given.marked, &given.run))
+                                   &given.description, &PyDict_Type, &given.marked, &given.run,
+                                   &given.vouch, &PyTuple_Type, &vouched))
     return NULL;
   sf_py_pattern *self = (sf_py_pattern *)type->tp_alloc(type, 0);
   if (!self) return NULL;
@@ -285,10 +326,11 @@ static PyObject *pattern_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   self->description = Py_NewRef(given.description);
   self->marked = Py_NewRef(given.marked);
   self->run = Py_NewRef(given.run);
+  self->vouch = given.vouch == Py_None ? NULL : Py_NewRef(given.vouch);
   self->steps = PyMem_Calloc((size_t)PyTuple_GET_SIZE(given.description) + 1, sizeof *self->steps);
   self->step_count = self->steps ? PyTuple_GET_SIZE(given.description) : 0;
   if (!self->steps) PyErr_NoMemory();
-  if (!self->steps || !parse_steps(self)) Py_CLEAR(self);
+  if (!self->steps || !parse_steps(self) || !mark_vouched(self, vouched)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
@@ -297,6 +339,7 @@ static int pattern_traverse(PyObject *object, visitproc visit, void *arg) {
   Py_VISIT(self->description);
   Py_VISIT(self->marked);
   Py_VISIT(self->run);
+  Py_VISIT(self->vouch);
   return 0;
 }
 
@@ -309,6 +352,7 @@ static void pattern_dealloc(PyObject *object) {
   Py_DECREF(self->description);
   Py_DECREF(self->marked);
   Py_DECREF(self->run);
+  Py_XDECREF(self->vouch);
   Py_XDECREF(self->failed_guard);
   Py_TYPE(object)->tp_free(object);
 }

@@ -60,8 +60,13 @@ static int read_number(PyObject *object, sf_datum *out) {
 
 static bool recall_tensor(const sf_py_read_tensors *read, PyObject *object, sf_tensor *out) {
   for (int i = 0; read && i < read->count; i++) {
-    if (read->tensors[i].owner != object) continue;
-    *out = read->tensors[i];
+    const sf_tensor *known = &read->tensors[i];
+    if (known->owner != object) continue;
+    memcpy(out, known, offsetof(sf_tensor, sizes));
+    for (int axis = 0; axis < known->rank; axis++) {
+      out->sizes[axis] = known->sizes[axis];
+      out->strides[axis] = known->strides[axis];
+    }
     return true;
   }
   return false;
@@ -73,7 +78,7 @@ static int read_tensor(PyObject **object, bool updated, const sf_py_read_tensors
   out->kind = SF_DATUM_TENSOR;
   bool is_known = !updated && recall_tensor(read, *object, &out->tensor);
   if (!is_known && sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
-  int negated = sf_py_is_negated(*object);
+  int negated = is_known && read->are_plain ? 0 : sf_py_is_negated(*object);
   if (negated <= 0) return negated;
   if (updated) {
     sf_py_fail(SF_ERR_INVALID, "a lazily negated tensor cannot be updated in place. Call "

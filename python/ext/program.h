@@ -11,6 +11,7 @@ extern PyTypeObject sf_py_program_type;
 /* Some arguments that the caller has just read, which spares the run reading them again. */
 typedef struct {
   int count;
+  bool are_plain; /* none is lazily negated */
   sf_tensor tensors[8];
 } sf_py_read_tensors;
 

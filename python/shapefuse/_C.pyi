@@ -190,6 +190,7 @@ class Framework:
         view_as: Callable[..., Any],  # (base, sizes, strides, bytes from the base's first, dtype)
         copy: Callable[..., Any],  # (destination, source)
         allocate_row_major: Callable[..., Any] = ...,  # (sizes, dtype), where that is quicker
+        address: Callable[[Any], int] = ...,  # of a new tensor, where that is quicker than DLPack
     ) -> None: ...
 
 class Program:
@@ -221,6 +222,8 @@ class Pattern:
         steps: tuple[tuple[int, int, Any, int, Any], ...],
         marked: dict[int, Any],
         run: Callable[..., Any],
+        vouch: Callable[..., bool] | None,
+        vouched_slots: tuple[int, ...],
     ) -> None: ...
     def refusal(self) -> str | int: ...
 

@@ -241,6 +241,14 @@ class TestArguments:
         calls = [(r(2), 1), (r(2).double(), 1), (r(2, 2), 1), (r(2), 1.0), (r(2), True), (r(3), 7)]
         assert_serves(lambda x, k: x.long() * k, calls, traces=5)
 
+    def test_flags_that_dlpack_does_not_show(self):
+        fast, x, y = sf.jit(torch.sub), r(3), r(3)
+        negated = y._neg_view()
+        for pair in [(x, y), (x, negated), (x, x), (x, y), (x, r(3, requires_grad=True))]:
+            got, want = fast(*pair), torch.sub(*pair)
+            assert_same((got, got.requires_grad), (want, want.requires_grad))
+        assert sf.stats()["traces"] == 2
+
     def test_a_lambda_made_for_each_call(self):
         fast, x = sf.jit(lambda x, act: act(x)), r(3)
         for offset in (r(3), r(3)):

@@ -116,6 +116,8 @@ class Pattern:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.positional_count, self.keywords = len(args), tuple(kwargs)
         self.places: list[Place] = []
+        self.vouch: Callable[..., bool] | None = None  # see python/ext/jit.h
+        self.vouched: list[Place] = []
         self._derived: set[int] = set()
 
     def add(self, value: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> Place:
@@ -180,4 +182,7 @@ class Pattern:
             if place.slot in self._derived:
                 parent = place.slot
             steps.append((place.fetch, parent, place.key, place.test, place.expected))
-        return _C.Pattern(self.positional_count, self.keywords, tuple(steps), MARKED, run)
+        vouched = tuple(place.slot for place in self.vouched)
+        return _C.Pattern(
+            self.positional_count, self.keywords, tuple(steps), MARKED, run, self.vouch, vouched
+        )

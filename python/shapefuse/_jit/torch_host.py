@@ -20,11 +20,24 @@ from shapefuse._jit.trace import Trace, untraceable
 from shapefuse._torch.host import framework, new_builder
 
 _TYPES = (torch.Tensor, torch.nn.Parameter)
+_MOST_VOUCHED = 8  # the room in sf_py_read_tensors
 
 
 def _autocast_settings() -> list[Any]:
     kinds = ("cpu", "cuda")
     return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
+
+
+def _flag_checker(pattern: Pattern) -> Callable[..., bool] | None:
+    """One call of PyTorch's that compares a few tensors' dispatch keys and requires_grad with those
+    that they have now, for less than asking each tensor costs."""
+    tensors = [place.value for place in pattern.places if place.test is Test.ARRAY]
+    checker = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    are_few = 1 < len(set(map(id, tensors))) == len(tensors) <= _MOST_VOUCHED
+    if checker is None or not are_few or any(x.is_neg() for x in tensors):
+        return None
+    any_sizes = [[None] * x.dim() for x in tensors]
+    return checker(*tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes).check
 
 
 class TorchHost:
@@ -64,6 +77,7 @@ class TorchHost:
         if self.differentiates and x.is_floating_point():
             flag = trace.pattern.attribute(place, "requires_grad")
             flag.require(Test.IDENTICAL, flag.value)
+            trace.pattern.vouched.append(flag)
             self._reads_tracked |= flag.value
         return _TYPES
 
@@ -87,6 +101,7 @@ class TorchHost:
     note_updates = staticmethod(torch._C._increment_version)
 
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:
+        trace.pattern.vouch = _flag_checker(trace.pattern)
         compiled = torch_gradients.compile(trace, results, options) if self._reads_tracked else None
         return compiled or results.compile(options)
 

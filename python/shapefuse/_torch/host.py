@@ -80,6 +80,7 @@ def framework(device: torch.device) -> _C.Framework:
         view=_shortcut("_reinterpret_tensor") or _view,
         view_as=_view_as,
         copy=torch.Tensor.copy_,
+        address=torch.Tensor.data_ptr,
     )
 
 
