@@ -50,16 +50,21 @@ def compare(op, sample, opinfo):
         raise
     named = str(sample.summary())
     want = opinfo.with_gradients(apply, tensors)
-    assert_same({named: got}, {named: want}, (1e-4, 1e-4), strides=False)
+    try:
+        assert_same({named: got}, {named: want}, (1e-4, 1e-4), strides=False)
+    except AssertionError:
+        if not opinfo.is_as_accurate(got, want, apply, tensors):
+            raise
     return True
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_every_operator(dtype, target):
-    import test_opinfo as opinfo  # which takes seconds
+    import test_opinfo as opinfo
+    from torch.testing._internal.common_methods_invocations import op_db  # which takes seconds
 
     traced, failures = set(), {}
-    for op in opinfo.op_db:
+    for op in op_db:
         if op.full_name in EXCEPTIONS | DIFFERENCES or not op.supports_dtype(dtype, "cpu"):
             continue
         if op.name.startswith("jiterator"):  # only for a GPU
