@@ -1,5 +1,5 @@
-/* One thread walks each row of a scan. So a long row is cut into blocks, which are scanned side by
- * side, and each then takes in the running total of the blocks before it. */
+/* One thread or warp walks each row of a scan. So a long row is cut into blocks, which are scanned
+ * side by side, and each then takes in the running total of the blocks before it. */
 #include "fuse/long_scans.h"
 
 #include "graph/build.h"

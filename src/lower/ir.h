@@ -16,7 +16,8 @@ typedef enum {
   SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` is an sf_unrolling */
   SF_IR_APPLY,    /* `op`; `ref` allows floats an approximation, and says that integers fit */
   SF_IR_FMA,
-  SF_IR_DIVIDE, /* (n, magic, shift) */
+  SF_IR_DIVIDE,       /* (n, magic, shift) */
+  SF_IR_RANDOM_WORDS, /* (seed, counter): random_bits from a multiple of 4 upwards, on a GPU */
   SF_IR_LANE_NUMBERS,
   SF_IR_SPLAT,
   SF_IR_LANE,       /* lane `ref` of a vector */

@@ -81,7 +81,8 @@ static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
       fill_early(l, steps->outside, steps->steps[i].stage,
                  sf_ir_op(l->ir, SF_OP_ADD, counter, sf_ir_index(l->ir, 1)));
     }
-    if (stage->kind == SF_STAGE_REDUCE) reductions[count++] = steps->steps[i].stage;
+    if (stage->kind == SF_STAGE_REDUCE && !l->s->kernel->is_scan)
+      reductions[count++] = steps->steps[i].stage;
     is_staged |= l->ir->is_cuda && stage->kind == SF_STAGE_CACHE && stage->memory == SF_SHARED;
     needs_barrier |= is_exchanged(l, steps->steps[i].stage);
   }

@@ -117,8 +117,8 @@ int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_st
   /* A row of minus infinities sums to NaN. */
   if (is_softmax(l, stage))
     return sf_ir_op(ir, SF_OP_ADD, second, sf_ir_op(ir, SF_OP_SUB, first, first));
-  int is_found = sf_ir_op(ir, SF_OP_NE, second, identity(ir, SF_OP_MINIMUM, SF_INT64));
-  return sf_ir_select(ir, is_found, second, sf_ir_constant(ir, SF_INT64, (sf_scalar){0}));
+  int is_found = sf_ir_op(ir, SF_OP_NE, second, identity(ir, SF_OP_MINIMUM, ir->index));
+  return sf_ir_cast(ir, sf_ir_select(ir, is_found, second, sf_ir_index(ir, 0)), SF_INT64);
 }
 
 /* A GPU's thread joins a vector's lanes at once; a CPU keeps them apart until the end. */
@@ -141,7 +141,8 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
                         : term->kind == SF_TERM_ARG_REDUCE || stage->maximum ? 2
                                                                              : 1;
   storage->dtypes[0] = sf_term_of(l->s->kernel, term->operands[0])->dtype;
-  storage->dtypes[1] = storage->dtypes[2] = term->dtype;
+  storage->dtypes[1] = storage->dtypes[2] =
+      term->kind == SF_TERM_ARG_REDUCE ? l->ir->index : term->dtype;
   bool has_lanes = l->ir->lanes > 1 &&
                    sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
   sf_declare_storage(l, id, has_lanes && lanes_to_join(l, stage) == 1);
@@ -217,6 +218,31 @@ static bool accumulate_products(sf_lowering *l, int id, int product, int mask, s
   return true;
 }
 
+static bool is_scanned_by_warp(const sf_schedule *s, const sf_stage *stage) {
+  int innermost = stage->nest.axes[stage->nest.count - 1];
+  return sf_axis_of(s, innermost)->parallel == SF_THREAD_X && sf_reduces_over(s, stage, innermost);
+}
+
+/* Each thread of a warp has one element. All keep the total so far. */
+static void scan_in_warp(sf_lowering *l, sf_point *point, int id, sf_state own) {
+  enum { WARP = 32 };
+  sf_ir *ir = l->ir;
+  sf_state total = own, carried = sf_read_slot(l, point, id);
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    sf_instruction shuffle = {.code = SF_IR_SHUFFLE,
+                              .dtype = sf_type_of(ir, own.parts[0]),
+                              .operands = {total.parts[0]},
+                              .ref = distance};
+    sf_state other = {{sf_ir_here(ir, shuffle)}};
+    int bit = sf_ir_op(ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(ir, distance));
+    own = select_state(ir, sf_ir_op(ir, SF_OP_NE, bit, sf_ir_index(ir, 0)),
+                       sf_combine(l, id, other, own), own);
+    total = sf_combine(l, id, total, other);
+  }
+  sf_write_slot(l, point, id, sf_combine(l, id, carried, total));
+  point->terms[sf_stage_of(l->s, id)->term] = sf_combine(l, id, carried, own).parts[0];
+}
+
 void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_term *term = sf_term_of(l->s->kernel, stage->maximum ? stage->maximum : stage->term);
@@ -229,8 +255,15 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
     for (int part = 0; part < SF_COUNT(added.parts); part++)
       added.parts[part] = sf_term_at(l, point, term->operands[part]);
 
+  if (term->kind == SF_TERM_ARG_REDUCE)
+    added.parts[1] = sf_ir_cast(l->ir, added.parts[1], l->ir->index);
+
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
+  if (term->kind == SF_TERM_SCAN && is_scanned_by_warp(l->s, stage)) {
+    scan_in_warp(l, point, id, sf_state_where(l, id, validity.whole, added));
+    return;
+  }
   int lanes = lanes_to_join(l, stage);
   sf_state before = sf_read_slot(l, point, id), total = before,
            masked = sf_state_where(l, id, mask, added);

@@ -60,8 +60,22 @@ static bool divides_by_size(const sf_kernel *kernel, const sf_term *term) {
          divisor->op == SF_OP_CAST && !divisor->axes && !sf_is_float(source->dtype);
 }
 
-static int apply(sf_lowering *l, const sf_term *term, const int *operands) {
+/* Whether every four lanes draw the four words of one Philox block. */
+static bool shares_blocks(sf_lowering *l, const sf_point *point, const sf_term *term, int seed) {
+  const sf_term *counter = sf_term_of(l->s->kernel, term->operands[1]);
+  return term->op == SF_OP_RANDOM_BITS && l->ir->lanes >= 4 && !sf_is_vector(l->ir, seed) &&
+         counter->kind == SF_TERM_FORM && l->s->class->forms[counter->ref].aligned &&
+         form_value(l, point, counter->ref).shape == SF_RAMP;
+}
+
+static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, const int *operands) {
   sf_ir *ir = l->ir;
+  if (ir->is_cuda && shares_blocks(l, point, term, operands[0]))
+    return sf_ir_pure(ir,
+                      (sf_instruction){.code = SF_IR_RANDOM_WORDS,
+                                       .dtype = SF_INT64,
+                                       .is_vector = true,
+                                       .operands = {operands[0], sf_ir_lane(ir, operands[1], 0)}});
   if (term->op == SF_OP_CAST) return sf_ir_cast(ir, operands[0], term->dtype);
   if (ir->is_cuda && divides_by_size(l->s->kernel, term))
     return sf_ir_op(ir, SF_OP_MUL, operands[0],
@@ -90,7 +104,7 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   case SF_TERM_LOAD: return sf_load(l, sf_load_access(l, point, id), 0);
   case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
   case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);
-  default: return apply(l, term, operands);
+  default: return apply(l, point, term, operands);
   }
 }
 

@@ -212,6 +212,29 @@ static int cpu_lanes(const sf_geometry *g) {
   return (int)sf_min(g->machine->vector_bytes / widest, MOST_CPU_LANES);
 }
 
+/* Whether most of what is read lies at places that vary from lane to lane in any other way than
+ * by one element. Neighbouring threads must then take neighbouring elements. */
+static bool is_mostly_scattered(const sf_geometry *g, const sf_class *class) {
+  const sf_dimension *last = &g->dimensions[g->count - 1];
+  uint32_t crossed = last->extent < MOST_CUDA_LANES ? ~0U : 1U << (g->count - 1),
+           sources = last->sources;
+  int scattered = 0, contiguous = 0;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind != SF_TERM_LOAD) continue;
+    const sf_form_class *form = &class->forms[term->ref];
+    bool is_looked_up = sf_term_of(g->kernel, term->operands[0])->axes & sources;
+    scattered += is_looked_up || (!form->unit && form->moves & crossed);
+    contiguous += !is_looked_up && form->unit;
+  }
+  return scattered && scattered >= contiguous;
+}
+
+static bool divides(const sf_geometry *g, int anchor, int lanes) {
+  return g->dimensions[g->count - 1].extent % lanes == 0 &&
+         sf_is_aligned(g, anchor, g->count - 1, lanes);
+}
+
 void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
   if (class->is_empty || g->kernel->is_scatter) return;
   if (!g->machine->is_cuda) {
@@ -222,9 +245,15 @@ void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class 
   if (anchor < 0) return;
   int lanes = (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype),
                           MOST_CUDA_LANES);
-  class->is_divisible =
-      g->dimensions[last].extent % lanes == 0 && sf_is_aligned(g, anchor, last, lanes);
-  if (!class->is_divisible && !sf_is_linear(&class->forms[anchor], first, last)) return;
+  if (may_peel && is_mostly_scattered(g, class))
+    lanes = getenv("SCAT") ? atoi(getenv("SCAT")) : (int)sf_max(lanes / 4, 1);
+  /* Only loads can be shifted into place, and only a linear form can be peeled. */
+  bool may_straddle = sf_is_linear(&class->forms[anchor], first, last) &&
+                      (may_peel || form_at(g, anchor)->use == SF_FORM_LOAD ||
+                       !(class->forms[anchor].moves & ((1U << first) - 1)));
+  while (!may_straddle && !divides(g, anchor, lanes)) lanes /= 2;
+  if (lanes == 1) return;
+  class->is_divisible = divides(g, anchor, lanes);
   class->lanes = (uint8_t)lanes;
   class->is_long = !class->is_divisible && first < last && g->dimensions[last].extent >= lanes;
   class->is_peeled = may_peel && !class->is_divisible;

@@ -3,15 +3,25 @@
 
 /* A GPU's vectors run over the flat index, or within each row where that keeps more loads wide. */
 enum { FLAT, BY_ROW };
-enum { THREADS = 128, SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, LARGE_KERNEL = 96 };
+enum {
+  THREADS = 128,
+  SHORTEST_PEELED_ROW = 128,
+  BYTES_IN_FLIGHT = 32,
+  MOST_LOADS = 16,
+  LARGE_KERNEL = 96
+};
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
-  int64_t total = sf_max(g->inner_size, 1), bytes = 0;
-  for (int f = 0; f < g->kernel->forms.count; f++)
-    if (g->kernel->forms.items[f].use == SF_FORM_LOAD) bytes += sf_form_bytes(g, f);
+  int64_t total = sf_max(g->inner_size, 1), bytes = 0, loads = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    if (g->kernel->forms.items[f].use != SF_FORM_LOAD) continue;
+    bytes += sf_form_bytes(g, f);
+    loads += class->forms[f].unit ? 1 : class->forms[f].moves >> (g->count - 1) ? class->lanes : 0;
+  }
   /* Rounded, so that a small operand's share does not make a class. */
   int64_t per_thread = sf_max((bytes + total / 2) / total, 2) * class->lanes;
   int most = g->kernel->terms.count > LARGE_KERNEL ? 1 : class->lanes > 1 ? 4 : 8;
+  while (most > 1 && most * loads > MOST_LOADS) most /= 2;
   return (int)sf_min(sf_power_of_two_from(sf_max(sf_ceildiv(BYTES_IN_FLIGHT, per_thread), 2)),
                      most);
 }

@@ -87,6 +87,22 @@ def test_vectors_that_straddle_a_broadcast(target, device):
     check(grouped, calls, (8e-3, 1e-3))
 
 
+def test_scans(target, device):
+    def running(x):
+        return x.cumsum(1), (x > 0).cumsum(0)
+
+    check(running, [(data(device, m, n),) for m, n in [(7, 301), (70, 5)]])
+
+
+def test_narrower_vectors(target, device):
+    """For channels of 4k elements, and for loads that skip."""
+
+    def centred(x):
+        return x - x.mean((0, 2), keepdim=True), x[..., ::2] * 2, x.flip(2)
+
+    check(centred, [(data(device, 3, 5, 196).bfloat16(),)], (8e-3, 8e-3))
+
+
 def test_transposes(target, device):
     shapes = [(136, 72), (131, 77)]
     check(lambda x, y: (y + x.t(),), [(data(device, n, m), data(device, m, n)) for m, n in shapes])

@@ -51,6 +51,9 @@ static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   const char *type = sf_dtype_short_name(at->dtype);
   switch (at->code) {
   case SF_IR_LANE_NUMBERS: return "k";
+  case SF_IR_RANDOM_WORDS:
+    return SF_SAY(r, "sf_random_word(%s, ((u64)%s >> 2) + k / 4, k %% 4)",
+                  sf_name_of(r, operands[0]), sf_name_of(r, operands[1]));
   case SF_IR_SPLAT: return sf_name_of(r, operands[0]);
   case SF_IR_LANE_MASK: return SF_SAY(r, "%s >> k & 1", sf_name_of(r, operands[0]));
   case SF_IR_SHUFFLE:

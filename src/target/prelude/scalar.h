@@ -169,15 +169,18 @@ SF_INLINE i64 sf_divide_i64(i64 n, i64 magic, i64 shift) {
   return (i64)((sf_high_product_u64((u64)n, (u64)magic) + (u64)n) >> shift);
 }
 
-SF_INLINE i64 sf_random_bits_i64(i64 seed, i64 counter) {
+SF_INLINE i64 sf_random_word(i64 seed, u64 block, int word) {
   u32 low_key = (u32)seed, high_key = (u32)((u64)seed >> 32);
-  u32 a = (u32)((u64)counter >> 2), b = (u32)((u64)counter >> 34), c = 0, d = 0;
+  u32 a = (u32)block, b = (u32)(block >> 32), c = 0, d = 0;
   for (int round = 0; round < 10; round++, low_key += 0x9e3779b9, high_key += 0xbb67ae85) {
     u64 first = (u64)a * 0xd2511f53, second = (u64)c * 0xcd9e8d57;
     a = (u32)(second >> 32) ^ b ^ low_key, b = (u32)second;
     c = (u32)(first >> 32) ^ d ^ high_key, d = (u32)first;
   }
-  return counter & 2 ? (counter & 1 ? d : c) : (counter & 1 ? b : a);
+  return word & 2 ? (word & 1 ? d : c) : (word & 1 ? b : a);
+}
+SF_INLINE i64 sf_random_bits_i64(i64 seed, i64 counter) {
+  return sf_random_word(seed, (u64)counter >> 2, counter & 3);
 }
 
 /* Updates *p, whose bits are a U, to `value`: an expression of its old value `a` and of `b`. */
