@@ -91,7 +91,9 @@ int sf_load(sf_lowering *l, sf_access access, int scope) {
 }
 
 void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine) {
-  if (access.offset.shape == SF_UNIFORM && sf_is_vector(l->ir, value))
+  /* Every lane combines, even if all bring the same value to the same place. */
+  bool is_by_lane = sf_is_vector(l->ir, value) || (combine != SF_OP_COPY && l->ir->lanes > 1);
+  if (access.offset.shape == SF_UNIFORM && is_by_lane)
     access.offset = (sf_index){sf_ir_splat(l->ir, access.offset.value), SF_SCATTERED};
   sf_instruction store = describe(l->ir, SF_IR_STORE, access);
   store.op = combine;

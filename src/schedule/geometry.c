@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 /* Leaves room below 2^31 for the last tiles to overshoot. */
-enum { NARROW_LIMIT = 3 << 29, MOST_CUDA_LANES = 8, MOST_CPU_LANES = 16 };
+enum { NARROW_LIMIT = 3 << 29, MOST_CUDA_LANES = 8, FEWEST_CPU_LANES = 4, MOST_CPU_LANES = 16 };
 
 static const int64_t no_strides[SF_MAX_FORMS];
 
@@ -204,11 +204,15 @@ static int find_anchor(const sf_geometry *g, const sf_class *class) {
 static int cpu_lanes(const sf_geometry *g) {
   uint32_t along = g->dimensions[g->count - 1].sources;
   int widest = 4;
+  bool is_plain = !g->kernel->reduces;
   for (int id = 1; id < g->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(g->kernel, id);
     if ((term->axes & along) || sf_is_reduction(term))
       widest = (int)sf_max(widest, sf_dtype_bytes(term->dtype));
+    is_plain &= term->kind != SF_TERM_APPLY || !(sf_op_describe(term->op)->flags & SF_COSTLY);
   }
+  /* A masked store costs more than a few plain ones. */
+  if (is_plain && g->count > 1 && g->dimensions[g->count - 1].extent < FEWEST_CPU_LANES) return 1;
   return (int)sf_min(g->machine->vector_bytes / widest, MOST_CPU_LANES);
 }
 
@@ -236,7 +240,7 @@ static bool divides(const sf_geometry *g, int anchor, int lanes) {
 }
 
 void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
-  if (class->is_empty || g->kernel->is_scatter) return;
+  if (class->is_empty || (g->kernel->is_scatter && g->machine->is_cuda)) return;
   if (!g->machine->is_cuda) {
     class->lanes = (uint8_t)cpu_lanes(g);
     return;

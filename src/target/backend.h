@@ -44,8 +44,6 @@ struct sf_backend {
   /* Runs `blocks` blocks, 1 or more, from `first_block`: for CUDA, no more than one grid holds. */
   sf_status (*launch)(const sf_function *function, const sf_launch *launch, int64_t first_block,
                       int64_t blocks, sf_error *err);
-  sf_status (*resident)(const sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                        sf_error *err);
 };
 
 const sf_target *sf_cpu(void);

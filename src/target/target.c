@@ -81,8 +81,3 @@ sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_
   }
   return SF_OK;
 }
-
-sf_status sf_resident_blocks(sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                             sf_error *err) {
-  return function->target->backend->resident(function, launch, out_blocks, err);
-}

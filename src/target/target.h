@@ -39,10 +39,6 @@ typedef struct {
 
 sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_error *err);
 
-/* How many blocks of this shape the whole GPU holds at once. */
-sf_status sf_resident_blocks(sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                             sf_error *err);
-
 /* Copies device memory to the host, or back, after the stream's earlier work, and waits for it. */
 sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, const void *from,
                          size_t bytes, sf_error *err);

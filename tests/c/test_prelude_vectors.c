@@ -112,9 +112,9 @@ static const char memory_kernels[] =
     "  v##T v = sf_load_masked_v##T(p[0], mask);"
     "  sf_store_masked_v##T(p[1], v, mask); sf_store_v##T(p[2], v); }"
     "SF_KERNEL void swapped_##T" HEAD
-    "  sf_stream_v##T(p[1], sf_swap_lanes_v##T(sf_load_v##T(p[0]), 1));"
-    "  sf_stream_v##T(p[2], sf_swap_lanes_v##T(sf_load_v##T(p[0]), SF_LANES / 2));"
-    "  sf_stream_fence(); }\n"
+    "  sf_store_v##T(p[1], sf_swap_lanes_v##T(sf_load_v##T(p[0]), 1));"
+    "  sf_store_v##T(p[2], sf_swap_lanes_v##T(sf_load_v##T(p[0]), SF_LANES / 2));"
+    "}\n"
     "KERNELS(b8) KERNELS(u8) KERNELS(i8) KERNELS(i16) KERNELS(i32) KERNELS(i64)"
     "KERNELS(f16) KERNELS(bf16) KERNELS(f32) KERNELS(f64)";
 

@@ -103,6 +103,13 @@ def test_narrower_vectors(target, device):
     check(centred, [(data(device, 3, 5, 196).bfloat16(),)], (8e-3, 8e-3))
 
 
+def test_a_scatter_adds_every_update_of_a_broadcast(target, device):
+    def counted(x, index):
+        return (x.scatter_add(1, index.expand(-1, 21), x[:, :1].expand(-1, 21)),)
+
+    check(counted, [(data(device, 3, 4), torch.tensor([[0], [3], [1]], device=device))])
+
+
 def test_transposes(target, device):
     shapes = [(136, 72), (131, 77)]
     check(lambda x, y: (y + x.t(),), [(data(device, n, m), data(device, m, n)) for m, n in shapes])

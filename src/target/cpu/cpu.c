@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #define LEVEL "-O2"
 
@@ -87,13 +86,6 @@ static sf_status build(const sf_target *target, const char *source, sf_blob *out
   return sf_compile_c(LEVEL, source, out_image, err);
 }
 
-static sf_status resident(const sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                          sf_error *err) {
-  (void)function, (void)launch, (void)err;
-  *out_blocks = sf_cpu_threads();
-  return SF_OK;
-}
-
 /* Takes the process's own runtime first, so that PyTorch and we have one pool between us. */
 static bool open_openmp(void) {
   static const char names[] = OPENMP_FUNCTIONS(SF_SYMBOL_NAME);
@@ -115,14 +107,11 @@ static int vector_bytes(void) {
 }
 
 static void open_cpu(void) {
-  static const sf_backend backend = {identify,       build,         sf_load_native,
-                                     sf_find_native, launch_kernel, resident};
-  long l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  cpu = (sf_target){{.processors = sf_core_count(),
-                     .vector_bytes = vector_bytes(),
-                     .max_cluster = 1,
-                     .l2_bytes = l2_bytes > 0 ? l2_bytes : 1 << 20},
-                    &backend};
+  static const sf_backend backend = {identify, build, sf_load_native, sf_find_native,
+                                     launch_kernel};
+
+  cpu = (sf_target){
+      {.processors = sf_core_count(), .vector_bytes = vector_bytes(), .max_cluster = 1}, &backend};
   pthread_key_create(&scratch_key, free);
   has_openmp = open_openmp();
 }

@@ -183,23 +183,6 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   return check(result, "launch it", err);
 }
 
-static sf_status resident(const sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                          sf_error *err) {
-  cu_launch_attribute attributes[2];
-  cu_launch_config config = configure(function, launch, sf_max(launch->cluster, 1), attributes);
-  int threads = (int)(config.block[0] * config.block[1] * config.block[2]), count = 0;
-  bool pushed;
-  SF_TRY(sf_gpu_enter(function->target, &pushed, err));
-  int result = launch->cluster > 1
-                   ? api.cuOccupancyMaxActiveClusters(&count, function->handle, &config)
-                   : api.cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, function->handle,
-                                                                     threads, launch->shared_bytes);
-  sf_gpu_leave(pushed);
-  *out_blocks = (int64_t)count *
-                (launch->cluster > 1 ? launch->cluster : function->target->machine.processors);
-  return check(result, "tell a kernel's occupancy", err);
-}
-
 static int attribute(int device, int which) {
   int value = 0;
   api.cuDeviceGetAttribute(&value, which, device);
@@ -214,9 +197,7 @@ static sf_machine measure(int index, int device) {
       .processors = attribute(device, CU_DEVICE_PROCESSORS),
       .vector_bytes = 16,
       .max_cluster = attribute(device, CU_DEVICE_HAS_CLUSTERS) ? PORTABLE_CLUSTER : 1,
-      .shared_per_block = attribute(device, CU_DEVICE_SHARED_PER_BLOCK),
-      .shared_per_processor = attribute(device, CU_DEVICE_SHARED_PER_PROCESSOR),
-      .l2_bytes = attribute(device, CU_DEVICE_L2_BYTES)};
+      .shared_per_block = attribute(device, CU_DEVICE_SHARED_PER_BLOCK)};
   /* A whole Hopper chip has groups of 16 or more multiprocessors; a slice of one may not. */
   if (machine.max_cluster > 1 && machine.arch == 90 && machine.processors >= 128)
     machine.max_cluster = 2 * PORTABLE_CLUSTER;
@@ -234,7 +215,7 @@ static void create_pool(gpu *opened, int device) {
 }
 
 static sf_status start_gpu(gpu *opened, int index, sf_error *err) {
-  static const sf_backend backend = {identify, build, load, find, launch_kernel, resident};
+  static const sf_backend backend = {identify, build, load, find, launch_kernel};
   int device;
   SF_TRY(check(api.cuDeviceGet(&device, index), "find the GPU", err));
   api.cuDeviceGetName(opened->name, sizeof opened->name, device);

@@ -10,10 +10,8 @@ enum {
   CU_NOT_INITIALIZED = 3,
 
   CU_DEVICE_PROCESSORS = 16,
-  CU_DEVICE_L2_BYTES = 38,
   CU_DEVICE_MAJOR = 75,
   CU_DEVICE_MINOR = 76,
-  CU_DEVICE_SHARED_PER_PROCESSOR = 81,
   CU_DEVICE_SHARED_PER_BLOCK = 97,
   CU_DEVICE_HAS_POOLS = 115,
   CU_DEVICE_HAS_CLUSTERS = 120,
@@ -68,10 +66,6 @@ typedef struct {
   X(int, cuFuncSetAttribute, (void *function, int attribute, int value))                           \
   X(int, cuLaunchKernelEx,                                                                         \
     (const cu_launch_config *config, void *function, void **arguments, void **extra))              \
-  X(int, cuOccupancyMaxActiveBlocksPerMultiprocessor,                                              \
-    (int *blocks, void *function, int threads, size_t shared_bytes))                               \
-  X(int, cuOccupancyMaxActiveClusters,                                                             \
-    (int *clusters, void *function, const cu_launch_config *config))                               \
   X(int, cuMemAlloc_v2, (void **data, size_t bytes))                                               \
   X(int, cuMemFree_v2, (void *data))                                                               \
   X(int, cuMemHostAlloc, (void **data, size_t bytes, unsigned flags))                              \

@@ -15,9 +15,7 @@ enum {
   MOST_BLOCK_THREADS = 1024,
   MOST_BLOCK_DEPTH = 64,
   MOST_PARAMS_BYTES = 4096,
-  PROCESSOR_THREADS = 2048,
-  PROCESSOR_BLOCKS = 32,
-  RESERVED_SHARED_BYTES = 1024,
+
   MOST_CHECKED_ARCHS = 16
 };
 
@@ -171,32 +169,16 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   return sf_run_grid(kernel, &part, first_block, err);
 }
 
-static sf_status resident(const sf_function *function, const sf_launch *launch, int64_t *out_blocks,
-                          sf_error *err) {
-  const sf_machine *machine = &function->target->machine;
-  sf_launch shape = *launch;
-  SF_TRY(complete_shape(function, &shape, err));
-  int64_t warps = sf_ceildiv(shape.threads[0] * shape.threads[1] * shape.threads[2], 32);
-  int64_t by_memory =
-      machine->shared_per_processor / ((int64_t)shape.shared_bytes + RESERVED_SHARED_BYTES);
-  int64_t each = sf_min(sf_min(PROCESSOR_THREADS / 32 / warps, PROCESSOR_BLOCKS), by_memory);
-  /* An H100 holds any legal cluster, though four of its multiprocessors may not. */
-  *out_blocks = sf_max(each * machine->processors / shape.cluster, 1) * shape.cluster;
-  return SF_OK;
-}
-
 const sf_target *sf_emulator(void) {
-  static const sf_backend backend = {identify,       build,         sf_load_native,
-                                     sf_find_native, launch_kernel, resident};
+  static const sf_backend backend = {identify, build, sf_load_native, sf_find_native,
+                                     launch_kernel};
   /* An H100, but with so few multiprocessors that small tests fill it. */
   static const sf_target emulator = {{.is_cuda = true,
                                       .arch = 90,
                                       .processors = 4,
                                       .vector_bytes = 16,
                                       .max_cluster = SF_MOST_EMULATED_CLUSTER,
-                                      .shared_per_block = 227 << 10,
-                                      .shared_per_processor = 228 << 10,
-                                      .l2_bytes = 50 << 20},
+                                      .shared_per_block = 227 << 10},
                                      &backend};
   return &emulator;
 }

@@ -59,38 +59,6 @@ SF_MASKED_BY_LANE(64)
 
 #define SF_STORE_PLAINLY(p, v)                                                                     \
   (((struct __attribute__((packed)) { __typeof__(v) all; } *)(p))->all = (v))
-#define SF_STORE_PAST_CACHE(p, v)                                                                  \
-  if ((u64)(p) % sizeof(v))                                                                        \
-    SF_STORE_PLAINLY(p, v);                                                                        \
-  else                                                                                             \
-    __asm__("vmovntdq %1, %0" : "=m"(*(__typeof__(v) *)(p)) : "v"(v))
-#if SF_ON_X86(1)
-#define SF_STREAM8 SF_STORE_PAST_CACHE
-#else
-#define SF_STREAM8 SF_STORE_PLAINLY
-#endif
-#if SF_ON_X86(2)
-#define SF_STREAM16 SF_STORE_PAST_CACHE
-#else
-#define SF_STREAM16 SF_STORE_PLAINLY
-#endif
-#if SF_ON_X86(4)
-#define SF_STREAM32 SF_STORE_PAST_CACHE
-#else
-#define SF_STREAM32 SF_STORE_PLAINLY
-#endif
-#if SF_ON_X86(8)
-#define SF_STREAM64 SF_STORE_PAST_CACHE
-#else
-#define SF_STREAM64 SF_STORE_PLAINLY
-#endif
-
-/* Comes between a thread's streamed stores and another thread's reads. */
-SF_INLINE void sf_stream_fence(void) {
-#if SF_X86
-  __asm__ volatile("sfence" ::: "memory");
-#endif
-}
 
 #ifdef __clang__
 #define SF_SWAPPED(V, I) SF_LANEWISE(V, v[k ^ distance])
@@ -106,7 +74,6 @@ SF_INLINE void sf_stream_fence(void) {
     return *(const unaligned *)p;                                                                  \
   }                                                                                                \
   SF_INLINE void sf_store_v##T(T *p, v##T v) { SF_STORE_PLAINLY(p, v); }                           \
-  SF_INLINE void sf_stream_v##T(T *p, v##T v) { SF_STREAM##bits(p, v); }                           \
   SF_INLINE v##T sf_load_masked_v##T(const T *p, vb8 mask) {                                       \
     return (v##T)sf_load_some##bits((const u##bits *)p, mask);                                     \
   }                                                                                                \
@@ -132,7 +99,6 @@ SF_INLINE vi64 sf_lane_numbers_vi64(void) { return (vi64){SF_NUMBERS}; }
 SF_INLINE vb8 sf_splat_vb8(b8 x) { return sf_splat_vi32(-(x != 0)); }
 SF_INLINE vb8 sf_load_vb8(const b8 *p) { return sf_widen_vu8(sf_load_vu8(p)) != 0; }
 SF_INLINE void sf_store_vb8(b8 *p, vb8 v) { sf_store_vu8(p, sf_low_bytes(-v)); }
-SF_INLINE void sf_stream_vb8(b8 *p, vb8 v) { sf_stream_vu8(p, sf_low_bytes(-v)); }
 SF_INLINE vb8 sf_load_masked_vb8(const b8 *p, vb8 mask) {
   return sf_widen_vu8(sf_load_masked_vu8(p, mask)) != 0;
 }

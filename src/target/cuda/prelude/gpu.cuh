@@ -18,14 +18,6 @@ extern __shared__ __attribute__((aligned(16))) char sf_shared_memory[];
 #if __CUDA_ARCH__ >= 900
 SF_INLINE void sf_cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 SF_INLINE void sf_cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-SF_INLINE void sf_cluster_barrier() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-SF_INLINE void *sf_cluster_peer(void *shared_pointer, i32 rank) {
-  void *peer;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(shared_pointer), "r"(rank));
-  return peer;
-}
 #else /* every cluster is one block */
 SF_INLINE void sf_cluster_arrive() {}
 #define sf_cluster_wait sf_barrier
@@ -96,7 +88,6 @@ SF_ORDER_BY_COMPARING(f32)
 
 /* .ftz saves three instructions, and is used where a flushed subnormal stays a small error. */
 SF_PTX_APPROXIMATE(sf_fast_exp2_f32, "ex2.approx.ftz.f32")
-SF_PTX_APPROXIMATE(sf_fast_log2_f32, "lg2.approx.f32")
 SF_PTX_APPROXIMATE(sf_fast_reciprocal_f32, "rcp.approx.ftz.f32")
 SF_PTX_APPROXIMATE(sf_fast_rsqrt_f32, "rsqrt.approx.f32")
 SF_PTX_APPROXIMATE(sf_fast_sqrt_f32, "sqrt.approx.f32")

@@ -56,7 +56,6 @@ SF_PAIRWISE(mul, f16)
 
 /* For results that end in 16 bits. docs/numerics.md has their errors. */
 SF_INLINE f32 sf_fast_exp_f32(f32 x) { return sf_fast_exp2_f32(x * 1.44269504f); }
-SF_INLINE f32 sf_fast_log_f32(f32 x) { return sf_fast_log2_f32(x) * 0.693147181f; }
 SF_INLINE f32 sf_fast_sigmoid_f32(f32 x) { return sf_fast_reciprocal_f32(1 + sf_fast_exp_f32(-x)); }
 
 /* The polynomial is log2(erfc(t)) / t. It falls without end, so a large t needs no clamp. */

@@ -37,7 +37,6 @@ static __attribute__((const, noinline, unused)) const sf_emulated_place *sf_plac
 #define sf_cluster_peer sf_gpu->cluster_peer
 
 #define sf_fast_exp2_f32 sf_exp2_f32
-#define sf_fast_log2_f32 sf_log2_f32
 #define sf_fast_reciprocal_f32 sf_reciprocal_f32
 #define sf_fast_rsqrt_f32 sf_rsqrt_f32
 #define sf_fast_sqrt_f32 sf_sqrt_f32
