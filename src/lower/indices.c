@@ -233,7 +233,8 @@ static sf_point *copy_point(sf_lowering *l, const sf_point *point) {
   return SF_COPY(arena, &copy, 1);
 }
 
-static sf_point *bind(sf_lowering *l, sf_point *point, int axis, sf_index index, bool may_pass) {
+static sf_point *bind_axis(sf_lowering *l, sf_point *point, int axis, sf_index index,
+                           bool may_pass) {
   int least = axis_of(l, axis)->parallel == SF_UNROLL ? index.value : 0;
   point->places[axis] = (sf_place){index, -1, may_pass, least, {0}};
   for (bool grew = true; grew;) {
@@ -244,7 +245,7 @@ static sf_point *bind(sf_lowering *l, sf_point *point, int axis, sf_index index,
 }
 
 sf_point *sf_point_at(sf_lowering *l, const sf_point *point, int axis, int counter) {
-  return bind(l, copy_point(l, point), axis, (sf_index){counter, SF_UNIFORM}, true);
+  return bind_axis(l, copy_point(l, point), axis, (sf_index){counter, SF_UNIFORM}, true);
 }
 
 sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
@@ -262,7 +263,7 @@ sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
   for (int i = blocks - 1; i >= 0; i--) {
     own = rest;
     if (i) take_apart(l, own, sf_extent(l->s, nest, i), &rest, &own);
-    bind(l, point, nest->axes[i], own, false);
+    bind_axis(l, point, nest->axes[i], own, false);
   }
   return point;
 }
@@ -320,7 +321,7 @@ static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range
   sf_unrolling unrolling = l->s->kernel->is_scan ? SF_AS_COMPILER_LIKES : SF_ROLLED;
   if (axis_of(l, axis)->parallel == SF_UNROLL) unrolling = SF_UNROLLED;
   int counter = sf_ir_open_loop(l->ir, range[0], range[1], unrolling);
-  body(l, bind(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
+  body(l, bind_axis(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
   sf_ir_close_loop(l->ir);
 }
 
@@ -358,7 +359,7 @@ void sf_loop_over(sf_lowering *l, const sf_point *point, int id, sf_loop_body *b
     index.value = sf_thread_index(l, (int)axis->parallel - SF_THREAD_X);
     reach = l->ir->threads[axis->parallel - SF_THREAD_X];
   }
-  body(l, bind(l, copy_point(l, point), id, index, !sf_sym_same(reach, axis->extent)), data);
+  body(l, bind_axis(l, copy_point(l, point), id, index, !sf_sym_same(reach, axis->extent)), data);
 }
 
 typedef struct {

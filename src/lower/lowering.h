@@ -71,12 +71,12 @@ int sf_thread_index(sf_lowering *l, int dimension);
 /* The point at which the block loops have their indices. */
 sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks);
 /* Emits one loop, or every loop of a nest, of whatever parallel type, around `body`. */
-void sf_loop_over(sf_lowering *l, const sf_point *point, int axis, sf_loop_body *body, void *data);
+void sf_loop_over(sf_lowering *l, const sf_point *point, int id, sf_loop_body *body, void *data);
 void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_body *body,
                   void *data);
 /* The point at which a loop's counter has a value that may lie past its end. */
 sf_point *sf_point_at(sf_lowering *l, const sf_point *point, int axis, int counter);
-sf_index sf_index_at(sf_lowering *l, const sf_point *point, int axis);
+sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id);
 int sf_index_lanes(sf_lowering *l, sf_index index);
 /* outer * extent + inner */
 sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner);
@@ -114,25 +114,25 @@ sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes);
 /* A stage's loops from `at` inwards, without those that it reduces. */
 sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage);
 /* Makes room for a stage whose dtypes are set. */
-void sf_declare_storage(sf_lowering *l, int stage, bool is_vector);
+void sf_declare_storage(sf_lowering *l, int id, bool is_vector);
 sf_sym sf_slot_count(sf_lowering *l, int stage);
 int sf_slot_at(sf_lowering *l, const sf_point *point, int stage);
 /* A stage's variables, while it is at work on them. */
 sf_state sf_read_slot(sf_lowering *l, const sf_point *point, int stage);
 void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state state);
-sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int stage, int part);
+sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int part);
 /* A stage's results, once it has finished. */
-sf_state sf_read_results(sf_lowering *l, const sf_point *point, int stage);
+sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id);
 
 /* Where a pipelined cache's next value waits: a read, or with a value a write. */
 int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value);
 
 /* terms.c */
 
-int sf_term_at(sf_lowering *l, sf_point *point, int term);
+int sf_term_at(sf_lowering *l, sf_point *point, int id);
 /* The same, but never read from the term's own stage. */
-int sf_compute_term(sf_lowering *l, sf_point *point, int term);
-sf_access sf_load_access(sf_lowering *l, sf_point *point, int term);
+int sf_compute_term(sf_lowering *l, sf_point *point, int id);
+sf_access sf_load_access(sf_lowering *l, sf_point *point, int id);
 
 /* reduce.c */
 
@@ -141,8 +141,8 @@ sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
 sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
 /* The value of the stage's term, or of its maximum. */
 int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state);
-void sf_start_reduction(sf_lowering *l, sf_point *point, int stage);
-void sf_accumulate(sf_lowering *l, sf_point *point, int stage);
+void sf_start_reduction(sf_lowering *l, sf_point *point, int id);
+void sf_accumulate(sf_lowering *l, sf_point *point, int id);
 
 /* exchange.c */
 

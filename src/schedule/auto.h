@@ -81,7 +81,7 @@ void sf_classify_columns(const sf_geometry *geometry, sf_class *class);
 
 /* On a CPU, sums each run of the serial loops inside `loop` by itself, so that long sums do not
  * drift. Returns the stage that has the result. */
-int sf_cascade(sf_schedule *s, int stage);
+int sf_cascade(sf_schedule *s, int id);
 
 /* Leaves the reduction's `parts` to a second launch, whose nest is returned in `out_finish` when
  * that is still empty, and taken from there otherwise. Returns the finishing stage. */

@@ -165,8 +165,8 @@ void sf_fold_variance(sf_schedule *s);
 /* The axes that index a stage's shared or global storage, outermost first. */
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
 
-/* Marks the stages that `stage` reads, in an array with a place for each. */
-void sf_stage_reads(const sf_schedule *s, int stage, bool *out_reads);
+/* Marks the stages that one stage reads, in an array with a place for each. */
+void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads);
 
 /* Orders the stages, fuses their loops as far as is legal, and refuses an illegal schedule. */
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err);
