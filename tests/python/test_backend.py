@@ -189,6 +189,17 @@ def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
         )
 
 
+@on_real_devices
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_odd_logits_are_returned_without_a_copy(dtype, target, device):
+    head = torch.nn.Linear(128, 1031, bias=False).to(device, dtype).requires_grad_(False)
+    fast = compiled(head, comprehensive_padding=True)
+    for shape in ((3, 171, 128), (2, 5, 128)):
+        x = torch.randn(shape, device=device, dtype=dtype)
+        assert_same(fast(x), head(x))
+    assert sf.stats()["launches"] == 0
+
+
 @on_interpreter
 def test_a_size_that_takes_floats_is_known_before_the_run(target):
     def fn(x):

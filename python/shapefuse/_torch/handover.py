@@ -10,6 +10,7 @@ import torch
 
 from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
+from shapefuse._operators.promotion import is_literal
 from shapefuse._torch import matmuls
 from shapefuse._torch.boundary import Foreign
 from shapefuse._torch.calls import MATMULS, Callback, is_note_result
@@ -20,10 +21,21 @@ from shapefuse._torch.storage import Node, leaves, traced
 if TYPE_CHECKING:
     from shapefuse._torch.lowering import GraphLowering
 
+aten = torch.ops.aten
+
 
 def operator_name(op: Any) -> str:
     """Such as "aten.add.Tensor"."""
     return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the node, or a reshape of it, is an output."""
+    reshapes = aten.view.default, aten._unsafe_view.default, aten.alias.default
+    return any(
+        user.op == "output" or (user.target in reshapes and _is_returned(user))
+        for user in node.users
+    )
 
 
 class Handover:
@@ -49,10 +61,20 @@ class Handover:
         extra = matmuls.extensions(operands[-2], operands[-1], row_major, self.graph.options)
         if extra is None:
             return None
+        only_columns = is_literal(extra[0], 0) and is_literal(extra[1], 0)
+        is_linear = node.target is aten.mm.default and row_major == [True, False]
+        if is_linear and only_columns and _is_returned(node):  # to cut it back would copy it
+            return self._interleaved(node, operands)
         in_memory = [self.storage.is_in_memory(self.storage.base(each)) for each in factors]
         name, matmul = operator_name(node.target), MATMULS[node.target]
         self.names.append(name)
         return matmuls.extended_matmul(name, matmul, operands, row_major, in_memory, extra)
+
+    def _interleaved(self, node: Node, operands: list[Value]) -> Value:
+        name, kind = operator_name(node.target), self._result_type(traced(node))
+        self.names.append(name)
+        self.storage.add_call_result(node)
+        return self.builder.call(name, matmuls.interleaved_mm, operands, [], [kind])[0]
 
     def _foreign(self, node: Node) -> Any:
         """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""

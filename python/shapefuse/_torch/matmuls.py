@@ -15,6 +15,7 @@ from shapefuse._builder import Builder, Size, Value, dense_strides
 
 _ROW_BYTES = 16
 _LEAST_REUSE = 128  # in a thinner matmul, copying an operand costs more than it saves
+_LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
 _ROWS, _DEPTH, _COLUMNS = range(3)
 
 
@@ -62,6 +63,25 @@ def _extended_tensor(x: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 def _multiply(matmul: Callable[..., torch.Tensor], *given: Any) -> torch.Tensor:
     *bias, a, b, rows, depth, columns = given
     return matmul(*bias, _extended_tensor(a, rows, depth), _extended_tensor(b, depth, columns))
+
+
+def interleaved_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a @ b into dense rows of an odd length, with no copy. `b` is column-major.
+
+    Every eighth row of 16-bit numbers is misaligned by the same amount. So each such set of rows,
+    without a few columns at either end, is an aligned matmul.
+    """
+    rows, columns, period = a.shape[0], b.shape[1], _ROW_BYTES // a.itemsize
+    if rows < _LEAST_INTERLEAVED_ROWS or columns % period == 0 or columns < 4 * period:
+        return torch.mm(a, b)
+    made, length = a.new_empty((rows, columns)), (columns // period - 1) * period
+    torch.mm(a, b[:, :period], out=made[:, :period])
+    torch.mm(a, b[:, length:], out=made[:, length:])
+    for first in range(period):
+        start = -first * columns % period
+        window = slice(start, start + length)
+        torch.mm(a[first::period], b[:, window], out=made[first::period, window])
+    return made
 
 
 def _extended_bias(builder: Builder, bias: Value, extra: Sequence[Size]) -> Value:
