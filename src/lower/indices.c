@@ -71,8 +71,10 @@ sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index
 static int divide_ramp(sf_lowering *l, int start, sf_sym divisor) {
   sf_ir *ir = l->ir;
   int zero = sf_ir_index(ir, 0),
-      first = sf_divide_by(l, sf_ir_op(ir, SF_OP_MAXIMUM, start, zero), divisor);
-  int second = sf_ir_op(ir, SF_OP_ADD, first, sf_ir_index(ir, 1));
+      last = sf_ir_op(ir, SF_OP_ADD, start, sf_ir_index(ir, ir->lanes - 1));
+  /* The last lane is never negative, where the first of a peeled row may be. */
+  int second = sf_divide_by(l, last, divisor),
+      first = sf_ir_op(ir, SF_OP_SUB, second, sf_ir_index(ir, 1));
   int crossing =
       sf_ir_op(ir, SF_OP_SUB, sf_ir_op(ir, SF_OP_MUL, second, sf_size_at(l, divisor)), start);
   return sf_ir_select(

@@ -201,6 +201,9 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_LANE_RANGE:
     return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
   case SF_IR_ANY_LANE: return SF_SAY(r, "%s != 0", sf_name_of(r, operands[0]));
+  case SF_IR_APPLY:
+    if (at->op != SF_OP_CAST || sf_type_of(r->ir, operands[0]) != SF_BFLOAT16) return NULL;
+    return sf_call_text(r, "sf_widen_once_bf16", at, sf_name_of);
   case SF_IR_SHUFFLE:
   case SF_IR_LOAD: return element_value(r, at);
   default: return NULL;

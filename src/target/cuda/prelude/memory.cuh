@@ -24,6 +24,7 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
+#define sf_widen_once_bf16 sf_f32_from_bf16
 SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
 
 SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
@@ -84,6 +85,13 @@ SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) {
     uint4 all = *(const uint4 *)p;
     w[0] = all.x, w[1] = all.y, w[2] = all.z, w[3] = all.w;
   }
+}
+
+/* Otherwise a choice between two of these becomes a choice, and then a widening, in every lane. */
+SF_INLINE f32 sf_widen_once_bf16(bf16 x) {
+  f32 wide = sf_f32_from_bf16(x);
+  asm("" : "+f"(wide));
+  return wide;
 }
 
 #define sf_funnel __funnelshift_r
