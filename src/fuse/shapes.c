@@ -76,7 +76,7 @@ bool sf_same_strides(const sf_planner *p, const sf_node *node, const sf_sym *a, 
 const sf_sym *sf_dense_strides(sf_planner *p, sf_value value) {
   const sf_node *node = sf_planned(p, value);
   const int64_t *paces = p->nodes[value.id].paces;
-  int order[SF_MAX_RANK];
+  int order[SF_MAX_RANK] = {0};
   /* Axes with a pace are sorted among themselves; the others keep their places. */
   for (int i = 0; i < node->rank; i++) {
     order[i] = i;

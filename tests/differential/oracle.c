@@ -4,6 +4,8 @@
 
 #include "graph/evaluate.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 
 /* The longest chain of additions in a sum, however many terms it has. */
@@ -76,8 +78,25 @@ static sf_tensor only_axes(const sf_tensor *shape, uint32_t mask) {
   return part;
 }
 
+/* For sum((x - mean)^2), x; otherwise NULL. */
+static const field *centred_operand(const oracle *o, const sf_node *sum) {
+  const sf_node *square = sf_node_of(o->t->graph, sum->operands[0]);
+  if (sum->op != SF_OP_REDUCE || sum->reduce.combine != SF_OP_ADD || !sf_is_float(sum->dtype) ||
+      square->op != SF_OP_MUL || square->operands[0].id != square->operands[1].id)
+    return NULL;
+  const sf_node *deviation = sf_node_of(o->t->graph, square->operands[0]);
+  return deviation->op == SF_OP_SUB ? operand(o, deviation, 0) : NULL;
+}
+
+/* Chan, Golub and LeVeque's bound for a variance that is found in the same pass as its mean. */
+static long double one_pass_error(const total *deviations, long double squares) {
+  long double drift = sf_min(deviations->count, SUM_DEPTH) *
+                      (deviations->accumulator == SF_FLOAT64 ? 0x1p-53 : 0x1p-24);
+  return drift * sqrtl(deviations->magnitude * squares) + drift * drift * squares;
+}
+
 static void reduce(const oracle *o, sf_arena *scratch, const sf_node *node, const field *result) {
-  const field *x = operand(o, node, 0);
+  const field *x = operand(o, node, 0), *centred = centred_operand(o, node);
   sf_dtype dtype = x->shape.dtype;
   sf_tensor rows = only_axes(&x->shape, ~node->reduce.axes);
   sf_tensor row = only_axes(&x->shape, node->reduce.axes);
@@ -86,12 +105,16 @@ static void reduce(const oracle *o, sf_arena *scratch, const sf_node *node, cons
   for (int64_t i = 0, count = count_elements(&rows); i < count; i++) {
     total running = {node->reduce.combine, dtype,
                      .accumulator = sf_is_half(dtype) ? SF_FLOAT32 : dtype};
+    long double squares = 0;
     for (int64_t k = 0, start = offset_of(&rows, i); k < length; k++) {
       int64_t at = start + offset_of(&row, k);
       terms[k] = x->spans[at];
+      if (centred)
+        squares += (long double)centred->spans[at].high.real * centred->spans[at].high.real;
       if (node->op != SF_OP_ARG_REDUCE) total_add(&running, terms[k]);
       if (node->op == SF_OP_SCAN) result->spans[at] = total_result(&running, length);
     }
+    if (centred) running.slack += one_pass_error(&running, squares);
     if (node->op == SF_OP_REDUCE) result->spans[i] = total_result(&running, SUM_DEPTH);
     if (node->op == SF_OP_ARG_REDUCE)
       result->spans[i] = extreme_position(node->reduce.combine, dtype, length, terms);
@@ -154,6 +177,8 @@ static void scatter(const oracle *o, sf_arena *scratch, const sf_node *node, con
       total_add(running, x->spans[place]);
     }
     total_add(running, updates->spans[i]);
+    /* A GPU's atomic addition flushes subnormals. */
+    if (node->dtype == SF_FLOAT32) running->slack += 2 * FLT_MIN;
   }
   for (int64_t i = 0; i < count; i++) {
     if (!is_certain)

@@ -18,13 +18,14 @@ span span_of_reals(double low, double high) {
 }
 
 span span_of_anything(sf_dtype dtype) {
-  return (span){sf_identity(SF_OP_MAXIMUM, dtype), sf_identity(SF_OP_MINIMUM, dtype), true,
-                sf_is_float(dtype)};
+  return (span){sf_identity(SF_OP_MAXIMUM, dtype), sf_identity(SF_OP_MINIMUM, dtype),
+                .has_numbers = true, .has_nan = sf_is_float(dtype)};
 }
 
 span span_join(span a, span b, sf_dtype dtype) {
   span both = a.has_numbers ? a : b;
   both.has_nan = a.has_nan || b.has_nan;
+  both.is_rounded_product = a.is_rounded_product || b.is_rounded_product;
   if (b.has_numbers && precedes(b.low, both.low, dtype)) both.low = b.low;
   if (b.has_numbers && precedes(both.high, b.high, dtype)) both.high = b.high;
   return both;
@@ -120,14 +121,20 @@ static span at_point(sf_op op, sf_dtype from, sf_dtype to, const sf_scalar *x, b
   double exact = may_err ? sf_scalar_apply(op, SF_FLOAT64, SF_FLOAT64, x).real : NAN;
   tolerance error = {0, 0};
   if (isfinite(exact)) error = allowed_error(op, to, x[0], exact, approximate);
-  if (!error.relative) return span_of(sf_scalar_apply(op, from, to, x), to);
+  if (!error.relative) {
+    span result = span_of(sf_scalar_apply(op, from, to, x), to);
+    result.is_rounded_product = op == SF_OP_MUL && sf_is_float(to) && isfinite(x[0].real) &&
+                                isfinite(x[1].real) &&
+                                fma(x[0].real, x[1].real, -result.low.real) != 0;
+    return result;
+  }
   double margin = fabs(exact) * error.relative + error.absolute;
   double least = fabs(exact) - margin, most = fabs(exact) + margin;
   if (op != SF_OP_LGAMMA && !(least > 0)) least = 0;
   if (approximate && op == SF_OP_RECIPROCAL && fabs(x[0].real) < FLT_MIN && to != SF_FLOAT64)
     most = INFINITY;
-  return signbit(exact) ? (span){rounded(-most, to), rounded(-least, to), true, false}
-                        : (span){rounded(least, to), rounded(most, to), true, false};
+  return signbit(exact) ? (span){rounded(-most, to), rounded(-least, to), .has_numbers = true}
+                        : (span){rounded(least, to), rounded(most, to), .has_numbers = true};
 }
 
 /* Right for a function that is monotonic between the samples. */
@@ -190,7 +197,8 @@ static span uncertain_reals(sf_op op, sf_dtype dtype, const span *x, bool approx
   case SF_OP_COS: /* a peak between the ends rises by less than this */
     if (!(width < 1)) return span_join(found, span_of_reals(-2, 2), dtype);
     return (span){rounded(found.low.real - width * width, dtype),
-                  rounded(found.high.real + width * width, dtype), true, found.has_nan};
+                  rounded(found.high.real + width * width, dtype), .has_numbers = true,
+                  .has_nan = found.has_nan};
   case SF_OP_TAN:
     return width < 1 && tan(x[0].low.real) <= tan(x[0].high.real) ? found : span_of_anything(dtype);
   case SF_OP_LGAMMA: return x[0].low.real > 0 ? found : span_of_anything(dtype);

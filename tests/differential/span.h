@@ -11,6 +11,7 @@
 typedef struct {
   sf_scalar low, high;
   bool has_numbers, has_nan;
+  bool is_rounded_product; /* which a sum may take before it is rounded */
 } span;
 
 span span_of(sf_scalar value, sf_dtype dtype);
@@ -34,6 +35,7 @@ typedef struct {
   long double low, high; /* a sum: of the finite ends. A product: its least and largest part */
   long double magnitude; /* a sum: of the terms' sizes */
   double grain;          /* a sum: a power of two that divides every term, or 0 */
+  long double slack;     /* a sum: more absolute error that is allowed */
   bool rounds;           /* a term is uncertain or, in a product, not a power of two */
 } total;
 

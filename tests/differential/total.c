@@ -32,8 +32,14 @@ static void fold(total *running, span term, sf_dtype dtype) {
 }
 
 static void add_to_sum(total *running, span term) {
+  if (term.is_rounded_product) { /* it may have underflowed, or overflowed only by rounding */
+    format kept = format_of(running->accumulator);
+    running->slack += (long double)kept.least_normal * 2 * kept.unit;
+    if (term.low.real == INFINITY) term.low.real = 0;
+    if (term.high.real == -INFINITY) term.high.real = 0;
+  }
   double low = term.low.real, high = term.high.real;
-  running->rounds |= !span_is_single(term);
+  running->rounds |= !span_is_single(term) || term.is_rounded_product;
   if (term.has_nan || isinf(low) || isinf(high)) {
     term.low.real = isinf(low) ? low : 0;
     term.high.real = isinf(high) ? high : 0;
@@ -76,7 +82,7 @@ static span sum_result(const total *running, int64_t depth) {
   format kept = format_of(running->accumulator);
   bool is_exact = !running->rounds && running->magnitude * kept.unit <= running->grain;
   double relative = growth(kept.unit, sf_min(running->count, depth)) + DBL_EPSILON;
-  long double margin = is_exact ? 0 : relative * running->magnitude;
+  long double margin = running->slack + (is_exact ? 0 : relative * running->magnitude);
   if (!(running->magnitude + margin < kept.largest)) return span_of_anything(SF_FLOAT64);
   span sum = running->folded;
   sum.low.real += (double)(running->low - margin);
