@@ -300,12 +300,22 @@ def test_python_floats_are_arguments(target):
     assert traces() == 1
 
 
-def test_any_axis_may_be_very_long(target, device):
+@pytest.mark.parametrize(
+    ("target", "lengths"),
+    [
+        ("cpu", (70_000, 3_000_000)),
+        ("cuda", (70_000, 3_000_000)),
+        ("cuda-emulated", (70_000,)),
+        pytest.param("cuda-emulated", (3_000_000,), marks=pytest.mark.slow),
+    ],
+    indirect=["target"],
+)
+def test_any_axis_may_be_very_long(target, device, lengths):
     def fn(x):
         return x.sum(0), x.amax(1), x.transpose(0, 1).contiguous() * 2
 
     fast = sf.compile(fn)
-    for length in (70_000, 3_000_000):
+    for length in lengths:
         for shape in ((length, 2), (2, length)):
             x = torch.randint(-9, 9, shape, device=device).float()
             assert_same(fast(x), fn(x))

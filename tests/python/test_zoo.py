@@ -12,7 +12,7 @@ TEXT = [(3, 11), (2, 24), (5, 7)]  # batch, and length or side
 SHAPES = {
     **dict.fromkeys(["gpt2", "llama", "qwen3", "mixtral", "bert", "t5", "whisper_encoder"], TEXT),
     "vit": [(3, 40), (2, 27), (4, 48)],
-    "swin": [(3, 36), (2, 36), (5, 36)],  # PyTorch takes minutes to trace a symbolic side
+    "swin": [(3, 36), (2, 36), (4, 28)],
     "resnet18": [(5, 64), (4, 71), (6, 40)],
     "convnext": [(3, 64), (2, 77), (4, 96)],
     "mamba": [(3, 5), (2, 5), (4, 6)],  # its scan is unrolled, so each length is a trace
@@ -27,6 +27,11 @@ def cases():
         for target in ("cpu", "cuda-emulated", "cuda"):
             quick = name in EVERY_RUN and target != "cuda-emulated"
             yield pytest.param(name, target, marks=[] if quick else [pytest.mark.slow])
+
+
+def fix_the_side(_model, inputs):
+    """PyTorch takes many minutes to trace Swin's windows over a symbolic side."""
+    sf.mark_static(inputs[0], [1, 2, 3])
 
 
 def step(model, run, inputs):
@@ -55,6 +60,8 @@ def test_model_matches_eager(name, target, device, monkeypatch):
         module.training = isinstance(module, torch.nn.BatchNorm2d)
     twin = copy.deepcopy(model)
     fast = torch.compile(twin, backend="shapefuse", dynamic=True)
+    if name == "swin":
+        fast.register_forward_pre_hook(fix_the_side)
     for shape in SHAPES[name]:
         inputs = [x.to(device) for x in make_inputs(*shape)]
         got, want = step(twin, fast, inputs), step(model, model, inputs)
