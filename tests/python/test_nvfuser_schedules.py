@@ -191,6 +191,15 @@ def test_guarded_loads_in_an_unrolled_loop_keep_their_order():
     assert fd.manual_execute([torch.tensor([1, 2, 4, 8]).half()])[0] == 15
 
 
+def test_an_integer_sum_in_two_lanes_keeps_both():
+    """GCC 12 vectorised this wrongly."""
+    with FusionDefinition() as fd:
+        total = ops.sum(fd.define_tensor([34, 2], contiguity=True, dtype=DataType.Int), [0, 1])
+        fd.add_output(total)
+        total.rfactor([0])
+    assert fd.manual_execute([torch.arange(68).view(34, 2)])[0] == sum(range(68))
+
+
 def test_a_scheduled_output_updates_its_input(target, device):
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])

@@ -23,7 +23,7 @@ static const char options[] =
     FOR_THIS_PROCESSOR " -std=gnu11 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno"
                        " -fno-trapping-math -fno-stack-protector -fno-asynchronous-unwind-tables"
                        " -Werror=implicit-function-declaration -Wno-psabi -fvisibility=hidden"
-                       " -pipe -fPIC -shared -nostdlib";
+                       " -DSF_SIGNED_WRAPS -pipe -fPIC -shared -nostdlib";
 static const char libraries[] = "-lm -lgcc";
 
 enum { MOST_WORDS = 128, DEFAULT_SECONDS = 300 };

@@ -25,14 +25,22 @@
 
 #define SF_IS_MINUS_ONE(x) ((x) < 0 && ~(x) == 0)
 
+/* GCC 12 drops a lane of a vectorised reduction that converts at each step (its bug 107212), so
+ * sums and products stay signed where the compiler is told to wrap them. */
+#ifdef SF_SIGNED_WRAPS
+#define SF_WRAP(U, x) (x)
+#else
+#define SF_WRAP(U, x) ((U)(x))
+#endif
+
 #define SF_INTEGER_OPS(T, U)                                                                       \
   SF_BITS_OPS(T)                                                                                   \
   SF_UNARY(neg, T, 0 - (U)a)                                                                       \
   SF_UNARY(abs, T, a < 0 ? 0 - (U)a : (U)a)                                                        \
   SF_UNARY(not, T, ~a)                                                                             \
-  SF_BINARY(add, T, (U)a + (U)b)                                                                   \
+  SF_BINARY(add, T, SF_WRAP(U, a) + SF_WRAP(U, b))                                                 \
   SF_BINARY(sub, T, (U)a - (U)b)                                                                   \
-  SF_BINARY(mul, T, (U)a *(U)b)                                                                    \
+  SF_BINARY(mul, T, SF_WRAP(U, a) * SF_WRAP(U, b))                                                 \
   SF_BINARY(div, T, b == 0 ? 0 : SF_IS_MINUS_ONE(b) ? sf_neg_##T(a) : a / b)                       \
   SF_BINARY(rem, T, b == 0 || SF_IS_MINUS_ONE(b) ? 0 : a % b)                                      \
   SF_BINARY(floor_div, T, sf_div_##T(a, b) - (sf_rem_##T(a, b) && (a < 0) != (b < 0)))             \
