@@ -83,7 +83,8 @@ static int share_of_one(sf_ir *ir, int count) {
 /* Chan, Golub and LeVeque, 1979. An empty side gets a weight of 0 before anything is squared. */
 static sf_state combine_moments(sf_ir *ir, sf_state a, sf_state b) {
   int count = sf_ir_op(ir, SF_OP_ADD, a.parts[2], b.parts[2]);
-  int share = sf_ir_op(ir, SF_OP_MUL, b.parts[2], share_of_one(ir, count));
+  int share = sf_ir_select(ir, sf_ir_op(ir, SF_OP_EQ, b.parts[2], count), real(ir, count, 1),
+                           sf_ir_op(ir, SF_OP_MUL, b.parts[2], share_of_one(ir, count)));
   int gap = sf_ir_op(ir, SF_OP_SUB, b.parts[1], a.parts[1]),
       step = sf_ir_op(ir, SF_OP_MUL, gap, share);
   int between = sf_ir_op(ir, SF_OP_MUL, sf_ir_op(ir, SF_OP_MUL, step, a.parts[2]), gap);
@@ -183,9 +184,14 @@ static sf_state moments_of(sf_ir *ir, int x, int mask, int lanes) {
   int kept = sf_ir_select(ir, mask, x, zero);
   if (lanes == 1) return (sf_state){{zero, kept, counts}};
   int count = join_values(ir, SF_OP_ADD, counts, 0, lanes);
-  int mean =
-      sf_ir_op(ir, SF_OP_MUL, join_values(ir, SF_OP_ADD, kept, 0, lanes), share_of_one(ir, count));
-  int gaps = sf_ir_select(ir, mask, sf_ir_op(ir, SF_OP_SUB, x, mean), zero);
+  /* Measured from one of them, equal elements have a variance of exactly 0. */
+  int pivot = sf_ir_select(ir, sf_ir_lane(ir, mask, 0), sf_ir_lane(ir, kept, 0),
+                           sf_ir_lane(ir, kept, lanes - 1));
+  int moved = sf_ir_select(ir, mask, sf_ir_op(ir, SF_OP_SUB, x, pivot), zero);
+  int shift =
+      sf_ir_op(ir, SF_OP_MUL, join_values(ir, SF_OP_ADD, moved, 0, lanes), share_of_one(ir, count));
+  int gaps = sf_ir_select(ir, mask, sf_ir_op(ir, SF_OP_SUB, moved, shift), zero);
+  int mean = sf_ir_op(ir, SF_OP_ADD, pivot, shift);
   return (sf_state){
       {join_values(ir, SF_OP_ADD, sf_ir_op(ir, SF_OP_MUL, gaps, gaps), 0, lanes), mean, count}};
 }

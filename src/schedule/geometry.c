@@ -249,8 +249,7 @@ void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class 
   if (anchor < 0) return;
   int lanes = (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype),
                           MOST_CUDA_LANES);
-  if (may_peel && is_mostly_scattered(g, class))
-    lanes = getenv("SCAT") ? atoi(getenv("SCAT")) : (int)sf_max(lanes / 4, 1);
+  if (may_peel && is_mostly_scattered(g, class)) lanes = 2;
   /* Only loads can be shifted into place, and only a linear form can be peeled. */
   bool may_straddle = sf_is_linear(&class->forms[anchor], first, last) &&
                       (may_peel || form_at(g, anchor)->use == SF_FORM_LOAD ||

@@ -74,6 +74,7 @@ def test_a_variance_far_from_the_origin_takes_one_pass_on_a_gpu(target, device):
             fast(x, axis).double(), (x + 1000).double().var(axis), rtol=1e-4, atol=0
         )
         assert target == "cpu" or sf.stats()["launches"] <= 2
+        assert not fast(torch.full_like(x, 0.3), axis).any()
 
 
 def test_vectors_that_straddle_a_broadcast(target, device):
