@@ -49,7 +49,7 @@ def opaque_squeeze(x):
     return x.squeeze() * 2
 
 
-# PyTorch's backed_size_oblivious gives a wrong answer, or an internal error, for the first six.
+# PyTorch's backed_size_oblivious gives each of these a wrong answer or an internal error.
 SMALL_SIZES_MATTER = {
     "empty": lambda x: x + 1 if x.shape[0] == 0 else x.sum(),
     "squeeze": lambda x: x.squeeze(0) * 2,
