@@ -4,10 +4,11 @@
     python widths.py --json widths.json --plot widths.svg
 
 Every input is 256 MB. Back ends compile once with dynamic=True, and every result is checked as in
-kernels.py. With no contenders, the figures are read from the JSON file.
+kernels.py. With no contenders, the figures are read from the JSON file. Allow several minutes.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 from pathlib import Path
@@ -83,8 +84,11 @@ def main() -> None:
     if options.contenders:
         rate = copy_rate("cuda")
         print(f"{torch.cuda.get_device_name()}, copy: {rate / 1e9:.0f} GB/s")
-        rows = [row for n in NAMES for d in DTYPES for row in sweep(n, d, options.contenders, rate)]
-        options.json.write_text(json.dumps(rows))
+        rows = []
+        for name, dtype in itertools.product(NAMES, DTYPES):
+            rows += sweep(name, dtype, options.contenders, rate)
+            options.json.write_text(json.dumps(rows))
+            print(f"swept {name} in {dtype}", flush=True)
     rows = json.loads(options.json.read_text())
     for key, cells in curves(rows).items():
         shares = [100 * cell["of_floor"] for cell in cells]

@@ -78,6 +78,10 @@ static inline bool sf_is_reduction(const sf_term *term) {
          term->kind == SF_TERM_SCAN;
 }
 
+static inline bool sf_is_plain_load(const sf_term *term) {
+  return term->kind == SF_TERM_LOAD && !term->operands[0] && !term->operands[1];
+}
+
 static inline bool sf_has_form(const sf_term *term) {
   return term->kind == SF_TERM_FORM || term->kind == SF_TERM_NEGATIVE || term->kind == SF_TERM_LOAD;
 }

@@ -157,16 +157,12 @@ static int reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym teams, int p
   return parts.count + 1;
 }
 
-static bool is_plain_load(const sf_term *term) {
-  return term->kind == SF_TERM_LOAD && !term->operands[0] && !term->operands[1];
-}
-
 /* Few warps are resident, so each loads its next rows while it works on these. */
 static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
   uint32_t rows = sf_role_roots(s, SF_KEPT);
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
-    if (!is_plain_load(term) || !(s->term_roots[id] & rows)) continue;
+    if (!sf_is_plain_load(term) || !(s->term_roots[id] & rows)) continue;
     if (!(s->term_roots[id] & ~rows)) {
       int stage = sf_cache(s, id, SF_LOCAL);
       sf_stage_of(s, stage)->roots = rows;
@@ -193,7 +189,7 @@ static void load_columns_once(sf_schedule *s, const sf_nest *nest) {
       columns.axes[columns.count++] = nest->axes[i];
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
-    if (!is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
+    if (!sf_is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
         s->providers[id] >= 0)
       continue;
     int stage = sf_cache(s, id, SF_LOCAL);

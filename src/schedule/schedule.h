@@ -153,7 +153,8 @@ int sf_cache(sf_schedule *s, int term, sf_memory memory);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
-/* Fills a local cache one iteration early, in the serial loop just outside its position. */
+/* Fills a local cache one iteration early, in the serial loop just outside its position. Only a
+ * plain load can be: any other term would read its operands of the wrong iteration. */
 void sf_pipeline(sf_schedule *s, int stage);
 /* Makes a CPU's stage ask the cache for the contiguous accesses further along a dimension. */
 void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);

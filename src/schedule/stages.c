@@ -154,7 +154,10 @@ void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance) {
   sf_stage_of(s, stage)->ahead_dimension = dimension;
 }
 
-void sf_pipeline(sf_schedule *s, int stage) { sf_stage_of(s, stage)->is_pipelined = true; }
+void sf_pipeline(sf_schedule *s, int stage) {
+  sf_stage *cache = sf_stage_of(s, stage);
+  cache->is_pipelined = sf_is_plain_load(sf_term_of(s->kernel, cache->term));
+}
 
 void sf_fold_softmax(sf_schedule *s) {
   for (int id = 0; id < s->stages.count; id++) {

@@ -111,6 +111,12 @@ def test_a_scatter_adds_every_update_of_a_broadcast(target, device):
     check(counted, [(data(device, 3, 4), torch.tensor([[0], [3], [1]], device=device))])
 
 
+def test_a_long_sum_of_gathered_elements(target, device):
+    """A load that depends on another may not run ahead of it."""
+    index = torch.randint(5000, (30, 9000), generator=torch.Generator().manual_seed(0))
+    check(lambda x, i: (x.gather(1, i).sum(1),), [(data(device, 30, 5000), index.to(device))])
+
+
 def test_transposes(target, device):
     shapes = [(136, 72), (131, 77)]
     check(lambda x, y: (y + x.t(),), [(data(device, n, m), data(device, m, n)) for m, n in shapes])
