@@ -94,7 +94,9 @@ void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t 
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     bool streams = s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
-    if (term->kind != SF_TERM_LOAD || term->pass || !streams || s->providers[id] >= 0) continue;
+    /* A scan's results arrive within the pass, so a load that follows an index may need one. */
+    bool may_wait = term->pass || (s->kernel->is_scan && !sf_is_plain_load(term));
+    if (term->kind != SF_TERM_LOAD || may_wait || !streams || s->providers[id] >= 0) continue;
     int stage = sf_cache(s, id, SF_LOCAL);
     sf_transform_like(s, stage, nest);
     sf_compute_at(s, stage, position);

@@ -190,6 +190,11 @@ sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
       steps[at] = steps[at - 1];
     steps[at] = (sf_step){.stage = id, .shared_loops = -1, .starts_launch = true};
   }
+  for (int at = 0; at < count; at++)
+    for (int later = at + 1; later < count; later++)
+      if (o.reads[steps[at].stage][steps[later].stage])
+        return sf_fail(err, SF_ERR_INTERNAL, "stage %d would run before stage %d, which it reads",
+                       steps[at].stage, steps[later].stage);
   for (int at = 1; at < count; at++) SF_TRY(place_step(&o, steps, at, err));
   *out_order = (sf_order){steps, count};
   return SF_OK;

@@ -90,7 +90,7 @@ def test_vectors_that_straddle_a_broadcast(target, device):
 
 def test_scans(target, device):
     def running(x):
-        return x.cumsum(1), (x > 0).cumsum(0)
+        return x.cumsum(1), (x > 0).cumsum(0), x.gather(1, (x > 0).cumsum(1) // 2)
 
     check(running, [(data(device, m, n),) for m, n in [(7, 301), (70, 5)]])
 
