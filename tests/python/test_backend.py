@@ -178,23 +178,23 @@ def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
         return F.linear(x.sin(), weight, bias).tanh() @ weight
 
     fast = compiled(fn, pad_dynamic_shapes=True)
-    for rows, extends in ((130, True), (5, False)):  # a thin matmul is left alone
-        shapes = (rows, 129), (131, 129), (131,)
+    for rows, extends in ((260, True), (5, False)):  # a thin matmul is left alone
+        shapes = (rows, 257), (259, 257), (259,)
         args = [(torch.randn(s, device=device) / 8).requires_grad_() for s in shapes]
         seen.clear()
         results = [(y, torch.autograd.grad(y.sum(), args)) for y in (fast(*args), fn(*args))]
         assert_same(*results, (1e-4, 1e-4))
         assert [tuple(shape) for shape in seen[:2]] == (
-            [(160, 160), (160, 160)] if extends else [(129, 131), (131, 129)]
+            [(288, 288), (288, 288)] if extends else [(257, 259), (259, 257)]
         )
 
 
 @on_real_devices
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_odd_logits_are_returned_without_a_copy(dtype, target, device):
-    head = torch.nn.Linear(128, 1031, bias=False).to(device, dtype).requires_grad_(False)
+    head = torch.nn.Linear(256, 1031, bias=False).to(device, dtype).requires_grad_(False)
     fast = compiled(head, comprehensive_padding=True)
-    for shape in ((3, 171, 128), (2, 5, 128)):
+    for shape in ((3, 171, 256), (2, 5, 256)):
         x = torch.randn(shape, device=device, dtype=dtype)
         assert_same(fast(x), head(x))
     assert sf.stats()["launches"] == 0

@@ -14,7 +14,7 @@ from shapefuse import _C
 from shapefuse._builder import Builder, Size, Value, dense_strides
 
 _ROW_BYTES = 16
-_LEAST_REUSE = 128  # in a thinner matmul, copying an operand costs more than it saves
+_LEAST_REUSE = 256  # in a thinner matmul, copying an operand costs more than it saves
 _LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
 _ROWS, _DEPTH, _COLUMNS = range(3)
 
