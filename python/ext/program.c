@@ -90,6 +90,7 @@ static int read_tensor(PyObject **object, bool updated, const sf_py_read_tensors
 }
 
 static PyObject *given(const program_object *self, PyObject *const *arguments, source from) {
+  /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): NULL only when there is no argument */
   return from.pool == FROM_CALLER ? arguments[from.index]
                                   : PyTuple_GET_ITEM(self->captured, from.index);
 }
