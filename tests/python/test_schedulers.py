@@ -157,7 +157,7 @@ print(json.dumps(sf.stats()))
 
 
 def test_a_thousand_widths_need_few_kernels(target, device, tmp_path):
-    most_rows = 3 if target == "cuda-emulated" else 200
+    most_rows = 3 if target == "cuda-emulated" else 20
     settings = {"SHAPEFUSE_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def builds():

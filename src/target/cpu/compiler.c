@@ -18,11 +18,13 @@
 #define FOR_THIS_PROCESSOR "-mcpu=native"
 #endif
 
-/* None of these changes a value: there is no contraction and no fast-math. */
+/* None of these changes a value: there is no contraction and no fast-math. Kernels bring their own
+ * vectors, so the loop vectoriser, which in GCC 12 has given wrong sums, is left out. */
 static const char options[] =
     FOR_THIS_PROCESSOR " -std=gnu11 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno"
                        " -fno-trapping-math -fno-stack-protector -fno-asynchronous-unwind-tables"
                        " -Werror=implicit-function-declaration -Wno-psabi -fvisibility=hidden"
+                       " -fno-tree-vectorize -ftree-slp-vectorize"
                        " -DSF_SIGNED_WRAPS -pipe -fPIC -shared -nostdlib";
 static const char libraries[] = "-lm -lgcc";
 
