@@ -58,14 +58,14 @@ def curves(rows: list[dict[str, Any]]) -> dict[tuple[str, str, str], list[dict[s
 
 def plot(rows: list[dict[str, Any]], path: str) -> None:
     import matplotlib.pyplot as plt
+    from plot_kernels import COLOURS
 
     plt.rcParams["svg.fonttype"] = "none"
-    colours = {"shapefuse": "#0b62d6", "inductor": "#e8710a", "eager": "#80868b"}
     figure, grid = plt.subplots(2, 3, figsize=(11, 5.2), sharex=True, sharey=True, layout="tight")
     for (name, dtype, contender), cells in curves(rows).items():
         axes = grid[list(DTYPES).index(dtype)][NAMES.index(name)]
         widths, shares = zip(*((c["width"], 100 * c["of_floor"]) for c in cells), strict=True)
-        axes.plot(widths, shares, ".-", ms=4, lw=1, label=contender, color=colours.get(contender))
+        axes.plot(widths, shares, ".-", ms=4, lw=1, label=contender, color=COLOURS.get(contender))
         axes.set(title=f"{name}, {dtype}", xscale="log", ylim=(0, 105))
     figure.supxlabel("row width")
     figure.supylabel("percent of the memory floor")
