@@ -199,28 +199,3 @@ sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
   *out_order = (sf_order){steps, count};
   return SF_OK;
 }
-
-const char *sf_schedule_text(const sf_schedule *s, const sf_order *order) {
-  static const char *const kinds[] = {"store", "cache", "reduce"};
-  static const char *const memories[] = {"local", "shared", "global"};
-  static const char *const types[] = {"serial",   "unroll",   "vector",   "block",
-                                      "thread_x", "thread_y", "thread_z", "cluster"};
-  sf_text text = {.arena = s->arena};
-  for (int at = 0; at < order->count; at++) {
-    const sf_stage *stage = sf_stage_of(s, order->steps[at].stage);
-    sf_text_add(&text, "%s%s %d", order->steps[at].starts_launch ? "launch\n  " : "  ",
-                kinds[stage->kind], stage->term);
-    if (stage->kind != SF_STAGE_STORE)
-      sf_text_add(&text, " in %s at %d", memories[stage->memory], stage->at);
-    for (int i = 0; i < stage->nest.count; i++) {
-      const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
-      int64_t extent = 0;
-      sf_text_add(&text, "%s%s%s", i ? ", " : ": ",
-                  sf_reduces_over(s, stage, stage->nest.axes[i]) ? "reduced " : "",
-                  types[axis->parallel]);
-      if (sf_sym_is_int(s->env, axis->extent, &extent)) sf_text_add(&text, " %" PRId64, extent);
-    }
-    sf_text_add(&text, "\n");
-  }
-  return sf_text_string(&text);
-}

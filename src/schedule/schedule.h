@@ -172,7 +172,4 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads);
 /* Orders the stages, fuses their loops as far as is legal, and refuses an illegal schedule. */
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err);
 
-/* The stages with their loops, one a line. */
-const char *sf_schedule_text(const sf_schedule *s, const sf_order *order);
-
 #endif
