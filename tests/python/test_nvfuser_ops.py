@@ -93,7 +93,11 @@ ON_FLOATS = [
 def test_special_values(case, target):
     values = torch.tensor(SPECIAL)
     inputs = [values[:, None].repeat(1, len(values)), values][: len(case.shapes)]
-    assert_close(run(case.define, *inputs), as_list(case.reference(*inputs)))
+    wanted = as_list(case.reference(*inputs))
+    if case.name in ("fmod", "remainder"):
+        # PyTorch gives NaN where the quotient overflows float32. The remainder is exact in float64.
+        wanted = [case.reference(*(x.double() for x in inputs)).float()]
+    assert_close(run(case.define, *inputs), wanted)
 
 
 @interpreted
