@@ -2,7 +2,7 @@
  * ends up with the result, by a tree that depends only on the launch's shape. */
 #include "lower/lowering.h"
 
-enum { WARP = 32, FEW_PARTIALS = 8 };
+enum { FEW_PARTIALS = 8 };
 
 /* The threads that share a stage's results. Shuffles leave one partial result for each warp of a
  * team; those meet in shared memory as [turn][partial][slot][team][lane]. */
@@ -33,9 +33,9 @@ static bool spans_cluster(const sf_lowering *l, const sf_stage *stage) {
 static int span_in_warp(const sf_lowering *l, int dimension) {
   int64_t x = 0, y = 0;
   if (dimension > 1 || !sf_sym_is_int(l->env, l->ir->threads[0], &x)) return 1;
-  if (x % WARP == 0) return dimension ? 1 : WARP;
-  if (WARP % x || !sf_sym_is_int(l->env, l->ir->threads[1], &y) || x * y % WARP) return 1;
-  return (int)(dimension ? WARP / x : x);
+  if (x % SF_WARP == 0) return dimension ? 1 : SF_WARP;
+  if (SF_WARP % x || !sf_sym_is_int(l->env, l->ir->threads[1], &y) || x * y % SF_WARP) return 1;
+  return (int)(dimension ? SF_WARP / x : x);
 }
 
 static void extend(sf_lowering *l, sf_index *index, sf_sym *count, int own, sf_sym extent) {
@@ -73,7 +73,7 @@ static team find_team(sf_lowering *l, int id) {
     if (!sf_sym_is(l->env, warps, 1))
       extend(l, &t.partial, &t.partials, sf_divide_by(l, own, width), warps);
     if (span == 1) continue;
-    t.shuffles |= (unsigned)(dimension ? WARP - WARP / span : span - 1);
+    t.shuffles |= (unsigned)(dimension ? SF_WARP - SF_WARP / span : span - 1);
     int place = sf_ir_op(ir, SF_OP_AND, own, sf_ir_index(ir, span - 1));
     t.is_writer = sf_ir_both(ir, t.is_writer, sf_ir_op(ir, SF_OP_EQ, place, zero.value));
   }
@@ -142,7 +142,7 @@ static int lane_among(sf_lowering *l, int width) {
 
 /* Lane i of each warp tells block i. */
 static void send(sf_lowering *l, const team *t, sf_access access, int value) {
-  int peer = lane_among(l, WARP),
+  int peer = lane_among(l, SF_WARP),
       exists = sf_ir_op(l->ir, SF_OP_LT, peer, sf_size_at(l, l->ir->cluster));
   sf_ir_here(l->ir, (sf_instruction){.code = SF_IR_SEND,
                                      .dtype = access.dtype,
@@ -177,20 +177,21 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   sf_ir *ir = l->ir;
   int64_t count = INT64_MAX;
   bool is_constant = sf_sym_is_int(l->env, t->partials, &count);
-  bool by_lane = t->shuffles == WARP - 1 && span_in_warp(l, 0) == WARP && count > FEW_PARTIALS;
-  int width = by_lane ? WARP : 1;
+  bool by_lane =
+      t->shuffles == SF_WARP - 1 && span_in_warp(l, 0) == SF_WARP && count > FEW_PARTIALS;
+  int width = by_lane ? SF_WARP : 1;
   sf_sym steps = sf_sym_ceildiv(l->env, t->partials, sf_sym_int(l->env, width));
   if (by_lane && !t->spans_cluster) {
-    while (width > 1 && width / 2 * WARP >= ir->most_threads) width /= 2;
+    while (width > 1 && width / 2 * SF_WARP >= ir->most_threads) width /= 2;
     steps = sf_sym_int(l->env, 1);
   }
 
   sf_write_slot(l, point, t->stage, sf_identity_state(l, t->stage));
   int partial = sf_ir_open_loop(ir, sf_ir_index(ir, 0), sf_size_at(l, steps),
-                                is_constant && count <= WARP ? SF_UNROLLED : SF_ROLLED);
+                                is_constant && count <= SF_WARP ? SF_UNROLLED : SF_ROLLED);
   int exists = 0;
   if (by_lane) {
-    partial = sf_ir_op(ir, SF_OP_MUL, partial, sf_ir_index(ir, WARP));
+    partial = sf_ir_op(ir, SF_OP_MUL, partial, sf_ir_index(ir, SF_WARP));
     partial = sf_ir_op(ir, SF_OP_ADD, partial, lane_among(l, width));
     exists = sf_ir_op(ir, SF_OP_LT, partial, sf_size_at(l, t->partials));
   }

@@ -36,8 +36,7 @@ static void start_cache(sf_lowering *l, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   l->storages[id].part_count = 1;
   l->storages[id].dtypes[0] = sf_term_of(l->s->kernel, stage->term)->dtype;
-  bool is_vector = l->ir->lanes > 1 && stage->nest.count &&
-                   sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
+  bool is_vector = l->ir->lanes > 1 && sf_ends_in(l->s, stage, SF_VECTOR);
   sf_declare_storage(l, id, is_vector);
   if (l->ir->scope && is_exchanged(l, id)) sf_ir_sync(l->ir, SF_SYNC_BLOCK);
 }

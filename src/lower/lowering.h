@@ -111,6 +111,9 @@ bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
 /* storage.c */
 
 sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes);
+/* Whether a stage's innermost loop has this type; and whether the stage also reduces over it. */
+bool sf_ends_in(const sf_schedule *s, const sf_stage *stage, sf_parallel type);
+bool sf_reduces_last(const sf_schedule *s, const sf_stage *stage, sf_parallel type);
 /* A stage's loops from `at` inwards, without those that it reduces. */
 sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage);
 /* Makes room for a stage whose dtypes are set. */

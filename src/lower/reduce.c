@@ -124,10 +124,7 @@ int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_st
 
 /* A GPU's thread joins a vector's lanes at once; a CPU keeps them apart until the end. */
 static int lanes_to_join(const sf_lowering *l, const sf_stage *stage) {
-  int innermost = stage->nest.axes[stage->nest.count - 1];
-  bool joins = sf_axis_of(l->s, innermost)->parallel == SF_VECTOR && l->ir->is_cuda &&
-               sf_reduces_over(l->s, stage, innermost);
-  return joins ? l->ir->lanes : 1;
+  return l->ir->is_cuda && sf_reduces_last(l->s, stage, SF_VECTOR) ? l->ir->lanes : 1;
 }
 
 static void clear_slot(sf_lowering *l, sf_point *point, void *data) {
@@ -144,8 +141,7 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
   storage->dtypes[0] = sf_term_of(l->s->kernel, term->operands[0])->dtype;
   storage->dtypes[1] = storage->dtypes[2] =
       term->kind == SF_TERM_ARG_REDUCE ? l->ir->index : term->dtype;
-  bool has_lanes = l->ir->lanes > 1 &&
-                   sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parallel == SF_VECTOR;
+  bool has_lanes = l->ir->lanes > 1 && sf_ends_in(l->s, stage, SF_VECTOR);
   sf_declare_storage(l, id, has_lanes && lanes_to_join(l, stage) == 1);
   sf_nest_over(l, point, &storage->slots, clear_slot, &id);
 }
@@ -224,17 +220,11 @@ static bool accumulate_products(sf_lowering *l, int id, int product, int mask, s
   return true;
 }
 
-static bool is_scanned_by_warp(const sf_schedule *s, const sf_stage *stage) {
-  int innermost = stage->nest.axes[stage->nest.count - 1];
-  return sf_axis_of(s, innermost)->parallel == SF_THREAD_X && sf_reduces_over(s, stage, innermost);
-}
-
 /* Each thread of a warp has one element. All keep the total so far. */
 static void scan_in_warp(sf_lowering *l, sf_point *point, int id, sf_state own) {
-  enum { WARP = 32 };
   sf_ir *ir = l->ir;
   sf_state total = own, carried = sf_read_slot(l, point, id);
-  for (int distance = 1; distance < WARP; distance *= 2) {
+  for (int distance = 1; distance < SF_WARP; distance *= 2) {
     sf_instruction shuffle = {.code = SF_IR_SHUFFLE,
                               .dtype = sf_type_of(ir, own.parts[0]),
                               .operands = {total.parts[0]},
@@ -266,7 +256,7 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
 
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
-  if (term->kind == SF_TERM_SCAN && is_scanned_by_warp(l->s, stage)) {
+  if (term->kind == SF_TERM_SCAN && sf_reduces_last(l->s, stage, SF_THREAD_X)) {
     scan_in_warp(l, point, id, sf_state_where(l, id, validity.whole, added));
     return;
   }

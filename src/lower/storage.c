@@ -22,6 +22,16 @@ sf_sym sf_reserve_shared(sf_lowering *l, sf_sym bytes) {
                  l->ir->is_cuda ? SHARED_ALIGNMENT : LINE_BYTES);
 }
 
+bool sf_ends_in(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
+  return stage->nest.count &&
+         sf_axis_of(s, stage->nest.axes[stage->nest.count - 1])->parallel == type;
+}
+
+bool sf_reduces_last(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
+  return sf_ends_in(s, stage, type) &&
+         sf_reduces_over(s, stage, stage->nest.axes[stage->nest.count - 1]);
+}
+
 sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage) {
   sf_nest kept = {0};
   for (int i = stage->at; i < stage->nest.count; i++) {
@@ -191,11 +201,6 @@ sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int p
   return access;
 }
 
-static bool reduces_lanes(const sf_schedule *s, const sf_stage *stage) {
-  int innermost = stage->nest.axes[stage->nest.count - 1];
-  return sf_axis_of(s, innermost)->parallel == SF_VECTOR && sf_reduces_over(s, stage, innermost);
-}
-
 sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_storage *storage = &l->storages[id];
@@ -211,7 +216,8 @@ sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id) {
     sf_instruction read = reading(l, point, id, part);
     read.scope = scope;
     state.parts[part] = sf_ir_pure(l->ir, read);
-    if (reduces_lanes(l->s, stage)) state.parts[part] = sf_ir_lane(l->ir, state.parts[part], 0);
+    if (sf_reduces_last(l->s, stage, SF_VECTOR))
+      state.parts[part] = sf_ir_lane(l->ir, state.parts[part], 0);
   }
   return state;
 }

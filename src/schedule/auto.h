@@ -27,7 +27,7 @@ void sf_arrange_generally(sf_geometry *geometry);
 
 /* What the schedulers share. */
 
-enum { SF_WARP = 32, SF_BLOCK_THREADS = 256 };
+enum { SF_BLOCK_THREADS = 256 };
 /* The vectors in a CPU's innermost loop: enough to stream, few enough to sum without drift. */
 enum { SF_CPU_RUN = 256 };
 /* The elements between a prefetch and the access that it is for. */

@@ -9,7 +9,7 @@
 #include "schedule/geometry.h"
 #include "sym/sym.h"
 
-enum { SF_MAX_LOOPS = SF_MAX_AXES + 8 };
+enum { SF_WARP = 32, SF_MAX_LOOPS = SF_MAX_AXES + 8 };
 
 typedef enum {
   SF_SERIAL,
