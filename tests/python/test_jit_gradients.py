@@ -150,6 +150,7 @@ AT_KINKS = {
     "leaky_relu": F.leaky_relu,
     "abs": torch.abs,
     "clamp": lambda x: (x.clamp(0, 1), x.clamp_min(0), x.clamp_max(x[1])),
+    "clamp between": lambda x: (x[::2].clamp(x[0], x[2].abs()), x.clamp(0, 0), x.clamp(x[1, 0])),
     "maximum": lambda x: torch.maximum(x, x[1]),
     "amax": lambda x: (x.amax(1), x.max()),
     "max": lambda x: (x.max(1).values, x.min(0, keepdim=True).values),
@@ -175,6 +176,12 @@ AT_KINKS = {
 @pytest.mark.parametrize("name", AT_KINKS)
 def test_ties_zeros_and_far_values_match_eager(name):
     assert_same_gradients(AT_KINKS[name], (TIES,))
+
+
+@traced_only
+def test_a_float_argument_as_a_bound_of_clamp_is_a_number():
+    assert_same_gradients(lambda x, bound: x.clamp(max=bound), (TIES, 0.0), (TIES, 1.0))
+    assert sf.stats()["traces"] == 1
 
 
 @traced_or_on_gpu

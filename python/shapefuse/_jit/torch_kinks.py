@@ -6,8 +6,11 @@ that has PyTorch's gradient.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial, reduce
 from typing import Any
+
+import torch
 
 from shapefuse._builder import Operand, Value
 from shapefuse._operators import Unsupported, indexing, norms, reductions, views
@@ -19,14 +22,34 @@ def _relu(y: Value, x: Value) -> Value:
     return (x <= 0).select(y.builder.detach(y), x)
 
 
+@cache
+def _share_at_a_bound(is_tensor: bool) -> float:
+    """The gradient that eager gives a value that equals a bound of clamp. Releases differ."""
+
+    def ask() -> float:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        backward: Any = x.clamp(torch.zeros_like(x) if is_tensor else 0).grad_fn
+        found = backward(torch.ones_like(x))
+        return (found[0] if is_tensor else found).item()
+
+    with ThreadPoolExecutor(1) as outside_the_trace:  # PyTorch's modes belong to a thread
+        return outside_the_trace.submit(ask).result()
+
+
 def _clamp(y: Value, x: Value, low: Operand = None, high: Operand = None) -> Value:
-    """x has the gradient where it meets a bound."""
-    x = x.to(y.dtype)
+    clamped = x = x.to(y.dtype)
+    ties = []
     for bound, passes in ((low, Value.__lt__), (high, Value.__gt__)):
         if bound is not None:
             bound = y.builder.constant(bound, y.dtype)
-            x = (passes(x, bound) | bound.ne(bound)).select(bound, x)
-    return x
+            clamped = (passes(clamped, bound) | bound.ne(bound)).select(bound, clamped)
+            ties.append(x.eq(bound))
+    share = _share_at_a_bound(Value in (type(low), type(high)))
+    if share == 0:
+        return reduce(Value.__or__, ties).select(y.builder.detach(y), clamped)
+    if share < 1:  # halves, as maximum and minimum give, unless x equals both bounds
+        return reduce(Value.ne, ties).select(y, clamped)
+    return clamped
 
 
 def _hardtanh(y: Value, x: Value, low: Operand = -1, high: Operand = 1) -> Value:
