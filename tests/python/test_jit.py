@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_same
+from against_eager import assert_same, compiled
 from jit_targets import traced_only, traced_or_on_gpu
 from torch import nn
 from workloads import WORKLOADS
@@ -577,10 +577,18 @@ def test_workloads_from_one_trace(name, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_kernels_are_those_of_torch_compile(name, device):
+    def sources(fast, inputs):
+        torch.compiler.reset()
+        return [kernel.source for kernel in sf.explain(fast, *inputs).kernels]
+
     inputs, fn = small_inputs(name, device, 2), WORKLOADS[name].fn
-    ours, theirs = sf.jit(fn).explain(*inputs), sf.explain(sf.compile(fn), *inputs)
-    assert ours.kernels
-    assert [each.source for each in ours.kernels] == [each.source for each in theirs.kernels]
+    ours = sources(sf.jit(fn), inputs)
+    assert ours
+    assert ours == sources(sf.compile(fn), inputs)
+    if name == "row_sum_broadcast":
+        # Nothing ties the two widths. Plain torch.compile would take equal ones for one size.
+        inputs = inputs[0], r((len(inputs[0]), 35), device=device)
+    assert sources(sf.jit(fn), inputs) == sources(compiled(fn), inputs)
 
 
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)
