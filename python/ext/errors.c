@@ -19,6 +19,10 @@ PyObject *sf_py_raise(const sf_error *err) {
   return PyErr_Occurred() ? NULL : sf_py_fail(err->status, "%s", err->message);
 }
 
+PyObject *sf_py_none_or_raise(sf_status status, const sf_error *err) {
+  return status == SF_OK ? Py_NewRef(Py_None) : sf_py_raise(err);
+}
+
 int sf_py_add_errors(PyObject *module) {
   /* A second base lets code that expects Python's own exception catch ours too. */
   const struct {

@@ -1,11 +1,11 @@
-/* explain.c: reports, as capsules that shapefuse._explain reads and renders, and the log. */
+/* explain.c: reports, as capsules that shapefuse._explain reads and renders. */
 #include "explain.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "program.h"
 #include "shapefuse/explain.h"
-#include "shapefuse/system.h"
 
 static const char capsule_name[] = "shapefuse.report";
 
@@ -44,33 +44,37 @@ static PyObject *record_reports(PyObject *Py_UNUSED(module), PyObject *list) {
   return previous;
 }
 
-static PyObject *figure(int64_t value) {
-  return value == SF_UNKNOWN ? Py_NewRef(Py_None) : PyLong_FromLongLong(value);
+static PyObject *record_report(sf_program *program, int count, const sf_datum *arguments) {
+  if (sf_py_reports && sf_py_record_report(program, count, arguments) < 0) return NULL;
+  Py_RETURN_NONE;
 }
 
-/* Takes the item's reference. Gives the list up if the item is NULL or does not go in. */
-static void append(PyObject **list, PyObject *item) {
-  if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
-  Py_XDECREF(item);
+static PyObject *report_without_running(PyObject *Py_UNUSED(module), PyObject *args) {
+  return sf_py_program_inspect(args, record_report);
+}
+
+static PyObject *figure(int64_t value) {
+  return value == SF_UNKNOWN ? Py_NewRef(Py_None) : PyLong_FromLongLong(value);
 }
 
 static PyObject *describe_sizes(const sf_report *report) {
   PyObject *sizes = PyList_New(0);
   for (int i = 0; sizes && i < report->symbol_count; i++)
-    append(&sizes,
-           Py_BuildValue("(sN)", report->symbols[i].name, figure(report->symbols[i].value)));
+    sf_py_append(&sizes,
+                 Py_BuildValue("(sN)", report->symbols[i].name, figure(report->symbols[i].value)));
   return sizes;
 }
 
 static PyObject *describe_step(const sf_report *report, const sf_report_step *step) {
   PyObject *names = PyList_New(0), *kernels = PyList_New(0);
   for (int i = 0; names && i < step->node_count; i++)
-    append(&names, PyUnicode_FromString(report->nodes[step->nodes[i]].name));
+    sf_py_append(&names, PyUnicode_FromString(report->nodes[step->nodes[i]].name));
   for (int i = 0; names && kernels && i < step->kernel_count; i++) {
     const sf_report_kernel *kernel = &step->kernels[i];
-    append(&kernels, Py_BuildValue("(sssNsiNN)", kernel->name, kernel->variant, kernel->source,
-                                   figure(kernel->grid), kernel->grid_expression, kernel->threads,
-                                   figure(kernel->bytes_read), figure(kernel->bytes_written)));
+    sf_py_append(&kernels,
+                 Py_BuildValue("(sssNsiNN)", kernel->name, kernel->variant, kernel->source,
+                               figure(kernel->grid), kernel->grid_expression, kernel->threads,
+                               figure(kernel->bytes_read), figure(kernel->bytes_written)));
   }
   return Py_BuildValue("(iNzN)", step->kind, names, step->unfused, kernels);
 }
@@ -87,7 +91,7 @@ static PyObject *report_steps(PyObject *Py_UNUSED(module), PyObject *args) {
       if (name && PySequence_Contains(fallbacks, name) > 0) step->kind = SF_STEP_FALLBACK;
       Py_XDECREF(name);
     }
-    append(&steps, PyErr_Occurred() ? NULL : describe_step(report, step));
+    sf_py_append(&steps, PyErr_Occurred() ? NULL : describe_step(report, step));
   }
   return steps ? Py_BuildValue("(NN)", describe_sizes(report), steps) : NULL;
 }
@@ -127,26 +131,16 @@ static PyObject *render_reports(PyObject *Py_UNUSED(module), PyObject *args) {
   return result;
 }
 
-static PyObject *log_line(PyObject *Py_UNUSED(module), PyObject *args) {
-  int topic;
-  const char *line;
-  if (!PyArg_ParseTuple(args, "is", &topic, &line)) return NULL;
-  sf_log_line((sf_log_topic)topic, line);
-  Py_RETURN_NONE;
-}
-
 int sf_py_add_explain(PyObject *module) {
   static PyMethodDef functions[] = {
       {"record_reports", record_reports, METH_O,
        "Sets the list that this thread's runs report to, or None. Returns the one before."},
+      {"report_without_running", report_without_running, METH_VARARGS,
+       "Records the report that a program would for a list of arguments."},
       {"report_steps", report_steps, METH_VARARGS,
        "Marks a report's calls of these names as fallbacks, and lists its sizes and steps."},
       {"render_reports", render_reports, METH_VARARGS, "Reports as text or as an HTML page."},
-      {"log_line", log_line, METH_VARARGS, "Writes a line if SHAPEFUSE_LOG names its topic."},
       {NULL, NULL, 0, NULL},
   };
-  if (PyModule_AddFunctions(module, functions) < 0) return -1;
-  return PyModule_AddIntMacro(module, SF_LOG_TRACE) < 0
-             ? -1
-             : PyModule_AddIntMacro(module, SF_LOG_FALLBACK);
+  return PyModule_AddFunctions(module, functions);
 }

@@ -40,6 +40,12 @@ PyObject *sf_py_from_sym(PyObject *env, sf_sym a) {
   return sf_sym_is_int(inner(env), a, &value) ? PyLong_FromLongLong(value) : sf_py_expr(env, a);
 }
 
+PyObject *sf_py_size_tuple(PyObject *env, int count, const sf_sym *sizes) {
+  PyObject *tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; i++) sf_py_put(&tuple, i, sf_py_from_sym(env, sizes[i]));
+  return tuple;
+}
+
 int sf_py_int64(PyObject *value, int64_t *out) {
   int overflow;
   *out = PyLong_AsLongLongAndOverflow(value, &overflow);

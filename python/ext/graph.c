@@ -67,6 +67,18 @@ static int parse_value(PyObject *object, void *target) {
   return PyArg_Parse(object, "I", &((sf_value *)target)->id);
 }
 
+int sf_py_parse_values(PyObject *list, void *target) {
+  sf_py_values *values = target;
+  if (!PyList_Check(list)) return sf_py_fail(SF_ERR_INVALID, "a list was expected.") != NULL;
+  values->count = (int)PyList_GET_SIZE(list);
+  values->items = PyMem_Calloc((size_t)values->count + 1, sizeof *values->items);
+  if (!values->items) return PyErr_NoMemory() != NULL;
+  for (int i = 0; i < values->count; i++) {
+    if (!parse_value(PyList_GET_ITEM(list, i), &values->items[i])) return 0;
+  }
+  return 1;
+}
+
 #define SIZE(name) parse_size, &(name)
 #define SIZES(name) parse_sizes, &(name)
 #define INTS(name) parse_ints, &(name)
@@ -93,23 +105,6 @@ static PyObject *checked(sf_py_graph *self, long number) {
 
 static PyObject *built(sf_py_graph *self, sf_value x) { return checked(self, x.id); }
 
-static PyObject *added_output(sf_py_graph *self, int position) {
-  if (position >= 0) self->output_count = position + 1;
-  return checked(self, position);
-}
-
-/* The values in a list, to be given to PyMem_Free. */
-static sf_value *value_array(PyObject *list) {
-  sf_value *values = PyMem_Calloc((size_t)PyList_GET_SIZE(list) + 1, sizeof *values);
-  if (!values) return (sf_value *)PyErr_NoMemory();
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
-    if (parse_value(PyList_GET_ITEM(list, i), &values[i])) continue;
-    PyMem_Free(values);
-    return NULL;
-  }
-  return values;
-}
-
 static PyObject *graph_dtype(sf_py_graph *self, PyObject *args) {
   sf_value x;
   if (!PyArg_ParseTuple(args, "O&", VALUE(x))) return NULL;
@@ -119,15 +114,7 @@ static PyObject *graph_dtype(sf_py_graph *self, PyObject *args) {
 static PyObject *graph_sizes(sf_py_graph *self, PyObject *args) {
   sf_value x;
   if (!PyArg_ParseTuple(args, "O&", VALUE(x))) return NULL;
-  PyObject *tuple = PyTuple_New(rank_of(self, x));
-  for (int axis = 0; tuple && axis < rank_of(self, x); axis++) {
-    PyObject *size = sf_py_from_sym(self->env, sf_value_sizes(self->graph, x)[axis]);
-    if (size)
-      PyTuple_SET_ITEM(tuple, axis, size);
-    else
-      Py_CLEAR(tuple);
-  }
-  return tuple;
+  return sf_py_size_tuple(self->env, rank_of(self, x), sf_value_sizes(self->graph, x));
 }
 
 static PyObject *graph_input(sf_py_graph *self, PyObject *args) {
@@ -285,14 +272,13 @@ static PyObject *graph_pad(sf_py_graph *self, PyObject *args) {
 }
 
 static PyObject *graph_cat(sf_py_graph *self, PyObject *args) {
-  PyObject *list = NULL;
+  sf_py_values parts = {0};
   int axis = 0;
-  if (!PyArg_ParseTuple(args, "O!i", &PyList_Type, &list, &axis)) return NULL;
-  sf_value *parts = value_array(list);
-  if (!parts) return NULL;
-  sf_value joined = sf_cat(self->graph, (int)PyList_GET_SIZE(list), parts, axis);
-  PyMem_Free(parts);
-  return built(self, joined);
+  PyObject *joined = PyArg_ParseTuple(args, "O&i", sf_py_parse_values, &parts, &axis)
+                         ? built(self, sf_cat(self->graph, parts.count, parts.items, axis))
+                         : NULL;
+  PyMem_Free(parts.items);
+  return joined;
 }
 
 static PyObject *graph_layout(sf_py_graph *self, PyObject *args) {
@@ -391,10 +377,8 @@ static PyObject *add_call(sf_py_graph *self, sf_call_spec *spec, const call_arra
   sf_error err;
   if (sf_graph_status(self->graph, &err) != SF_OK) return sf_py_raise(&err);
   PyObject *results = PyList_New(spec->result_count);
-  for (int i = 0; results && i < spec->result_count; i++) {
-    if (PyList_SetItem(results, i, built(self, arrays->results[i])) < 0 || PyErr_Occurred())
-      Py_CLEAR(results);
-  }
+  for (int i = 0; results && i < spec->result_count; i++)
+    sf_py_put(&results, i, built(self, arrays->results[i]));
   return results;
 }
 
@@ -402,16 +386,17 @@ static PyObject *graph_call(sf_py_graph *self, PyObject *args) {
   sf_call_spec spec = {0};
   long long token = 0;
   int has_effects = 0;
-  PyObject *operands = NULL, *sizes = NULL, *types = NULL;
-  if (!PyArg_ParseTuple(args, "sLO!O!O!p", &spec.name, &token, &PyList_Type, &operands,
-                        &PyList_Type, &sizes, &PyList_Type, &types, &has_effects))
+  sf_py_values operands = {0};
+  PyObject *sizes = NULL, *types = NULL;
+  if (!PyArg_ParseTuple(args, "sLO&O!O!p", &spec.name, &token, sf_py_parse_values, &operands,
+                        &PyList_Type, &sizes, &PyList_Type, &types, &has_effects)) {
+    PyMem_Free(operands.items);
     return NULL;
-  sf_value *values = value_array(operands);
-  if (!values) return NULL;
+  }
   spec.token = token;
   spec.has_effects = has_effects;
-  spec.operands = values;
-  spec.operand_count = (int)PyList_GET_SIZE(operands);
+  spec.operands = operands.items;
+  spec.operand_count = operands.count;
   spec.size_count = (int)PyList_GET_SIZE(sizes);
   spec.result_count = (int)PyList_GET_SIZE(types);
   size_t room = (size_t)spec.result_count + 1;
@@ -422,7 +407,7 @@ static PyObject *graph_call(sf_py_graph *self, PyObject *args) {
   PyObject *results = arrays.sizes && arrays.layouts && arrays.types && arrays.results
                           ? add_call(self, &spec, &arrays, sizes, types)
                           : PyErr_NoMemory();
-  PyMem_Free(values);
+  PyMem_Free(operands.items);
   PyMem_Free(arrays.sizes);
   PyMem_Free(arrays.layouts);
   PyMem_Free(arrays.types);
@@ -436,13 +421,13 @@ static PyObject *graph_output(sf_py_graph *self, PyObject *args) {
   if (!PyArg_ParseTuple(args, "O&O&", VALUE(x), SIZES(strides)) ||
       !strides_fit(&strides, rank_of(self, x)))
     return NULL;
-  return added_output(self, sf_output(self->graph, x, strides.items));
+  return checked(self, sf_output(self->graph, x, strides.items));
 }
 
 static PyObject *graph_output_size(sf_py_graph *self, PyObject *args) {
   size_arg size = {.env = self->env};
   if (!PyArg_ParseTuple(args, "O&", SIZE(size))) return NULL;
-  return added_output(self, sf_output_size(self->graph, size.sym));
+  return checked(self, sf_output_size(self->graph, size.sym));
 }
 
 static PyObject *graph_output_view(sf_py_graph *self, PyObject *args) {
@@ -453,8 +438,12 @@ static PyObject *graph_output_view(sf_py_graph *self, PyObject *args) {
                         SIZE(offset)) ||
       !has_count(strides.count, sizes.count, "strides"))
     return NULL;
-  return added_output(self, sf_output_view(self->graph, of_input, base, sizes.count, sizes.items,
-                                           strides.items, offset.sym));
+  return checked(self, sf_output_view(self->graph, of_input, base, sizes.count, sizes.items,
+                                      strides.items, offset.sym));
+}
+
+static PyObject *graph_output_count(sf_py_graph *self, PyObject *Py_UNUSED(args)) {
+  return PyLong_FromLong(sf_graph_output_count(self->graph));
 }
 
 static PyObject *graph_update(sf_py_graph *self, PyObject *args) {
@@ -489,15 +478,15 @@ static void graph_dealloc(PyObject *object) {
   { #name, SF_PY_METHOD(graph_##name), METH_VARARGS, NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(dtype),      METHOD(sizes),         METHOD(input),       METHOD(scalar_input),
-    METHOD(size_input), METHOD(real),          METHOD(integer),     METHOD(size_value),
-    METHOD(iota),       METHOD(apply),         METHOD(cast),        METHOD(bitcast),
-    METHOD(reduce),     METHOD(arg_reduce),    METHOD(scan),        METHOD(reshape),
-    METHOD(expand),     METHOD(permute),       METHOD(slice),       METHOD(narrow),
-    METHOD(pad),        METHOD(cat),           METHOD(layout),      METHOD(strided),
-    METHOD(gather),     METHOD(scatter),       METHOD(item),        METHOD(nonzero),
-    METHOD(call),       METHOD(output),        METHOD(output_size), METHOD(output_view),
-    METHOD(update),     {NULL, NULL, 0, NULL},
+    METHOD(dtype),        METHOD(sizes),      METHOD(input),         METHOD(scalar_input),
+    METHOD(size_input),   METHOD(real),       METHOD(integer),       METHOD(size_value),
+    METHOD(iota),         METHOD(apply),      METHOD(cast),          METHOD(bitcast),
+    METHOD(reduce),       METHOD(arg_reduce), METHOD(scan),          METHOD(reshape),
+    METHOD(expand),       METHOD(permute),    METHOD(slice),         METHOD(narrow),
+    METHOD(pad),          METHOD(cat),        METHOD(layout),        METHOD(strided),
+    METHOD(gather),       METHOD(scatter),    METHOD(item),          METHOD(nonzero),
+    METHOD(call),         METHOD(output),     METHOD(output_size),   METHOD(output_view),
+    METHOD(output_count), METHOD(update),     {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject sf_py_graph_type = {

@@ -9,9 +9,16 @@
 typedef struct {
   PyObject_HEAD PyObject *env;
   sf_graph *graph;
-  int output_count;
 } sf_py_graph;
 
 extern PyTypeObject sf_py_graph_type;
+
+typedef struct {
+  int count;
+  sf_value *items;
+} sf_py_values;
+
+/* Reads a list, as for "O&". The caller frees `items` with PyMem_Free, after a failure too. */
+int sf_py_parse_values(PyObject *list, void *target);
 
 #endif

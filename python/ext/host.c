@@ -198,15 +198,10 @@ static sf_status call(void *context, int64_t token, int operand_count, const sf_
   sf_py_host *host = context;
   PyObject *function = PyTuple_GetItem(host->calls, (Py_ssize_t)token);
   PyObject *arguments = function ? PyTuple_New(operand_count + size_count) : NULL;
-  for (int i = 0; arguments && i < operand_count + size_count; i++) {
-    PyObject *argument = i < operand_count
-                             ? window_on(host->framework, operands[i].owner, &operands[i], true)
-                             : PyLong_FromLongLong(sizes[i - operand_count]);
-    if (argument)
-      PyTuple_SET_ITEM(arguments, i, argument);
-    else
-      Py_CLEAR(arguments);
-  }
+  for (int i = 0; arguments && i < operand_count + size_count; i++)
+    sf_py_put(&arguments, i,
+              i < operand_count ? window_on(host->framework, operands[i].owner, &operands[i], true)
+                                : PyLong_FromLongLong(sizes[i - operand_count]));
   PyObject *returned = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
   Py_XDECREF(arguments);
   int status = returned ? take_results(host, function, returned, result_count, results) : -1;

@@ -13,10 +13,29 @@ PyObject *sf_py_raise(const sf_error *err);
 /* The same with a message in the format of PyErr_Format. */
 PyObject *sf_py_fail(sf_status status, const char *format, ...);
 
+/* None, or else as sf_py_raise. */
+PyObject *sf_py_none_or_raise(sf_status status, const sf_error *err);
+
+/* These two take the item's reference, and give the sequence up if the item is NULL. */
+/* Fills a place of a new list or tuple. */
+static inline void sf_py_put(PyObject **sequence, Py_ssize_t place, PyObject *item) {
+  if (item)
+    PySequence_Fast_ITEMS(*sequence)[place] = item;
+  else
+    Py_CLEAR(*sequence);
+}
+
+static inline void sf_py_append(PyObject **list, PyObject *item) {
+  if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
+  Py_XDECREF(item);
+}
+
 /* For method tables and slots, whose entries have many signatures. */
 #define SF_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
 /* Each topic adds its names to the module, and returns 0 or -1. */
+int sf_py_add_activity(PyObject *module);
+int sf_py_add_arrays(PyObject *module);
 int sf_py_add_errors(PyObject *module);
 int sf_py_add_explain(PyObject *module);
 int sf_py_add_expr(PyObject *module);

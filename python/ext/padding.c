@@ -1,4 +1,6 @@
 /* padding.c: the padding options by name, and padded_strides. */
+#include "padding.h"
+
 #include "expr.h"
 
 #include "shapefuse/program.h"
@@ -90,15 +92,7 @@ static PyObject *pad_in(PyObject *env, PyObject *given_sizes, PyObject *given_st
   if (sf_padded_strides(sf_py_env(env), padding, rank, sizes, strides, itemsize, strides, &err) !=
       SF_OK)
     return sf_py_raise(&err);
-  PyObject *result = PyTuple_New(rank);
-  for (int i = 0; result && i < rank; i++) {
-    PyObject *stride = sf_py_from_sym(env, strides[i]);
-    if (stride)
-      PyTuple_SET_ITEM(result, i, stride);
-    else
-      Py_CLEAR(result);
-  }
-  return result;
+  return sf_py_size_tuple(env, rank, strides);
 }
 
 static PyObject *pad_tuples(PyObject *sizes, PyObject *strides, int itemsize,

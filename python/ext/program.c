@@ -7,8 +7,8 @@
 #include "explain.h"
 #include "graph.h"
 #include "host.h"
+#include "padding.h"
 #include "schedule.h"
-#include "sym.h"
 #include "tensor.h"
 
 /* Where a graph's argument, or something returned, comes from. In step with _builder.py. */
@@ -281,7 +281,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   self->calls = Py_NewRef(calls);
   self->captured = Py_NewRef(captured);
   self->parameter_count = parameters;
-  self->result_count = graph->output_count;
+  self->result_count = sf_graph_output_count(graph->graph);
   self->inputs = parse_sources(self, inputs, FROM_CAPTURED + 1, &self->input_count);
   if (self->inputs)
     self->returns = parse_sources(self, returns, FROM_RESULTS + 1, &self->return_count);
@@ -316,7 +316,7 @@ static PyObject *program_precompile(program_object *self, PyObject *Py_UNUSED(ar
   PyThreadState *suspended = PyEval_SaveThread();
   sf_status status = sf_precompile(self->program, &err);
   PyEval_RestoreThread(suspended);
-  return status == SF_OK ? Py_NewRef(Py_None) : sf_py_raise(&err);
+  return sf_py_none_or_raise(status, &err);
 }
 
 static PyMethodDef program_methods[] = {
@@ -339,23 +339,4 @@ PyTypeObject sf_py_program_type = {
     .tp_methods = program_methods,
 };
 
-static PyObject *stats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-  sf_stats now = sf_get_stats();
-  return Py_BuildValue("{sLsLsL}", "builds", (long long)now.builds, "cache_hits",
-                       (long long)now.cache_hits, "launches", (long long)now.launches);
-}
-
-static PyObject *reset_stats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-  sf_reset_stats();
-  Py_RETURN_NONE;
-}
-
-int sf_py_add_program(PyObject *module) {
-  static PyMethodDef functions[] = {
-      {"stats", stats, METH_NOARGS, "The library's counts for the whole process."},
-      {"reset_stats", reset_stats, METH_NOARGS, "Sets those counts to zero."},
-      {NULL, NULL, 0, NULL},
-  };
-  if (PyModule_AddFunctions(module, functions) < 0) return -1;
-  return PyModule_AddType(module, &sf_py_program_type);
-}
+int sf_py_add_program(PyObject *module) { return PyModule_AddType(module, &sf_py_program_type); }

@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 
-#include "explain.h"
 #include "graph.h"
 #include "program.h"
 #include "sym.h"
@@ -31,10 +30,6 @@ static int count_of(int_list list) { return (int)(list.bytes / (Py_ssize_t)sizeo
 
 static sf_selection selection_of(int_list list) {
   return (sf_selection){count_of(list), (const sf_sched_tensor *)list.items};
-}
-
-static PyObject *finished(sf_status status, const sf_error *err) {
-  return status == SF_OK ? Py_NewRef(Py_None) : sf_py_raise(err);
 }
 
 static PyObject *made(sf_status status, const sf_sched_tensor *tensor, const sf_error *err) {
@@ -67,15 +62,10 @@ static PyObject *schedule_tensor_count(schedule_object *self, PyObject *Py_UNUSE
 
 static PyObject *loop_list(const schedule_object *self, int count, const sf_loop_info *loops) {
   PyObject *list = PyList_New(count);
-  for (int i = 0; list && i < count; i++) {
-    PyObject *loop =
-        Py_BuildValue("INiii", loops[i].id, sf_py_from_sym(self->graph->env, loops[i].extent),
-                      loops[i].type, loops[i].is_reduction, loops[i].is_broadcast);
-    if (loop)
-      PyList_SET_ITEM(list, i, loop);
-    else
-      Py_CLEAR(list);
-  }
+  for (int i = 0; list && i < count; i++)
+    sf_py_put(&list, i,
+              Py_BuildValue("INiii", loops[i].id, sf_py_from_sym(self->graph->env, loops[i].extent),
+                            loops[i].type, loops[i].is_reduction, loops[i].is_broadcast));
   return list;
 }
 
@@ -96,7 +86,8 @@ static PyObject *schedule_split(schedule_object *self, PyObject *args) {
   long long factor = 0;
   sf_error err;
   if (!PyArg_ParseTuple(args, "IiLp", &tensor.id, &loop, &factor, &is_inner)) return NULL;
-  return finished(sf_sched_split(self->sched, tensor, loop, factor, is_inner, &err), &err);
+  return sf_py_none_or_raise(sf_sched_split(self->sched, tensor, loop, factor, is_inner, &err),
+                             &err);
 }
 
 static PyObject *schedule_merge(schedule_object *self, PyObject *args) {
@@ -104,7 +95,7 @@ static PyObject *schedule_merge(schedule_object *self, PyObject *args) {
   int outer = 0, inner = 0;
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iii", &tensor.id, &outer, &inner)) return NULL;
-  return finished(sf_sched_merge(self->sched, tensor, outer, inner, &err), &err);
+  return sf_py_none_or_raise(sf_sched_merge(self->sched, tensor, outer, inner, &err), &err);
 }
 
 static PyObject *schedule_reorder(schedule_object *self, PyObject *args) {
@@ -113,7 +104,8 @@ static PyObject *schedule_reorder(schedule_object *self, PyObject *args) {
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iy#y#", &tensor.id, INTS(from), INTS(to))) return NULL;
   int count = Py_MIN(count_of(from), count_of(to));
-  return finished(sf_sched_reorder(self->sched, tensor, count, from.items, to.items, &err), &err);
+  return sf_py_none_or_raise(
+      sf_sched_reorder(self->sched, tensor, count, from.items, to.items, &err), &err);
 }
 
 static PyObject *schedule_parallelize(schedule_object *self, PyObject *args) {
@@ -121,7 +113,7 @@ static PyObject *schedule_parallelize(schedule_object *self, PyObject *args) {
   int loop = 0, type = 0;
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iii", &tensor.id, &loop, &type)) return NULL;
-  return finished(sf_sched_parallelize(self->sched, tensor, loop, type, &err), &err);
+  return sf_py_none_or_raise(sf_sched_parallelize(self->sched, tensor, loop, type, &err), &err);
 }
 
 static PyObject *schedule_set_memory(schedule_object *self, PyObject *args) {
@@ -129,7 +121,7 @@ static PyObject *schedule_set_memory(schedule_object *self, PyObject *args) {
   int memory = 0;
   sf_error err;
   if (!PyArg_ParseTuple(args, "Ii", &tensor.id, &memory)) return NULL;
-  return finished(sf_sched_set_memory(self->sched, tensor, memory, &err), &err);
+  return sf_py_none_or_raise(sf_sched_set_memory(self->sched, tensor, memory, &err), &err);
 }
 
 static PyObject *schedule_rfactor(schedule_object *self, PyObject *args) {
@@ -164,8 +156,8 @@ static PyObject *schedule_transform_like(schedule_object *self, PyObject *args) 
   int_list selected;
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iy#", &reference.id, INTS(selected))) return NULL;
-  return finished(sf_sched_transform_like(self->sched, reference, selection_of(selected), &err),
-                  &err);
+  return sf_py_none_or_raise(
+      sf_sched_transform_like(self->sched, reference, selection_of(selected), &err), &err);
 }
 
 static PyObject *schedule_parallelize_like(schedule_object *self, PyObject *args) {
@@ -176,9 +168,9 @@ static PyObject *schedule_parallelize_like(schedule_object *self, PyObject *args
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iiy#I", &reference.id, &position, INTS(selected), &types))
     return NULL;
-  return finished(sf_sched_parallelize_like(self->sched, reference, position,
-                                            selection_of(selected), types, &err),
-                  &err);
+  return sf_py_none_or_raise(sf_sched_parallelize_like(self->sched, reference, position,
+                                                       selection_of(selected), types, &err),
+                             &err);
 }
 
 static PyObject *schedule_inline_at(schedule_object *self, PyObject *args) {
@@ -188,16 +180,16 @@ static PyObject *schedule_inline_at(schedule_object *self, PyObject *args) {
   sf_error err;
   if (!PyArg_ParseTuple(args, "Iipy#", &reference.id, &position, &is_best_effort, INTS(selected)))
     return NULL;
-  return finished(sf_sched_inline_at(self->sched, reference, position, is_best_effort,
-                                     selection_of(selected), &err),
-                  &err);
+  return sf_py_none_or_raise(sf_sched_inline_at(self->sched, reference, position, is_best_effort,
+                                                selection_of(selected), &err),
+                             &err);
 }
 
 static PyObject *schedule_inline_most(schedule_object *self, PyObject *args) {
   int_list selected;
   sf_error err;
   if (!PyArg_ParseTuple(args, "y#", INTS(selected))) return NULL;
-  return finished(sf_sched_inline_most(self->sched, selection_of(selected), &err), &err);
+  return sf_py_none_or_raise(sf_sched_inline_most(self->sched, selection_of(selected), &err), &err);
 }
 
 static PyObject *schedule_compute_at(schedule_object *self, PyObject *args) {
@@ -205,7 +197,8 @@ static PyObject *schedule_compute_at(schedule_object *self, PyObject *args) {
   int position = 0;
   sf_error err;
   if (!PyArg_ParseTuple(args, "IIi", &tensor.id, &consumer.id, &position)) return NULL;
-  return finished(sf_sched_compute_at(self->sched, tensor, consumer, position, &err), &err);
+  return sf_py_none_or_raise(sf_sched_compute_at(self->sched, tensor, consumer, position, &err),
+                             &err);
 }
 
 static PyObject *schedule_text(schedule_object *self, PyObject *Py_UNUSED(args)) {
@@ -262,25 +255,14 @@ static PyObject *write_calls(sf_program *program, int count, const sf_datum *arg
   return taken_text(sf_automatic_schedule(program, count, arguments, &text, &err), &text, &err);
 }
 
-static PyObject *record_report(sf_program *program, int count, const sf_datum *arguments) {
-  if (sf_py_reports && sf_py_record_report(program, count, arguments) < 0) return NULL;
-  Py_RETURN_NONE;
-}
-
 static PyObject *automatic_schedule(PyObject *Py_UNUSED(module), PyObject *args) {
   return sf_py_program_inspect(args, write_calls);
-}
-
-static PyObject *report_without_running(PyObject *Py_UNUSED(module), PyObject *args) {
-  return sf_py_program_inspect(args, record_report);
 }
 
 int sf_py_add_schedule(PyObject *module) {
   static PyMethodDef functions[] = {
       {"automatic_schedule", automatic_schedule, METH_VARARGS,
        "The calls that write a program's automatic schedule for a list of arguments."},
-      {"report_without_running", report_without_running, METH_VARARGS,
-       "Records the report that a program would for a list of arguments."},
       {NULL, NULL, 0, NULL},
   };
   if (PyModule_AddFunctions(module, functions) < 0) return -1;

@@ -34,10 +34,6 @@ static int read_bound(PyObject *value, int64_t open, int64_t *out) {
   return !value || value == Py_None ? 0 : sf_py_int64(value, out);
 }
 
-static PyObject *none_or_raise(sf_status status, const sf_error *err) {
-  return status == SF_OK ? Py_NewRef(Py_None) : sf_py_raise(err);
-}
-
 static PyObject *symbol(PyObject *self, PyObject *args, PyObject *kwargs) {
   static char *names[] = {"name", "min", "max", "hint", NULL};
   const char *name = NULL;
@@ -62,7 +58,7 @@ static PyObject *narrow(PyObject *self, PyObject *args, PyObject *kwargs) {
       sf_py_to_sym(self, given, &target) < 0 || read_bound(low, SF_NO_MIN, &min) < 0 ||
       read_bound(high, SF_NO_MAX, &max) < 0)
     return NULL;
-  return none_or_raise(sf_sym_narrow(sf_py_env(self), target, min, max, &err), &err);
+  return sf_py_none_or_raise(sf_sym_narrow(sf_py_env(self), target, min, max, &err), &err);
 }
 
 static PyObject *suggest(PyObject *self, PyObject *args) {
@@ -73,7 +69,7 @@ static PyObject *suggest(PyObject *self, PyObject *args) {
   if (!PyArg_ParseTuple(args, "OL:suggest", &given, &typical) ||
       sf_py_to_sym(self, given, &target) < 0)
     return NULL;
-  return none_or_raise(sf_sym_suggest(sf_py_env(self), target, typical, &err), &err);
+  return sf_py_none_or_raise(sf_sym_suggest(sf_py_env(self), target, typical, &err), &err);
 }
 
 static PyObject *check(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -85,7 +81,7 @@ static PyObject *check(PyObject *self, PyObject *args, PyObject *kwargs) {
   if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|z:check", names, &given, &reason) ||
       sf_py_to_sym(self, given, &condition) < 0)
     return NULL;
-  return none_or_raise(sf_env_check(sf_py_env(self), condition, reason, &err), &err);
+  return sf_py_none_or_raise(sf_env_check(sf_py_env(self), condition, reason, &err), &err);
 }
 
 static PyObject *decide(PyObject *self, PyObject *given) {

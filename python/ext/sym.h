@@ -4,7 +4,7 @@
 
 #include "module.h"
 
-#include "shapefuse/padding.h"
+#include "shapefuse/sym.h"
 
 /* Borrowed from a ShapeEnv. Raises and gives NULL for any other object. */
 sf_env *sf_py_env(PyObject *env);
@@ -17,9 +17,7 @@ PyObject *sf_py_env_of(PyObject *expression);
 int sf_py_to_sym(PyObject *env, PyObject *value, sf_sym *out);
 /* An int for a literal, otherwise an Expr. For the null handle, raises the environment's error. */
 PyObject *sf_py_from_sym(PyObject *env, sf_sym a);
-
-/* Applies a dict of padding options, or None, over `padding`. Giving any turns padding on, unless
- * comprehensive_padding is False. Returns 0, or raises and returns -1, as for an unknown name. */
-int sf_py_parse_padding(PyObject *options, sf_padding *padding);
+/* A tuple of those. */
+PyObject *sf_py_size_tuple(PyObject *env, int count, const sf_sym *sizes);
 
 #endif

@@ -148,12 +148,6 @@ int sf_py_current_stream(PyTypeObject *tensor_type, sf_device device, void **out
 
 PyObject *sf_py_int_tuple(int count, const int64_t *values) {
   PyObject *tuple = PyTuple_New(count);
-  for (int i = 0; tuple && i < count; i++) {
-    PyObject *item = PyLong_FromLongLong(values[i]);
-    if (item)
-      PyTuple_SET_ITEM(tuple, i, item);
-    else
-      Py_CLEAR(tuple);
-  }
+  for (int i = 0; tuple && i < count; i++) sf_py_put(&tuple, i, PyLong_FromLongLong(values[i]));
   return tuple;
 }

@@ -16,8 +16,9 @@ Shape: TypeAlias = Sequence[Size]
 Operand: TypeAlias = Any  # a Value, a Python number or a Size
 
 _OPS = {name: code for code, name in enumerate(_C.OPS)}
+# These two are in step with python/ext/program.c.
 _FROM_CALLER, _FROM_CAPTURED, _FROM_RESULTS = range(3)
-_AS_TENSOR, _AS_UPDATED_TENSOR, _AS_NUMBER = range(3)
+AS_TENSOR, _AS_UPDATED_TENSOR, AS_NUMBER = range(3)
 _SEEDS_PER_DRAW = 64
 
 
@@ -255,16 +256,16 @@ class Builder:
     ) -> Value:
         x = Value(self, self.graph.input(name, dtype.code, shape, strides), dtype)
         self._input_positions[x.id] = len(self._inputs)
-        self._inputs.append((*source, _AS_TENSOR))
+        self._inputs.append((*source, AS_TENSOR))
         return x
 
     def scalar_input(self, source: Source, name: str, dtype: DType) -> Value:
         """Takes a number, or a tensor that holds one."""
-        self._inputs.append((*source, _AS_NUMBER))
+        self._inputs.append((*source, AS_NUMBER))
         return Value(self, self.graph.scalar_input(name, dtype.code), dtype)
 
     def size_input(self, source: Source, name: str, size: Size) -> None:
-        self._inputs.append((*source, _AS_NUMBER))
+        self._inputs.append((*source, AS_NUMBER))
         self.graph.size_input(name, size)
 
     def constant(self, x: Operand, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from shapefuse import _C
+from shapefuse._arguments import is_tensor
 
 Kind = Literal["static", "dynamic", "unbacked"]
 _RISING_PRECEDENCE = ("static", "dynamic", "unbacked")
@@ -70,8 +71,7 @@ def _mark(x: Any, dim: int | Sequence[int] | None, mark: Mark) -> None:
 
 def _tell_pytorch(x: Any, axis: int, mark: Mark) -> None:
     """Makes the mark count under a plain torch.compile too, as far as that PyTorch can."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
+    if not is_tensor(x):
         return
     from torch._dynamo import decorators
 

@@ -1,6 +1,6 @@
 """Strides rounded up so that every row starts aligned."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from shapefuse import _C
 
@@ -18,3 +18,8 @@ def padded_strides(
     `pad_channels_last=False`. `pad_outputs` is accepted and changes nothing here.
     """
     return _C.padded_strides(tuple(sizes), tuple(strides), itemsize, options)
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    """Refuses a wrong option now, rather than when some graph first needs it."""
+    _C.padded_strides((), (), 1, dict(options))

@@ -1,5 +1,5 @@
 """`sf.jit`: tracing a function once, with symbols for its sizes, and calling it from C after."""
 
-from shapefuse._jit.function import Function, jit
+from shapefuse._jit.function import jit
 
-__all__ = ["Function", "jit"]
+__all__ = ["jit"]

@@ -55,7 +55,7 @@ class GuardingBuilder(Builder):
 
     @property
     def output_count(self) -> int:
-        return _C.count_outputs(self.whole)
+        return self.whole.output_count()
 
     def without_gradient(self, x: Value) -> Value:
         return type(x)(self, _C.detach(self.whole, x.id), x.dtype)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shapefuse import _C, _stats
-from shapefuse._jit import dlpack, results
+from shapefuse._arguments import is_tensor, positional_names
+from shapefuse._jit import dlpack, results, updates
 from shapefuse._jit.code import users_line
 from shapefuse._jit.pattern import (
     Fetch,
@@ -19,7 +19,6 @@ from shapefuse._jit.pattern import (
     Place,
     Test,
     is_array,
-    is_tensor,
     parts_of,
     rebuilder,
 )
@@ -40,11 +39,7 @@ def _is_number(x: Any) -> bool:
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = positional_names(function)
     return [names[i] if i < len(names) else f"args[{i - len(names)}]" for i in range(count)]
 
 
@@ -167,12 +162,12 @@ def trace_call(
             returned = call.invoke(function, stand_ins.__getitem__)
         call.refuse_changed_containers()
         made = results.Results(trace, returned)
-        if results.needs_shared_arrays(trace):
+        if updates.needs_shared_arrays(trace):
             return None
         trace.watch_unread_arrays()
         compiled = host.compile(trace, made, options)
     _stats.traces["jit"] += 1
-    compiled = compiled._replace(run=results.with_updates(trace, compiled.run))
+    compiled = compiled._replace(run=updates.with_updates(trace, compiled.run))
     pattern = call.pattern
     traced = Traced(pattern.compile(compiled.run), compiled, pattern.slots(), pattern.subjects())
     for place in pattern.places:  # cycles would keep the arrays until the collector runs

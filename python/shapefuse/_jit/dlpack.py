@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shapefuse import _C
-from shapefuse._jit.pattern import Pattern, Place, Test, is_array, is_tensor, parts_of, rebuilder
+from shapefuse._arguments import is_tensor
+from shapefuse._jit.pattern import Pattern, Place, Test, is_array, parts_of, rebuilder
 from shapefuse._jit.state import State
 
 if TYPE_CHECKING:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shapefuse import _C, _log
-from shapefuse._explain import explain
+from shapefuse._explain import Report, explain
 from shapefuse._jit import dlpack
 from shapefuse._jit.call import Call, Traced, trace_call
+from shapefuse._padding import check_options
 
 _MOST_TRACES = 64
 
@@ -58,7 +59,7 @@ class Function(_C.Dispatcher):
         for program in traced.compiled.programs:
             program.precompile()
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The report of `sf.explain` for these arguments."""
         return explain(self, *args, **kwargs)
 
@@ -135,7 +136,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     The first call traces it, with symbols for its sizes and its int and float arguments. Later
     calls go straight to the compiled program. The options are those of `sf.padded_strides`.
     """
-    _C.padded_strides((), (), 1, options)  # which rejects a wrong option
+    check_options(options)
     if function is None:
         return functools.partial(jit, **options)
     if not callable(function):

@@ -6,13 +6,13 @@ import collections
 import contextlib
 import dataclasses
 import enum
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shapefuse import _C
+from shapefuse._arguments import is_tensor
 from shapefuse._marks import MARKED
 
 # These two are in step with python/ext/jit_pattern.c.
@@ -20,11 +20,6 @@ Fetch = enum.IntEnum("Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL", start
 Test = enum.IntEnum("Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY", start=0)
 
 MISSING = object()
-
-
-def is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
 
 
 def is_array(x: Any) -> bool:

@@ -35,7 +35,6 @@ from shapefuse._operators import Unsupported, find_lowering
 from shapefuse._torch.host import OUR_DTYPES, TORCH_DTYPES
 
 aten = torch.ops.aten
-_KEYS = torch._C.DispatchKey
 _KEEPS_LAYOUT = ("clone", "_to_copy", "copy", "fill", "native_dropout", "masked_fill", "flip")
 _FUNCTIONAL_NAMES = {"normal": "normal_functional"}
 

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from shapefuse import _C
-from shapefuse._builder import Source, Value, parameter, result
+from shapefuse._builder import AS_NUMBER, AS_TENSOR, Source, Value, parameter, result
 from shapefuse._jit.results import Compiled, Results
 from shapefuse._jit.trace import Trace
 from shapefuse._jit.views import Storage, strides_in_order
-
-_AS_TENSOR, _AS_NUMBER = 0, 2
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -141,7 +139,7 @@ def _differentiate(
         source = origin(*need[:2])
         if not is_seed(*need[:2]):
             source = parameter(len(outputs) + saved.index(need))
-        sources.append((*source, _AS_TENSOR if need[2] else _AS_NUMBER))
+        sources.append((*source, AS_TENSOR if need[2] else AS_NUMBER))
     kept = [*outputs, *(origin(*need[:2]) for need in saved)]
     slot_count = len(trace.pattern.places)
     return _Passes(

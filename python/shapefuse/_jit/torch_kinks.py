@@ -5,6 +5,7 @@ that has PyTorch's gradient.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce
@@ -46,7 +47,7 @@ def _clamp(y: Value, x: Value, low: Operand = None, high: Operand = None) -> Val
             ties.append(x.eq(bound))
     share = _share_at_a_bound(Value in (type(low), type(high)))
     if share == 0:
-        return reduce(Value.__or__, ties).select(y.builder.detach(y), clamped)
+        return reduce(operator.or_, ties).select(y.builder.detach(y), clamped)
     if share < 1:  # halves, as maximum and minimum give, unless x equals both bounds
         return reduce(Value.ne, ties).select(y, clamped)
     return clamped

@@ -14,8 +14,6 @@ from shapefuse._operators import Unsupported, pointwise, views
 from shapefuse._operators.axes import Axes, reduced_axes, replaced, wrap_axis, wrap_index
 from shapefuse._operators.promotion import is_literal
 
-_NO_END = (1 << 63) - 1
-
 
 def _slice(
     trace: Trace, x: View, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
@@ -24,7 +22,7 @@ def _slice(
         raise _C.OutOfRangeError("a tensor of rank 0 cannot be sliced.")
     if not trace.expect(step > 0, "a slice's step must be positive"):
         raise _C.ArgumentError("a slice's step must be positive. Use flip to reverse an axis.")
-    return x.slice(dim, start, None if is_literal(end, _NO_END) else end, step)
+    return x.slice(dim, start, None if is_literal(end, views.NO_END) else end, step)
 
 
 def _narrow(_trace: Trace, x: View, dim: int, start: Size, length: Size) -> View:

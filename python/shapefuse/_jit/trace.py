@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from shapefuse import _C
+from shapefuse._arguments import is_tensor
 from shapefuse._builder import Shape, Size, Value, parameter
 from shapefuse._dtypes import BOOL, DTYPES, FLOAT64, DType
 from shapefuse._jit.builder import GuardingBuilder, hint
 from shapefuse._jit.numbers import Reader, Scalar
-from shapefuse._jit.pattern import Pattern, Place, Test, is_tensor
+from shapefuse._jit.pattern import Pattern, Place, Test
 from shapefuse._jit.state import State
 from shapefuse._jit.views import Storage, View, strides_in_order
 from shapefuse._marks import MARKED, Mark, broken_mark

@@ -155,9 +155,8 @@ def nll_loss(
     if reduction == _NO_REDUCTION and axes:
         return losses.to(x.dtype), x.builder.constant(0, x.dtype)
     loss, total_weight = losses.reduce("add", axes), weights.reduce("add", axes)
-    return (loss / total_weight if reduction == _MEAN else loss).to(x.dtype), total_weight.to(
-        x.dtype
-    )
+    loss = loss / total_weight if reduction == _MEAN else loss
+    return loss.to(x.dtype), total_weight.to(x.dtype)
 
 
 @lowers("nll_loss_backward", "nll_loss2d_backward")

@@ -27,7 +27,7 @@ def _float_function(op: str, *operands: Operand) -> Value:
     return x.apply(op, *others)
 
 
-def _rounding(op: str, x: Value) -> Value:
+def rounding(op: str, x: Value) -> Value:
     return x.apply(op) if x.dtype.is_float else x
 
 
@@ -51,7 +51,7 @@ _FLOAT_FUNCTIONS = """
 for _op in _FLOAT_FUNCTIONS.split():
     lowers(_op)(partial(_float_function, _op))
 for _op in ("floor", "ceil", "trunc"):
-    lowers(_op)(partial(_rounding, _op))
+    lowers(_op)(partial(rounding, _op))
 for _op in ("and", "or", "xor"):
     lowers(f"bitwise_{_op}", f"__{_op}__")(partial(_promoting, _op))
     lowers(f"logical_{_op}")(partial(_logical, _op))
@@ -123,7 +123,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
         return true_divide(a, b)
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return _rounding("trunc", arithmetic("div", result_type(a, b), a, b))
+    return rounding("trunc", arithmetic("div", result_type(a, b), a, b))
 
 
 def _product(x: Value, count: int) -> Value:
@@ -179,7 +179,7 @@ def signbit(x: Value) -> Value:
 @lowers("round")
 def round_half_to_even(x: Value, *, decimals: int = 0) -> Value:
     if decimals == 0 or not x.dtype.is_float:
-        return _rounding("round", x)
+        return rounding("round", x)
     wide, scale = x.to(math_type(x.dtype)), 10.0 ** abs(decimals)
     if decimals > 0:
         return ((wide * scale).apply("round") / scale).to(x.dtype)

@@ -10,7 +10,7 @@ from shapefuse._operators.axes import Axes, reduced_axes, replaced, wrap_axis, w
 from shapefuse._operators.promotion import is_literal, result_type
 from shapefuse._operators.table import lowers
 
-_NO_END = (1 << 63) - 1
+NO_END = (1 << 63) - 1  # how PyTorch writes an open slice
 
 
 @lowers("view.default", "_unsafe_view", "reshape")
@@ -62,7 +62,7 @@ def unsqueeze(x: Value, dim: int) -> Value:
 def slice_axis(
     x: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
 ) -> Value:
-    return x.slice(wrap_axis(dim, x.rank), start, None if is_literal(end, _NO_END) else end, step)
+    return x.slice(wrap_axis(dim, x.rank), start, None if is_literal(end, NO_END) else end, step)
 
 
 def slice_start(start: Size, size: Size) -> Size:

@@ -1,1 +1,1 @@
-"""The PyTorch front ends. Nothing outside this package imports PyTorch."""
+"""`torch.compile` and `sf.compile`. The other PyTorch front ends share `host`."""

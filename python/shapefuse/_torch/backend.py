@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
+from shapefuse._padding import check_options
 from shapefuse._torch import floats
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
@@ -33,11 +34,6 @@ def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[
             if isinstance(node.target, torch._ops.OperatorBase):
                 _stats.fallbacks[operator_name(node.target)] += 1
         return make_boxed_func(module.forward)
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    """Refuses a wrong option now, rather than when some graph first needs it."""
-    _C.padded_strides((), (), 1, dict(options))
 
 
 def _check_bounds(module: GraphModule, inputs: Sequence[Any]) -> None:

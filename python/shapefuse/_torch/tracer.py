@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +11,10 @@ import torch._dynamo
 from torch._dynamo.exc import BackendCompilerFailed
 
 from shapefuse import _C
+from shapefuse._arguments import positional_names
 from shapefuse._marks import MARKED, Mark, broken_mark
-from shapefuse._torch.backend import backend, check_options
+from shapefuse._padding import check_options
+from shapefuse._torch.backend import backend
 from shapefuse._torch.frames import FrameTracer, is_misled
 
 Path = tuple[Any, ...]  # a position or keyword, then a key for each container on the way
@@ -72,6 +73,7 @@ class _Versions:
 
     def __init__(self, model: Any, compile: Callable[[Any], Any]) -> None:
         self._model, self._compile = model, compile
+        self._positional_names = positional_names(model)
         self.marked: dict[Marks, Callable[..., Any]] = {}
 
     def _name(self, path: Path) -> str:
@@ -79,14 +81,6 @@ class _Versions:
         if isinstance(first, int):
             first = names[first] if first < len(names) else f"args[{first}]"
         return first + "".join(f"[{key!r}]" for key in path[1:])
-
-    @functools.cached_property
-    def _positional_names(self) -> list[str]:
-        try:
-            signature = inspect.signature(getattr(self._model, "forward", self._model))
-        except ValueError:
-            return []
-        return [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def _fault(self, marks: Marks, args: Any, kwargs: Any) -> str | None:
         return broken_mark(

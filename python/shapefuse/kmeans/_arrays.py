@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from shapefuse._arguments import is_tensor
 from shapefuse._C import ArgumentError, DeviceError, DTypeError
 
 Array = Any  # a NumPy array or a PyTorch tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def dtype_name(dtype: Any) -> str:

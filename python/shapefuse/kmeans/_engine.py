@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shapefuse import _C
-from shapefuse.kmeans._arrays import Array, Place, as_array, as_count, is_tensor, to_numpy
+from shapefuse._arguments import is_tensor
+from shapefuse.kmeans._arrays import Array, Place, as_array, as_count, to_numpy
 from shapefuse.kmeans._ranks import Ranks
 
 METRICS = ("euclidean", "cosine", "dot")

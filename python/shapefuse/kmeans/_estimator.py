@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from shapefuse._arguments import is_tensor
 from shapefuse._C import ArgumentError
 from shapefuse.kmeans._arrays import (
     Array,
@@ -14,7 +15,6 @@ from shapefuse.kmeans._arrays import (
     as_array,
     as_count,
     as_floats,
-    is_tensor,
     like,
     to_numpy,
 )

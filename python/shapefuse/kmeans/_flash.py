@@ -2,8 +2,9 @@
 
 from typing import Any, Self
 
+from shapefuse._arguments import is_tensor
 from shapefuse._C import ArgumentError
-from shapefuse.kmeans._arrays import Array, as_count, as_floats, is_tensor, like
+from shapefuse.kmeans._arrays import Array, as_count, as_floats, like
 from shapefuse.kmeans._batch import fit_from
 from shapefuse.kmeans._engine import Data
 from shapefuse.kmeans._large import streamed

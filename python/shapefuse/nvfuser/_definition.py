@@ -12,8 +12,8 @@ from shapefuse import _C
 from shapefuse.nvfuser import _active, ops
 from shapefuse.nvfuser._caches import FusionCache
 from shapefuse.nvfuser._enums import DataType
-from shapefuse.nvfuser._executable import choose_device, flattened
-from shapefuse.nvfuser._executors import Device, FusionExecutorCache
+from shapefuse.nvfuser._executable import Device, choose_device, flattened
+from shapefuse.nvfuser._executors import FusionExecutorCache
 from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import Scalar, TensorView, Vector
 from shapefuse.nvfuser._inputs import TensorInput

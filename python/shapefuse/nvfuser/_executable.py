@@ -19,6 +19,8 @@ from shapefuse.nvfuser._items import Item, Lowering
 from shapefuse.nvfuser._loops import Call, Replay
 from shapefuse.nvfuser._storage import from_stored, is_native, packed, stored_strides, to_stored
 
+Device = int | str | torch.device | None
+
 CPU = torch.device("cpu")
 # PyTorch's CUDA generator counts in words, of which a Philox block has four.
 _WORDS_PER_OFFSET = 4
@@ -37,7 +39,7 @@ def flattened(inputs: Sequence[Any]) -> list[Any]:
     return flat
 
 
-def choose_device(inputs: Sequence[Any], device: int | str | torch.device | None) -> torch.device:
+def choose_device(inputs: Sequence[Any], device: Device) -> torch.device:
     """The one asked for, or else that of the tensors, or else the GPU if there is one."""
     if device is None:
         for x in inputs:
@@ -135,9 +137,7 @@ class Executable:
             returns = add_outputs(fusion, lowering, fusion.lower(lowering, examples))
         else:
             replay = Replay(fusion, lowering, examples)
-            for call in calls:
-                replay.apply(call)
-            replay.advance(len(fusion.statements))
+            replay.complete(calls)
             returns = add_outputs(fusion, lowering, replay.items)
             for output in fusion.outputs():
                 lowering.align_reductions_with(replay.items[output].shape)

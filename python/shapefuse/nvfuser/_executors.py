@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from shapefuse import _C
-from shapefuse.nvfuser._executable import Executable, choose_device, flattened
+from shapefuse.nvfuser._executable import Device, Executable, choose_device, flattened
 from shapefuse.nvfuser._fusion import Fusion
-from shapefuse.nvfuser._inspection import automatic_calls, kernel_source, report
+from shapefuse.nvfuser._inspection import automatic_calls, compiled, kernel_source, report
 from shapefuse.nvfuser._loops import Call
 from shapefuse.nvfuser._scheduler import as_function
-
-Device = int | str | torch.device | None
 
 
 class FusionExecutorCache:
@@ -61,17 +59,13 @@ class FusionExecutorCache:
                 continue
         return False
 
-    def _compiled(self, inputs: Sequence[Any], device: Device) -> tuple[Executable, list[Any]]:
-        flat = flattened(inputs)
-        return Executable(self._fusion, choose_device(flat, device), flat, self.calls), flat
-
     def get_cuda_kernel(self, inputs: Sequence[Any], device: Device = None) -> str:
         """The source of the kernels that these inputs run: C, if they run on the CPU."""
-        return kernel_source(*self._compiled(inputs, device))
+        return kernel_source(*compiled(self._fusion, inputs, self.calls, device))
 
     def get_scheduled_ir(self, inputs: Sequence[Any], device: Device = None) -> str:
         """The automatic schedule as calls or, if it is not one kernel, the report on its steps."""
         try:
             return as_function(automatic_calls(self._fusion, inputs))
         except _C.ScheduleError:
-            return report(*self._compiled(inputs, device)).text()
+            return report(*compiled(self._fusion, inputs, self.calls, device)).text()

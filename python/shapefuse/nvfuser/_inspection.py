@@ -8,7 +8,7 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._explain import Report
 from shapefuse.nvfuser._enums import SchedulerType
-from shapefuse.nvfuser._executable import Executable, add_outputs, choose_device, flattened
+from shapefuse.nvfuser._executable import Device, Executable, add_outputs, choose_device, flattened
 from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._items import Lowering
 from shapefuse.nvfuser._loops import Call, Replay
@@ -33,12 +33,12 @@ def kernel_source(executable: Executable, inputs: list[Any]) -> str:
     return "\n".join(dict.fromkeys(kernel.source for kernel in report(executable, inputs).kernels))
 
 
-def _compiled(
-    fusion: Fusion, inputs: Sequence[Any], calls: Sequence[Call] | None
+def compiled(
+    fusion: Fusion, inputs: Sequence[Any], calls: Sequence[Call] | None, device: Device = None
 ) -> tuple[Executable, list[Any]]:
     fusion.require_outputs()
     flat = flattened(inputs)
-    return Executable(fusion, choose_device(flat, None), flat, calls), flat
+    return Executable(fusion, choose_device(flat, device), flat, calls), flat
 
 
 def _made_up_inputs(fusion: Fusion) -> Iterator[list[Any]]:
@@ -52,11 +52,11 @@ def _made_up_inputs(fusion: Fusion) -> Iterator[list[Any]]:
 def scheduled_source(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
     calls = fusion.schedule().calls
     if inputs is not None:
-        return kernel_source(*_compiled(fusion, inputs, calls))
+        return kernel_source(*compiled(fusion, inputs, calls))
     errors = []
     for guess in _made_up_inputs(fusion):
         try:
-            return kernel_source(*_compiled(fusion, guess, calls))
+            return kernel_source(*compiled(fusion, guess, calls))
         except (_C.ShapeError, _C.ScheduleError) as error:
             errors.append(error)
     raise type(errors[0])(f"{errors[0]} Any sizes here were made up: pass print_kernel the inputs.")
@@ -65,21 +65,19 @@ def scheduled_source(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
 def schedule_text(fusion: Fusion) -> str:
     lowering = Lowering(is_dry=True, assumes_equal_sizes=True)
     replay = Replay(fusion, lowering, None)
-    for call in fusion.schedule().calls:
-        replay.apply(call)
-    replay.advance(len(fusion.statements))
+    replay.complete(fusion.schedule().calls)
     add_outputs(fusion, lowering, replay.items)
     return replay.schedule.text()
 
 
 def automatic_calls(fusion: Fusion, inputs: Sequence[Any]) -> str:
-    executable, flat = _compiled(fusion, inputs, ())
+    executable, flat = compiled(fusion, inputs, ())
     return _C.automatic_schedule(executable.program, executable.arguments(flat, _NO_SEED))
 
 
 def scheduler_type(fusion: Fusion, inputs: Sequence[Any]) -> tuple[SchedulerType, str]:
     """The one that takes the whole fusion, or else `none` and the reason."""
-    steps = report(*_compiled(fusion, inputs, ())).steps
+    steps = report(*compiled(fusion, inputs, ())).steps
     if not any(step.kernels for step in steps):
         is_called = any(step.kind == "call" for step in steps)
         return SchedulerType.expr_eval if is_called else SchedulerType.no_op, ""

@@ -114,6 +114,12 @@ class Replay:
         self.advance(call.statements)
         getattr(self.schedule, call.method)(*map(resolved, call.arguments))
 
+    def complete(self, calls: Iterable[Call]) -> None:
+        """Makes the calls, and lowers what is left of the definition."""
+        for call in calls:
+            self.apply(call)
+        self.advance(len(self._fusion.statements))
+
 
 class UserSchedule:
     """The calls so far, and a graph of symbolic sizes on which they have been made."""

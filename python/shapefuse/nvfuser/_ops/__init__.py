@@ -1,4 +1,4 @@
-"""The operators of `fd.ops`, and the inputs that `fd.define_*` declares."""
+"""The operators of `fd.ops`."""
 
 from shapefuse.nvfuser._ops import (  # noqa: F401 (importing a family enters it in the table)
     factories,

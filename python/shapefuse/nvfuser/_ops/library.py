@@ -115,9 +115,8 @@ def linear(lowering: Lowering, arg1: Tensor, arg2: Tensor, bias: MaybeTensor = N
     if bias and bias.rank and not lowering.may_be_one(bias.shape[0]):
         lowering.check(bias.shape[0] == arg2.shape[0], "the bias must match the weight's rows")
     result = (arg1.dtype, [*arg1.shape[:-1], *arg2.shape[:-1]])
-    return _call(lowering, "aten.linear", torch.nn.functional.linear, [arg1, arg2, bias], [result])[
-        0
-    ]
+    function = torch.nn.functional.linear
+    return _call(lowering, "aten.linear", function, [arg1, arg2, bias], [result])[0]
 
 
 @operator()

@@ -141,10 +141,6 @@ def _complex_function(name: str) -> Function | None:
     return _in_double(complex_math.FUNCTIONS[name]) if name in complex_math.FUNCTIONS else None
 
 
-def _rounding(op: str, x: Value) -> Value:
-    return x.apply(op) if x.dtype.is_float else x
-
-
 def _frac(x: Value) -> Value:
     return x - x.apply("trunc") if x.dtype.is_float else x.builder.constant(0, x.dtype)
 
@@ -168,7 +164,7 @@ _define("atan2", 2, types.floating, _primitive("atan2"))
 _define("truediv", 2, types.floating, _primitive("div"), complex_math.div)
 
 for _name in ("ceil", "floor", "round", "trunc"):
-    _define(_name, 1, _kept, partial(_rounding, _name))
+    _define(_name, 1, _kept, partial(real.rounding, _name))
 _define("abs", 1, _kept, real.absolute, complex_math.magnitude, gives=types.real_type)
 _define("frac", 1, _kept, _frac)
 _define("relu", 1, _kept, activations.relu)

@@ -1,38 +1,15 @@
-/* jit_gradient.c: shapefuse/gradient.h for _C.Graph. Values are ints, and lists hold them. */
+/* gradient.c: shapefuse/gradient.h for _C.Graph. Values are ints, and lists hold them. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "graph.h"
 #include "shapefuse/gradient.h"
 
-typedef struct {
-  int count;
-  sf_value *items;
-} value_list;
-
-/* For "O&". The caller frees `items` with PyMem_Free, after a failure too. */
-static int parse_values(PyObject *list, void *target) {
-  value_list *values = target;
-  if (!PyList_Check(list)) return sf_py_fail(SF_ERR_INVALID, "a list was expected.") != NULL;
-  values->count = (int)PyList_GET_SIZE(list);
-  values->items = PyMem_Calloc((size_t)values->count + 1, sizeof *values->items);
-  if (!values->items) return PyErr_NoMemory() != NULL;
-  for (int i = 0; i < values->count; i++) {
-    if (!PyArg_Parse(PyList_GET_ITEM(list, i), "I", &values->items[i].id)) return 0;
-  }
-  return 1;
-}
-
 /* With `kept`, a value that is not kept is listed as 0. */
 static PyObject *list_of(int count, const sf_value *values, const bool *kept) {
   PyObject *list = PyList_New(count);
-  for (int i = 0; list && i < count; i++) {
-    PyObject *id = PyLong_FromUnsignedLong(!kept || kept[i] ? values[i].id : 0);
-    if (id)
-      PyList_SET_ITEM(list, i, id);
-    else
-      Py_CLEAR(list);
-  }
+  for (int i = 0; list && i < count; i++)
+    sf_py_put(&list, i, PyLong_FromUnsignedLong(!kept || kept[i] ? values[i].id : 0));
   return list;
 }
 
@@ -53,8 +30,9 @@ static sf_status differentiate_call(void *rule, int64_t token, int operand_count
   PyObject *returned =
       PyObject_CallFunction(rule, "LNN", (long long)token, list_of(operand_count, operands, wanted),
                             list_of(result_count, result_gradients, NULL));
-  value_list gradients = {0};
-  bool valid = returned && parse_values(returned, &gradients) && gradients.count == operand_count;
+  sf_py_values gradients = {0};
+  bool valid =
+      returned && sf_py_parse_values(returned, &gradients) && gradients.count == operand_count;
   for (int i = 0; valid && i < operand_count; i++) out_gradients[i] = gradients.items[i];
   PyMem_Free(gradients.items);
   Py_XDECREF(returned);
@@ -63,8 +41,8 @@ static sf_status differentiate_call(void *rule, int64_t token, int operand_count
   return err->status = SF_ERR_HOST;
 }
 
-static PyObject *gradient_values(sf_graph *graph, value_list ys, value_list seeds, value_list xs,
-                                 PyObject *rule) {
+static PyObject *gradient_values(sf_graph *graph, sf_py_values ys, sf_py_values seeds,
+                                 sf_py_values xs, PyObject *rule) {
   if (seeds.count != ys.count) return sf_py_fail(SF_ERR_INVALID, "give one seed for each value.");
   sf_value *found = PyMem_Calloc((size_t)xs.count + 1, sizeof *found);
   if (!found) return PyErr_NoMemory();
@@ -79,9 +57,9 @@ static PyObject *gradient_values(sf_graph *graph, value_list ys, value_list seed
 static PyObject *gradients(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
   PyObject *rule = NULL;
-  value_list ys = {0}, seeds = {0}, xs = {0};
-  bool parsed = PyArg_ParseTuple(args, "O!O&O&O&O", &sf_py_graph_type, &graph, parse_values, &ys,
-                                 parse_values, &seeds, parse_values, &xs, &rule);
+  sf_py_values ys = {0}, seeds = {0}, xs = {0};
+  bool parsed = PyArg_ParseTuple(args, "O!O&O&O&O", &sf_py_graph_type, &graph, sf_py_parse_values,
+                                 &ys, sf_py_parse_values, &seeds, sf_py_parse_values, &xs, &rule);
   PyObject *result = parsed ? gradient_values(graph->graph, ys, seeds, xs, rule) : NULL;
   PyMem_Free(ys.items);
   PyMem_Free(seeds.items);
@@ -98,22 +76,17 @@ static PyObject *wrap_graph(PyObject *env, sf_graph *graph) {
   }
   wrapper->env = Py_NewRef(env);
   wrapper->graph = graph;
-  wrapper->output_count = sf_graph_output_count(graph);
   return (PyObject *)wrapper;
 }
 
 static PyObject *list_sources(const sf_passes *passes) {
   sf_port port;
   PyObject *list = PyList_New(sf_graph_input_count(passes->backward));
-  for (int i = 0; list && sf_graph_input(passes->backward, i, &port); i++) {
-    PyObject *source =
-        Py_BuildValue("NiN", PyBool_FromLong(passes->sources[i].is_result),
-                      passes->sources[i].position, PyBool_FromLong(port.kind == SF_PORT_TENSOR));
-    if (source)
-      PyList_SET_ITEM(list, i, source);
-    else
-      Py_CLEAR(list);
-  }
+  for (int i = 0; list && sf_graph_input(passes->backward, i, &port); i++)
+    sf_py_put(&list, i,
+              Py_BuildValue("NiN", PyBool_FromLong(passes->sources[i].is_result),
+                            passes->sources[i].position,
+                            PyBool_FromLong(port.kind == SF_PORT_TENSOR)));
   return list;
 }
 
@@ -132,15 +105,8 @@ static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
                        wrap_graph(graph->env, passes.backward), sources);
 }
 
-static PyObject *count_outputs(PyObject *Py_UNUSED(module), PyObject *args) {
-  sf_py_graph *graph = NULL;
-  if (!PyArg_ParseTuple(args, "O!", &sf_py_graph_type, &graph)) return NULL;
-  return PyLong_FromLong(sf_graph_output_count(graph->graph));
-}
-
 int sf_py_add_gradient(PyObject *module) {
   static PyMethodDef functions[] = {
-      {"count_outputs", count_outputs, METH_VARARGS, "sf_graph_output_count."},
       {"detach", detach, METH_VARARGS, "sf_detach."},
       {"gradients", gradients, METH_VARARGS, "sf_gradients."},
       {"split_passes", split_passes, METH_VARARGS, "sf_split_passes."},
