@@ -43,8 +43,7 @@ static sf_status value_of(const call *self, sf_sym size, int64_t *out_value, sf_
                          self->values, out_value, err);
 }
 
-/* As value_of, giving each symbol without a value its hint, or else a usual size within its bounds.
- */
+/* As value_of. A symbol without a value takes its hint, or else a usual size within its bounds. */
 static sf_status chosen_value_of(call *self, sf_sym size, int64_t *out_value, sf_error *err) {
   static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   sf_env *env = sf_graph_env(self->graph);

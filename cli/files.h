@@ -13,9 +13,4 @@ sf_status stage_file(const char *folder, const char *name, FILE **out_stream, co
 /* Gives the staged files their names, once all are on disk. */
 sf_status commit_files(sf_error *err);
 
-/* For a row-major tensor on the CPU that is not bfloat16. commit_files reports any failure. */
-void write_npy(FILE *to, const sf_tensor *tensor);
-/* The same for int32, float32 or float64 of rank 1 or 2. */
-void write_csv(FILE *to, const sf_tensor *tensor);
-
 #endif

@@ -4,6 +4,7 @@
 #include "command.h"
 #include "files.h"
 #include "tensors.h"
+#include "write.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,7 @@
 /* run.c: `shapefuse run`. */
 #include "call.h"
 #include "files.h"
+#include "write.h"
 
 #include <ctype.h>
 #include <string.h>

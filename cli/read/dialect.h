@@ -10,8 +10,7 @@ typedef struct {
   int64_t width;  /* the usual count of cells in a row of numbers; 0 if there is no such row */
 } dialect;
 
-/* Looks at the first rows. Moves the cursor past a line
- * such as "sep=;". */
+/* Looks at the first rows. Moves the cursor past a line such as "sep=;". */
 sf_status find_dialect(text_cursor *cursor, const csv_options *options, dialect *out_dialect,
                        sf_error *err);
 

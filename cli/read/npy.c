@@ -1,5 +1,4 @@
-/* npy.c: NumPy's format, versions 1 to 3: a Python dict that describes the array, then its bytes.
- */
+/* npy.c: NumPy's format, versions 1 to 3: a dict that describes the array, then its bytes. */
 #include "array.h"
 
 #include <stdlib.h>

@@ -31,8 +31,8 @@ sf_status open_text(const char *bytes, size_t size, text_cursor *out_cursor, cha
 
 void skip_line(text_cursor *cursor);
 
-/* Reads the next record that is not empty; at the end `count` is 0. The
- * delimiter ' ' is any run of blanks, and '\n' makes each line one cell. */
+/* Reads the next record that is not empty; at the end `count` is 0. The delimiter ' ' is any run of
+ * blanks, and '\n' makes each line one cell. */
 sf_status next_record(text_cursor *cursor, char delimiter, record *into, sf_error *err);
 
 /* Empty past the record's end. */
