@@ -65,7 +65,7 @@ typedef struct {
 } sf_report_condition;
 
 typedef struct {
-  const char *target; /* such as "cpu" or "cuda sm_90" */
+  const char *target; /* such as "cpu" or "cuda:0 (sm_90)" */
   int node_count, step_count, padding_count, symbol_count, condition_count;
   sf_report_node *nodes;
   sf_report_step *steps; /* in the order in which they run */

@@ -28,6 +28,13 @@ void sf_text_add(sf_text *text, const char *format, ...) {
   va_end(arguments);
 }
 
+sf_status sf_text_to_heap(const sf_text *text, char **out_copy, sf_error *err) {
+  *out_copy = sf_heap_alloc(text->length + 1);
+  if (!*out_copy) return sf_out_of_memory(err);
+  memcpy(*out_copy, sf_text_string(text), text->length);
+  return SF_OK;
+}
+
 const char *sf_format(sf_arena *arena, const char *format, ...) {
   sf_text text = {.arena = arena};
   va_list arguments;

@@ -16,6 +16,8 @@ static inline const char *sf_text_string(const sf_text *text) {
   return text->chars ? text->chars : "";
 }
 
+/* A copy for the library's caller, who frees it with free(). */
+sf_status sf_text_to_heap(const sf_text *text, char **out_copy, sf_error *err);
 const char *sf_format(sf_arena *arena, const char *format, ...) SF_PRINTF(2, 3);
 
 #endif

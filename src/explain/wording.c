@@ -124,10 +124,7 @@ static sf_status render_and_copy(sf_arena *arena, sf_renderer *render,
                                  char **out_text, sf_error *err) {
   sf_text text = {.arena = arena};
   render(&text, explanation, with_sources);
-  *out_text = sf_heap_alloc(text.length + 1);
-  if (!*out_text) return sf_out_of_memory(err);
-  memcpy(*out_text, sf_text_string(&text), text.length);
-  return SF_OK;
+  return sf_text_to_heap(&text, out_text, err);
 }
 
 static sf_status rescued_render(sf_arena *arena, sf_renderer *render,

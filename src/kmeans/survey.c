@@ -1,3 +1,4 @@
+/* The first pass over the points, which finds their range and settles how they are multiplied. */
 #include "kmeans/job.h"
 
 /* A few waves of blocks fill a GPU, since each ends in atomics. A CPU item's rows stay in the cache

@@ -44,10 +44,7 @@ static sf_status advise(adviser *self, sf_program *program, int argument_count,
   sf_text text = {.arena = &self->arena};
   SF_TRY(sf_write_calls(step->planned->group->directions, &self->draft.schedule, geometry, &text,
                         err));
-  self->text = sf_heap_alloc(text.length + 1);
-  if (!self->text) return sf_out_of_memory(err);
-  memcpy(self->text, text.chars, text.length);
-  return SF_OK;
+  return sf_text_to_heap(&text, &self->text, err);
 }
 
 static sf_status rescued_advice(adviser *self, sf_program *program, int argument_count,

@@ -10,10 +10,6 @@ static bool accepts(sf_env *env, sf_sym a) {
   return false;
 }
 
-static sf_sym out_of_memory(sf_env *env) {
-  return sf_env_fail(env, SF_ERR_MEMORY, "out of host memory");
-}
-
 static sf_sym within_limits(sf_env *env, sf_sym result) {
   if (result.id) return result;
   return sf_env_fail(env, SF_ERR_LIMIT,
@@ -25,7 +21,7 @@ static sf_sym within_limits(sf_env *env, sf_sym result) {
 static sf_sym build(sf_env *env, builder form, sf_sym a, sf_sym b) {
   if (!accepts(env, a) || !accepts(env, b)) return SF_NULL_SYM;
   sf_sym result;
-  SF_RESCUED(result, within_limits(env, form(env, a, b)), out_of_memory(env));
+  SF_RESCUED(result, within_limits(env, form(env, a, b)), sf_env_exhausted(env));
   return result;
 }
 
@@ -52,7 +48,7 @@ static sf_sym choose(sf_env *env, sf_sym condition, sf_sym if_true, sf_sym if_fa
 
 sf_sym sf_sym_int(sf_env *env, int64_t value) {
   sf_sym result;
-  SF_RESCUED(result, sf_form_int(env, value), out_of_memory(env));
+  SF_RESCUED(result, sf_form_int(env, value), sf_env_exhausted(env));
   return result;
 }
 
@@ -76,7 +72,7 @@ sf_sym sf_sym_or(sf_env *env, sf_sym a, sf_sym b) { return build(env, sf_form_or
 sf_sym sf_sym_not(sf_env *env, sf_sym a) {
   if (!accepts(env, a)) return SF_NULL_SYM;
   sf_sym result;
-  SF_RESCUED(result, within_limits(env, sf_form_not(env, a)), out_of_memory(env));
+  SF_RESCUED(result, within_limits(env, sf_form_not(env, a)), sf_env_exhausted(env));
   return result;
 }
 
@@ -84,7 +80,7 @@ sf_sym sf_sym_select(sf_env *env, sf_sym condition, sf_sym if_true, sf_sym if_fa
   if (!accepts(env, condition) || !accepts(env, if_true) || !accepts(env, if_false))
     return SF_NULL_SYM;
   sf_sym result;
-  SF_RESCUED(result, choose(env, condition, if_true, if_false), out_of_memory(env));
+  SF_RESCUED(result, choose(env, condition, if_true, if_false), sf_env_exhausted(env));
   return result;
 }
 

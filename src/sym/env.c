@@ -132,8 +132,7 @@ static sf_sym declare(sf_env *env, const char *name, sf_range bounds, const int6
 sf_sym sf_sym_symbol(sf_env *env, const char *name, int64_t min, int64_t max, const int64_t *hint) {
   sf_sym result;
   const sf_range bounds = {min, max};
-  SF_RESCUED(result, declare(env, name, bounds, hint),
-             sf_env_fail(env, SF_ERR_MEMORY, "out of host memory"));
+  SF_RESCUED(result, declare(env, name, bounds, hint), sf_env_exhausted(env));
   return result;
 }
 

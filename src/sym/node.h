@@ -197,6 +197,9 @@ bool sf_form_rounds_up(sf_env *env, sf_sym a, sf_sym *out_dividend);
 
 /* env.c: keeps the first error for sf_env_status, and gives the null handle. */
 sf_sym sf_env_fail(sf_env *env, sf_status status, const char *format, ...) SF_PRINTF(3, 4);
+static inline sf_sym sf_env_exhausted(sf_env *env) {
+  return sf_env_fail(env, SF_ERR_MEMORY, "out of host memory");
+}
 
 /* decide.c */
 /* True if it holds using only facts whose symbols are all in the condition. */

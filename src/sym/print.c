@@ -161,6 +161,6 @@ const char *sf_sym_text(sf_env *env, sf_sym a) {
   if (!sf_sym_exists(env, a)) return "?";
   sf_sym_node *node = sf_node_of(env, a);
   if (!node->text) node->text = try_text(env, a);
-  if (!node->text) sf_env_fail(env, SF_ERR_MEMORY, "out of host memory");
+  if (!node->text) sf_env_exhausted(env);
   return node->text ? node->text : "?";
 }

@@ -443,10 +443,7 @@ static sf_status print(printer *out, char **out_text, sf_error *err) {
   PUT(out, "shapefuse %d\n", SF_TEXT_VERSION);
   put_symbols(out);
   PUT(out, "%s", body);
-  *out_text = sf_heap_alloc(out->text.length + 1);
-  if (!*out_text) return sf_out_of_memory(err);
-  memcpy(*out_text, out->text.chars, out->text.length);
-  return SF_OK;
+  return sf_text_to_heap(&out->text, out_text, err);
 }
 
 static sf_status rescued_print(printer *out, char **out_text, sf_error *err) {

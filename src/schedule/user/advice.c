@@ -106,8 +106,7 @@ static bool obtain(writer *w, int id) {
   return true;
 }
 
-/* The half that sf_fit leaves out is a loop here, just outside the other. Axes of size 1 go first.
- */
+/* The half that sf_fit leaves out is a loop here, just outside the other. Unit axes go first. */
 static void write_reorder(writer *w, const sf_nest *nest) {
   sf_nest order = {0};
   for (int i = 0; i < nest->count; i++) {

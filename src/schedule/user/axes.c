@@ -110,8 +110,7 @@ sf_sym sf_user_extent(const sf_sched *sched, const sf_user_tensor *tensor, int i
   if (axis->origin == SF_AXIS_MERGED)
     return sf_sym_mul(env, parent, sf_user_extent(sched, tensor, axis->other));
   sf_sym factor = sf_sym_int(env, axis->factor);
-  bool is_factor = axis->is_factor_outer == (axis->origin == SF_AXIS_OUTER);
-  return is_factor ? factor : sf_sym_ceildiv(env, parent, factor);
+  return sf_has_factor(axis) ? factor : sf_sym_ceildiv(env, parent, factor);
 }
 
 const char *sf_loop_type_name(sf_loop_type type) {

@@ -14,8 +14,7 @@ static double extent_of(const sf_geometry *g, const sf_placement *placement, int
   }
   extent = extent_of(g, placement, axis->parent);
   if (axis->origin == SF_AXIS_MERGED) return extent * extent_of(g, placement, axis->other);
-  bool is_factor = axis->is_factor_outer == (axis->origin == SF_AXIS_OUTER);
-  return is_factor ? (double)axis->factor : __builtin_ceil(extent / (double)axis->factor);
+  return sf_has_factor(axis) ? (double)axis->factor : __builtin_ceil(extent / (double)axis->factor);
 }
 
 /* Splits round up, so a nest can count further than the tensor has elements. */

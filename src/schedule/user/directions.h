@@ -19,8 +19,8 @@ typedef struct {
   sf_meeting_kind kind;
   sf_value node;
   int term; /* for a store: its position */
-  uint32_t
-      axes[SF_MAX_RANK]; /* the kernel's, under each of the node's or a reduction's operand's */
+  /* The kernel's axes under each of the node's, or of a reduction's operand's. */
+  uint32_t axes[SF_MAX_RANK];
 } sf_meeting;
 
 typedef SF_LIST(sf_meeting) sf_meetings;
@@ -64,8 +64,6 @@ sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env
 /* The first placement of this kind with this term, or NULL. */
 const sf_placement *sf_find_placement(const sf_directions *directions, sf_meeting_kind kind,
                                       int term);
-/* The tensor that combines this one's partial results, or 0. */
-int sf_next_partial(const sf_blueprint *all, int tensor);
 
 /* classify.c */
 

@@ -145,8 +145,7 @@ sf_status sf_sched_inline_at(sf_sched *sched, sf_sched_tensor reference, int pos
   SF_SCHEDULING(sched, err, inline_at(sched, reference, position, is_best_effort, selection, err));
 }
 
-/* Leaves a tensor's loops alone if they begin as the consumer's do, and its reduced roots always.
- */
+/* Leaves alone a tensor's reduced roots, and its loops if they begin as the consumer's do. */
 static sf_nest loops_under(sf_sched *sched, const sf_user_tensor *consumer, int position,
                            sf_root_map *map, const sf_user_tensor *tensor) {
   int wanted = 0, places[SF_MAX_LOOPS];

@@ -16,12 +16,6 @@ const sf_placement *sf_find_placement(const sf_directions *directions, sf_meetin
   return NULL;
 }
 
-int sf_next_partial(const sf_blueprint *all, int tensor) {
-  for (int id = 1; id < all->tensors.count; id++)
-    if (sf_tensor_of(all, id)->partial == tensor) return id;
-  return 0;
-}
-
 static const sf_placement *placement_of(const sf_directions *directions, sf_meeting_kind kind,
                                         int tensor) {
   for (int i = 0; i < directions->placements.count; i++)

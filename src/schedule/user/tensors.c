@@ -219,6 +219,12 @@ sf_status sf_find_tensor(sf_sched *sched, sf_sched_tensor handle, sf_user_tensor
   return SF_OK;
 }
 
+int sf_next_partial(const sf_blueprint *all, int tensor) {
+  for (int id = 1; id < all->tensors.count; id++)
+    if (sf_tensor_of(all, id)->partial == tensor) return id;
+  return 0;
+}
+
 bool *sf_related_tensors(sf_arena *arena, const sf_blueprint *all, int from, bool is_down) {
   bool *is_related = SF_NEW(arena, bool, all->tensors.count);
   is_related[from] = true;

@@ -71,6 +71,10 @@ static inline const sf_user_axis *sf_user_axis_of(const sf_blueprint *all, int a
 static inline sf_user_tensor *sf_tensor_of(const sf_blueprint *all, int tensor) {
   return &all->tensors.items[tensor];
 }
+/* For a half of a split: whether the factor is its extent. */
+static inline bool sf_has_factor(const sf_user_axis *half) {
+  return half->is_factor_outer == (half->origin == SF_AXIS_OUTER);
+}
 static inline bool sf_is_grid_type(sf_loop_type type) {
   return type >= SF_LOOP_GRID_X && type <= SF_LOOP_GRID_Z;
 }
@@ -96,6 +100,8 @@ sf_status sf_find_tensor(sf_sched *sched, sf_sched_tensor handle, sf_user_tensor
 sf_status sf_check_name(const char *name, sf_error *err);
 /* Gives a tensor of known rank and sizes one serial loop for each root. */
 void sf_start_loops(sf_env *env, sf_user_tensor *tensor);
+/* The tensor that combines this one's partial results, or 0. */
+int sf_next_partial(const sf_blueprint *all, int tensor);
 /* For each tensor, whether `from` is computed from it (or, `is_down`, it from `from`), or is it. */
 bool *sf_related_tensors(sf_arena *arena, const sf_blueprint *all, int from, bool is_down);
 

@@ -270,11 +270,9 @@ static sf_root_map become_copy(sf_sched *sched, sf_user_tensor *tensor, int sour
 
 static sf_status check_whole(const sf_sched *sched, const sf_user_tensor *tensor, int id,
                              sf_error *err) {
-  for (int other = 1; other < sched->all.tensors.count; other++)
-    if (sf_tensor_of(&sched->all, other)->partial == id)
-      return sf_fail(err, SF_ERR_SCHEDULE, "%s holds partial results. Cache before the rfactor.",
-                     tensor->name);
-  return SF_OK;
+  if (!sf_next_partial(&sched->all, id)) return SF_OK;
+  return sf_fail(err, SF_ERR_SCHEDULE, "%s holds partial results. Cache before the rfactor.",
+                 tensor->name);
 }
 
 static sf_status cache_after(sf_sched *sched, sf_sched_tensor handle, const char *name,

@@ -1,8 +1,6 @@
 /* Giving each shared loop its one parallel type, and then refusing what is illegal. */
 #include "schedule/user/tensors.h"
 
-#include <stdlib.h>
-
 /* Loop i of tensor t is number t * SF_MAX_LOOPS + i. Shared loops lead to one leader, which is the
  * one that was given a type if any was. */
 typedef struct {
@@ -216,10 +214,7 @@ static sf_status write_text(sf_sched *sched, char **out_text, sf_error *err) {
   SF_TRY(sf_resolve(sched, &sched->arena, &all, err));
   bool *is_added = SF_NEW(&sched->arena, bool, all.tensors.count);
   for (int id = 1; id < all.tensors.count; id++) add_text(&all, id, is_added, &text);
-  *out_text = sf_heap_alloc(text.length + 1);
-  if (!*out_text) return sf_out_of_memory(err);
-  memcpy(*out_text, sf_text_string(&text), text.length);
-  return SF_OK;
+  return sf_text_to_heap(&text, out_text, err);
 }
 
 sf_status sf_sched_text(sf_sched *sched, char **out_text, sf_error *err) {

@@ -12,8 +12,7 @@ typedef struct {
   int64_t left;
 } sf_work;
 
-/* Up to eight unknowns, numbered from 1, a byte each, rising from the low byte. 0 is the number 1.
- */
+/* Up to eight unknowns, numbered from 1, a byte each, rising from the low byte. 0 stands for 1. */
 typedef uint64_t sf_monomial;
 
 static inline int sf_monomial_first(sf_monomial m) { return (int)(m & 255); }
