@@ -10,7 +10,7 @@ install(DIRECTORY include/shapefuse DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shapefuse)
 install(EXPORT shapefuse NAMESPACE shapefuse:: FILE shapefuse-targets.cmake
         DESTINATION ${package_folder})
-write_basic_package_version_file(shapefuse-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(shapefuse-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/shapefuse-config.cmake ${PROJECT_BINARY_DIR}/shapefuse-config-version.cmake
         DESTINATION ${package_folder})
 

@@ -7,6 +7,7 @@ follow it they must be its standard output, where `...` stands for anything.
 """
 
 import doctest
+import importlib
 import os
 import re
 import subprocess
@@ -74,3 +75,28 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def unmentioned(names):
+    manual = "\n".join(page.read_text() for page in PAGES)
+    assert names
+    return {name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", manual)}
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["shapefuse", "shapefuse.kmeans", "shapefuse.nvfuser", "shapefuse.nvfuser.pytorch_utils"],
+)
+def test_every_public_name_is_documented(module):
+    assert not unmentioned(importlib.import_module(module).__all__)
+
+
+def test_every_variable_and_option_is_documented(shapefuse):
+    sources = [
+        path for folder in ("src", "cli", "python") for path in ROOT.glob(f"{folder}/**/*.c")
+    ]
+    code = "".join(path.read_text() for path in [*sources, *ROOT.glob("python/**/*.py")])
+    assert not unmentioned(re.findall(r'"(SHAPEFUSE_\w+)"', code))
+    commands = re.findall(r"^  (\w+) ", shapefuse("--help").stdout, re.M)
+    helps = "".join(shapefuse(command, "--help").stdout for command in commands)
+    assert not unmentioned(re.findall(r"--[\w-]+", helps))
