@@ -1,5 +1,4 @@
-/* A node's element as a term. Views move the position, and end in loads or in the kernel's roots.
- */
+/* A node's element as a term. Views move the position, and end in loads or the kernel's roots. */
 #include "fuse/express.h"
 
 const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value) {

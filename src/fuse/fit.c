@@ -208,8 +208,7 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting 
   return store;
 }
 
-/* The axis along which a form is likely to be contiguous; -1 for one that does not span them all.
- */
+/* The axis along which a form is likely to be contiguous; -1 unless it spans them all. */
 static int fastest_axis(const sf_expression *e, int form) {
   const sf_form *own = &e->group->kernel.forms.items[form];
   if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_BOTH_ROLES))
@@ -260,7 +259,7 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
   const sf_task *task = &tasks->items[number];
   sf_kernel *kernel = &e->group->kernel;
   if (number && (kernel->is_scatter || task->kind == SF_TASK_SCATTER))
-    sf_give_up(e, "a scatter has a kernel of its own");
+    sf_give_up(e, SF_LONE_SCATTER);
   if (!number)
     *out_place = place_first(e, visited(e->p, task));
   else if (!place_later(e, task, out_place) ||

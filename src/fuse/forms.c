@@ -4,7 +4,6 @@
 /* These keep a kernel's build to seconds. Each pass over a row computes the earlier ones' terms
  * again, and a masked access is many instructions for each lane. */
 enum { MOST_TERMS = 1500, MOST_PASSES = 7, MOST_MASKED = 96 };
-static const char too_large[] = "one kernel for both would be too large";
 
 int sf_give_up(sf_expression *e, const char *reason) {
   if (!e->failure) e->failure = reason;
@@ -12,14 +11,14 @@ int sf_give_up(sf_expression *e, const char *reason) {
 }
 
 int sf_add_term(sf_expression *e, sf_term term) {
-  if (e->group->kernel.terms.count >= MOST_TERMS) sf_give_up(e, too_large);
+  if (e->group->kernel.terms.count >= MOST_TERMS) sf_give_up(e, SF_TOO_LARGE);
   if (sf_has_stopped(e)) return 0;
   sf_kernel *kernel = &e->group->kernel;
   int older = kernel->terms.count, id = sf_kernel_add(kernel, e->arena, term);
   bool is_masked = term.kind == SF_TERM_IN_RANGE || (term.kind == SF_TERM_LOAD && term.operands[1]);
   e->masked_terms += is_masked && id >= older;
   bool fits = sf_term_of(kernel, id)->pass <= MOST_PASSES && e->masked_terms <= MOST_MASKED;
-  return fits ? id : sf_give_up(e, too_large);
+  return fits ? id : sf_give_up(e, SF_TOO_LARGE);
 }
 
 static sf_dtype type_of(const sf_expression *e, int term) {
@@ -55,7 +54,7 @@ int sf_scalar_number(sf_expression *e, sf_scalar_source source) {
   sf_group *group = e->group;
   for (int i = 0; i < group->scalars.count; i++)
     if (!memcmp(&group->scalars.items[i], &source, sizeof source)) return i;
-  if (group->scalars.count == SF_MAX_SCALARS) return sf_give_up(e, too_large);
+  if (group->scalars.count == SF_MAX_SCALARS) return sf_give_up(e, SF_TOO_LARGE);
   group->kernel.scalar_count++;
   return SF_PUSH(e->arena, group->scalars, source);
 }
@@ -82,7 +81,8 @@ static int add_form(sf_expression *e, sf_form form, int buffer, int index) {
   int numbers = 1 + __builtin_popcount(form.axes);
   for (int i = 0; i < group->forms.count; i++)
     numbers += 1 + __builtin_popcount(group->kernel.forms.items[i].axes);
-  if (group->forms.count == SF_MAX_FORMS || numbers > MOST_NUMBERS) return sf_give_up(e, too_large);
+  if (group->forms.count == SF_MAX_FORMS || numbers > MOST_NUMBERS)
+    return sf_give_up(e, SF_TOO_LARGE);
 
   const sf_affine *affine = sf_affine_of(e, index);
   sf_form_sizes sizes = {.buffer = buffer, .origin = affine->constant};

@@ -44,8 +44,7 @@ static bool lies_outside(sf_env *env, sf_sym stride, sf_sym other) {
   return sf_sym_estimate(env, stride) > sf_sym_estimate(env, other);
 }
 
-/* Innermost first; of equal strides, the later axis. Broadcast axes take no room and are left out.
- */
+/* Innermost first; of equal strides, the later axis. Leaves out broadcast axes. */
 static int order_axes(layout given, int *out_order) {
   int count = 0;
   for (int axis = given.rank - 1; axis >= 0; axis--) {

@@ -21,7 +21,7 @@ static void note_accesses(sf_planner *p, const sf_group *group, int step) {
 
 static bool try_step(sf_planner *p, sf_task task, int step, const char **out_reason) {
   sf_tasks *tasks = &p->tasks.items[step];
-  *out_reason = "one kernel for both would be too large";
+  *out_reason = SF_TOO_LARGE;
   if (tasks->count == MOST_TASKS) return false;
   SF_PUSH(p->arena, *tasks, task);
   int producer = 0;
@@ -96,7 +96,7 @@ static sf_status place_task(sf_planner *p, sf_task task, int *out_step, sf_error
     if (try_step(p, task, *out_step = list.steps[i], &reason)) return SF_OK;
     if (!i || list.steps[i] == p->plan->steps.count - 1) first_reason = reason;
   }
-  if (task.kind == SF_TASK_SCATTER) first_reason = "a scatter has a kernel of its own";
+  if (task.kind == SF_TASK_SCATTER) first_reason = SF_LONE_SCATTER;
   *out_step = add_step(p, (sf_plan_step){.unfused = first_reason});
   if (try_step(p, task, *out_step, &reason)) return SF_OK;
   return sf_fail(err, SF_ERR_INTERNAL, "no kernel could be planned: %s", reason);

@@ -10,6 +10,10 @@
 
 enum { SF_NOT_YET = INT32_MAX };
 
+/* Reasons for not fusing that several parts give. */
+#define SF_TOO_LARGE "one kernel for both would be too large"
+#define SF_LONE_SCATTER "a scatter has a kernel of its own"
+
 typedef struct {
   sf_home home;
   int step; /* the one that finishes a root; -1 for an input */

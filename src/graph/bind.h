@@ -10,7 +10,7 @@
 /* Immutable once made; it refers to the graph for names in messages, and never changes it. */
 typedef struct sf_binder sf_binder;
 
-/* Adds what stage 0 computes to `code`, which must be new. Fails if a symbol in use is never bound.
+/* Adds what stage 0 computes to `code`, which must be new. Fails if a used symbol is never bound.
  */
 sf_status sf_binder_create(sf_arena *arena, const sf_graph *graph, sf_sym_code *code,
                            sf_binder **out_binder, sf_error *err);

@@ -73,8 +73,7 @@ static sf_status copy_graph(const sf_graph *from, sf_env *env, bool rewrites, sf
   return status;
 }
 
-/* The first copy rewrites again, with every fact now known. The second drops what that left dead.
- */
+/* The first copy rewrites again, with every fact now known. The second drops what that killed. */
 sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
                                    sf_graph **out_graph, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));

@@ -24,17 +24,8 @@ static sf_status find_kernel(const sf_program *program, sf_error *err) {
 static sf_status advise(adviser *self, sf_program *program, int argument_count,
                         const sf_datum *arguments, sf_error *err) {
   SF_TRY(find_kernel(program, err));
-  sf_running run = {.program = program,
-                    .arguments = arguments,
-                    .slots = SF_NEW(&self->arena, int64_t, sf_sym_code_size(program->code)),
-                    .blocks = SF_NEW(&self->arena, sf_memory_block, program->plan.buffers.count),
-                    .workers = program->machine->is_cuda ? 1 : sf_cpu_threads()};
-  SF_TRY(sf_bind_arguments(program->binder, program->options.device, argument_count, arguments,
-                           run.slots, err));
-  for (int id = 0; id < program->plan.buffers.count; id++)
-    if (program->arguments[id] >= 0)
-      run.blocks[id].data = arguments[program->arguments[id]].tensor.data;
-
+  sf_running run;
+  SF_TRY(sf_start_dry_run(&self->arena, program, argument_count, arguments, &run, err));
   const sf_run_step *step = program->steps.items;
   sf_geometry *geometry = SF_NEW(&self->arena, sf_geometry, 1);
   sf_class class;

@@ -196,28 +196,17 @@ static void stand_in_for_data(explainer *self) {
 
 static sf_status explain(explainer *self, sf_program *program, int argument_count,
                          const sf_datum *arguments, sf_error *err) {
-  int64_t *slots = SF_NEW(&self->arena, int64_t, sf_sym_code_size(program->code));
-  SF_TRY(sf_bind_arguments(program->binder, program->options.device, argument_count, arguments,
-                           slots, err));
+  SF_TRY(sf_start_dry_run(&self->arena, program, argument_count, arguments, &self->run, err));
   bool overlaps = false, has_memory = true;
-  sf_memory_block *blocks = SF_NEW(&self->arena, sf_memory_block, program->plan.buffers.count);
-  for (int id = 0; id < program->plan.buffers.count; id++) {
-    if (program->arguments[id] < 0) continue;
-    blocks[id].data = arguments[program->arguments[id]].tensor.data;
-    has_memory &= blocks[id].data != NULL;
-  }
+  for (int id = 0; id < program->plan.buffers.count; id++)
+    has_memory &= program->arguments[id] < 0 || self->run.blocks[id].data;
   if (program->careful && has_memory) SF_TRY(sf_find_overlap(program, arguments, &overlaps, err));
   if (overlaps) return explain(self, program->careful, argument_count, arguments, err);
 
-  self->run = (sf_running){.program = program,
-                           .arguments = arguments,
-                           .slots = slots,
-                           .blocks = blocks,
-                           .workers = program->machine->is_cuda ? 1 : sf_cpu_threads()};
   self->graph = *program->graph;
   self->graph.env = sf_env_clone(program->graph->env);
   if (!self->graph.env) return sf_out_of_memory(err);
-  sf_report_add_graph(self->report, &self->graph, program->machine, slots);
+  sf_report_add_graph(self->report, &self->graph, program->machine, self->run.slots);
   stand_in_for_data(self);
   SF_TRY(add_steps(self, err));
   for (int id = 1; id < program->plan.buffers.count; id++) {

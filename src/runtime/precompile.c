@@ -205,7 +205,7 @@ static sf_status find_candidates(survey *work, bool tries_sizes) {
   work->run.arguments = SF_NEW(arena, sf_datum, program->graph->parameters.count);
   work->run.slots = SF_NEW(arena, int64_t, sf_sym_code_size(program->code));
   work->run.blocks = SF_NEW(arena, sf_memory_block, program->plan.buffers.count);
-  work->run.workers = program->machine->is_cuda ? 1 : sf_cpu_threads();
+  work->run.workers = sf_workers_of(program);
   work->tests = sf_sym_code_create(arena, env);
   work->test_slots = SF_NEW(arena, int, sf_env_condition_count(env));
   for (int i = 0; i < sf_env_condition_count(env); i++)

@@ -77,6 +77,13 @@ typedef struct {
   volatile int64_t *faults;
 } sf_running;
 
+static inline int sf_workers_of(const sf_program *program) {
+  return program->machine->is_cuda ? 1 : sf_cpu_threads();
+}
+/* Binds the arguments for a run that only looks at its steps. Needs a rescuer. */
+sf_status sf_start_dry_run(sf_arena *arena, sf_program *program, int argument_count,
+                           const sf_datum *arguments, sf_running *out_run, sf_error *err);
+
 /* Fills in a step's numbers and class. False if it has nothing to store. */
 bool sf_classify_step(const sf_running *run, const sf_run_step *step, sf_geometry *out_geometry,
                       sf_class *out_class);

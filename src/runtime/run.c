@@ -1,5 +1,4 @@
-/* One run of a program: bind the sizes, then allocate, launch or call, and release, step by step.
- */
+/* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
 #include "graph/scalar.h"
 #include "runtime/call.h"
 #include "runtime/program.h"
@@ -152,7 +151,7 @@ static sf_status make_results(const sf_running *run, sf_datum *results, sf_error
   return SF_OK;
 }
 
-static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, sf_error *err) {
+static inline void take_arguments(const sf_running *run) {
   const sf_program *program = run->program;
   for (int id = 0; id < program->plan.buffers.count; id++) {
     const sf_tensor *given =
@@ -160,6 +159,24 @@ static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, 
     run->blocks[id] =
         given ? (sf_memory_block){given->data, given->owner, false} : (sf_memory_block){0};
   }
+}
+
+sf_status sf_start_dry_run(sf_arena *arena, sf_program *program, int argument_count,
+                           const sf_datum *arguments, sf_running *out_run, sf_error *err) {
+  *out_run = (sf_running){.program = program,
+                          .arguments = arguments,
+                          .slots = SF_NEW(arena, int64_t, sf_sym_code_size(program->code)),
+                          .blocks = SF_NEW(arena, sf_memory_block, program->plan.buffers.count),
+                          .workers = sf_workers_of(program)};
+  SF_TRY(sf_bind_arguments(program->binder, program->options.device, argument_count, arguments,
+                           out_run->slots, err));
+  take_arguments(out_run);
+  return SF_OK;
+}
+
+static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, sf_error *err) {
+  const sf_program *program = run->program;
+  take_arguments(run);
   if (program->machine->device.kind == SF_DEVICE_CUDA)
     SF_TRY(sf_fault_record(program->machine, &run->faults, err));
   sf_status status = sf_take_fault(run, err);
@@ -183,12 +200,8 @@ sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
   int64_t on_stack[WORDS_ON_STACK], faults[FAULT_WORDS] = {0};
   int64_t *slots = bytes <= sizeof on_stack ? memset(on_stack, 0, bytes) : sf_heap_alloc(bytes);
   if (!slots) return sf_out_of_memory(err);
-  sf_running run = {program,
-                    host ? host : sf_default_host(),
-                    arguments,
-                    slots,
-                    (sf_memory_block *)(slots + slot_count),
-                    program->machine->is_cuda ? 1 : sf_cpu_threads(),
+  sf_running run = {program, host ? host : sf_default_host(),         arguments,
+                    slots,   (sf_memory_block *)(slots + slot_count), sf_workers_of(program),
                     faults};
   bool overlaps = false;
   sf_status status = sf_bind_arguments(program->binder, program->options.device, argument_count,

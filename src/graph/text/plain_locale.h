@@ -1,5 +1,4 @@
-/* plain_locale.h: numbers in .sf text have a decimal point, whatever locale the process has chosen.
- */
+/* plain_locale.h: numbers in .sf text have a decimal point, whatever the process's locale. */
 #ifndef SF_TEXT_PLAIN_LOCALE_H
 #define SF_TEXT_PLAIN_LOCALE_H
 
