@@ -32,7 +32,7 @@ typedef struct {
   int term; /* of a root that this kernel computes */
 } sf_sighting;
 
-typedef struct {
+typedef struct sf_expression {
   sf_planner *p;
   sf_arena *arena;
   sf_env *env;

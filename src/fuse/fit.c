@@ -277,35 +277,68 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
   sf_note_meeting(e, meeting, sf_planned(e->p, task->node)->rank, &out_place->position);
 }
 
-static void fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_final) {
-  sf_group *group = e->group = SF_NEW(e->arena, sf_group, 1);
-  group->kernel.axis_count = e->domain.count;
-  memcpy(group->extents, e->domain.extents, sizeof group->extents);
-  sf_intern_affine(e, (sf_affine){.constant = e->p->zero});
+static void add_tasks(sf_expression *e, const sf_tasks *tasks, int first, bool is_final) {
+  const sf_kernel *kernel = &e->group->kernel;
   sf_sighting place = {0};
   int older = 0;
-  for (int i = 0; i < tasks->count && !sf_has_stopped(e); i++) {
-    older = group->kernel.terms.count;
+  for (int i = first; i < tasks->count && !sf_has_stopped(e); i++) {
+    older = kernel->terms.count;
     add_task(e, tasks, i, is_final, &place);
   }
-  for (int i = 0; i < group->kernel.stores.count && !sf_has_stopped(e); i++)
-    check_overwrite(e, group->kernel.stores.items[i].form);
+  for (int i = 0; i < kernel->stores.count && !sf_has_stopped(e); i++)
+    check_overwrite(e, kernel->stores.items[i].form);
   if (!sf_has_stopped(e) && !is_final && tasks->count > 1) judge_gain(e, tasks, &place, older);
+}
+
+static sf_expression unstarted(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step) {
+  return (sf_expression){.p = p,
+                         .arena = arena,
+                         .step = step,
+                         .refined = domain_of(p, sf_planned(p, visited(p, tasks->items))),
+                         .starts_again = true};
+}
+
+/* Fits all the tasks afresh for as long as they ask for a finer domain. */
+static sf_group *settle(sf_expression *e, const sf_tasks *tasks, bool is_final) {
+  while (e->starts_again) {
+    *e = (sf_expression){.p = e->p,
+                         .arena = e->arena,
+                         .env = e->p->env,
+                         .step = e->step,
+                         .latest_producer = -1,
+                         .group = SF_NEW(e->arena, sf_group, 1),
+                         .domain = e->refined};
+    e->group->kernel.axis_count = e->domain.count;
+    memcpy(e->group->extents, e->domain.extents, sizeof e->group->extents);
+    sf_intern_affine(e, (sf_affine){.constant = e->p->zero});
+    add_tasks(e, tasks, 0, is_final);
+  }
+  return e->failure ? NULL : e->group;
 }
 
 sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step,
                        bool is_final, int *out_latest_producer, const char **out_reason) {
-  sf_expression e = {.refined = domain_of(p, sf_planned(p, visited(p, tasks->items)))};
-  do {
-    e = (sf_expression){.p = p,
-                        .arena = arena,
-                        .env = p->env,
-                        .step = step,
-                        .latest_producer = -1,
-                        .domain = e.refined};
-    fit_tasks(&e, tasks, is_final);
-  } while (e.starts_again);
+  sf_expression e = unstarted(p, arena, tasks, step);
+  sf_group *group = settle(&e, tasks, is_final);
   *out_latest_producer = e.latest_producer;
   *out_reason = e.failure;
-  return e.failure ? NULL : e.group;
+  return group;
+}
+
+/* Tasks mostly join the group that the one before them joined. Fitting its earlier tasks again each
+ * time would cost the square of its size. */
+sf_group *sf_grow_group(sf_planner *p, int step, const char **out_reason) {
+  const sf_tasks *tasks = &p->tasks.items[step];
+  sf_expression *e = p->growing;
+  if (e && e->step == step) {
+    add_tasks(e, tasks, tasks->count - 1, false);
+  } else {
+    sf_arena_free(&p->growth);
+    e = SF_NEW(&p->growth, sf_expression, 1);
+    *e = unstarted(p, &p->growth, tasks, step);
+  }
+  sf_group *group = settle(e, tasks, false);
+  p->growing = group ? e : NULL;
+  *out_reason = e->failure;
+  return group;
 }

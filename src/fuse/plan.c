@@ -24,10 +24,8 @@ static bool try_step(sf_planner *p, sf_task task, int step, const char **out_rea
   *out_reason = SF_TOO_LARGE;
   if (tasks->count == MOST_TASKS) return false;
   SF_PUSH(p->arena, *tasks, task);
-  int producer = 0;
-  const sf_group *group = sf_fit_group(p, &p->trial, tasks, step, false, &producer, out_reason);
+  const sf_group *group = sf_grow_group(p, step, out_reason);
   if (group) note_accesses(p, group, step);
-  sf_arena_free(&p->trial);
   tasks->count -= !group;
   return group;
 }
@@ -73,6 +71,7 @@ static sf_status shed_operands(sf_planner *p, sf_task task, sf_error *err) {
     if (p->nodes[operand.id].is_root) continue;
     p->nodes[operand.id].home = sf_new_home(p, operand);
     p->nodes[operand.id].is_root = has_shed = true;
+    p->growing = NULL; /* it may have computed the operand in place */
     SF_TRY(place_root(p, operand, err));
   }
   if (has_shed) return SF_OK;
@@ -244,5 +243,6 @@ sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding
                   .one = sf_sym_int(graph->env, 1)};
   sf_status status = rescued_plan(&p, err);
   sf_arena_free(&p.trial);
+  sf_arena_free(&p.growth);
   return status;
 }

@@ -40,7 +40,9 @@ typedef SF_LIST(sf_task) sf_tasks;
 
 typedef struct {
   sf_arena *arena;
-  sf_arena trial; /* holds one attempt at a group */
+  sf_arena trial;                /* holds one task as a group of its own */
+  sf_arena growth;               /* holds `growing` */
+  struct sf_expression *growing; /* the group that the last task joined, or NULL */
   const sf_graph *graph;
   sf_env *env;
   const sf_padding *padding;
@@ -110,8 +112,11 @@ sf_home sf_window_of(sf_planner *p, sf_value value, sf_value *out_root);
 /* fit.c */
 
 /* One kernel for the tasks of a step, in `arena`; NULL, with a reason, if there is none. Unless
- * `is_final`, the last task must also gain from the others, and every task is stored. */
+ * `is_final`, every task is stored. */
 sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step,
                        bool is_final, int *out_latest_producer, const char **out_reason);
+/* The same for a step that has just got one more task, which must also gain from the others. The
+ * group lasts until the next call. */
+sf_group *sf_grow_group(sf_planner *p, int step, const char **out_reason);
 
 #endif
