@@ -103,18 +103,25 @@ void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t 
   }
 }
 
+void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position) {
+  if (!s->machine->is_cuda && s->class->count - s->class->first_inner > 1)
+    sf_split_off(s, nest, position, SF_CPU_RUN, SF_SERIAL);
+}
+
 int sf_cascade(sf_schedule *s, int id) {
   const sf_stage *stage = sf_stage_of(s, id);
-  int innermost = -1;
+  int innermost = -1, serial_loops = 0;
   for (int i = 0; i < stage->nest.count; i++)
     if (sf_reduces_over(s, stage, stage->nest.axes[i]) &&
         sf_axis_of(s, stage->nest.axes[i])->parallel == SF_SERIAL)
-      innermost = i;
+      innermost = i, serial_loops++;
   sf_nest left = {0};
   for (int i = 0; i < stage->nest.count; i++)
     if (i != innermost && sf_reduces_over(s, stage, stage->nest.axes[i]))
       left.axes[left.count++] = stage->nest.axes[i];
   const sf_term *term = sf_term_of(s->kernel, stage->term);
   bool drifts = term->op == SF_OP_ADD && sf_is_float(term->dtype);
-  return drifts && left.count && !s->machine->is_cuda ? sf_rfactor(s, id, &left, SF_LOCAL) : id;
+  if (!drifts || !left.count || s->machine->is_cuda) return id;
+  int rest = sf_rfactor(s, id, &left, SF_LOCAL);
+  return serial_loops > 2 ? sf_cascade(s, rest) : rest;
 }

@@ -79,7 +79,10 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts);
 sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);
 void sf_classify_columns(const sf_geometry *geometry, sf_class *class);
 
-/* On a CPU, sums each run of the serial loops inside `loop` by itself, so that long sums do not
+/* A row of several dimensions may be very many short runs, so a CPU takes the loop over them in
+ * runs as well. */
+void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position);
+/* On a CPU, sums each serial loop by itself, from the innermost out, so that long sums do not
  * drift. Returns the stage that has the result. */
 int sf_cascade(sf_schedule *s, int id);
 

@@ -33,6 +33,7 @@ static void apply(sf_schedule *s) {
   sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
   if (s->class->mode == LONG) sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
+  sf_split_short_runs(s, &nest, 1);
   if (s->kernel->reduces & SF_KEPT) {
     sf_split_off(s, &nest, 0, ROWS_PER_RUN, SF_SERIAL);
     sf_divide(s, &nest, 0, s->workers);

@@ -102,6 +102,7 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
     sf_divide(s, &nest, 1, parts);
     *out_parts = (sf_nest){1, {nest.axes[1]}};
   }
+  sf_split_short_runs(s, &nest, blocks);
   if (s->machine->is_cuda) trim_steps(s, &nest, blocks);
   sf_bind_blocks(s, &nest, blocks);
   return nest;
