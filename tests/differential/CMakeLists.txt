@@ -3,7 +3,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(differential ${sources})
 target_link_libraries(differential PRIVATE test_base)
-target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels,--wrap=sf_classify)
+target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels,--wrap=sf_classify
+                    LINKER:--wrap=sf_build_drafts,--wrap=sf_cache_modules)
 
 function(add_differential_test name)
   add_test(NAME differential_${name} COMMAND differential --jobs=1 --shrink=10 ${ARGN})

@@ -1,5 +1,6 @@
 #include "compare.h"
 
+#include "batch.h"
 #include "detours.h"
 #include "graph/evaluate.h"
 #include "graph/text/reader.h"
@@ -231,6 +232,46 @@ static bool run_on(run r, const sf_graph *graph, sf_program *program) {
                                           wrong(&r, "a second run gave other bits"));
 }
 
+static variants variants_of(const char *text) {
+  if (strstr(text, WIDE_MARK)) return WIDE_VARIANTS;
+  return strstr(text, GENERAL_MARK) ? GENERAL_VARIANTS : USUAL_VARIANTS;
+}
+
+static void rehearse_trial(trial *t, sf_program *const *programs) {
+  const sf_datum *given = trial_is_valid(t) ? make_arguments(t) : NULL;
+  int inputs = t->graph->parameters.count, outputs = t->graph->outcomes.count;
+  for (target where = CPU; given && where <= EMULATED; where++) {
+    if (!programs[where]) continue;
+    run r = {t, given, .memory = {t->arena, .device = choose_target(where)}};
+    sf_host host = guarded_host(&r.memory);
+    upload_arguments(&r, &host);
+    r.results = SF_NEW(t->arena, sf_datum, outputs);
+    if (sf_run(programs[where], &host, inputs, r.arguments, r.results, NULL) == SF_OK)
+      release_all(&host, outputs, r.results);
+    release_all(&host, inputs, r.arguments);
+  }
+}
+
+void rehearse_case(const char *text, unsigned targets) {
+  sf_graph *literal = parse_literally(text, NULL), *graph = NULL;
+  if (literal) sf_graph_parse(text, strlen(text), NULL, &graph, NULL);
+  sf_program *programs[TARGET_COUNT] = {0};
+  choose_variants(variants_of(text));
+  for (target where = CPU; graph && where <= EMULATED; where++)
+    if (targets >> where & 1)
+      compile_for(text, graph, &programs[where], &(finding){.target = where});
+  collect_kernels(true);
+  for (const char *line = text; graph && (line = strstr(line, TRIAL_MARK)); line++) {
+    sf_arena arena = {0};
+    rehearse_trial(start_trial(&arena, literal, line), programs);
+    sf_arena_free(&arena);
+  }
+  collect_kernels(false);
+  for (target where = 0; where < TARGET_COUNT; where++) sf_program_destroy(programs[where]);
+  sf_graph_destroy(graph);
+  sf_graph_destroy(literal);
+}
+
 verdict compare_case(const char *text, unsigned targets, tally *counts, finding *out) {
   *out = (finding){.verdict = CRASHED};
   sf_graph *literal = parse_literally(text, &out->detail), *graph = NULL;
@@ -241,9 +282,7 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
   sf_program *programs[TARGET_COUNT] = {0};
   int64_t earlier_builds = sf_get_stats().builds;
   bool agrees = true;
-  choose_variants(strstr(text, WIDE_MARK)      ? WIDE_VARIANTS
-                  : strstr(text, GENERAL_MARK) ? GENERAL_VARIANTS
-                                               : USUAL_VARIANTS);
+  choose_variants(variants_of(text));
   for (target where = TERMS; agrees && where < TARGET_COUNT; where++) {
     if (!(targets >> where & 1)) continue;
     out->target = where;

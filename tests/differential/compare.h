@@ -25,12 +25,16 @@ typedef struct {
 } finding;
 
 typedef struct {
-  atomic_llong programs, runs, undecided, builds;
+  atomic_llong programs, runs, undecided, batched, builds;
   atomic_llong exact, bounded, unbounded; /* outputs' elements, by how they could be checked */
 } tally;
 
 /* The graph as it is written, with no rewrite. NULL if it is malformed. */
 sf_graph *parse_literally(const char *text, sf_error *err);
+
+/* Adds to the batch the kernels that the case will need on the host's targets, as far as they do
+ * not depend on data. What is wrong with the case is left for compare_case to find. */
+void rehearse_case(const char *text, unsigned targets);
 
 /* `targets` has a bit for each. Stops at the first disagreement. */
 verdict compare_case(const char *text, unsigned targets, tally *counts, finding *out);

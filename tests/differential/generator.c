@@ -14,7 +14,7 @@ static const struct {
              {norm_step, 4},    {contract_step, 2}, {permute_step, 8}, {reshape_step, 9},
              {expand_step, 2},  {slice_step, 7},    {pad_step, 4},     {cat_step, 5},
              {window_step, 2},  {gather_step, 5},   {scatter_step, 4}, {item_step, 1},
-             {nonzero_step, 1}, {call_step, 3}};
+             {nonzero_step, 1}, {call_step, 3},     {lookup_step, 5}};
 
 static sf_sym new_extent(generator *g, const char *name) {
   if (percent(g->d, 20)) return number(g, ONE_OF(g->d, 2, 3, 4, 7, 8, 16, 33, 64, 128));
@@ -109,7 +109,7 @@ const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t mo
   sf_text_add(&text, "%s", sf_graph_print(g.graph, &program, &err) ? err.message : program);
   if (percent(&d, 20)) sf_text_add(&text, PADDED_MARK);
   for (int i = 0; i < trials; i++)
-    sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements));
+    sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements, g.long_extent));
   if (percent(&d, 20)) sf_text_add(&text, "%s", percent(&d, 60) ? WIDE_MARK : GENERAL_MARK);
   free(program);
   sf_graph_destroy(g.graph);

@@ -25,6 +25,7 @@ typedef struct {
   sf_graph *graph;
   sf_env *env;
   sf_sym extents[4], shift;
+  sf_sym long_extent;    /* one that trials favour for their largest size, or null */
   sf_dtype dtype;        /* of most inputs */
   bool declares_strides; /* for most inputs, as torch.compile does */
   SF_LIST(sf_value) values;
@@ -38,7 +39,12 @@ static inline sf_dtype dtype_of(const generator *g, sf_value x) {
 static inline sf_sym number(const generator *g, int64_t value) { return sf_sym_int(g->env, value); }
 
 shape shape_of_value(const generator *g, sf_value x);
+shape with_axis(shape of, int position, sf_sym size);
+shape without_axis(shape of, int position);
+/* The last more often than the others, since vectors run along it. A scalar gets the invalid 0. */
+int any_axis(generator *g, shape of);
 sf_value reshape_to(generator *g, sf_value x, shape wanted);
+sf_value is_positive(generator *g, sf_value x);
 sf_dtype any_dtype(generator *g);
 /* A size that is known from the start. */
 sf_sym any_size(generator *g);
@@ -52,6 +58,8 @@ sf_value keep(generator *g, sf_value x);
 sf_value new_input(generator *g, sf_dtype dtype, shape of);
 /* A value of rank 0. */
 sf_value any_scalar(generator *g, sf_dtype dtype);
+/* Counts along one axis of a shape that has any, and broadcasts to it. */
+sf_value positions(generator *g, shape of);
 /* A value that broadcasts to the shape: where possible an earlier one, with its axes moved. */
 sf_value partner(generator *g, sf_dtype dtype, shape of);
 /* The same with the whole shape. */
@@ -65,6 +73,7 @@ typedef sf_value step(generator *g, sf_value x);
 step unary_step, binary_step, select_step, cast_step, reduce_step, centre_step, scan_step,
     softmax_step, norm_step, contract_step;
 step permute_step, reshape_step, expand_step, slice_step, pad_step, cat_step, window_step,
-    gather_step, scatter_step, item_step, nonzero_step, call_step;
+    item_step, nonzero_step, call_step;
+step gather_step, scatter_step, lookup_step;
 
 #endif

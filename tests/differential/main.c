@@ -1,5 +1,6 @@
 #include "base/file.h"
 #include "base/process.h"
+#include "batch.h"
 #include "export.h"
 #include "generator.h"
 #include "shrink.h"
@@ -23,17 +24,18 @@ static const char usage[] =
     "  --elements N     in all of a call's values together, at most (2000000)\n"
     "  --seconds N      start no program after this long\n"
     "  --jobs N         processes (one for each core)\n"
+    "  --batch N        programs whose kernels the C compiler gets together (32); 0 for none\n"
     "  --shrink N       seconds for shrinking each failure (60; 0 for given cases)\n"
     "  --failures N     stop after this many (10)\n"
     "  --out FOLDER     also write each failure there, as SEED.sf\n"
     "  --print          print the cases, and run nothing\n"
     "  --export         print the cases with their arguments and bounds as JSON lines\n";
 
-/* Kernels stay loaded, so a worker makes way for a new one after this many programs. */
-enum { PROGRAMS_A_WORKER = 250, MOST_JOBS = 256, SKIPPED = 77 };
+/* Modules stay loaded, so a worker makes way for a new one after this many. */
+enum { MODULES_A_WORKER = 5000, MOST_JOBS = 256, SKIPPED = 77 };
 
 static struct {
-  long long seed, count, trials, seconds, jobs, shrink, failures, elements;
+  long long seed, count, trials, seconds, jobs, shrink, failures, elements, batch;
   unsigned targets;
   const char *folder;
   char **files;
@@ -43,14 +45,21 @@ static struct {
             .seconds = 1LL << 40,
             .shrink = -1,
             .failures = 10,
+            .batch = 32,
             .elements = MOST_ELEMENTS / 3};
+
+/* The cases that a job has taken and not yet run, which outlast a worker that fails. */
+typedef struct {
+  long long next, end;
+  long long current; /* the case that the worker is busy with, or -1 */
+} share;
 
 /* Shared among the processes. */
 static struct {
   atomic_llong next, failures;
   tally counts;
   time_t start;
-  long long current[MOST_JOBS]; /* the case that each worker has not finished, or -1 */
+  share shares[MOST_JOBS];
 } * shared;
 
 static const char *case_text(sf_arena *arena, long long number) {
@@ -65,22 +74,45 @@ static const char *case_text(sf_arena *arena, long long number) {
   return text;
 }
 
-static bool is_over(void) {
-  return shared->next >= wanted.count || shared->failures >= wanted.failures ||
-         time(NULL) - shared->start >= wanted.seconds;
+static bool has_work(const share *own) {
+  return (own->next < own->end || shared->next < wanted.count) &&
+         shared->failures < wanted.failures && time(NULL) - shared->start < wanted.seconds;
 }
 
+static void visit(share *own, long long number, bool is_rehearsal) {
+  own->current = number;
+  start_watchdog();
+  sf_arena arena = {0};
+  const char *text = case_text(&arena, number);
+  finding found;
+  if (is_rehearsal)
+    rehearse_case(text, wanted.targets);
+  else if (compare_case(text, wanted.targets, &shared->counts, &found))
+    _exit(1);
+  sf_arena_free(&arena);
+  own->current = -1;
+}
+
+static void take_batch(share *own) {
+  long long size = sf_max(wanted.batch, 1);
+  own->next = atomic_fetch_add(&shared->next, size);
+  own->end = sf_min(own->next + size, wanted.count);
+  if (!wanted.batch) return;
+  for (long long number = own->next; number < own->end; number++) visit(own, number, true);
+  shared->counts.batched += build_batch();
+}
+
+/* After a failure, the rest of that batch is built kernel by kernel. */
 static void work(int job) {
-  for (int done = 0; done < PROGRAMS_A_WORKER && !is_over(); done++) {
-    long long number = shared->next++;
-    if (number >= wanted.count) return;
-    shared->current[job] = number;
-    start_watchdog();
-    sf_arena arena = {0};
-    finding found;
-    if (compare_case(case_text(&arena, number), wanted.targets, &shared->counts, &found)) _exit(1);
-    sf_arena_free(&arena);
-    shared->current[job] = -1;
+  share *own = &shared->shares[job];
+  while (has_work(own)) {
+    sf_stats so_far = sf_get_stats();
+    if (own->next < own->end)
+      visit(own, own->next++, false);
+    else if (so_far.builds + so_far.cache_hits < MODULES_A_WORKER)
+      take_batch(own);
+    else
+      return;
   }
 }
 
@@ -118,11 +150,12 @@ static int run_apart(void (*body)(int), int argument) {
 }
 
 static void supervise(int job) {
-  while (!is_over()) {
-    shared->current[job] = -1;
+  share *own = &shared->shares[job];
+  while (has_work(own)) {
+    own->current = -1;
     if (!run_apart(work, job)) continue;
     shared->failures++;
-    if (shared->current[job] >= 0) report(shared->current[job]);
+    if (own->current >= 0) report(own->current);
   }
 }
 
@@ -142,21 +175,16 @@ static bool read_targets(char *list) {
 }
 
 static bool read_options(int count, char **words) {
-  long long *const numbers[] = {&wanted.seed, &wanted.count,  &wanted.trials,   &wanted.seconds,
-                                &wanted.jobs, &wanted.shrink, &wanted.failures, &wanted.elements};
-  static const struct option options[] = {{"seed", 1, 0, 0},
-                                          {"count", 1, 0, 1},
-                                          {"trials", 1, 0, 2},
-                                          {"seconds", 1, 0, 3},
-                                          {"jobs", 1, 0, 4},
-                                          {"shrink", 1, 0, 5},
-                                          {"failures", 1, 0, 6},
-                                          {"elements", 1, 0, 7},
-                                          {"targets", 1, 0, 't'},
-                                          {"out", 1, 0, 'o'},
-                                          {"print", 0, 0, 'p'},
-                                          {"export", 0, 0, 'e'},
-                                          {0}};
+  long long *const numbers[] = {&wanted.seed,     &wanted.count,    &wanted.trials,
+                                &wanted.seconds,  &wanted.jobs,     &wanted.shrink,
+                                &wanted.failures, &wanted.elements, &wanted.batch};
+  static const struct option options[] = {{"seed", 1, 0, 0},     {"count", 1, 0, 1},
+                                          {"trials", 1, 0, 2},   {"seconds", 1, 0, 3},
+                                          {"jobs", 1, 0, 4},     {"shrink", 1, 0, 5},
+                                          {"failures", 1, 0, 6}, {"elements", 1, 0, 7},
+                                          {"batch", 1, 0, 8},    {"targets", 1, 0, 't'},
+                                          {"out", 1, 0, 'o'},    {"print", 0, 0, 'p'},
+                                          {"export", 0, 0, 'e'}, {0}};
   for (int option; (option = getopt_long(count, words, "", options, NULL)) >= 0;) {
     char *end = "";
     if (option < SF_COUNT(numbers)) *numbers[option] = strtoll(optarg, &end, 10);
@@ -167,6 +195,7 @@ static bool read_options(int count, char **words) {
   if (optind < count) wanted.files = words + optind, wanted.count = count - optind;
   if (wanted.shrink < 0) wanted.shrink = wanted.files ? 0 : 60;
   wanted.jobs = sf_min(wanted.jobs > 0 ? wanted.jobs : sf_core_count(), MOST_JOBS);
+  wanted.batch = sf_min(wanted.batch, sf_ceildiv(wanted.count, wanted.jobs));
   return true;
 }
 
@@ -178,6 +207,7 @@ static void summarise(void) {
   printf("in %ld s: %lld programs, %lld runs, %lld trials undecided, %lld builds, %lld failures\n",
          (long)(time(NULL) - shared->start), (long long)counts->programs, (long long)counts->runs,
          (long long)counts->undecided, (long long)counts->builds, (long long)shared->failures);
+  if (wanted.batch) printf("%lld kernels came in batches\n", (long long)counts->batched);
   printf("elements: %.1f%% held to the bit, %.1f%% to a bound, %.1f%% to none\n",
          (double)counts->exact / elements, (double)counts->bounded / elements,
          (double)counts->unbounded / elements);
@@ -200,6 +230,7 @@ int main(int count, char **words) {
     wanted.targets = (1U << CUDA) - 1;
   }
   if (!wanted.targets) wanted.targets = (1U << TARGET_COUNT) - 1;
+  if (!(wanted.targets & (1U << CPU | 1U << EMULATED))) wanted.batch = 0;
   shared = shared_memory(sizeof *shared);
   shared->start = time(NULL);
   for (int job = 0; job < wanted.jobs; job++)

@@ -1,21 +1,5 @@
-/* movement_steps.c: views, indexing, sizes that depend on data, and calls. */
+/* movement_steps.c: views, sizes that depend on data, and calls. */
 #include "generator.h"
-
-static shape with_axis(shape of, int position, sf_sym size) {
-  for (int axis = of.rank++; axis > position; axis--) of.sizes[axis] = of.sizes[axis - 1];
-  of.sizes[position] = size;
-  return of;
-}
-
-static shape without_axis(shape of, int position) {
-  for (of.rank--; position < of.rank; position++) of.sizes[position] = of.sizes[position + 1];
-  return of;
-}
-
-/* The last more often than the others, since vectors run along it. A scalar gets the invalid 0. */
-static int any_axis(generator *g, shape of) {
-  return !of.rank ? 0 : percent(g->d, 30) ? of.rank - 1 : below(g->d, of.rank);
-}
 
 sf_value permute_step(generator *g, sf_value x) {
   int order[SF_MAX_RANK];
@@ -140,61 +124,11 @@ sf_value window_step(generator *g, sf_value x) {
                     sf_sym_mul(g->env, strides.sizes[axis], number(g, skipped)));
 }
 
-typedef struct {
-  shape walked;
-  sf_subscript subscripts[SF_MAX_RANK];
-  bool wrap;
-} indexing;
-
-/* Nearly always in range, unless the axis is empty. */
-static sf_value any_index(generator *g, const indexing *made, sf_sym size) {
-  sf_dtype dtype = ONE_OF(g->d, SF_INT64, SF_INT64, SF_INT32);
-  sf_value index = partner(g, dtype, made->walked);
-  if (percent(g->d, 4)) return index;
-  sf_value limit = sf_cast(g->graph, sf_size_value(g->graph, size), dtype);
-  return sf_binary(g->graph, made->wrap ? SF_OP_REM : SF_OP_MOD, index, limit);
-}
-
-/* Replaces one axis by none, one or two others, and now and then indexes a second axis too. */
-static bool any_indexing(generator *g, shape of, indexing *made) {
-  int indexed = any_axis(g, of), added = ONE_OF(g->d, 0, 1, 1, 1, 1, 2);
-  if (!of.rank) return false;
-  made->wrap = percent(g->d, 40);
-  made->walked = without_axis(of, indexed);
-  for (int i = 0; i < added; i++) made->walked = with_axis(made->walked, indexed, any_size(g));
-  for (int axis = 0; axis < of.rank; axis++) {
-    made->subscripts[axis] = (sf_subscript){.axis = axis < indexed ? axis : axis + added - 1};
-    if (axis != indexed && percent(g->d, 90)) continue;
-    made->subscripts[axis].index = any_index(g, made, of.sizes[axis]);
-    if (!made->subscripts[axis].index.id) return false;
-  }
-  return true;
-}
-
-sf_value gather_step(generator *g, sf_value x) {
-  indexing made;
-  if (!any_indexing(g, shape_of_value(g, x), &made)) return sf_no_value();
-  return sf_gather(g->graph, x, made.subscripts, made.walked.rank, made.walked.sizes, made.wrap);
-}
-
-sf_value scatter_step(generator *g, sf_value x) {
-  indexing made;
-  if (!any_indexing(g, shape_of_value(g, x), &made)) return sf_no_value();
-  sf_op combine = ONE_OF(g->d, SF_OP_COPY, SF_OP_COPY, SF_OP_ADD, SF_OP_ADD, SF_OP_ADD, SF_OP_MUL,
-                         SF_OP_MAXIMUM, SF_OP_MINIMUM);
-  sf_value updates = full_partner(g, dtype_of(g, x), made.walked);
-  return sf_scatter(g->graph, combine, x, made.subscripts, updates, made.wrap);
-}
-
-static sf_value positive(generator *g, sf_value x) {
-  return sf_binary(g->graph, SF_OP_LT, sf_integer(g->graph, dtype_of(g, x), 0), x);
-}
-
 /* Cuts x to a length that its own data decides. */
 sf_value item_step(generator *g, sf_value x) {
   shape of = shape_of_value(g, x);
   if (!of.rank) return sf_no_value();
-  sf_value ones = sf_cast(g->graph, positive(g, x), SF_INT64);
+  sf_value ones = sf_cast(g->graph, is_positive(g, x), SF_INT64);
   sf_value count = sf_reduce(g->graph, SF_OP_ADD, ones, of.rank, (int[]){0, 1, 2, 3, 4});
   sf_value rest = sf_binary(g->graph, SF_OP_MOD, count, sf_integer(g->graph, SF_INT64, 20));
   sf_sym length = sf_item(g->graph, rest, 0, 19);
@@ -204,7 +138,7 @@ sf_value item_step(generator *g, sf_value x) {
 }
 
 sf_value nonzero_step(generator *g, sf_value x) {
-  sf_value found = sf_nonzero(g->graph, positive(g, x));
+  sf_value found = sf_nonzero(g->graph, is_positive(g, x));
   if (found.id) SF_PUSH(g->arena, g->late_symbols, sf_value_sizes(g->graph, found)[0]);
   return found;
 }

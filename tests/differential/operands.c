@@ -9,8 +9,27 @@ shape shape_of_value(const generator *g, sf_value x) {
   return of;
 }
 
+shape with_axis(shape of, int position, sf_sym size) {
+  for (int axis = of.rank++; axis > position; axis--) of.sizes[axis] = of.sizes[axis - 1];
+  of.sizes[position] = size;
+  return of;
+}
+
+shape without_axis(shape of, int position) {
+  for (of.rank--; position < of.rank; position++) of.sizes[position] = of.sizes[position + 1];
+  return of;
+}
+
+int any_axis(generator *g, shape of) {
+  return !of.rank ? 0 : percent(g->d, 30) ? of.rank - 1 : below(g->d, of.rank);
+}
+
 sf_value reshape_to(generator *g, sf_value x, shape wanted) {
   return sf_reshape(g->graph, x, wanted.rank, wanted.sizes);
+}
+
+sf_value is_positive(generator *g, sf_value x) {
+  return sf_binary(g->graph, SF_OP_LT, sf_integer(g->graph, dtype_of(g, x), 0), x);
 }
 
 sf_dtype any_dtype(generator *g) {
@@ -110,7 +129,7 @@ static sf_value aligned(generator *g, sf_value x, shape of) {
   return reshape_to(g, moves ? sf_permute(g->graph, x, order) : x, wanted);
 }
 
-static sf_value positions(generator *g, shape of) {
+sf_value positions(generator *g, shape of) {
   int along = below(g->d, of.rank);
   for (int axis = 0; axis < of.rank; axis++)
     if (axis != along) of.sizes[axis] = number(g, 1);

@@ -129,8 +129,11 @@ static const scale profiles[][3] = {
 
 typedef SF_LIST(sf_symbol_info) symbol_list;
 
-static bool draw_sizes(trial *t, dice *d, symbol_list symbols, const scale *profile) {
+static bool draw_sizes(trial *t, dice *d, symbol_list symbols, const scale *profile,
+                       sf_sym favoured) {
   int first = below(d, (int)sf_max(symbols.count, 1));
+  for (int i = 0; favoured.id && i < symbols.count; i++)
+    if (sf_sym_same(symbols.items[i].symbol, favoured) && percent(d, 75)) first = i;
   int second = (first + 1 + below(d, (int)sf_max(symbols.count - 1, 1)));
   for (int i = 0; i < symbols.count; i++) {
     sf_range bounds = symbols.items[i].bounds;
@@ -141,7 +144,8 @@ static bool draw_sizes(trial *t, dice *d, symbol_list symbols, const scale *prof
   return trial_is_valid(t);
 }
 
-const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements) {
+const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements,
+                       sf_sym favoured) {
   enum { ATTEMPTS = 400, ATTEMPTS_A_PROFILE = 40 };
   const int *sources = sf_symbol_sources(arena, graph);
   const bool *live = sf_live_nodes(arena, graph);
@@ -156,7 +160,9 @@ const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t 
   for (int attempt = 0;; attempt++) {
     if (attempt == ATTEMPTS) return "";
     if (attempt % ATTEMPTS_A_PROFILE == 0) profile = PICK(d, profiles);
-    if (draw_sizes(t, d, symbols, profile) && estimate_work(t, live) < (double)most_elements) break;
+    if (draw_sizes(t, d, symbols, profile, favoured) &&
+        estimate_work(t, live) < (double)most_elements)
+      break;
   }
   sf_text line = {.arena = arena};
   sf_text_add(&line, TRIAL_MARK "seed=%d", below(d, 1000));

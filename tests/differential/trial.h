@@ -40,8 +40,10 @@ int64_t count_elements(const sf_tensor *tensor);
 /* In elements from the first, for a row-major position. */
 int64_t offset_of(const sf_tensor *tensor, int64_t position);
 
-/* A line for a valid trial of the graph, or "" if none was found. */
-const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements);
+/* A line for a valid trial of the graph, or "" if none was found. If `favoured` is a symbol, it
+ * gets the largest size more often than the others. */
+const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements,
+                       sf_sym favoured);
 
 /* The arguments, on the CPU. Each tensor's `owner` is its block, which others may share. */
 typedef struct {
