@@ -30,7 +30,7 @@ def cases():
 
 
 def fix_the_side(_model, inputs):
-    """PyTorch takes many minutes to trace Swin's windows over a symbolic side."""
+    """PyTorch takes minutes to trace Swin's windows over a symbolic side."""
     sf.mark_static(inputs[0], [1, 2, 3])
 
 
@@ -50,19 +50,17 @@ def step(model, run, inputs):
     }
 
 
-@pytest.mark.parametrize(("name", "target"), list(cases()), indirect=["target"])
-def test_model_matches_eager(name, target, device, monkeypatch):
+def compare(name, device, shapes, mark=None):
     from zoo import ZOO  # takes seconds
 
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, make_inputs = ZOO[name]()
     for module in model.to(device).modules():  # batch statistics, but no dropout
         module.training = isinstance(module, torch.nn.BatchNorm2d)
     twin = copy.deepcopy(model)
     fast = torch.compile(twin, backend="shapefuse", dynamic=True)
-    if name == "swin":
-        fast.register_forward_pre_hook(fix_the_side)
-    for shape in SHAPES[name]:
+    if mark:
+        fast.register_forward_pre_hook(mark)
+    for shape in shapes:
         inputs = [x.to(device) for x in make_inputs(*shape)]
         got, want = step(twin, fast, inputs), step(model, model, inputs)
         assert got.keys() == want.keys()
@@ -78,3 +76,15 @@ def test_model_matches_eager(name, target, device, monkeypatch):
             assert error <= 2e-4 * expected.abs().max() + floor, (key, shape)
     assert sf.stats()["fallbacks"] == {}
     assert sf.stats()["traces"] > 0
+
+
+@pytest.mark.parametrize(("name", "target"), list(cases()), indirect=["target"])
+def test_model_matches_eager(name, target, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    compare(name, device, SHAPES[name], fix_the_side if name == "swin" else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_swin_with_a_symbolic_side(target, device):
+    compare("swin", device, SHAPES["swin"][:2])
