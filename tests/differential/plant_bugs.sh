@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Plants bugs, one at a time, in a copy of the compiler, and fails unless the fuzzer finds each.
+# Arguments name the bugs to plant; with none, all are.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+original=$PWD copy=$PWD/build/planted wanted=" $* " status=0
+export SHAPEFUSE_CACHE_DIR=$copy/kernel-cache
+
+mkdir -p "$copy"
+cp -r CMakeLists.txt cli cmake examples include src tests "$copy"
+cd "$copy"
+cmake -G Ninja --log-level=WARNING -B build -DSF_TESTS=ON >/dev/null
+
+# Usage: plant NAME 'FUZZER OPTIONS' FILE SED-SCRIPT [FILE SED-SCRIPT ...]
+plant() {
+  local name=$1 options=$2 edited=()
+  [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
+  shift 2
+  while (($#)); do
+    sed "$2" "$original/$1" >"$1"
+    cmp -s "$original/$1" "$1" && { echo "$name: its edit no longer changes $1"; exit 2; }
+    edited+=("$1")
+    shift 2
+  done
+  cmake --build build --target differential >"$name.log"
+  # shellcheck disable=SC2086
+  build/tests/differential/differential --count 3000 --failures 1 --shrink 0 --jobs 1 $options \
+    >"$name.log" 2>&1 || true
+  echo "$name: $(grep -m 1 '^# seed' "$name.log" || echo NOT FOUND)"
+  grep -q '^# seed' "$name.log" || status=1
+  for file in "${edited[@]}"; do cp "$original/$file" "$file"; done
+}
+
+plant barrier '--targets cuda-emulated' \
+  src/lower/exchange.c 's/if (meets_in_block) sf_ir_sync/if (false \&\& meets_in_block) sf_ir_sync/'
+plant ties '--targets cpu' \
+  src/lower/reduce.c 's/SF_OP_LT, b.parts\[1\], a.parts\[1\]/SF_OP_LT, a.parts[1], b.parts[1]/'
+plant pad '--targets cpu' \
+  src/fuse/express.c 's/&position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0/\&position, mask, 0/'
+plant overwrite '--targets terms --elements 5000' \
+  src/fuse/fit.c 's/memcmp(read, written, sizeof \*read) != 0/false/'
+plant early_gather '--targets cuda-emulated' \
+  src/schedule/stages.c 's/is_pipelined = sf_is_plain_load(.*/is_pipelined = true;/'
+plant scanned_index '--targets cuda-emulated' \
+  src/schedule/auto.c 's/s->kernel->is_scan && !sf_is_plain_load(term)/false/' \
+  src/schedule/order.c 's/if (o.reads\[steps\[at\].stage\]\[steps\[later\].stage\])/if (false)/'
+exit $status
