@@ -84,6 +84,17 @@ static int express_cat(sf_expression *e, const sf_node *node, sf_position positi
   return value ? value : sf_constant_term(e, node->dtype, (sf_scalar){0});
 }
 
+/* The kernel's axes that move a position but not a term. */
+static uint32_t axes_beyond(const sf_expression *e, const sf_position *position, int term) {
+  const sf_kernel *kernel = &e->group->kernel;
+  uint32_t axes = 0;
+  for (int i = 0; i < SF_MAX_RANK && term; i++) {
+    int index = position->axes[i];
+    axes |= sf_axes_of(e, index) | sf_term_of(kernel, sf_affine_of(e, index)->term)->axes;
+  }
+  return term ? axes & ~sf_term_of(kernel, term)->axes : 0;
+}
+
 sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
                                  int *mask) {
   const sf_node *indexed = sf_planned(e->p, node->operands[0]);
@@ -97,7 +108,8 @@ sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf
     }
     int index = sf_cast_term(e, sf_express(e, *indices++, point, outer_mask, 0), SF_INT64);
     int limit = sf_size_term(e, indexed->sizes[axis]);
-    *mask = sf_add_term(e, (sf_term){.kind = SF_TERM_IN_RANGE,
+    *mask = sf_add_term(e, (sf_term){.constant = {.integer = axes_beyond(e, point, index)},
+                                     .kind = SF_TERM_IN_RANGE,
                                      .dtype = SF_BOOL,
                                      .operands = {index, limit, *mask},
                                      .ref = node->indexing.wrap});

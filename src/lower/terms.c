@@ -27,6 +27,22 @@ sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
   return sf_form_access(l, point, term->ref, offset, mask, l->s->term_roots[id]);
 }
 
+/* An index that is repeated along an empty axis picks nothing, though its test is hoisted out of
+ * that loop. None if that cannot happen. */
+static int picks_anything(sf_lowering *l, const sf_term *test) {
+  const sf_schedule *s = l->s;
+  int condition = 0;
+  for (sf_role role = SF_KEPT; role <= SF_REDUCED && s->class->is_empty; role++) {
+    if (!(test->constant.integer & sf_role_axes(s->kernel, role))) continue;
+    SF_EACH_BIT (root, sf_role_roots(s, role)) {
+      int extent = sf_size_at(l, sf_axis_of(s, root)->extent);
+      condition =
+          sf_ir_both(l->ir, condition, sf_ir_op(l->ir, SF_OP_LT, sf_ir_index(l->ir, 0), extent));
+    }
+  }
+  return condition;
+}
+
 static int test_range(sf_lowering *l, const sf_point *point, int id, const int *operands) {
   sf_ir *ir = l->ir;
   int index = operands[0], limit = operands[1];
@@ -35,6 +51,7 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
   int is_inside =
       sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, least, index), sf_ir_op(ir, SF_OP_LT, index, limit));
   int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
+  counts = sf_ir_both(ir, counts, picks_anything(l, sf_term_of(l->s->kernel, id)));
   int is_faulty =
       sf_ir_both(ir, sf_ir_both(ir, counts, operands[2]), sf_ir_op(ir, SF_OP_NOT, is_inside, 0));
   int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});

@@ -31,7 +31,7 @@ typedef enum {
 
 /* Terms are positions in the kernel's list, where 0 stands for none. */
 typedef struct {
-  sf_scalar constant;
+  sf_scalar constant; /* of IN_RANGE: the axes that its index is repeated along */
   sf_term_kind kind;
   sf_op op;
   sf_dtype dtype;
