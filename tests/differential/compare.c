@@ -234,6 +234,7 @@ static bool run_on(run r, const sf_graph *graph, sf_program *program) {
 
 static variants variants_of(const char *text) {
   if (strstr(text, WIDE_MARK)) return WIDE_VARIANTS;
+  if (strstr(text, LONG_MARK)) return LONG_VARIANTS;
   return strstr(text, GENERAL_MARK) ? GENERAL_VARIANTS : USUAL_VARIANTS;
 }
 

@@ -10,6 +10,7 @@
 #define PADDED_MARK "# padded\n"
 #define WIDE_MARK "# wide\n"
 #define GENERAL_MARK "# general\n"
+#define LONG_MARK "# long\n"
 
 typedef enum { INTERPRETER, TERMS, CPU, EMULATED, CUDA, TARGET_COUNT } target;
 extern const char *const target_names[TARGET_COUNT];

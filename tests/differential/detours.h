@@ -9,8 +9,9 @@
  * buffer lifetimes and index maps a hundred times as fast. */
 void evaluate_terms(bool is_wanted);
 
-/* The variants for 2^31 elements and more, and those that stand by after sf_precompile. */
-typedef enum { USUAL_VARIANTS, WIDE_VARIANTS, GENERAL_VARIANTS } variants;
+/* The variants for 2^31 elements and more, those that stand by after sf_precompile, and those for
+ * rows that do not fit a GPU's registers. */
+typedef enum { USUAL_VARIANTS, WIDE_VARIANTS, GENERAL_VARIANTS, LONG_VARIANTS } variants;
 void choose_variants(variants wanted);
 
 #endif

@@ -110,7 +110,10 @@ const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t mo
   if (percent(&d, 20)) sf_text_add(&text, PADDED_MARK);
   for (int i = 0; i < trials; i++)
     sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements, g.long_extent));
-  if (percent(&d, 20)) sf_text_add(&text, "%s", percent(&d, 60) ? WIDE_MARK : GENERAL_MARK);
+  if (percent(&d, 20))
+    sf_text_add(&text, "%s", percent(&d, 60) ? WIDE_MARK : GENERAL_MARK);
+  else if (percent(&d, g.long_extent.id ? 50 : 10))
+    sf_text_add(&text, LONG_MARK);
   free(program);
   sf_graph_destroy(g.graph);
   sf_env_release(g.env);
