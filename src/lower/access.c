@@ -82,11 +82,34 @@ static int load_two(sf_lowering *l, sf_access access, int condition, const int o
   return sf_ir_select(l->ir, condition, values[0], values[1]);
 }
 
+static bool is_multiple_of_lanes(const sf_ir *ir, int id) {
+  const sf_instruction *at = sf_instruction_of(ir, id);
+  return at->code == SF_IR_CONSTANT && at->constant.integer % ir->lanes == 0;
+}
+
+/* An offset without its multiples of the lanes, so that loops along a row need not work it out. */
+static int phase_of(sf_ir *ir, int offset) {
+  sf_instruction at = *sf_instruction_of(ir, offset);
+  if (at.dtype != ir->index) return offset;
+  int zero = sf_ir_index(ir, 0);
+  if (is_multiple_of_lanes(ir, offset)) return zero;
+  if (at.code != SF_IR_APPLY) return offset;
+  if ((at.op == SF_OP_MUL || at.op == SF_OP_AND) && is_multiple_of_lanes(ir, at.operands[1]))
+    return zero;
+  if (at.op != SF_OP_ADD && at.op != SF_OP_SUB && at.op != SF_OP_SELECT) return offset;
+  const int *sides = at.operands + (at.op == SF_OP_SELECT);
+  int first = phase_of(ir, sides[0]), second = phase_of(ir, sides[1]);
+  if (at.op == SF_OP_SELECT) return first == second ? first : offset;
+  return sf_ir_apply(ir, at.op, (int[]){first, second, 0}, false);
+}
+
 int sf_load(sf_lowering *l, sf_access access, int scope) {
   const int *two = sf_ir_two_values(l->ir, access.offset.value);
   if (two) return load_two(l, access, two[0], (int[]){two[1], two[2]}, scope);
   sf_instruction load = describe(l->ir, SF_IR_LOAD, access);
   load.scope = scope;
+  if (l->ir->is_cuda && load.ref == SF_CONTIGUOUS)
+    load.operands[3] = phase_of(l->ir, access.offset.value);
   return sf_ir_pure(l->ir, load);
 }
 

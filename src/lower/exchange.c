@@ -17,7 +17,7 @@ typedef struct {
   sf_sym bases[SF_MAX_PARTS];
 } team;
 
-static bool reduces(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
+bool sf_reduces_with(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
   for (int i = 0; i < stage->nest.count; i++)
     if (sf_axis_of(s, stage->nest.axes[i])->parallel == type &&
         sf_reduces_over(s, stage, stage->nest.axes[i]))
@@ -26,7 +26,7 @@ static bool reduces(const sf_schedule *s, const sf_stage *stage, sf_parallel typ
 }
 
 static bool spans_cluster(const sf_lowering *l, const sf_stage *stage) {
-  return !sf_sym_is(l->env, l->ir->cluster, 1) && reduces(l->s, stage, SF_CLUSTER);
+  return !sf_sym_is(l->env, l->ir->cluster, 1) && sf_reduces_with(l->s, stage, SF_CLUSTER);
 }
 
 /* How many neighbours along a dimension of the block share a warp; 1 if warps are ragged. */
@@ -58,13 +58,13 @@ static team find_team(sf_lowering *l, int id) {
   for (int i = 0; i < stage->nest.count; i++)
     if (!sf_reduces_over(l->s, stage, stage->nest.axes[i]))
       t.bound.axes[t.bound.count++] = stage->nest.axes[i];
-  t.swaps_lanes = !ir->is_cuda && ir->lanes > 1 && reduces(l->s, stage, SF_VECTOR);
+  t.swaps_lanes = !ir->is_cuda && ir->lanes > 1 && sf_reduces_with(l->s, stage, SF_VECTOR);
   t.spans_cluster = spans_cluster(l, stage);
   if (t.spans_cluster) extend(l, &t.partial, &t.partials, l->cluster_rank, ir->cluster);
 
   for (int dimension = 2; dimension >= 0; dimension--) {
     int own = sf_thread_index(l, dimension), span = span_in_warp(l, dimension);
-    if (!reduces(l->s, stage, (sf_parallel)(SF_THREAD_X + dimension))) {
+    if (!sf_reduces_with(l->s, stage, (sf_parallel)(SF_THREAD_X + dimension))) {
       extend(l, &t.team, &t.teams, own, ir->threads[dimension]);
       continue;
     }

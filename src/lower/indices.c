@@ -98,9 +98,12 @@ sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id) {
   const sf_axis *axis = axis_of(l, id);
   sf_index halves[2] = {point->places[id].index};
   if (halves[0].value) return halves[0];
-  if (axis->origin == SF_AXIS_MERGED)
-    return sf_nested_index(l, sf_index_at(l, point, axis->parent), axis_of(l, axis->other)->extent,
-                           sf_index_at(l, point, axis->other));
+  if (axis->origin == SF_AXIS_MERGED || axis->origin == SF_AXIS_RUN) {
+    bool is_run = axis->origin == SF_AXIS_RUN;
+    int inner = is_run ? axis_of(l, axis->parent)->other : axis->other;
+    sf_index outer = sf_index_at(l, point, is_run ? axis->other : axis->parent);
+    return sf_nested_index(l, outer, axis_of(l, inner)->extent, sf_index_at(l, point, inner));
+  }
   if (axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER) {
     bool is_inner = axis->origin == SF_AXIS_INNER;
     take_apart(l, sf_index_at(l, point, axis->parent), axis[!is_inner].extent, halves, halves + 1);
@@ -172,8 +175,9 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
  * first copy of an unrolled loop, so that the other copies need no masks. */
 static sf_place unalign(sf_lowering *l, const sf_place *aligned, int id, int shift) {
   sf_ir *ir = l->ir;
-  sf_place place = {
-      {sf_ir_op(ir, SF_OP_SUB, aligned->index.value, shift), SF_RAMP}, id, true, 0, {0}};
+  sf_place place = {.index = {sf_ir_op(ir, SF_OP_SUB, aligned->index.value, shift), SF_RAMP},
+                    .source = id,
+                    .may_pass = true};
   if (!aligned->least) return place;
   int zero = sf_ir_index(ir, 0), lanes = sf_ir_index(ir, ir->lanes);
   int length = sf_size_at(l, axis_of(l, axis_of(l, id)->parent)->extent);
@@ -181,8 +185,9 @@ static sf_place unalign(sf_lowering *l, const sf_place *aligned, int id, int shi
   int last = sf_ir_op(ir, SF_OP_AND, end, sf_ir_index(ir, -ir->lanes));
   int is_early = sf_ir_op(ir, SF_OP_LE, aligned->least, lanes);
   int is_first = sf_ir_both(ir, is_early, sf_ir_op(ir, SF_OP_EQ, aligned->index.value, zero));
-  int start = place.index.value = sf_ir_select(ir, is_first, sf_ir_op(ir, SF_OP_SUB, last, shift),
-                                               sf_ir_op(ir, SF_OP_SUB, place.index.value, lanes));
+  int vector =
+      sf_ir_select(ir, is_first, last, sf_ir_op(ir, SF_OP_SUB, aligned->index.value, lanes));
+  int start = place.index.value = sf_ir_op(ir, SF_OP_SUB, vector, shift);
   int ragged = sf_ir_lane_range(ir, sf_ir_op(ir, SF_OP_SUB, zero, start),
                                 sf_ir_op(ir, SF_OP_SUB, length, start));
   place.rotated =
@@ -211,6 +216,12 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     int shift = misalignment(l, point, axis);
     if (!shift) return false;
     *parent = unalign(l, &places[id], id, shift);
+  } else if (axis->origin == SF_AXIS_RUN) {
+    sf_index outer = places[axis->other - 1].index;
+    if (!outer.value) return false;
+    *parent = (sf_place){.index = sf_nested_index(l, outer, axis->extent, index),
+                         .source = axis->other - 1,
+                         .may_pass = true};
   } else if (axis->origin == SF_AXIS_INNER) {
     sf_index outer = places[id - 1].index;
     if (axis[-1].is_single) outer.value = sf_ir_index(l->ir, 0);
@@ -218,11 +229,14 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     sf_sym whole = axis_of(l, axis->parent)->extent;
     bool is_exact =
         axis[-1].is_single ? sf_sym_same(axis->extent, whole) : divides(l, axis->extent, whole);
-    *parent = (sf_place){sf_nested_index(l, outer, axis->extent, index),
-                         id - 1,
-                         !is_exact || places[id - 1].may_pass,
-                         least_of_whole(l, &places[id - 1], axis->extent),
-                         {0}};
+    *parent = (sf_place){.index = sf_nested_index(l, outer, axis->extent, index),
+                         .source = id - 1,
+                         .may_pass = !is_exact || places[id - 1].may_pass,
+                         .least = least_of_whole(l, &places[id - 1], axis->extent),
+                         .is_sure = places[id - 1].is_sure};
+    /* The last iteration that is sure to exist may itself be ragged. */
+    if (axis->least > 1)
+      parent->is_sure = sf_ir_op(l->ir, SF_OP_LT, index.value, sf_ir_index(l->ir, axis->least - 1));
   }
   return parent->index.value;
 }
@@ -238,7 +252,8 @@ static sf_point *copy_point(sf_lowering *l, const sf_point *point) {
 static sf_point *bind_axis(sf_lowering *l, sf_point *point, int axis, sf_index index,
                            bool may_pass) {
   int least = axis_of(l, axis)->parallel == SF_UNROLL ? index.value : 0;
-  point->places[axis] = (sf_place){index, -1, may_pass, least, {0}};
+  point->places[axis] =
+      (sf_place){.index = index, .source = -1, .may_pass = may_pass, .least = least};
   for (bool grew = true; grew;) {
     grew = false;
     for (int id = l->s->axes.count - 1; id >= 0; id--) grew |= derive_parent(l, point, id);
@@ -393,8 +408,11 @@ static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_pla
     return (sf_validity){sf_ir_both(ir, validity.whole, place->rotated.whole),
                          sf_ir_both(ir, validity.lanes, place->rotated.lanes)};
   if (index.shape == SF_UNIFORM || index.shape == SF_SCATTERED ||
-      (index.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent)))
-    return sf_restricted(l, validity, sf_ir_op(ir, SF_OP_LT, index.value, limit));
+      (index.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent))) {
+    int is_inside = sf_ir_op(ir, SF_OP_LT, index.value, limit);
+    if (place->is_sure) is_inside = sf_ir_op(ir, SF_OP_OR, place->is_sure, is_inside);
+    return sf_restricted(l, validity, is_inside);
+  }
   int low = sf_ir_index(ir, 0);
   if (axis_of(l, place->source)->origin == SF_AXIS_ALIGNED)
     low = sf_ir_op(ir, SF_OP_SUB, low, index.value);

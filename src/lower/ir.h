@@ -33,7 +33,7 @@ typedef enum {
   SF_IR_WRITE,      /* (variable, position, value) */
   /* `live` is a bool for a scalar access and a set for a vector; none means always. The base is an
    * address, or in shared memory a byte offset. A lane that is not live loads anything. */
-  SF_IR_LOAD,     /* (base, offset, live) */
+  SF_IR_LOAD,     /* (base, offset, live, and for a GPU's unaligned vector the offset's phase) */
   SF_IR_STORE,    /* (base, offset, live, value), combined by `op` */
   SF_IR_SEND,     /* (base, offset, live, value, block of the cluster, mailbox) */
   SF_IR_PREFETCH, /* (base, offset), on a CPU */

@@ -1,7 +1,7 @@
 /* Walking the ordered stages: opening the loops that they share, and doing each one's work. */
 #include "lower/lowering.h"
 
-enum { MOST_BLOCK_THREADS = 1024, LARGE_KERNEL = 96 };
+enum { MOST_BLOCK_THREADS = 1024 };
 
 /* Neighbouring steps that are all inside `depth` open loops. */
 typedef struct {
@@ -93,16 +93,19 @@ static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
 static void fill_cache(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   l->storages[id].scope = l->ir->scope;
+  if (stage->is_pipelined)
+    point->terms[stage->term] = sf_upcoming(l, point, id, 0);
+  else if (stage->source >= 0)
+    point->terms[stage->term] = sf_term_from(l, point, stage->term, stage->source);
+  else
+    point->terms[stage->term] = sf_compute_term(l, point, stage->term);
   if (stage->memory == SF_LOCAL) {
-    point->terms[stage->term] =
-        stage->is_pipelined ? sf_upcoming(l, point, id, 0) : sf_compute_term(l, point, stage->term);
     sf_write_slot(l, point, id, (sf_state){{point->terms[stage->term]}});
     return;
   }
   sf_access to = sf_storage_access(l, point, id, 0);
-  point->terms[stage->term] = sf_compute_term(l, point, stage->term);
-  bool is_plain_load = sf_term_of(l->s->kernel, stage->term)->kind == SF_TERM_LOAD;
-  if (is_plain_load && to.is_shared && sf_stage_copy(l, sf_load_access(l, point, stage->term), to))
+  bool is_load = stage->source < 0 && sf_term_of(l->s->kernel, stage->term)->kind == SF_TERM_LOAD;
+  if (is_load && to.is_shared && sf_stage_copy(l, sf_load_access(l, point, stage->term), to))
     return;
   sf_store_to(l, to, point->terms[stage->term], SF_OP_COPY);
 }
@@ -127,6 +130,8 @@ static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
     finish_stages(l, point, &own);
     if (stage->kind != SF_STAGE_STORE) continue;
     const sf_store *stored = &l->s->kernel->stores.items[stage->term];
+    if (stage->source >= 0)
+      point->terms[stored->value] = sf_term_from(l, point, stored->value, stage->source);
     const int terms[] = {stored->value, stored->offset, stored->mask};
     for (int k = 0; k < SF_COUNT(terms); k++) sf_term_at(l, point, terms[k]);
   }
@@ -182,7 +187,7 @@ static void shape_launch(sf_lowering *l, span *steps) {
   int64_t threads = s->most_threads ? s->most_threads : MOST_BLOCK_THREADS;
   sf_sym_is_int(l->env, sf_sym_product(l->env, SF_COUNT(ir->threads), ir->threads), &threads);
   int resident = s->resident_threads ? s->resident_threads : MOST_BLOCK_THREADS;
-  if (s->kernel->terms.count > LARGE_KERNEL) resident /= 2;
+  if (sf_is_large(s->kernel)) resident /= 2;
   ir->most_threads = (int)sf_min(threads, MOST_BLOCK_THREADS);
   ir->least_resident = (int)sf_max(sf_min(resident / ir->most_threads, 16), 1);
 }

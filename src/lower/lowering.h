@@ -21,6 +21,7 @@ typedef struct {
   int source;    /* the outer half, or aligned axis, that the index was worked out from; or -1 */
   bool may_pass; /* the index can reach the extent */
   int least;     /* a lower bound that is a constant once loops are unrolled; none for 0 */
+  int is_sure;   /* once loops are unrolled, a constant that says the index is inside; or none */
   sf_validity rotated; /* of a row whose ragged ends were brought together */
 } sf_place;
 
@@ -133,6 +134,8 @@ int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value);
 /* terms.c */
 
 int sf_term_at(sf_lowering *l, sf_point *point, int id);
+/* The same, read from a stage that has it. */
+int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage);
 /* The same, but never read from the term's own stage. */
 int sf_compute_term(sf_lowering *l, sf_point *point, int id);
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id);
@@ -149,6 +152,8 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id);
 
 /* exchange.c */
 
+/* Whether a stage reduces over a loop of this type. */
+bool sf_reduces_with(const sf_schedule *s, const sf_stage *stage, sf_parallel type);
 /* Comes first in a launch. The blocks of a cluster wait at these for each other's results. */
 void sf_open_mailboxes(sf_lowering *l, const sf_step *steps, int count);
 /* Combines across lanes, threads and a cluster, with one barrier for all the stages. */

@@ -176,6 +176,13 @@ static bool is_tiled_exactly(const sf_point *point, const sf_nest *axes) {
   return true;
 }
 
+/* A run has room for all its rows, even at the domain's edge. */
+static uint32_t roots_to_test(const sf_schedule *s, const sf_point *point, int id) {
+  const sf_axis *axis = sf_axis_of(s, id);
+  if (axis->origin != SF_AXIS_RUN || point->places[axis->other].may_pass) return axis->roots;
+  return axis->roots & ~sf_axis_of(s, axis->other)->roots;
+}
+
 sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int part) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   const sf_storage *storage = &l->storages[id];
@@ -190,7 +197,7 @@ sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int p
         is_square_tile(l, &axes))
       index = swizzled(l, access.offset, index);
     access.offset = sf_nested_index(l, access.offset, pitch_of(l, &axes, i), index);
-    roots |= sf_axis_of(l->s, axes.axes[i])->roots;
+    roots |= roots_to_test(l->s, point, axes.axes[i]);
   }
   /* All of a tile exists, even at the domain's edge. */
   if (!access.is_shared || !is_square_tile(l, &axes) || !is_tiled_exactly(point, &axes))

@@ -125,11 +125,13 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   }
 }
 
+int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage) {
+  return sf_reduced_value(l, point, stage, id, sf_read_results(l, point, stage));
+}
+
 int sf_term_at(sf_lowering *l, sf_point *point, int id) {
   if (!id || point->terms[id]) return point->terms[id];
   int stage = l->s->providers[id];
-  point->terms[id] = stage < 0
-                         ? sf_compute_term(l, point, id)
-                         : sf_reduced_value(l, point, stage, id, sf_read_results(l, point, stage));
+  point->terms[id] = stage < 0 ? sf_compute_term(l, point, id) : sf_term_from(l, point, id, stage);
   return point->terms[id];
 }

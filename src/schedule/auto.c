@@ -1,9 +1,10 @@
 #include "schedule/auto.h"
 
-static const sf_scheduler *const schedulers[] = {
-    &sf_user_scheduler,      &sf_scan_scheduler,    &sf_transpose_scheduler,
-    &sf_pointwise_scheduler, &sf_cpu_row_scheduler, &sf_row_scheduler,
-    &sf_long_row_scheduler,  &sf_column_scheduler,  &sf_split_scheduler};
+static const sf_scheduler *const schedulers[] = {&sf_user_scheduler,      &sf_scan_scheduler,
+                                                 &sf_transpose_scheduler, &sf_pointwise_scheduler,
+                                                 &sf_cpu_row_scheduler,   &sf_narrow_row_scheduler,
+                                                 &sf_row_scheduler,       &sf_long_row_scheduler,
+                                                 &sf_column_scheduler,    &sf_split_scheduler};
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class) {
   sf_collapse(geometry, out_class);
@@ -88,19 +89,6 @@ void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length) {
   if (!s->machine->is_cuda)
     sf_prefetch(s, stage, s->class->first_inner - 1,
                 sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), row_length));
-}
-
-void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
-  for (int id = 1; id < s->kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(s->kernel, id);
-    bool streams = s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
-    /* A scan's results arrive within the pass, so a load that follows an index may need one. */
-    bool may_wait = term->pass || (s->kernel->is_scan && !sf_is_plain_load(term));
-    if (term->kind != SF_TERM_LOAD || may_wait || !streams || s->providers[id] >= 0) continue;
-    int stage = sf_cache(s, id, SF_LOCAL);
-    sf_transform_like(s, stage, nest);
-    sf_compute_at(s, stage, position);
-  }
 }
 
 void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position) {

@@ -15,8 +15,8 @@ typedef struct {
 } sf_scheduler;
 
 extern const sf_scheduler sf_user_scheduler, sf_scan_scheduler, sf_transpose_scheduler,
-    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_row_scheduler, sf_long_row_scheduler,
-    sf_column_scheduler, sf_split_scheduler;
+    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_narrow_row_scheduler, sf_row_scheduler,
+    sf_long_row_scheduler, sf_column_scheduler, sf_split_scheduler;
 
 void sf_classify(sf_geometry *geometry, sf_class *out_class);
 const sf_scheduler *sf_scheduler_of(const sf_class *class);
@@ -62,6 +62,11 @@ void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length);
 /* Caches every load that moves along all of `roots` and is needed at once, so that a GPU thread
  * issues them together. */
 void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots);
+/* Does the same in a serial loop that ends at `position`, and one iteration early. */
+void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position);
+
+/* Makes a thread that takes several rows load what they have in common only once. */
+void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 
 /* The terms that are best kept from one pass over a row for the later ones. Allocates nothing. */
 typedef struct {

@@ -1,10 +1,20 @@
 /* Reductions across contiguous memory: neighbouring threads and lanes take neighbouring results.
  *
  * On a GPU the class's `team` is the base-2 logarithm of the threads across, the rest of the block
- * sharing the rows, and `unroll` is the rows that a thread takes at once. */
+ * sharing the rows, and `unroll` is the rows that a thread takes at once. If those are all that it
+ * has, they are held in registers, and `depth` is the vectors of each row that it takes. */
 #include "schedule/auto.h"
 
-enum { CPU_ROWS_PER_RUN = 128, FEW_ROWS = 16, FEW_STEPS = 4, RESIDENT_BLOCKS = 4 };
+typedef enum { STREAMED, HELD } column_mode;
+
+enum {
+  CPU_ROWS_PER_RUN = 128,
+  FEW_ROWS = 16,
+  FEW_STEPS = 4,
+  RESIDENT_BLOCKS = 4,
+  MOST_REGISTERS = 32,
+  SHORTEST_SEGMENT = 64 /* the bytes of a row that a block reads */
+};
 
 void sf_classify_columns(const sf_geometry *g, sf_class *class) {
   if (!g->machine->is_cuda) return;
@@ -24,12 +34,40 @@ static bool fills_the_machine(const sf_geometry *g, const sf_class *class) {
          g->outer_size <= FEW_STEPS * rows_per_step;
 }
 
+static void try_holding(const sf_geometry *g, sf_class *class) {
+  if (!g->machine->is_cuda || class->is_empty ||
+      (g->outer_size > FEW_ROWS && !sf_has_later_pass(g->kernel, false)))
+    return;
+  int bytes = 0, widest = 1;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = &g->kernel->forms.items[f];
+    if (form->use != SF_FORM_LOAD || !(class->forms[f].moves >> g->first_inner)) continue;
+    int own = sf_dtype_bytes(form->dtype) * class->lanes;
+    bytes += (int)sf_max(own, 4);
+    widest = (int)sf_max(widest, own);
+  }
+  int64_t registers = sf_max(bytes / 4, 2);
+  int most = sf_power_of_two_from(sf_max(MOST_REGISTERS / registers, 1) + 1) / 2;
+  int across =
+      (int)sf_min(sf_power_of_two_from(sf_vector_count(class, g->inner_size)), SF_BLOCK_THREADS);
+  while (g->outer_size > (int64_t)SF_BLOCK_THREADS / across * most) {
+    across /= 2;
+    if (across * widest < SHORTEST_SEGMENT) return;
+  }
+  class->mode = HELD;
+  class->team = (uint8_t)__builtin_ctz((unsigned)across);
+  class->unroll =
+      (uint8_t)sf_power_of_two_from(sf_ceildiv(g->outer_size, SF_BLOCK_THREADS / across));
+  class->depth = (uint8_t)(across < SF_BLOCK_THREADS ? 1 : sf_max(most / 2 / class->unroll, 1));
+}
+
 static bool classify(sf_geometry *g, sf_class *class) {
   if (g->inner_role != SF_KEPT || g->kernel->reduces != SF_REDUCED) return false;
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, false, &chosen);
   sf_classify_columns(g, &chosen);
+  try_holding(g, &chosen);
   if (!fills_the_machine(g, &chosen)) return false;
   memcpy(class, &chosen, sf_class_bytes(g->kernel));
   return true;
@@ -73,7 +111,29 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
   return nest;
 }
 
+/* [column blocks, depth, threads across, threads down, unroll, lanes] */
+static void hold_rows(sf_schedule *s) {
+  const sf_class *class = s->class;
+  sf_nest nest = sf_role_nest(s);
+  sf_vectorize(s, &nest, -1);
+  sf_split_off(s, &nest, 1, 1 << class->team, SF_THREAD_X);
+  sf_split_off(s, &nest, 1, class->depth, SF_UNROLL);
+  sf_move(&nest, 0, 3);
+  sf_split_off(s, &nest, 3, SF_BLOCK_THREADS >> class->team, SF_THREAD_Y);
+  sf_fit(s, &nest, 3, class->unroll / 2 + 1, class->unroll);
+  sf_parallelize(s, &nest, 3, SF_UNROLL);
+  sf_bind_blocks(s, &nest, 1);
+  sf_transform_all_like(s, &nest);
+  sf_batch_loads(s, &nest, 1, ~0U);
+  sf_hold_in(s, SF_LOCAL, &nest, 1);
+  s->resident_threads = class->unroll > 2 ? 2 * SF_BLOCK_THREADS : 0;
+}
+
 static void apply(sf_schedule *s) {
+  if (s->class->mode == HELD) {
+    hold_rows(s);
+    return;
+  }
   sf_fold_passes(s);
   sf_nest nest = sf_column_nest(s, false, NULL);
   sf_transform_all_like(s, &nest);

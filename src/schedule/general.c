@@ -2,8 +2,6 @@
  * assumes nothing of strides, alignment or emptiness. */
 #include "schedule/auto.h"
 
-static const int64_t no_strides[SF_MAX_FORMS];
-
 static int64_t append_role(sf_geometry *g, sf_role role) {
   int first = g->count;
   int64_t size = 1;
@@ -11,7 +9,7 @@ static int64_t append_role(sf_geometry *g, sf_role role) {
     g->dimensions[g->count++] = (sf_dimension){g->extents[axis], g->strides[axis], 1U << axis};
     size *= g->extents[axis];
   }
-  if (g->count == first) g->dimensions[g->count++] = (sf_dimension){1, no_strides, 0};
+  if (g->count == first) g->dimensions[g->count++] = (sf_dimension){1, sf_no_strides, 0};
   return size;
 }
 

@@ -3,9 +3,15 @@
 #include <stdlib.h>
 
 /* Leaves room below 2^31 for the last tiles to overshoot. */
-enum { NARROW_LIMIT = 3 << 29, MOST_CUDA_LANES = 8, FEWEST_CPU_LANES = 4, MOST_CPU_LANES = 16 };
+enum {
+  NARROW_LIMIT = 3 << 29,
+  MOST_CUDA_LANES = 8,
+  SCATTERED_LANES = 2,
+  FEWEST_CPU_LANES = 4,
+  MOST_CPU_LANES = 16
+};
 
-static const int64_t no_strides[SF_MAX_FORMS];
+const int64_t sf_no_strides[SF_MAX_FORMS];
 
 static const sf_form *form_at(const sf_geometry *g, int form) {
   return &g->kernel->forms.items[form];
@@ -42,7 +48,7 @@ typedef struct {
 
 static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape) {
   bool keeps_order = g->kernel->is_scan || g->kernel->is_scatter;
-  sf_dimension *list = shape->dimensions, single = {1, no_strides, 0}, batch = {0};
+  sf_dimension *list = shape->dimensions, single = {1, sf_no_strides, 0}, batch = {0};
   int count = 0;
   shape->size = 1;
   SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
@@ -216,9 +222,7 @@ static int cpu_lanes(const sf_geometry *g) {
   return (int)sf_min(g->machine->vector_bytes / widest, MOST_CPU_LANES);
 }
 
-/* Whether most of what is read lies at places that vary from lane to lane in any other way than
- * by one element. Neighbouring threads must then take neighbouring elements. */
-static bool is_mostly_scattered(const sf_geometry *g, const sf_class *class) {
+bool sf_is_mostly_scattered(const sf_geometry *g, const sf_class *class) {
   const sf_dimension *last = &g->dimensions[g->count - 1];
   uint32_t crossed = last->extent < MOST_CUDA_LANES ? ~0U : 1U << (g->count - 1),
            sources = last->sources;
@@ -239,17 +243,12 @@ static bool divides(const sf_geometry *g, int anchor, int lanes) {
          sf_is_aligned(g, anchor, g->count - 1, lanes);
 }
 
-void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
-  if (class->is_empty || (g->kernel->is_scatter && g->machine->is_cuda)) return;
-  if (!g->machine->is_cuda) {
-    class->lanes = (uint8_t)cpu_lanes(g);
-    return;
-  }
+static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, int most,
+                                sf_class *class) {
   int last = g->count - 1, anchor = find_anchor(g, class);
   if (anchor < 0) return;
-  int lanes = (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype),
-                          MOST_CUDA_LANES);
-  if (may_peel && is_mostly_scattered(g, class)) lanes = 2;
+  int lanes =
+      (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype), most);
   /* Only loads can be shifted into place, and only a linear form can be peeled. */
   bool may_straddle = sf_is_linear(&class->forms[anchor], first, last) &&
                       (may_peel || form_at(g, anchor)->use == SF_FORM_LOAD ||
@@ -264,4 +263,18 @@ void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class 
   for (int f = 0; f < g->kernel->forms.count; f++)
     class->forms[f].aligned =
         class->forms[f].unit && is_in_phase(g, f, class->is_peeled ? anchor : -1, last, lanes);
+}
+
+void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
+  if (class->is_empty || (g->kernel->is_scatter && g->machine->is_cuda)) return;
+  if (!g->machine->is_cuda)
+    class->lanes = (uint8_t)cpu_lanes(g);
+  else
+    choose_cuda_vectors(
+        g, first, may_peel,
+        may_peel && sf_is_mostly_scattered(g, class) ? SCATTERED_LANES : MOST_CUDA_LANES, class);
+}
+
+void sf_choose_scattered_vectors(const sf_geometry *g, sf_class *class) {
+  choose_cuda_vectors(g, g->count - 1, false, SCATTERED_LANES, class);
 }

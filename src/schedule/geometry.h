@@ -13,6 +13,9 @@ typedef struct {
   uint32_t sources;       /* the kernel's axes that it stands for */
 } sf_dimension;
 
+/* For a dimension that stands in for a role without axes. */
+extern const int64_t sf_no_strides[SF_MAX_FORMS];
+
 typedef struct {
   const sf_kernel *kernel;
   const sf_machine *machine;
@@ -69,10 +72,17 @@ void sf_classify_strides(const sf_geometry *geometry, sf_class *class);
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);
 
+/* Whether most of what is read lies at places that vary from lane to lane in any other way than
+ * by one element. Neighbouring threads must then take neighbouring elements. */
+bool sf_is_mostly_scattered(const sf_geometry *geometry, const sf_class *class);
+
 /* Chooses lanes and alignment. A GPU's vectors run over the dimensions from `first` inwards. A
  * CPU's run along the innermost, with masked tails and any alignment, so that neither makes a
  * class. */
 void sf_choose_vectors(const sf_geometry *geometry, int first, bool may_peel, sf_class *class);
+
+/* The same for a GPU's scattered reads, with no peeling. */
+void sf_choose_scattered_vectors(const sf_geometry *geometry, sf_class *class);
 
 uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
 

@@ -78,6 +78,9 @@ static inline bool sf_is_reduction(const sf_term *term) {
          term->kind == SF_TERM_SCAN;
 }
 
+/* Whether a GPU's thread would need more than its usual share of registers. */
+static inline bool sf_is_large(const sf_kernel *kernel) { return kernel->terms.count > 96; }
+
 static inline bool sf_is_plain_load(const sf_term *term) {
   return term->kind == SF_TERM_LOAD && !term->operands[0] && !term->operands[1];
 }

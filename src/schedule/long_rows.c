@@ -109,7 +109,6 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
 }
 
 static void apply(sf_schedule *s) {
-
   if (s->class->mode == STAGED) {
     stage_rows(s);
     return;
@@ -117,10 +116,8 @@ static void apply(sf_schedule *s) {
   sf_fold_passes(s);
   sf_nest nest = sf_streaming_row_nest(s, (sf_sym){0}, NULL);
   sf_transform_all_like(s, &nest);
-  if (s->class->is_empty || sf_has_later_pass(s->kernel, true)) return;
-  int stage = s->stages.count;
-  sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, ~0U);
-  for (; stage < s->stages.count; stage++) sf_pipeline(s, stage);
+  if (!s->class->is_empty && !sf_has_later_pass(s->kernel, true))
+    sf_stream_loads(s, &nest, LOOPS_OUTSIDE_STEP);
 }
 
 const sf_scheduler sf_long_row_scheduler = {"long_rows", classify, apply};

@@ -37,8 +37,8 @@ static int intern(sf_schedule *s, sf_axis axis) {
 static int add_halves(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
   sf_axis whole = *sf_axis_of(s, parent);
   sf_sym parts = is_single ? sf_sym_int(s->env, 1) : sf_sym_ceildiv(s->env, whole.extent, factor);
-  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, false, is_single};
-  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false, false};
+  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, false, is_single, 0};
+  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false, false, 0};
   int id = SF_PUSH(s->arena, s->axes, outer);
   SF_PUSH(s->arena, s->axes, inner);
   return id;
@@ -71,11 +71,13 @@ void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts) {
   sf_split(s, nest, position, sf_sym_max(s->env, each, one));
 }
 
-void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most) {
+void sf_fit(sf_schedule *s, sf_nest *nest, int position, int least, int most) {
   sf_limit limit = {sf_extent(s, nest, position), sf_sym_int(s->env, most)};
   SF_PUSH(s->arena, s->limits, limit);
+  if (least) SF_PUSH(s->arena, s->limits, (sf_limit){sf_sym_int(s->env, least), limit.size});
   int *axis = &nest->axes[wrap(nest, position)];
   *axis = split_axis(s, *axis, limit.most, true) + 1;
+  sf_axis_of(s, *axis)->least = least;
 }
 
 void sf_alias(sf_schedule *s, sf_nest *nest, int position) {
@@ -96,6 +98,18 @@ void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count) {
     sf_move(nest, at + 1, -1);
     nest->count--;
   }
+}
+
+void sf_flatten(sf_schedule *s, sf_nest *nest, int position) {
+  int at = wrap(nest, position), half = nest->axes[at];
+  sf_sym extent = sf_sym_mul(s->env, sf_extent(s, nest, at), sf_extent(s, nest, at + 1));
+  nest->axes[at] = sf_axis_of(s, half)->parent;
+  sf_merge(s, nest, at, 2);
+  nest->axes[at] = intern(s, (sf_axis){.origin = SF_AXIS_RUN,
+                                       .parent = nest->axes[at],
+                                       .other = half,
+                                       .extent = extent,
+                                       .roots = sf_axis_of(s, nest->axes[at])->roots});
 }
 
 void sf_trim(sf_schedule *s, const sf_nest *nest, int position) {

@@ -23,6 +23,8 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
   bool *seen = SF_NEW(s->arena, bool, s->kernel->terms.count);
   if (stage->partial >= 0) {
     out_reads[stage->partial] = true;
+  } else if (stage->source >= 0) {
+    out_reads[stage->source] = true;
   } else if (stage->kind == SF_STAGE_STORE) {
     const sf_store *store = &s->kernel->stores.items[stage->term];
     const int terms[] = {store->value, store->offset, store->mask};
@@ -79,12 +81,15 @@ static bool rides_along(const sf_schedule *s, const sf_stage *stage) {
 }
 
 /* Within a pass: caches, then the work on whole rows, then each step that combines partial results,
- * then the stores of what the pass found. Reductions over the kept role finish after all else. */
+ * then the stores of what the pass found. Cached stores, and the finish of reductions over the kept
+ * role, come after all else. */
 static int64_t rank_of(const ordering *o, int id) {
   enum { LATE = SHRT_MAX };
   const sf_schedule *s = o->s;
   const sf_stage *stage = sf_stage_of(s, id);
   int64_t pass = pass_of(o, id), place = 1 + chain_length(s, stage);
+  if (stage->is_outgoing) return ((int64_t)LATE << 40) + id;
+  if (stage->kind == SF_STAGE_STORE && stage->source >= 0) pass = LATE;
   if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + ((int64_t)stage->at << 20) + stage->term;
   if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_role_roots(s, SF_REDUCED) &&
       !rides_along(s, stage))

@@ -11,7 +11,8 @@ enum {
   WARP_BLOCK_THREADS = 128,
   MOST_REGISTERS = 32,
   REGISTERS_WITH_COLUMNS = 48,
-  MOST_UNPEELED_VECTORS = 12
+  MOST_UNPEELED_VECTORS = 12,
+  SHIFTING_THREADS = 640 /* resident: with more, shifted loads spill registers */
 };
 
 static bool also_reduces_columns(const sf_kernel *kernel) { return kernel->reduces & SF_KEPT; }
@@ -58,6 +59,28 @@ static void fit_warp(int64_t vectors, int most, sf_class *class) {
   class->depth = (uint8_t)sf_max((class->lanes == 1 ? most : sf_min(2, most)) / class->unroll, 1);
 }
 
+static bool shifts_loads(const sf_kernel *kernel, const sf_class *class) {
+  for (int f = 0; f < kernel->forms.count && class->is_peeled; f++)
+    if (kernel->forms.items[f].use == SF_FORM_LOAD && class->forms[f].unit &&
+        !class->forms[f].aligned)
+      return true;
+  return false;
+}
+
+/* Shifted loads cost so many instructions that idle threads show, and are worth more classes. */
+static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
+  int team = sf_power_of_two_from(vectors) / 8;
+  if (team < 4 || team > SF_WARP || also_reduces_columns(g->kernel) ||
+      !shifts_loads(g->kernel, class))
+    return false;
+  int64_t unroll = sf_ceildiv(vectors, team);
+  if (unroll > 6 || unroll * registers_per_vector(g, class) > MOST_REGISTERS) return false;
+  class->team = (uint8_t)team;
+  class->unroll = (uint8_t)unroll;
+  class->depth = 1;
+  return true;
+}
+
 static int most_threads(const sf_kernel *kernel) {
   return also_reduces_columns(kernel) ? SF_BLOCK_THREADS : MOST_THREADS;
 }
@@ -86,7 +109,9 @@ static bool classify(sf_geometry *g, sf_class *class) {
   int64_t vectors = sf_vector_count(&chosen, g->inner_size);
   int registers = also_reduces_columns(g->kernel) ? REGISTERS_WITH_COLUMNS : MOST_REGISTERS;
   int most = most_unroll(g, &chosen, registers);
-  if (vectors <= (int64_t)SF_WARP * most)
+  if (fit_warp_closely(g, vectors, &chosen))
+    chosen.mode = IN_WARP;
+  else if (vectors <= (int64_t)SF_WARP * most)
     fit_warp(vectors, most, &chosen);
   else if (!fit_block(g, vectors,
                       also_reduces_columns(g->kernel) ? most_unroll(g, &chosen, 2 * registers)
@@ -105,7 +130,7 @@ static sf_sym spread_rows(sf_schedule *s, sf_nest *nest, int at, sf_sym *out_clu
   if (class->mode == IN_WARP) {
     int threads = also_reduces_columns(s->kernel) ? SF_BLOCK_THREADS : WARP_BLOCK_THREADS;
     sf_split_off(s, nest, at, class->team, SF_THREAD_X);
-    sf_fit(s, nest, at, class->unroll);
+    sf_fit(s, nest, at, 0, class->unroll);
     sf_parallelize(s, nest, at, SF_UNROLL);
     sf_split_off(s, nest, 0, threads / class->team, SF_THREAD_Y);
     if (class->depth > 1) sf_split_off(s, nest, 0, class->depth, SF_UNROLL);
@@ -173,40 +198,14 @@ static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
   }
 }
 
-static bool is_read_when_finishing(const sf_schedule *s, int cache) {
-  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
-  for (int id = 0; id < s->stages.count; id++)
-    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED)) sf_stage_reads(s, id, reads);
-  return reads[cache];
-}
-
-/* A thread that takes several rows loads what they have in common only once. */
-static void load_columns_once(sf_schedule *s, const sf_nest *nest) {
-  uint32_t rows = sf_role_roots(s, SF_KEPT);
-  sf_nest columns = {0};
-  for (int i = 0; i < nest->count; i++)
-    if (i < sf_leading_blocks(s, nest) || !(sf_axis_of(s, nest->axes[i])->roots & rows))
-      columns.axes[columns.count++] = nest->axes[i];
-  for (int id = 1; id < s->kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(s->kernel, id);
-    if (!sf_is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
-        s->providers[id] >= 0)
-      continue;
-    int stage = sf_cache(s, id, SF_LOCAL);
-    sf_transform_like(s, stage, &columns);
-    sf_compute_at(s, stage, sf_leading_blocks(s, nest));
-    if (!is_read_when_finishing(s, stage)) continue;
-    s->providers[id] = -1;
-    s->stages.count--;
-  }
-}
-
 static void apply(sf_schedule *s) {
   const sf_class *class = s->class;
   bool has_columns = also_reduces_columns(s->kernel);
   s->most_threads = most_threads(s->kernel);
   if (has_columns)
     s->resident_threads = class->mode == IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
+  else if (class->mode == IN_WARP && shifts_loads(s->kernel, class))
+    s->resident_threads = SHIFTING_THREADS;
   sf_nest nest = sf_role_nest(s);
   int phase = -1, outer_loops = 1;
   if (has_columns && class->is_peeled) {
@@ -222,7 +221,7 @@ static void apply(sf_schedule *s) {
   }
   sf_batch_loads(s, &nest, outer_loops, sf_role_roots(s, SF_KEPT));
   if (has_columns) load_early(s, &nest, outer_loops);
-  if (has_columns || (class->depth > 1 && !class->is_peeled)) load_columns_once(s, &nest);
+  if (has_columns || (class->depth > 1 && !class->is_peeled)) sf_load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);
 }
 

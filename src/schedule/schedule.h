@@ -27,6 +27,7 @@ typedef enum {
   SF_AXIS_OUTER, /* of a split of `parent`; the inner half is the next axis */
   SF_AXIS_INNER,
   SF_AXIS_MERGED,  /* `parent` outside `other` */
+  SF_AXIS_RUN,     /* of merged `parent`: the part that one round of inner half `other` covers */
   SF_AXIS_ALIGNED, /* `parent`, shifted so that the class's anchor is aligned */
 } sf_axis_origin;
 
@@ -38,6 +39,7 @@ typedef struct {
   uint32_t roots; /* the geometry's dimensions that it comes from */
   bool is_trimmed;
   bool is_single; /* an outer half that sf_fit left out of the loops */
+  int least;      /* of a fitted loop: the extent that it stands for is at least this */
 } sf_axis;
 
 /* Loops, outermost first. In the primitives, a negative position counts from the end. */
@@ -54,14 +56,17 @@ typedef struct {
   int maximum;   /* a sum of exponentials: the term of the maximum that it tracks on the way */
   int deviation; /* a sum of squares that tracks its own mean: the term that is squared */
   int partial;   /* the stage whose results this one combines, or -1 */
+  int source;    /* the cache that this one takes its value from, or -1 */
   sf_nest nest;
+  sf_nest layout; /* of a shared cache, if that is not its loops */
   uint32_t roots;
   uint32_t reduced_roots;
   sf_nest unreduced; /* loops over reduced roots that are left to a later stage */
   int at;            /* its storage holds one iteration of this many outer loops */
   sf_memory memory;
   bool is_pipelined;
-  sf_sym ahead; /* null, or see sf_prefetch */
+  bool is_outgoing; /* a cache that only a store reads */
+  sf_sym ahead;     /* null, or see sf_prefetch */
   int ahead_dimension;
 } sf_stage;
 
@@ -128,12 +133,15 @@ int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
 void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor);
 /* n becomes [at most `parts`, ceil(n / parts)]. */
 void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts);
-/* n, which the class keeps at or below `most`, becomes that constant. */
-void sf_fit(sf_schedule *s, sf_nest *nest, int position, int most);
+/* n, which the class keeps from `least` to `most`, becomes the constant `most`. */
+void sf_fit(sf_schedule *s, sf_nest *nest, int position, int least, int most);
 /* n becomes a loop of its own over the same range, which can have another parallel type. */
 void sf_alias(sf_schedule *s, sf_nest *nest, int position);
 /* Joins `count` neighbours. */
 void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
+/* Joins the inner half of a split with the next loop. An access that walks the whole of both in
+ * equal steps then needs no division. */
+void sf_flatten(sf_schedule *s, sf_nest *nest, int position);
 /* Lets each of a GPU's threads leave a serial loop at the domain's edge. No reduction may finish
  * inside it. */
 void sf_trim(sf_schedule *s, const sf_nest *nest, int position);
@@ -148,8 +156,11 @@ void sf_align(sf_schedule *s, sf_nest *nest, int position, int row);
 /* Gives a stage those of the reference's loops that run over its own dimensions. */
 void sf_transform_like(sf_schedule *s, int stage, const sf_nest *reference);
 void sf_compute_at(sf_schedule *s, int stage, int position);
-/* Returns a new stage, from which every user of the term now reads it. */
+/* Returns a new stage, from which every user of the term now reads it. It copies the term's earlier
+ * cache, if there is one. */
 int sf_cache(sf_schedule *s, int term, sf_memory memory);
+/* Returns a new stage, which computes a store's values into shared memory. Both run last. */
+int sf_cache_store(sf_schedule *s, int store);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);

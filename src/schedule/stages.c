@@ -9,7 +9,7 @@ uint32_t sf_role_roots(const sf_schedule *s, sf_role role) {
 
 static int add_stage(sf_schedule *s, sf_stage stage) {
   stage.nest = sf_root_nest(stage.roots);
-  stage.partial = -1;
+  stage.partial = stage.source = -1;
   return SF_PUSH(s->arena, s->stages, stage);
 }
 
@@ -84,12 +84,23 @@ void sf_compute_at(sf_schedule *s, int stage, int position) {
   sf_stage_of(s, stage)->at = position;
 }
 
+static int add_cache(sf_schedule *s, int term, sf_memory memory) {
+  int id = add_stage(s, (sf_stage){.kind = SF_STAGE_CACHE,
+                                   .term = term,
+                                   .roots = sf_role_roots(s, SF_BOTH_ROLES),
+                                   .memory = memory});
+  sf_stage_of(s, id)->source = s->providers[term];
+  return id;
+}
+
 int sf_cache(sf_schedule *s, int term, sf_memory memory) {
-  s->providers[term] = add_stage(s, (sf_stage){.kind = SF_STAGE_CACHE,
-                                               .term = term,
-                                               .roots = sf_role_roots(s, SF_BOTH_ROLES),
-                                               .memory = memory});
-  return s->providers[term];
+  return s->providers[term] = add_cache(s, term, memory);
+}
+
+int sf_cache_store(sf_schedule *s, int store) {
+  int id = add_cache(s, s->kernel->stores.items[sf_stage_of(s, store)->term].value, SF_SHARED);
+  sf_stage_of(s, id)->is_outgoing = true;
+  return sf_stage_of(s, store)->source = id;
 }
 
 /* Replaces both halves of a split by the whole, wherever the nest has both. */
@@ -113,6 +124,7 @@ static bool join_once(const sf_schedule *s, sf_nest *nest, bool through_alignmen
 }
 
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage) {
+  if (stage->layout.count) return stage->layout;
   bool is_global = stage->memory == SF_GLOBAL;
   sf_nest kept = {0}, storage = is_global ? stage->unreduced : kept;
   for (int i = is_global ? 0 : stage->at; i < stage->nest.count; i++) {

@@ -40,6 +40,64 @@ def test_rows_of_every_length(target, device):
     check(normalised, [(data(device, m, n), data(device, n) / 4) for m, n in shapes])
 
 
+def schedulers_of(fn, *args):
+    return {
+        kernel.source.split(" void ")[1].split("_")[0] for kernel in sf.explain(fn, *args).kernels
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_narrow_rows_of_odd_length(dtype, target, device):
+    """On both sides of the edges of classes, with a last tile that is part empty."""
+
+    def residual(x, y, weight):
+        total = x + y
+        wide = total if dtype == torch.float32 else total.float()
+        return total, F.layer_norm(total, x.shape[-1:], weight), wide.argmax(-1)
+
+    def arguments(m, n):
+        exact = [(data(device, m + k, n)[:m] * 8).round().to(dtype) for k in range(2)]
+        return *exact, data(device, n, dtype=dtype)
+
+    calls = [arguments(m, n) for m, n in [(9001, 3), (5003, 33), (70, 47), (70, 49), (1301, 255)]]
+    check(residual, calls, (1e-4, 1e-4) if dtype == torch.float32 else (8e-3, 1e-3))
+    assert target == "cpu" or schedulers_of(sf.jit(residual), *calls[1]) == {"narrow"}
+
+
+def test_narrow_rows_beside_operands_that_are_no_tile(target, device):
+    def masked(x, mask, shifted):
+        return (torch.softmax(x + mask + shifted[..., 1:], -1),)
+
+    check(
+        masked, [(data(device, 3, 5, 7, 13), data(device, 3, 1, 7, 13), data(device, 3, 5, 7, 14))]
+    )
+
+
+def test_rows_whose_weights_are_shifted(target, device):
+    def normalised(x, weight, bias):
+        return (F.layer_norm(x, x.shape[-1:], weight[1:], bias[3:]),)
+
+    def arguments(n):
+        return [data(device, *size).bfloat16() for size in [(19, n), (n + 1,), (n + 3,)]]
+
+    check(normalised, [arguments(n) for n in (257, 1025, 1501)], (8e-3, 1e-3))
+
+
+def test_few_rows_across_memory(target, device):
+    def channels(x, weight):
+        return (torch.softmax(x, 1) * weight[:, None],)
+
+    shapes = [(2, 1, 5000), (2, 3, 2052), (3, 21, 68), (2, 100, 35)]
+    check(channels, [(data(device, *shape), data(device, shape[1])) for shape in shapes])
+
+
+def test_planes_that_share_their_indices(target, device):
+    def resampled(x):
+        return F.interpolate(x, scale_factor=2.0), F.max_pool2d(x, 3, 2, 1), x.flip(-1)
+
+    check(resampled, [(data(device, *shape),) for shape in [(3, 7, 12, 14), (5, 67, 13, 15)]])
+
+
 def test_rows_that_are_read_once(target, device):
     def picked(x):
         return torch.logsumexp(x, -1), x.argmax(-1), (x > 3).any(-1)
@@ -92,7 +150,7 @@ def test_scans(target, device):
     def running(x):
         return x.cumsum(1), (x > 0).cumsum(0), x.gather(1, (x > 0).cumsum(1) // 2)
 
-    check(running, [(data(device, m, n),) for m, n in [(7, 301), (70, 5)]])
+    check(running, [(data(device, m, n),) for m, n in [(7, 301), (70, 5), (19, 68), (3, 1100)]])
 
 
 def test_narrower_vectors(target, device):

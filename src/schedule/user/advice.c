@@ -1,7 +1,7 @@
 /* An automatic schedule as the calls that a user would write for it.
  *
- * Users have no call for peeling or for clusters. A vector that needs peeling is written as an
- * unrolled loop, and a cluster as a loop over the grid. */
+ * Users have no call for peeling, clusters or flat tiles. A vector that needs peeling is written as
+ * an unrolled loop and a cluster as a loop over the grid, and a flat tile is left out. */
 #include "schedule/auto.h"
 #include "schedule/user/directions.h"
 
@@ -199,7 +199,9 @@ static void write_rfactor(const writer *w, const sf_stage *stage) {
 static void write_caches(writer *w, const sf_nest *main, bool are_alike) {
   for (int id = 0; id < w->s->stages.count; id++) {
     const sf_stage *stage = sf_stage_of(w->s, id);
-    if (stage->kind != SF_STAGE_CACHE || sf_same_nest(&stage->nest, main) != are_alike) continue;
+    if (stage->kind != SF_STAGE_CACHE || stage->layout.count ||
+        sf_same_nest(&stage->nest, main) != are_alike)
+      continue;
     const sf_placement *input = sf_find_placement(w->directions, SF_MET_INPUT, stage->term);
     const sf_placement *placement =
         input ? input : sf_find_placement(w->directions, SF_MET_ELEMENT, stage->term);

@@ -22,7 +22,7 @@ static int translate(sf_translation *t, const sf_placement *placement, int id) {
   if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_MERGED) return nest.axes[0];
   if (axis->is_factor_outer) {
     sf_divide(s, &nest, 0, sf_sym_int(s->env, axis->factor));
-    sf_fit(s, &nest, 0, (int)axis->factor);
+    sf_fit(s, &nest, 0, 0, (int)axis->factor);
   } else {
     sf_split(s, &nest, 0, sf_sym_int(s->env, axis->factor));
   }

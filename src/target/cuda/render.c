@@ -113,9 +113,13 @@ static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
 
 static void render_wide_load(sf_renderer *r, int id, const sf_instruction *at) {
   char words = sf_is_half(at->dtype) ? 't' : 'w';
+  const char *place = at->ref & SF_ALIGNED
+                          ? first_address(r, at)
+                          : SF_SAY(r, "%s, %s, %s", sf_name_of(r, at->operands[0]),
+                                   sf_name_of(r, at->operands[1]), sf_name_of(r, at->operands[3]));
   sf_line(r, "u32 %c%d[%d]; %s(%c%d, %s, %d, %d, %s);", words, id, word_count(r, at),
-          wide_loader(r, at), words, id, first_address(r, at), sf_dtype_bytes(at->dtype),
-          r->ir->lanes, live_of(r, at));
+          wide_loader(r, at), words, id, place, sf_dtype_bytes(at->dtype), r->ir->lanes,
+          live_of(r, at));
   if (!sf_is_half(at->dtype))
     define_registers(r, id, at->dtype, SF_SAY(r, "sf_unpack_%s(w%d, k)", sf_type_name(r, id), id));
 }

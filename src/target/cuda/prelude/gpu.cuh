@@ -72,9 +72,10 @@ SF_ORDER_BY_COMPARING(f64)
 
 #if __CUDA_ARCH__ >= 800
 #define SF_HAS_ALL_PAIRS
-SF_PTX1(sf_bf16_from_f32, bf16, "h", f32, "f", "cvt.rn.bf16.f32")
 SF_PTX2(sf_pack_f16, u32, "r", f32, "f", "cvt.rn.f16x2.f32 %0, %2, %1;")
 SF_PTX2(sf_pack_bf16, u32, "r", f32, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;")
+/* Converting one value alone can take the slow unit that exponentials use. */
+SF_INLINE bf16 sf_bf16_from_f32(f32 x) { return sf_pack_bf16(x, 0); }
 SF_PTX2(sf_maximum_f32, f32, "f", f32, "f", "max.NaN.f32 %0, %1, %2;")
 SF_PTX2(sf_minimum_f32, f32, "f", f32, "f", "min.NaN.f32 %0, %1, %2;")
 SF_PTX_PAIR(sf_maximum_f16x2, "max.NaN.f16x2")

@@ -16,6 +16,7 @@ SF_INLINE void sf_copy_aligned(void *to, const void *from, const void *aligned, 
   if ((u64)aligned % bytes) sf_emulated_fault("a misaligned address");
   __builtin_memcpy(to, from, bytes);
 }
+SF_INLINE const char *sf_as_computed(const char *p) { return p; }
 SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
   /* What a dead lane holds must never matter. */
   SF_EACH((bytes + 3) / 4) w[k] = is_live ? 0 : 0x7fff7fff;
@@ -39,6 +40,12 @@ SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
 SF_INLINE i32 sf_ones_from(i32 bit) {
   asm("shl.b32 %0, -1, %0;" : "+r"(bit));
   return bit;
+}
+
+/* Keeps the compiler from regrouping the sums that lead to an address. */
+SF_INLINE const char *sf_as_computed(const char *p) {
+  asm("" : "+l"(p));
+  return p;
 }
 
 /* Predicated by hand: a branch would keep a thread's loads from being issued together. */
@@ -124,14 +131,19 @@ SF_INLINE void sf_load_aligned(u32 *w, const void *p, int size, int lanes, i32 l
            (live >> 16 / size * k & ((1 << 16 / size) - 1)) != 0);
 }
 
-/* Reads the aligned 8-byte pieces around the vector, and shifts it out of them. */
-SF_INLINE void sf_load_shifted(u32 *w, const void *p, int size, int lanes, i32 live) {
-  const u32 skipped = size < 8 ? (u64)p % 8 : 0, words = size * lanes / 4;
-  const i32 moved = live << skipped / size;
+/* Reads the aligned 8-byte pieces around the vector, and shifts it out of them. `phase` equals
+ * `offset` modulo the lanes; what follows from it is shared by all the vectors of a row. */
+SF_INLINE void sf_load_shifted(u32 *w, const char *base, i64 offset, u32 phase, int size, int lanes,
+                               i32 live) {
+  const u32 skipped = size < 8 ? ((u32)(u64)base + phase * size) % 8 : 0, words = size * lanes / 4;
+  const char *p = sf_as_computed(base - skipped) + offset * size;
   u32 around[18] = {0};
-  SF_EACH(words / 2 + (size < 8))
-  sf_fetch(around + 2 * k, (const char *)p - skipped + 8 * k, 8,
-           (moved >> 8 / size * k & ((1 << 8 / size) - 1)) != 0);
+  SF_EACH(words / 2 + (size < 8)) {
+    const i32 held = ((1 << 8 / size) - 1) << 8 / size * k >> skipped / size;
+    /* The first case says nothing new, but folds where all lanes live or die together. */
+    sf_fetch(around + 2 * k, p + 8 * k, 8,
+             live == (1 << lanes) - 1 ? k < words / 2 || skipped : (live & held) != 0);
+  }
   SF_EACH(words + 1) around[k] = skipped & 4 ? around[k + 1] : around[k];
   SF_EACH(words) w[k] = size < 4 ? sf_funnel(around[k], around[k + 1], 8 * skipped) : around[k];
 }
