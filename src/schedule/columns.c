@@ -124,7 +124,7 @@ static void hold_rows(sf_schedule *s) {
   sf_parallelize(s, &nest, 3, SF_UNROLL);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
-  sf_batch_loads(s, &nest, 1, ~0U);
+  sf_batch_loads(s, &nest, 1, sf_role_roots(s, SF_REDUCED));
   sf_hold_in(s, SF_LOCAL, &nest, 1);
   s->resident_threads = class->unroll > 2 ? 2 * SF_BLOCK_THREADS : 0;
 }
