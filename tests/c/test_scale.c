@@ -6,7 +6,9 @@
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 static sf_error err;
 static bool prints;
@@ -92,10 +94,34 @@ static cost cost_of(family kind, int steps) {
   return taken;
 }
 
+/* In a new process, or a small graph would find the pages that a large one has left it. */
+static cost cost_apart(family kind, int steps) {
+  int ends[2], status = 1;
+  cost taken = {0};
+  if (!CHECK(!pipe(ends))) return taken;
+  fflush(NULL);
+  pid_t child = fork();
+  if (!child) {
+    taken = cost_of(kind, steps);
+    _exit(write(ends[1], &taken, sizeof taken) != sizeof taken || check_status());
+  }
+  close(ends[1]);
+  CHECK(read(ends[0], &taken, sizeof taken) == sizeof taken);
+  CHECK(child > 0 && waitpid(child, &status, 0) == child && !status);
+  close(ends[0]);
+  return taken;
+}
+
+static cost faster(cost a, cost b) { return a.seconds < b.seconds ? a : b; }
+
 static void test_compile_cost(void) {
-  enum { STEPS = 1000 };
+  enum { STEPS = 1000, TIMINGS = 7 };
   for (family kind = 0; kind < FAMILY_COUNT; kind++) {
-    cost small = cost_of(kind, STEPS), large = cost_of(kind, 10 * STEPS);
+    cost small = cost_apart(kind, STEPS), large = cost_apart(kind, 10 * STEPS);
+    for (int i = 1; prints && i < TIMINGS; i++) {
+      small = faster(small, cost_apart(kind, STEPS));
+      large = faster(large, cost_apart(kind, 10 * STEPS));
+    }
     if (prints)
       printf("%-8s %7.1f ms and %5.1f MB; ten times the graph: %.1f and %.1f times\n",
              family_names[kind], 1e3 * small.seconds, small.kept_bytes / 1e6,
@@ -123,8 +149,8 @@ static void test_limits(void) {
 int main(int count, char **words) {
   (void)words;
   prints = count > 1;
-  test_flat_memory();
   test_compile_cost();
+  test_flat_memory();
   test_limits();
   return check_status();
 }
