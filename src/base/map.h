@@ -9,7 +9,8 @@ uint64_t sf_hash(const void *data, size_t bytes, uint64_t seed);
 
 /* All zeros is an empty map. Keys are compared byte by byte, so clear a struct's padding. */
 typedef struct {
-  struct sf_map_entry *entries;
+  uint32_t *tags; /* the slots' hashes: kept apart, a large map's still fit the processor's cache */
+  struct sf_map_entry **entries;
   size_t count, capacity;
 } sf_map;
 
