@@ -112,20 +112,26 @@ static cost cost_apart(family kind, int steps) {
   return taken;
 }
 
-static cost faster(cost a, cost b) { return a.seconds < b.seconds ? a : b; }
+/* The sizes take turns, with as much work for each, so that a busy machine slows both alike. */
+static void print_times(family kind, int steps) {
+  enum { TURNS = 5 };
+  double small = 0, large = 0;
+  for (int turn = 0; turn < TURNS; turn++) {
+    for (int i = 0; i < 10; i++) small += cost_apart(kind, steps).seconds / 10;
+    large += cost_apart(kind, 10 * steps).seconds;
+  }
+  printf("%5.1f ms, then %4.1f times that\n", 1e3 * small / TURNS, large / small);
+}
 
 static void test_compile_cost(void) {
-  enum { STEPS = 1000, TIMINGS = 7 };
+  enum { STEPS = 1000 };
   for (family kind = 0; kind < FAMILY_COUNT; kind++) {
     cost small = cost_apart(kind, STEPS), large = cost_apart(kind, 10 * STEPS);
-    for (int i = 1; prints && i < TIMINGS; i++) {
-      small = faster(small, cost_apart(kind, STEPS));
-      large = faster(large, cost_apart(kind, 10 * STEPS));
+    if (prints) {
+      printf("%-8s %4.1f MB, then %4.1f times that; ", family_names[kind], small.kept_bytes / 1e6,
+             large.kept_bytes / small.kept_bytes);
+      print_times(kind, STEPS);
     }
-    if (prints)
-      printf("%-8s %7.1f ms and %5.1f MB; ten times the graph: %.1f and %.1f times\n",
-             family_names[kind], 1e3 * small.seconds, small.kept_bytes / 1e6,
-             large.seconds / small.seconds, large.kept_bytes / small.kept_bytes);
     CHECK_THAT(large.kept_bytes <= 12 * small.kept_bytes, "%s: %g bytes became %g",
                family_names[kind], small.kept_bytes, large.kept_bytes);
   }
