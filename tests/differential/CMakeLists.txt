@@ -15,10 +15,12 @@ endfunction()
 file(GLOB cases CONFIGURE_DEPENDS cases/*.sf)
 add_differential_test(cases ${cases})
 add_differential_test(plans --count=2000 --elements=5000 --targets=interpreter,terms)
-add_differential_test(programs --count=40 --trials=2 --elements=500000)
+# In halves, which run side by side.
+add_differential_test(programs_1 --seed=0 --count=150 --trials=2 --elements=500000)
+add_differential_test(programs_2 --seed=150 --count=150 --trials=2 --elements=500000)
 
 # Skipped where there is no NVRTC.
-add_differential_test(gpu_builds --seed=40 --count=8 --trials=2 --elements=500000
+add_differential_test(gpu_builds --seed=300 --count=8 --trials=2 --elements=500000
                       --targets=cuda-emulated)
 set_property(TEST differential_gpu_builds APPEND PROPERTY ENVIRONMENT SHAPEFUSE_CHECK_ARCHS=75,80,90)
 set_tests_properties(differential_gpu_builds PROPERTIES
