@@ -136,10 +136,23 @@ SF_COMMON_MATH(SF_FROM_LIBM, f32, f)
 SF_UNARY(sigmoid, f32, 1 / (1 + sf_exp_f32(-a)))
 #endif
 
+/* Without trapping math, GCC 12 turns (float)(int)x into trunc(x), which can be -0. This hides
+ * where an integer came from. */
+#ifdef __CUDACC__
+#define SF_HIDDEN(place, x) (x)
+#else
+#define SF_HIDDEN(place, x)                                                                        \
+  ({                                                                                               \
+    __auto_type hidden = (x);                                                                      \
+    __asm__("" : "+" place(hidden));                                                               \
+    hidden;                                                                                        \
+  })
+#endif
+
 /* A float becomes an integer by truncating to i64, saturated and with 0 for NaN, then wrapping. */
 #define SF_TRUNCATION(T)                                                                           \
   SF_INLINE i64 sf_truncated_##T(T x) {                                                            \
-    if (sf_abs_##T(x) < (T)9223372036854775808.0) return (i64)x;                                   \
+    if (sf_abs_##T(x) < (T)9223372036854775808.0) return SF_HIDDEN("r", (i64)x);                   \
     return x != x ? 0 : (i64)(0x7fffffffffffffffULL + (x < 0));                                    \
   }
 SF_TRUNCATION(f32)

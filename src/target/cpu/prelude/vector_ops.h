@@ -85,7 +85,7 @@ SF_VECTOR_BINARY(le, b8, ~a | b)
       SF_INLINE v##I sf_##I##_truncated_v##T(v##T x) {                                             \
     if (sf_any(~sf_lt_v##T(sf_abs_v##T(x), sf_splat_v##T(limit))))                                 \
       return sf_##I##_by_lane_v##T(x);                                                             \
-    return SF_CONVERT(x, v##I);                                                                    \
+    return SF_HIDDEN("m", SF_CONVERT(x, v##I));                                                    \
   }
 SF_VECTOR_TRUNCATION(f32, i32, 0x1p31f)
 SF_VECTOR_TRUNCATION(f32, i64, 0x1p63f)
