@@ -253,8 +253,8 @@ static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, 
   bool may_straddle = sf_is_linear(&class->forms[anchor], first, last) &&
                       (may_peel || form_at(g, anchor)->use == SF_FORM_LOAD ||
                        !(class->forms[anchor].moves & ((1U << first) - 1)));
-  while (!may_straddle && !divides(g, anchor, lanes)) lanes /= 2;
-  if (lanes == 1) return;
+  while (lanes > 1 && !may_straddle && !divides(g, anchor, lanes)) lanes /= 2;
+  if (lanes <= 1) return;
   class->is_divisible = divides(g, anchor, lanes);
   class->lanes = (uint8_t)lanes;
   class->is_long = !class->is_divisible && first < last && g->dimensions[last].extent >= lanes;

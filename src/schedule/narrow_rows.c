@@ -100,7 +100,8 @@ static bool classify(sf_geometry *g, sf_class *class) {
 /* The rows that a thread takes in turn: a full tile's, once there are enough to fill the chip. */
 static sf_sym count_steps(const sf_schedule *s, sf_sym rows) {
   sf_env *env = s->env;
-  int most = TILE_BYTES / (s->class->unroll * THREADS * tiled_bytes(s->kernel, s->class));
+  int step_bytes = s->class->unroll * THREADS * tiled_bytes(s->kernel, s->class);
+  int most = TILE_BYTES / (int)sf_max(step_bytes, 1);
   if (s->class->team >= APART) most = (int)sf_min(most, APART);
   int64_t filling =
       (int64_t)THREADS / s->class->team * BLOCKS_PER_PROCESSOR * s->machine->processors;
