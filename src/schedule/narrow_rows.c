@@ -15,6 +15,7 @@ enum {
   FEWEST_UNROLL = 4,
   MOST_UNROLL = 16,
   SHORTEST_ROW = 3,
+  LONGEST_UNTILED_ROW = 64, /* in longer ones, an operand outside the tile is worth vectors */
   TILE_BYTES = 32 << 10,
   APART = 4, /* teams of this many threads take rows this far apart */
   BLOCKS_PER_PROCESSOR = 8,
@@ -72,6 +73,14 @@ static bool fit_team(const sf_geometry *g, sf_class *class) {
   return true;
 }
 
+/* Small teams move such a form a few bytes at a time, and again for each row that it differs in. */
+static bool may_stay_untiled(const sf_geometry *g, const sf_class *class, int form) {
+  uint32_t moves = class->forms[form].moves, rows = (1U << g->first_inner) - 1;
+  const sf_form *own = &g->kernel->forms.items[form];
+  if (!(moves & ~rows) || own->use == SF_FORM_INDEX) return true;
+  return own->use == SF_FORM_LOAD && (!(moves & rows) || g->inner_size <= LONGEST_UNTILED_ROW);
+}
+
 static bool classify(sf_geometry *g, sf_class *class) {
   if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || class->is_empty ||
       g->kernel->reduces != SF_REDUCED || g->inner_size > (int64_t)MOST_TEAM * MOST_UNROLL)
@@ -88,8 +97,8 @@ static bool classify(sf_geometry *g, sf_class *class) {
         (is_store || sf_dtype_bytes(form->dtype) * lanes == VECTOR_BYTES)) {
       chosen.forms[f].aligned = true;
       chosen.forms[f].chained |= 1U << (g->first_inner - 1);
-    } else if (is_store && class->forms[f].moves >> g->first_inner) {
-      return false; /* small teams would write a few bytes here and there */
+    } else if (!may_stay_untiled(g, class, f)) {
+      return false;
     }
   }
   if (!fit_team(g, &chosen)) return false;

@@ -68,9 +68,12 @@ def test_narrow_rows_beside_operands_that_are_no_tile(target, device):
     def masked(x, mask, shifted):
         return (torch.softmax(x + mask + shifted[..., 1:], -1),)
 
-    check(
-        masked, [(data(device, 3, 5, 7, 13), data(device, 3, 1, 7, 13), data(device, 3, 5, 7, 14))]
-    )
+    def arguments(n):
+        return data(device, 3, 5, 7, n), data(device, 3, 1, 7, n), data(device, 3, 5, 7, n + 1)
+
+    check(masked, [arguments(13), arguments(197)])
+    chosen = [schedulers_of(sf.jit(masked), *arguments(n)) for n in (13, 197)]
+    assert target == "cpu" or chosen == [{"narrow"}, {"rows"}]
 
 
 def test_rows_whose_weights_are_shifted(target, device):
