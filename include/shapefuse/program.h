@@ -18,7 +18,8 @@ typedef struct {
   void *context;
   void *stream; /* the CUstream for all work; NULL is the default stream */
 
-  /* Sets `data` and `owner`; the other fields are given. Memory is aligned to 16 bytes or more. */
+  /* Sets `data` and `owner`; the other fields are given. Memory is aligned to 16 bytes or more.
+   * A GPU may read on to the next multiple of 16 bytes. */
   sf_status (*allocate)(void *context, sf_tensor *tensor, sf_error *err);
   void (*release)(void *context, void *owner);
   /* Sets `view->owner` to a handle that shares the memory of `base` and keeps it alive. */

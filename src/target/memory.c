@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+enum { GPU_VECTOR_BYTES = 16 };
+
 /* The owner of a tensor and of its views. */
 typedef struct {
   _Atomic int64_t references;
@@ -50,7 +52,9 @@ static sf_status measure(const sf_tensor *tensor, int64_t *out_bytes, sf_error *
 static sf_status fill(allocation *owner, sf_device device, int64_t bytes, sf_error *err) {
   if (device.kind == SF_DEVICE_CUDA) {
     SF_TRY(sf_open_cuda(device.index, &owner->gpu, err));
-    return sf_gpu_allocate(owner->gpu, owner->stream, (size_t)sf_max(bytes, 1), &owner->data, err);
+    /* Kernels read the last vector whole, which a memory checker would otherwise report. */
+    size_t whole = ((size_t)sf_max(bytes, 1) + GPU_VECTOR_BYTES - 1) & -(size_t)GPU_VECTOR_BYTES;
+    return sf_gpu_allocate(owner->gpu, owner->stream, whole, &owner->data, err);
   }
   owner->data = sf_heap_alloc_bulk((size_t)bytes);
   if (owner->data) return SF_OK;
