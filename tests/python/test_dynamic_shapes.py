@@ -118,6 +118,19 @@ def test_squeezing_a_size_from_data_follows_the_data(target):
         assert_same(fast(x), x.nonzero().squeeze() + 1)
 
 
+@on_interpreter
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.nonzero(as_tuple=True), torch.where, lambda x: x[0].nonzero().squeeze(1)],
+    ids=["as_tuple", "where", "squeeze"],
+)
+def test_squeezing_the_other_axis_asks_nothing_of_the_data(fn, target):
+    fast = sf.compile(lambda x: fn(x > 0), fullgraph=True)
+    for x in (torch.ones(3, 4), torch.zeros(3, 4), torch.eye(3, 4) * torch.arange(4).eq(0)):
+        assert_same(fast(x), fn(x > 0), strides=False)
+    assert traces() == 1
+
+
 def branch_on_rows(x):
     return x + 1 if x.shape[0] >= 1 else x - 1
 

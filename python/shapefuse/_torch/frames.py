@@ -101,9 +101,7 @@ def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name not in ("__torch_dispatch__", "squeeze"):
         frame = frame.f_back
-    if frame is None or frame.f_code.co_name == "squeeze":
-        return frame is not None
-    return str(frame.f_locals.get("func")).startswith("aten.squeeze")
+    return frame is not None and frame.f_code.co_name == "squeeze"
 
 
 def is_misled() -> bool:
