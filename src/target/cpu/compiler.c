@@ -12,7 +12,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#define FOR_THIS_PROCESSOR "-march=native -mprefer-vector-width=512"
+/* With AVX-512, GCC 12 can misalign an array in the red zone and then fault on it. */
+#define FOR_THIS_PROCESSOR "-march=native -mprefer-vector-width=512 -mno-red-zone"
 #else
 #include <sys/auxv.h>
 #define FOR_THIS_PROCESSOR "-mcpu=native"
