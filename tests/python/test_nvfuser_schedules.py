@@ -466,13 +466,20 @@ def test_random_schedules_are_refused_or_right(target, device):
     check_random_schedules(range(first, first + 40), device)
 
 
+def test_a_local_array_is_aligned_on_the_stack():
+    """With AVX-512, GCC 12 puts this schedule's array askew if it may use the red zone."""
+    assert try_schedule(2504)["accepted"]
+
+
 @pytest.mark.slow
 def test_many_random_schedules_are_refused_or_right(target, device):
     check_random_schedules(range(1000, 3500), device)
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    [[*range(8), 52, 185], pytest.param(range(8, 300), marks=pytest.mark.slow)],  # 52, 185: slices
+    ids=["few", "many"],
 )
 def test_the_automatic_schedules_of_random_definitions_run(seeds, target, device):
     written = 0

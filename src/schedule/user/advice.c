@@ -195,6 +195,24 @@ static void write_rfactor(const writer *w, const sf_stage *stage) {
     sf_text_add(w->text, "%s_partial = %s.rfactor([%s])\n", name, name, taken.chars);
 }
 
+/* Whether transform_like stops short of a tensor, at a slice or a reshape of what it feeds. */
+static bool is_cut_off(const writer *w, int id) {
+  const sf_blueprint *all = w->directions->all;
+  const bool *is_fed = sf_related_tensors(w->text->arena, all, id, true);
+  for (int consumer = 1; consumer < all->tensors.count; consumer++) {
+    const sf_user_tensor *reader = sf_tensor_of(all, consumer);
+    for (int i = 0; i < reader->reads.count; i++) {
+      const sf_edge *edge = &reader->reads.items[i];
+      const sf_user_tensor *read = sf_tensor_of(all, edge->producer);
+      uint32_t mapped = read->reduced | read->broadcast;
+      for (int root = 0; root < reader->rank; root++)
+        if (edge->map.roots[root] >= 0) mapped |= 1U << edge->map.roots[root];
+      if (is_fed[edge->producer] && mapped != (1U << read->rank) - 1) return true;
+    }
+  }
+  return false;
+}
+
 /* The caches that have the main stage's loops, or else the others. */
 static void write_caches(writer *w, const sf_nest *main, bool are_alike) {
   for (int id = 0; id < w->s->stages.count; id++) {
@@ -208,6 +226,7 @@ static void write_caches(writer *w, const sf_nest *main, bool are_alike) {
     if (!placement ||
         (!input && (!are_alike || sf_placed_tensor(w->directions, placement)->is_output)))
       continue;
+    if (!are_alike && stage->memory != SF_SHARED && is_cut_off(w, placement->tensor)) continue;
     const char *source = sf_placed_tensor(w->directions, placement)->name;
     const char *name = input ? sf_format(w->text->arena, "%s_cache", source) : source;
     sf_text own = {.arena = w->text->arena};
