@@ -68,6 +68,10 @@ static void put_trial(const char *text, trial *t, const sf_datum *arguments, con
       put_field(&values[graph->outcomes.items[i].value.id], !count++);
   for (int i = 0; i < graph->write_backs.count; i++)
     put_field(&values[graph->write_backs.items[i].value.id], !count++);
+  printf("], \"updated\": [");
+  for (int i = 0; i < graph->write_backs.count; i++)
+    printf("%s%d", i ? ", " : "",
+           sf_node_of(graph, graph->write_backs.items[i].input)->memory.position);
   printf("]}\n");
 }
 

@@ -201,9 +201,10 @@ NAMES = {
 }
 
 
-def run(text, symbols, arguments):
-    """The tensor outputs, and then the values of the updates."""
+def run(text, symbols, arguments, updated):
+    """The tensor outputs, and then the new values of the arguments at the places `updated`."""
     names, arguments, results = {**NAMES, **symbols}, iter(arguments), []
+    inputs, updates = [], {}
 
     def value(expression):
         expression = re.sub(r"^(and|or|not)\(", r"bitwise_\1(", expression).replace("@", "")
@@ -213,6 +214,7 @@ def run(text, symbols, arguments):
 
     for line in text.splitlines():
         if found := re.match(r"input (\w+): (\w+)", line):
+            inputs.append(found[1])
             argument = next(arguments)
             names[found[1]] = cast(DTYPES[found[2]], argument) if found[2] in DTYPES else argument
         elif found := re.fullmatch(r"(\w+) = (.*)", line):
@@ -223,6 +225,8 @@ def run(text, symbols, arguments):
             r'call "copy"\((.*), token.* -> (\w+):.*?(?: strides (.*))?', line
         ):
             names[found[2]] = value(f"layout({found[1]}, {found[3] or []})")
-        elif found := re.fullmatch(r"(?:output|update) \w+ = (.*?)( strides .*)?", line):
+        elif found := re.fullmatch(r"output \w+ = (.*?)( strides .*)?", line):
             results.append(value(found[1]))
-    return results
+        elif found := re.fullmatch(r"update (\w+) = (.*)", line):
+            updates[found[1]] = value(found[2])
+    return results + [updates[inputs[place]] for place in updated]

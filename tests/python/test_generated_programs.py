@@ -63,7 +63,7 @@ def test_eager_is_within_the_bounds(seed, count):
             continue
         symbols = {name: int(value) for name, value in re.findall(r"(\w+)=(-?\d+)", trial["trial"])}
         arguments = map(argument_from, trial["arguments"])
-        results = eager_programs.run(trial["text"], symbols, arguments)
+        results = eager_programs.run(trial["text"], symbols, arguments, trial["updated"])
         checked += 1
         if miss := next(misses(results, trial["results"]), None):
             failures.append(f"{miss}\n{trial['text'].split('#')[0]}{trial['trial']}")

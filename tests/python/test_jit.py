@@ -377,10 +377,6 @@ class Block(nn.Module):
     def forward(self, x):
         return self.layers(x) * self.gain
 
-    @sf.jit
-    def twice(self, x):
-        return self(self(x))
-
 
 @traced_only
 class TestCapturedState:
@@ -466,7 +462,12 @@ class TestCapturedState:
 
     @torch.no_grad()
     def test_instances_alike_share_a_method_s_trace(self):
-        for block in (Block().eval(), Block().eval()):
+        class Repeated(Block):
+            @sf.jit
+            def twice(self, x):
+                return self(self(x))
+
+        for block in (Repeated().eval(), Repeated().eval()):
             assert_same(block.twice(x := r(3, 4)), block(block(x)))
         assert sf.stats()["traces"] == 1
 
