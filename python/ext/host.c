@@ -155,8 +155,8 @@ static int take_result(sf_py_host *host, PyObject *function, PyObject *object, s
     PyObject *sizes = sf_py_int_tuple(got.rank, got.sizes);
     if (sizes)
       sf_py_fail(SF_ERR_SHAPE,
-                 "%R returned a %s tensor of shape %S, which is not the dtype, shape or device "
-                 "that it was traced with. Correct the operator's fake implementation.",
+                 "%R returned a tensor of dtype %s and shape %S, which is not the dtype, shape or "
+                 "device that it was traced with. Correct the operator's fake implementation.",
                  function, sf_dtype_name(got.dtype), sizes);
     Py_XDECREF(sizes);
     return -1;

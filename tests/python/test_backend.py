@@ -35,6 +35,20 @@ def watch(x: torch.Tensor) -> torch.Tensor:
 watch.register_fake(torch.empty_like)
 
 
+@torch.library.custom_op("shapefuse_tests::misdescribed", mutates_args=[])
+def misdescribed(x: torch.Tensor) -> torch.Tensor:
+    return x.long()
+
+
+misdescribed.register_fake(torch.empty_like)
+
+
+@on_interpreter
+def test_a_wrong_fake_implementation_is_named(target):
+    with pytest.raises(sf.ShapeError, match=r"misdescribed.*dtype int64.*fake implementation"):
+        compiled(lambda x: misdescribed(x) + 1)(torch.ones(3))
+
+
 @on_interpreter
 def test_library_calls_and_fallbacks_are_counted_apart(target):
     def fn(x):
@@ -54,6 +68,8 @@ FOREIGN = {
     "other_dtype": lambda x: (x + 1).to(torch.float8_e4m3fn).float() * 2,
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
     "unique": lambda x: x.round().unique() * 2,
+    "unique_counts": lambda x: [each * 2 for each in x.round().unique(True, True, True)],
+    "runs": lambda x: x.round().unique_consecutive(return_counts=True)[1].cumsum(0),
     "mutating_custom_op": lambda x: (double_into(x + 1, out := x * 0), out + 1)[1],
 }
 

@@ -69,10 +69,11 @@ class Callback:
         self.sizes.append(size)
         return f"n{len(self.sizes) - 1}"
 
-    def function(self, statements: list[str], returned: list[str]) -> Callable[..., Any]:
+    def function(self, name: str, statements: list[str], returned: list[str]) -> Callable[..., Any]:
         parameters = [f"x{i}" for i in range(len(self.operands))]
         parameters += [f"n{i}" for i in range(len(self.sizes))]
         result = returned[0] if len(returned) == 1 else f"[{', '.join(returned)}]"
         lines = [f"def call({', '.join(parameters)}):", *statements, f"return {result}"]
         exec(_compiled("\n    ".join(lines)), self._names)
+        self._names["call"].__qualname__ = name  # for errors
         return self._names.pop("call")

@@ -104,6 +104,15 @@ def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
     return frame is not None and frame.f_code.co_name == "squeeze"
 
 
+_fake_unique = vars(fake_impls).get("_unique")
+
+
+def _unique_with_integer_places(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """PyTorch 2.11 traces the inverse and the counts with the dtype of the values."""
+    values, *integers = _fake_unique(*args, **kwargs)  # type: ignore[misc]
+    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in integers)
+
+
 def is_misled() -> bool:
     """Whether the graph that is being handed to the back end is about to be thrown away."""
     shape_env = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
@@ -123,6 +132,7 @@ def _settings(attempt: _Attempt) -> Iterator[None]:
         swapped(output_graph, "ShapeEnv", attempt.shape_env),
         # Of PyTorch's two ways to find a view's strides, this picks the one that does not guard.
         swapped(fake_impls, "_view_has_unbacked_input", lambda *_: True),
+        swapped(fake_impls, "_unique", _unique_with_integer_places),
     ):
         yield
 

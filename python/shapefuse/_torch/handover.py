@@ -49,7 +49,7 @@ class Handover:
         callback, dtype = Callback(), traced(node).dtype
         made = self._as_tensor(callback, f"{self._text(callback, node)}.item()", dtype)
         kind: Any = (OUR_DTYPES[dtype], [], [])
-        function = callback.function([], [made])
+        function = callback.function("upload", [], [made])
         return self.builder.call("upload", function, [], [], [kind], has_effects=True)[0]
 
     def _extended_matmul(self, node: Node) -> Value | None:
@@ -156,7 +156,7 @@ class Handover:
         )
         results = self.builder.call(
             name,
-            callback.function(statements, list(returned)),
+            callback.function(name, statements, list(returned)),
             callback.operands,
             callback.sizes,
             [self._result_type(x) for _, x in returned.values()],
