@@ -131,6 +131,18 @@ def test_squeezing_the_other_axis_asks_nothing_of_the_data(fn, target):
     assert traces() == 1
 
 
+@on_interpreter
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_a_gradient_formula_that_branches_on_a_count_breaks_the_graph(target):
+    def fn(x):
+        return x[x > 0].cumsum(0).sin().sum()
+
+    fast = sf.compile(fn)
+    for x in (torch.randn(20), -torch.ones(5), torch.arange(-2.0, 2.0)):
+        x.requires_grad_()
+        assert_same(torch.autograd.grad(fast(x), x), torch.autograd.grad(fn(x), x))
+
+
 def branch_on_rows(x):
     return x + 1 if x.shape[0] >= 1 else x - 1
 

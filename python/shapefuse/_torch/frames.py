@@ -15,9 +15,10 @@ import torch._dynamo
 import torch.fx.experimental._config
 from torch._dynamo import output_graph
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._subclasses import fake_impls
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -29,7 +30,8 @@ _ORDINARY_SIZE = sympy.Integer(3)
 class _Attempt:
     """One try at tracing a frame."""
 
-    def __init__(self, generalises_ones: bool) -> None:
+    def __init__(self, generalises_ones: bool, captures_data: bool) -> None:
+        self.captures_data = captures_data  # whether sizes that depend on data stay in the graph
         self.generalises_ones = generalises_ones  # whether a leading size of 1 becomes a symbol
         self.assumed_not_one = False
         self.misled = False  # such a size turned out to be a broadcast
@@ -125,8 +127,8 @@ def _settings(attempt: _Attempt) -> Iterator[None]:
         compile_lock,
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(
-            capture_scalar_outputs=True,
-            capture_dynamic_output_shape_ops=True,
+            capture_scalar_outputs=attempt.captures_data,
+            capture_dynamic_output_shape_ops=attempt.captures_data,
             recompile_limit=64,  # past it PyTorch runs the function eagerly
         ),
         swapped(output_graph, "ShapeEnv", attempt.shape_env),
@@ -147,7 +149,16 @@ class FrameTracer:
         self._torchdynamo_orig_backend = callback._torchdynamo_orig_backend  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        attempt = _Attempt(generalises_ones=True)
+        try:
+            return self._trace(args, kwargs, captures_data=True)
+        except BackendCompilerFailed as error:
+            if not isinstance(error.inner_exception, GuardOnDataDependentSymNode):
+                raise
+        # Some of PyTorch's gradient formulas branch on a size, too late for it to break the graph.
+        return self._trace(args, kwargs, captures_data=False)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], captures_data: bool) -> Any:
+        attempt = _Attempt(generalises_ones=True, captures_data=captures_data)
         try:
             with _settings(attempt):
                 traced = self._callback(*args, **kwargs)
@@ -156,5 +167,5 @@ class FrameTracer:
         except Exception:
             if not attempt.assumed_not_one:
                 raise
-        with _settings(_Attempt(generalises_ones=False)):
+        with _settings(_Attempt(generalises_ones=False, captures_data=captures_data)):
             return self._callback(*args, **kwargs)
