@@ -1,6 +1,8 @@
 /* module.c: the entry point of shapefuse._C. */
 #include "module.h"
 
+#include "shapefuse/system.h"
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "shapefuse._C",
@@ -19,5 +21,6 @@ PyMODINIT_FUNC PyInit__C(void) {
   for (size_t i = 0; module && i < Py_ARRAY_LENGTH(topics); i++) {
     if (topics[i](module) < 0) Py_CLEAR(module);
   }
+  if (module && PyModule_AddStringConstant(module, "VERSION", sf_version()) < 0) Py_CLEAR(module);
   return module;
 }

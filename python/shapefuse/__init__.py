@@ -1,5 +1,6 @@
 """Shapefuse: compile once, run every shape at memory speed."""
 
+from shapefuse._C import VERSION as __version__
 from shapefuse._C import (
     ArgumentError,
     DeviceError,
@@ -40,6 +41,7 @@ __all__ = [
     "ShapeEnv",
     "ShapeError",
     "ToolchainError",
+    "__version__",
     "ceildiv",
     "check",
     "compile",

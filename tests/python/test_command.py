@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from shapefuse import __version__
+
 BLOCK = Path(__file__).parents[2] / "examples" / "block.sf"
 SCALE = """shapefuse 1
 symbol n max=100
@@ -213,4 +215,5 @@ def test_the_manual_has_every_command_and_option(shapefuse):
         assert f"shapefuse {command}" in manual
         for option in re.findall(r"--[\w-]+", shapefuse(command, "--help").stdout):
             assert option in manual
-    assert re.fullmatch(r"shapefuse \d+\.\d+\.\d+\n", shapefuse("--version").stdout)
+    assert re.fullmatch(r"\d+\.\d+\.\d+", __version__)
+    assert shapefuse("--version").stdout == f"shapefuse {__version__}\n"
