@@ -74,8 +74,8 @@ static sf_status copy_graph(const sf_graph *from, sf_env *env, bool rewrites, sf
 }
 
 /* The first copy rewrites again, with every fact now known. The second drops what that killed. */
-sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
-                                   sf_graph **out_graph, sf_error *err) {
+sf_status sf_graph_simplified(const sf_graph *graph, sf_followed followed, sf_graph **out_graph,
+                              sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   sf_env *env = sf_env_clone(graph->env);
   if (!env) return sf_out_of_memory(err);
@@ -86,8 +86,4 @@ sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
   sf_graph_destroy(rewritten);
   sf_env_release(env);
   return status;
-}
-
-sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err) {
-  return sf_graph_simplified_with(graph, (sf_followed){0}, out_graph, err);
 }

@@ -118,10 +118,7 @@ bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph);
 /* Fails if a builder's error is still waiting in the graph. */
 sf_status sf_graph_usable(const sf_graph *graph, sf_error *err);
 
-/* A simplified copy with its own environment, holding no dead node but the inputs. */
-sf_status sf_graph_simplified(const sf_graph *graph, sf_graph **out_graph, sf_error *err);
-
-/* Values to follow into such a copy. One that it does without becomes null. */
+/* Values to follow into a copy of a graph. One that it does without becomes null. */
 typedef struct {
   int count;
   sf_value **values;
@@ -129,8 +126,9 @@ typedef struct {
   sf_value (*recast)(sf_graph *graph, sf_value value);
 } sf_followed;
 
-sf_status sf_graph_simplified_with(const sf_graph *graph, sf_followed followed,
-                                   sf_graph **out_graph, sf_error *err);
+/* A simplified copy with its own environment, holding no dead node but the inputs. */
+sf_status sf_graph_simplified(const sf_graph *graph, sf_followed followed, sf_graph **out_graph,
+                              sf_error *err);
 
 /* The value at which a reduction by `combine` starts. */
 sf_scalar sf_identity(sf_op combine, sf_dtype dtype);

@@ -28,7 +28,7 @@ static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, s
   sf_followed followed = {0};
   if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
   if (!sched && program->machine->is_cuda) followed.recast = sf_split_long_scan;
-  SF_TRY(sf_graph_simplified_with(graph, followed, &program->graph, err));
+  SF_TRY(sf_graph_simplified(graph, followed, &program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
                        blueprint, &program->plan, err));
   return sf_assemble(program, err);

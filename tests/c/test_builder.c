@@ -57,7 +57,7 @@ static void spell_operators(const sf_graph *graph, char *out_text, size_t room) 
   sf_graph *simple = NULL;
   sf_error err;
   *out_text = '\0';
-  if (!CHECK_OK(sf_graph_simplified(graph, &simple, &err), err)) return;
+  if (!CHECK_OK(sf_graph_simplified(graph, (sf_followed){0}, &simple, &err), err)) return;
   for (int i = 1 + simple->parameters.count, used = 0; i < simple->nodes.count; i++)
     used += snprintf(out_text + used, room - (size_t)used, "%s%s", used ? " " : "",
                      sf_op_describe(simple->nodes.items[i].op)->name);
@@ -112,7 +112,8 @@ static void test_first_error_is_kept(void) {
   sf_error err;
   sf_value bad = sf_unary(graph, SF_OP_EXP, sf_integer(graph, SF_INT8, 1));
   CHECK(!bad.id && !sf_cast(graph, bad, SF_BOOL).id && sf_output(graph, bad, NULL) == -1);
-  CHECK_FAILS(sf_graph_simplified(graph, &simple, &err), err, SF_ERR_DTYPE, "exp is not defined");
+  CHECK_FAILS(sf_graph_simplified(graph, (sf_followed){0}, &simple, &err), err, SF_ERR_DTYPE,
+              "exp is not defined");
   CHECK_FAILS(sf_graph_status(graph, &err), err, SF_ERR_DTYPE, "exp is not defined");
   CHECK(sf_graph_status(graph, NULL) == SF_OK);
   sf_unary(graph, SF_OP_EXP, (sf_value){1000});
@@ -155,7 +156,7 @@ static void test_long_chain(void) {
   sf_output(graph, total, NULL);
   sf_datum result;
   sf_error err;
-  if (CHECK_OK(sf_graph_simplified(graph, &simple, &err), err) &&
+  if (CHECK_OK(sf_graph_simplified(graph, (sf_followed){0}, &simple, &err), err) &&
       CHECK_OK(sf_interpret(simple, NULL, 1, &INTEGER(2), &result, &err), err)) {
     CHECK(element_value(&result.tensor, 0) == 2 * (LENGTH + 1));
     sf_release(&result.tensor);

@@ -19,7 +19,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   char *text = NULL;
   sf_error err;
   if (sf_graph_parse((const char *)data, size, NULL, &graph, &err) != SF_OK) return 0;
-  require(sf_graph_simplified(graph, &simple, &err), &err, "");
+  require(sf_graph_simplified(graph, (sf_followed){0}, &simple, &err), &err, "");
   require(sf_graph_print(graph, &text, &err), &err, "");
   if (text) require(sf_graph_parse(text, strlen(text), NULL, &again, &err), &err, text);
   free(text);
