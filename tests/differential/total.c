@@ -54,13 +54,16 @@ static void add_to_sum(total *running, span term) {
 }
 
 static void add_to_product(total *running, span term) {
-  fold(running, term, SF_FLOAT64);
-  if (!term.has_numbers) return;
   double low = term.low.real, high = term.high.real;
-  if (low == high && finite_or_zero(low) == 0) return;
+  if (!term.has_numbers || (low == high && finite_or_zero(low) == 0)) {
+    fold(running, term, SF_FLOAT64);
+    return;
+  }
   running->rounds |= low != high || grain_of(low) != fabs(low);
   running->low *= low <= 0 && high >= 0 ? 0 : fmin(fmin(fabs(low), fabs(high)), 1);
   running->high *= fmax(fmax(fabs(low), fabs(high)), 1);
+  /* An overflow or underflow in this order must not make NaN look certain in every order. */
+  if (running->low > DBL_MIN && running->high < DBL_MAX) fold(running, term, SF_FLOAT64);
 }
 
 void total_add(total *running, span term) {
