@@ -69,7 +69,7 @@ def plot(rows: list[dict[str, Any]], path: str) -> None:
         axes.set(title=f"{name}, {dtype}", xscale="log", ylim=(0, 105))
     figure.supxlabel("row width")
     figure.supylabel("percent of the memory floor")
-    grid[0][-1].legend(loc="center left")
+    grid[1][-1].legend(loc="lower center", ncols=3, columnspacing=0.8, fontsize="small")
     figure.savefig(path, metadata={"Date": None})
 
 
