@@ -131,8 +131,9 @@ void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *st
   for (int form = 0; form < s->kernel->forms.count; form++) {
     const sf_form *own = &s->kernel->forms.items[form];
     uint32_t moves = s->class->forms[form].moves;
-    if (own->use == SF_FORM_INDEX || own->is_indirect || moves != (1U << s->class->count) - 1)
-      continue;
+    bool is_wanted = (own->use == SF_FORM_LOAD && stage->prefetches_loads) ||
+                     (own->use == SF_FORM_STORE && stage->prefetches_stores);
+    if (!is_wanted || own->is_indirect || moves != (1U << s->class->count) - 1) continue;
 
     sf_access access = sf_form_access(l, point, form, 0, 0, 0);
     if (access.offset.shape == SF_UNIFORM || access.offset.shape == SF_SCATTERED) continue;

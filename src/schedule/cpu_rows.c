@@ -3,7 +3,12 @@
 #include "schedule/auto.h"
 
 enum { SHORT, LONG };
-enum { ROWS_PER_RUN = 64, LONGEST_HELD_ROW = 1 << 20, ROWS_PER_WORKER = 4 };
+enum {
+  ROWS_PER_RUN = 64,
+  LONGEST_HELD_ROW = 1 << 20,
+  LONGEST_PREFETCHED_ROW = 1 << 15,
+  ROWS_PER_WORKER = 4
+};
 
 static bool classify(sf_geometry *g, sf_class *class) {
   if (g->inner_role != SF_REDUCED || g->machine->is_cuda) return false;
@@ -16,7 +21,6 @@ static bool classify(sf_geometry *g, sf_class *class) {
   return true;
 }
 
-/* The first pass waits for memory, unless a later one has asked for the next row meanwhile. */
 static int last_reduction(const sf_schedule *s) {
   int last = 0;
   for (int id = 1; id < s->stages.count; id++) {
@@ -27,6 +31,50 @@ static int last_reduction(const sf_schedule *s) {
       last = id;
   }
   return last;
+}
+
+static bool is_costly_before(const sf_kernel *kernel, int pass) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (term->kind == SF_TERM_APPLY && term->pass < pass && term->axes & kernel->reduced &&
+        sf_op_describe(term->op)->flags & SF_COSTLY)
+      return true;
+  }
+  return false;
+}
+
+/* A stage that stores whole rows in this pass or a later one, or -1. */
+static int find_row_store(const sf_schedule *s, int pass) {
+  for (int id = 0; id < s->stages.count; id++) {
+    if (sf_stage_of(s, id)->kind != SF_STAGE_STORE) continue;
+    const sf_store *store = &s->kernel->stores.items[sf_stage_of(s, id)->term];
+    if (store->span == SF_BOTH_ROLES && sf_term_of(s->kernel, store->value)->pass >= pass)
+      return id;
+  }
+  return -1;
+}
+
+/* The first pass waits for memory, unless a later one has asked for the next row meanwhile. A
+ * costly pass hides all of that wait. Cheap ones share it, and give it up where the next row would
+ * push this one out of the cache. A single pass over long rows is just a stream. */
+static void place_prefetches(sf_schedule *s) {
+  sf_env *env = s->env;
+  sf_sym length = sf_axis_of(s, s->class->count - 1)->extent;
+  int reduction = last_reduction(s);
+  int pass = sf_term_of(s->kernel, sf_stage_of(s, reduction)->term)->pass;
+  int store = find_row_store(s, pass);
+  if (s->class->mode == LONG && !sf_has_later_pass(s->kernel, false)) {
+    sf_prefetch_stream(s, reduction);
+  } else if (store < 0 || is_costly_before(s->kernel, pass)) {
+    sf_prefetch_rows(s, reduction, length);
+  } else if (is_costly_before(s->kernel, pass + 1)) {
+    sf_prefetch_rows(s, store, length);
+  } else {
+    sf_sym wanted = sf_sym_ceildiv(env, sf_sym_int(env, SF_CPU_AHEAD), length);
+    sf_sym fitting = sf_sym_div(env, sf_sym_int(env, LONGEST_PREFETCHED_ROW), length);
+    sf_prefetch_apart(s, store, reduction, s->class->first_inner - 1,
+                      sf_sym_min(env, wanted, fitting));
+  }
 }
 
 static void apply(sf_schedule *s) {
@@ -52,7 +100,7 @@ static void apply(sf_schedule *s) {
     else if (stage->roots == sf_role_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);
   }
-  sf_prefetch_rows(s, last_reduction(s), sf_axis_of(s, s->class->count - 1)->extent);
+  place_prefetches(s);
   sf_held held;
   sf_find_held(s->kernel, true, &held);
   for (int i = 0; i < held.count; i++) {

@@ -68,6 +68,7 @@ typedef struct {
   bool is_outgoing; /* a cache that only a store reads */
   sf_sym ahead;     /* null, or see sf_prefetch */
   int ahead_dimension;
+  bool prefetches_loads, prefetches_stores;
 } sf_stage;
 
 typedef struct {
@@ -169,6 +170,9 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
 void sf_pipeline(sf_schedule *s, int stage);
 /* Makes a CPU's stage ask the cache for the contiguous accesses further along a dimension. */
 void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);
+/* The same, with one stage asking for the loads and another for the stores. */
+void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
+                       sf_sym distance);
 /* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
 void sf_fold_softmax(sf_schedule *s);
 /* Makes each sum((x - mean(x))^2) run in the same pass as its mean. */

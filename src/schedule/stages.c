@@ -161,9 +161,15 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
 }
 
 void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance) {
+  sf_prefetch_apart(s, stage, stage, dimension, distance);
+}
 
-  sf_stage_of(s, stage)->ahead = distance;
-  sf_stage_of(s, stage)->ahead_dimension = dimension;
+void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
+                       sf_sym distance) {
+  sf_stage *loads = sf_stage_of(s, for_loads), *stores = sf_stage_of(s, for_stores);
+  loads->ahead = stores->ahead = distance;
+  loads->ahead_dimension = stores->ahead_dimension = dimension;
+  loads->prefetches_loads = stores->prefetches_stores = true;
 }
 
 void sf_pipeline(sf_schedule *s, int stage) {
