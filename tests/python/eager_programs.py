@@ -24,8 +24,8 @@ DTYPES = {
     "f32": torch.float32,
     "f64": torch.float64,
 }
-SAME_NAME = """neg abs floor ceil trunc round reciprocal rsqrt exp exp2 expm1 log log2 log10
-    log1p sigmoid sin cos tan asin acos atan tanh asinh acosh atanh erf erfc erfinv lgamma
+SAME_NAME = """neg abs floor ceil trunc round reciprocal exp exp2 expm1 log log2 log10
+    log1p sigmoid sin cos tan asin acos atan tanh asinh acosh atanh erfc erfinv lgamma
     add sub mul pow maximum minimum atan2 copysign eq ne lt le reshape permute"""
 
 
@@ -34,7 +34,7 @@ def cast(dtype, x):
 
 
 def in_float32(function):
-    """On the CPU, PyTorch rounds to 16 bits between the steps of some operators."""
+    """On the CPU, some of PyTorch's 16-bit operators round between steps, and its erf is coarse."""
 
     def widened(*arguments, **keywords):
         dtype = arguments[0].dtype
@@ -173,6 +173,8 @@ NAMES = {
     "mod": division(in_float64(torch.remainder), torch.remainder, False),
     "rem": division(in_float64(torch.fmod), torch.fmod, False),
     "sqrt": sqrt,
+    "rsqrt": in_float32(torch.rsqrt),
+    "erf": in_float32(torch.erf),
     "sinh": in_float64(torch.sinh),
     "cosh": in_float64(torch.cosh),
     "select": select,
