@@ -129,16 +129,14 @@ static sf_tensor only_axes(const sf_tensor *tensor, uint32_t mask) {
   return part;
 }
 
-/* Floats accumulate in float64, and round once. With `running`, every total is stored there. */
+/* With `running`, every total is stored there. */
 static sf_scalar reduce_row(sf_op combine, const sf_tensor *row, const sf_tensor *running) {
-  sf_dtype wide = sf_is_float(row->dtype) ? SF_FLOAT64 : row->dtype;
-  sf_scalar pair[2] = {sf_identity(combine, row->dtype)};
+  sf_total total = sf_total_start(combine, row->dtype);
   for (walk at = start_walk(row); at.left; advance(&at)) {
-    pair[1] = load(row, at.index);
-    pair[0] = sf_scalar_apply(combine, wide, wide, pair);
-    if (running) store(running, at.index, sf_scalar_cast(pair[0], wide, row->dtype));
+    sf_total_add(&total, load(row, at.index));
+    if (running) store(running, at.index, sf_total_result(&total));
   }
-  return sf_scalar_cast(pair[0], wide, row->dtype);
+  return sf_total_result(&total);
 }
 
 static sf_scalar arg_reduce_row(sf_op combine, const sf_tensor *row) {

@@ -298,3 +298,24 @@ sf_scalar sf_identity(sf_op combine, sf_dtype dtype) {
   int64_t highest = INT64_MAX >> (64 - 8 * sf_dtype_bytes(dtype));
   return (sf_scalar){.integer = is_lowest ? -highest - 1 : highest};
 }
+
+sf_total sf_total_start(sf_op combine, sf_dtype dtype) {
+  return (sf_total){combine, dtype, sf_identity(combine, dtype), 0};
+}
+
+void sf_total_add(sf_total *running, sf_scalar term) {
+  sf_dtype wide = sf_is_float(running->dtype) ? SF_FLOAT64 : running->dtype;
+  sf_scalar before = running->total;
+  running->total = sf_scalar_apply(running->combine, wide, wide, (sf_scalar[]){before, term});
+  double sum = running->total.real;
+  if (running->combine != SF_OP_ADD || wide != SF_FLOAT64 || !isfinite(sum)) return;
+  running->lost += fabs(before.real) >= fabs(term.real) ? before.real - sum + term.real
+                                                        : term.real - sum + before.real;
+}
+
+sf_scalar sf_total_result(const sf_total *running) {
+  sf_scalar total = running->total;
+  if (!sf_is_float(running->dtype)) return total;
+  if (running->lost != 0) total.real += running->lost;
+  return sf_scalar_cast(total, SF_FLOAT64, running->dtype);
+}

@@ -15,4 +15,17 @@ sf_scalar sf_scalar_cast(sf_scalar value, sf_dtype from, sf_dtype to);
 /* Any pointwise operator. `from` is the last operand's dtype and `to` the result's. */
 sf_scalar sf_scalar_apply(sf_op op, sf_dtype from, sf_dtype to, const sf_scalar *operands);
 
+/* A reduction, one term at a time. Floats accumulate in float64 and round once, and a sum keeps
+ * what its additions round away, so that it does not drift. */
+typedef struct {
+  sf_op combine;
+  sf_dtype dtype;
+  sf_scalar total;
+  double lost;
+} sf_total;
+
+sf_total sf_total_start(sf_op combine, sf_dtype dtype);
+void sf_total_add(sf_total *running, sf_scalar term);
+sf_scalar sf_total_result(const sf_total *running);
+
 #endif

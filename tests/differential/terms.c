@@ -79,17 +79,13 @@ static sf_scalar value_at(evaluation *e, int id, const point *p);
 static sf_scalar reduce(evaluation *e, int id, const point *p) {
   const sf_term *term = sf_term_of(e->kernel, id);
   uint32_t axes = sf_role_axes(e->kernel, (sf_role)term->ref);
-  sf_dtype wide = sf_is_float(term->dtype) ? SF_FLOAT64 : term->dtype;
-  sf_scalar pair[2] = {sf_identity(term->op, term->dtype)};
+  sf_total total = sf_total_start(term->op, term->dtype);
   for (int64_t i = 0, count = count_points(e, axes); i < count; i++) {
     point next = moved(e, *p, axes, i);
-    pair[1] = value_at(e, term->operands[0], &next);
-    pair[0] = sf_scalar_apply(term->op, wide, wide, pair);
-    if (term->kind == SF_TERM_SCAN)
-      *cell_of(e, id, &next) = (cell){sf_scalar_cast(pair[0], wide, term->dtype), true};
+    sf_total_add(&total, value_at(e, term->operands[0], &next));
+    if (term->kind == SF_TERM_SCAN) *cell_of(e, id, &next) = (cell){sf_total_result(&total), true};
   }
-  return term->kind == SF_TERM_SCAN ? cell_of(e, id, p)->value
-                                    : sf_scalar_cast(pair[0], wide, term->dtype);
+  return term->kind == SF_TERM_SCAN ? cell_of(e, id, p)->value : sf_total_result(&total);
 }
 
 static bool is_beyond(sf_op op, sf_dtype dtype, sf_scalar a, sf_scalar b) {
