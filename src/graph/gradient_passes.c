@@ -173,7 +173,7 @@ static void note_size(void *context, sf_sym size) {
   sf_sym_each_symbol(((division *)context)->whole->env, size, note_symbol, context);
 }
 
-/* Has the forward pass return each symbol that the backward pass uses and no tensor gives it. */
+/* Has the forward pass return each symbol that the backward pass uses and no input gives it. */
 static void pass_symbols(division *work) {
   sf_graph *backward = work->passes.backward;
   sf_env *env = backward->env;
@@ -183,8 +183,11 @@ static void pass_symbols(division *work) {
   for (int i = 0; i < backward->outcomes.count; i++)
     sf_outcome_each_size(&backward->outcomes.items[i], note_size, work);
   const int *binders = sf_symbol_sources(&work->arena, backward);
+  const int *forward_binders = sf_symbol_sources(&work->arena, work->passes.forward);
   for (int i = 0; i < sf_env_symbol_count(env); i++) {
-    if (!work->uses_symbol[i] || binders[i] != SF_NEVER_BOUND) continue;
+    /* A call whose result has a size of the forward pass would give it too late. */
+    bool is_new = binders[i] > 0 && forward_binders[i] == SF_NEVER_BOUND;
+    if (!work->uses_symbol[i] || binders[i] == SF_BY_ARGUMENT || is_new) continue;
     sf_symbol_info symbol = sf_env_symbol(env, i);
     add_source(work, true, sf_output_size(work->passes.forward, symbol.symbol));
     sf_size_input(backward, symbol.name, symbol.symbol);
