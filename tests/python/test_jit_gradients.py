@@ -167,7 +167,7 @@ AT_KINKS = {
     "filled twice": lambda x: x.index_fill(0, torch.tensor([1, 1]), x[2, 2]),
     "all masked": lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x == 0, -torch.inf), 1),
     "one hot": lambda x: x * F.one_hot(torch.tensor([3, 0, 1]), 4) * F.one_hot(x.argmax(1) * 0 + 3),
-    "fixed sizes": lambda x: torch.kron(x, x),
+    "fixed sizes": lambda x: torch.gradient(x, dim=1)[0],
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 
@@ -181,6 +181,15 @@ def test_ties_zeros_and_far_values_match_eager(name):
 @traced_only
 def test_a_float_argument_as_a_bound_of_clamp_is_a_number():
     assert_same_gradients(lambda x, bound: x.clamp(max=bound), (TIES, 0.0), (TIES, 1.0))
+    assert sf.stats()["traces"] == 1
+
+
+@traced_only
+def test_a_size_that_only_a_matmul_of_the_backward_pass_has():
+    def fn(x, keys):
+        return torch.einsum("ij,kj->ik", x, keys.detach())
+
+    assert_same_gradients(fn, (leaf(5, 9), leaf(4, 9)), (leaf(2, 3), leaf(6, 3)))
     assert sf.stats()["traces"] == 1
 
 

@@ -120,7 +120,6 @@ class TorchDialect:
             "lift_fresh": self._lift_fresh,
             "_local_scalar_dense": self._item,
             "item": self._item,
-            "one_hot": self._one_hot,
             "numel.default": lambda x: self._trace.pin(math.prod(self._view(x).shape)),
             "size.default": lambda x: list(map(self._trace.pin, self._view(x).shape)),
             "stride.default": lambda x: [int(stride) for stride in x.stride()],
@@ -396,13 +395,6 @@ class TorchDialect:
         with self._mode:
             is_filled = torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True)
             return torch.where(is_filled, value.to(x.dtype), x)
-
-    def _one_hot(self, x: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
-        """The composite would read the extremes, to test them. Here a gather does."""
-        with self._mode:
-            count = x.max().item() + 1 if num_classes == -1 else num_classes
-            classes = torch.arange(count, device=x.device)
-            return (classes.gather(0, x.flatten()).view(*x.shape, 1) == classes).long()
 
     def _is_nonzero(self, x: torch.Tensor) -> bool:
         return self._trace.guard(self._view(x).value.to(BOOL).item() != 0)

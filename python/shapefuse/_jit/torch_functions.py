@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from shapefuse._jit.numbers import Scalar, scalar_in
 from shapefuse._jit.trace import untraceable
+from shapefuse._torch.any_size import STAND_INS
 
 
 class FunctionMode(TorchFunctionMode):
@@ -35,7 +36,7 @@ class FunctionMode(TorchFunctionMode):
             raise untraceable(f"Tensor.{name}")
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
             return torch.full((), *args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+        return STAND_INS.get(function, function)(*args, **(kwargs or {}))
 
 
 def _as_index(x: Any) -> Any:

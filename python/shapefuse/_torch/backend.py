@@ -21,6 +21,7 @@ from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
 from shapefuse._torch.sizes import Untranslatable
+from shapefuse._torch.substitutes import record_stand_ins
 
 
 def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[str, Any]) -> Boxed:
@@ -83,3 +84,4 @@ def backend(
 
 
 floats.start_attributes_constant(backend)
+record_stand_ins(backend)

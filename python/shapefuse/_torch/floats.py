@@ -20,17 +20,9 @@ import torch._dynamo
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import graph_compile
 
-from shapefuse._torch.swap import swapped
+from shapefuse._torch.swap import compiles_with, swapped
 
 _ARGUMENT = re.compile(r"L\['\w+'\](\[[^]]*\])*")  # or an item in one, as the tracer spells it
-
-
-def _compiles_with(output: Any, backend: Callable[..., Any]) -> bool:
-    wrapper = getattr(output, "compiler_fn", None)
-    while wrapper is not None and wrapper is not backend:
-        inner = getattr(wrapper, "_torchdynamo_orig_backend", None)
-        wrapper = inner or getattr(wrapper, "compiler_fn", None)
-    return wrapper is backend
 
 
 def start_attributes_constant(backend: Callable[..., Any]) -> None:
@@ -40,7 +32,7 @@ def start_attributes_constant(backend: Callable[..., Any]) -> None:
 
     @functools.wraps(wrap)
     def wrap_symfloat(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _compiles_with(self.tx.output, backend) or _ARGUMENT.fullmatch(self.name):
+        if not compiles_with(self.tx.output, backend) or _ARGUMENT.fullmatch(self.name):
             return wrap(self, *args, **kwargs)
         with torch._dynamo.config.patch(assume_static_by_default=True):
             return wrap(self, *args, **kwargs)

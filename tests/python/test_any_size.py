@@ -1,0 +1,117 @@
+"""The PyTorch functions that were written for fixed sizes, through each front end."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
+from jit_targets import traced_only
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.usefixtures("target")
+on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+each_front = pytest.mark.parametrize("front", [sf.jit, sf.compile, compiled])
+
+
+def ranges(x, y):
+    rows, width = x.shape
+    return x * torch.linspace(-1, 3, width), y * torch.logspace(0, 2, rows, 3.0)[:, None]
+
+
+def soft_labels(x, y):
+    chances, weight = y.softmax(1), y[0].abs()
+    return (
+        F.cross_entropy(x, chances),
+        F.cross_entropy(x, chances, weight, label_smoothing=0.2),
+        F.cross_entropy(x[None], chances[None], y[:, 0], reduction="none"),
+        F.cross_entropy(x[0], chances[0], weight, reduction="sum"),
+    )
+
+
+def along(x, y):
+    places = y.argmax(1, keepdim=True)
+    return (
+        x.take_along_dim(places, 1),
+        torch.take_along_dim(x, -places[:1], dim=-1),
+        torch.take_along_dim(x[:1], y.argsort(1), 1),
+        x.take_along_dim(places),
+    )
+
+
+PROGRAMS = {
+    "ranges": ranges,
+    "soft labels": soft_labels,
+    "take_along_dim": along,
+    "new_tensor": lambda x, y: x[:, :2] / x.new_tensor(x.shape) + x.new_tensor(y.shape[1]),
+    "one_hot": lambda x, y: x * F.one_hot(y.argmax(1), x.shape[1]),
+    "masked_select": lambda x, y: x.masked_select(y[0] > 0),
+    "fill_diagonal_": lambda x, y: (x * y).fill_diagonal_(-math.inf).softmax(1),
+    "trace": lambda x, y: x.trace() * torch.trace(y.t()),
+    "kron": lambda x, y: (torch.kron(x, y), x[0].kron(y)),
+    "weighted binary": lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y[0].abs()),
+}
+
+
+def with_gradient(fn, x, y):
+    results = fn(x, y)
+    listed = results if isinstance(results, tuple) else [results]
+    return results, torch.autograd.grad(sum(each.sin().sum() for each in listed), x)
+
+
+@traced_only
+@each_front
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_trace_serves_every_size(name, front):
+    fn, counts = PROGRAMS[name], set()
+    fast = front(fn)
+    for shape in [(5, 9), (7, 13), (4, 22)]:
+        x, y = torch.randn(shape, requires_grad=True), torch.randn(shape)
+        assert_same(with_gradient(fast, x, y), with_gradient(fn, x, y), (1e-4, 1e-4), strides=False)
+        counts.add(sf.stats()["traces"])
+    assert counts == {1 if front is sf.jit else 2}
+    assert sf.stats()["fallbacks"] == {}
+
+
+@on_interpreter
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+def test_sizes_of_0_and_1(front):
+    def fn(x):
+        return torch.linspace(2, 5, x.shape[0]), F.cross_entropy(x, x), x.trace(), x.kron(x)
+
+    fast = front(fn)
+    for shape in [(3, 4), (1, 4), (0, 4), (3, 1), (3, 0)]:
+        x = torch.rand(shape)
+        assert_same(fast(x), fn(x))
+
+
+@on_interpreter
+@each_front
+def test_soft_labels_under_autocast_are_float32(front):
+    x, y = torch.randn(2, 5, 9).bfloat16()
+    with torch.autocast("cpu"):
+        assert_same(front(lambda x, y: F.cross_entropy(x, y))(x, y), F.cross_entropy(x, y))
+
+
+@on_interpreter
+@each_front
+@pytest.mark.parametrize("wrong", [3, -1])
+def test_a_class_out_of_range_is_an_error(front, wrong):
+    with pytest.raises(sf.Error, match=f"index {wrong} is out of range"):
+        front(lambda classes: F.one_hot(classes, 3))(torch.tensor([1, wrong]))
+
+
+@on_interpreter
+def test_other_back_ends_see_pytorchs_function():
+    def fn(x):
+        return torch.kron(x, x)
+
+    def keep(module, _inputs):
+        targets.extend(node.target for node in module.graph.nodes)
+        return module.forward
+
+    targets = []
+    compiled(fn)(torch.ones(2, 3))
+    torch.compile(fn, backend=keep)(torch.ones(2, 3))
+    assert torch.kron in targets
