@@ -111,6 +111,17 @@ def test_a_cache_is_written_in_place(target, device):
         assert sf.stats()["launches"] == 1  # a copy of the cache would be another
 
 
+@on_interpreter
+def test_attention_trains_in_float64(target):
+    def attend(x):
+        return F.scaled_dot_product_attention(x * 2, x, x.sin(), is_causal=True).square()
+
+    fast = compiled(attend)
+    for length in (5, 9):
+        x = torch.randn(2, 3, length, 8, dtype=torch.float64, requires_grad=True)
+        assert_same(*(torch.autograd.grad(fn(x).sum(), x) for fn in (fast, attend)))
+
+
 @on_real_devices
 def test_autocast(target, device):
     model, x = perceptron(device), torch.randn(7, 12, device=device)

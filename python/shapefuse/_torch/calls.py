@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shapefuse._builder import Size, Value
+from shapefuse._torch.storage import traced
 
 aten = torch.ops.aten
 
@@ -24,21 +25,29 @@ _NOTES = {"philox_seed", "philox_offset", "rng_state", "unused"}
 _BAG_NOTES = {"offset2bag", "bag_size", "maximum_indices"}
 
 
-def is_note_result(op: Any, position: int) -> bool:
+def _notes_of(node: Any) -> set[str]:
+    """The CPU's attention is traced with a float32 logsumexp, even where that is float64."""
+    is_attention = "flash_attention_for_cpu" in node.target._schema.name
+    is_wide = is_attention and traced(node.args[0]).dtype is torch.float64
+    return _NOTES | {"logsumexp"} if is_wide else _NOTES
+
+
+def is_note_result(node: torch.fx.Node, position: int) -> bool:
+    op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
     if op.overloadpacket in (aten._embedding_bag, aten._embedding_bag_forward_only):
         return position > 0
     results = op._schema.returns
-    return position < len(results) and results[position].name in _NOTES
+    return position < len(results) and results[position].name in _notes_of(node)
 
 
 def is_note_operand(user: torch.fx.Node, operand: torch.fx.Node) -> bool:
     op = user.target
     if not isinstance(op, torch._ops.OpOverload) or "_backward" not in op._schema.name:
         return False
-    named = zip(op._schema.arguments, user.args, strict=False)
-    return any(given is operand and each.name in _NOTES | _BAG_NOTES for each, given in named)
+    named, notes = zip(op._schema.arguments, user.args, strict=False), _notes_of(user) | _BAG_NOTES
+    return any(given is operand and each.name in notes for each, given in named)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -137,7 +137,7 @@ class Handover:
         fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
         for position in used:
             x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
-            if self.graph.place.holds(x) and not is_note_result(op, position):
+            if self.graph.place.holds(x) and not is_note_result(node, position):
                 returned[text if fresh else f"{text}.clone()"] = position, x
             elif isinstance(x, SYMBOLIC):
                 dtype = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64
