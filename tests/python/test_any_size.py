@@ -50,6 +50,11 @@ PROGRAMS = {
     "fill_diagonal_": lambda x, y: (x * y).fill_diagonal_(-math.inf).softmax(1),
     "trace": lambda x, y: x.trace() * torch.trace(y.t()),
     "kron": lambda x, y: (torch.kron(x, y), x[0].kron(y)),
+    "quantile": lambda x, y: (
+        x.quantile(0.3, 0, True),
+        torch.quantile(x, 0.9, dim=-1),
+        x.quantile(1),
+    ),
     "weighted binary": lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y[0].abs()),
 }
 
@@ -84,6 +89,13 @@ def test_sizes_of_0_and_1(front):
     for shape in [(3, 4), (1, 4), (0, 4), (3, 1), (3, 0)]:
         x = torch.rand(shape)
         assert_same(fast(x), fn(x))
+
+
+@on_interpreter
+@each_front
+def test_a_quantile_of_nan_is_nan(front):
+    x = torch.tensor([[1.0, math.nan, 3.0], [4.0, 0.0, 2.0]])
+    assert_same(front(lambda x: x.quantile(0.25, 1))(x), torch.tensor([math.nan, 1.0]))
 
 
 @on_interpreter

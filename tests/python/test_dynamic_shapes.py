@@ -367,3 +367,12 @@ def test_padded_outputs_from_one_trace(target, device):
             every_stride = options | {"padding_stride_threshold": 0}  # as for symbols
             assert y.stride() == sf.padded_strides(x.shape, x.stride(), 4, **every_stride)
         assert traces() == 1
+
+
+@on_interpreter
+def test_a_guard_against_overflow_is_left_to_pytorch(target):
+    def convolve(x, weight):  # PyTorch guards that twice the padding fits in 64 bits
+        return torch.nn.functional.conv1d(x, weight, padding="same").relu()
+
+    calls = [(torch.randn(2, 4, 11), torch.randn(6, 4, width)) for width in (3, 5)]
+    assert_matches_eager(convolve, calls)

@@ -136,6 +136,24 @@ def kron(input: Tensor, other: Tensor) -> Any:
     )
 
 
+@_stands_in_for(torch.quantile, Tensor.quantile)
+def quantile(input: Any, q: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    """For one number, interpolated linearly."""
+    is_wide = input.dtype in (torch.float32, torch.float64)
+    if not (is_wide and input.dim() and isinstance(q, _NUMBER) and 0 <= q <= 1):
+        return None
+    ordered = (input.flatten() if dim is None else input.movedim(dim, -1)).sort().values
+    last = ordered.shape[-1] - 1
+    torch._check(last >= 0, lambda: "quantile() needs at least one element")
+    rank = input.new_full((), q) * last
+    rank = torch.where(ordered[..., -1:].isnan(), last, rank)  # NaN is sorted last, and wins
+    below, above = (ordered.gather(-1, place.long()) for place in (rank, rank.ceil()))
+    found = below.lerp(above, rank.frac()).squeeze(-1)
+    if not keepdim:
+        return found
+    return found.view([1] * input.dim()) if dim is None else found.unsqueeze(dim)
+
+
 @_stands_in_for(F.cross_entropy)
 def cross_entropy(
     input: Tensor,

@@ -171,7 +171,7 @@ class Sizes:
             return
         try:
             self.builder.check(self.translate(condition), reason)
-        except Untranslatable:
+        except (Untranslatable, _C.LimitError):
             return  # a guard has been tested already, and the graph repeats an assertion
 
     def _range(self, e: sympy.Basic) -> tuple[int | None, int | None]:
