@@ -185,6 +185,16 @@ def test_a_float_argument_as_a_bound_of_clamp_is_a_number():
 
 
 @traced_only
+def test_an_empty_batch_leaves_running_statistics_alone():
+    norm, eager = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
+    fast = sf.jit(lambda x: norm(x))
+    for rows in (4, 0, 5):
+        x = torch.randn(rows, 3)
+        assert_same(gradients(fast, [x]), gradients(eager, [x]))
+        assert_same((norm.state_dict(), norm.weight.grad), (eager.state_dict(), eager.weight.grad))
+
+
+@traced_only
 def test_a_size_that_only_a_matmul_of_the_backward_pass_has():
     def fn(x, keys):
         return torch.einsum("ij,kj->ik", x, keys.detach())

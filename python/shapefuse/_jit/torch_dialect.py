@@ -407,10 +407,18 @@ class TorchDialect:
         return self.dispatch(aten.clone.default, (x,), {"memory_format": memory_format})
 
     def _batch_norm(self, x: Any, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
-        """The composite would pick cuDNN. Running statistics have no gradient."""
+        """The composite would pick cuDNN. Running statistics have no gradient, and an empty batch
+        leaves them as they are."""
+        mean, variance, is_training, momentum, epsilon, _ = rest
+        if (
+            is_training
+            and mean is not None
+            and self._trace.guard(math.prod(self._view(x).shape) == 0)
+        ):
+            mean = variance = None
         self._keeps_statistics = True
         try:
-            arguments = x, weight, bias, *rest[:-1]
+            arguments = x, weight, bias, mean, variance, is_training, momentum, epsilon
             return self.dispatch(aten.native_batch_norm.default, arguments, {})[0]
         finally:
             self._keeps_statistics = False
