@@ -376,3 +376,11 @@ def test_a_guard_against_overflow_is_left_to_pytorch(target):
 
     calls = [(torch.randn(2, 4, 11), torch.randn(6, 4, width)) for width in (3, 5)]
     assert_matches_eager(convolve, calls)
+
+
+@on_interpreter
+def test_a_leading_1_that_broadcasts_logs_no_failure(target, monkeypatch):
+    logged, args = [], (torch.randn(1, 5), torch.randn(4, 5), torch.randn(4, 5))
+    monkeypatch.setattr(torch._subclasses.fake_tensor.log, "callHandlers", logged.append)
+    assert_same(sf.compile(lambda *given: torch.addcmul(*given))(*args), torch.addcmul(*args))
+    assert logged == []

@@ -7,6 +7,7 @@ leaves it off, and gives the tracer the shape environment below.
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -122,9 +123,25 @@ def is_misled() -> bool:
 
 
 @contextlib.contextmanager
+def _quiet_if_repeated(attempt: _Attempt) -> Iterator[None]:
+    """PyTorch logs an operator's failure, though the next attempt may have none."""
+
+    def is_final(_record: logging.LogRecord) -> bool:
+        return not attempt.assumed_not_one
+
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log.addFilter(is_final)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_final)
+
+
+@contextlib.contextmanager
 def _settings(attempt: _Attempt) -> Iterator[None]:
     with (
         compile_lock,
+        _quiet_if_repeated(attempt),
         torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(
             capture_scalar_outputs=attempt.captures_data,
