@@ -100,6 +100,17 @@ def test_a_quantile_of_nan_is_nan(front):
 
 @on_interpreter
 @each_front
+@pytest.mark.parametrize("count", [0, 3])
+def test_buckets_are_integers(front, count):
+    def fn(x, boundaries):
+        return torch.bucketize(x, boundaries), torch.bucketize(x, boundaries, out_int32=True)
+
+    args = torch.randn(4, 5), torch.linspace(-1, 1, count)
+    assert_same(front(fn)(*args), fn(*args))
+
+
+@on_interpreter
+@each_front
 def test_soft_labels_under_autocast_are_float32(front):
     x, y = torch.randn(2, 5, 9).bfloat16()
     with torch.autocast("cpu"):

@@ -24,10 +24,17 @@ _BEYOND_THE_CORE = """
 """
 
 
+def _bucketize(x: torch.Tensor, boundaries: torch.Tensor, **options: Any) -> Any:
+    """With no boundaries, PyTorch's gives zeros of the dtype of x."""
+    places = torch._refs.bucketize(x, boundaries, **options)
+    return places.to(torch.int32 if options.get("out_int32") else torch.int64)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
+    offered[aten.bucketize.Tensor] = _bucketize
     return {
         op: decompose
         for op, decompose in offered.items()
