@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
 from jit_targets import traced_only
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
 import shapefuse as sf
+from shapefuse._torch.any_size import STAND_INS
 
 pytestmark = pytest.mark.usefixtures("target")
 on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
@@ -138,3 +140,18 @@ def test_other_back_ends_see_pytorchs_function():
     compiled(fn)(torch.ones(2, 3))
     torch.compile(fn, backend=keep)(torch.ones(2, 3))
     assert torch.kron in targets
+
+
+@on_interpreter
+def test_a_distributed_tensor_keeps_pytorchs_function(monkeypatch):
+    monkeypatch.setitem(STAND_INS, torch.kron, lambda x, y: x * y)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        x = distribute_tensor(torch.tensor([1.0, 2.0]), init_device_mesh("cpu", (1,)))
+        fast = torch.compile(lambda x: torch.kron(x, x), backend="shapefuse")
+        assert fast(x).to_local().tolist() == [1, 2, 2, 4]
+        assert fast(x.to_local()).tolist() == [1, 4]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import shapefuse as sf
 from shapefuse._operators import LIBRARY_CALLS, find_lowering
+from shapefuse._torch.any_size import STAND_INS
 from shapefuse._torch.decompositions import decompositions
 
 SAMPLES = {torch.float32: 3, torch.bfloat16: 1, torch.int64: 1, torch.uint8: 1, torch.bool: 1}
@@ -53,7 +54,7 @@ def is_ours(op):
 def with_gradients(fn, tensors):
     results = fn(*tensors)
     outputs = [x for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
-    wanted = [x for x in tensors if x.requires_grad]
+    wanted = [x for x in tensors if getattr(x, "requires_grad", False)]
     if not outputs or not wanted:
         return results, []
     weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y) for y in outputs]
@@ -133,6 +134,24 @@ def test_a_few_operators(target, device):
     chosen = random.Random(target).sample(cases(), 200)
     compared = (case for case in chosen if run(*case, device, 1))
     assert len(list(itertools.islice(compared, 10))) == 10
+
+
+def test_stand_ins_equal_what_they_replace():
+    compared = set()
+    for op, dtype in cases():
+        if op.op not in STAND_INS or dtype not in (torch.float32, torch.int64):
+            continue
+        for sample in op.sample_inputs_func(
+            op, "cpu", dtype, op.supports_autograd and dtype.is_floating_point
+        ):
+            given = [sample.input, *sample.args]
+            got, want = (
+                with_gradients(functools.partial(fn, **sample.kwargs), given)
+                for fn in (STAND_INS[op.op], op.op)
+            )
+            assert_same(got, want, strides=False)
+            compared.add(op.name)
+    assert len(compared) >= 8
 
 
 @pytest.mark.slow

@@ -9,16 +9,23 @@ from typing import Any
 
 import torch
 from torch._dynamo import output_graph
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shapefuse._torch.any_size import STAND_INS
 from shapefuse._torch.swap import compiles_with
 
 
-def _stand_in(kind: str, target: Any, args: Any) -> Callable[..., Any] | None:
-    if kind == "call_method":
-        receiver = args[0].node.meta.get("example_value") if hasattr(args[0], "node") else None
-        target = getattr(torch.Tensor, target, None) if isinstance(receiver, torch.Tensor) else None
-    return next((each for original, each in STAND_INS.items() if original is target), None)
+def _example(x: Any) -> Any:
+    return x.node.meta.get("example_value") if isinstance(x, torch.fx.Proxy) else x
+
+
+def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """A subclass such as DTensor has rules for PyTorch's operators, and maybe not for ours."""
+    if kind == "call_method" and isinstance(_example(args[0]), torch.Tensor):
+        target = getattr(torch.Tensor, target, None)
+    found = next((each for original, each in STAND_INS.items() if original is target), None)
+    operands = map(_example, (*args, *kwargs.values()))
+    return None if not found or any(map(is_traceable_wrapper_subclass, operands)) else found
 
 
 def record_stand_ins(backend: Callable[..., Any]) -> None:
@@ -28,10 +35,12 @@ def record_stand_ins(backend: Callable[..., Any]) -> None:
     create = tracer.create_proxy
 
     @functools.wraps(create)
-    def create_proxy(self: Any, kind: str, target: Any, args: Any, *rest: Any, **more: Any) -> Any:
+    def create_proxy(
+        self: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+    ) -> Any:
         is_ours = compiles_with(getattr(self, "output_graph", None), backend)
-        if is_ours and (stand_in := _stand_in(kind, target, args)):
+        if is_ours and (stand_in := _stand_in(kind, target, args, kwargs)):
             kind, target = "call_function", stand_in
-        return create(self, kind, target, args, *rest, **more)
+        return create(self, kind, target, args, kwargs, *rest, **more)
 
     tracer.create_proxy = create_proxy
