@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
-from jit_targets import traced_only
+from jit_targets import traced_or_on_gpu
 from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
 import shapefuse as sf
@@ -19,7 +19,8 @@ each_front = pytest.mark.parametrize("front", [sf.jit, sf.compile, compiled])
 
 def ranges(x, y):
     rows, width = x.shape
-    return x * torch.linspace(-1, 3, width), y * torch.logspace(0, 2, rows, 3.0)[:, None]
+    scales = torch.logspace(0, 2, rows, 3.0, device=x.device)
+    return x * torch.linspace(-1, 3, width, device=x.device), y * scales[:, None]
 
 
 def soft_labels(x, y):
@@ -67,14 +68,14 @@ def with_gradient(fn, x, y):
     return results, torch.autograd.grad(sum(each.sin().sum() for each in listed), x)
 
 
-@traced_only
+@traced_or_on_gpu
 @each_front
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_one_trace_serves_every_size(name, front):
+def test_one_trace_serves_every_size(name, front, device):
     fn, counts = PROGRAMS[name], set()
     fast = front(fn)
     for shape in [(5, 9), (7, 13), (4, 22)]:
-        x, y = torch.randn(shape, requires_grad=True), torch.randn(shape)
+        x, y = (torch.randn(shape, device=device, requires_grad=i == 0) for i in range(2))
         assert_same(with_gradient(fast, x, y), with_gradient(fn, x, y), (1e-4, 1e-4), strides=False)
         counts.add(sf.stats()["traces"])
     assert counts == {1 if front is sf.jit else 2}
