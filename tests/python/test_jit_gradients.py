@@ -167,6 +167,7 @@ AT_KINKS = {
     "filled twice": lambda x: x.index_fill(0, torch.tensor([1, 1]), x[2, 2]),
     "all masked": lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x == 0, -torch.inf), 1),
     "one hot": lambda x: x * F.one_hot(torch.tensor([3, 0, 1]), 4) * F.one_hot(x.argmax(1) * 0 + 3),
+    "kron": lambda x: torch.kron(x, x),
     "fixed sizes": lambda x: torch.gradient(x, dim=1)[0],
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
