@@ -10,7 +10,7 @@ from jit_targets import traced_or_on_gpu
 from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
 import shapefuse as sf
-from shapefuse._torch.any_size import STAND_INS
+from shapefuse._torch.stand_ins import STAND_INS
 
 pytestmark = pytest.mark.usefixtures("target")
 on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
@@ -43,7 +43,17 @@ def along(x, y):
     )
 
 
+def grids(x, y):
+    rows, width = x.shape
+    flat, solid = (x[:, :1, None] * y[0, :n, None] + y[1, : n + 1] for n in (2, 3))
+    return (
+        F.affine_grid(flat, [rows, 1, 1, width], align_corners=True),
+        F.affine_grid(solid, [rows, 1, 2, width, rows], align_corners=False),
+    )
+
+
 PROGRAMS = {
+    "affine_grid": grids,
     "ranges": ranges,
     "soft labels": soft_labels,
     "take_along_dim": along,

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import shapefuse as sf
 from shapefuse._operators import LIBRARY_CALLS, find_lowering
-from shapefuse._torch.any_size import STAND_INS
 from shapefuse._torch.decompositions import decompositions
+from shapefuse._torch.stand_ins import STAND_INS
 
 SAMPLES = {torch.float32: 3, torch.bfloat16: 1, torch.int64: 1, torch.uint8: 1, torch.bool: 1}
 SHARES = 32

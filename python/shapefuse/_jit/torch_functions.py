@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from shapefuse._jit.numbers import Scalar, scalar_in
 from shapefuse._jit.trace import untraceable
-from shapefuse._torch.any_size import STAND_INS
+from shapefuse._torch.stand_ins import STAND_INS
 
 
 class FunctionMode(TorchFunctionMode):

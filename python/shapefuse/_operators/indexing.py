@@ -225,6 +225,14 @@ def index_copy(x: Value, dim: int, vector: Value, source: Value) -> Value:
     return _index_update("copy", x, dim, vector, source)
 
 
+@lowers("index_fill")
+def index_fill(x: Value, dim: int, vector: Value, fill: Operand) -> Value:
+    """Unlike its kin, it counts a negative index from the end."""
+    subscripts, shape = _along(_with_an_axis(x), dim, vector)
+    updates = x.builder.full(shape, fill, x.dtype)
+    return _with_an_axis(x).scatter("copy", subscripts, updates, wrap=True).reshape(x.shape)
+
+
 def _elementwise(x: Value, dim: int, places: Value) -> Subscripts:
     """The subscripts of gather and scatter, whose other axes may be shorter than those of x."""
     builder = x.builder

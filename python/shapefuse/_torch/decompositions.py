@@ -30,11 +30,20 @@ def _bucketize(x: torch.Tensor, boundaries: torch.Tensor, **options: Any) -> Any
     return places.to(torch.int32 if options.get("out_int32") else torch.int64)
 
 
+def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+    """For a vector, that of PyTorch 2.11 takes one norm over all elements, and not one of each."""
+    others = [axis for axis in range(v.dim()) if axis != dim % v.dim()]
+    wide = v.to(torch.promote_types(v.dtype, torch.float32))
+    norms = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
+    return (wide * (g / norms)).to(v.dtype), norms
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
     offered[aten.bucketize.Tensor] = _bucketize
+    offered[aten._weight_norm_interface.default] = _weight_norm
     return {
         op: decompose
         for op, decompose in offered.items()

@@ -1,4 +1,4 @@
-"""Having PyTorch's tracer record the stand-ins of `any_size`, for this back end alone.
+"""Having PyTorch's tracer record our stand-ins, for this back end alone.
 
 It reaches into PyTorch, and does nothing if that has moved on.
 """
@@ -11,7 +11,7 @@ import torch
 from torch._dynamo import output_graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from shapefuse._torch.any_size import STAND_INS
+from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.swap import compiles_with
 
 

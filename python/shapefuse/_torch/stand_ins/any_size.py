@@ -1,46 +1,18 @@
 """Stand-ins for the PyTorch functions that cannot be traced for every size.
 
 PyTorch wrote each of these, or its gradient, for fixed sizes: it takes a new trace for every shape,
-or fails. Both tracers call the stand-in instead. One returns None for arguments that it leaves to
-PyTorch, the wrong ones among them.
+or fails.
 """
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for, under_autocast
+
 _NUMBER = int | float | torch.SymInt | torch.SymFloat
-_REDUCTIONS = ("none", "mean", "sum")
-
-STAND_INS: dict[Any, Callable[..., Any]] = {}
-
-
-def _stands_in_for(*originals: Any) -> Callable[[Callable[..., Any]], None]:
-    def register(rewritten: Callable[..., Any]) -> None:
-        for original in originals:
-            STAND_INS[original] = _before(original, rewritten)
-
-    return register
-
-
-def _before(original: Any, rewritten: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(rewritten)
-
-    @functools.wraps(rewritten)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError:
-            return original(*args, **kwargs)
-        made = rewritten(*args, **kwargs)
-        return original(*args, **kwargs) if made is None else made
-
-    return stand_in
 
 
 def _is_real_range(start: Any, end: Any, steps: Any, dtype: torch.dtype | None) -> bool:
@@ -51,14 +23,14 @@ def _is_real_range(start: Any, end: Any, steps: Any, dtype: torch.dtype | None) 
     )
 
 
-@_stands_in_for(torch.linspace)
+@stands_in_for(torch.linspace)
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None) -> Any:
     if not _is_real_range(start, end, steps, dtype):
         return None
     return torch._refs.linspace(start, end, steps, dtype=dtype, device=device)
 
 
-@_stands_in_for(torch.logspace)
+@stands_in_for(torch.logspace)
 def logspace(
     start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any = None, device: Any = None
 ) -> Any:
@@ -68,7 +40,7 @@ def logspace(
     return torch.pow(base, exponents).to(dtype or torch.get_default_dtype())
 
 
-@_stands_in_for(Tensor.new_tensor)
+@stands_in_for(Tensor.new_tensor)
 def new_tensor(x: Tensor, data: Any, *, dtype: Any = None, device: Any = None) -> Any:
     items = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, int | float) for item in items):
@@ -79,7 +51,7 @@ def new_tensor(x: Tensor, data: Any, *, dtype: Any = None, device: Any = None) -
     return torch.stack(made) if items is data else made[0]
 
 
-@_stands_in_for(F.one_hot)
+@stands_in_for(F.one_hot)
 def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     """PyTorch also traces no test of the classes' range. Here a gather makes one."""
     if input.dtype is not torch.int64:
@@ -89,7 +61,7 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     return (classes.gather(0, input.flatten()).view(*input.shape, 1) == classes).long()
 
 
-@_stands_in_for(torch.take_along_dim, Tensor.take_along_dim)
+@stands_in_for(torch.take_along_dim, Tensor.take_along_dim)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
     if indices.dtype is not torch.int64:
         return None
@@ -104,7 +76,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     return input.gather(dim, indices % input.shape[dim])
 
 
-@_stands_in_for(torch.masked_select, Tensor.masked_select)
+@stands_in_for(torch.masked_select, Tensor.masked_select)
 def masked_select(input: Tensor, mask: Tensor) -> Any:
     if mask.dtype is not torch.bool:
         return None
@@ -112,7 +84,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Any:
     return input[mask]
 
 
-@_stands_in_for(Tensor.fill_diagonal_)
+@stands_in_for(Tensor.fill_diagonal_)
 def fill_diagonal_(x: Any, fill_value: Any) -> Any:
     if x.dim() != 2 or not isinstance(fill_value, _NUMBER):
         return None
@@ -120,12 +92,12 @@ def fill_diagonal_(x: Any, fill_value: Any) -> Any:
     return x
 
 
-@_stands_in_for(torch.trace, Tensor.trace)
+@stands_in_for(torch.trace, Tensor.trace)
 def trace(input: Tensor) -> Any:
     return input.diagonal().sum() if input.dim() == 2 else None
 
 
-@_stands_in_for(torch.kron, Tensor.kron)
+@stands_in_for(torch.kron, Tensor.kron)
 def kron(input: Tensor, other: Tensor) -> Any:
     rank = max(input.dim(), other.dim())
     outer, inner = ((1,) * (rank - x.dim()) + tuple(x.shape) for x in (input, other))
@@ -136,7 +108,7 @@ def kron(input: Tensor, other: Tensor) -> Any:
     )
 
 
-@_stands_in_for(torch.quantile, Tensor.quantile)
+@stands_in_for(torch.quantile, Tensor.quantile)
 def quantile(input: Any, q: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     """For one number, interpolated linearly."""
     is_wide = input.dtype in (torch.float32, torch.float64)
@@ -154,7 +126,23 @@ def quantile(input: Any, q: Any, dim: int | None = None, keepdim: bool = False) 
     return found.view([1] * input.dim()) if dim is None else found.unsqueeze(dim)
 
 
-@_stands_in_for(F.cross_entropy)
+@stands_in_for(F.affine_grid)
+def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Any:
+    rank = len(size) - 2
+    if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
+        return None
+    if not theta.is_floating_point() or torch.is_autocast_enabled(theta.device.type):
+        return None
+    wide = theta.to(torch.promote_types(theta.dtype, torch.float32))
+    *columns, grid = wide.view(size[0], *[1] * rank, rank, rank + 1).unbind(-1)
+    for trailing, (column, count) in enumerate(zip(columns, size[:1:-1], strict=True), 1):
+        steps = 2 * torch.arange(count, dtype=wide.dtype, device=theta.device) - (count - 1)
+        places = steps / (torch.sym_max(count - 1, 1) if align_corners else count)
+        grid = grid + column * places.view(count, *[1] * trailing)
+    return grid.to(theta.dtype)
+
+
+@stands_in_for(F.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -169,14 +157,13 @@ def cross_entropy(
     has_probabilities = target.is_floating_point() and input.dim() and target.shape == input.shape
     if not has_probabilities or (size_average, reduce) != (None, None):
         return None
-    if reduction not in _REDUCTIONS or ignore_index >= 0 or not 0 <= label_smoothing <= 1:
+    if reduction not in REDUCTIONS or ignore_index >= 0 or not 0 <= label_smoothing <= 1:
         return None
     axis = min(input.dim() - 1, 1)
     classes = input.shape[axis]
     if weight is not None and weight.shape != (classes,):
         return None
-    if torch.is_autocast_enabled(input.device.type):
-        input, target = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (input, target))
+    input, target = under_autocast(input), under_autocast(target)
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / classes
     terms = input.log_softmax(axis) * target
@@ -190,7 +177,7 @@ def cross_entropy(
     return total if reduction == "sum" else total / (losses.numel() * torch.sym_min(classes, 1))
 
 
-@_stands_in_for(F.binary_cross_entropy)
+@stands_in_for(F.binary_cross_entropy)
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -200,9 +187,9 @@ def binary_cross_entropy(
     reduction: str = "mean",
 ) -> Any:
     """With a weight."""
-    if weight is None or (size_average, reduce) != (None, None) or reduction not in _REDUCTIONS:
+    if weight is None or (size_average, reduce) != (None, None) or reduction not in REDUCTIONS:
         return None
     if target.shape != input.shape:
         return None
-    code = _REDUCTIONS.index(reduction)
+    code = REDUCTIONS.index(reduction)
     return torch.ops.aten.binary_cross_entropy(input, target, weight.expand_as(target), code)

@@ -1,0 +1,44 @@
+"""Entering stand-ins in the table.
+
+A stand-in returns None for arguments that it leaves to PyTorch, the wrong ones among them.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+REDUCTIONS = ("none", "mean", "sum")  # in the order of PyTorch's codes
+
+STAND_INS: dict[Any, Callable[..., Any]] = {}
+
+
+def stands_in_for(*originals: Any) -> Callable[[Callable[..., Any]], None]:
+    def register(rewritten: Callable[..., Any]) -> None:
+        for original in originals:
+            STAND_INS[original] = _before(original, rewritten)
+
+    return register
+
+
+def _before(original: Any, rewritten: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(rewritten)
+
+    @functools.wraps(rewritten)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            return original(*args, **kwargs)
+        made = rewritten(*args, **kwargs)
+        return original(*args, **kwargs) if made is None else made
+
+    return stand_in
+
+
+def under_autocast(x: torch.Tensor) -> torch.Tensor:
+    """As autocast would hand it to a loss."""
+    is_on = torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if is_on else x
