@@ -169,6 +169,16 @@ AT_KINKS = {
     "one hot": lambda x: x * F.one_hot(torch.tensor([3, 0, 1]), 4) * F.one_hot(x.argmax(1) * 0 + 3),
     "kron": lambda x: torch.kron(x, x),
     "fixed sizes": lambda x: torch.gradient(x, dim=1)[0],
+    "no spread": lambda x: (x[0].std(keepdim=True), *torch.std_mean(x, 1)),
+    "no distance": lambda x: torch.cdist(x / 4, x / 4, compute_mode="use_mm_for_euclid_dist"),
+    "hard": lambda x: (F.hardsigmoid(x * 3), F.hardswish(x * 3)),
+    "fmax": lambda x: (x.fmax(x[1]), x.fmin(x[1])),
+    "truncated": lambda x: x.div(x[1], rounding_mode="trunc"),
+    "xlogy": lambda x: (x.xlogy(x[1] + 2), torch.special.xlog1py(x, x[1] + 2), x.xlogy(3)),
+    "saturated": lambda x: [
+        F.binary_cross_entropy((x * 20).sigmoid(), torch.eye(3, 4), weight, reduction=reduction)
+        for weight, reduction in ((None, "mean"), (x[1].detach() + 2, "sum"), (None, "none"))
+    ],
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 

@@ -15,18 +15,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", ["interpreter"
 
 DIFFERENCES = {
     **dict.fromkeys(
-        ["native_layer_norm", "native_batch_norm", "_native_batch_norm_legit"],
+        ["native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"],
         "the statistics that it returns have gradients here",
     ),
-    "_batch_norm_with_update": "the statistics that it returns have gradients here",
     "max_pool2d_with_indices_backward": "a backward operator",
     "native_dropout_backward": "a backward operator",
-    "nn.functional.binary_cross_entropy": "its Python code needs fixed sizes for a weight",
 }
 
 
-def compare(op, sample, opinfo):
-    """Returns whether the sample was traced."""
+def as_function(op, sample):
+    """A function of the sample's tensors alone, and those."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     tensors, function = [leaves[i] for i in places], op.op
@@ -37,6 +35,12 @@ def compare(op, sample, opinfo):
         args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
         return [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
 
+    return apply, tensors
+
+
+def compare(op, sample, opinfo):
+    """Returns whether the sample was traced."""
+    apply, tensors = as_function(op, sample)
     with opinfo.Recorder() as recorder:
         returns_tensors = bool(apply(*tensors))
     is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in recorder.seen)
@@ -81,3 +85,30 @@ def test_every_operator(dtype, target):
             failures[op.full_name] = " ".join(repr(error).split())[:400]
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
     assert len(traced) > 250
+
+
+def raises(function, tensors):
+    try:
+        function(*tensors)
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError):
+        return True
+    return False
+
+
+def test_what_eager_refuses_is_refused(target):
+    """But for the calls that docs/jit.md allows: with `out`, or with nothing to compute."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    refused, computed = 0, []
+    for op in op_db:
+        for case in op.error_inputs("cpu") if op.error_inputs_func else ():
+            sample = case.sample_input
+            apply, tensors = as_function(op, sample)
+            if "out" in sample.kwargs or not raises(apply, tensors):
+                continue
+            if raises(sf.jit(apply), tensors):
+                refused += 1
+            elif all(x.numel() for x in tensors):
+                computed.append(f"{op.full_name}: {sample.summary()}")
+    assert not computed, "\n".join(computed)
+    assert refused > 500

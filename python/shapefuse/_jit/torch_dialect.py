@@ -24,6 +24,7 @@ from shapefuse._jit import torch_numbers
 from shapefuse._jit.numbers import operand_of, scalar_in
 from shapefuse._jit.pattern import Place
 from shapefuse._jit.stand_ins import ModuleStandIn, NoRandomness, number_functions
+from shapefuse._jit.torch_checks import CHECKS
 from shapefuse._jit.torch_functions import FunctionMode
 from shapefuse._jit.torch_kinks import KINKS
 from shapefuse._jit.torch_library import LIBRARY
@@ -35,8 +36,12 @@ from shapefuse._operators import Unsupported, find_lowering
 from shapefuse._torch.host import OUR_DTYPES, TORCH_DTYPES
 
 aten = torch.ops.aten
-_KEEPS_LAYOUT = ("clone", "_to_copy", "copy", "fill", "native_dropout", "masked_fill", "flip")
+_KEEPS_LAYOUT = (
+    *("clone", "_to_copy", "copy", "native_dropout", "flip"),
+    *("fill", "masked_fill", "index_fill"),
+)
 _FUNCTIONAL_NAMES = {"normal": "normal_functional"}
+_FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 class TracedTensor(torch.Tensor):
@@ -84,6 +89,12 @@ def _out_names(op: Any) -> list[str]:
 
 def _kind(dtype: DType) -> int:
     return 2 if dtype.is_float else dtype is not BOOL
+
+
+def _channels_last(memory_format: Any, rank: int) -> Sequence[int]:
+    if _FORMAT_RANKS.get(memory_format) != rank:
+        raise _C.ShapeError(f"{memory_format} is not a layout of rank {rank}.")
+    return CHANNELS_LAST[rank]
 
 
 class _Operators(TorchDispatchMode):
@@ -225,8 +236,8 @@ class TorchDialect:
 
     def _order(self, op: Any, x: Value, sources: Sequence[View], kwargs: Any) -> Sequence[int]:
         wanted, name = kwargs.get("memory_format"), op.overloadpacket.__name__
-        if wanted in (torch.channels_last, torch.channels_last_3d):
-            return CHANNELS_LAST[x.rank]
+        if wanted in _FORMAT_RANKS:
+            return _channels_last(wanted, x.rank)
         follows = torch.Tag.pointwise in op.tags or name in _KEEPS_LAYOUT or name.endswith("_like")
         if wanted is not torch.contiguous_format and follows:
             return order_like(x.shape, sources)
@@ -240,6 +251,7 @@ class TorchDialect:
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._trace.require_active()
         with contextlib.suppress(Unsupported):
+            self._check(op, args, kwargs)
             if special := _look_up(self._special, op):
                 return special(*args, **kwargs)
             if view := _look_up(VIEWS, op):
@@ -262,7 +274,18 @@ class TorchDialect:
 
         if op not in decompositions():
             raise untraceable(f"the operator {op}{' with these arguments' if lowering else ''}")
-        return self._decompose(decompositions()[op], args, kwargs)
+        made = self._decompose(decompositions()[op], args, kwargs)
+        if not (_look_up(KINKS, op) and self._tracks(_tensors_in(args))):
+            return made
+        return self._lower(op, lambda *_, **__: self._operand(made), args, kwargs)
+
+    def _check(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """An out= operator is checked when it comes back as the one that computes its result."""
+        if op.namespace != "aten" or _out_names(op):
+            return
+        for check in CHECKS.get(op.__name__, []) + CHECKS.get(op.overloadpacket.__name__, []):
+            operands, options = _each(self._operand, (args, kwargs))
+            check(self._builder, *operands, **options)
 
     def _decompose(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """First for any sizes. If that fails, as when a size of 1 must broadcast, for these."""
@@ -301,8 +324,6 @@ class TorchDialect:
         hides = not tracks and self._differentiates
         hides = hides and any(view.tracked for view in sources)
         operands, options = _each(self._operand, (args, kwargs))
-        if op is aten.cat.default:
-            self._check_ranks(operands[0])
         made = lowering(*operands, **options)
         if tracks and (kink := _look_up(KINKS, op)):
             made = kink(made, *operands, **options)
@@ -317,14 +338,6 @@ class TorchDialect:
 
         results = _each(wrapped, made)
         return tuple(results) if len(op._schema.returns) > 1 else results
-
-    def _check_ranks(self, parts: Sequence[Value]) -> None:
-        rank = max(part.rank for part in parts)
-        for part in parts:
-            if part.rank != rank and not (
-                part.rank == 1 and self._builder.holds(part.shape[0] == 0)
-            ):
-                raise _C.ShapeError(f"cat was given ranks {part.rank} and {rank}. Reshape one.")
 
     def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Computes the result of an in-place or out= operator afresh, and writes that."""
@@ -386,7 +399,7 @@ class TorchDialect:
 
     def _average_pool(self, x: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
         """For one pixel, the composite would change the strides of a mean in place."""
-        if not all(type(size) is int and size == 1 for size in sizes):
+        if len(sizes) != 2 or not all(type(size) is int and size == 1 for size in sizes):
             raise Unsupported
         return self.dispatch(aten.mean.dim, (x, [-2, -1], True), {})
 
@@ -402,7 +415,9 @@ class TorchDialect:
     def _contiguous(self, x: torch.Tensor, *, memory_format: Any = torch.contiguous_format) -> Any:
         view = self._view(x)
         is_plain = memory_format is torch.contiguous_format
-        if view.is_dense(range(view.rank) if is_plain else CHANNELS_LAST[view.rank]):
+        if view.is_dense(
+            range(view.rank) if is_plain else _channels_last(memory_format, view.rank)
+        ):
             return x
         return self.dispatch(aten.clone.default, (x,), {"memory_format": memory_format})
 

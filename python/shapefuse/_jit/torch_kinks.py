@@ -1,7 +1,7 @@
 """Operators whose gradient at a kink or tie is not that of the primitives that compute them.
 
-Each takes the table's result and then the operator's arguments, and gives the same values by a path
-that has PyTorch's gradient.
+Each takes the result of the table or of a decomposition, and then the operator's arguments. It
+gives the same values by a path that has PyTorch's gradient.
 """
 
 import math
@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from shapefuse._builder import Operand, Value
+from shapefuse._dtypes import math_type
 from shapefuse._operators import Unsupported, indexing, norms, reductions, views
 from shapefuse._operators.axes import reduced_axes
-from shapefuse._operators.promotion import is_literal
+from shapefuse._operators.promotion import converted, is_literal, promoted
 
 
 def _relu(y: Value, x: Value) -> Value:
@@ -24,12 +25,12 @@ def _relu(y: Value, x: Value) -> Value:
 
 
 @cache
-def _share_at_a_bound(is_tensor: bool) -> float:
-    """The gradient that eager gives a value that equals a bound of clamp. Releases differ."""
+def _share_at_a_tie(method: str, is_tensor: bool) -> float:
+    """The gradient that eager gives a value that equals the other operand. Releases differ."""
 
     def ask() -> float:
         x = torch.zeros((), device="cpu", requires_grad=True)
-        backward: Any = x.clamp(torch.zeros_like(x) if is_tensor else 0).grad_fn
+        backward: Any = getattr(x, method)(torch.zeros_like(x) if is_tensor else 0).grad_fn
         found = backward(torch.ones_like(x))
         return (found[0] if is_tensor else found).item()
 
@@ -45,7 +46,7 @@ def _clamp(y: Value, x: Value, low: Operand = None, high: Operand = None) -> Val
             bound = y.builder.constant(bound, y.dtype)
             clamped = (passes(clamped, bound) | bound.ne(bound)).select(bound, clamped)
             ties.append(x.eq(bound))
-    share = _share_at_a_bound(Value in (type(low), type(high)))
+    share = _share_at_a_tie("clamp", Value in (type(low), type(high)))
     if share == 0:
         return reduce(operator.or_, ties).select(y.builder.detach(y), clamped)
     if share < 1:  # halves, as maximum and minimum give, unless x equals both bounds
@@ -82,6 +83,11 @@ def _flat_at_zero(y: Value, *_arguments: Any, **_options: Any) -> Value:
     return y.eq(0).select(y.builder.detach(y), y)
 
 
+def _std_mean(_found: Any, x: Value, *args: Any, **options: Any) -> Any:
+    variance, mean = reductions.var_mean(x.to(math_type(x.dtype)), *args, **options)
+    return _flat_at_zero(variance).apply("sqrt").to(x.dtype), mean.to(x.dtype)
+
+
 def _vector_norm(y: Value, x: Value, *args: Any, **options: Any) -> Value:
     return _flat_at_zero(reductions.vector_norm(_flat_at_zero(x), *args, **options))
 
@@ -92,17 +98,74 @@ def _safe_softmax(y: Value, x: Value, dim: int, dtype: Any = None) -> Value:
     return is_masked.select(0, norms.softmax(is_masked.select(0, x.to(y.dtype)), dim))
 
 
+def _hardsigmoid(y: Value, x: Value) -> Value:
+    return (x.apply("abs") >= 3).select(y.builder.detach(y), y)
+
+
+def _hardswish(y: Value, x: Value) -> Value:
+    return (x >= 3).select(x, _hardsigmoid(y, x))
+
+
+def _ignoring_nan(wins: Callable[..., Value], y: Value, a: Value, b: Value) -> Value:
+    a, b = promoted(a, b)
+    return (wins(a, b) | b.ne(b)).select(a, b) if _share_at_a_tie("fmax", True) == 1 else y
+
+
+def _div(y: Value, *_operands: Operand, rounding_mode: str | None = None) -> Value:
+    return y if rounding_mode is None else y.builder.detach(y)
+
+
+def _x_log_y(log: str, y: Value, x: Operand, other: Operand) -> Value:
+    """The choice of 0 where x is 0 hides a slope in x."""
+    x, other = converted(y.dtype, x, other)
+    slope = y.builder.detach(other.apply(log))
+    return (x.eq(0) & (slope.apply("abs") < math.inf)).select(x * slope, y)
+
+
+def _binary_cross_entropy(
+    y: Value, chance: Value, target: Value, weight: Value | None = None, reduction: int = norms.MEAN
+) -> Value:
+    """Eager's slope is finite at chances of 0 and 1. It comes in by terms whose value is 0."""
+    detach, wide = y.builder.detach, math_type(y.dtype)
+    chance, target = chance.to(wide), target.to(wide)
+    p, t = detach(chance), detach(target)
+    by_chance = (p - t) / ((1 - p) * p).maximum(1e-12)
+    by_target = (-p).apply("log1p").maximum(-100) - p.apply("log").maximum(-100)
+    zeros = (chance - p) * by_chance + (target - t) * by_target
+    zeros = zeros if weight is None else zeros * detach(weight.to(wide))
+    if reduction != norms.NO_REDUCTION:
+        zeros = reductions.mean(zeros) if reduction == norms.MEAN else reductions.total(zeros)
+    return detach(y) + zeros.to(y.dtype)
+
+
+def _fixed_statistics(found: Any, *_arguments: Any) -> Any:
+    y, *statistics = found
+    return y, *map(y.builder.detach, statistics)
+
+
 KINKS: dict[str, Callable[..., Any]] = {
+    "_euclidean_dist": _flat_at_zero,
     "_safe_softmax": _safe_softmax,
+    "binary_cross_entropy": _binary_cross_entropy,
     "clamp": _clamp,
     "clamp_max": lambda y, x, high: _clamp(y, x, None, high),
     "clamp_min": _clamp,
+    "div": _div,
     "embedding": _embedding,
+    "fmax": partial(_ignoring_nan, Value.__ge__),
+    "fmin": partial(_ignoring_nan, Value.__le__),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": _hardswish,
     "hardtanh": _hardtanh,
     "linalg_vector_norm": _vector_norm,
     "max.dim": _extreme_with_place,
     "min.dim": _extreme_with_place,
+    "native_group_norm": _fixed_statistics,
+    "native_layer_norm": _fixed_statistics,
     "relu": _relu,
-    "std.correction": _flat_at_zero,
+    "special_xlog1py": partial(_x_log_y, "log1p"),
+    "std.correction": lambda *args, **options: _std_mean(*args, **options)[0],
+    "std_mean.correction": _std_mean,
+    "xlogy": partial(_x_log_y, "log"),
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
 }

@@ -26,11 +26,15 @@ def _matmul(trace: Trace, a: Value, b: Value) -> Value:
     return matmul(trace.host.wrap_call, a, b)
 
 
-def _of_ranks(ranks: tuple[int, int], trace: Trace, a: Value, b: Value) -> Value:
+def _require_ranks(ranks: tuple[int, int], a: Value, b: Value) -> None:
     if (a.rank, b.rank) != ranks:
         raise _C.ShapeError(f"this product takes ranks {ranks}, not {a.rank, b.rank}. Use matmul.")
     if a.rank == 3:
-        trace.builder.check(a.shape[0] == b.shape[0], "bmm needs stacks of one size")
+        a.builder.check(a.shape[0] == b.shape[0], "bmm needs stacks of one size")
+
+
+def _of_ranks(ranks: tuple[int, int], trace: Trace, a: Value, b: Value) -> Value:
+    _require_ranks(ranks, a, b)
     return _matmul(trace, a, b)
 
 
@@ -48,7 +52,18 @@ def _add_product(
     )
 
 
+def _add_of_ranks(
+    ranks: tuple[int, int], trace: Trace, bias: Value, a: Value, b: Value, **scales: Operand
+) -> Value:
+    _require_ranks(ranks, a, b)
+    return _add_product(trace, bias, a, b, **scales)
+
+
 def _linear(trace: Trace, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    if weight.rank > 2:
+        raise _C.ShapeError(
+            f"linear takes a matrix of weights, not rank {weight.rank}. Use matmul."
+        )
     if bias is None:
         return _matmul(trace, x, transpose(weight))
     trace.builder.broadcast_shape([bias.shape[-1:], weight.shape[:1]])
@@ -191,9 +206,9 @@ def _topk(
 
 
 LIBRARY: dict[str, Callable[..., Any]] = {
-    "addmm.default": _add_product,
-    "addmv.default": _add_product,
-    "baddbmm.default": _add_product,
+    "addmm.default": partial(_add_of_ranks, (2, 2)),
+    "addmv.default": partial(_add_of_ranks, (2, 1)),
+    "baddbmm.default": partial(_add_of_ranks, (3, 3)),
     "bmm.default": partial(_of_ranks, (3, 3)),
     "convolution.default": _convolution,
     "dot.default": partial(_of_ranks, (1, 1)),

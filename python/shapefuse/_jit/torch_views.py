@@ -26,7 +26,9 @@ def _slice(
 
 
 def _narrow(_trace: Trace, x: View, dim: int, start: Size, length: Size) -> View:
-    return x.narrow(dim, wrap_index(start, x.shape[wrap_axis(dim, x.rank)]), length)
+    size = x.shape[wrap_axis(dim, x.rank)]
+    x.builder.check((start >= -size) & (start <= size), "narrow must start within its axis")
+    return x.narrow(dim, wrap_index(start, size), length)
 
 
 def _split_with_sizes(_trace: Trace, x: View, sizes: Shape, dim: int = 0) -> list[View]:
@@ -72,6 +74,8 @@ def _matrix_transpose(_trace: Trace, x: View) -> View:
 
 def _unfold(_trace: Trace, x: View, dim: int, size: Size, step: Size) -> View:
     axis = wrap_axis(dim, x.rank)
+    x.builder.check(step > 0, "the step of unfold must be positive")
+    x.builder.check(size <= (x.shape[axis] if x.rank else 1), "a window must fit in its axis")
     return x.rearranged(
         lambda value: views.unfold(value, dim, size, step),
         lambda own: [*replaced(own, axis, own[axis] * step), own[axis]] if own else None,
@@ -106,6 +110,8 @@ def _method(method: Callable[..., View], **fixed: Any) -> Callable[..., View]:
 
 def _flatten(_trace: Trace, x: View, first: int = 0, last: int = -1) -> View:
     first, last = wrap_axis(first, x.rank), wrap_axis(last, x.rank)
+    if first > last:
+        raise _C.ArgumentError(f"flatten needs its axes in order, not {first} and then {last}.")
     merged = math.prod(x.shape[first : last + 1])
     return x.reshape([*x.shape[:first], merged, *x.shape[last + 1 :]])
 

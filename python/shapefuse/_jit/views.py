@@ -266,8 +266,11 @@ class View:
         if len(shape) < self.rank:
             raise _C.ShapeError(f"an array of rank {self.rank} cannot expand to rank {len(shape)}.")
         holds, proves = self.builder.holds, self.builder.proves
-        shape = views.expand(self._value, [-1 if holds(n == -1) else n for n in shape]).shape
         added = len(shape) - self.rank
+        shape = [-1 if holds(n == -1) else n for n in shape]
+        if any(is_literal(n, -1) for n in shape[:added]):
+            raise _C.ShapeError("a new axis has no size for -1 to keep. Give its size.")
+        shape = views.expand(self._value, shape).shape
         kept = [i >= added and proves(n == self.shape[i - added]) for i, n in enumerate(shape)]
 
         def inverse(old: Value, new: Value) -> Value:

@@ -22,7 +22,10 @@ def wrap_axis(axis: int, rank: int) -> int:
 def reduced_axes(x: Value, axes: Axes) -> list[int]:
     """In rising order. None and the empty list mean every axis."""
     listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
-    return sorted({wrap_axis(axis, x.rank) for axis in listed}) if x.rank else []
+    wrapped = sorted({wrap_axis(axis, x.rank) for axis in listed})
+    if len(wrapped) < len(listed):
+        raise _C.ArgumentError(f"the axes {list(listed)} name one axis twice.")
+    return wrapped if x.rank else []
 
 
 def count_over(x: Value, axes: Sequence[int]) -> Size:

@@ -29,7 +29,7 @@ def full_like(x: Value, fill: Operand, *, dtype: DType | None = None, **_: Any) 
     return x.builder.full(x.shape, fill, dtype or x.dtype)
 
 
-@creates("scalar_tensor")
+@creates("scalar_tensor", "prims.scalar_tensor")
 def scalar_tensor(builder: Builder, x: Operand, *, dtype: DType | None = None, **_: Any) -> Value:
     return builder.constant(x, dtype or builder.default_float)
 

@@ -13,7 +13,7 @@ from shapefuse._operators.promotion import composite
 from shapefuse._operators.reductions import average
 from shapefuse._operators.table import lowers
 
-_NO_REDUCTION, _MEAN, _SUM = range(3)
+NO_REDUCTION, MEAN = range(2)  # a loss's reduction, which is otherwise a sum
 
 
 def _wide(x: Value) -> Value:
@@ -152,10 +152,10 @@ def nll_loss(
     axes = list(range(target.rank))
     picked = -_wide(x.gather([*axes[:axis], classes, *axes[axis:]], target.shape))
     losses = counts.select(picked if weight is None else picked * weights, 0)
-    if reduction == _NO_REDUCTION and axes:
+    if reduction == NO_REDUCTION and axes:
         return losses.to(x.dtype), x.builder.constant(0, x.dtype)
     loss, total_weight = losses.reduce("add", axes), weights.reduce("add", axes)
-    loss = loss / total_weight if reduction == _MEAN else loss
+    loss = loss / total_weight if reduction == MEAN else loss
     return loss.to(x.dtype), total_weight.to(x.dtype)
 
 
@@ -173,7 +173,7 @@ def nll_loss_backward(
     axis = min(1, x.rank - 1)
     target = target.reshape(replaced(x.shape, axis))
     counts, classes, weights = _class_weights(target, weight, ignored, math_type(x.dtype))
-    grad = _wide(grad) / _wide(total_weight) if reduction == _MEAN else _wide(grad)
+    grad = _wide(grad) / _wide(total_weight) if reduction == MEAN else _wide(grad)
     column = replaced(x.shape, axis, 1)
     share = counts.select(-grad * weights, 0).to(x.dtype).reshape(column)
     every_class = x.builder.iota(x.shape[axis], x.rank - 1 - axis)

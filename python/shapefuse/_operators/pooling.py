@@ -50,9 +50,15 @@ def _axes(
     axes = []
     columns = x.shape[-rank:], each(kernel), each(stride or kernel), each(padding), each(dilation)
     for i, (size, k, s, p, d) in enumerate(zip(*columns, strict=True)):
+        if min(k, s, d) < 1 or not 0 <= 2 * p <= d * (k - 1) + 1:
+            raise _C.ArgumentError(
+                "pooling needs a positive kernel, stride and dilation, and padding from 0 to half "
+                f"the window, not {k}, {s}, {d} and {p}."
+            )
         count = (size + 2 * p - d * (k - 1) - 1 + (s - 1 if ceil_mode else 0)) // s + 1
         if ceil_mode:  # no window starts in the padding at the end
             count = _C.sym_min(count, (size + p - 1) // s + 1)
+        x.builder.check(count >= 1, "a pooling window must fit in its input")
         axes.append(_Axis(size, k, s, p, d, count, rank - 1 - i))
     if math.prod(axis.kernel for axis in axes) > _MOST_TAPS:
         raise Unsupported
@@ -131,6 +137,8 @@ def avg_pool(
     counts_padding: bool = True,
     divisor: int | None = None,
 ) -> Value:
+    if divisor == 0:
+        raise _C.ArgumentError("divisor_override must not be 0. Use None for the window's size.")
     axes, wide = _axes(x, rank, kernel, stride, padding, 1, ceil_mode), math_type(x.dtype)
     total = reduce(Value.__add__, (tap.to(wide) for _, tap in _taps(x, axes, 0)))
     return (total / (divisor or _divisor(x.builder, axes, counts_padding).to(wide))).to(x.dtype)

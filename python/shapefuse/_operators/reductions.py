@@ -23,8 +23,8 @@ def _total(
 
 
 def _running(op: str, x: Value, dim: int, *, dtype: DType | None = None) -> Value:
-    x = _accumulated(x, dtype)
-    return x.scan(op, wrap_axis(dim, x.rank)) if x.rank else x
+    x, axis = _accumulated(x, dtype), wrap_axis(dim, x.rank)
+    return x.scan(op, axis) if x.rank else x
 
 
 def _non_empty_axes(x: Value, dim: Axes) -> list[int]:
@@ -49,9 +49,9 @@ def _extreme_with_place(op: str, x: Value, dim: int, keepdim: bool = False) -> t
 
 def _running_extreme(op: str, x: Value, dim: int) -> tuple[Value, Value]:
     """With its place: that of the latest element to equal it, or of the latest NaN."""
+    axis = wrap_axis(dim, x.rank)
     if not x.rank:
         return x, x.builder.constant(0, INT64)
-    axis = wrap_axis(dim, x.rank)
     best, place = x.scan(op, axis), x.builder.iota(x.shape[axis], x.rank - 1 - axis)
     return best, (x.eq(best) | x.ne(x)).select(place, 0).scan("maximum", axis)
 

@@ -1,0 +1,103 @@
+"""sf.jit refuses the calls that eager refuses, where a mistake could pass for a result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_same
+from jit_targets import traced_only
+
+import shapefuse as sf
+
+pytestmark = [pytest.mark.usefixtures("target"), traced_only]
+r = torch.randn
+
+
+def places(*shape):
+    return torch.zeros(shape, dtype=torch.int64)
+
+
+# Each function takes a tensor of shape [2, 3, 4].
+MISTAKES = [
+    (lambda x: F.gelu(x, approximate="erf"), "no approximation"),
+    (lambda x: x.div(2, rounding_mode="ceil"), "no rounding mode"),
+    (lambda x: x.clone().div_(2, rounding_mode="ceil"), "no rounding mode"),
+    (lambda x: torch.div(x, x, rounding_mode="ceil", out=x.clone()), "no rounding mode"),
+    (lambda x: torch.arange(2.9, 2.1, 2.0), "step of arange"),
+    (lambda x: torch.arange(0, torch.inf), "must be finite"),
+    (lambda x: x.clone().uniform_(3, 1), "lower bound first"),
+    (lambda x: x.clone().normal_(0, -1), "standard deviation"),
+    (lambda x: x.clone().bernoulli_(1.5), "probability"),
+    (lambda x: torch.randint(2, 0, x.shape), "lower bound of randint"),
+    (lambda x: torch.randint_like(x, 0), "lower bound of randint"),
+    (lambda x: torch.empty_permuted((2, 3), (0, 0)), "each axis once"),
+    (lambda x: x.long().mean(), "need floats"),
+    (lambda x: x.mean(dtype=torch.int64), "need floats"),
+    (lambda x: x.long().var(1), "need floats"),
+    (lambda x: torch.where(x, x, 0), "mask must be bool"),
+    (lambda x: x.masked_fill(x, 0), "mask must be bool"),
+    (lambda x: x.long().index_add(0, places(2), x), "cannot be put"),
+    (lambda x: x.long().index_put((places(2),), x), "cannot be put"),
+    (lambda x: x.long().scatter(0, places(2, 3, 4), x), "cannot be put"),
+    (lambda x: x.masked_fill(x > 0, x[0, 0]), "no axes"),
+    (lambda x: x.index_fill(0, places(1), x[0, 0]), "no axes"),
+    (lambda x: x.sum([0, -3]), "one axis twice"),
+    (lambda x: x.flip(1, 1), "one axis twice"),
+    (lambda x: x.sum().cumsum(1), "out of range"),
+    (lambda x: x.sum().cummax(1), "out of range"),
+    (lambda x: x.sum().softmax(1), "out of range"),
+    (lambda x: x.flatten(2, 1), "in order"),
+    (lambda x: x.expand(-1, 2, 3, 4), "new axis"),
+    (lambda x: x.repeat(1, 1), "every axis"),
+    (lambda x: x.narrow(0, 3, 0), "start within"),
+    (lambda x: x.unfold(0, 2, -1), "must be positive"),
+    (lambda x: x.contiguous(memory_format=torch.channels_last), "rank 3"),
+    (lambda x: x[None, None].clone(memory_format=torch.channels_last), "rank 5"),
+    (lambda x: torch.constant_pad_nd(x, (1, 1, 1)), "pair of widths"),
+    (lambda x: F.pad(x, (-5, 2)), "remove more"),
+    (lambda x: x.index_add(0, places(2), x.transpose(1, 2)), "one slice"),
+    (lambda x: x.index_reduce(0, places(1, 2), x, "amax"), "must be a vector"),
+    (lambda x: x.put(places(2), x[0, 0, :1]), "a value an index"),
+    (lambda x: x[0].diagonal_scatter(x[0, :1, :3]), "diagonal's shape"),
+    (lambda x: F.layer_norm(x, (4, 3)), "last sizes"),
+    (lambda x: F.layer_norm(x, (3, 4), x[0].t()), "weight and bias"),
+    (lambda x: F.max_pool2d(x, 2, padding=2), "half the window"),
+    (lambda x: F.max_pool2d(x, 2, padding=-1), "half the window"),
+    (lambda x: F.avg_pool2d(x, 2, divisor_override=0), "must not be 0"),
+    (lambda x: F.avg_pool3d(x, 2), "rank of 4 or 5"),
+    (lambda x: torch.addmm(x[0, 0, 0], x, x[0].t()), "ranks"),
+    (lambda x: torch.baddbmm(x[0, 0, 0], x[:1], x.mT), "stacks of one size"),
+    (lambda x: F.linear(x[0], x[:1].expand(4, 3, 4).mT.transpose(0, 1)), "matrix of weights"),
+]
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize(("fn", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_a_mistake_is_an_error(fn, message):
+    x = r(2, 3, 4)
+    with pytest.raises((RuntimeError, IndexError)):
+        fn(x)
+    with pytest.raises(sf.Error, match=message):
+        sf.jit(fn)(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "fitting", "unfitting"),
+    [
+        (lambda x: F.layer_norm(x, (4,)), [(2, 4)], [(2, 5)]),
+        (lambda x: F.max_pool2d(x, 3), [(1, 3, 7)], [(1, 2, 7)]),
+        (lambda x: F.pad(x, (2, 2), "reflect"), [(1, 3)], [(1, 2)]),
+        (lambda x: x.unfold(0, 3, 2), [(3,)], [(2,)]),
+        (lambda x: torch.arange(3, x.shape[0], 2), [(6,)], [(2,)]),
+        (lambda x, y: x.slice_scatter(y, 0, 1), [(5,), (4,)], [(5,), (3,)]),
+        (lambda x, w: F.batch_norm(x, w, w.abs()), [(2, 3), (3,)], [(2, 3), (1,)]),
+        (lambda x, w: F.nll_loss(x, places(2), w), [(2, 3), (3,)], [(2, 3), (4,)]),
+    ],
+)
+def test_sizes_are_tested_by_later_calls(fn, fitting, unfitting):
+    fast, good, bad = sf.jit(fn), list(map(r, fitting)), list(map(r, unfitting))
+    assert_same(fast(*good), fn(*good))
+    with pytest.raises(RuntimeError):
+        fn(*bad)
+    with pytest.raises(sf.Error):
+        fast(*bad)
+    assert_same(fast(*good), fn(*good))
