@@ -27,6 +27,17 @@ def compiled(fn, **options):
     return torch.compile(fn, backend="shapefuse", dynamic=True, fullgraph=True, options=options)
 
 
+def with_gradients(fn, tensors):
+    results = fn(*tensors)
+    outputs = [x for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
+    wanted = [x for x in tensors if getattr(x, "requires_grad", False)]
+    if not outputs or not wanted:
+        return results, []
+    weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y) for y in outputs]
+    found = torch.autograd.grad(outputs, wanted, weights, allow_unused=True, materialize_grads=True)
+    return results, found
+
+
 def significant_strides(x):
     return [
         stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
+from against_eager import assert_same, compiled, fresh_compiler, with_gradients  # noqa: F401
 from jit_targets import traced_or_on_gpu
 
 import shapefuse as sf
@@ -11,17 +11,11 @@ import shapefuse as sf
 pytestmark = [traced_or_on_gpu, pytest.mark.parametrize("front", [sf.jit, sf.compile, compiled])]
 
 
-def with_gradients(fn, args):
-    args = [x.clone().requires_grad_(x.is_floating_point()) for x in args]
-    results = fn(*args)
-    weights = [torch.arange(y.numel()).view(y.shape).cos().to(y) for y in results]
-    return results, torch.autograd.grad(results, [x for x in args if x.requires_grad], weights)
-
-
 def assert_as_eager(front, fn, calls, device):
     fast = front(fn)
     for args in calls:
         args = [torch.as_tensor(x, device=device) for x in args]
+        args = [x.requires_grad_(x.is_floating_point()) for x in args]
         assert_same(with_gradients(fast, args), with_gradients(fn, args))
 
 

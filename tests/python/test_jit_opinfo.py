@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from against_eager import assert_same
+from against_eager import assert_same, with_gradients
 from opinfo_exceptions import EXCEPTIONS
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -47,13 +47,13 @@ def compare(op, sample, opinfo):
     if is_random or not (tensors and returns_tensors):
         return False
     try:
-        got = opinfo.with_gradients(sf.jit(apply), tensors)
+        got = with_gradients(sf.jit(apply), tensors)
     except sf.Error as error:
         if any(words in str(error) for words in ("cannot trace", "unbacked", "does not compute")):
             return False
         raise
     named = str(sample.summary())
-    want = opinfo.with_gradients(apply, tensors)
+    want = with_gradients(apply, tensors)
     try:
         assert_same({named: got}, {named: want}, (1e-4, 1e-4), strides=False)
     except AssertionError:

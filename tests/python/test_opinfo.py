@@ -10,7 +10,7 @@ import random
 
 import pytest
 import torch
-from against_eager import TOLERANCES, assert_same, fresh_compiler  # noqa: F401
+from against_eager import TOLERANCES, assert_same, fresh_compiler, with_gradients  # noqa: F401
 from opinfo_exceptions import EXCEPTIONS
 from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,17 +49,6 @@ def is_ours(op):
     name = str(op).replace("_.", ".")
     known = find_lowering(str(op)) or find_lowering(name) or op in decompositions()
     return (known or "as_strided" in name) and not name.startswith(LIBRARY_CALLS)
-
-
-def with_gradients(fn, tensors):
-    results = fn(*tensors)
-    outputs = [x for x in tree_leaves(results) if getattr(x, "requires_grad", False)]
-    wanted = [x for x in tensors if getattr(x, "requires_grad", False)]
-    if not outputs or not wanted:
-        return results, []
-    weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y) for y in outputs]
-    found = torch.autograd.grad(outputs, wanted, weights, allow_unused=True, materialize_grads=True)
-    return results, found
 
 
 def is_as_accurate(got, want, fn, tensors):
