@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import shapefuse as sf
 
@@ -25,6 +25,21 @@ def fresh_compiler():
 
 def compiled(fn, **options):
     return torch.compile(fn, backend="shapefuse", dynamic=True, fullgraph=True, options=options)
+
+
+def as_function(op, sample):
+    """A function of an OpInfo sample's tensors alone, and those."""
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    tensors, function = [leaves[i] for i in places], op.op
+    leaves = [None if i in places else leaf for i, leaf in enumerate(leaves)]
+
+    def apply(*given):
+        filled = dict(zip(places, given, strict=True))
+        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
+        return [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    return apply, tensors
 
 
 def with_gradients(fn, tensors):

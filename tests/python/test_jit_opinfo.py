@@ -5,9 +5,8 @@ import random
 
 import pytest
 import torch
-from against_eager import assert_same, with_gradients
+from against_eager import as_function, assert_same, with_gradients
 from opinfo_exceptions import EXCEPTIONS
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import shapefuse as sf
 
@@ -21,21 +20,6 @@ DIFFERENCES = {
     "max_pool2d_with_indices_backward": "a backward operator",
     "native_dropout_backward": "a backward operator",
 }
-
-
-def as_function(op, sample):
-    """A function of the sample's tensors alone, and those."""
-    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    tensors, function = [leaves[i] for i in places], op.op
-    leaves = [None if i in places else leaf for i, leaf in enumerate(leaves)]
-
-    def apply(*given):
-        filled = dict(zip(places, given, strict=True))
-        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
-        return [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
-
-    return apply, tensors
 
 
 def compare(op, sample, opinfo):

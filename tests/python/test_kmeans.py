@@ -220,7 +220,12 @@ def test_equal_seeds_give_equal_bits_on_any_number_of_threads(device):
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize(
     ("shape", "clusters"),
-    [((70000, 64, 32), 8), ((70000, 64, 768), 8), ((1, 1 << 27, 24), 16)],
+    [
+        ((70000, 64, 32), 8),
+        ((70000, 64, 768), 8),
+        ((700, 64, 768), 8),  # the same kernels, at a size that racecheck can finish
+        ((1, 1 << 27, 24), 16),
+    ],
     ids=str,
 )
 def test_sizes_past_a_grid_axis_and_past_32_bits(device, shape, clusters, metric):

@@ -10,11 +10,11 @@ import random
 
 import pytest
 import torch
-from against_eager import TOLERANCES, assert_same, fresh_compiler, with_gradients  # noqa: F401
+from against_eager import TOLERANCES, as_function, assert_same, fresh_compiler, with_gradients  # noqa: F401
 from opinfo_exceptions import EXCEPTIONS
 from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 import shapefuse as sf
 from shapefuse._operators import LIBRARY_CALLS, find_lowering
@@ -65,17 +65,8 @@ def is_as_accurate(got, want, fn, tensors):
 
 def compare(op, sample, dtype):
     """Returns whether the sample is one that we compile."""
-    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    tensors = [leaves[i] for i in places]
-
-    @torch._dynamo.allow_in_graph  # the other arguments stay constants
-    def apply(*given):
-        filled = dict(zip(places, given, strict=True))
-        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
-        results = tree_leaves(op(*args, **kwargs))
-        return [x for x in results if isinstance(x, torch.Tensor)]
-
+    apply, tensors = as_function(op, sample)
+    torch._dynamo.allow_in_graph(apply)  # the other arguments stay constants
     with Recorder() as recorder:
         returns_tensors = bool(apply(*tensors))
     plain = all(x.layout is torch.strided for x in tensors)

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from shapefuse import _C
-from shapefuse._builder import Builder, Operand, Shape, Size, Value
+from shapefuse._builder import Builder, Operand, Shape, Value
 from shapefuse._dtypes import BOOL, UINT8, DType
-from shapefuse._operators import views
+from shapefuse._operators import creation, views
 from shapefuse._operators.axes import replaced, wrap_axis
 
 Check = Callable[..., None]
@@ -57,7 +57,7 @@ def _div(_builder: Builder, *_operands: Operand, rounding_mode: str | None = Non
 
 @_checks("arange")
 def _arange(builder: Builder, *bounds: Operand, **_: Any) -> None:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = creation.arange_bounds(bounds)
     is_finite = all(math.isfinite(x) for x in (start, end) if isinstance(x, float))
     _require(is_finite, "the start and end of arange must be finite.")
     if any(all(isinstance(x, int | kind) for x in bounds) for kind in (float, _C.Expr)):
@@ -78,16 +78,6 @@ def _normal(_builder: Builder, _x: Value, _mean: float = 0, std: float = 1, **_:
 @_checks("bernoulli.p")
 def _bernoulli(_builder: Builder, _x: Value, chance: float, **_: Any) -> None:
     _require(0 <= chance <= 1, f"a probability must be from 0 to 1, not {chance}.")
-
-
-def _has_integers(builder: Builder, low: Size, high: Size) -> None:
-    builder.check(low < high, "the lower bound of randint must be less than the upper")
-
-
-_checks("randint.default")(lambda builder, high, _shape, **_: _has_integers(builder, 0, high))
-_checks("randint.low")(lambda builder, low, high, _shape, **_: _has_integers(builder, low, high))
-_checks("randint_like.default")(lambda builder, _x, high, **_: _has_integers(builder, 0, high))
-_checks("randint_like.low_dtype")(lambda builder, _x, *bounds, **_: _has_integers(builder, *bounds))
 
 
 @_checks("empty_permuted")
@@ -189,6 +179,20 @@ def _index_update(
 @_checks("put")
 def _put(builder: Builder, _x: Value, places: Value, source: Value, *_: Any) -> None:
     builder.check(math.prod(places.shape) == math.prod(source.shape), "put needs a value an index")
+
+
+def _has_ranks(ranks: tuple[int, int], builder: Builder, *operands: Value, **_: Any) -> None:
+    a, b = operands[-2:]
+    if (a.rank, b.rank) != ranks:
+        raise _C.ShapeError(f"this product takes ranks {ranks}, not {a.rank, b.rank}. Use matmul.")
+    if a.rank == 3:
+        builder.check(a.shape[0] == b.shape[0], "bmm needs stacks of one size")
+
+
+_checks("dot.default")(partial(_has_ranks, (1, 1)))
+_checks("mv.default", "addmv.default")(partial(_has_ranks, (2, 1)))
+_checks("mm.default", "addmm.default")(partial(_has_ranks, (2, 2)))
+_checks("bmm.default", "baddbmm.default")(partial(_has_ranks, (3, 3)))
 
 
 @_checks("native_layer_norm")

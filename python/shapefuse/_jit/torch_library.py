@@ -26,18 +26,6 @@ def _matmul(trace: Trace, a: Value, b: Value) -> Value:
     return matmul(trace.host.wrap_call, a, b)
 
 
-def _require_ranks(ranks: tuple[int, int], a: Value, b: Value) -> None:
-    if (a.rank, b.rank) != ranks:
-        raise _C.ShapeError(f"this product takes ranks {ranks}, not {a.rank, b.rank}. Use matmul.")
-    if a.rank == 3:
-        a.builder.check(a.shape[0] == b.shape[0], "bmm needs stacks of one size")
-
-
-def _of_ranks(ranks: tuple[int, int], trace: Trace, a: Value, b: Value) -> Value:
-    _require_ranks(ranks, a, b)
-    return _matmul(trace, a, b)
-
-
 def _add_product(
     trace: Trace, bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1
 ) -> Value:
@@ -50,13 +38,6 @@ def _add_product(
     return (
         product if is_literal(beta, 0) else pointwise.add(product, bias, beta).expand(product.shape)
     )
-
-
-def _add_of_ranks(
-    ranks: tuple[int, int], trace: Trace, bias: Value, a: Value, b: Value, **scales: Operand
-) -> Value:
-    _require_ranks(ranks, a, b)
-    return _add_product(trace, bias, a, b, **scales)
 
 
 def _linear(trace: Trace, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -206,16 +187,16 @@ def _topk(
 
 
 LIBRARY: dict[str, Callable[..., Any]] = {
-    "addmm.default": partial(_add_of_ranks, (2, 2)),
-    "addmv.default": partial(_add_of_ranks, (2, 1)),
-    "baddbmm.default": partial(_add_of_ranks, (3, 3)),
-    "bmm.default": partial(_of_ranks, (3, 3)),
+    "addmm.default": _add_product,
+    "addmv.default": _add_product,
+    "baddbmm.default": _add_product,
+    "bmm.default": _matmul,
     "convolution.default": _convolution,
-    "dot.default": partial(_of_ranks, (1, 1)),
+    "dot.default": _matmul,
     "linear.default": _linear,
     "matmul.default": _matmul,
-    "mm.default": partial(_of_ranks, (2, 2)),
-    "mv.default": partial(_of_ranks, (2, 1)),
+    "mm.default": _matmul,
+    "mv.default": _matmul,
     "scaled_dot_product_attention.default": _attention,
     "sort.default": _sort,
     "sort.stable": _sort,

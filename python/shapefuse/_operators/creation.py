@@ -62,9 +62,14 @@ lowers("new_empty_strided")(partial(_new_filled, 0.0))
 lowers("zero")(partial(_filled_like, 0.0))
 
 
+def arange_bounds(bounds: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The start, end and step, whichever of them were given."""
+    return (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+
 @creates("arange")
 def arange(builder: Builder, *bounds: Operand, dtype: DType | None = None, **_: Any) -> Value:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = arange_bounds(bounds)
     real = any(isinstance(x, float | Value) for x in bounds)
     dtype = dtype or (builder.default_float if real else INT64)
     if real and dtype is INT64 and all(isinstance(x, int | float) for x in bounds):
@@ -141,6 +146,7 @@ def randn(builder: Builder, shape: Shape, *, dtype: DType | None = None, **optio
 @creates("randint.default", "randint.low")
 def randint(builder: Builder, *args: Any, dtype: DType | None = None, **_: Any) -> Value:
     shape, high, low = args[-1], args[-2], args[0] if len(args) == 3 else 0
+    builder.check(low < high, "the lower bound of randint must be less than the upper")
     span = high - low
     if isinstance(span, int) and span >= 1 << 48:  # a remainder of 63 bits would be biased
         raise Unsupported

@@ -8,6 +8,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from shapefuse._operators import LIBRARY_CALLS, find_lowering
+from shapefuse._torch.precision import widened
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def _bucketize(x: torch.Tensor, boundaries: torch.Tensor, **options: Any) -> Any
 def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
     """For a vector, that of PyTorch 2.11 takes one norm over all elements, and not one of each."""
     others = [axis for axis in range(v.dim()) if axis != dim % v.dim()]
-    wide = v.to(torch.promote_types(v.dtype, torch.float32))
+    wide = widened(v)
     norms = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
     return (wide * (g / norms)).to(v.dtype), norms
 

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from shapefuse._torch.precision import widened
+
 aten = torch.ops.aten
 
 _FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -28,12 +30,8 @@ def _rows_dense(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: float) -> Tensor:
-    scores = _wide(query) @ _wide(key).mT * scale
+    scores = widened(query) @ widened(key).mT * scale
     if not is_causal:
         return scores
     later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
@@ -80,7 +78,7 @@ def forward(
     if chance:
         seed.random_()
     logsumexp = scores.logsumexp(-1)
-    output = _dropped(_weights(scores, logsumexp), chance, seed) @ _wide(value)
+    output = _dropped(_weights(scores, logsumexp), chance, seed) @ widened(value)
     return output.to(query.dtype), logsumexp, seed, seed.new_zeros(())
 
 
@@ -105,12 +103,12 @@ def backward(
         return aten._scaled_dot_product_flash_attention_backward(
             *operands, logsumexp.contiguous(), *lengths, chance, causal, seed, offset, scale=scale
         )
-    grad, weights = _wide(grad), _weights(_scores(query, key, causal, scale), logsumexp)
-    of_weights = _dropped(grad @ _wide(value).mT, chance, seed)
-    of_scores = weights * (of_weights - (grad * _wide(output)).sum(-1, keepdim=True)) * scale
+    grad, weights = widened(grad), _weights(_scores(query, key, causal, scale), logsumexp)
+    of_weights = _dropped(grad @ widened(value).mT, chance, seed)
+    of_scores = weights * (of_weights - (grad * widened(output)).sum(-1, keepdim=True)) * scale
     gradients = (
-        of_scores @ _wide(key),
-        of_scores.mT @ _wide(query),
+        of_scores @ widened(key),
+        of_scores.mT @ widened(query),
         _dropped(weights, chance, seed).mT @ grad,
     )
     pairs = zip(gradients, (query, key, value), strict=True)

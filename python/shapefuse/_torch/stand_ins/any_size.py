@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for, under_autocast
+from shapefuse._torch.precision import under_autocast, widened
+from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for
 
 _NUMBER = int | float | torch.SymInt | torch.SymFloat
 
@@ -133,7 +134,7 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> 
         return None
     if not theta.is_floating_point() or torch.is_autocast_enabled(theta.device.type):
         return None
-    wide = theta.to(torch.promote_types(theta.dtype, torch.float32))
+    wide = widened(theta)
     *columns, grid = wide.view(size[0], *[1] * rank, rank, rank + 1).unbind(-1)
     for trailing, (column, count) in enumerate(zip(columns, size[:1:-1], strict=True), 1):
         steps = 2 * torch.arange(count, dtype=wide.dtype, device=theta.device) - (count - 1)

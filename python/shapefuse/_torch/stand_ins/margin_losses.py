@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for, under_autocast
+from shapefuse._torch.precision import under_autocast
+from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for
 
 
 def _is_valid(input: Tensor, target: Tensor, reduction: str) -> bool:
@@ -19,6 +20,7 @@ def _is_valid(input: Tensor, target: Tensor, reduction: str) -> bool:
 
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """The deprecated arguments cannot be left to PyTorch, whose trace is the wrong one."""
     if size_average is None and reduce is None:
         return reduction
     return "none" if reduce is False else "sum" if size_average is False else "mean"

@@ -8,8 +8,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 REDUCTIONS = ("none", "mean", "sum")  # in the order of PyTorch's codes
 
 STAND_INS: dict[Any, Callable[..., Any]] = {}
@@ -36,9 +34,3 @@ def _before(original: Any, rewritten: Callable[..., Any]) -> Callable[..., Any]:
         return original(*args, **kwargs) if made is None else made
 
     return stand_in
-
-
-def under_autocast(x: torch.Tensor) -> torch.Tensor:
-    """As autocast would hand it to a loss."""
-    is_on = torch.is_autocast_enabled(x.device.type)
-    return x.to(torch.promote_types(x.dtype, torch.float32)) if is_on else x
