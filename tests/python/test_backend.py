@@ -69,6 +69,11 @@ FOREIGN = {
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
     "unique": lambda x: x.round().unique() * 2,
     "unique_counts": lambda x: [each * 2 for each in x.round().unique(True, True, True)],
+    "three_sizes_from_data": lambda x: (
+        x.repeat_interleave((x[:, 0] > 0).long(), 0),
+        x.unique() * 2,
+        x.abs().long().flatten().bincount() + 1,
+    ),
     "runs": lambda x: x.round().unique_consecutive(return_counts=True)[1].cumsum(0),
     "mutating_custom_op": lambda x: (double_into(x + 1, out := x * 0), out + 1)[1],
 }

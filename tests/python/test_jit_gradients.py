@@ -256,6 +256,12 @@ class TestAutograd:
         assert_same_gradients(fn, (leaf(3), leaf(3)))
         assert [y.requires_grad for y in sf.jit(fn)(leaf(3), leaf(3))[:3]] == [True, False, False]
 
+    def test_a_view_as_another_dtype_stops_gradients(self):
+        def fn(x):
+            return (x * 2).view(torch.int64).view(x.dtype) * x
+
+        assert_same_gradients(fn, (leaf(3),))
+
     def test_updates_of_intermediates(self):
         def fn(x, y):
             z = x * 2

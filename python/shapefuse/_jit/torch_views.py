@@ -98,7 +98,7 @@ def _as_strided(_trace: Trace, x: View, shape: Shape, strides: Shape, offset: Si
 
 def _view_as_dtype(_trace: Trace, x: View, dtype: DType) -> View:
     own = x.dtype
-    return x.reinterpreted(
+    return x.detached().reinterpreted(
         lambda value: pointwise.reinterpret(value, dtype),
         lambda value: pointwise.reinterpret(value, own),
     )

@@ -22,6 +22,7 @@ from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.substitutes import record_stand_ins
+from shapefuse._torch.writes import lower_with_writes
 
 
 def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[str, Any]) -> Boxed:
@@ -79,8 +80,9 @@ def backend(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
+    retrace = functools.partial(torch.compile, backend=backend, dynamic=True, options=options)
     with floats.kept_symbolic():
-        return lower(module, inputs)
+        return lower_with_writes(module, inputs, lower, retrace)
 
 
 floats.start_attributes_constant(backend)

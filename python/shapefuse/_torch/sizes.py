@@ -124,8 +124,11 @@ class Sizes:
         e, env = expression(x), self.builder.env
         low, high = self._range(e) if isinstance(x, torch.SymInt) else (0, 1)
         hint = x.node.hint
-        name = e.name if e.is_Symbol else None
-        self._known[e] = env.symbol(name, low, high, None if hint is None else int(hint))
+        facts = low, high, None if hint is None else int(hint)
+        try:
+            self._known[e] = env.symbol(e.name if e.is_Symbol else None, *facts)
+        except _C.ArgumentError:  # a symbol of our own has taken the name
+            self._known[e] = env.symbol(None, *facts)
         if e.is_Symbol:
             self._symbols.add(e)
         typical = getattr(self.shape_env, "var_to_hint_override", {}).get(e)

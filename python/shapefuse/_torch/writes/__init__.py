@@ -1,0 +1,36 @@
+"""Graphs that write in place.
+
+PyTorch makes a graph functional before we lower it. That step can change a tensor's strides, clear
+the elements that a view skips, and fix how the inputs overlap without a guard. So this package
+works on the graph as it was captured, where tensors still share memory as they do in eager.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from shapefuse._torch.writes import as_strided, functional, overlap, returned_views
+from shapefuse._torch.writes.aliases import Aliases
+
+
+def lower_with_writes(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    lower: Callable[..., Any],
+    retrace: Callable[[Any], Any],
+) -> Any:
+    """`lower` compiles a graph now. `retrace` compiles a function when it is first called."""
+    aliases = Aliases(module.graph)
+    if not aliases.written:
+        return lower(module, inputs)
+    captured, strided = overlap.Captured(module), as_strided.find(aliases)
+    with_views = returned_views.split_off(module, aliases)
+    writes = functional.watch(module.graph, aliases)
+    module.recompile()
+    with overlap.hidden_from_pytorch():
+        run = with_views(lower(module, inputs))
+    in_parts = functools.cache(lambda: retrace(captured.cut_after(writes, aliases)))
+    run = overlap.checked(run, in_parts, module.graph, aliases, writes)
+    return as_strided.checked(run, strided, captured.whole)

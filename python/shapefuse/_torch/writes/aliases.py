@@ -1,0 +1,79 @@
+"""Which nodes of a captured graph share memory, read from the tensors that they were traced as."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from shapefuse._torch.storage import Node, leaves
+
+Run = Callable[..., Any]  # from the inputs of a graph to its results
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a strided tensor of no subclass."""
+    return type(x) is torch._subclasses.FakeTensor and x.layout is torch.strided and not x.is_nested
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    found = filter(is_plain, leaves(example(node)))
+    return [x for x in found if torch._C._has_storage(x)]  # under vmap and the like, it has none
+
+
+def _memory(node: Node) -> set[int]:
+    return {x.untyped_storage()._cdata for x in _tensors(node)}
+
+
+def overloads(node: Node) -> list[torch._ops.OpOverload]:
+    """The operators that it may stand for, if it calls one, or a function or method named as one."""
+    op = node.target
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    if node.op.startswith("call") and not isinstance(op, torch._ops.OpOverloadPacket):
+        op = getattr(torch.ops.aten, str(getattr(op, "__name__", op)), None)
+    is_packet = isinstance(op, torch._ops.OpOverloadPacket)
+    return [getattr(op, name) for name in op.overloads()] if is_packet else []
+
+
+def may_write_unseen(node: Node) -> bool:
+    """Custom kernels, and operators that update lists, need not raise a traced tensor's version."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.target.name().endswith("_mutation")
+    return any(
+        op.namespace != "aten" or (isinstance(each.type, torch.ListType) and not each.is_out)
+        for op in overloads(node)
+        for each in op._schema.arguments
+        if each.alias_info and each.alias_info.is_write
+    )
+
+
+class Aliases:
+    def __init__(self, graph: Graph) -> None:
+        self.inputs: list[Node] = list(graph.find_nodes(op="placeholder"))
+        self.viewed: dict[Node, Node] = {}  # the operand whose memory a node returns
+        self.written: set[Node] = set()  # the nodes whose memory may be written at some time
+        changed = set[int]()
+        for node in graph.nodes:
+            if any(x.is_inference() or x._version for x in _tensors(node)):
+                changed |= _memory(node)
+            if may_write_unseen(node):
+                changed.update(*map(_memory, node.all_input_nodes))
+        self._roots: dict[Node, Node] = {}
+        for node in graph.nodes if changed else ():
+            memory = _memory(node)
+            if memory & changed:
+                self.written.add(node)
+            sharing = [each for each in node.all_input_nodes if _memory(each) & memory]
+            if sharing:
+                same = (each for each in sharing if example(each) is example(node))
+                self.viewed[node] = next(same, sharing[0])
+                self._roots[node] = self.root(self.viewed[node])
+
+    def root(self, node: Node) -> Node:
+        """The input or fresh result that it is a view of, or else itself."""
+        return self._roots.get(node, node)

@@ -1,0 +1,84 @@
+"""Results that are views of a written input are taken from the real input, after the run.
+
+PyTorch would place them by the strides and offset of the input's new value, which is a dense copy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from shapefuse._torch.sizes import SYMBOLIC
+from shapefuse._torch.storage import Node
+from shapefuse._torch.writes.aliases import Aliases, Run, example, overloads
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    """As `t_` and `squeeze_` do."""
+    return any(torch.Tag.inplace_view in op.tags for op in overloads(node))
+
+
+class _Replay:
+    """A graph of views alone. It takes the inputs, and the results of the main graph."""
+
+    def __init__(self, main: Graph, aliases: Aliases, kept: list[Any]) -> None:
+        self.main, self.aliases, self.kept, self.graph = main, aliases, kept, Graph()
+        self._inputs, self._made = map(self.graph.placeholder, ("inputs", "made"))
+        self._copies: dict[Node, Node] = {}
+
+    def from_main(self, node: Any) -> Node:
+        self.kept.append(node)
+        return self.graph.call_method("__getitem__", (self._made, len(self.kept) - 1))
+
+    def _setting(self, node: Node, user: Node) -> Node:
+        """A size or an index, as it was when the view was taken."""
+        if isinstance(example(node), torch.Tensor):
+            with self.main.inserting_before(user):
+                return self.from_main(self.main.call_method("clone", (node,)))
+        if isinstance(example(node), (*SYMBOLIC, int)):
+            return self.from_main(node)
+        return self.graph.node_copy(node, lambda each: self._setting(each, node))
+
+    def _step(self, node: Node) -> Node:
+        if node.op == "placeholder":
+            place = self.aliases.inputs.index(node)
+            return self.graph.call_method("__getitem__", (self._inputs, place))
+        viewed = self.aliases.viewed[node]
+        if example(node) is example(viewed) and not _reshapes_in_place(node):
+            return self._copies[viewed]
+        return self.graph.node_copy(
+            node, lambda each: self._copies[each] if each is viewed else self._setting(each, node)
+        )
+
+    def views(self, wanted: list[Node]) -> dict[Node, Node]:
+        roots = set(map(self.aliases.root, wanted))
+        related = [node for node in self.main.nodes if self.aliases.root(node) in roots]
+        needed = {*wanted, *filter(_reshapes_in_place, related)}
+        for node in reversed(related):
+            if node in needed:
+                needed.add(self.aliases.viewed.get(node, node))
+        for node in filter(needed.__contains__, related):
+            self._copies[node] = self._step(node)
+        return {node: self._copies[node] for node in wanted}
+
+
+def split_off(module: GraphModule, aliases: Aliases) -> Callable[[Run], Run]:
+    """Takes those results out of the graph. Returns what puts them back, around its run."""
+
+    def is_such_a_view(node: Any) -> bool:
+        root = aliases.root(node)
+        is_input = root in aliases.written and root.op == "placeholder"
+        return is_input and torch.is_tensor(example(root)) and example(node) is not example(root)
+
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    wanted = list(filter(is_such_a_view, results))
+    if not wanted:
+        return lambda run: run
+    replay = _Replay(module.graph, aliases, [])
+    views = replay.views(wanted)
+    replay.graph.output([views.get(each) or replay.from_main(each) for each in results])
+    output.args = (tuple(replay.kept),)
+    finish = GraphModule(module, replay.graph).forward
+    return lambda run: lambda *inputs: finish(inputs, run(*inputs))

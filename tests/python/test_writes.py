@@ -1,0 +1,228 @@
+"""Writes in place under sf.compile: through views, to any layout, and to inputs that overlap."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_same, compiled, fresh_compiler, with_gradients  # noqa: F401
+
+import shapefuse as sf
+
+on_real_devices = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+
+
+def numbers(*shape, device="cpu"):
+    return (torch.arange(torch.Size(shape).numel(), device=device) * 7 % 11).float().view(shape)
+
+
+def sharing(tensors):
+    places = [x.untyped_storage().data_ptr() for x in tensors]
+    return [places.index(place) for place in places]
+
+
+def check(fn, calls, device="cpu", fallbacks=(), compile=sf.compile):
+    """Each call takes its arguments from one buffer, all of which is compared afterwards."""
+    fast = compile(fn)
+    for take in calls:
+        ours, theirs = numbers(16, 12, device=device), numbers(16, 12, device=device)
+        got, want = fast(*take(ours)), fn(*take(theirs))
+        assert_same([got, ours], [want, theirs])
+        assert sharing([*got, ours]) == sharing([*want, theirs])
+    assert list(sf.stats()["fallbacks"]) == list(fallbacks)
+
+
+LAYOUTS = [
+    lambda b: [b[:5]],
+    lambda b: [b[3:10]],
+    lambda b: [b[1:8, 2:9]],
+    lambda b: [b[:7].t()],
+]
+
+
+def in_gaps(x):
+    x.unfold(1, 2, 3).add_(1)
+    return (x * 1,)
+
+
+def short_of_the_end(x):
+    y = x * 2
+    y.unfold(0, 2, 2)[1:, ..., 0].zero_()
+    return (y,)
+
+
+def in_patches(x):
+    x.unfold(0, 2, 2).unfold(1, 3, 4).transpose(0, 1).unbind(-1)[1].mul_(x.sum())
+    return ()
+
+
+def in_unsafe_pieces(x):
+    y = x * 2
+    first, second = y.unsafe_chunk(2, 1)
+    first.neg_()
+    y[0] = 5
+    return y, second * 1
+
+
+def keeping_strides(x):
+    y, z = x.t() * 2, x.contiguous() + 1
+    y.masked_fill_(y > 5, -1)
+    z.t().zero_()
+    return y, z, y.as_strided((3,), (2,)) * 1
+
+
+def before_a_copy(x):
+    x.tril_()
+    x.contiguous().add_(1)  # x itself, or a copy, by its strides
+    return ()
+
+
+def returning_views(x):
+    x[0] = 9
+    return x[x.shape[0] // 2 :], x.add_(1).diagonal(1), x.split(2, 1)[1], x, x.sum()
+
+
+@on_real_devices
+@pytest.mark.parametrize(
+    "fn",
+    [
+        in_gaps,
+        short_of_the_end,
+        in_patches,
+        in_unsafe_pieces,
+        keeping_strides,
+        before_a_copy,
+        returning_views,
+    ],
+)
+def test_a_write_to_any_layout(fn, device):
+    check(fn, LAYOUTS, device)
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [in_gaps, in_patches, returning_views])
+def test_the_same_in_inference_mode_and_under_torch_compile(fn, target):
+    with torch.inference_mode():
+        check(fn, LAYOUTS[1:3], compile=compiled)
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [in_gaps, short_of_the_end, keeping_strides, returning_views])
+def test_gradients_of_writes_to_an_input(fn, target):
+    x, fast = numbers(5, 7).requires_grad_(), sf.compile(fn)
+    got, want = (with_gradients(lambda x, f=f: f((x * 1)[1:]), [x]) for f in (fast, fn))
+    assert_same(got, want)
+
+
+@on_interpreter
+def test_a_returned_view_keeps_the_index_that_it_was_taken_at(target):
+    def step(cache, place):
+        row = cache[place]
+        row += 1
+        place += 1
+        return (row,)
+
+    check(step, [lambda b: (b[2:], torch.tensor(3)), lambda b: (b[1:], torch.tensor(0))])
+
+
+@on_interpreter
+def test_a_returned_view_that_was_turned_in_place(target):
+    def fn(x):
+        view = x.add_(1)[:-1]
+        view.t_()
+        return (view,)
+
+    check(fn, LAYOUTS[::3])
+
+
+def read_after_write(a, b):
+    a.add_(1)
+    return (b * 2,)
+
+
+def write_both(a, b):
+    early = b[1:]
+    a.mul_(2)
+    labels = F.one_hot(b.long() % 3, 3)
+    b[0] += a.sum()
+    return early, labels, a - b
+
+
+def write_a_list(a, b):
+    torch._foreach_add_([a], 1)
+    return b * 2, a[a.shape[0] // 2 :]
+
+
+def read_before_write(a, b):
+    a.copy_(b * 2)
+    return (b[1:],)
+
+
+PAIRS = [
+    lambda b: (b[:4], b[8:12]),
+    lambda b: (b[2:6], b[3:7]),
+    lambda b: (b[3:7], b[2:6]),
+    lambda b: (b[:4], b[3:7]),
+    lambda b: (b[2:6], b[2:6]),
+    lambda b: (b[:, ::2], b[:, 1::2]),
+    lambda b: (b[:6, :6], b[:6, :6].t()),
+]
+
+
+@on_real_devices
+@pytest.mark.parametrize("fn", [read_after_write, write_both, write_a_list, read_before_write])
+@pytest.mark.parametrize("first", [0, 1])
+def test_inputs_overlap_in_another_way_on_each_call(fn, first, device):
+    check(fn, PAIRS[first:] + PAIRS[:first], device)
+
+
+@on_interpreter
+def test_inputs_that_share_no_element_need_one_trace(target):
+    check(read_after_write, [PAIRS[5], lambda b: (b[:9, ::2], b[:9, 1::2])])
+    assert sf.stats()["traces"] == 1
+
+
+@on_interpreter
+def test_a_custom_kernel_that_writes_without_raising_the_version(target):
+    def add_one(x):
+        x.numpy()[:] += 1
+
+    def fn(a, b):
+        torch.ops.shapefuse_writes.add_one(a)
+        return (b * 2,)
+
+    with torch.library._scoped_library("shapefuse_writes", "FRAGMENT") as library:
+        library.define("add_one(Tensor(a!) x) -> ()")
+        library.impl("add_one", add_one, "CPU")
+        library.impl("add_one", lambda x: None, "Meta")
+        fast = sf.compile(fn)
+        for take in PAIRS[:4]:
+            ours, theirs = numbers(16, 12), numbers(16, 12)
+            assert_same([fast(*take(ours)), ours], [fn(*take(theirs)), theirs])
+
+
+@on_interpreter
+def test_gradients_of_inputs_that_overlap(target):
+    x, fast = numbers(8, 3).requires_grad_(), sf.compile(read_after_write)
+    for pair in PAIRS[1:3]:
+        runs = (lambda x, f=f, pair=pair: f(*pair(x * x)) for f in (fast, read_after_write))
+        assert_same(*(with_gradients(run, [x]) for run in runs))
+
+
+@on_interpreter
+def test_overlap_between_tensors_that_kernels_cannot_hold(target):
+    calls = [lambda b, pair=pair: pair(b.view(torch.complex64)) for pair in PAIRS[:3]]
+    fast = sf.compile(read_after_write)
+    for take in calls:
+        ours, theirs = numbers(16, 12), numbers(16, 12)
+        assert_same([fast(*take(ours)), ours], [read_after_write(*take(theirs)), theirs])
+
+
+@on_interpreter
+@pytest.mark.parametrize(("calls", "falls_back"), [(LAYOUTS[::3], False), (LAYOUTS, True)])
+def test_a_window_on_a_written_input(calls, falls_back, target):
+    def fn(x):
+        x.add_(1)
+        x.as_strided((2,), (1,), 45).neg_()
+        return (x.as_strided((3,), (2,), 40) * 2,)
+
+    check(fn, calls, fallbacks=["aten.as_strided.default"] * falls_back)
