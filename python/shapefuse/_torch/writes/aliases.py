@@ -30,7 +30,7 @@ def _memory(node: Node) -> set[int]:
 
 
 def overloads(node: Node) -> list[torch._ops.OpOverload]:
-    """The operators that it may stand for, if it calls one, or a function or method named as one."""
+    """Those of the operator that it calls, or that its function or method is named after."""
     op = node.target
     if isinstance(op, torch._ops.OpOverload):
         return [op]
