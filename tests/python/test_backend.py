@@ -105,6 +105,17 @@ def test_outputs_share_memory_as_in_eager(target, device):
     assert sharing(got, x) == sharing(want, x)
 
 
+@on_interpreter
+def test_an_input_that_is_the_base_of_another(target):
+    def fn(x, view):
+        return x.tensor_split(2, -1)[1] * 2, view + 1
+
+    fast = sf.compile(fn)
+    for x in torch.randn(7, 4), torch.randn(9, 4):
+        assert_same(fast(x, x[1:].t()), fn(x, x[1:].t()))
+    assert sf.stats()["traces"] == 1
+
+
 def test_inputs_that_overlap_only_on_a_later_call(target, device):
     def fn(a, b):
         a.copy_(b * 2)

@@ -61,6 +61,20 @@ def _check_bounds(module: GraphModule, inputs: Sequence[Any]) -> None:
                     )
 
 
+def _keep_symbols_of_bases(inputs: Sequence[Any]) -> None:
+    """If an input is also the base of a later one, PyTorch forgets which symbols it gave it. It
+    would make new ones, and fail at the first guard on them."""
+    context: Any = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    tracked = getattr(shape_env, "tracked_fakes", None) or []
+    first_seen = {id(each.fake): each for each in reversed(tracked)}
+    by_source = {each.source: first_seen[id(each.fake)] for each in tracked}
+    for x in filter(torch.is_tensor, inputs if tracked else ()):
+        held = context.tensor_to_context.get(x)
+        if first := by_source.get(getattr(held, "tensor_source", None)):
+            context.tensor_to_context[x] = first.symbolic_context
+
+
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -74,6 +88,7 @@ def backend(
     check_options(options or {})
     log_trace()
     _check_bounds(module, inputs)
+    _keep_symbols_of_bases(inputs)
     lower = aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
         decompositions=decompositions(),
