@@ -8,7 +8,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_matches_eager, assert_same, compiled, fresh_compiler  # noqa: F401
+from against_eager import (  # noqa: F401
+    assert_matches_eager,
+    assert_same,
+    compiled,
+    fresh_compiler,
+    with_gradients,
+)
 
 import shapefuse as sf
 from shapefuse._torch.calls import MATMULS
@@ -114,6 +120,18 @@ def test_an_input_that_is_the_base_of_another(target):
     for x in torch.randn(7, 4), torch.randn(9, 4):
         assert_same(fast(x, x[1:].t()), fn(x, x[1:].t()))
     assert sf.stats()["traces"] == 1
+
+
+@on_interpreter
+def test_views_keep_gradients_that_the_graph_turned_on(target):
+    def fn(x):
+        with torch.enable_grad():
+            y = x * x
+            return y, y[1:], x[1:]
+
+    x = torch.randn(5, requires_grad=True)
+    got, want = (with_gradients(torch.no_grad()(f), [x]) for f in (compiled(fn), fn))
+    assert_same(got, want)
 
 
 def test_inputs_that_overlap_only_on_a_later_call(target, device):

@@ -76,6 +76,12 @@ def before_a_copy(x):
     return ()
 
 
+def after_a_copy(x):
+    flat = x.flatten()
+    x.add_(100)
+    return (flat[1::3] * 1,)
+
+
 def returning_views(x):
     x[0] = 9
     return x[x.shape[0] // 2 :], x.add_(1).diagonal(1), x.split(2, 1)[1], x, x.sum()
@@ -91,6 +97,7 @@ def returning_views(x):
         in_unsafe_pieces,
         keeping_strides,
         before_a_copy,
+        after_a_copy,
         returning_views,
     ],
 )
@@ -106,10 +113,12 @@ def test_the_same_in_inference_mode_and_under_torch_compile(fn, target):
 
 
 @on_interpreter
-@pytest.mark.parametrize("fn", [in_gaps, short_of_the_end, keeping_strides, returning_views])
+@pytest.mark.parametrize(
+    "fn", [in_gaps, short_of_the_end, keeping_strides, after_a_copy, returning_views]
+)
 def test_gradients_of_writes_to_an_input(fn, target):
     x, fast = numbers(5, 7).requires_grad_(), sf.compile(fn)
-    got, want = (with_gradients(lambda x, f=f: f((x * 1)[1:]), [x]) for f in (fast, fn))
+    got, want = (with_gradients(lambda x, f=f: f((x * 1)[1:, 1:]), [x]) for f in (fast, fn))
     assert_same(got, want)
 
 
@@ -131,7 +140,7 @@ def test_a_returned_view_that_was_turned_in_place(target):
         view.t_()
         return (view,)
 
-    check(fn, LAYOUTS[::3])
+    check(fn, [LAYOUTS[0], lambda b: [b[:9]]])
 
 
 def read_after_write(a, b):
@@ -201,10 +210,28 @@ def test_a_custom_kernel_that_writes_without_raising_the_version(target):
 
 
 @on_interpreter
-def test_gradients_of_inputs_that_overlap(target):
-    x, fast = numbers(8, 3).requires_grad_(), sf.compile(read_after_write)
+def test_overlap_inside_autocast(target):
+    def fn(a, b):
+        with torch.autocast("cpu"):
+            return (a.mul_(0.5).t() @ b,)
+
+    check(fn, PAIRS[:2], fallbacks=["a write to overlapping inputs"])
+
+
+def write_without_gradient(a, b):
+    before = b + 0
+    with torch.no_grad():
+        a.add_(2)
+    after = b * 2
+    return before, after, after[1:]
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [read_after_write, write_without_gradient])
+def test_gradients_of_inputs_that_overlap(fn, target):
+    x, fast = numbers(8, 3).requires_grad_(), sf.compile(fn)
     for pair in PAIRS[1:3]:
-        runs = (lambda x, f=f, pair=pair: f(*pair(x * x)) for f in (fast, read_after_write))
+        runs = (lambda x, f=f, pair=pair: f(*pair(x * x)) for f in (fast, fn))
         assert_same(*(with_gradients(run, [x]) for run in runs))
 
 

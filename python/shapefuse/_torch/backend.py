@@ -17,6 +17,7 @@ from shapefuse._torch import floats
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
+from shapefuse._torch.grad_mode import lower_keeping_gradients
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
@@ -89,13 +90,14 @@ def backend(
     log_trace()
     _check_bounds(module, inputs)
     _keep_symbols_of_bases(inputs)
-    lower = aot_autograd(
+    through_aot = aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
         decompositions=decompositions(),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     retrace = functools.partial(torch.compile, backend=backend, dynamic=True, options=options)
+    lower = functools.partial(lower_keeping_gradients, through_aot)
     with floats.kept_symbolic():
         return lower_with_writes(module, inputs, lower, retrace)
 

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from shapefuse._torch.writes import as_strided, functional, overlap, returned_views
 from shapefuse._torch.writes.aliases import Aliases
+from shapefuse._torch.writes.captured import Captured
 
 
 def lower_with_writes(
@@ -25,12 +26,13 @@ def lower_with_writes(
     aliases = Aliases(module.graph)
     if not aliases.written:
         return lower(module, inputs)
-    captured, strided = overlap.Captured(module), as_strided.find(aliases)
+    captured, strided = Captured(module), as_strided.find(aliases)
     with_views = returned_views.split_off(module, aliases)
     writes = functional.watch(module.graph, aliases)
     module.recompile()
     with overlap.hidden_from_pytorch():
         run = with_views(lower(module, inputs))
-    in_parts = functools.cache(lambda: retrace(captured.cut_after(writes, aliases)))
+    in_parts = functools.cache(lambda: captured.in_parts(writes, aliases, retrace))
+    in_pytorch = functools.cache(lambda: captured.in_pytorch("aten.as_strided.default"))
     run = overlap.checked(run, in_parts, module.graph, aliases, writes)
-    return as_strided.checked(run, strided, captured.whole)
+    return as_strided.checked(run, strided, in_pytorch)

@@ -21,12 +21,16 @@ def is_plain(x: Any) -> bool:
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:
-    found = filter(is_plain, leaves(example(node)))
-    return [x for x in found if torch._C._has_storage(x)]  # under vmap and the like, it has none
+    return list(filter(is_plain, leaves(example(node))))
+
+
+def memory_of(x: torch.Tensor) -> int:
+    """Under vmap and the like, a tensor shows no storage."""
+    return int(x.untyped_storage()._cdata) if torch._C._has_storage(x) else id(x)
 
 
 def _memory(node: Node) -> set[int]:
-    return {x.untyped_storage()._cdata for x in _tensors(node)}
+    return set(map(memory_of, _tensors(node)))
 
 
 def overloads(node: Node) -> list[torch._ops.OpOverload]:

@@ -5,17 +5,13 @@ input's storage, or write to the gaps between the input's elements. PyTorch runs
 would need either.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-from shapefuse import _log, _stats
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.writes.aliases import Aliases, Run
-
-_OPERATOR = "aten.as_strided.default"
 
 
 def find(aliases: Aliases) -> list[tuple[int, bool]]:
@@ -28,17 +24,11 @@ def find(aliases: Aliases) -> list[tuple[int, bool]]:
     ]
 
 
-def checked(run: Run, windows: list[tuple[int, bool]], captured: Callable[[], Run]) -> Run:
-    @functools.cache
-    def fallback() -> Run:
-        _stats.fallbacks[_OPERATOR] += 1
-        _log.fell_back(_OPERATOR)
-        return captured()
-
+def checked(run: Run, windows: list[tuple[int, bool]], in_pytorch: Callable[[], Run]) -> Run:
     def run_checked(*inputs: Any) -> Any:
         for place, has_offset in windows:
             if not is_dense(inputs[place]) or (has_offset and inputs[place].storage_offset()):
-                return fallback()(*inputs)
+                return in_pytorch()(*inputs)
         return run(*inputs)
 
     return run_checked if windows else run

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from shapefuse._torch.storage import Node, leaves
-from shapefuse._torch.writes.aliases import Aliases, example, is_plain, may_write_unseen
+from shapefuse._torch.writes.aliases import Aliases, example, is_plain, may_write_unseen, memory_of
 from shapefuse._torch.writes.unfolded import Unfolded, WritesUnfolded
 
 aten = torch.ops.aten
@@ -90,7 +90,15 @@ def _versions(values: Sequence[Any]) -> list[list[int]]:
     return [[x._version for x in leaves(each) if isinstance(x, Tensor)] for each in values]
 
 
-def _watched(node: Node, mode: _ExactWrites, written: set[Node]) -> Callable[..., Any]:
+def _unshared(made: Tensor, operands: Sequence[Any]) -> Tensor:
+    """To train, PyTorch writes to a dense clone of an input, which `contiguous` would not copy."""
+    shares = any(memory_of(x) == memory_of(made) for x in operands if isinstance(x, Tensor))
+    return made.clone() if shares else made
+
+
+def _watched(
+    node: Node, mode: _ExactWrites, written: set[Node], is_view: bool
+) -> Callable[..., Any]:
     """Runs the node, given the values of its operands. Adds those that it writes to `written`."""
     function, operands, arguments = node.target, node.all_input_nodes, (node.args, node.kwargs)
     if node.op == "call_method":
@@ -100,6 +108,8 @@ def _watched(node: Node, mode: _ExactWrites, written: set[Node]) -> Callable[...
         for each in operands
         for x in leaves(example(each))
     )
+
+    is_fresh = is_plain(example(node)) and not (is_view or has_own_rules)
 
     def run(*values: Any) -> Any:
         args, kwargs = map_arg(arguments, dict(zip(operands, values, strict=True)).__getitem__)
@@ -114,7 +124,7 @@ def _watched(node: Node, mode: _ExactWrites, written: set[Node]) -> Callable[...
             made = mode.unfolded.write(run, values)
         changes = zip(operands, before, _versions(values), strict=True)
         written.update(operand for operand, old, new in changes if old != new)
-        return made
+        return _unshared(made, values) if is_fresh else made
 
     return watched
 
@@ -128,6 +138,6 @@ def watch(graph: Graph, aliases: Aliases) -> Writes:
         if is_call and not is_size and not aliases.written.isdisjoint(node.all_input_nodes):
             operands = tuple(node.all_input_nodes)
             writes[node] = set(operands if may_write_unseen(node) else ())
-            node.target = _watched(node, mode, writes[node])
+            node.target = _watched(node, mode, writes[node], node in aliases.viewed)
             node.op, node.args, node.kwargs = "call_function", operands, {}
     return writes

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
 from shapefuse._overlap import Times, at_risk, hazard_finder
 from shapefuse._torch.host import Place
-from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.storage import Node
 from shapefuse._torch.swap import swapped
 from shapefuse._torch.writes.aliases import Aliases, Run, example, is_plain
@@ -46,27 +45,6 @@ def _times(graph: Graph, aliases: Aliases, writes: Writes) -> dict[int, Times]:
         for place, node in enumerate(aliases.inputs)
         if is_plain(example(node)) and example(node).device.type != "meta"
     }
-
-
-class Captured:
-    """A copy of a graph, from before it is changed for lowering."""
-
-    def __init__(self, module: GraphModule) -> None:
-        self._module, self._graph, self._copies = module, Graph(), dict[Node, Node]()
-        self._graph.output(self._graph.graph_copy(module.graph, self._copies))
-
-    def whole(self) -> Run:
-        return GraphModule(self._module, self._graph).forward
-
-    def cut_after(self, writes: Writes, aliases: Aliases) -> Run:
-        """With a graph break after each write to an input. Outside a trace, those do nothing."""
-        for node, copy in self._copies.items():
-            if copy.target in STAND_INS.values():
-                torch._dynamo.allow_in_graph(copy.target)  # type: ignore[no-untyped-call]
-            if any(aliases.root(each).op == "placeholder" for each in writes.get(node, ())):
-                with self._graph.inserting_after(copy):
-                    self._graph.call_function(torch._dynamo.graph_break)
-        return self.whole()
 
 
 def _is_readable(x: torch.Tensor) -> bool:

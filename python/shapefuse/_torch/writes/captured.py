@@ -1,0 +1,44 @@
+"""Other ways to run a graph, for the calls that its compiled form would get wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from shapefuse import _log, _stats
+from shapefuse._torch.stand_ins import STAND_INS
+from shapefuse._torch.storage import Node
+from shapefuse._torch.writes.aliases import Aliases, Run, example
+from shapefuse._torch.writes.functional import Writes
+
+
+def _changes_a_setting(node: Node) -> bool:
+    """As entering autocast does. The tracer carries only the gradient mode over a break."""
+    is_bare_call = node.op == "call_function" and not node.all_input_nodes and example(node) is None
+    return is_bare_call and node.target is not torch._C._set_grad_enabled
+
+
+class Captured:
+    """A copy of a graph, from before it is changed for lowering."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module, self._graph, self._copies = module, Graph(), dict[Node, Node]()
+        self._graph.output(self._graph.graph_copy(module.graph, self._copies))
+
+    def in_pytorch(self, reason: str) -> Run:
+        _stats.fallbacks[reason] += 1
+        _log.fell_back(reason)
+        return GraphModule(self._module, self._graph).forward
+
+    def in_parts(self, writes: Writes, aliases: Aliases, retrace: Callable[[Any], Any]) -> Any:
+        """With a graph break after each write to an input."""
+        if any(map(_changes_a_setting, self._graph.nodes)):
+            return self.in_pytorch("a write to overlapping inputs")
+        for node, copy in self._copies.items():
+            if copy.target in STAND_INS.values():
+                torch._dynamo.allow_in_graph(copy.target)  # type: ignore[no-untyped-call]
+            if any(aliases.root(each).op == "placeholder" for each in writes.get(node, ())):
+                with self._graph.inserting_after(copy):
+                    self._graph.call_function(torch._dynamo.graph_break)
+        return retrace(GraphModule(self._module, self._graph).forward)
