@@ -140,7 +140,10 @@ def test_a_returned_view_that_was_turned_in_place(target):
         view.t_()
         return (view,)
 
-    check(fn, [lambda b: [b]])  # PyTorch 2.16 cannot trace t_ when the input is a view
+    x = numbers(6, 4).clone()  # PyTorch 2.16 cannot trace t_ when the input is a view
+    want, got = fn(x.clone()), sf.compile(fn)(x)
+    assert_same(got, want)
+    assert sharing([x, *got]) == [0, 0]
 
 
 def read_after_write(a, b):
