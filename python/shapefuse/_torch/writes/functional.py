@@ -12,10 +12,10 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from shapefuse._torch.storage import Node, leaves
 from shapefuse._torch.writes.aliases import Aliases, example, is_plain, may_write_unseen, memory_of
+from shapefuse._torch.writes.copies import Copies
 from shapefuse._torch.writes.unfolded import Unfolded, WritesUnfolded
 
 aten = torch.ops.aten
@@ -71,15 +71,15 @@ class _ExactWrites(TorchDispatchMode):
 
 
 def _keeping_layouts(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
-    copies = {id(x): x.clone() for x in targets}
-    on_copies = tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
-    made = op(*on_copies[0], **on_copies[1])
+    copies = Copies(targets)
+    made = op(*copies.put_in(args), **copies.put_in(kwargs))
     if torch.Tag.nondeterministic_seeded not in op.tags and all(
-        statically_known_true(sym_eq(_layout(x), _layout(copies[id(x)]))) for x in targets
+        statically_known_true(sym_eq(_layout(x), _layout(copy))) for x, copy in copies.pairs
     ):
         return op(*args, **kwargs)  # the trial is dead code, and the graph stays as it was
-    originals = {id(copies[id(x)]): x.copy_(copies[id(x)]) for x in targets}
-    return tree_map_only(Tensor, lambda x: originals.get(id(x), x), made)
+    for x, copy in copies.pairs:
+        x.copy_(copy)
+    return copies.take_out(made)
 
 
 def _call_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:

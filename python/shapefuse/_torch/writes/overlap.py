@@ -59,9 +59,10 @@ def checked(
     run: Run, in_parts: Callable[[], Run], graph: Graph, aliases: Aliases, writes: Writes
 ) -> Run:
     times = _times(graph, aliases, writes)
-    if not at_risk(times):
+    places = at_risk(times)
+    if not places:
         return run
-    foreign = [i for i in at_risk(times) if not _is_readable(example(aliases.inputs[i]))]
+    foreign = [i for i in places if not _is_readable(example(aliases.inputs[i]))]
     find_hazard = hazard_finder(times)
 
     def run_checked(*inputs: Any) -> Any:

@@ -22,8 +22,9 @@ def _reshapes_in_place(node: Node) -> bool:
 class _Replay:
     """A graph of views alone. It takes the inputs, and the results of the main graph."""
 
-    def __init__(self, main: Graph, aliases: Aliases, kept: list[Any]) -> None:
-        self.main, self.aliases, self.kept, self.graph = main, aliases, kept, Graph()
+    def __init__(self, main: Graph, aliases: Aliases) -> None:
+        self.main, self.aliases, self.graph = main, aliases, Graph()
+        self.kept: list[Any] = []  # what the main graph must return
         self._inputs, self._made = map(self.graph.placeholder, ("inputs", "made"))
         self._copies: dict[Node, Node] = {}
 
@@ -76,7 +77,7 @@ def split_off(module: GraphModule, aliases: Aliases) -> Callable[[Run], Run]:
     wanted = list(filter(is_such_a_view, results))
     if not wanted:
         return lambda run: run
-    replay = _Replay(module.graph, aliases, [])
+    replay = _Replay(module.graph, aliases)
     views = replay.views(wanted)
     replay.graph.output([views.get(each) or replay.from_main(each) for each in results])
     output.args = (tuple(replay.kept),)

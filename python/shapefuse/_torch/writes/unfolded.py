@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shapefuse import _C
 from shapefuse._torch.storage import leaves
+from shapefuse._torch.writes.copies import Copies
 
 aten = torch.ops.aten
 
@@ -55,15 +55,13 @@ class Unfolded:
 
     def write(self, run: Callable[..., Any], values: Sequence[Any]) -> Any:
         """This is seen by autograd, whose backward pass would write through the view again."""
-        views = [x for x in leaves(values) if isinstance(x, Tensor) and x in self]
-        copies = {id(x): x.clone() for x in views}
-        versions = [copies[id(x)]._version for x in views]
-        made = run(*tree_map_only(Tensor, lambda x: copies.get(id(x), x), values))
-        for x, version in zip(views, versions, strict=True):
-            if copies[id(x)]._version != version:
-                self._scatter(x, copies[id(x)])
-        originals = {id(copies[id(x)]): x for x in views}
-        return tree_map_only(Tensor, lambda x: originals.get(id(x), x), made)
+        copies = Copies(x for x in leaves(values) if isinstance(x, Tensor) and x in self)
+        versions = [copy._version for _, copy in copies.pairs]
+        made = run(*copies.put_in(values))
+        for (x, copy), version in zip(copies.pairs, versions, strict=True):
+            if copy._version != version:
+                self._scatter(x, copy)
+        return copies.take_out(made)
 
     def _scatter(self, view: Tensor, new: Tensor) -> None:
         whole, steps = self._origins[view]
