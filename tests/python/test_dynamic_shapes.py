@@ -384,3 +384,21 @@ def test_a_leading_1_that_broadcasts_logs_no_failure(target, monkeypatch):
     monkeypatch.setattr(torch._subclasses.fake_tensor.log, "callHandlers", logged.append)
     assert_same(sf.compile(lambda *given: torch.addcmul(*given))(*args), torch.addcmul(*args))
     assert logged == []
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+def test_jagged_tensors_of_any_lengths_share_a_trace(device):
+    def fn(x):
+        return torch.nn.functional.layer_norm(x.sin() + x, (8,)).unflatten(-1, (2, 4))
+
+    fast = sf.compile(fn, fullgraph=True)
+    for offsets in [0, 2, 5, 9], [0, 1, 1, 6, 11], [0, 3, 7]:
+        values = torch.randn(offsets[-1], 8, device=device, requires_grad=True)
+        ragged, weights = torch.tensor(offsets, device=device), torch.randn_like(values)
+        found = []
+        for run in fast, fn:
+            y = run(torch.nested.nested_tensor_from_jagged(values, ragged))
+            gradient = torch.autograd.grad(y.values().flatten(1), values, weights)
+            found.append([y.values(), y.offsets(), gradient])
+        assert_same(*found)
+    assert (traces(), sf.stats()["fallbacks"]) == (2, {})

@@ -21,6 +21,7 @@ from shapefuse._torch.grad_mode import lower_keeping_gradients
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
+from shapefuse._torch.scalar_calls import record_scalar_calls
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.substitutes import record_stand_ins
 from shapefuse._torch.writes import lower_with_writes
@@ -103,4 +104,5 @@ def backend(
 
 
 floats.start_attributes_constant(backend)
+record_scalar_calls(backend)
 record_stand_ins(backend)

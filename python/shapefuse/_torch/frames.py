@@ -16,7 +16,7 @@ import torch._dynamo
 import torch.fx.experimental._config
 from torch._dynamo import output_graph
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
@@ -156,6 +156,14 @@ def _settings(attempt: _Attempt) -> Iterator[None]:
         yield
 
 
+def _needs_a_break_at_data(error: Exception) -> bool:
+    """A gradient formula branched on a size, too late for PyTorch to break the graph. Or an
+    operator read a tensor as a number, as in `arange(start, end)`, and PyTorch lost the symbol."""
+    if isinstance(error, BackendCompilerFailed):
+        return isinstance(error.inner_exception, GuardOnDataDependentSymNode)
+    return str(error).startswith("PendingUnbackedSymbolNotFound")
+
+
 class FrameTracer:
     """Wraps the callback that PyTorch makes for a frame with no usable trace. Other calls pay
     nothing for these settings, and other compiled functions never see them."""
@@ -168,10 +176,9 @@ class FrameTracer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._trace(args, kwargs, captures_data=True)
-        except BackendCompilerFailed as error:
-            if not isinstance(error.inner_exception, GuardOnDataDependentSymNode):
+        except (BackendCompilerFailed, InternalTorchDynamoError) as error:
+            if not _needs_a_break_at_data(error):
                 raise
-        # Some of PyTorch's gradient formulas branch on a size, too late for it to break the graph.
         return self._trace(args, kwargs, captures_data=False)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], captures_data: bool) -> Any:

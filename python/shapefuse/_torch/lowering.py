@@ -23,7 +23,7 @@ from shapefuse._torch.calls import is_note_operand
 from shapefuse._torch.handover import Handover, operator_name
 from shapefuse._torch.host import OUR_DTYPES, Place, framework, new_builder
 from shapefuse._torch.partition import FIRST_SAVED, new_seed, with_seed
-from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression
+from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression, is_ragged
 from shapefuse._torch.storage import Node, Storage, leaves, traced
 
 aten = torch.ops.aten
@@ -36,6 +36,10 @@ _ALREADY_KNOWN = {
     aten._assert_tensor_metadata.default,
 }
 _ON_MEMORY = {aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default}
+
+
+class _InPython(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)  # PyTorch's returns a number of SymPy's
 
 
 class GraphLowering:
@@ -117,7 +121,7 @@ class GraphLowering:
             if self.place.holds(x) and not any(is_note_operand(user, node) for user in node.users):
                 self.values[node] = None
                 numbers += [*x.shape, *(() if x.is_neg() else x.stride())]
-            elif isinstance(x, torch.SymInt | torch.SymBool):
+            elif isinstance(x, torch.SymInt | torch.SymBool) and not is_ragged(x):
                 numbers.append(x)
         symbolic = [x for x in numbers if not isinstance(x, int) and self.sizes.is_open(x)]
         for x in sorted(symbolic, key=lambda x: len(expression(x).args)):  # bare symbols first
@@ -130,7 +134,7 @@ class GraphLowering:
                 self.values[node] = self._tensor_input(node, position)
             elif isinstance(x, torch.SymFloat):
                 self.sizes.equate(x, self.builder.scalar_input(source, node.name, FLOAT64))
-            elif isinstance(x, SYMBOLIC):
+            elif isinstance(x, SYMBOLIC) and not is_ragged(x):
                 self.builder.size_input(source, node.name, self.sizes.of(x))
             elif type(x) in (int, float, bool):
                 self.values[node] = x
@@ -188,7 +192,7 @@ class GraphLowering:
         @functools.lru_cache(maxsize=1024)
         def evaluate(*values: int) -> int:
             known = dict(zip(symbols, values, strict=True))
-            return int(sympy_interp(PythonReferenceAnalysis, known, e))  # type: ignore[arg-type]
+            return int(sympy_interp(_InPython, known, e))  # type: ignore[arg-type]
 
         def read(arguments: list[Any]) -> int:
             return evaluate(*[arguments[position] for position in symbols.values()])

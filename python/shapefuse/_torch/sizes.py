@@ -32,6 +32,7 @@ _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
+    "SignedFloorDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Min": _C.sym_min,
@@ -49,8 +50,9 @@ _ON_VALUES: dict[str, Callable[[Value, Value], Value]] = {
     "IntTrueDiv": operator.truediv,
     "Min": Value.minimum,
     "Max": Value.maximum,
-    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), lambda a, b: a.apply("pow", b)),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a.apply("mod", b)),
+    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural", "RealPow"), lambda a, b: a.apply("pow", b)),
+    **dict.fromkeys(("Mod", "PythonMod", "RealMod"), lambda a, b: a.apply("mod", b)),
+    "RealFloorDiv": lambda a, b: a.apply("floor_div", b),
 }
 _ROUNDINGS = {
     "FloorToInt": "floor",
@@ -69,6 +71,12 @@ class Untranslatable(Exception):
 
 def expression(x: Any) -> sympy.Expr:
     return x.node.expr if isinstance(x, SYMBOLIC) else sympy.sympify(x)
+
+
+def is_ragged(x: Any) -> bool:
+    """The size of a nested tensor's ragged axis is a token, with no number behind it."""
+    hint = x.node.hint if isinstance(x, torch.SymInt) else None
+    return isinstance(hint, torch.SymInt) and bool(hint.node.is_nested_int())
 
 
 def _is_whole(e: sympy.Basic) -> bool:
@@ -284,7 +292,7 @@ class Sizes:
         name = type(e).__name__
         if e.is_Number:
             return self.builder.constant(float(e), FLOAT64)
-        if whole and _is_whole(e) and name not in _ROUNDINGS:
+        if whole and _is_whole(e) and (name not in _ROUNDINGS or e in self._known):
             return self.builder.constant(self.translate(e), FLOAT64)
         parts = [self._real(each) for each in e.args]
         function = _ROUNDINGS.get(name, name.removeprefix("OpaqueUnaryFn_").lower())

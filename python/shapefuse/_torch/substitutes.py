@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import output_graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from shapefuse._torch.exact_numbers import exact_operator
 from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.swap import compiles_with
 
@@ -24,8 +25,10 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
     if kind == "call_method" and isinstance(_example(args[0]), torch.Tensor):
         target = getattr(torch.Tensor, target, None)
     found = next((each for original, each in STAND_INS.items() if original is target), None)
-    operands = map(_example, (*args, *kwargs.values()))
-    return None if not found or any(map(is_traceable_wrapper_subclass, operands)) else found
+    operands = list(map(_example, (*args, *kwargs.values())))
+    if found:
+        return None if any(map(is_traceable_wrapper_subclass, operands)) else found
+    return exact_operator(target, operands) if kind.startswith("call") and not kwargs else None
 
 
 def record_stand_ins(backend: Callable[..., Any]) -> None:

@@ -1,0 +1,182 @@
+"""Python numbers under sf.compile: arithmetic on them, and calls that scale by one."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from against_eager import assert_same, fresh_compiler  # noqa: F401
+
+import shapefuse as sf
+
+on_real_devices = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+on_interpreter = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+
+ARITHMETIC = {
+    "fraction": lambda n, k, t: t % 1,
+    "remainder": lambda n, k, t: (t % -1.5) + (k % t) + (t % n),
+    "floor of a tenth": lambda n, k, t: n // 0.1 + k // t,
+    "square": lambda n, k, t: t**2 + (k / n) ** 3 + k**-1,
+    "alternating": lambda n, k, t: (-1.0) ** k,
+    "twice by a constant": lambda n, k, t: k // n // -2,
+    "twice by an argument": lambda n, k, t: n // 3 // k,
+    "twice by a difference": lambda n, k, t: 9 // n // (k - 5),
+    "towards zero": lambda n, k, t: int(k / n) + math.trunc(n / k),
+    "smaller quotient": lambda n, k, t: min(6 / n, 1),
+    "whole part": lambda n, k, t: float(int(t)),
+    "tens": lambda n, k, t: round(k * 5, -1),
+}
+NUMBERS = [(4, 3, 2.5), (5, -3, -0.7), (7, 7, 0.1), (2, -8, 3.1), (4, -1, -4.0), (4, -5, 0.001)]
+
+
+def as_a_factor(x, number):
+    return x * number
+
+
+def as_a_size(x, number):
+    return x[int(number) % 5 :].sum() * torch.arange(abs(int(number)) % 3 + 1)
+
+
+def as_a_condition(x, number):
+    return x + 1 if int(number) == -1 else x * 2 if number > 0.4 else x * 3
+
+
+@on_interpreter
+@pytest.mark.parametrize("use", [as_a_factor, as_a_size, as_a_condition])
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_is_pythons(name, use, target):
+    def fn(x, k, t):
+        return use(x, ARITHMETIC[name](len(x), k, t))
+
+    fast = sf.compile(fn)
+    for n, k, t in NUMBERS:
+        x = torch.arange(1, n + 1, dtype=torch.float64)
+        assert_same(fast(x, k, t), fn(x, k, t))
+    assert not sf.stats()["fallbacks"]
+
+
+@on_real_devices
+def test_new_floats_need_no_trace_forward_or_backward(device):
+    def fn(x, t):
+        return (x * (t % 1 + t // 0.1 + t**2 + float(int(t)))).square()
+
+    fast = sf.compile(fn, fullgraph=True)
+    x = torch.arange(5, dtype=torch.float64, device=device, requires_grad=True)
+    for t in 2.5, -0.7, 3.0, 0.001:
+        got, want = ((y, *torch.autograd.grad(y.sum(), x)) for y in (fast(x, t), fn(x, t)))
+        assert_same(got, want)
+    assert (sf.stats()["traces"], sf.stats()["fallbacks"]) == (2, {})
+
+
+@on_interpreter
+def test_arithmetic_on_numbers_from_data(target):
+    def fn(x):
+        t, k = x[0].item(), x[1].long().item()
+        return x * (t % 1), x * (7 // k // -2), x * int(k / 2)
+
+    fast = sf.compile(fn, fullgraph=True)
+    for values in [2.5, 3], [-0.25, -3], [0.5, 9]:
+        x = torch.tensor(values, dtype=torch.float64)
+        assert_same(fast(x), fn(x))
+
+
+@on_interpreter
+def test_arithmetic_in_a_graph_that_runs_in_parts(target):
+    def fn(a, b, t):
+        a.add_(t % 1)
+        return b * t**2
+
+    ours, theirs = torch.arange(6.0), torch.arange(6.0)
+    got, want = sf.compile(fn)(ours[1:], ours[:-1], -2.5), fn(theirs[1:], theirs[:-1], -2.5)
+    assert_same([got, ours], [want, theirs])
+
+
+SCALED = {
+    "add_": lambda x, y, scale: x.add_(y, alpha=scale),
+    "add_ a number": lambda x, y, scale: x.add_(200, alpha=scale),
+    "addcmul_": lambda x, y, scale: x.addcmul_(y, y, value=scale),
+    "addcdiv_": lambda x, y, scale: x.addcdiv_(y, y.flip(0) / 65536, value=scale),
+    "addcdiv": lambda x, y, scale: torch.addcdiv(x, y, y.flip(0) / 65536, value=scale),
+}
+
+
+@on_real_devices
+@pytest.mark.parametrize("kind", ["constant", "argument", "tensor"])
+def test_a_scaled_operand_is_widened_first(kind, device):
+    def fn(xs, y, scale):
+        scale = 0.25 if kind == "constant" else scale
+        return [update(x, y, scale) for x, update in zip(xs, SCALED.values(), strict=True)]
+
+    fast = sf.compile(fn, fullgraph=True)
+    for dtype, scale in itertools.product([torch.half, torch.uint8], [301.0, 0.001]):
+        y = torch.tensor([101.1, 127, 255], device=device).to(dtype)
+        scale = torch.tensor(scale, device=device) if kind == "tensor" else scale
+        got, want = (run([y.float() for _ in SCALED], y, scale) for run in (fast, fn))
+        torch.testing.assert_close(got, want)
+    assert (sf.stats()["traces"], sf.stats()["fallbacks"]) == (2, {})
+
+
+@on_interpreter
+@pytest.mark.parametrize("scale", [3, np.int64(3), torch.tensor(3, dtype=torch.uint8)], ids=repr)
+@pytest.mark.parametrize("name", ["add_", "add_ a number", "addcmul_"])
+def test_narrow_integers_do_not_wrap_on_their_way_in(name, scale, target):
+    y, fast = torch.tensor([101, -128], dtype=torch.int8), sf.compile(SCALED[name], fullgraph=True)
+    assert_same(fast(y.int(), y, scale), SCALED[name](y.int(), y, scale))
+
+
+@on_interpreter
+def test_integers_refuse_a_fractional_alpha(target):
+    x = torch.arange(3)
+    with pytest.raises(RuntimeError):
+        sf.compile(SCALED["add_"], fullgraph=True)(x, x + 1, torch.tensor(0.5))
+    assert x.tolist() == [0, 1, 2]
+
+
+@on_interpreter
+@pytest.mark.parametrize("weight", [1.0, torch.tensor(1.0)], ids=repr)
+def test_a_list_reaches_its_end_points(weight, target):
+    x, end = torch.tensor([1e9, -1e9]), torch.tensor([0.5, 3])
+    sf.compile(lambda x, end, w: torch._foreach_lerp_([x], [end], w), fullgraph=True)(
+        x, end, weight
+    )
+    assert x.tolist() == [0.5, 3]
+
+
+@on_real_devices
+def test_a_tensor_that_stands_for_a_number_has_a_numbers_dtype(device):
+    def fn(x, steps):
+        numbers = x.sum(), x.max().byte(), x.any(), x.half().min(), x.double().mean()
+        filled = [torch.full(x.shape, each, device=x.device) for each in numbers]
+        return *filled, *torch._foreach_pow(numbers[-1] / 2**40, [steps, steps[0].float()])
+
+    x, steps = torch.tensor([2**40 + 1, 3], device=device), torch.tensor([1, 2], device=device)
+    assert_same(sf.compile(fn, fullgraph=True)(x, steps), fn(x, steps))
+
+
+@on_interpreter
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.arange(x[0], x[1]) * 2,
+        lambda x: torch.full_like(x, x.sum()) * 2,
+        lambda x: torch.add(x, x + 1, alpha=x[0]),
+        lambda x: x[x[0] % 2] * x,
+    ],
+)
+def test_an_operator_reads_a_tensor_as_a_number(fn, target):
+    fast = sf.compile(fn)
+    for values in [2, 5, 1], [3, 9, 0, 4]:
+        assert_same(fast(torch.tensor(values)), fn(torch.tensor(values)))
+
+
+def test_other_back_ends_keep_pytorchs_graph():
+    targets = []
+
+    def record(module, _inputs):
+        targets.extend(str(node.target) for node in module.graph.nodes)
+        return module.forward
+
+    sf.compile(lambda: None)
+    torch.compile(lambda x, t: x * (t % 1), backend=record, dynamic=True)(torch.ones(2), 2.5)
+    assert "<built-in function mod>" in targets
