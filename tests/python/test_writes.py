@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_same, compiled, fresh_compiler, with_gradients  # noqa: F401
+from torch.testing._internal.two_tensor import TwoTensor
 
 import shapefuse as sf
 
@@ -185,6 +186,108 @@ PAIRS = [
 @pytest.mark.parametrize("first", [0, 1])
 def test_inputs_overlap_in_another_way_on_each_call(fn, first, device):
     check(fn, PAIRS[first:] + PAIRS[:first], device)
+
+
+def scale_each(a, b):
+    torch._foreach_mul_([a, b], [2.0, 3.0])
+    return ()
+
+
+def average_each(a, b):
+    torch._foreach_lerp_([a, b], [a * 3, b + 1], 0.25)
+    return ()
+
+
+def average_each_by_a_tensor(a, b):
+    torch._foreach_lerp_([a, b], [a * 3, b + 1], a.new_full((), 0.75))
+    return ()
+
+
+def copy_in_turn(a, b):
+    first, second = a * 0, a + 1
+    torch._foreach_copy_([first, a, second], [b, a * 2, b])
+    return first, second
+
+
+def tied_late_in_a_list(a, b):
+    fresh = [a + n for n in range(5)]
+    torch._foreach_add_(self=[*fresh, a, b], scalar=1)
+    return fresh
+
+
+@on_real_devices
+@pytest.mark.parametrize(
+    "fn", [scale_each, average_each, average_each_by_a_tensor, copy_in_turn, tied_late_in_a_list]
+)
+def test_members_of_a_list_are_updated_in_turn(fn, device):
+    calls = [PAIRS[0], PAIRS[1], PAIRS[4], lambda b: [b[:4]] * 2]
+    # On a GPU, eager updates the members at once, and those that overlap race.
+    fast = sf.compile(fn)
+    for take in calls:
+        ours, theirs = numbers(16, 12, device=device), numbers(16, 12)
+        got, want = fast(*take(ours)), fn(*take(theirs))
+        assert_same([x.cpu() for x in (*got, ours)], [*want, theirs])
+    assert not sf.stats()["fallbacks"]
+
+
+def repeat_in_a_list(x):
+    y, z = x * 1, x + 2
+    torch._foreach_add_([y, z, y], [z, y, x])
+    torch._foreach_mul_((z[1:], z[:-1]), 2)
+    return y, z
+
+
+def write_what_a_list_returns(x):
+    y = x * 2
+    torch._foreach_add_([y, x], 1)[1][1:].neg_()
+    return y, x[0]
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [repeat_in_a_list, write_what_a_list_returns])
+def test_members_that_the_graph_shows_to_be_shared(fn, target):
+    check(fn, LAYOUTS[:3])
+
+
+@on_interpreter
+def test_a_list_may_read_one_memory_many_times_in_one_trace(target):
+    def fn(a, b, c, d):
+        torch._foreach_add_([a, b], [c, d])
+        return ()
+
+    check(fn, [lambda x, n=n: (x[:3], x[3:6], x[8:11], x[n : n + 3]) for n in (12, 9, 8)])
+    assert sf.stats()["traces"] == 1
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [read_after_write, scale_each])
+@pytest.mark.parametrize("first", [0, 1])
+def test_overlap_inside_a_tensor_subclass(fn, first, target):
+    fast = sf.compile(fn)
+    for take in PAIRS[first:4] + PAIRS[:first]:
+        found = []
+        for run in fast, fn:
+            buffers = numbers(16, 12), -numbers(16, 12)
+            results = run(*map(TwoTensor, *map(take, buffers)))
+            found.append([*buffers, *(part for x in results for part in (x.a, x.b))])
+        assert_same(*found)
+
+
+@on_interpreter
+def test_nested_tensors_that_share_their_offsets_are_not_views(target):
+    def fn(x, y):
+        before = x * 2
+        x.mul_(3)
+        return before.values(), (x + y).values()
+
+    fast, offsets = sf.compile(fn), torch.tensor([0, 1, 4])
+    for take in PAIRS[:3]:
+        found = []
+        for run in fast, fn:
+            buffer = numbers(16, 12)
+            nested = (torch.nested.nested_tensor_from_jagged(x, offsets) for x in take(buffer))
+            found.append([*run(*nested), buffer])
+        assert_same(*found)
 
 
 @on_interpreter

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from shapefuse._torch.writes import as_strided, functional, overlap, returned_views
+from shapefuse._torch.writes import as_strided, functional, lists, overlap, returned_views
 from shapefuse._torch.writes.aliases import Aliases
 from shapefuse._torch.writes.captured import Captured
 
@@ -26,6 +26,8 @@ def lower_with_writes(
     aliases = Aliases(module.graph)
     if not aliases.written:
         return lower(module, inputs)
+    aliases = lists.separate(module.graph, aliases)
+    members = {node: lists.members(node) for node in module.graph.nodes}
     captured, strided = Captured(module), as_strided.find(aliases)
     with_views = returned_views.split_off(module, aliases)
     writes = functional.watch(module.graph, aliases)
@@ -34,5 +36,6 @@ def lower_with_writes(
         run = with_views(lower(module, inputs))
     in_parts = functools.cache(lambda: captured.in_parts(writes, aliases, retrace))
     in_pytorch = functools.cache(lambda: captured.in_pytorch("aten.as_strided.default"))
-    run = overlap.checked(run, in_parts, module.graph, aliases, writes)
+    times = overlap.times_of_inputs(module.graph, aliases, writes, members)
+    run = overlap.checked(run, in_parts, times)
     return as_strided.checked(run, strided, in_pytorch)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shapefuse._torch.storage import Node, leaves
 
@@ -20,8 +21,23 @@ def is_plain(x: Any) -> bool:
     return type(x) is torch._subclasses.FakeTensor and x.layout is torch.strided and not x.is_nested
 
 
+def plain_parts(x: Any) -> dict[tuple[str, ...], torch.Tensor]:
+    """A plain tensor itself, or those inside a subclass such as DTensor, by their attributes."""
+    if not is_traceable_wrapper_subclass(x):
+        return {(): x} if is_plain(x) else {}
+    return {
+        (name, *path): part
+        for name in x.__tensor_flatten__()[0]
+        for path, part in plain_parts(getattr(x, name)).items()
+    }
+
+
 def _tensors(node: Node) -> list[torch.Tensor]:
-    return list(filter(is_plain, leaves(example(node))))
+    return list(filter(plain_parts, leaves(example(node))))
+
+
+def _is_wrapped(node: Node) -> bool:
+    return any(map(is_traceable_wrapper_subclass, leaves(example(node))))
 
 
 def memory_of(x: torch.Tensor) -> int:
@@ -30,7 +46,7 @@ def memory_of(x: torch.Tensor) -> int:
 
 
 def _memory(node: Node) -> set[int]:
-    return set(map(memory_of, _tensors(node)))
+    return {memory_of(x) for each in leaves(example(node)) for x in plain_parts(each).values()}
 
 
 def overloads(node: Node) -> list[torch._ops.OpOverload]:
@@ -68,12 +84,16 @@ class Aliases:
             if may_write_unseen(node):
                 changed.update(*map(_memory, node.all_input_nodes))
         self._roots: dict[Node, Node] = {}
+        self._owners: dict[Node, set[Node]] = {}
         for node in graph.nodes if changed else ():
             memory = _memory(node)
             if memory & changed:
                 self.written.add(node)
             sharing = [each for each in node.all_input_nodes if _memory(each) & memory]
-            if sharing:
+            if any(map(_is_wrapped, [node, *sharing])):
+                # A shared part, such as the offsets of a nested tensor, does not make a view.
+                self._owners[node] = {node}.union(*map(self.owners, sharing))
+            elif sharing:
                 same = (each for each in sharing if example(each) is example(node))
                 self.viewed[node] = next(same, sharing[0])
                 self._roots[node] = self.root(self.viewed[node])
@@ -81,3 +101,8 @@ class Aliases:
     def root(self, node: Node) -> Node:
         """The input or fresh result that it is a view of, or else itself."""
         return self._roots.get(node, node)
+
+    def owners(self, node: Node) -> set[Node]:
+        """Its root, and whatever that may share memory with through a subclass."""
+        root = self.root(node)
+        return self._owners.get(root) or {root}

@@ -7,8 +7,10 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from shapefuse import _log, _stats
+from shapefuse._torch.exact_numbers import ORIGINALS
 from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.storage import Node
+from shapefuse._torch.writes import lists
 from shapefuse._torch.writes.aliases import Aliases, Run, example
 from shapefuse._torch.writes.functional import Writes
 
@@ -32,13 +34,18 @@ class Captured:
         return GraphModule(self._module, self._graph).forward
 
     def in_parts(self, writes: Writes, aliases: Aliases, retrace: Callable[[Any], Any]) -> Any:
-        """With a graph break after each write to an input."""
+        """With a graph break after each write to an input. An update of a list is cut in halves,
+        which are checked and cut in their turn, until the members that overlap are apart."""
         if any(map(_changes_a_setting, self._graph.nodes)):
             return self.in_pytorch("a write to overlapping inputs")
         for node, copy in self._copies.items():
+            copy.target = ORIGINALS.get(copy.target, copy.target)
             if copy.target in STAND_INS.values():
                 torch._dynamo.allow_in_graph(copy.target)  # type: ignore[no-untyped-call]
-            if any(aliases.root(each).op == "placeholder" for each in writes.get(node, ())):
-                with self._graph.inserting_after(copy):
-                    self._graph.call_function(torch._dynamo.graph_break)
+            owners = (owner for each in writes.get(node, ()) for owner in aliases.owners(each))
+            if any(owner.op == "placeholder" for owner in owners):
+                half = len(lists.members(copy)) // 2
+                for write in lists.split(copy, [half]) if half else [copy]:
+                    with self._graph.inserting_after(write):
+                        self._graph.call_function(torch._dynamo.graph_break)
         return retrace(GraphModule(self._module, self._graph).forward)

@@ -6,7 +6,7 @@ meet it runs in parts, each of which ends at a write.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,60 +17,79 @@ from shapefuse._overlap import Times, at_risk, hazard_finder
 from shapefuse._torch.host import Place
 from shapefuse._torch.storage import Node
 from shapefuse._torch.swap import swapped
-from shapefuse._torch.writes.aliases import Aliases, Run, example, is_plain
+from shapefuse._torch.writes.aliases import Aliases, Run, example, plain_parts
 from shapefuse._torch.writes.functional import Writes
+from shapefuse._torch.writes.lists import Member
+
+Members = Mapping[Node, Sequence[Member]]
 
 
 def hidden_from_pytorch() -> contextlib.AbstractContextManager[None]:
     """It would merge the inputs that overlap now, and keep their offsets for every later call."""
     usual = runtime_wrappers.compute_overlapping_inputs  # type: ignore[attr-defined]
 
-    def among_subclasses(config: Any, inputs: list[Any], places: list[int]) -> set[int]:
-        return set() if all(is_plain(inputs[i]) for i in places) else usual(config, inputs, places)
+    def among_unchecked(config: Any, inputs: list[Any], places: list[int]) -> set[int]:
+        is_checked = all(plain_parts(inputs[i]) for i in places)
+        return set() if is_checked else usual(config, inputs, places)
 
-    return swapped(runtime_wrappers, "compute_overlapping_inputs", among_subclasses)
+    return swapped(runtime_wrappers, "compute_overlapping_inputs", among_unchecked)
 
 
-def _times(graph: Graph, aliases: Aliases, writes: Writes) -> dict[int, Times]:
+def _steps(
+    graph: Graph, aliases: Aliases, writes: Writes, members: Members
+) -> Iterator[tuple[Iterable[Node], Iterable[Node]]]:
+    """What each step writes and what it uses. Each member of an updated list is a step."""
+    for node in graph.nodes:
+        if members.get(node):
+            yield from (([member.target], member.operands) for member in members[node])
+        elif node.op != "output" and not isinstance(example(node), torch.Size):
+            viewed = None if writes.get(node) else aliases.viewed.get(node)
+            yield writes.get(node, ()), [x for x in node.all_input_nodes if x is not viewed]
+
+
+def times_of_inputs(
+    graph: Graph, aliases: Aliases, writes: Writes, members: Members
+) -> dict[Node, Times]:
     first_writes, last_uses = dict[Node, int](), dict[Node, int]()
-    for step, node in enumerate(graph.nodes, 1):
-        for operand in writes.get(node, ()):
-            first_writes.setdefault(aliases.root(operand), step)
-        is_view = node in aliases.viewed and not writes.get(node)
-        if node.op != "output" and not isinstance(example(node), torch.Size):
-            read = (x for x in node.all_input_nodes if not is_view or x is not aliases.viewed[node])
-            last_uses.update(dict.fromkeys(map(aliases.root, read), step))
-    return {
-        place: Times(first_writes.get(node, 0), last_uses.get(node, 0))
-        for place, node in enumerate(aliases.inputs)
-        if is_plain(example(node)) and example(node).device.type != "meta"
-    }
+    for step, (written, used) in enumerate(_steps(graph, aliases, writes, members), 1):
+        for owner in set().union(*map(aliases.owners, written)):
+            first_writes.setdefault(owner, step)
+        last_uses.update(dict.fromkeys(set().union(*map(aliases.owners, used)), step))
+    return {x: Times(first_writes.get(x, 0), last_uses.get(x, 0)) for x in aliases.inputs}
 
 
 def _is_readable(x: torch.Tensor) -> bool:
     return Place(x.device).holds(x) and not x.is_neg()
 
 
-def _whole_storage(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+def _memory(x: Any, path: Sequence[str], is_readable: bool) -> Any:
+    """A part of an input, as an array whose addresses the library can compare."""
+    for name in path:
+        x = getattr(x, name, x)  # a collective's result arrives bare if it was waited for
+    return x if is_readable else x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
 
 
-def checked(
-    run: Run, in_parts: Callable[[], Run], graph: Graph, aliases: Aliases, writes: Writes
-) -> Run:
-    times = _times(graph, aliases, writes)
-    places = at_risk(times)
+def checked(run: Run, in_parts: Callable[[], Run], inputs: Mapping[Node, Times]) -> Run:
+    times, indirect = dict[int, Times](), dict[int, tuple[int, tuple[str, ...], bool]]()
+    for place, (node, its_times) in enumerate(inputs.items()):
+        for path, part in plain_parts(example(node)).items():
+            if part.device.type == "meta":
+                continue
+            slot = place
+            if path or not _is_readable(part):
+                slot = len(inputs) + len(indirect)
+                indirect[slot] = place, path, _is_readable(part)
+            times[slot] = its_times
+    places = set(at_risk(times))
     if not places:
         return run
-    foreign = [i for i in places if not _is_readable(example(aliases.inputs[i]))]
+    wanted = [source if slot in places else None for slot, source in indirect.items()]
     find_hazard = hazard_finder(times)
 
-    def run_checked(*inputs: Any) -> Any:
-        memory: Any = inputs
-        if foreign:
-            memory = list(inputs)
-            for place in foreign:
-                memory[place] = _whole_storage(inputs[place])
-        return (in_parts() if find_hazard(tuple(memory)) else run)(*inputs)
+    def run_checked(*given: Any) -> Any:
+        memory = given
+        if wanted:
+            memory += tuple(each and _memory(given[each[0]], *each[1:]) for each in wanted)
+        return (in_parts() if find_hazard(memory) else run)(*given)
 
     return run_checked
