@@ -223,7 +223,7 @@ def test_equal_seeds_give_equal_bits_on_any_number_of_threads(device):
     [
         ((70000, 64, 32), 8),
         ((70000, 64, 768), 8),
-        ((700, 64, 768), 8),  # the same kernels, at a size that racecheck can finish
+        ((700, 64, 768), 8),  # the same kernels, at a size that racecheck checks in a minute
         ((1, 1 << 27, 24), 16),
     ],
     ids=str,

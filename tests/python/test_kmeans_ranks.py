@@ -55,6 +55,7 @@ def test_two_ranks_give_one_process_s_bits(device, tmp_path):
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONFAULTHANDLER": "1",  # a rank that aborts says where
     }
     commands = [[sys.executable, __file__, str(rank), device, tmp_path] for rank in range(2)]
     ranks = [subprocess.Popen(command, env=environment) for command in commands]
