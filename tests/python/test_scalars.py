@@ -1,12 +1,13 @@
-"""Python numbers under sf.compile: arithmetic on them, and calls that scale by one."""
+"""Python numbers that vary between calls: arithmetic on them, and operators that take them."""
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from against_eager import assert_same, fresh_compiler  # noqa: F401
+from against_eager import assert_same, fresh_compiler, with_gradients  # noqa: F401
 
 import shapefuse as sf
 
@@ -25,6 +26,9 @@ ARITHMETIC = {
     "towards zero": lambda n, k, t: int(k / n) + math.trunc(n / k),
     "smaller quotient": lambda n, k, t: min(6 / n, 1),
     "whole part": lambda n, k, t: float(int(t)),
+    "grouping": lambda n, k, t: int(n * 0.7 * 10) + math.ceil(n * 0.1 * 3 / 0.3),
+    "cancelling": lambda n, k, t: (t + 1e17) - 1e17 + int((n + 0.1) - 0.1),
+    "shifts": lambda n, k, t: (1 << n) + (k * 40 >> n),
     "tens": lambda n, k, t: round(k * 5, -1),
 }
 NUMBERS = [(4, 3, 2.5), (5, -3, -0.7), (7, 7, 0.1), (2, -8, 3.1), (4, -1, -4.0), (4, -5, 0.001)]
@@ -168,6 +172,29 @@ def test_an_operator_reads_a_tensor_as_a_number(fn, target):
     fast = sf.compile(fn)
     for values in [2, 5, 1], [3, 9, 0, 4]:
         assert_same(fast(torch.tensor(values)), fn(torch.tensor(values)))
+
+
+@on_real_devices
+@pytest.mark.parametrize("compile", [sf.compile, sf.jit])
+def test_the_order_of_a_norm_is_an_argument(compile, device):
+    def fn(x, order):
+        return torch.linalg.vector_norm(x, order, dim=1)
+
+    fast = compile(fn)
+    x = torch.tensor([[1.0, -3, 0, 2], [0.5, 4, -2, 1]], device=device)
+    for order in 3.0, math.inf, 0.0, -math.inf, 1.0, -1.5, 3, 0:
+        assert_same(fast(x, order), fn(x, order))
+    x = (x + 0.25).requires_grad_()
+    for order in 3.0, math.inf, -math.inf, 1:
+        assert_same(*(with_gradients(partial(run, order=order), [x]) for run in (fast, fn)))
+    assert not sf.stats()["fallbacks"]
+
+
+@on_interpreter
+def test_a_range_of_integers_is_the_same_for_constants_and_arguments(target):
+    fast = sf.compile(lambda x, start: x + torch.arange(start, 4, dtype=torch.int64))
+    assert fast(torch.tensor(0), -0.7).tolist() == [0, 1, 2, 3]
+    assert fast(torch.tensor(0), 1.5).tolist() == [1, 2, 3]
 
 
 def test_other_back_ends_keep_pytorchs_graph():

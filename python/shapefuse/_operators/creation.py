@@ -74,6 +74,9 @@ def arange(builder: Builder, *bounds: Operand, dtype: DType | None = None, **_: 
     dtype = dtype or (builder.default_float if real else INT64)
     if real and dtype is INT64 and all(isinstance(x, int | float) for x in bounds):
         start, end, step, real = int(start), int(end), int(step), False
+    elif real and dtype is INT64:
+        start, end, step = (builder.constant(x, FLOAT64).apply("trunc") for x in (start, end, step))
+        bounds = start, end, step
     if not real:
         length = _C.ceildiv(end - start, step)
     elif all(isinstance(x, int | float) for x in bounds):

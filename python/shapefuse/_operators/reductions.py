@@ -129,6 +129,16 @@ def logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
     return sums.apply("log") + shift.reshape(sums.shape)
 
 
+def _norm_of_any_order(size: Value, order: Value, dim: Axes, keepdim: bool) -> Value:
+    """For an order that may turn out to be 0 or infinite, which are no powers."""
+    counts, is_extreme = order.eq(0), isinf(order)
+    exponent = (counts | is_extreme).select(1, order)
+    terms = counts.select(size.ne(0).to(size.dtype), power(size, exponent))
+    sign = 1 - 2 * (order < 0).to(size.dtype)
+    extreme = (size * sign).reduce("maximum", reduced_axes(size, dim), keepdim) * sign
+    return is_extreme.select(extreme, power(total(terms, dim, keepdim), 1 / exponent))
+
+
 @lowers("linalg_vector_norm")
 def vector_norm(
     x: Value,
@@ -140,7 +150,9 @@ def vector_norm(
 ) -> Value:
     dtype = dtype or x.dtype
     size = x.to(math_type(dtype)).apply("abs")
-    if is_literal(order, 0):
+    if not isinstance(order, int | float):
+        norm = _norm_of_any_order(size, x.builder.constant(order, size.dtype), dim, keepdim)
+    elif is_literal(order, 0):
         norm = total(size.ne(0).to(size.dtype), dim, keepdim)
     elif is_literal(order, math.inf) or is_literal(order, -math.inf):
         norm = extreme_value("maximum" if order > 0 else "minimum", size, dim, keepdim)

@@ -2,7 +2,8 @@
 
 It takes `t % 1` for an integer, floors a rounded quotient for `t // s`, turns `a // b // c` into
 `a // (b * c)` and `int(a / b)` into `a // b` whatever the signs, and refuses `t ** 2` below zero.
-Each is recorded in a form that the algebra leaves alone.
+It also regroups floats, which moves `int(n * 0.7 * 10)` by one. Each is recorded in a form that
+the algebra leaves alone.
 """
 
 import math
@@ -31,6 +32,7 @@ class _Opaque(sympy.Function):  # type: ignore[misc]
     sign: ClassVar[str]
     compute: ClassVar[Callable[[Any, Any], Any]]
     kind: ClassVar[type] = float
+    keeps_sign: ClassVar[bool] = True  # whether it is at least 0 when its operands are
 
     @classmethod
     def eval(cls, a: sympy.Expr, b: sympy.Expr) -> Any:
@@ -40,8 +42,26 @@ class _Opaque(sympy.Function):  # type: ignore[misc]
 
     def _torch_sympystr(self, printer: Any) -> str:
         """As Python source, for guards."""
-        a, b = (repr(float(x)) if x.is_Float else printer.doprint(x) for x in self.args)
+        a, b = (_source(x, printer) for x in self.args)
         return f"(({a}) {self.sign} ({b}))"
+
+
+def _source(x: sympy.Expr, printer: Any) -> str:
+    if x is sympy.nan:
+        return "math.nan"
+    return repr(float(x)) if x.is_Float else str(printer.doprint(x))
+
+
+class RealAdd(_Opaque):
+    sign, compute = "+", operator.add
+
+
+class RealSub(_Opaque):
+    sign, compute, keeps_sign = "-", operator.sub, False
+
+
+class RealMul(_Opaque):
+    sign, compute = "*", operator.mul
 
 
 class RealMod(_Opaque):
@@ -78,10 +98,15 @@ def _operator(opaque: type[_Opaque]) -> Callable[[Any, Any], Any]:
         node = SymNode(e, symbols[0].shape_env, opaque.kind, hint)
         return torch.SymInt(node) if opaque.kind is int else torch.SymFloat(node)
 
+    def bounds(a: Any, b: Any) -> Any:
+        unknown = ValueRanges.unknown_int() if opaque.kind is int else ValueRanges.unknown()
+        if opaque.keeps_sign and a.lower >= 0 and b.lower >= 0:
+            return ValueRanges(opaque.kind(0), unknown.upper)
+        return unknown
+
     name = apply.__name__ = opaque._torch_handler_name = f"shapefuse_{opaque.__name__}"
-    unknown = ValueRanges.unknown_int if opaque.kind is int else ValueRanges.unknown
     setattr(PythonReferenceAnalysis, name, staticmethod(apply))
-    setattr(SymPyValueRangeAnalysis, name, staticmethod(lambda *_: unknown()))
+    setattr(SymPyValueRangeAnalysis, name, staticmethod(bounds))
     return apply
 
 
@@ -91,21 +116,53 @@ def _round_whole(x: Any, digits: int) -> int:
 
 
 def _truncate(x: Any) -> Any:
-    if isinstance(x, torch.SymFloat) and x.node.hint is None:
-        return math.trunc(torch.sym_max(x, 0.0)) - math.trunc(torch.sym_max(x * -1, 0.0))
+    if hasattr(x, "node") and x.node.hint is None:
+        return math.trunc(torch.sym_max(x, 0.0)) - math.trunc(torch.sym_max(-x, 0.0))
     return math.trunc(x) if x >= 0 else -math.trunc(-x)
 
 
-_MOD, _FLOOR_DIV, _POW, _SIGNED = map(_operator, (RealMod, RealFloorDiv, RealPow, SignedFloorDiv))
+def _shift_left(x: Any, count: Any) -> Any:
+    """PyTorch fails on a count that it cannot see to be positive."""
+    torch._check(count >= 0)
+    return x * 2**count
+
+
+def _shift_right(x: Any, count: Any) -> Any:
+    torch._check(count >= 0)
+    return x // 2**count
+
+
+_SHIFTS = {operator.lshift: _shift_left, operator.rshift: _shift_right}
+_ON_REALS = {
+    each.compute: _operator(each) for each in (RealAdd, RealSub, RealMul, RealMod, RealFloorDiv)
+}
+_POW, _SIGNED = _operator(RealPow), _operator(SignedFloorDiv)
+_PLAIN = {
+    operator.iadd: operator.add,
+    operator.isub: operator.sub,
+    operator.imul: operator.mul,
+    operator.imod: operator.mod,
+    operator.ifloordiv: operator.floordiv,
+    operator.ipow: operator.pow,
+    operator.ilshift: operator.lshift,
+    operator.irshift: operator.rshift,
+    pow: operator.pow,
+    "__round__": round,
+}
 
 ORIGINALS: dict[Any, Any] = {
-    _MOD: operator.mod,
-    _FLOOR_DIV: operator.floordiv,
+    **{exact: original for original, exact in (_ON_REALS | _SHIFTS).items()},
     _POW: operator.pow,
     _SIGNED: operator.floordiv,
     _round_whole: round,
     _truncate: math.trunc,
 }
+
+
+def _is_share_of_a_size(a: Any, b: Any) -> bool:
+    """One rounding, in a form whose bounds PyTorch knows and which we can compute in integers."""
+    whole, share = (a, b) if isinstance(a, torch.SymInt) else (b, a)
+    return isinstance(whole, torch.SymInt) and isinstance(share, float) and 0 < share < math.inf
 
 
 def _may_merge_wrongly(a: Any, b: Any) -> bool:
@@ -133,14 +190,17 @@ def _unary(target: Any, x: Any) -> Callable[..., Any] | None:
 
 
 def _binary(target: Any, a: Any, b: Any) -> Callable[..., Any] | None:
-    is_real = isinstance(a, _REAL) or isinstance(b, _REAL)
-    if target in (operator.mod, operator.imod):
-        return _MOD if is_real else None
-    if target in (operator.floordiv, operator.ifloordiv):
-        return _FLOOR_DIV if is_real else _SIGNED if _may_merge_wrongly(a, b) else None
-    if target in (operator.pow, operator.ipow, pow):
+    target = _PLAIN.get(target, target)
+    if target is operator.pow:
         return _POW if _is_real_power_of_any_sign(a, b) else None
-    return _round_whole if target in (round, "__round__") and not is_real and b < 0 else None
+    if isinstance(a, _REAL) or isinstance(b, _REAL):
+        is_exact = target is operator.mul and _is_share_of_a_size(a, b)
+        return None if is_exact else _ON_REALS.get(target)
+    if target is operator.floordiv:
+        return _SIGNED if _may_merge_wrongly(a, b) else None
+    if target in _SHIFTS:
+        return _SHIFTS[target] if isinstance(b, torch.SymInt) else None
+    return _round_whole if target is round and b < 0 else None
 
 
 def exact_operator(target: Any, operands: Sequence[Any]) -> Callable[..., Any] | None:
