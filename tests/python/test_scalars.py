@@ -49,11 +49,12 @@ def as_a_condition(x, number):
 @on_interpreter
 @pytest.mark.parametrize("use", [as_a_factor, as_a_size, as_a_condition])
 @pytest.mark.parametrize("name", ARITHMETIC)
-def test_arithmetic_is_pythons(name, use, target):
+@pytest.mark.parametrize("compile", [sf.compile, sf.jit])
+def test_arithmetic_is_pythons(compile, name, use, target):
     def fn(x, k, t):
-        return use(x, ARITHMETIC[name](len(x), k, t))
+        return use(x, ARITHMETIC[name](x.shape[0], k, t))
 
-    fast = sf.compile(fn)
+    fast = compile(fn)
     for n, k, t in NUMBERS:
         x = torch.arange(1, n + 1, dtype=torch.float64)
         assert_same(fast(x, k, t), fn(x, k, t))
@@ -195,6 +196,17 @@ def test_a_range_of_integers_is_the_same_for_constants_and_arguments(target):
     fast = sf.compile(lambda x, start: x + torch.arange(start, 4, dtype=torch.int64))
     assert fast(torch.tensor(0), -0.7).tolist() == [0, 1, 2, 3]
     assert fast(torch.tensor(0), 1.5).tolist() == [1, 2, 3]
+
+
+@on_interpreter
+@pytest.mark.parametrize("compile", [sf.compile, sf.jit])
+def test_a_beta_of_zero_hides_the_bias(compile, target):
+    def fn(bias, x, beta):
+        return torch.addmm(bias, x, x, beta=beta)
+
+    fast, bias, x = compile(fn), torch.tensor([math.nan, 1]), torch.randn(2, 2)
+    for beta in 0.5, 0.0, 2, 0:
+        assert_same(fast(bias, x, beta), fn(bias, x, beta))
 
 
 def test_other_back_ends_keep_pytorchs_graph():

@@ -11,7 +11,7 @@ import torch
 
 from shapefuse import _C
 from shapefuse._builder import Operand, Shape, Size, Value, dense_strides
-from shapefuse._dtypes import INT64
+from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._jit.matmul import matmul
 from shapefuse._jit.trace import Trace
 from shapefuse._operators import Unsupported, indexing, pointwise
@@ -35,9 +35,11 @@ def _add_product(
     if not a.dtype.is_float:
         alpha, beta = (int(x) if isinstance(x, float) else x for x in (alpha, beta))
     product = pointwise.mul(_matmul(trace, a, b), alpha)
-    return (
-        product if is_literal(beta, 0) else pointwise.add(product, bias, beta).expand(product.shape)
-    )
+    if is_literal(beta, 0):
+        return product
+    if not isinstance(beta, int | float):  # a bias that counts for nothing may hold NaN
+        bias = trace.builder.constant(beta, FLOAT64).eq(0).select(0, bias)
+    return pointwise.add(product, bias, beta).expand(product.shape)
 
 
 def _linear(trace: Trace, x: Value, weight: Value, bias: Value | None = None) -> Value:

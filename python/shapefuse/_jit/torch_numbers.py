@@ -5,6 +5,7 @@ PyTorch asks these for nothing but the methods of a node, so its own SymPy layer
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,19 +25,10 @@ class SymInt(torch.SymInt):
         return hash(int(self))
 
 
-class SymFloat(torch.SymFloat):
-    """An argument, which PyTorch would not raise to a power if it were negative."""
-
-    def __pow__(self, exponent: Any) -> Any:
-        if isinstance(exponent, torch.Tensor):
-            return NotImplemented
-        return wrap(combine("pow", self.node.number, scalar_in(exponent)))
-
-
 def wrap(number: Any) -> Any:
     if not isinstance(number, Scalar):
         return number
-    kind = {int: SymInt, float: SymFloat, bool: torch.SymBool}[number.kind]
+    kind = {int: SymInt, float: torch.SymFloat, bool: torch.SymBool}[number.kind]
     return kind(Node(number))
 
 
@@ -217,3 +209,24 @@ class Node:
 
 for _name in MATH_FUNCTIONS:
     setattr(Node, f"sym_{_name}", _operator(_name))
+
+
+def _as_in_python(kind: type, name: str) -> None:
+    """PyTorch floors a rounded quotient, refuses a negative base, and in 2.11 ignores the digits
+    when it rounds an int. Its own numbers keep its methods."""
+    usual = getattr(kind, name)
+
+    @functools.wraps(usual)
+    def method(self: Any, *others: Any) -> Any:
+        number = getattr(self.node, "number", None)
+        if not isinstance(number, Scalar):
+            return usual(self, *others)
+        made = getattr(number, name)(*map(scalar_in, others))
+        return usual(self, *others) if made is NotImplemented else wrap(made)
+
+    setattr(kind, name, method)
+
+
+for _name in "floordiv", "rfloordiv", "pow", "rpow", "round":
+    _as_in_python(torch.SymInt, f"__{_name}__")
+    _as_in_python(torch.SymFloat, f"__{_name}__")
