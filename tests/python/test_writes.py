@@ -135,6 +135,24 @@ def test_a_returned_view_keeps_the_index_that_it_was_taken_at(target):
 
 
 @on_interpreter
+def test_returned_views_as_another_dtype(target):
+    def fn(x):
+        halves = x.view(torch.int16)
+        return x * 2, halves.chunk(2, -1)[1], halves[:, 2:].view(x.dtype).tensor_split(2, -1)[1]
+
+    check(fn, LAYOUTS[:3])
+
+
+@on_interpreter
+def test_a_list_is_written_through_unfold(target):
+    def fn(x):
+        torch._foreach_add_([x.unfold(1, 2, 3), x[0]], 1)
+        return (x * 2,)
+
+    check(fn, LAYOUTS)
+
+
+@on_interpreter
 def test_a_returned_view_that_was_turned_in_place(target):
     def fn(x):
         view = x.add_(1)[:-1]

@@ -72,11 +72,17 @@ def may_write_unseen(node: Node) -> bool:
     )
 
 
+def _views_as_a_dtype(node: Node) -> bool:
+    has_dtype = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
+    return has_dtype and torch.ops.aten.view.dtype in overloads(node)
+
+
 class Aliases:
     def __init__(self, graph: Graph) -> None:
         self.inputs: list[Node] = list(graph.find_nodes(op="placeholder"))
         self.viewed: dict[Node, Node] = {}  # the operand whose memory a node returns
         self.written: set[Node] = set()  # the nodes whose memory may be written at some time
+        self.retyped = set(filter(_views_as_a_dtype, graph.nodes))  # and the views of those
         changed = set[int]()
         for node in graph.nodes:
             if any(x.is_inference() or x._version for x in _tensors(node)):
@@ -85,7 +91,7 @@ class Aliases:
                 changed.update(*map(_memory, node.all_input_nodes))
         self._roots: dict[Node, Node] = {}
         self._owners: dict[Node, set[Node]] = {}
-        for node in graph.nodes if changed else ():
+        for node in graph.nodes if changed or self.retyped else ():
             memory = _memory(node)
             if memory & changed:
                 self.written.add(node)
@@ -97,6 +103,8 @@ class Aliases:
                 same = (each for each in sharing if example(each) is example(node))
                 self.viewed[node] = next(same, sharing[0])
                 self._roots[node] = self.root(self.viewed[node])
+                if self.viewed[node] in self.retyped:
+                    self.retyped.add(node)
 
     def root(self, node: Node) -> Node:
         """The input or fresh result that it is a view of, or else itself."""

@@ -61,6 +61,7 @@ class _ExactWrites(TorchDispatchMode):
         targets = _written(op, args, kwargs)
         if any(x in self.unfolded for x in targets):
             raise WritesUnfolded
+        self.unfolded.targets += targets
         may_move = op.namespace == "aten" and op is not aten.copy_.default
         if may_move and not all(map(_is_dense_by_rows, targets)):
             return _keeping_layouts(op, args, kwargs, targets)

@@ -1,6 +1,7 @@
 """Results that are views of a written input are taken from the real input, after the run.
 
 PyTorch would place them by the strides and offset of the input's new value, which is a dense copy.
+So are views of any input as another dtype, whose strides it would count in the input's elements.
 """
 
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def split_off(module: GraphModule, aliases: Aliases) -> Callable[[Run], Run]:
 
     def is_such_a_view(node: Any) -> bool:
         root = aliases.root(node)
-        is_input = root in aliases.written and root.op == "placeholder"
+        is_input = (root in aliases.written or node in aliases.retyped) and root.op == "placeholder"
         return is_input and torch.is_tensor(example(root)) and example(node) is not example(root)
 
     output = module.graph.output_node()

@@ -39,6 +39,7 @@ def _step(op: Any, args: Any, kwargs: Mapping[str, Any], place: int) -> Callable
 class Unfolded:
     def __init__(self) -> None:
         self._origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.targets: list[Tensor] = []  # of the writes made, since not all raise a version
 
     def __contains__(self, x: Tensor) -> bool:
         return x in self._origins
@@ -57,9 +58,11 @@ class Unfolded:
         """This is seen by autograd, whose backward pass would write through the view again."""
         copies = Copies(x for x in leaves(values) if isinstance(x, Tensor) and x in self)
         versions = [copy._version for _, copy in copies.pairs]
+        self.targets.clear()
         made = run(*copies.put_in(values))
+        written = set(map(id, self.targets))
         for (x, copy), version in zip(copies.pairs, versions, strict=True):
-            if copy._version != version:
+            if copy._version != version or id(copy) in written:
                 self._scatter(x, copy)
         return copies.take_out(made)
 
