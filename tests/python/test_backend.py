@@ -134,6 +134,22 @@ def test_views_keep_gradients_that_the_graph_turned_on(target):
     assert_same(got, want)
 
 
+@on_interpreter
+def test_writes_keep_gradients_that_the_graph_turned_on(target):
+    def fn(x):
+        x.add_(1)
+        with torch.enable_grad():
+            return x.mul_(3)[1:]
+
+    def through(f, leaf):
+        x = leaf * 1
+        return torch.no_grad()(f)(x), x
+
+    x = torch.randn(5, requires_grad=True)
+    assert_same(*(with_gradients(lambda x, f=f: through(f, x), [x]) for f in (compiled(fn), fn)))
+    assert torch.is_grad_enabled()
+
+
 def test_inputs_that_overlap_only_on_a_later_call(target, device):
     def fn(a, b):
         a.copy_(b * 2)

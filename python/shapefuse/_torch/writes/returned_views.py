@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from shapefuse._torch.grad_mode import modes_of_nodes
 from shapefuse._torch.sizes import SYMBOLIC
 from shapefuse._torch.storage import Node
 from shapefuse._torch.writes.aliases import Aliases, Run, example, overloads
@@ -60,8 +61,14 @@ class _Replay:
         for node in reversed(related):
             if node in needed:
                 needed.add(self.aliases.viewed.get(node, node))
+        modes, at_first = modes_of_nodes(self.main), torch.is_grad_enabled()
+        at_last = modes.get(self.main.output_node(), at_first)
         for node in filter(needed.__contains__, related):
+            if modes:
+                self.graph.call_function(torch._C._set_grad_enabled, (modes.get(node, at_first),))
             self._copies[node] = self._step(node)
+        if modes:
+            self.graph.call_function(torch._C._set_grad_enabled, (at_last,))
         return {node: self._copies[node] for node in wanted}
 
 
