@@ -150,6 +150,19 @@ def test_writes_keep_gradients_that_the_graph_turned_on(target):
     assert torch.is_grad_enabled()
 
 
+@on_interpreter
+def test_no_gradient_passes_through_a_view_taken_without(target):
+    def fn(x):
+        y = x * x
+        with torch.no_grad():
+            cut = x[1:], y[1:].t(), y.chunk(2)[1]
+        return *cut, y[:2], x * 3
+
+    x = torch.randn(5, 3, requires_grad=True)
+    runs = (lambda x, f=f: [each * 2 for each in f(x)] for f in (compiled(fn), fn))
+    assert_same(*(with_gradients(run, [x]) for run in runs))
+
+
 def test_inputs_that_overlap_only_on_a_later_call(target, device):
     def fn(a, b):
         a.copy_(b * 2)

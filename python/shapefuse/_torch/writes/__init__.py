@@ -24,7 +24,7 @@ def lower_with_writes(
 ) -> Any:
     """`lower` compiles a graph now. `retrace` compiles a function when it is first called."""
     aliases = Aliases(module.graph)
-    if not aliases.written and not aliases.retyped:
+    if not (aliases.written or aliases.retyped or aliases.untracked):
         return lower(module, inputs)
     aliases = lists.separate(module.graph, aliases)
     members = {node: lists.members(node) for node in module.graph.nodes}

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from shapefuse._torch.grad_mode import modes_of_nodes
 from shapefuse._torch.storage import Node, leaves
 
 Run = Callable[..., Any]  # from the inputs of a graph to its results
@@ -82,7 +83,9 @@ class Aliases:
         self.inputs: list[Node] = list(graph.find_nodes(op="placeholder"))
         self.viewed: dict[Node, Node] = {}  # the operand whose memory a node returns
         self.written: set[Node] = set()  # the nodes whose memory may be written at some time
+        self.modes = modes_of_nodes(graph)
         self.retyped = set(filter(_views_as_a_dtype, graph.nodes))  # and the views of those
+        self.untracked: set[Node] = set()  # views taken with gradients off, and the views of those
         changed = set[int]()
         for node in graph.nodes:
             if any(x.is_inference() or x._version for x in _tensors(node)):
@@ -91,7 +94,7 @@ class Aliases:
                 changed.update(*map(_memory, node.all_input_nodes))
         self._roots: dict[Node, Node] = {}
         self._owners: dict[Node, set[Node]] = {}
-        for node in graph.nodes if changed or self.retyped else ():
+        for node in graph.nodes if changed or self.retyped or self.modes else ():
             memory = _memory(node)
             if memory & changed:
                 self.written.add(node)
@@ -103,8 +106,16 @@ class Aliases:
                 same = (each for each in sharing if example(each) is example(node))
                 self.viewed[node] = next(same, sharing[0])
                 self._roots[node] = self.root(self.viewed[node])
-                if self.viewed[node] in self.retyped:
-                    self.retyped.add(node)
+                self._note_kind_of_view(node)
+
+    def _note_kind_of_view(self, node: Node) -> None:
+        viewed, x = self.viewed[node], example(node)
+        if viewed in self.retyped:
+            self.retyped.add(node)
+        is_off = bool(self.modes) and not self.modes.get(node, torch.is_grad_enabled())
+        cuts = is_off and x is not example(viewed) and any(t.requires_grad for t in _tensors(node))
+        if cuts or viewed in self.untracked:
+            self.untracked.add(node)
 
     def root(self, node: Node) -> Node:
         """The input or fresh result that it is a view of, or else itself."""

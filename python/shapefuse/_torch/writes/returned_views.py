@@ -1,7 +1,8 @@
-"""Results that are views of a written input are taken from the real input, after the run.
+"""Results that PyTorch would rebuild wrongly are taken as views again, after the run.
 
-PyTorch would place them by the strides and offset of the input's new value, which is a dense copy.
-So are views of any input as another dtype, whose strides it would count in the input's elements.
+It places a view of a written input by the strides of the input's new value, which is a dense copy.
+It counts a view as another dtype in the input's elements. And it passes gradients through a view
+that was taken with them off.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from shapefuse._torch.grad_mode import modes_of_nodes
 from shapefuse._torch.sizes import SYMBOLIC
 from shapefuse._torch.storage import Node
-from shapefuse._torch.writes.aliases import Aliases, Run, example, overloads
+from shapefuse._torch.writes.aliases import Aliases, Run, example, is_plain, overloads
 
 
 def _reshapes_in_place(node: Node) -> bool:
@@ -47,7 +47,9 @@ class _Replay:
         if node.op == "placeholder":
             place = self.aliases.inputs.index(node)
             return self.graph.call_method("__getitem__", (self._inputs, place))
-        viewed = self.aliases.viewed[node]
+        viewed = self.aliases.viewed.get(node)
+        if viewed is None:
+            return self.from_main(node)
         if example(node) is example(viewed) and not _reshapes_in_place(node):
             return self._copies[viewed]
         return self.graph.node_copy(
@@ -61,7 +63,7 @@ class _Replay:
         for node in reversed(related):
             if node in needed:
                 needed.add(self.aliases.viewed.get(node, node))
-        modes, at_first = modes_of_nodes(self.main), torch.is_grad_enabled()
+        modes, at_first = self.aliases.modes, torch.is_grad_enabled()
         at_last = modes.get(self.main.output_node(), at_first)
         for node in filter(needed.__contains__, related):
             if modes:
@@ -75,10 +77,15 @@ class _Replay:
 def split_off(module: GraphModule, aliases: Aliases) -> Callable[[Run], Run]:
     """Takes those results out of the graph. Returns what puts them back, around its run."""
 
+    turned = {aliases.root(node) for node in aliases.viewed if _reshapes_in_place(node)}
+
     def is_such_a_view(node: Any) -> bool:
         root = aliases.root(node)
-        is_input = (root in aliases.written or node in aliases.retyped) and root.op == "placeholder"
-        return is_input and torch.is_tensor(example(root)) and example(node) is not example(root)
+        if root is node or not is_plain(example(root)) or example(node) is example(root):
+            return False
+        if root.op != "placeholder":
+            return node in aliases.untracked and root not in turned
+        return root in aliases.written or node in aliases.retyped or node in aliases.untracked
 
     output = module.graph.output_node()
     results: Any = output.args[0]
