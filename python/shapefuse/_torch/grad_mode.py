@@ -25,10 +25,10 @@ def modes_of_nodes(graph: Graph) -> dict[Node, bool]:
 def lower_keeping_gradients(
     lower: Callable[..., Any], module: GraphModule, inputs: Sequence[Any]
 ) -> Any:
-    changes = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    modes = [node.args[0] for node in changes]
-    if torch.is_grad_enabled() or not any(modes):
+    modes = modes_of_nodes(module.graph)
+    if torch.is_grad_enabled() or not any(modes.values()):
         return lower(module, inputs)
+    last_mode = modes[module.graph.output_node()]
     first_step = next(node for node in module.graph.nodes if node.op != "placeholder")
     with module.graph.inserting_before(first_step):
         module.graph.call_function(torch._C._set_grad_enabled, (False,))
@@ -39,7 +39,7 @@ def lower_keeping_gradients(
     def run_enabled(*inputs: Any) -> Any:
         with torch.enable_grad():
             results = run(*inputs)
-        torch._C._set_grad_enabled(modes[-1])
+        torch._C._set_grad_enabled(last_mode)
         return results
 
     return run_enabled

@@ -51,14 +51,18 @@ def _addcmul_in_place(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Tensor
     return x.add_(value.to(dtype) * tensor1.to(dtype) * tensor2.to(dtype))
 
 
-def _addcdiv_in_place(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Tensor) -> Tensor:
+def _scaled_quotient(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Tensor) -> Tensor:
     dtype = _working_dtype(x, tensor1, tensor2)
-    return x.add_(value.to(dtype) * tensor1.to(dtype) / tensor2.to(dtype))
+    return value.to(dtype) * tensor1.to(dtype) / tensor2.to(dtype)
+
+
+def _addcdiv_in_place(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Tensor) -> Tensor:
+    return x.add_(_scaled_quotient(x, tensor1, tensor2, value))
 
 
 def _addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Tensor) -> Tensor:
-    dtype = _working_dtype(x, tensor1, tensor2)
-    total = x.to(dtype) + value.to(dtype) * tensor1.to(dtype) / tensor2.to(dtype)
+    quotient = _scaled_quotient(x, tensor1, tensor2, value)
+    total = x.to(quotient.dtype) + quotient
     return total.to(torch.addcdiv(x, tensor1, tensor2).dtype)
 
 

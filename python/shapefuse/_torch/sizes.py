@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 
 from shapefuse import _C
 from shapefuse._builder import Builder, Number, Size, Value
@@ -76,8 +77,7 @@ def expression(x: Any) -> sympy.Expr:
 
 def is_ragged(x: Any) -> bool:
     """The size of a nested tensor's ragged axis is a token, with no number behind it."""
-    hint = x.node.hint if isinstance(x, torch.SymInt) else None
-    return isinstance(hint, torch.SymInt) and bool(hint.node.is_nested_int())
+    return isinstance(x, torch.SymInt) and is_nested_int(x.node.hint)
 
 
 def _is_whole(e: sympy.Basic) -> bool:
