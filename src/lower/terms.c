@@ -61,12 +61,37 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
   return sf_ir_both(ir, is_inside, operands[2]);
 }
 
+static bool is_gpu_integer(const sf_lowering *l, const sf_term *term) {
+  return l->ir->is_cuda && (sf_dtype_kind(term->dtype) & SF_KIND_INTEGER);
+}
+
+/* An argument, so that the GPU's compilers cannot know it. */
+static int hidden_zero(sf_lowering *l, sf_dtype dtype) {
+  return sf_ir_argument(l->ir, dtype,
+                        (sf_argument){.kind = SF_ARG_SIZE, .size = sf_sym_int(l->env, 0)});
+}
+
 /* A select against a literal 0 can turn into the maximum that sf_guarded_maximum avoids. */
 static int constant(sf_lowering *l, const sf_term *term) {
-  if (!l->ir->is_cuda || !(sf_dtype_kind(term->dtype) & SF_KIND_INTEGER) || term->constant.integer)
-    return sf_ir_constant(l->ir, term->dtype, term->constant);
-  return sf_ir_argument(l->ir, term->dtype,
-                        (sf_argument){.kind = SF_ARG_SIZE, .size = sf_sym_int(l->env, 0)});
+  if (is_gpu_integer(l, term) && !term->constant.integer) return hidden_zero(l, term->dtype);
+  return sf_ir_constant(l->ir, term->dtype, term->constant);
+}
+
+/* ptxas (seen with CUDA 13.0) does not wrap the 16-bit negation of -32768, assumes that abs is
+ * never negative, and from sm_90 drops the sign in min(min(x, -x), y). The optimiser finds
+ * negations in ~x + 1, x * -1 and the like, so whatever can negate is kept apart from its uses. */
+static int hide_negation(sf_lowering *l, const sf_term *term, int value) {
+  switch (term->op) {
+  case SF_OP_NEG:
+  case SF_OP_ABS:
+  case SF_OP_NOT:
+  case SF_OP_XOR:
+  case SF_OP_SUB:
+  case SF_OP_MUL:
+  case SF_OP_DIV:
+  case SF_OP_FLOOR_DIV: return sf_ir_op(l->ir, SF_OP_OR, value, hidden_zero(l, term->dtype));
+  default: return value;
+  }
 }
 
 /* As a mean does. The reciprocal of an integer is always in range. */
@@ -97,7 +122,10 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
   if (ir->is_cuda && divides_by_size(l->s->kernel, term))
     return sf_ir_op(ir, SF_OP_MUL, operands[0],
                     sf_ir_apply(ir, SF_OP_RECIPROCAL, (int[]){operands[1], 0, 0}, true));
-  if (term->op != SF_OP_BITCAST) return sf_ir_apply(ir, term->op, operands, term->approximate);
+  if (term->op != SF_OP_BITCAST) {
+    int value = sf_ir_apply(ir, term->op, operands, term->approximate);
+    return is_gpu_integer(l, term) ? hide_negation(l, term, value) : value;
+  }
   return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_APPLY,
                                          .op = SF_OP_BITCAST,
                                          .dtype = term->dtype,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
+from against_eager import compiled, fresh_compiler  # noqa: F401
 
 import shapefuse as sf
 
@@ -17,6 +17,8 @@ RESULTS = {
     "a * ~0": lambda a, b: a * ~torch.zeros_like(a),
     "~a + 1": lambda a, b: ~a + 1,
     "b - (a + b)": lambda a, b: b - (a + b),
+    "abs by where": lambda a, b: torch.where(a < 0, -a, a),
+    "abs by bits": lambda a, b: (a + (sign := a >> 8 * a.itemsize - 1)) ^ sign,
     "narrowed": lambda a, b: (-a.long()).to(a.dtype),
     "shifted back": lambda a, b: -a.int() << 16 >> 16,
 }
@@ -28,7 +30,9 @@ USES = {
     "< b": lambda x, b: x < b,
     "minimum": lambda x, b: torch.minimum(x, b),
     ">> 1": lambda x, b: x >> 1,
+    "at most 0": lambda x, b: x.clamp(max=0),
     "// 3": lambda x, b: x // 3,
+    "% 3": lambda x, b: x % 3,
 }
 
 
@@ -50,5 +54,5 @@ def test_results_wrap_before_they_are_used(device, dtype):
     operands = [[x.contiguous().to(device) for x in pairs] for _ in RESULTS]
     got = compiled(uses_of_results)(*operands)
     want = uses_of_results(*[pairs] * len(RESULTS))
-    assert_same({name: x.cpu() for name, x in got.items()}, want)
+    assert [name for name in want if not torch.equal(got[name].cpu(), want[name])] == []
     assert sf.stats()["fallbacks"] == {}

@@ -1,18 +1,10 @@
 /* scalar.h: the primitives of ops.h on single elements, as sf_<operator>_<type>. This is C, and
  * CUDA C++ too. Signed arithmetic goes through the unsigned type U, so that it wraps. */
 
-/* gpu.cuh says why an i16 is apart. No other result here has two bytes. */
-#ifdef __CUDACC__
-#define SF_RESULT(T, value) (sizeof(T) == 2 ? (T)sf_narrowed_i16(value) : (T)(value))
-#else
-#define SF_RESULT(T, value) ((T)(value))
-#define sf_widened_i16(x) (x)
-#endif
-
 #define SF_UNARY(name, T, value)                                                                   \
-  SF_INLINE T sf_##name##_##T(T a) { return SF_RESULT(T, value); }
+  SF_INLINE T sf_##name##_##T(T a) { return (T)(value); }
 #define SF_BINARY(name, T, value)                                                                  \
-  SF_INLINE T sf_##name##_##T(T a, T b) { return SF_RESULT(T, value); }
+  SF_INLINE T sf_##name##_##T(T a, T b) { return (T)(value); }
 #define SF_COMPARE(name, T, value)                                                                 \
   SF_INLINE b8 sf_##name##_##T(T a, T b) { return value; }
 
@@ -60,7 +52,7 @@
     U power = 1;                                                                                   \
     for (U square = (U)a, rest = (U)b; rest; rest >>= 1, square *= square)                         \
       if (rest & 1) power *= square;                                                               \
-    return SF_RESULT(T, power);                                                                    \
+    return (T)power;                                                                               \
   }
 
 #define SF_FROM_LIBM(name, T, f) SF_UNARY(name, T, SF_LIBM(name##f)(a))
@@ -167,7 +159,7 @@ SF_TRUNCATION(f32)
 SF_TRUNCATION(f64)
 
 #define SF_CAST(to, from, value)                                                                   \
-  SF_INLINE to sf_##to##_from_##from(from x) { return SF_RESULT(to, value); }
+  SF_INLINE to sf_##to##_from_##from(from x) { return (to)(value); }
 #define SF_CASTS_FROM(T, integer)                                                                  \
   SF_CAST(b8, T, x != 0)                                                                           \
   SF_CAST(u8, T, integer)                                                                          \
@@ -180,7 +172,7 @@ SF_TRUNCATION(f64)
 SF_CASTS_FROM(b8, x)
 SF_CASTS_FROM(u8, x)
 SF_CASTS_FROM(i8, x)
-SF_CASTS_FROM(i16, sf_widened_i16(x))
+SF_CASTS_FROM(i16, x)
 SF_CASTS_FROM(i32, x)
 SF_CASTS_FROM(i64, x)
 SF_CASTS_FROM(f32, sf_truncated_f32(x))

@@ -44,12 +44,6 @@ SF_INLINE void *sf_cluster_peer(void *shared_pointer, i32) { return shared_point
 SF_PTX1(sf_f32_from_f16, f32, "f", f16, "h", "cvt.f32.f16")
 SF_PTX1(sf_f16_from_f32, f16, "h", f32, "f", "cvt.rn.f16.f32")
 
-/* ptxas gives 32768 for neg.s16 of -32768 (seen with CUDA 13.0), and the optimiser makes that
- * instruction from many things: x * -1, ~x + 1, a + b == 0, a narrowed i32. It cannot see through
- * these, so the arithmetic of an i16 stays in 32 bits. */
-SF_PTX1(sf_narrowed_i16, i16, "h", i32, "r", "cvt.u16.u32")
-SF_PTX1(sf_widened_i16, i32, "r", i16, "h", "cvt.s32.s16")
-
 /* The explicit .rn keeps ptxas from fusing a product into a sum. */
 #define SF_HAS_F16_ARITHMETIC
 SF_PTX_PAIR(sf_add_f16x2, "add.rn.f16x2")
