@@ -77,21 +77,32 @@ static int constant(sf_lowering *l, const sf_term *term) {
   return sf_ir_constant(l->ir, term->dtype, term->constant);
 }
 
-/* ptxas (seen with CUDA 13.0) does not wrap the 16-bit negation of -32768, assumes that abs is
- * never negative, and from sm_90 drops the sign in min(min(x, -x), y). The optimiser finds
- * negations in ~x + 1, x * -1 and the like, so whatever can negate is kept apart from its uses. */
-static int hide_negation(sf_lowering *l, const sf_term *term, int value) {
+/* Whether the optimiser may find a negation here, as in ~x + 1, x * -1 and y - (x + y). Coordinates
+ * are exempt: they never overflow, and masks subtract them for every element. */
+static bool may_negate(const sf_kernel *kernel, const sf_term *term) {
+  const sf_term *left = sf_term_of(kernel, term->operands[0]);
+  const sf_term *right = sf_term_of(kernel, term->operands[1]);
+  bool is_by_positive = right->kind == SF_TERM_CONSTANT && right->constant.integer > 0;
   switch (term->op) {
   case SF_OP_NEG:
   case SF_OP_ABS:
   case SF_OP_NOT:
   case SF_OP_XOR:
-  case SF_OP_SUB:
-  case SF_OP_MUL:
+  case SF_OP_MUL: return true;
   case SF_OP_DIV:
-  case SF_OP_FLOOR_DIV: return sf_ir_op(l->ir, SF_OP_OR, value, hidden_zero(l, term->dtype));
-  default: return value;
+  case SF_OP_FLOOR_DIV: return !is_by_positive;
+  case SF_OP_SUB:
+    return !is_by_positive && !(left->kind == SF_TERM_FORM && right->kind == SF_TERM_FORM);
+  default: return false;
   }
+}
+
+/* ptxas (seen with CUDA 13.0) does not wrap the 16-bit negation of -32768, assumes that abs is
+ * never negative, and from sm_90 drops the sign in min(min(x, -x), y). So a negation is kept apart
+ * from its uses. */
+static int hide_negation(sf_lowering *l, const sf_term *term, int value) {
+  if (!is_gpu_integer(l, term) || !may_negate(l->s->kernel, term)) return value;
+  return sf_ir_op(l->ir, SF_OP_OR, value, hidden_zero(l, term->dtype));
 }
 
 /* As a mean does. The reciprocal of an integer is always in range. */
@@ -122,10 +133,8 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
   if (ir->is_cuda && divides_by_size(l->s->kernel, term))
     return sf_ir_op(ir, SF_OP_MUL, operands[0],
                     sf_ir_apply(ir, SF_OP_RECIPROCAL, (int[]){operands[1], 0, 0}, true));
-  if (term->op != SF_OP_BITCAST) {
-    int value = sf_ir_apply(ir, term->op, operands, term->approximate);
-    return is_gpu_integer(l, term) ? hide_negation(l, term, value) : value;
-  }
+  if (term->op != SF_OP_BITCAST)
+    return hide_negation(l, term, sf_ir_apply(ir, term->op, operands, term->approximate));
   return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_APPLY,
                                          .op = SF_OP_BITCAST,
                                          .dtype = term->dtype,
