@@ -63,15 +63,21 @@ def is_as_accurate(got, want, fn, tensors):
     )
 
 
+def falls_back_by_design(tensors):
+    """Kernels hold no complex numbers, and those of a graph run on one device."""
+    return any(x.is_complex() for x in tensors) or len({x.device for x in tensors}) > 1
+
+
 def compare(op, sample, dtype):
     """Returns whether the sample is one that we compile."""
     apply, tensors = as_function(op, sample)
+    if any(x.layout is not torch.strided for x in tensors):
+        return False
     torch._dynamo.allow_in_graph(apply)  # the other arguments stay constants
     with Recorder() as recorder:
         returns_tensors = bool(apply(*tensors))
-    plain = all(x.layout is torch.strided for x in tensors)
     is_random = any(torch.Tag.nondeterministic_seeded in each.tags for each in recorder.seen)
-    if is_random or not (returns_tensors and plain and all(map(is_ours, recorder.seen))):
+    if is_random or not (returns_tensors and all(map(is_ours, recorder.seen))):
         return False
     torch.compiler.reset()
     sf.reset_stats()
@@ -92,7 +98,7 @@ def compare(op, sample, dtype):
         if not (dtype.is_floating_point and is_as_accurate(got, want, apply, tensors)):
             raise
     missed = [name for name in sf.stats()["fallbacks"] if find_lowering(name)]
-    assert not missed or any(x.is_complex() for x in tree_leaves([tensors, want])), named
+    assert not missed or falls_back_by_design(tree_leaves([tensors, want])), named
     return True
 
 
@@ -104,7 +110,9 @@ def run(op, dtype, device, count):
         return 0
     torch.manual_seed(0)
     differentiates = op.supports_autograd and dtype is torch.float32
-    samples = op.sample_inputs_func(op, device, dtype, differentiates)
+    # As PyTorch's own tests name it: a bare "cuda" gets a softmax gradient that eager refuses.
+    indexed = str(torch.empty(0, device=device).device)
+    samples = op.sample_inputs_func(op, indexed, dtype, differentiates)
     samples = list(itertools.islice(samples, 100))
     random.Random(f"{op.full_name} {dtype}").shuffle(samples)
     return sum(compare(op, sample, dtype) for sample in samples[:count])
