@@ -122,6 +122,37 @@ def test_buckets_are_integers(front, count):
     assert_same(front(fn)(*args), fn(*args))
 
 
+@traced_or_on_gpu
+@each_front
+def test_the_bucket_of_a_lone_value(front, device):
+    """Eager compares it in the dtype of the boundaries, unless they are integers."""
+
+    def fn(x, real, whole):
+        return [torch.bucketize(value, each) for value in (x, 0.7) for each in (real, whole)]
+
+    x = torch.tensor(0.7, dtype=torch.float64, device=device)
+    real, whole = torch.tensor([0.1, 0.7, 0.9], device=device), torch.arange(3, device=device)
+    assert_same(front(fn)(x, real, whole), fn(x, real, whole))
+    assert sf.stats()["fallbacks"] == {}
+
+
+@traced_or_on_gpu
+@each_front
+def test_an_integer_linspace_truncates_ends_that_are_tensors(front, device):
+    def fn(x, start, end):
+        return [
+            x + torch.linspace(*ends, x.shape[0], dtype=torch.int32, device=x.device)
+            for ends in ((start, end), (start, -2.7), (4.9, end))
+        ]
+
+    fast, ends = front(fn), [torch.tensor(each, device=device) for each in (4.9, -2.7)]
+    for expected in ([4, 2, 1, 0, -2], [4, 3, 2, 1, 0, -1, -2], [4]):
+        x = torch.zeros(len(expected), dtype=torch.int32, device=device)
+        assert [each.tolist() for each in fast(x, *ends)] == [expected] * 3
+        assert_same(fast(x, *ends), fn(x, *ends))
+    assert sf.stats()["fallbacks"] == {}
+
+
 @on_interpreter
 @each_front
 def test_soft_labels_under_autocast_are_float32(front):

@@ -94,7 +94,7 @@ def arange(builder: Builder, *bounds: Operand, dtype: DType | None = None, **_: 
     return (steps if is_literal(start, 0) else steps + builder.constant(start, exact)).to(dtype)
 
 
-@creates("linspace.default")
+@creates("linspace")
 def linspace(
     builder: Builder, start: Operand, end: Operand, count: Size, *, dtype: Any = None, **_: Any
 ) -> Value:

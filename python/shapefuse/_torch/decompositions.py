@@ -25,9 +25,11 @@ _BEYOND_THE_CORE = """
 """
 
 
-def _bucketize(x: torch.Tensor, boundaries: torch.Tensor, **options: Any) -> Any:
-    """With no boundaries, PyTorch's gives zeros of the dtype of x."""
-    places = torch._refs.bucketize(x, boundaries, **options)
+def _bucketize(x: Any, boundaries: torch.Tensor, **options: Any) -> Any:
+    """PyTorch's cannot be traced for a lone value, and with no boundaries gives x's dtype."""
+    common = torch.result_type(x, boundaries)
+    x = x.to(common) if isinstance(x, torch.Tensor) else boundaries.new_full((), x, dtype=common)
+    places = torch._refs.bucketize(x[None], boundaries.to(common), **options)[0]
     return places.to(torch.int32 if options.get("out_int32") else torch.int64)
 
 
@@ -43,7 +45,7 @@ def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
-    offered[aten.bucketize.Tensor] = _bucketize
+    offered[aten.bucketize.Tensor] = offered[aten.bucketize.Scalar] = _bucketize
     offered[aten._weight_norm_interface.default] = _weight_norm
     return {
         op: decompose
