@@ -198,6 +198,27 @@ def test_a_range_of_integers_is_the_same_for_constants_and_arguments(target):
     assert fast(torch.tensor(0), 1.5).tolist() == [1, 2, 3]
 
 
+@on_real_devices
+@pytest.mark.parametrize("compile", [sf.compile, sf.jit])
+def test_a_range_of_narrow_integers_truncates_its_start_and_step(compile, target, device):
+    def fn(x, *bounds):
+        return x + torch.arange(*bounds, dtype=x.dtype, device=x.device)
+
+    fast, x = compile(fn), torch.zeros((), dtype=torch.int32, device=device)
+    for bounds, expected in ((2.1, -2.9, -1.0), [2, 1, 0, -1, -2]), ((0.5, 6.2, 1.5), [0, 1, 2, 3]):
+        assert fast(x, *bounds).tolist() == fn(x, *bounds).tolist() == expected
+
+
+@on_interpreter
+def test_numpy_goes_on_from_the_first_two_integers_of_a_range(target):
+    def fn(x, *bounds):
+        return x + np.arange(*bounds, dtype=x.dtype)
+
+    fast, x = sf.jit(fn), np.zeros((), np.int32)
+    for bounds, expected in ((2.1, -2.9, -1.0), [2, 1, 0, -1, -2]), ((0.5, 6.2, 1.5), [0, 2, 4, 6]):
+        assert fast(x, *bounds).tolist() == fn(x, *bounds).tolist() == expected
+
+
 @on_interpreter
 @pytest.mark.parametrize("compile", [sf.compile, sf.jit])
 def test_a_beta_of_zero_hides_the_bias(compile, target):

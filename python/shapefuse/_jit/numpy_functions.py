@@ -484,9 +484,12 @@ def _arange(d: Dialect, *bounds: Any, dtype: Any = None) -> Any:
     is_real = float in map(kind_of, numbers)
     count = math.ceil((stop - start) / step) if is_real else -((start - stop) // step)
     exact = FLOAT64 if is_real else INT64
-    x = d.builder.iota(_C.sym_max(size_of(count), 0)).to(exact)
-    x = x * d.value(step, exact) + d.value(start, exact)
-    return d.result(x.to(our_dtype(dtype or exact.name)))
+    result = our_dtype(dtype or exact.name)
+    first, gap = d.value(start, exact), d.value(step, exact)
+    if is_real and not result.is_float:  # NumPy goes on from the first two, once truncated
+        first, gap = first.to(INT64), (first + gap).to(INT64) - first.to(INT64)
+    x = d.builder.iota(_C.sym_max(size_of(count), 0)).to(first.dtype)
+    return d.result((x * gap + first).to(result))
 
 
 @_is("linspace")

@@ -87,7 +87,8 @@ def arange(builder: Builder, *bounds: Operand, dtype: DType | None = None, **_: 
     else:
         span = builder.constant(end, FLOAT64) - builder.constant(start, FLOAT64)
         length = (span / builder.constant(step, FLOAT64)).apply("ceil").to(INT64).item()
-    exact = FLOAT64 if real else INT64
+    # Eager truncates the start and step of integers, not each result.
+    exact = FLOAT64 if real and dtype.is_float else INT64
     steps = builder.iota(length).to(exact)
     if not is_literal(step, 1):
         steps = steps * builder.constant(step, exact)
