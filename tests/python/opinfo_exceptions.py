@@ -14,7 +14,7 @@ EXCEPTIONS: dict[str | tuple[str, str], str] = {
     **dict.fromkeys(_UNSET.split(), "returns memory that was never set"),
     **dict.fromkeys(
         [(f"nn.functional.{name}", "uint8") for name in _RESAMPLING.split()],
-        "PyTorch's tracer rewrites it, in a form that may differ by 1 from eager's fixed point",
+        "PyTorch's tracer rewrites it, in a form that may differ by 2 from eager's fixed point",
     ),
     "as_strided.partial_views": "reads memory outside its input, which is refused",
     "combinations": "PyTorch cannot trace it",
