@@ -3,7 +3,7 @@
 
 #include "tensor.h"
 
-/* These two are in step with _jit/pattern.py. */
+/* These two are in step with _jit/core/pattern.py. */
 typedef enum { ARGUMENT, ROOT, ITEM, ELEMENT, ATTRIBUTE, CALL } fetch_kind;
 typedef enum { ANY, IDENTICAL, EQUAL, TYPE, LENGTH, KEYS, SAME_AS, ARRAY } test_kind;
 

@@ -1,7 +1,7 @@
 /* A run that goes as far as each variant's source, and reports instead of launching. */
 #include "explain/report.h"
 #include "runtime/program.h"
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 
 typedef struct {
   sf_arena arena;

@@ -1,7 +1,7 @@
 /* Running a fused group: its numbers choose a variant, which is built if no call has needed it. */
 #include "base/log.h"
 #include "runtime/program.h"
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 
 #include <stdlib.h>
 

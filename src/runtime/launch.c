@@ -1,7 +1,7 @@
 /* Launching a variant: the host does all the arithmetic on sizes that it can. */
 #include "runtime/variant.h"
 
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 #include "schedule/user/directions.h"
 
 sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry,

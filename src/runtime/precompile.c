@@ -4,7 +4,7 @@
  * sizes from all over the declared bounds and builds the classes that they fall in. It also builds
  * each kernel's general variant, which from then on serves whatever was not foreseen. */
 #include "runtime/program.h"
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 
 #include <stdlib.h>
 

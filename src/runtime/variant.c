@@ -2,7 +2,7 @@
 #include "runtime/variant.h"
 
 #include "runtime/cache.h"
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 #include "target/render.h"
 
 #include <stdatomic.h>

@@ -6,7 +6,7 @@
 #ifndef SF_SCHEDULE_H
 #define SF_SCHEDULE_H
 
-#include "schedule/geometry.h"
+#include "kernel/geometry.h"
 #include "sym/sym.h"
 
 enum { SF_WARP = 32, SF_MAX_LOOPS = SF_MAX_AXES + 8 };

@@ -42,6 +42,6 @@ plant overwrite '--targets terms --elements 5000' \
 plant early_gather '--targets cuda-emulated' \
   src/schedule/stages.c 's/is_pipelined = sf_is_plain_load(.*/is_pipelined = true;/'
 plant scanned_index '--targets cuda-emulated' \
-  src/schedule/loads.c 's/s->kernel->is_scan && !sf_is_plain_load(term)/false/' \
+  src/schedule/auto/loads.c 's/s->kernel->is_scan && !sf_is_plain_load(term)/false/' \
   src/schedule/order.c 's/if (o.reads\[steps\[at\].stage\]\[steps\[later\].stage\])/if (false)/'
 exit $status

@@ -1,6 +1,6 @@
 #include "detours.h"
 
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 
 static variants chosen;
 

@@ -16,7 +16,7 @@ import shapefuse as sf
 from shapefuse import _C
 from shapefuse._builder import Builder, parameter
 from shapefuse._dtypes import FLOAT64
-from shapefuse._jit.builder import GuardingBuilder
+from shapefuse._jit.core.builder import GuardingBuilder
 from shapefuse._torch.host import framework
 
 pytestmark = pytest.mark.usefixtures("target")

@@ -11,9 +11,9 @@ import numpy as np
 
 from shapefuse import _C, _stats
 from shapefuse._arguments import is_tensor, positional_names
-from shapefuse._jit import dlpack, results, updates
-from shapefuse._jit.code import users_line
-from shapefuse._jit.pattern import (
+from shapefuse._jit.core import dlpack, results, updates
+from shapefuse._jit.core.code import users_line
+from shapefuse._jit.core.pattern import (
     Fetch,
     Pattern,
     Place,
@@ -22,9 +22,9 @@ from shapefuse._jit.pattern import (
     parts_of,
     rebuilder,
 )
-from shapefuse._jit.stand_ins import is_instance, stand_in
-from shapefuse._jit.state import State
-from shapefuse._jit.trace import Host, Trace
+from shapefuse._jit.core.stand_ins import is_instance, stand_in
+from shapefuse._jit.core.state import State
+from shapefuse._jit.core.trace import Host, Trace
 
 
 class Traced(NamedTuple):
@@ -108,15 +108,15 @@ def _choose_libraries(call: Call, as_numpy: bool) -> tuple[Host, Callable[[Trace
     else:
         uses_torch = is_tensor(arrays[0]) or any(is_tensor(place.value) for place in call.leaves)
     if uses_torch:
-        from shapefuse._jit.torch_dialect import TorchDialect
-        from shapefuse._jit.torch_host import TorchHost
+        from shapefuse._jit.torch.dialect import TorchDialect
+        from shapefuse._jit.torch.host import TorchHost
 
         given = [place.value for place in call.leaves if is_tensor(place.value)]
         sized = any(x.dim() for x in given)
         host: Host = TorchHost(call.pattern, given if sized else list(filter(is_tensor, arrays)))
         if not as_numpy:
             return host, TorchDialect
-    from shapefuse._jit.numpy_dialect import NumpyDialect, NumpyHost
+    from shapefuse._jit.numpy.dialect import NumpyDialect, NumpyHost
 
     return host if uses_torch else NumpyHost(), NumpyDialect
 

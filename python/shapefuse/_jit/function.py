@@ -12,8 +12,8 @@ from typing import Any
 
 from shapefuse import _C, _log
 from shapefuse._explain import Report, explain
-from shapefuse._jit import dlpack
 from shapefuse._jit.call import Call, Traced, trace_call
+from shapefuse._jit.core import dlpack
 from shapefuse._padding import check_options
 
 _MOST_TRACES = 64
@@ -144,7 +144,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         raise _C.ArgumentError(f"sf.jit takes a function or module, not a {kind}.")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(function, torch.nn.Module):
-        from shapefuse._jit.torch_host import JitModule
+        from shapefuse._jit.torch.host import JitModule
 
         return JitModule(function, options)
     return Function(function, options)

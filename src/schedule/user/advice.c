@@ -2,7 +2,7 @@
  *
  * Users have no call for peeling, clusters or flat tiles. A vector that needs peeling is written as
  * an unrolled loop and a cluster as a loop over the grid, and a flat tile is left out. */
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 #include "schedule/user/directions.h"
 
 /* A tensor's loops while its calls are written: a schedule's axis, or ~root until it is one. */

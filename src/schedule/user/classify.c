@@ -1,5 +1,5 @@
 /* One call's numbers under a user's schedule: its class, and the limits that it must keep. */
-#include "schedule/auto.h"
+#include "schedule/auto/auto.h"
 #include "schedule/user/directions.h"
 
 enum { MOST_THREADS = 1024, MOST_THREADS_Z = 64, MOST_CUDA_LANES = 8, NARROW_LIMIT = 3 << 29 };

@@ -1,0 +1,1 @@
+"""Tracing, whatever the library: guards, captured state, views and results."""

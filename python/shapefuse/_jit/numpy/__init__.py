@@ -1,0 +1,1 @@
+"""Tracing NumPy's operators."""

@@ -1,0 +1,268 @@
+"""Tracing NumPy's operators, with NumPy's own rules for dtypes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shapefuse import _C, _numpy_host
+from shapefuse._builder import Value
+from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
+from shapefuse._jit.core import dlpack
+from shapefuse._jit.core.builder import GuardingBuilder
+from shapefuse._jit.core.numbers import Scalar, kind_of, operand_of
+from shapefuse._jit.core.pattern import Place, Test, is_array
+from shapefuse._jit.core.results import Compiled, Results
+from shapefuse._jit.core.stand_ins import ModuleStandIn, NoRandomness
+from shapefuse._jit.core.trace import Trace, untraceable
+from shapefuse._jit.core.views import View, order_like
+from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
+from shapefuse._jit.numpy.functions import FUNCTIONS
+from shapefuse._jit.numpy.ufuncs import UFUNCS
+from shapefuse._operators import Unsupported, pointwise
+
+_LIKE_NUMPY = ("cupy", "jax.numpy")
+_ELSEWHERE = "it outside the function, or PyTorch and sf.compile"
+# NumPy offers no way to intercept these, so the function finds a stand-in for NumPy itself.
+_ALWAYS_TRACED = ("zeros", "ones", "empty", "full")  # since they are often written to next
+_MAKERS = (
+    *_ALWAYS_TRACED,
+    *("arange", "linspace", "eye", "array", "asarray", "asanyarray", "ascontiguousarray"),
+)
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_REDUCTIONS = {
+    "reduce": {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+    | {"logical_or": "any", "logical_and": "all"},
+    "accumulate": {"add": "cumsum", "multiply": "cumprod"},
+}
+
+
+class NumpyHost:
+    framework, cuda_index, differentiates = _numpy_host.FRAMEWORK, -1, False
+
+    def new_builder(self) -> GuardingBuilder:
+        return GuardingBuilder(_C.ShapeEnv(), default_float=FLOAT64)
+
+    def admit(self, trace: Trace, place: Place) -> tuple[type, ...]:
+        if type(place.value) not in (np.ndarray, np.memmap):
+            kind = type(place.value).__name__
+            raise untraceable(f"'{place.name}', a {kind} among NumPy's arrays", "np.asarray on it")
+        return np.ndarray, np.memmap
+
+    def constant(self, x: Any) -> Any:
+        return x if isinstance(x, np.ndarray) else np.from_dlpack(x)
+
+    def wrap_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def note_updates(self, arrays: list[Any]) -> None:
+        """NumPy keeps no count of changes."""
+
+    def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:
+        return results.compile(options)
+
+
+def _holds_traced(x: Any) -> bool:
+    if isinstance(x, list | tuple | dict):
+        return any(map(_holds_traced, x.values() if isinstance(x, dict) else x))
+    return isinstance(x, TracedArray | Scalar)
+
+
+def _is_weak(x: Any) -> bool:
+    return type(x) in (bool, int, float, Scalar)
+
+
+class NumpyDialect:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.builder = trace, trace.builder
+        makers = {name: functools.partial(self._make, name) for name in _MAKERS}
+        self._makers = {id(getattr(np, name)): maker for name, maker in makers.items()}
+        self._numpy = ModuleStandIn(np, {**makers, "random": NoRandomness(trace, np.random)})
+        self._captured: dict[int, TracedArray] = {}
+
+    # What the rest of sf.jit asks
+
+    def wrap_number(self, number: Any) -> Any:
+        return number
+
+    def argument(self, place: Place) -> Any:
+        if is_array(place.value):
+            return TracedArray(self, self.trace.array_input(place))
+        if isinstance(place.value, np.generic):
+            return self.result(self.trace.scalar_input(place, our_dtype(place.value.dtype)))
+        return self.trace.number_argument(place)
+
+    def stand_in(self, x: Any) -> Any:
+        if x is np or (isinstance(x, types.ModuleType) and x.__name__ in _LIKE_NUMPY):
+            return self._numpy
+        if is_array(x) or dlpack.is_foreign(x):
+            with contextlib.suppress(_C.DTypeError, _C.ArgumentError):  # such as an array of names
+                return self._captured_array(x)
+        return self._makers.get(id(x), x)
+
+    def _captured_array(self, x: Any) -> TracedArray:
+        if id(x) not in self._captured:
+            if is_array(x):
+                view = self.trace.captured_input(x)
+            else:
+                self.trace.state.objects[id(x)].require(Test.IDENTICAL, x)
+                view = View.fresh(self.trace.constant(self.trace.host.constant(x), may_change=True))
+            self._captured[id(x)] = TracedArray(self, view)
+        return self._captured[id(x)]
+
+    def view_of(self, x: Any) -> View | None:
+        return self.view(x) if isinstance(x, TracedArray) else None
+
+    def finisher(self, x: Any) -> Callable[[Any], Any] | None:
+        is_scalar = isinstance(x, TracedArray) and x.is_scalar
+        return (
+            operator.itemgetter(())
+            if is_scalar and isinstance(self.trace.host, NumpyHost)
+            else None
+        )
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    # Operands and results
+
+    def view(self, x: Any) -> View:
+        if not isinstance(x, TracedArray):
+            return View.fresh(self.value(x))
+        x.dialect.trace.require_active()
+        return x.traced
+
+    def value(self, x: Any, dtype: DType | None = None) -> Value:
+        """Anything that NumPy would make an array of."""
+        if isinstance(x, TracedArray):
+            made = self.view(x).value
+        elif _is_weak(x):
+            dtype = dtype or {bool: BOOL, int: INT64, float: FLOAT64}[kind_of(x)]
+            made = self.builder.constant(operand_of(x), dtype)
+        elif isinstance(x, list | tuple) and _holds_traced(x):
+            made = FUNCTIONS["stack"](self, x).traced.value
+        else:
+            made = self.trace.constant(np.array(x))
+        return made.to(dtype or made.dtype)
+
+    def result(self, x: Value, like: Sequence[Any] = (), is_scalar: bool = True) -> TracedArray:
+        """A new array, laid out like the operands `like`. One of rank 0 is a scalar."""
+        operands = [each.traced for each in like if isinstance(each, TracedArray)]
+        view = View.fresh(x, order_like(x.shape, operands))
+        return TracedArray(self, view, is_scalar and not x.rank)
+
+    def _dtype(self, x: Any) -> np.dtype[Any]:
+        return np.dtype(x) if isinstance(x, type | np.dtype) else numpy_dtype(self.view(x).dtype)
+
+    def common_dtype(self, operands: Sequence[Any], weak: bool = True) -> DType:
+        """Python's numbers are weak: they take the dtype of an array of their kind."""
+        given = (kind_of(x)() if weak and _is_weak(x) else self._dtype(x) for x in operands)
+        return our_dtype(np.result_type(*given))
+
+    def _require_fit(self, x: Any, dtype: DType) -> None:
+        if _is_weak(x) and kind_of(x) is int and not dtype.is_float and dtype is not BOOL:
+            limits = np.iinfo(dtype.name)
+            fits = x.size() if isinstance(x, Scalar) else x
+            error = OverflowError(f"Python integer out of bounds for {dtype}")
+            if dtype is not INT64 or not isinstance(x, Scalar):
+                self.trace.expect_or_raise((fits >= limits.min) & (fits <= limits.max), error)
+
+    # Operators
+
+    def _make(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        is_traced = name in _ALWAYS_TRACED or _holds_traced([args, kwargs])
+        if self.trace.is_active and is_traced:
+            return self.apply_function(getattr(np, name), args, kwargs)
+        return getattr(np, name)(*args, **kwargs)
+
+    def apply_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return self._apply(function.__name__, args, kwargs)
+
+    def _apply(self, name: str, args: Any, kwargs: Any) -> Any:
+        self.trace.require_active()
+        ours, kwargs = FUNCTIONS.get(name), dict(kwargs)
+        if ours is None:
+            raise untraceable(f"numpy.{name}", _ELSEWHERE)
+        out = kwargs.pop("out", None)
+        try:
+            inspect.signature(ours).bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise untraceable(f"numpy.{name} with these arguments ({error})", _ELSEWHERE) from None
+        try:
+            made = ours(self, *args, **kwargs)
+        except Unsupported:
+            raise untraceable(f"numpy.{name} with these arguments", _ELSEWHERE) from None
+        return made if out is None else self._write(out, made.traced.value, True, "same_kind")
+
+    def _write(self, out: Any, x: Value, where: Any, casting: Any) -> TracedArray:
+        (out,) = out if isinstance(out, tuple) else (out,)
+        if not isinstance(out, TracedArray):
+            raise untraceable("a write to an array that is not traced", "np.zeros to make it")
+        if not np.can_cast(numpy_dtype(x.dtype), out.dtype, casting):
+            raise _C.DTypeError(f"a {x.dtype} result cannot be written to a {out.dtype} array.")
+        if x.rank > out.ndim:
+            raise _C.ShapeError(f"a result of rank {x.rank} cannot be written to rank {out.ndim}.")
+        view, x = self.view(out), x.to(out.traced.dtype)
+        view.write(x if where is True else self.value(where, BOOL).select(x, view.value))
+        return out
+
+    def apply_ufunc(self, ufunc: Any, method: str, inputs: Any, options: Any) -> Any:
+        self.trace.require_active()
+        name = ufunc.__name__
+        if name in _REDUCTIONS.get(method, ()):
+            return self._apply(_REDUCTIONS[method][name], inputs, {"axis": 0, **options})
+        if name == "matmul" and method == "__call__":
+            return self._apply(name, inputs, options)
+        if method == "outer":
+            first, second = (TracedArray(self, self.view(x)) for x in inputs)
+            return ufunc(first[(..., *[None] * second.ndim)], second, **options)
+        known = {"out", "where", "casting", "dtype"}.issuperset(options)
+        if method != "__call__" or name not in UFUNCS or not known:
+            suffix = (
+                f".{method}" if method != "__call__" else "" if known else " with these options"
+            )
+            raise untraceable(f"numpy.{name}{suffix}", _ELSEWHERE)
+        made = self._compute(
+            ufunc, inputs, options.get("dtype"), options.get("casting", "same_kind")
+        )
+        outs = options.get("out") or (None,) * len(made)
+        where, casting = options.get("where", True), options.get("casting", "same_kind")
+        results = [
+            self.result(x, like=inputs) if out is None else self._write(out, x, where, casting)
+            for x, out in zip(made, outs, strict=True)
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _compute(self, ufunc: Any, inputs: Any, dtype: Any, casting: Any) -> Sequence[Value]:
+        name = ufunc.__name__
+        given = [
+            kind_of(x) if _is_weak(x) and kind_of(x) is not bool else self._dtype(x) for x in inputs
+        ]
+        signature = (*[None] * ufunc.nin, *[dtype and np.dtype(dtype)] * ufunc.nout)
+        loop = ufunc.resolve_dtypes(
+            (*given, *[None] * ufunc.nout), signature=signature, casting=casting
+        )
+        dtypes = list(map(our_dtype, loop))
+        if name in _COMPARISONS and not dtypes[0].is_float and any(kind is int for kind in given):
+            dtypes[:2] = INT64, INT64  # an int that the array's dtype cannot hold still compares
+        operands = []
+        for x, wanted in zip(inputs, dtypes, strict=False):
+            self._require_fit(x, wanted)
+            operands.append(self.value(x, wanted))
+        exponent = inputs[-1]
+        if name == "power" and _is_weak(exponent) and not dtypes[0].is_float and exponent < 0:
+            raise _C.ArgumentError(
+                "an integer cannot have a negative power. Convert it to a float."
+            )
+        if name == "power" and type(exponent) in (int, float):
+            return [pointwise.power(operands[0], exponent).to(dtypes[-1])]
+        made = UFUNCS[name](*operands)
+        results = made if isinstance(made, tuple) else (made,)
+        return [x.to(wanted) for x, wanted in zip(results, dtypes[ufunc.nin :], strict=True)]

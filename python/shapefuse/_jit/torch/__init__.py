@@ -1,0 +1,1 @@
+"""Tracing PyTorch's operators, and joining the programs to its autograd."""

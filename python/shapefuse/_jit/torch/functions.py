@@ -1,0 +1,74 @@
+"""What must be caught among PyTorch's Python functions, before it becomes operators."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shapefuse._jit.core.numbers import Scalar, scalar_in
+from shapefuse._jit.core.trace import untraceable
+from shapefuse._torch.stand_ins import STAND_INS
+
+
+class FunctionMode(TorchFunctionMode):
+    """Catches what would read a tensor's memory, or use autograd, without any operator."""
+
+    _REFUSED = (
+        *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage_offset"),
+        *("backward", "grad", "register_hook", "retain_grad", "requires_grad_"),
+    )
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__"):
+            attribute = function.__self__.__name__
+            if attribute == "data" and name == "__get__":
+                return args[0].detach()
+            if attribute == "grad" or name == "__set__":
+                raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
+        if name in ("__getitem__", "__setitem__"):
+            args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
+        if name == "tolist":
+            return _as_list(args[0])
+        if name in self._REFUSED:
+            raise untraceable(f"Tensor.{name}")
+        if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
+            return torch.full((), *args, **(kwargs or {}))
+        return STAND_INS.get(function, function)(*args, **(kwargs or {}))
+
+
+def _as_index(x: Any) -> Any:
+    """PyTorch would ask for the value of an integer tensor of rank 0."""
+    if isinstance(x, tuple):
+        return tuple(map(_as_index, x))
+    if isinstance(x, slice):
+        return slice(*map(_as_index, (x.start, x.stop, x.step)))
+    is_number = (
+        isinstance(x, torch.Tensor) and not x.dim() and x.dtype in (torch.int32, torch.int64)
+    )
+    return x.item() if is_number else x
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, torch.Tensor) and part.dtype in (torch.bool, torch.uint8):
+        return part.dim()
+    return not (part is None or part is ... or isinstance(part, bool))
+
+
+def _after_selects(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+    """Applies a key's run-time integers, whose values PyTorch would ask for."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    for i in reversed([i for i, part in enumerate(parts) if isinstance(part, torch.SymInt)]):
+        is_from_end = any(part is ... for part in parts[:i])
+        axis = (
+            -sum(map(_axes_taken, parts[i:])) if is_from_end else sum(map(_axes_taken, parts[:i]))
+        )
+        x = x.select(axis, parts.pop(i))
+        key = tuple(parts)
+    return x, key
+
+
+def _as_list(x: torch.Tensor) -> Any:
+    return [_as_list(row) for row in x.unbind()] if x.dim() else x.item()

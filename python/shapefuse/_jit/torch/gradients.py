@@ -1,0 +1,153 @@
+"""Joining a trace's forward and backward programs to PyTorch's autograd."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shapefuse import _C
+from shapefuse._builder import AS_NUMBER, AS_TENSOR, Source, Value, parameter, result
+from shapefuse._jit.core.results import Compiled, Results
+from shapefuse._jit.core.trace import Trace
+from shapefuse._jit.core.views import Storage, strides_in_order
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Passes:
+    """The forward program returns the outputs, then the tensors and then the numbers to save. The
+    backward program takes a gradient for each output, and then what was saved."""
+
+    forward: _C.Program
+    backward: _C.Program
+    output_count: int
+    saved_end: int
+    constants: tuple[int, ...]  # the outputs that have no gradient
+
+
+class SfJit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, slots: Sequence[Any], *_differentiated: Any) -> Any:
+        made = passes.forward(*slots)
+        ctx.passes, ctx.numbers = passes, made[passes.saved_end :]
+        ctx.save_for_backward(*made[passes.output_count : passes.saved_end])
+        if passes.constants:
+            constants = (made[position] for position in passes.constants)
+            ctx.mark_non_differentiable(*(x for x in constants if isinstance(x, torch.Tensor)))
+        return made[: passes.output_count]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise _C.ArgumentError(
+                "sf.jit gives first derivatives only, and create_graph=True asks for more. Call "
+                "the function without sf.jit for those."
+            )
+        return None, None, *ctx.passes.backward(*gradients, *ctx.saved_tensors, *ctx.numbers)
+
+
+def _slot(storage: Storage) -> int:
+    assert storage.place is not None
+    return storage.place.slot
+
+
+def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled | None:
+    """None if no gradient flows from anything that the function returns or writes."""
+    builder = trace.builder
+    made = [
+        (source, view)
+        for source, view in zip(results.sources, results.views, strict=True)
+        if source == result(source.place)
+    ]
+    outputs = list(dict.fromkeys(source for source, _ in made))
+    tracked = {source: view for source, view in made if view and view.tracked}
+    # Autograd must hear of these writes, so they are made outside, by copy_.
+    copied = {}
+    for storage in trace.inputs:
+        if storage.has_tracked_write:
+            root = storage.root
+            source = builder.output(storage.value, strides_in_order(root.shape, root.order))
+            tracked[source], copied[_slot(storage)] = root, len(outputs)
+            outputs.append(source)
+    if not tracked:
+        return None
+    ys = {source: view.value for source, view in tracked.items()}
+    inputs = [
+        storage
+        for bit, storage in enumerate(trace.inputs)
+        if any(view.tracked >> bit & 1 for view in tracked.values())
+    ]
+    for storage in trace.inputs:
+        if storage.first_write and not storage.has_tracked_write:
+            builder.update(storage.first_value, storage.value)
+
+    passes = _differentiate(trace, outputs, ys, inputs, options)
+    differentiated = list(map(_slot, inputs))
+    positions = {source: position for position, source in enumerate(outputs)}
+    slot_count, assemble = len(trace.pattern.places), results.assemble
+    held = [each for each in results.sources if each not in (*outputs, parameter(each.place))]
+    constants = tuple(map(builder.captured, held))
+    positions |= {source: len(outputs) + i for i, source in enumerate(held)}
+    picks = [positions.get(each, each.place - slot_count) for each in results.sources]
+
+    def run(*slots: Any) -> Any:
+        given = list(slots) if copied else slots
+        for slot in copied:
+            given[slot] = slots[slot].clone()  # type: ignore[index]
+        made = SfJit.apply(passes, given, *[given[slot] for slot in differentiated])
+        for slot, position in copied.items():
+            slots[slot].copy_(made[position])
+        pool = (*made, *constants, *slots)
+        return assemble([pool[pick] for pick in picks])
+
+    return Compiled(run, [passes.forward, passes.backward])
+
+
+def _differentiate(
+    trace: Trace,
+    outputs: list[Source],
+    ys: dict[Source, Value],
+    inputs: list[Storage],
+    options: Mapping[str, Any],
+) -> _Passes:
+    builder, framework = trace.builder, trace.host.framework
+    input_count, output_count = len(builder.sources), builder.output_count
+    seeds = [
+        builder.seed(parameter(outputs.index(source)), f"grad{i}", y)
+        for i, (source, y) in enumerate(ys.items())
+    ]
+    found = builder.gradients(list(ys.values()), seeds, [x.first_value for x in inputs])
+    for storage, g in zip(inputs, found, strict=True):
+        x = storage.root
+        g = builder.full(x.shape, 0, x.dtype) if g is None else g
+        builder.output(g, strides_in_order(x.shape, x.order))
+    returns = [result(position) for position in range(len(inputs))]
+    forward, backward, needs = _C.split_passes(builder.whole, input_count, output_count)
+
+    def origin(is_result: bool, position: int) -> Source:
+        return result(position) if is_result else Source(*builder.sources[position][:2])
+
+    def is_seed(is_result: bool, position: int) -> bool:
+        return not is_result and position >= input_count
+
+    saved = [need for need in needs if not is_seed(*need[:2])]
+    saved.sort(key=lambda need: not need[2])  # tensors first
+    sources = []
+    for need in needs:
+        source = origin(*need[:2])
+        if not is_seed(*need[:2]):
+            source = parameter(len(outputs) + saved.index(need))
+        sources.append((*source, AS_TENSOR if need[2] else AS_NUMBER))
+    kept = [*outputs, *(origin(*need[:2]) for need in saved)]
+    slot_count = len(trace.pattern.places)
+    return _Passes(
+        builder.compile_part(
+            forward, builder.sources[:input_count], framework, slot_count, kept, options
+        ),
+        builder.compile_part(backward, sources, framework, len(kept), returns, options),
+        output_count=len(outputs),
+        saved_end=len(outputs) + sum(need[2] for need in saved),
+        constants=tuple(i for i, source in enumerate(outputs) if source not in ys),
+    )

@@ -1,0 +1,280 @@
+#include "kernel/geometry.h"
+
+#include <stdlib.h>
+
+/* Leaves room below 2^31 for the last tiles to overshoot. */
+enum {
+  NARROW_LIMIT = 3 << 29,
+  MOST_CUDA_LANES = 8,
+  SCATTERED_LANES = 2,
+  FEWEST_CPU_LANES = 4,
+  MOST_CPU_LANES = 16
+};
+
+const int64_t sf_no_strides[SF_MAX_FORMS];
+
+static const sf_form *form_at(const sf_geometry *g, int form) {
+  return &g->kernel->forms.items[form];
+}
+
+/* Whether the memory forms, weighed by their traffic, would rather have `a` inside `b`. */
+static bool is_inside(const sf_geometry *g, const sf_dimension *a, const sf_dimension *b) {
+  int votes = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = form_at(g, f);
+    int64_t along_a = llabs(a->strides[f]), along_b = llabs(b->strides[f]);
+    if (form->use == SF_FORM_INDEX || !along_a || !along_b || along_a == along_b) continue;
+    int weight = sf_dtype_bytes(form->dtype) * (form->use == SF_FORM_STORE ? 5 : 2);
+    votes += along_a < along_b ? weight : -weight;
+  }
+  return votes > 0;
+}
+
+static bool is_chained(const sf_dimension *outer, const sf_dimension *inner, int form) {
+  return (uint64_t)outer->strides[form] == (uint64_t)inner->strides[form] * (uint64_t)inner->extent;
+}
+
+static bool can_join(const sf_geometry *g, const sf_dimension *outer, const sf_dimension *inner) {
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (!is_chained(outer, inner, f)) return false;
+  return outer->extent && inner->extent;
+}
+
+typedef struct {
+  sf_dimension dimensions[SF_MAX_AXES];
+  int count;
+  int64_t size;
+} role_shape;
+
+static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape) {
+  bool keeps_order = g->kernel->is_scan || g->kernel->is_scatter;
+  sf_dimension *list = shape->dimensions, single = {1, sf_no_strides, 0}, batch = {0};
+  int count = 0;
+  shape->size = 1;
+  SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
+    sf_dimension added = {g->extents[axis], g->strides[axis], 1U << axis};
+    shape->size *= added.extent;
+    /* A batch of one keeps its axis, and so the class of larger batches. */
+    bool is_batch = role == SF_KEPT && axis == sf_next_bit(sf_role_axes(g->kernel, role), 0);
+    if (added.extent == 1) {
+      if (is_batch) batch = added;
+      single = added;
+      continue;
+    }
+    int at = count++;
+    for (; at && !keeps_order && is_inside(g, &list[at - 1], &added); at--) list[at] = list[at - 1];
+    list[at] = added;
+  }
+  if (!count) {
+    list[count++] = single;
+  } else if (batch.extent && !is_inside(g, &batch, list)) {
+    memmove(list + 1, list, sizeof *list * (size_t)count++);
+    list[0] = batch;
+  }
+  shape->count = 1;
+  for (int i = 1; i < count; i++) {
+    sf_dimension *last = &list[shape->count - 1];
+    if (can_join(g, last, &list[i]))
+      *last = (sf_dimension){last->extent * list[i].extent, list[i].strides,
+                             last->sources | list[i].sources};
+    else
+      list[shape->count++] = list[i];
+  }
+}
+
+static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
+                           const role_shape *reduced) {
+  if (g->kernel->is_scan || kept->size <= 1 || !reduced->size) return false;
+  return reduced->size == 1 ||
+         is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
+}
+
+static bool needs_wide_indices(const sf_geometry *g) {
+  if (!g->machine->is_cuda || g->outer_size > NARROW_LIMIT || g->inner_size > NARROW_LIMIT ||
+      g->outer_size * g->inner_size > NARROW_LIMIT)
+    return true;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    double reach = form_at(g, f)->use == SF_FORM_INDEX ? __builtin_fabs((double)g->origins[f]) : 0;
+    for (int d = 0; d < g->count; d++)
+      reach +=
+          __builtin_fabs((double)g->dimensions[d].strides[f]) * (double)g->dimensions[d].extent;
+    if (reach > NARROW_LIMIT) return true;
+  }
+  return false;
+}
+
+static void append(sf_geometry *g, const role_shape *shape) {
+  for (int i = 0; i < shape->count; i++) g->dimensions[g->count++] = shape->dimensions[i];
+}
+
+void sf_collapse(sf_geometry *g, sf_class *out_class) {
+  role_shape kept, reduced;
+  const role_shape *inner = &kept;
+  collapse_role(g, SF_KEPT, &kept);
+  g->count = 0;
+  g->outer_size = 1;
+  if (g->kernel->reduces) {
+    collapse_role(g, SF_REDUCED, &reduced);
+    if (!is_kept_inside(g, &kept, &reduced)) inner = &reduced;
+    const role_shape *outer = inner == &kept ? &reduced : &kept;
+    append(g, outer);
+    g->outer_size = outer->size;
+  }
+  g->first_inner = g->count;
+  append(g, inner);
+  g->inner_size = inner->size;
+  g->inner_role = inner == &kept ? SF_KEPT : SF_REDUCED;
+
+  memset(out_class, 0, offsetof(sf_class, forms));
+  out_class->count = (uint8_t)g->count;
+  out_class->first_inner = (uint8_t)g->first_inner;
+  out_class->inner_role = (uint8_t)g->inner_role;
+  out_class->is_empty = !g->outer_size || !g->inner_size;
+  out_class->is_wide = needs_wide_indices(g);
+  out_class->lanes = 1;
+  sf_classify_strides(g, out_class);
+}
+
+void sf_classify_strides(const sf_geometry *g, sf_class *class) {
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    sf_form_class form = {0};
+    for (int d = 0; d < g->count; d++) {
+      const sf_dimension *dimension = &g->dimensions[d];
+      /* An empty tensor may have no memory, so its loads must stay inside their loops. */
+      if (class->is_empty ? form_at(g, f)->axes & dimension->sources : dimension->strides[f] != 0)
+        form.moves |= 1U << d;
+      if (!class->is_empty && d + 1 < g->count && d + 1 != g->first_inner &&
+          is_chained(dimension, dimension + 1, f))
+        form.chained |= 1U << d;
+    }
+    if (!class->is_empty && g->dimensions[g->count - 1].strides[f] == 1)
+      form.unit = 1U << (g->count - 1);
+    class->forms[f] = form;
+  }
+}
+
+bool sf_is_linear(const sf_form_class *form, int first, int last) {
+  uint32_t joints = (1U << last) - (1U << first);
+  return (form->chained & joints) == joints;
+}
+
+int64_t sf_form_bytes(const sf_geometry *g, int form) {
+  int64_t bytes =
+      form_at(g, form)->use == SF_FORM_INDEX ? 0 : sf_dtype_bytes(form_at(g, form)->dtype);
+  for (int d = 0; d < g->count; d++)
+    if (g->dimensions[d].strides[form] || !g->dimensions[d].extent)
+      bytes *= g->dimensions[d].extent;
+  return bytes;
+}
+
+int64_t sf_vector_count(const sf_class *class, int64_t elements) {
+  return sf_ceildiv(elements + (class->is_peeled ? class->lanes - 1 : 0), class->lanes);
+}
+
+uint64_t sf_origin_in_elements(const sf_geometry *g, int form) {
+  if (form_at(g, form)->use == SF_FORM_INDEX) return (uint64_t)g->origins[form];
+  return (uint64_t)g->origins[form] >>
+         __builtin_ctz((unsigned)sf_dtype_bytes(form_at(g, form)->dtype));
+}
+
+/* Whether a form's vectors start where those of `anchor` do; -1 is a form that is always zero. */
+static bool is_in_phase(const sf_geometry *g, int form, int anchor, int along, int lanes) {
+  uint64_t bits =
+      sf_origin_in_elements(g, form) ^ (anchor < 0 ? 0 : sf_origin_in_elements(g, anchor));
+  for (int d = 0; d < g->count; d++) {
+    const int64_t *strides = g->dimensions[d].strides;
+    if (d != along) bits |= (uint64_t)(strides[form] ^ (anchor < 0 ? 0 : strides[anchor]));
+  }
+  SF_EACH_BIT (scalar, form_at(g, form)->pitches) bits |= (uint64_t)g->scalars[scalar].integer;
+  return !(bits & (uint64_t)(lanes - 1));
+}
+
+bool sf_is_aligned(const sf_geometry *g, int form, int along, int lanes) {
+  return is_in_phase(g, form, -1, along, lanes);
+}
+
+/* The contiguous access that gains most from alignment, or -1. A misaligned store costs more than a
+ * misaligned load. */
+static int find_anchor(const sf_geometry *g, const sf_class *class) {
+  int anchor = -1;
+  int64_t heaviest = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = form_at(g, f);
+    if (!class->forms[f].unit || form->is_indirect) continue;
+    int64_t weight = sf_form_bytes(g, f) * (form->use == SF_FORM_STORE ? 4 : 1);
+    if (weight > heaviest) heaviest = weight, anchor = f;
+  }
+  return anchor;
+}
+
+static int cpu_lanes(const sf_geometry *g) {
+  uint32_t along = g->dimensions[g->count - 1].sources;
+  int widest = 4;
+  bool is_plain = !g->kernel->reduces;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if ((term->axes & along) || sf_is_reduction(term))
+      widest = (int)sf_max(widest, sf_dtype_bytes(term->dtype));
+    is_plain &= term->kind != SF_TERM_APPLY || !(sf_op_describe(term->op)->flags & SF_COSTLY);
+  }
+  /* A masked store costs more than a few plain ones. */
+  if (is_plain && g->count > 1 && g->dimensions[g->count - 1].extent < FEWEST_CPU_LANES) return 1;
+  return (int)sf_min(g->machine->vector_bytes / widest, MOST_CPU_LANES);
+}
+
+bool sf_is_mostly_scattered(const sf_geometry *g, const sf_class *class) {
+  const sf_dimension *last = &g->dimensions[g->count - 1];
+  uint32_t crossed = last->extent < MOST_CUDA_LANES ? ~0U : 1U << (g->count - 1),
+           sources = last->sources;
+  int scattered = 0, contiguous = 0;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind != SF_TERM_LOAD) continue;
+    const sf_form_class *form = &class->forms[term->ref];
+    bool is_looked_up = sf_term_of(g->kernel, term->operands[0])->axes & sources;
+    scattered += is_looked_up || (!form->unit && form->moves & crossed);
+    contiguous += !is_looked_up && form->unit;
+  }
+  return scattered && scattered >= contiguous;
+}
+
+static bool divides(const sf_geometry *g, int anchor, int lanes) {
+  return g->dimensions[g->count - 1].extent % lanes == 0 &&
+         sf_is_aligned(g, anchor, g->count - 1, lanes);
+}
+
+static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, int most,
+                                sf_class *class) {
+  int last = g->count - 1, anchor = find_anchor(g, class);
+  if (anchor < 0) return;
+  int lanes =
+      (int)sf_min(g->machine->vector_bytes / sf_dtype_bytes(form_at(g, anchor)->dtype), most);
+  /* Only loads can be shifted into place, and only a linear form can be peeled. */
+  bool may_straddle = sf_is_linear(&class->forms[anchor], first, last) &&
+                      (may_peel || form_at(g, anchor)->use == SF_FORM_LOAD ||
+                       !(class->forms[anchor].moves & ((1U << first) - 1)));
+  while (lanes > 1 && !may_straddle && !divides(g, anchor, lanes)) lanes /= 2;
+  if (lanes <= 1) return;
+  class->is_divisible = divides(g, anchor, lanes);
+  class->lanes = (uint8_t)lanes;
+  class->is_long = !class->is_divisible && first < last && g->dimensions[last].extent >= lanes;
+  class->is_peeled = may_peel && !class->is_divisible;
+  if (class->is_peeled) class->anchor = (uint8_t)anchor;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    class->forms[f].aligned =
+        class->forms[f].unit && is_in_phase(g, f, class->is_peeled ? anchor : -1, last, lanes);
+}
+
+void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
+  if (class->is_empty || (g->kernel->is_scatter && g->machine->is_cuda)) return;
+  if (!g->machine->is_cuda)
+    class->lanes = (uint8_t)cpu_lanes(g);
+  else
+    choose_cuda_vectors(
+        g, first, may_peel,
+        may_peel && sf_is_mostly_scattered(g, class) ? SCATTERED_LANES : MOST_CUDA_LANES, class);
+}
+
+void sf_choose_scattered_vectors(const sf_geometry *g, sf_class *class) {
+  choose_cuda_vectors(g, g->count - 1, false, SCATTERED_LANES, class);
+}

@@ -1,0 +1,98 @@
+/* geometry.h: one call's numbers for a kernel, and the class that they fall in.
+ *
+ * This runs on every launch, so it allocates nothing. */
+#ifndef SF_GEOMETRY_H
+#define SF_GEOMETRY_H
+
+#include "base/machine.h"
+#include "kernel/kernel.h"
+
+typedef struct {
+  int64_t extent;
+  const int64_t *strides; /* one for each form */
+  uint32_t sources;       /* the kernel's axes that it stands for */
+} sf_dimension;
+
+/* For a dimension that stands in for a role without axes. */
+extern const int64_t sf_no_strides[SF_MAX_FORMS];
+
+typedef struct {
+  const sf_kernel *kernel;
+  const sf_machine *machine;
+  int workers; /* CPU threads */
+
+  /* The caller fills these, in the kernel's terms. A memory form's origin is an address. */
+  int64_t extents[SF_MAX_AXES];
+  int64_t strides[SF_MAX_AXES][SF_MAX_FORMS];
+  int64_t origins[SF_MAX_FORMS];
+  sf_scalar scalars[SF_MAX_SCALARS];
+
+  /* sf_collapse fills these. Dimensions run from outermost to innermost in memory, the outer role's
+   * first. A kernel without a reduction has only the inner role. */
+  sf_dimension dimensions[SF_MAX_AXES + 1];
+  int count, first_inner;
+  sf_role inner_role;
+  int64_t outer_size, inner_size;
+} sf_geometry;
+
+/* What a variant may assume about one form. Bit i stands for dimension i. */
+typedef struct {
+  uint32_t moves;   /* the stride is not zero */
+  uint32_t chained; /* the stride is the next dimension's stride times its extent */
+  uint32_t unit;    /* the stride is 1; only told of a dimension that vectors run along */
+  uint32_t aligned; /* every vector starts on its natural boundary */
+} sf_form_class;
+
+/* Everything that a variant's code depends on besides the kernel and the machine. */
+typedef struct {
+  uint8_t scheduler, mode;
+  uint8_t count, first_inner, inner_role;
+  uint8_t is_wide, is_empty;
+  uint8_t lanes;
+  uint8_t is_divisible; /* lanes divides the innermost extent */
+  uint8_t is_peeled;    /* vectors start where those of form `anchor` are aligned */
+  uint8_t is_long;      /* no vector spans more than two runs of the innermost dimension */
+  uint8_t anchor;
+  uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
+  uint8_t unused;
+  sf_form_class forms[SF_MAX_FORMS];
+} sf_class;
+
+static inline size_t sf_class_bytes(const sf_kernel *kernel) {
+  return offsetof(sf_class, forms) + sizeof(sf_form_class) * (size_t)kernel->forms.count;
+}
+
+/* Orders the axes by their strides, drops those of size 1 and joins those that every form walks
+ * without a gap. Starts the class, with one lane. */
+void sf_collapse(sf_geometry *geometry, sf_class *out_class);
+
+/* Fills in what the strides say about each form, after any change to the dimensions' order. */
+void sf_classify_strides(const sf_geometry *geometry, sf_class *class);
+
+/* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
+bool sf_is_linear(const sf_form_class *form, int first, int last);
+
+/* Whether most of what is read lies at places that vary from lane to lane in any other way than
+ * by one element. Neighbouring threads must then take neighbouring elements. */
+bool sf_is_mostly_scattered(const sf_geometry *geometry, const sf_class *class);
+
+/* Chooses lanes and alignment. A GPU's vectors run over the dimensions from `first` inwards. A
+ * CPU's run along the innermost, with masked tails and any alignment, so that neither makes a
+ * class. */
+void sf_choose_vectors(const sf_geometry *geometry, int first, bool may_peel, sf_class *class);
+
+/* The same for a GPU's scattered reads, with no peeling. */
+void sf_choose_scattered_vectors(const sf_geometry *geometry, sf_class *class);
+
+uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
+
+/* Whether a form's vectors along dimension `along` all start on their natural boundary. */
+bool sf_is_aligned(const sf_geometry *geometry, int form, int along, int lanes);
+
+/* The vectors that cover `elements` in this class, whatever the peeling. */
+int64_t sf_vector_count(const sf_class *class, int64_t elements);
+
+/* The bytes of a memory form's element times the points at which it differs. */
+int64_t sf_form_bytes(const sf_geometry *geometry, int form);
+
+#endif

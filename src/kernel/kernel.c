@@ -1,0 +1,165 @@
+#include "kernel/kernel.h"
+
+#include "base/text.h"
+
+uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
+  uint32_t all = (1U << kernel->axis_count) - 1;
+  return (role & SF_KEPT ? all & ~kernel->reduced : 0) | (role & SF_REDUCED ? kernel->reduced : 0);
+}
+
+int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
+  if (!kernel->terms.count) SF_PUSH(arena, kernel->terms, (sf_term){0});
+  if (sf_has_form(&term)) term.axes = kernel->forms.items[term.ref].axes;
+  for (int i = 0; i < SF_COUNT(term.operands); i++) {
+    const sf_term *operand = sf_term_of(kernel, term.operands[i]);
+    term.axes |= operand->axes;
+    if (operand->pass > term.pass) term.pass = operand->pass;
+  }
+  if (term.kind == SF_TERM_SCAN) {
+    term.axes |= kernel->reduced;
+  } else if (sf_is_reduction(&term)) {
+    term.axes = sf_role_axes(kernel, SF_BOTH_ROLES ^ (sf_role)term.ref);
+    term.pass++;
+  }
+  const int64_t *known = sf_map_get(&kernel->interned, &term, sizeof term);
+  if (known) return (int)*known;
+  sf_map_put(&kernel->interned, arena, &term, sizeof term, kernel->terms.count);
+  return SF_PUSH(arena, kernel->terms, term);
+}
+
+static bool is(const sf_term *term, sf_term_kind kind, sf_op op) {
+  return term->kind == kind && term->op == op;
+}
+
+int sf_softmax_maximum(const sf_kernel *kernel, int sum) {
+  const sf_term *total = sf_term_of(kernel, sum);
+  const sf_term *power = sf_term_of(kernel, total->operands[0]);
+  const sf_term *shifted = sf_term_of(kernel, power->operands[0]);
+  const sf_term *maximum = sf_term_of(kernel, shifted->operands[1]);
+  bool matches = is(total, SF_TERM_REDUCE, SF_OP_ADD) && is(power, SF_TERM_APPLY, SF_OP_EXP) &&
+                 is(shifted, SF_TERM_APPLY, SF_OP_SUB) &&
+                 is(maximum, SF_TERM_REDUCE, SF_OP_MAXIMUM) && maximum->ref == total->ref &&
+                 maximum->operands[0] == shifted->operands[0];
+  return matches ? shifted->operands[1] : 0;
+}
+
+int sf_variance_deviation(const sf_kernel *kernel, int sum) {
+  const sf_term *total = sf_term_of(kernel, sum), *square = sf_term_of(kernel, total->operands[0]);
+  const sf_term *deviation = sf_term_of(kernel, square->operands[0]);
+  const sf_term *mean = sf_term_of(kernel, deviation->operands[1]);
+  const sf_term *plain = sf_term_of(kernel, mean->operands[0]),
+                *scale = sf_term_of(kernel, mean->operands[1]);
+  bool matches = is(total, SF_TERM_REDUCE, SF_OP_ADD) && sf_is_float(total->dtype) &&
+                 total->ref == SF_REDUCED && is(square, SF_TERM_APPLY, SF_OP_MUL) &&
+                 square->operands[0] == square->operands[1] &&
+                 is(deviation, SF_TERM_APPLY, SF_OP_SUB) &&
+                 (is(mean, SF_TERM_APPLY, SF_OP_DIV) || is(mean, SF_TERM_APPLY, SF_OP_MUL)) &&
+                 !scale->axes && !scale->pass && is(plain, SF_TERM_REDUCE, SF_OP_ADD) &&
+                 plain->ref == SF_REDUCED && plain->operands[0] == deviation->operands[0];
+  return matches ? square->operands[0] : 0;
+}
+
+int sf_variance_beside(const sf_kernel *kernel, int sum) {
+  const sf_term *total = sf_term_of(kernel, sum);
+  if (!is(total, SF_TERM_REDUCE, SF_OP_ADD) || total->ref != SF_REDUCED) return 0;
+  for (int id = 1; id < kernel->terms.count; id++)
+    if (sf_is_reduction(sf_term_of(kernel, id)) &&
+        sf_variance_deviation(kernel, id) == total->operands[0])
+      return id;
+  return 0;
+}
+
+/* How much error a term's users can take. */
+typedef enum { EXACT, FLOAT32_NOISE, HALF_NOISE } slack;
+
+static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
+  const sf_term *term = sf_term_of(kernel, id);
+  slack passed_on = own == EXACT ? EXACT : FLOAT32_NOISE;
+  /* A fast exp errs in proportion to |x - max|, where it weighs nothing in the sum. */
+  if (sf_softmax_maximum(kernel, id)) return FLOAT32_NOISE;
+  if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_ADD) return passed_on;
+  if (term->kind != SF_TERM_APPLY) return EXACT;
+  switch (term->op) {
+  case SF_OP_CAST: return sf_is_half(term->dtype) ? HALF_NOISE : EXACT;
+  case SF_OP_ADD:
+  case SF_OP_SUB:
+  case SF_OP_MUL:
+  case SF_OP_DIV:
+  case SF_OP_NEG:
+  case SF_OP_SELECT:
+  case SF_OP_RSQRT:
+  case SF_OP_RECIPROCAL: return passed_on;
+  default: return EXACT;
+  }
+}
+
+static bool may_approximate(const sf_term *term, slack own) {
+  if (term->kind != SF_TERM_APPLY || term->dtype == SF_FLOAT64 || !sf_is_float(term->dtype))
+    return false;
+  switch (term->op) {
+  case SF_OP_EXP:
+  case SF_OP_EXP2:
+  case SF_OP_SIGMOID:
+  case SF_OP_RECIPROCAL:
+  case SF_OP_RSQRT:
+  case SF_OP_SQRT:
+  case SF_OP_ERF:
+  case SF_OP_DIV: return own >= FLOAT32_NOISE;
+  case SF_OP_TANH: return own == HALF_NOISE;
+  default: return false;
+  }
+}
+
+void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena) {
+  slack *slacks = SF_NEW(arena, slack, kernel->terms.count);
+  for (int id = 0; id < kernel->terms.count; id++) slacks[id] = HALF_NOISE;
+  for (int i = 0; i < kernel->stores.count; i++) slacks[kernel->stores.items[i].value] = EXACT;
+  for (int id = kernel->terms.count - 1; id > 0; id--) {
+    sf_term *term = &kernel->terms.items[id];
+    term->approximate = may_approximate(term, sf_is_half(term->dtype) ? HALF_NOISE : slacks[id]);
+    slack allowed = slack_for_operands(kernel, id, slacks[id]);
+    for (int i = 0; i < SF_COUNT(term->operands); i++)
+      if (allowed < slacks[term->operands[i]]) slacks[term->operands[i]] = allowed;
+  }
+}
+
+const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes) {
+  const int head[] = {kernel->axis_count, (int)kernel->reduced, kernel->terms.count,
+                      kernel->forms.count};
+  const struct {
+    const void *data;
+    size_t bytes;
+  } parts[] = {{head, sizeof head},
+               {&kernel->directions, sizeof(void *)},
+               {kernel->terms.items, sizeof(sf_term) * (size_t)kernel->terms.count},
+               {kernel->forms.items, sizeof(sf_form) * (size_t)kernel->forms.count},
+               {kernel->stores.items, sizeof(sf_store) * (size_t)kernel->stores.count}};
+  *out_bytes = 0;
+  for (int i = 0; i < SF_COUNT(parts); i++) *out_bytes += parts[i].bytes;
+  char *key = sf_arena_alloc(arena, *out_bytes), *at = key;
+  for (int i = 0; i < SF_COUNT(parts); at += parts[i++].bytes)
+    memcpy(at, parts[i].data, parts[i].bytes);
+  return key;
+}
+
+static const char *word_for(const sf_term *term) {
+  if (term->kind == SF_TERM_IN_RANGE) return "index";
+  if (term->kind == SF_TERM_SCAN) return "scan";
+  if (term->kind == SF_TERM_ARG_REDUCE) return term->op == SF_OP_MAXIMUM ? "argmax" : "argmin";
+  if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_ADD) return "sum";
+  if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_MUL) return "prod";
+  if (term->kind == SF_TERM_REDUCE) return term->op == SF_OP_MAXIMUM ? "max" : "min";
+  bool tells = term->kind == SF_TERM_APPLY && term->op != SF_OP_CAST && term->axes;
+  return tells ? sf_op_describe(term->op)->name : NULL;
+}
+
+const char *sf_kernel_name(const sf_kernel *kernel, sf_arena *arena) {
+  enum { LONG_ENOUGH = 40 };
+  sf_text name = {.arena = arena};
+  for (int id = 1; id < kernel->terms.count && name.length < LONG_ENOUGH; id++) {
+    const char *word = word_for(sf_term_of(kernel, id));
+    if (word && !strstr(sf_text_string(&name), word))
+      sf_text_add(&name, "%s%s", name.length ? "_" : "", word);
+  }
+  return name.length ? name.chars : "copy";
+}

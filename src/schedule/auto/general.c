@@ -1,0 +1,42 @@
+/* The one class of each kernel that is right for every call: it joins and reorders no axes, and
+ * assumes nothing of strides, alignment or emptiness. */
+#include "schedule/auto/auto.h"
+
+static int64_t append_role(sf_geometry *g, sf_role role) {
+  int first = g->count;
+  int64_t size = 1;
+  SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
+    g->dimensions[g->count++] = (sf_dimension){g->extents[axis], g->strides[axis], 1U << axis};
+    size *= g->extents[axis];
+  }
+  if (g->count == first) g->dimensions[g->count++] = (sf_dimension){1, sf_no_strides, 0};
+  return size;
+}
+
+void sf_arrange_generally(sf_geometry *g) {
+  g->count = 0;
+  g->outer_size = g->kernel->reduces ? append_role(g, SF_KEPT) : 1;
+  g->first_inner = g->count;
+  g->inner_role = g->kernel->reduces ? SF_REDUCED : SF_KEPT;
+  g->inner_size = append_role(g, g->inner_role);
+}
+
+void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_class *out_class) {
+  enum { TYPICAL_EXTENT = 1024 };
+  sf_geometry g = {.kernel = kernel, .machine = machine, .workers = 1};
+  for (int axis = 0; axis < kernel->axis_count; axis++) g.extents[axis] = 1;
+  sf_arrange_generally(&g);
+  g.outer_size = g.inner_size = TYPICAL_EXTENT;
+  *out_class = (sf_class){.count = (uint8_t)g.count,
+                          .first_inner = (uint8_t)g.first_inner,
+                          .inner_role = (uint8_t)g.inner_role,
+                          .is_wide = true,
+                          .is_empty = true,
+                          .lanes = 1};
+  sf_classify_strides(&g, out_class);
+  const sf_scheduler *takes_any = kernel->is_scan   ? &sf_scan_scheduler
+                                  : kernel->reduces ? &sf_split_scheduler
+                                                    : &sf_pointwise_scheduler;
+  while (sf_scheduler_of(out_class) != takes_any) out_class->scheduler++;
+  takes_any->classify(&g, out_class);
+}

@@ -1,0 +1,103 @@
+/* Tests and runs of primitives that several schedulers use. */
+#include "schedule/auto/auto.h"
+
+int sf_power_of_two_from(int64_t value) {
+  int power = 1;
+  while (power < value && power < 1 << 30) power *= 2;
+  return power;
+}
+
+bool sf_is_worth_threads(const sf_geometry *g) {
+  enum { LEAST_ELEMENTS = 1 << 15 };
+  return g->workers > 1 && g->outer_size * g->inner_size >= LEAST_ELEMENTS;
+}
+
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    int folded = folds && sf_is_reduction(term) &&
+                 (sf_softmax_maximum(kernel, id) || sf_variance_deviation(kernel, id) ||
+                  sf_variance_beside(kernel, id));
+    if (sf_is_reduction(term) && term->pass > 1 + folded) return true;
+  }
+  for (int i = 0; i < kernel->stores.count; i++) {
+    const sf_store *store = &kernel->stores.items[i];
+    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
+  }
+  return false;
+}
+
+bool sf_fold_passes(sf_schedule *s) {
+  if (!s->machine->is_cuda || s->class->is_empty) return false;
+  sf_fold_softmax(s);
+  sf_fold_variance(s);
+  return true;
+}
+
+void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type) {
+  sf_split(s, nest, position, sf_sym_int(s->env, extent));
+  sf_parallelize(s, nest, position < 0 ? position : position + 1, type);
+}
+
+int sf_vectorize(sf_schedule *s, sf_nest *nest, int row) {
+  int rest = nest->count - 1;
+  if (s->class->is_peeled) sf_align(s, nest, rest, row);
+  if (s->class->lanes > 1) sf_split_off(s, nest, rest, s->class->lanes, SF_VECTOR);
+  return rest;
+}
+
+sf_nest sf_role_nest(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+  int first_inner = s->class->first_inner;
+  sf_merge(s, &nest, first_inner, nest.count - first_inner - !s->machine->is_cuda);
+  sf_merge(s, &nest, 0, first_inner);
+  return nest;
+}
+
+void sf_spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym blocks) {
+  sf_divide(s, nest, position,
+            sf_sym_min(s->env, blocks, sf_sym_int(s->env, s->machine->max_cluster)));
+  sf_parallelize(s, nest, position, SF_CLUSTER);
+}
+
+void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count) {
+  for (int i = 0; i < count; i++) sf_parallelize(s, nest, i, SF_BLOCK);
+}
+
+void sf_transform_all_like(sf_schedule *s, const sf_nest *reference) {
+  for (int stage = 0; stage < s->stages.count; stage++) sf_transform_like(s, stage, reference);
+}
+
+void sf_prefetch_stream(sf_schedule *s, int stage) {
+  if (!s->machine->is_cuda)
+    sf_prefetch(s, stage, s->class->count - 1, sf_sym_int(s->env, SF_CPU_AHEAD));
+}
+
+void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length) {
+  if (!s->machine->is_cuda)
+    sf_prefetch(s, stage, s->class->first_inner - 1,
+                sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), row_length));
+}
+
+void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position) {
+  if (!s->machine->is_cuda && s->class->count - s->class->first_inner > 1)
+    sf_split_off(s, nest, position, SF_CPU_RUN, SF_SERIAL);
+}
+
+int sf_cascade(sf_schedule *s, int id) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  int innermost = -1, serial_loops = 0;
+  for (int i = 0; i < stage->nest.count; i++)
+    if (sf_reduces_over(s, stage, stage->nest.axes[i]) &&
+        sf_axis_of(s, stage->nest.axes[i])->parallel == SF_SERIAL)
+      innermost = i, serial_loops++;
+  sf_nest left = {0};
+  for (int i = 0; i < stage->nest.count; i++)
+    if (i != innermost && sf_reduces_over(s, stage, stage->nest.axes[i]))
+      left.axes[left.count++] = stage->nest.axes[i];
+  const sf_term *term = sf_term_of(s->kernel, stage->term);
+  bool drifts = term->op == SF_OP_ADD && sf_is_float(term->dtype);
+  if (!drifts || !left.count || s->machine->is_cuda) return id;
+  int rest = sf_rfactor(s, id, &left, SF_LOCAL);
+  return serial_loops > 2 ? sf_cascade(s, rest) : rest;
+}

@@ -1,0 +1,48 @@
+/* Issuing a GPU thread's loads together, early, or only once. */
+#include "schedule/auto/auto.h"
+
+void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    bool streams = s->term_roots[id] & 1U << (s->class->count - 1) && s->term_roots[id] & roots;
+    /* A scan's results arrive within the pass, so a load that follows an index may need one. */
+    bool may_wait = term->pass || (s->kernel->is_scan && !sf_is_plain_load(term));
+    if (term->kind != SF_TERM_LOAD || may_wait || !streams || s->providers[id] >= 0) continue;
+    int stage = sf_cache(s, id, SF_LOCAL);
+    sf_transform_like(s, stage, nest);
+    sf_compute_at(s, stage, position);
+  }
+}
+
+void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position) {
+  int stage = s->stages.count;
+  sf_batch_loads(s, nest, position, ~0U);
+  for (; stage < s->stages.count; stage++) sf_pipeline(s, stage);
+}
+
+static bool is_read_when_finishing(const sf_schedule *s, int cache) {
+  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+  for (int id = 0; id < s->stages.count; id++)
+    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED)) sf_stage_reads(s, id, reads);
+  return reads[cache];
+}
+
+void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
+  uint32_t rows = sf_role_roots(s, SF_KEPT);
+  sf_nest columns = {0};
+  for (int i = 0; i < nest->count; i++)
+    if (i < sf_leading_blocks(s, nest) || !(sf_axis_of(s, nest->axes[i])->roots & rows))
+      columns.axes[columns.count++] = nest->axes[i];
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (!sf_is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
+        s->providers[id] >= 0)
+      continue;
+    int stage = sf_cache(s, id, SF_LOCAL);
+    sf_transform_like(s, stage, &columns);
+    sf_compute_at(s, stage, sf_leading_blocks(s, nest));
+    if (!is_read_when_finishing(s, stage)) continue;
+    s->providers[id] = -1;
+    s->stages.count--;
+  }
+}

@@ -1,0 +1,99 @@
+/* Reductions shared among blocks: each leaves a partial result, and a second launch combines them
+ * in a fixed order. Every pass is a launch of its own, so this scheduler takes any kernel. */
+#include "schedule/auto/auto.h"
+
+enum { BLOCKS_PER_PROCESSOR = 16, FINISH_COLUMNS = 16, FINISH_ROWS = 32, FINISH_UNROLL = 8 };
+
+static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
+  return kernel->reduces & ~(unsigned)inner_role;
+}
+
+static bool classify(sf_geometry *g, sf_class *class) {
+  bool has_columns = reduces_outer_role(g->kernel, g->inner_role);
+  sf_choose_vectors(g, g->first_inner, !has_columns, class);
+  if (has_columns) sf_classify_columns(g, class);
+  return true;
+}
+
+/* From [parts..., results...] to the loops of the second launch. */
+static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_across) {
+  sf_merge(s, nest, 0, parts);
+  int results = nest->count - 1;
+  sf_move(nest, 0, results);
+  if (!s->machine->is_cuda) {
+    if (is_across) {
+      sf_split_off(s, nest, results - 1, SF_CPU_RUN, SF_SERIAL);
+      sf_move(nest, -1, -2);
+      /* The outer dimensions are serial loops in the first launch, and here they are blocks. */
+      sf_merge(s, nest, 0, results);
+      results = 1;
+    }
+    /* The parts are a block loop in the first launch, so this one needs loops of its own. */
+    sf_split_off(s, nest, results, SF_CPU_RUN, SF_SERIAL);
+    sf_bind_blocks(s, nest, results);
+    return;
+  }
+
+  if (!is_across) sf_split_off(s, nest, 1, SF_WARP, SF_THREAD_X);
+  sf_split_off(s, nest, 1, is_across ? FINISH_ROWS : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
+  sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
+  if (is_across) {
+    sf_split_off(s, nest, 0, FINISH_COLUMNS, SF_THREAD_X);
+    sf_move(nest, 1, -1);
+  }
+  sf_bind_blocks(s, nest, 1);
+}
+
+int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *finish) {
+  int rest = sf_rfactor(s, stage, parts, SF_GLOBAL);
+  if (!finish->count) {
+    *finish = sf_stage_of(s, rest)->nest;
+    bool is_across = sf_stage_of(s, rest)->reduced_roots != sf_role_roots(s, s->class->inner_role);
+    shape_finish(s, finish, parts->count, is_across);
+  }
+  sf_transform_like(s, rest, finish);
+  return rest;
+}
+
+static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
+  sf_nest roles = sf_role_nest(s);
+  int64_t wanted = (int64_t)BLOCKS_PER_PROCESSOR * s->machine->processors;
+  sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
+  sf_sym parts =
+      s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
+  return sf_streaming_row_nest(s, parts, out_parts);
+}
+
+static void apply(sf_schedule *s) {
+  const sf_kernel *kernel = s->kernel;
+  sf_role inner_role = s->class->inner_role;
+  bool folds = sf_fold_passes(s);
+
+  /* Indexed by the role that is reduced. */
+  sf_nest nests[SF_BOTH_ROLES] = {0}, parts[SF_BOTH_ROLES] = {0}, finishes[SF_BOTH_ROLES] = {0};
+  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
+    if (kernel->reduces & role)
+      nests[role] =
+          role == inner_role ? row_nest(s, &parts[role]) : sf_column_nest(s, true, &parts[role]);
+
+  bool is_read_later = sf_has_later_pass(kernel, folds);
+  for (int id = 0, stages = s->stages.count; id < stages; id++) {
+    const sf_stage *stage = sf_stage_of(s, id);
+    if (stage->kind == SF_STAGE_REDUCE) {
+      sf_role role = sf_term_of(kernel, stage->term)->ref;
+      sf_transform_like(s, id, &nests[role]);
+      if (role == inner_role)
+        sf_prefetch_stream(s, id);
+      else
+        sf_prefetch_rows(s, id, sf_axis_of(s, s->class->count - 1)->extent);
+      int rest = sf_finish_later(s, sf_cascade(s, id), &parts[role], &finishes[role]);
+      if (is_read_later && role == SF_REDUCED) sf_stage_of(s, rest)->memory = SF_GLOBAL;
+    } else if (stage->kind == SF_STAGE_STORE) {
+      sf_role span = kernel->stores.items[stage->term].span;
+      sf_transform_like(
+          s, id, span == SF_BOTH_ROLES ? &nests[SF_REDUCED] : &finishes[SF_BOTH_ROLES ^ span]);
+    }
+  }
+}
+
+const sf_scheduler sf_split_scheduler = {"split", classify, apply};
