@@ -1,14 +1,9 @@
 """The definitions whose `with` blocks are open in this thread."""
 
-from __future__ import annotations
-
 import threading
-from typing import TYPE_CHECKING
 
 from shapefuse import _C
-
-if TYPE_CHECKING:
-    from shapefuse.nvfuser._fusion import Fusion
+from shapefuse.nvfuser._fusion import Fusion
 
 
 class _Open(threading.local):

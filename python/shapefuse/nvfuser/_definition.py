@@ -17,6 +17,7 @@ from shapefuse.nvfuser._executors import FusionExecutorCache
 from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import Scalar, TensorView, Vector
 from shapefuse.nvfuser._inputs import TensorInput
+from shapefuse.nvfuser._inspection import InspectableFusion
 from shapefuse.nvfuser._options import check_options
 from shapefuse.nvfuser._repro import repro_script
 from shapefuse.nvfuser._scheduler import HeuristicParams, Scheduler
@@ -50,7 +51,7 @@ class FusionDefinition:
             raise out_of_scope("Running on a device mesh", "Use torch.distributed.")
         if id is not None:
             raise _C.ArgumentError("a definition cannot be fetched by id. Define it again.")
-        self._defined: Fusion | None = None
+        self._defined: InspectableFusion | None = None
         self._id = next(_ids)
         self._repro: str | None = None
         self._by_signature: dict[Any, FusionExecutorCache] = {}
@@ -60,7 +61,7 @@ class FusionDefinition:
         vars(self).pop("fec", None)
         vars(self).pop("ke", None)
         self._by_signature = {}
-        self._fusion = self._defined = Fusion()
+        self._fusion = self._defined = InspectableFusion()
         _active.opened.fusions.append(self._fusion)
         return self
 
@@ -76,7 +77,7 @@ class FusionDefinition:
         )
 
     @property
-    def fusion(self) -> Fusion:
+    def fusion(self) -> InspectableFusion:
         if self._defined is None:
             with self:
                 self._fusion.refuses_scheduling = True

@@ -289,10 +289,3 @@ class Fusion:
         if tensor._fusion is not self:
             raise _C.ArgumentError(f"{tensor!r} belongs to another definition.")
         return Named(repr(tensor))
-
-    def print_kernel(self, inputs: Sequence[Any] | None = None) -> str:
-        """Returns the source of the kernels that `manual_execute` would run. Without inputs, it is
-        that for small, aligned ones on the device of the last run."""
-        from shapefuse.nvfuser._inspection import scheduled_source  # which builds on this module
-
-        return scheduled_source(self, inputs)

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shapefuse import _C
 from shapefuse.nvfuser import _loops
 from shapefuse.nvfuser._enums import CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
 
-if TYPE_CHECKING:
-    from shapefuse.nvfuser._fusion import Fusion
+
+class Owner(Protocol):
+    """What a value needs of the `Fusion` that it belongs to."""
+
+    is_open: bool
+    user_schedule: _loops.UserSchedule | None
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def outputs(self) -> list[TensorView]: ...
+    def schedule(self) -> _loops.UserSchedule: ...
+    def named(self, tensor: Any) -> _loops.Named: ...
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -30,7 +39,7 @@ def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 class Val:
     """A scalar or a tensor. Python's operators on it are calls of `fd.ops`."""
 
-    def __init__(self, fusion: Fusion, name: str, dtype: DataType) -> None:
+    def __init__(self, fusion: Owner, name: str, dtype: DataType) -> None:
         self._fusion, self._name, self._dtype = fusion, name, dtype
         self._truth = True
 
@@ -145,7 +154,7 @@ class IterDomain:
 class TensorView(Val):
     """A tensor of a definition, and its loops. docs/scheduling.md explains those."""
 
-    def __init__(self, fusion: Fusion, name: str, dtype: DataType, rank: int) -> None:
+    def __init__(self, fusion: Owner, name: str, dtype: DataType, rank: int) -> None:
         super().__init__(fusion, name, dtype)
         self._rank = rank
 

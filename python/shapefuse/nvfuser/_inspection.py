@@ -49,17 +49,23 @@ def _made_up_inputs(fusion: Fusion) -> Iterator[list[Any]]:
         yield [described.made_up(size, device) for _, described in fusion.declared]
 
 
-def scheduled_source(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
-    calls = fusion.schedule().calls
-    if inputs is not None:
-        return kernel_source(*compiled(fusion, inputs, calls))
-    errors = []
-    for guess in _made_up_inputs(fusion):
-        try:
-            return kernel_source(*compiled(fusion, guess, calls))
-        except (_C.ShapeError, _C.ScheduleError) as error:
-            errors.append(error)
-    raise type(errors[0])(f"{errors[0]} Any sizes here were made up: pass print_kernel the inputs.")
+class InspectableFusion(Fusion):
+    """The `Fusion` that users get, which can also compile itself to show its kernels."""
+
+    def print_kernel(self, inputs: Sequence[Any] | None = None) -> str:
+        """Returns the source of the kernels that `manual_execute` would run. Without inputs, it is
+        that for small, aligned ones on the device of the last run."""
+        calls = self.schedule().calls
+        if inputs is not None:
+            return kernel_source(*compiled(self, inputs, calls))
+        errors = []
+        for guess in _made_up_inputs(self):
+            try:
+                return kernel_source(*compiled(self, guess, calls))
+            except (_C.ShapeError, _C.ScheduleError) as error:
+                errors.append(error)
+        first = errors[0]
+        raise type(first)(f"{first} Any sizes here were made up: pass print_kernel the inputs.")
 
 
 def schedule_text(fusion: Fusion) -> str:

@@ -5,17 +5,13 @@ from __future__ import annotations
 import dataclasses
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shapefuse import _C
 from shapefuse._builder import Value
 from shapefuse.nvfuser._enums import LoadStoreOpType, MemoryType, ParallelType
 from shapefuse.nvfuser._items import Item, Lowering
 from shapefuse.nvfuser._types import out_of_scope
-
-if TYPE_CHECKING:
-    from shapefuse.nvfuser._fusion import Fusion
-    from shapefuse.nvfuser._handles import Val
 
 # In the order of sf_loop_type and sf_memory_type.
 LOOP_TYPES = tuple(
@@ -63,17 +59,29 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]  # a frozenset of Named is a selection
 
 
+class Lowerable(Protocol):
+    """What a replay needs of a `Fusion`. Its values are keys here, and their reprs names."""
+
+    statements: list[Any]
+
+    def lower_inputs(
+        self, lowering: Lowering, examples: Sequence[Any] | None, items: dict[Any, Item]
+    ) -> list[Any]: ...
+
+
 class Replay:
     """Lowers a definition statement by statement, and makes each tensor one of a schedule's."""
 
-    def __init__(self, fusion: Fusion, lowering: Lowering, examples: Sequence[Any] | None) -> None:
+    def __init__(
+        self, fusion: Lowerable, lowering: Lowering, examples: Sequence[Any] | None
+    ) -> None:
         self._fusion, self._lowering, self._examples = fusion, lowering, examples
         self.schedule = _C.Schedule(lowering.graph)
-        self.items: dict[Val, Item] = {}
+        self.items: dict[Any, Item] = {}
         self._ids: dict[str, int] = {}
         self._lowered = 0
 
-    def _add(self, val: Val, is_input: bool) -> None:
+    def _add(self, val: object, is_input: bool) -> None:
         item = self.items[val]
         if not item.is_tensor or len(item.parts) > 1:
             return
@@ -124,7 +132,7 @@ class Replay:
 class UserSchedule:
     """The calls so far, and a graph of symbolic sizes on which they have been made."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Lowerable) -> None:
         self._fusion = fusion
         self.calls: tuple[Call, ...] = ()
         self._replay = Replay(fusion, Lowering(is_dry=True, assumes_equal_sizes=True), None)
