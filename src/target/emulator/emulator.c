@@ -7,6 +7,7 @@
 #include "target/emulator/grid.h"
 
 #include <ctype.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 /* Builds in half the time of -O1. With -O0, large launches would lose more than that. */
@@ -16,7 +17,8 @@ enum {
   MOST_BLOCK_THREADS = 1024,
   MOST_BLOCK_DEPTH = 64,
   MOST_PARAMS_BYTES = 4096,
-
+  FEW_PROCESSORS = 4,
+  MOST_PROCESSORS = 1024,
   MOST_CHECKED_ARCHS = 16
 };
 
@@ -170,16 +172,25 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   return sf_run_grid(kernel, &part, first_block, err);
 }
 
-const sf_target *sf_emulator(void) {
+static sf_target emulator;
+
+/* An H100, but by default with so few multiprocessors that small tests fill it. */
+static void open_emulator(void) {
   static const sf_backend backend = {identify, build, sf_load_native, sf_find_native,
                                      launch_kernel};
-  /* An H100, but with so few multiprocessors that small tests fill it. */
-  static const sf_target emulator = {{.is_cuda = true,
-                                      .arch = 90,
-                                      .processors = 4,
-                                      .vector_bytes = 16,
-                                      .max_cluster = SF_MOST_EMULATED_CLUSTER,
-                                      .shared_per_block = 227 << 10},
-                                     &backend};
+  const char *processors = sf_setting("SHAPEFUSE_EMULATED_PROCESSORS");
+  long count = processors ? strtol(processors, NULL, 10) : FEW_PROCESSORS;
+  emulator = (sf_target){{.is_cuda = true,
+                          .arch = 90,
+                          .processors = (int)sf_min(sf_max(count, 1), MOST_PROCESSORS),
+                          .vector_bytes = 16,
+                          .max_cluster = SF_MOST_EMULATED_CLUSTER,
+                          .shared_per_block = 227 << 10},
+                         &backend};
+}
+
+const sf_target *sf_emulator(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, open_emulator);
   return &emulator;
 }
