@@ -1,38 +1,40 @@
 /* A node's element as a term. Views move the position, and end in loads or the kernel's roots. */
 #include "fuse/express.h"
 
-const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value) {
+const sf_mapping *sf_mapping_in(const sf_expression *e, const sf_map *ids, sf_value value) {
   const int64_t *id = sf_map_get(ids, &value, sizeof value);
-  return id ? &e->sightings.items[*id] : NULL;
+  return id ? &e->mappings.items[*id] : NULL;
 }
 
-void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting) {
-  if (sf_sighting_in(e, ids, sighting.node)) return;
-  sf_map_put(ids, e->arena, &sighting.node, sizeof sighting.node, e->sightings.count);
-  SF_PUSH(e->arena, e->sightings, sighting);
+void sf_note_mapping(sf_expression *e, sf_map *ids, sf_mapping mapping) {
+  if (sf_mapping_in(e, ids, mapping.node)) return;
+  sf_map_put(ids, e->arena, &mapping.node, sizeof mapping.node, e->mappings.count);
+  SF_PUSH(e->arena, e->mappings, mapping);
 }
 
-void sf_note_meeting(sf_expression *e, sf_meeting meeting, int rank, const sf_position *position) {
+void sf_note_occurrence(sf_expression *e, sf_occurrence occurrence, int rank,
+                        const sf_position *position) {
   if (!e->p->blueprint || sf_has_stopped(e)) return;
-  for (int axis = 0; axis < rank; axis++) meeting.axes[axis] = sf_axes_of(e, position->axes[axis]);
-  SF_PUSH(e->arena, e->group->meetings, meeting);
+  for (int axis = 0; axis < rank; axis++)
+    occurrence.axes[axis] = sf_axes_of(e, position->axes[axis]);
+  SF_PUSH(e->arena, e->group->occurrences, occurrence);
 }
 
-int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
-                 int mask) {
+int sf_load_term(sf_expression *e, const sf_node *node, sf_location location,
+                 const sf_position *position, int mask) {
   sf_term load = {.kind = SF_TERM_LOAD, .dtype = node->dtype, .operands = {0, mask}};
-  load.ref = sf_memory_form(e, node, home, position, false, &load.operands[0]);
+  load.ref = sf_memory_form(e, node, location, position, false, &load.operands[0]);
   return sf_add_term(e, load);
 }
 
 /* A load, if an earlier step has left the node where strides can find it; otherwise no term. */
 static int load_finished(sf_expression *e, sf_value value, const sf_position *position, int mask) {
   sf_value root;
-  sf_home home = sf_window_of(e->p, value, &root);
+  sf_location location = sf_location_of(e->p, value, &root);
   int producer = e->p->nodes[root.id].step;
-  if (!home.buffer || producer >= e->step) return 0;
+  if (!location.buffer || producer >= e->step) return 0;
   e->latest_producer = (int)sf_max(e->latest_producer, producer);
-  return sf_load_term(e, sf_planned(e->p, value), home, position, mask);
+  return sf_load_term(e, sf_planned(e->p, value), location, position, mask);
 }
 
 /* Narrows `inside` to where the index is below zero, or is not. False if that is nowhere. */
@@ -171,12 +173,12 @@ static int express_reshape(sf_expression *e, const sf_node *node, const sf_posit
 static int express_strided(sf_expression *e, const sf_node *node, const sf_position *position,
                            int mask) {
   sf_value root;
-  sf_home base = sf_window_of(e->p, node->operands[0], &root);
+  sf_location base = sf_location_of(e->p, node->operands[0], &root);
   if (e->p->nodes[root.id].step >= e->step)
     return sf_give_up(e, "it reads the other's memory through a window");
   e->latest_producer = (int)sf_max(e->latest_producer, e->p->nodes[root.id].step);
-  sf_home window = {base.buffer, node->memory.strides,
-                    sf_sym_add(e->env, base.offset, node->memory.offset)};
+  sf_location window = {base.buffer, node->memory.strides,
+                        sf_sym_add(e->env, base.offset, node->memory.offset)};
   return sf_load_term(e, node, window, position, mask);
 }
 
@@ -213,7 +215,7 @@ static int find_or_compute(sf_expression *e, sf_value value, const sf_position *
   int term =
       plan->is_root || node->op == SF_OP_RESHAPE ? load_finished(e, value, position, mask) : 0;
   if (term) return term;
-  const sf_sighting *member = sf_sighting_in(e, &e->member_ids, value);
+  const sf_mapping *member = sf_mapping_in(e, &e->member_ids, value);
   if (member && sf_same_position(e, node->rank, position, &member->position)) return member->term;
   if (!sf_can_inline(e->p, node) || (member && plan->is_spread))
     return sf_give_up(e, "it reads the other's result at places that other threads compute");
@@ -233,11 +235,12 @@ int sf_express(sf_expression *e, sf_value value, const sf_position *position, in
   if (!sf_is_stored(node)) key.mask = mask;
   for (int axis = 0; axis < node->rank; axis++)
     if (!sf_sym_is(e->env, node->sizes[axis], 1)) key.position.axes[axis] = position->axes[axis];
-  if (span) sf_note_sighting(e, &e->sighting_ids, (sf_sighting){value, key.position, span, 0});
+  if (span) sf_note_mapping(e, &e->mapping_ids, (sf_mapping){value, key.position, span, 0});
   const int64_t *known = sf_map_get(&e->terms, &key, sizeof key);
   if (known) return (int)*known;
   int term = find_or_compute(e, value, &key.position, key.mask, span);
-  sf_note_meeting(e, (sf_meeting){SF_MET_ELEMENT, value, term, {0}}, node->rank, &key.position);
+  sf_note_occurrence(e, (sf_occurrence){SF_OCCURS_AS_ELEMENT, value, term, {0}}, node->rank,
+                     &key.position);
   sf_map_put(&e->terms, e->arena, &key, sizeof key, term);
   return term;
 }

@@ -24,13 +24,13 @@ typedef struct {
   bool swaps_roles;         /* the first reduction runs over the kept role */
 } sf_domain;
 
-/* A node whose every element is met exactly once over the axes of `span`. */
+/* Lays a node over the axes of `span`, which visit each of its elements exactly once. */
 typedef struct {
   sf_value node;
   sf_position position;
   sf_role span;
   int term; /* of a root that this kernel computes */
-} sf_sighting;
+} sf_mapping;
 
 typedef struct sf_expression {
   sf_planner *p;
@@ -42,8 +42,8 @@ typedef struct sf_expression {
   bool starts_again; /* with the refined domain */
   const char *failure;
   SF_LIST(sf_affine) affines;
-  SF_LIST(sf_sighting) sightings;
-  sf_map affine_ids, form_ids, sighting_ids, member_ids, terms;
+  SF_LIST(sf_mapping) mappings;
+  sf_map affine_ids, form_ids, mapping_ids, member_ids, terms;
 } sf_expression;
 
 static inline bool sf_has_stopped(const sf_expression *e) { return e->failure || e->starts_again; }
@@ -79,26 +79,27 @@ int sf_scalar_number(sf_expression *e, sf_scalar_source source);
 int sf_size_term(sf_expression *e, sf_sym size);
 int sf_index_term(sf_expression *e, int index);
 int sf_negative_term(sf_expression *e, int index);
-/* The form for an element of a home, and the term to add to it. */
-int sf_memory_form(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
-                   bool is_store, int *out_offset);
+/* The form for an element of a location, and the term to add to it. */
+int sf_memory_form(sf_expression *e, const sf_node *node, sf_location location,
+                   const sf_position *position, bool is_store, int *out_offset);
 
 /* express.c */
 
-/* A node's element, where `mask` holds. `span` is 0 unless the node is met as a sighting. */
+/* A node's element, where `mask` holds. `span` is 0 unless the position is a mapping. */
 int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask,
                sf_role span);
 /* The same, but computed even if it is a root. */
 int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask,
                     sf_role span);
-int sf_load_term(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
-                 int mask);
+int sf_load_term(sf_expression *e, const sf_node *node, sf_location location,
+                 const sf_position *position, int mask);
 /* Where a gather or scatter finds its element for a point of its iteration. Narrows the mask. */
 sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
                                  int *mask);
-const sf_sighting *sf_sighting_in(const sf_expression *e, const sf_map *ids, sf_value value);
+const sf_mapping *sf_mapping_in(const sf_expression *e, const sf_map *ids, sf_value value);
 /* Tells a user's schedule which of the kernel's axes lie under a position of this rank. */
-void sf_note_meeting(sf_expression *e, sf_meeting meeting, int rank, const sf_position *position);
-void sf_note_sighting(sf_expression *e, sf_map *ids, sf_sighting sighting);
+void sf_note_occurrence(sf_expression *e, sf_occurrence occurrence, int rank,
+                        const sf_position *position);
+void sf_note_mapping(sf_expression *e, sf_map *ids, sf_mapping mapping);
 
 #endif

@@ -22,8 +22,8 @@ static sf_domain domain_of(const sf_planner *p, const sf_node *node) {
   return domain;
 }
 
-static sf_sighting place_first(sf_expression *e, sf_value value) {
-  sf_sighting place = {.node = value, .span = SF_BOTH_ROLES};
+static sf_mapping place_first(sf_expression *e, sf_value value) {
+  sf_mapping place = {.node = value, .span = SF_BOTH_ROLES};
   for (int axis = 0; axis < e->domain.count; axis++) {
     int *index = &place.position.axes[e->domain.origins[axis]];
     *index = sf_add_scaled(e, sf_axis_index(e, axis), *index, e->domain.extents[axis]);
@@ -33,11 +33,11 @@ static sf_sighting place_first(sf_expression *e, sf_value value) {
 
 /* Carries a position up from a node that the kernel already meets in full. */
 static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_map *tried,
-                              sf_sighting *out) {
+                              sf_mapping *out) {
   const sf_node *node = sf_planned(e->p, value);
   const sf_node_plan *plan = &e->p->nodes[value.id];
-  const sf_sighting *known = sf_sighting_in(e, &e->member_ids, value);
-  if (!known) known = sf_sighting_in(e, &e->sighting_ids, value);
+  const sf_mapping *known = sf_mapping_in(e, &e->member_ids, value);
+  if (!known) known = sf_mapping_in(e, &e->mapping_ids, value);
   if (known) return *out = *known, true;
   bool keeps_elements = sf_op_describe(node->op)->flags & SF_POINTWISE ||
                         node->op == SF_OP_PERMUTE || node->op == SF_OP_RESHAPE ||
@@ -59,7 +59,7 @@ static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_
 }
 
 /* Takes the node's elements in row-major order over the axes of a role. */
-static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_sighting *out) {
+static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_mapping *out) {
   const sf_node *node = sf_planned(e->p, value);
   sf_sym sizes[SF_MAX_RANK];
   sf_node shape = {.sizes = sizes};
@@ -72,11 +72,11 @@ static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_si
   if (!sf_sym_equal(e->env, sf_sym_product(e->env, shape.rank, sizes),
                     sf_sym_product(e->env, node->rank, node->sizes)))
     return false;
-  *out = (sf_sighting){.position = sf_reshaped(e, &shape, &position, node), .span = span};
+  *out = (sf_mapping){.position = sf_reshaped(e, &shape, &position, node), .span = span};
   return true;
 }
 
-static bool place_later(sf_expression *e, const sf_task *task, sf_sighting *out) {
+static bool place_later(sf_expression *e, const sf_task *task, sf_mapping *out) {
   sf_value value = visited(e->p, task);
   unsigned reduces = e->group->kernel.reduces;
   bool is_own = task->kind == SF_TASK_ROOT && value.id == task->node.id;
@@ -111,8 +111,8 @@ static sf_dtype accumulator_for(const sf_node *node, sf_dtype dtype) {
   return drifts ? SF_FLOAT64 : sf_is_half(dtype) ? SF_FLOAT32 : dtype;
 }
 
-/* Turns the operand's sighting into the result's. */
-static void reduce(sf_expression *e, sf_value value, sf_sighting *place) {
+/* Turns the operand's mapping into the result's. */
+static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
   const sf_node *node = sf_planned(e->p, value);
   sf_kernel *kernel = &e->group->kernel;
   const sf_node *from = sf_planned(e->p, node->operands[0]);
@@ -145,10 +145,10 @@ static void reduce(sf_expression *e, sf_value value, sf_sighting *place) {
     term.operands[1] = sf_index_term(e, position);
   }
   if (kernel->is_scan) term.kind = SF_TERM_SCAN;
-  sf_meeting meeting = {SF_MET_REDUCTION, value, sf_add_term(e, term), {0}};
-  sf_note_meeting(e, meeting, from->rank, &place->position);
-  if (!kernel->is_scan) *place = (sf_sighting){.position = kept, .span = SF_BOTH_ROLES ^ role};
-  place->term = sf_cast_term(e, meeting.term, node->dtype);
+  sf_occurrence occurrence = {SF_OCCURS_AS_REDUCTION, value, sf_add_term(e, term), {0}};
+  sf_note_occurrence(e, occurrence, from->rank, &place->position);
+  if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = SF_BOTH_ROLES ^ role};
+  place->term = sf_cast_term(e, occurrence.term, node->dtype);
 }
 
 /* Whether some term that `value` is made of passes the test. `older` terms came before its task. */
@@ -176,7 +176,7 @@ static bool spares_memory(const sf_expression *e, int id) {
   return sf_is_reduction(term) || term->axes == sf_role_axes(kernel, SF_BOTH_ROLES);
 }
 
-static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting *place) {
+static sf_store express_task(sf_expression *e, const sf_task *task, sf_mapping *place) {
   const sf_node *node = sf_planned(e->p, task->node);
   sf_store store = {.combine = SF_OP_COPY};
   int older = e->group->kernel.terms.count;
@@ -194,12 +194,12 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_sighting 
     reduce(e, task->node, place);
   } else {
     place->term = sf_express_anew(e, task->node, &place->position, 0, place->span);
-    sf_note_meeting(e, (sf_meeting){SF_MET_ELEMENT, task->node, place->term, {0}}, node->rank,
-                    &place->position);
+    sf_note_occurrence(e, (sf_occurrence){SF_OCCURS_AS_ELEMENT, task->node, place->term, {0}},
+                       node->rank, &place->position);
   }
   place->node = task->node;
   SF_PUSH(e->arena, e->group->nodes, task->node);
-  if (task->kind == SF_TASK_ROOT) sf_note_sighting(e, &e->member_ids, *place);
+  if (task->kind == SF_TASK_ROOT) sf_note_mapping(e, &e->member_ids, *place);
   bool may_wait = place->span == SF_REDUCED && visited(e->p, task).id == task->node.id;
   if (!may_wait && reaches(e, place->term, older, finishes_last))
     sf_give_up(e, "it needs a column result, which is finished only after every row");
@@ -241,7 +241,7 @@ static void check_overwrite(sf_expression *e, int stored) {
   }
 }
 
-static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sighting *place,
+static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_mapping *place,
                        int older) {
   const sf_kernel *kernel = &e->group->kernel;
   const sf_node *first = sf_planned(e->p, tasks->items[0].node),
@@ -255,7 +255,7 @@ static void judge_gain(sf_expression *e, const sf_tasks *tasks, const sf_sightin
 }
 
 static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool is_final,
-                     sf_sighting *out_place) {
+                     sf_mapping *out_place) {
   const sf_task *task = &tasks->items[number];
   sf_kernel *kernel = &e->group->kernel;
   if (number && (kernel->is_scatter || task->kind == SF_TASK_SCATTER))
@@ -273,13 +273,14 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
     return;
   store.form = sf_memory_form(e, sf_planned(e->p, task->node), task->to, &out_place->position, true,
                               &store.offset);
-  sf_meeting meeting = {SF_MET_STORE, task->node, SF_PUSH(e->arena, kernel->stores, store), {0}};
-  sf_note_meeting(e, meeting, sf_planned(e->p, task->node)->rank, &out_place->position);
+  sf_occurrence occurrence = {
+      SF_OCCURS_AS_STORE, task->node, SF_PUSH(e->arena, kernel->stores, store), {0}};
+  sf_note_occurrence(e, occurrence, sf_planned(e->p, task->node)->rank, &out_place->position);
 }
 
 static void add_tasks(sf_expression *e, const sf_tasks *tasks, int first, bool is_final) {
   const sf_kernel *kernel = &e->group->kernel;
-  sf_sighting place = {0};
+  sf_mapping place = {0};
   int older = 0;
   for (int i = first; i < tasks->count && !sf_has_stopped(e); i++) {
     older = kernel->terms.count;
@@ -299,7 +300,7 @@ static sf_expression unstarted(sf_planner *p, sf_arena *arena, const sf_tasks *t
 }
 
 /* Fits all the tasks afresh for as long as they ask for a finer domain. */
-static sf_group *settle(sf_expression *e, const sf_tasks *tasks, bool is_final) {
+static sf_group *fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_final) {
   while (e->starts_again) {
     *e = (sf_expression){.p = e->p,
                          .arena = e->arena,
@@ -319,7 +320,7 @@ static sf_group *settle(sf_expression *e, const sf_tasks *tasks, bool is_final) 
 sf_group *sf_fit_group(sf_planner *p, sf_arena *arena, const sf_tasks *tasks, int step,
                        bool is_final, int *out_latest_producer, const char **out_reason) {
   sf_expression e = unstarted(p, arena, tasks, step);
-  sf_group *group = settle(&e, tasks, is_final);
+  sf_group *group = fit_tasks(&e, tasks, is_final);
   *out_latest_producer = e.latest_producer;
   *out_reason = e.failure;
   return group;
@@ -337,7 +338,7 @@ sf_group *sf_grow_group(sf_planner *p, int step, const char **out_reason) {
     e = SF_NEW(&p->growth, sf_expression, 1);
     *e = unstarted(p, &p->growth, tasks, step);
   }
-  sf_group *group = settle(e, tasks, false);
+  sf_group *group = fit_tasks(e, tasks, false);
   p->growing = group ? e : NULL;
   *out_reason = e->failure;
   return group;

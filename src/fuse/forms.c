@@ -122,20 +122,20 @@ int sf_negative_term(sf_expression *e, int index) {
   return sf_apply_terms(e, SF_OP_LT, value, sf_constant_term(e, SF_INT64, (sf_scalar){0}));
 }
 
-int sf_memory_form(sf_expression *e, const sf_node *node, sf_home home, const sf_position *position,
-                   bool is_store, int *out_offset) {
+int sf_memory_form(sf_expression *e, const sf_node *node, sf_location location,
+                   const sf_position *position, bool is_store, int *out_offset) {
   sf_form form = {.use = is_store ? SF_FORM_STORE : SF_FORM_LOAD, .dtype = node->dtype};
-  int index = sf_shifted(e, 0, home.offset);
+  int index = sf_shifted(e, 0, location.offset);
   *out_offset = 0;
   for (int axis = 0; axis < node->rank; axis++) {
-    index = sf_add_scaled(e, index, linear_part(e, position->axes[axis]), home.strides[axis]);
+    index = sf_add_scaled(e, index, linear_part(e, position->axes[axis]), location.strides[axis]);
     int term = sf_affine_of(e, position->axes[axis])->term;
     if (!term) continue;
-    int pitch = sf_scalar_number(e, (sf_scalar_source){.size = home.strides[axis]});
+    int pitch = sf_scalar_number(e, (sf_scalar_source){.size = location.strides[axis]});
     term = sf_apply_terms(e, SF_OP_MUL, term, scalar_term(e, pitch));
     *out_offset = *out_offset ? sf_apply_terms(e, SF_OP_ADD, *out_offset, term) : term;
     form.pitches |= 1ULL << pitch;
     form.is_indirect = true;
   }
-  return add_form(e, form, home.buffer, index);
+  return add_form(e, form, location.buffer, index);
 }

@@ -69,7 +69,7 @@ static sf_status shed_operands(sf_planner *p, sf_task task, sf_error *err) {
   for (int i = task.kind == SF_TASK_SCATTER; i < (is_whole ? 1 : node->operand_count); i++) {
     sf_value operand = is_whole ? task.node : node->operands[i];
     if (p->nodes[operand.id].is_root) continue;
-    p->nodes[operand.id].home = sf_new_home(p, operand);
+    p->nodes[operand.id].location = sf_new_location(p, operand);
     p->nodes[operand.id].is_root = has_shed = true;
     p->growing = NULL; /* it may have computed the operand in place */
     SF_TRY(place_root(p, operand, err));
@@ -107,7 +107,7 @@ static sf_status place_copy(sf_planner *p, sf_task task, sf_error *err) {
 }
 
 static sf_status place_parts(sf_planner *p, const sf_node *cat, sf_node_plan *plan, sf_error *err) {
-  sf_home window = plan->home;
+  sf_location window = plan->location;
   int last = -1;
   for (int i = 0; i < cat->operand_count; i++) {
     int step = 0;
@@ -124,12 +124,12 @@ static sf_status place_parts(sf_planner *p, const sf_node *cat, sf_node_plan *pl
 static sf_status place_root(sf_planner *p, sf_value value, sf_error *err) {
   const sf_node *node = sf_planned(p, value);
   sf_node_plan *plan = &p->nodes[value.id];
-  sf_task task = {SF_TASK_ROOT, value, plan->home, {0}};
+  sf_task task = {SF_TASK_ROOT, value, plan->location, {0}};
   if (node->op == SF_OP_CAT && !sf_can_inline(p, node)) return place_parts(p, node, plan, err);
   if (node->op == SF_OP_SCATTER) {
     task.kind = SF_TASK_SCATTER;
-    if (p->nodes[node->operands[0].id].home.buffer != plan->home.buffer)
-      SF_TRY(place_copy(p, (sf_task){SF_TASK_COPY, node->operands[0], plan->home, {0}}, err));
+    if (p->nodes[node->operands[0].id].location.buffer != plan->location.buffer)
+      SF_TRY(place_copy(p, (sf_task){SF_TASK_COPY, node->operands[0], plan->location, {0}}, err));
   }
   int step = 0;
   SF_TRY(place_task(p, task, &step, err));
@@ -139,12 +139,12 @@ static sf_status place_root(sf_planner *p, sf_value value, sf_error *err) {
 
 static void place_host_work(sf_planner *p, sf_value value) {
   const sf_node *node = sf_planned(p, value);
-  sf_home *operands = SF_NEW(p->arena, sf_home, node->operand_count);
+  sf_location *operands = SF_NEW(p->arena, sf_location, node->operand_count);
   int step = p->nodes[value.id].step =
       add_step(p, (sf_plan_step){.node = value, .operands = operands});
   for (int i = 0; i < node->operand_count; i++) {
     sf_value root;
-    operands[i] = sf_window_of(p, node->operands[i], &root);
+    operands[i] = sf_location_of(p, node->operands[i], &root);
     sf_buffer_of(p, operands[i].buffer)->last_read = step;
   }
   if (p->nodes[value.id].binds_symbol) p->last_binding = step;
@@ -161,13 +161,13 @@ static sf_status place_write_backs(sf_planner *p, sf_error *err) {
   sf_tasks writes = {0};
   for (int i = 0; i < p->graph->write_backs.count; i++) {
     sf_write_back written = p->graph->write_backs.items[i];
-    sf_task task = {SF_TASK_COPY, written.value, p->nodes[written.input.id].home, {0}};
-    if (p->nodes[written.value.id].home.buffer == task.to.buffer &&
+    sf_task task = {SF_TASK_COPY, written.value, p->nodes[written.input.id].location, {0}};
+    if (p->nodes[written.value.id].location.buffer == task.to.buffer &&
         !p->nodes[written.value.id].is_alias)
       continue;
     sf_value root;
-    if (is_updated(p, sf_buffer_of(p, sf_window_of(p, written.value, &root).buffer))) {
-      task.from = sf_new_home(p, written.value);
+    if (is_updated(p, sf_buffer_of(p, sf_location_of(p, written.value, &root).buffer))) {
+      task.from = sf_new_location(p, written.value);
       SF_TRY(place_copy(p, (sf_task){SF_TASK_COPY, written.value, task.from, {0}}, err));
     }
     SF_PUSH(p->arena, writes, task);
@@ -188,7 +188,7 @@ static sf_status finish_groups(sf_planner *p, sf_error *err) {
     sf_mark_approximations(&group->kernel, p->arena);
     if (p->blueprint)
       SF_TRY(sf_place_tensors(p->arena, p->blueprint, p->env, &group->kernel, group->extents,
-                              &group->meetings, &group->directions, err));
+                              &group->occurrences, &group->directions, err));
     if (group->kernel.stores.count) p->plan->steps.items[step].group = group;
   }
   return SF_OK;
@@ -201,14 +201,14 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
   for (int i = 0; i < sf_env_symbol_count(p->env); i++)
     if (p->symbol_sources[i] > 0) p->nodes[p->symbol_sources[i]].binds_symbol = true;
   sf_find_roots(p);
-  sf_find_homes(p);
+  sf_assign_locations(p);
   for (sf_value value = {1}; value.id < (uint32_t)graph->nodes.count; value.id++) {
     const sf_node *node = sf_planned(p, value);
     sf_node_plan *plan = &p->nodes[value.id];
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM)
       place_host_work(p, value);
     else if (node->op == SF_OP_RESULT)
-      plan->step = sf_buffer_of(p, plan->home.buffer)->last_write =
+      plan->step = sf_buffer_of(p, plan->location.buffer)->last_write =
           p->nodes[node->operands[0].id].step;
     else if (plan->is_root && !plan->is_alias && node->op != SF_OP_INPUT)
       SF_TRY(place_root(p, value, err));

@@ -18,7 +18,7 @@ typedef struct {
   int buffer;
   const sf_sym *strides;
   sf_sym offset;
-} sf_home;
+} sf_location;
 
 /* A kernel's form in one place where it is used; an index form has no buffer. */
 typedef struct {
@@ -40,13 +40,13 @@ typedef struct {
   SF_LIST(sf_scalar_source) scalars;
   SF_LIST(sf_value) nodes;
   /* Only under a user's schedule. */
-  sf_meetings meetings;
+  sf_occurrences occurrences;
   const sf_directions *directions;
 } sf_group;
 
 typedef struct {
   sf_value node;         /* a call or an item; null for a group */
-  sf_home *operands;     /* that node's */
+  sf_location *operands; /* that node's */
   const sf_group *group; /* NULL too if nothing that it computes is needed */
   const char *unfused;
 } sf_plan_step;
@@ -54,7 +54,7 @@ typedef struct {
 typedef struct {
   SF_LIST(sf_buffer) buffers;
   SF_LIST(sf_plan_step) steps;
-  sf_home *outputs; /* for each outcome that is a tensor */
+  sf_location *outputs; /* for each outcome that is a tensor */
   bool assumes_disjoint_inputs;
 } sf_plan;
 

@@ -2,7 +2,7 @@
  *
  * A root is a node that is computed once, by a task; all others are computed again wherever they
  * are used. Each task joins an earlier group if that group's kernel can express it. A root is
- * written to its home only if something outside its group reads it. */
+ * written to its location only if something outside its group reads it. */
 #ifndef SF_PLANNER_H
 #define SF_PLANNER_H
 
@@ -15,25 +15,26 @@ enum { SF_NOT_YET = INT32_MAX };
 #define SF_LONE_SCATTER "a scatter has a kernel of its own"
 
 typedef struct {
-  sf_home home;
+  sf_location location;
   int step; /* the one that finishes a root; -1 for an input */
   int uses;
   bool is_root;
-  bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
-  bool is_reshaped;     /* a user wants its axes joined or split */
-  bool binds_symbol;    /* a call or an item that gives a symbol its value */
-  bool is_alias;        /* a layout that is found where its operand is */
-  const int64_t *paces; /* how far apart each axis's elements are likely to be; 0 if unknown */
+  bool is_spread;    /* it is broadcast or gathered, so that users repeat its work */
+  bool is_reshaped;  /* a user wants its axes joined or split */
+  bool binds_symbol; /* a call or an item that gives a symbol its value */
+  bool is_alias;     /* a layout that is found where its operand is */
+  /* How far apart each axis's elements are likely to be; 0 if unknown. */
+  const int64_t *stride_hints;
 } sf_node_plan;
 
 typedef struct {
   enum {
     SF_TASK_ROOT,    /* computes the node */
     SF_TASK_COPY,    /* puts it in a second place: from `from`, if that is somewhere */
-    SF_TASK_SCATTER, /* combines a scatter's updates into its home */
+    SF_TASK_SCATTER, /* combines a scatter's updates into its location */
   } kind;
   sf_value node;
-  sf_home to, from;
+  sf_location to, from;
 } sf_task;
 
 typedef SF_LIST(sf_task) sf_tasks;
@@ -72,7 +73,7 @@ static inline bool sf_is_unit(const sf_planner *p, sf_sym size) {
 
 /* roots.c */
 
-/* Fills in all of each node's plan but its home and step. */
+/* Fills in all of each node's plan but its location and step. */
 void sf_find_roots(sf_planner *p);
 /* Whether a node combines elements along some axis that may have more than one. */
 bool sf_combines(const sf_planner *p, const sf_node *node);
@@ -98,16 +99,16 @@ void sf_match_axes(const sf_planner *p, const sf_node *from, const sf_node *to, 
 const sf_sym *sf_restride(sf_planner *p, const sf_node *from, const sf_sym *strides,
                           const sf_node *to);
 bool sf_same_strides(const sf_planner *p, const sf_node *node, const sf_sym *a, const sf_sym *b);
-/* Without gaps, in the order of the node's paces. */
+/* Without gaps, in the order of the node's stride hints. */
 const sf_sym *sf_dense_strides(sf_planner *p, sf_value value);
 
-/* homes.c */
+/* locations.c */
 
-/* Gives homes to the inputs, and to what outputs, layouts and calls need in memory. */
-void sf_find_homes(sf_planner *p);
-sf_home sf_new_home(sf_planner *p, sf_value value);
-/* Where a node is, if it has a home or is a view that strides can describe. */
-sf_home sf_window_of(sf_planner *p, sf_value value, sf_value *out_root);
+/* Gives locations to the inputs, and to what outputs, layouts and calls need in memory. */
+void sf_assign_locations(sf_planner *p);
+sf_location sf_new_location(sf_planner *p, sf_value value);
+/* Where a node is, if it has a location or is a view that strides can describe. */
+sf_location sf_location_of(sf_planner *p, sf_value value, sf_value *out_root);
 
 /* fit.c */
 

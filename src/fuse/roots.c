@@ -108,85 +108,85 @@ static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
   return plan->uses > 1 && (own.work >= HEAVY || own.reads[1].id);
 }
 
-static int count_known(const int64_t *paces, int rank) {
+static int count_known(const int64_t *hints, int rank) {
   int count = 0;
-  for (int axis = 0; axis < rank; axis++) count += paces[axis] != 0;
+  for (int axis = 0; axis < rank; axis++) count += hints[axis] != 0;
   return count;
 }
 
-/* Paces only order the axes, so they may saturate. */
-static int64_t times_size(const sf_planner *p, int64_t pace, sf_sym size) {
+/* Stride hints only order the axes, so they may saturate. */
+static int64_t times_size(const sf_planner *p, int64_t hint, sf_sym size) {
   int64_t product = 0;
-  return __builtin_mul_overflow(pace, sf_max(sf_sym_estimate(p->env, size), 2), &product)
+  return __builtin_mul_overflow(hint, sf_max(sf_sym_estimate(p->env, size), 2), &product)
              ? INT64_MAX
              : product;
 }
 
 /* Each run of new axes starts from the fastest of the old axes that it replaces. */
-static void reshape_paces(const sf_planner *p, const sf_node *node, const int64_t *from,
-                          int64_t *paces) {
+static void reshape_hints(const sf_planner *p, const sf_node *node, const int64_t *from,
+                          int64_t *hints) {
   sf_axis_match match;
   sf_match_axes(p, sf_planned(p, node->operands[0]), node, &match);
   for (int i = 0; i < match.count; i++) {
-    int64_t pace = 0;
+    int64_t hint = 0;
     for (int k = 0; k < match.from[i].count; k++) {
       int64_t old = from[match.from[i].axes[k]];
-      if (old && (!pace || old < pace)) pace = old;
+      if (old && (!hint || old < hint)) hint = old;
     }
     for (int k = match.to[i].count - 1; k >= 0; k--) {
-      paces[match.to[i].axes[k]] = pace;
-      pace = times_size(p, pace, node->sizes[match.to[i].axes[k]]);
+      hints[match.to[i].axes[k]] = hint;
+      hint = times_size(p, hint, node->sizes[match.to[i].axes[k]]);
     }
   }
 }
 
 /* What is made from nothing in memory is best stored in its own row-major order. */
-static void permute_paces(const sf_planner *p, const sf_node *node, const int64_t *from,
-                          int64_t *paces) {
+static void permute_hints(const sf_planner *p, const sf_node *node, const int64_t *from,
+                          int64_t *hints) {
   const sf_sym *sizes = sf_planned(p, node->operands[0])->sizes;
-  int64_t row_major[SF_MAX_RANK], pace = 1;
+  int64_t row_major[SF_MAX_RANK], hint = 1;
   for (int axis = node->rank - 1; axis >= 0; axis--) {
-    row_major[axis] = sf_is_unit(p, sizes[axis]) ? 0 : pace;
-    pace = times_size(p, pace, sizes[axis]);
+    row_major[axis] = sf_is_unit(p, sizes[axis]) ? 0 : hint;
+    hint = times_size(p, hint, sizes[axis]);
   }
   if (count_known(from, node->rank) < 2) from = row_major;
-  for (int axis = 0; axis < node->rank; axis++) paces[axis] = from[node->order[axis]];
+  for (int axis = 0; axis < node->rank; axis++) hints[axis] = from[node->order[axis]];
 }
 
-static void inherit_paces(const sf_planner *p, const sf_node *node, int64_t *paces) {
-  const int64_t *from = p->nodes[node->operands[0].id].paces;
+static void inherit_hints(const sf_planner *p, const sf_node *node, int64_t *hints) {
+  const int64_t *from = p->nodes[node->operands[0].id].stride_hints;
   switch (node->op) {
   case SF_OP_CALL:
   case SF_OP_ITEM:
   case SF_OP_GATHER: break;
-  case SF_OP_PERMUTE: permute_paces(p, node, from, paces); break;
-  case SF_OP_RESHAPE: reshape_paces(p, node, from, paces); break;
+  case SF_OP_PERMUTE: permute_hints(p, node, from, hints); break;
+  case SF_OP_RESHAPE: reshape_hints(p, node, from, hints); break;
   case SF_OP_REDUCE:
   case SF_OP_ARG_REDUCE:
     for (int axis = 0, kept = 0; kept < node->rank; axis++)
-      if (!(node->reduce.axes >> axis & 1)) paces[kept++] = from[axis];
+      if (!(node->reduce.axes >> axis & 1)) hints[kept++] = from[axis];
     break;
   default:
     for (int i = 1; i < node->operand_count && sf_op_describe(node->op)->flags & SF_POINTWISE;
          i++) {
-      const int64_t *other = p->nodes[node->operands[i].id].paces;
+      const int64_t *other = p->nodes[node->operands[i].id].stride_hints;
       if (count_known(other, node->rank) > count_known(from, node->rank)) from = other;
     }
-    memcpy(paces, from, sizeof *paces * (size_t)node->rank);
+    memcpy(hints, from, sizeof *hints * (size_t)node->rank);
   }
 }
 
-static const int64_t *paces_of(sf_planner *p, const sf_node *node) {
-  int64_t *paces = SF_NEW(p->arena, int64_t, node->rank);
+static const int64_t *stride_hints_of(sf_planner *p, const sf_node *node) {
+  int64_t *hints = SF_NEW(p->arena, int64_t, node->rank);
   if (!sf_is_stored(node) && node->op != SF_OP_STRIDED) {
-    if (node->operand_count) inherit_paces(p, node, paces);
-    return paces;
+    if (node->operand_count) inherit_hints(p, node, hints);
+    return hints;
   }
   for (int axis = 0; axis < node->rank; axis++) {
     int64_t stride = sf_sym_estimate(p->env, node->memory.strides[axis]);
-    if (!sf_is_unit(p, node->sizes[axis])) paces[axis] = stride < 0 ? -(stride + 1) : stride;
+    if (!sf_is_unit(p, node->sizes[axis])) hints[axis] = stride < 0 ? -(stride + 1) : stride;
   }
-  return paces;
+  return hints;
 }
 
 void sf_find_roots(sf_planner *p) {
@@ -195,7 +195,7 @@ void sf_find_roots(sf_planner *p) {
   for (int id = 1; id < p->graph->nodes.count; id++) {
     const sf_node *node = &p->graph->nodes.items[id];
     sf_node_plan *plan = &p->nodes[id];
-    plan->paces = paces_of(p, node);
+    plan->stride_hints = stride_hints_of(p, node);
     plan->step = SF_NOT_YET;
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) continue;
     costs[id] = cost_of(node, costs);

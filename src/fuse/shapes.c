@@ -75,14 +75,14 @@ bool sf_same_strides(const sf_planner *p, const sf_node *node, const sf_sym *a, 
 
 const sf_sym *sf_dense_strides(sf_planner *p, sf_value value) {
   const sf_node *node = sf_planned(p, value);
-  const int64_t *paces = p->nodes[value.id].paces;
+  const int64_t *hints = p->nodes[value.id].stride_hints;
   int order[SF_MAX_RANK] = {0};
-  /* Axes with a pace are sorted among themselves; the others keep their places. */
+  /* Axes with a hint are sorted among themselves; the others keep their places. */
   for (int i = 0; i < node->rank; i++) {
     order[i] = i;
-    for (int at = i, before = i - 1; before >= 0 && paces[i]; before--) {
-      if (!paces[order[before]]) continue;
-      if (paces[order[before]] >= paces[i]) break;
+    for (int at = i, before = i - 1; before >= 0 && hints[i]; before--) {
+      if (!hints[order[before]]) continue;
+      if (hints[order[before]] >= hints[i]) break;
       order[at] = order[before];
       order[at = before] = i;
     }

@@ -110,8 +110,8 @@ static sf_dtype carrier_of(const sf_lowering *l, const team *t, int part) {
   return t->spans_cluster && sf_dtype_bytes(dtype) < 4 ? SF_INT32 : dtype;
 }
 
-static sf_access meeting_place(sf_lowering *l, const sf_point *point, const team *t, int partial,
-                               int part) {
+static sf_access exchange_access(sf_lowering *l, const sf_point *point, const team *t, int partial,
+                                 int part) {
   sf_index at = {t->turn, SF_UNIFORM}, slot = {sf_slot_at(l, point, t->stage), SF_UNIFORM};
   at = sf_nested_index(l, at, t->partials, (sf_index){partial, SF_UNIFORM});
   at = sf_nested_index(l, at, sf_slot_count(l, t->stage), slot);
@@ -163,7 +163,7 @@ static void offer(sf_lowering *l, sf_point *point, void *data) {
   }
 
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
-    sf_access access = meeting_place(l, point, t, t->partial.value, part);
+    sf_access access = exchange_access(l, point, t, t->partial.value, part);
     access.validity.whole = t->is_writer;
     if (t->spans_cluster)
       send(l, t, access, sf_ir_cast(l->ir, state.parts[part], access.dtype));
@@ -197,7 +197,7 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   }
   sf_state other = {{0}};
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
-    sf_access access = meeting_place(l, point, t, partial, part);
+    sf_access access = exchange_access(l, point, t, partial, part);
     access.validity.whole = exists;
     other.parts[part] =
         sf_ir_cast(ir, sf_load(l, access, ir->scope), l->storages[t->stage].dtypes[part]);
@@ -226,7 +226,7 @@ static int count_passes(sf_ir *ir) {
 }
 
 /* Returns the bytes of one turn. In a loop two take turns, which spares a second barrier. */
-static sf_sym reserve_meeting_place(sf_lowering *l, team *t) {
+static sf_sym reserve_exchange_buffer(sf_lowering *l, team *t) {
   sf_sym total = sf_sym_int(l->env, 0);
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     int64_t each =
@@ -264,7 +264,7 @@ void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, in
   team *teams = SF_NEW(l->s->arena, team, count);
   sf_sym received = sf_sym_int(l->env, 0);
   int one = sf_ir_index(ir, 1), passes = 0, mailbox = 0;
-  bool meets_in_block = false;
+  bool needs_barrier = false;
   for (team *t = teams; t < teams + count; t++) {
     *t = find_team(l, stages[t - teams]);
     if (needs_memory(l, t)) {
@@ -272,15 +272,15 @@ void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, in
       t->turn = sf_ir_op(ir, SF_OP_AND, passes, one);
       if (t->spans_cluster && !mailbox) mailbox = take_mailbox(l, t->turn);
       t->mailbox = mailbox;
-      sf_sym bytes = reserve_meeting_place(l, t);
+      sf_sym bytes = reserve_exchange_buffer(l, t);
       if (t->spans_cluster) received = sf_sym_add(l->env, received, bytes);
-      meets_in_block |= !t->spans_cluster;
+      needs_barrier |= !t->spans_cluster;
     }
     if (needs_memory(l, t) || t->shuffles || t->swaps_lanes ||
         sf_stage_of(l->s, t->stage)->memory == SF_GLOBAL)
       sf_nest_over(l, point, &t->loops, offer, t);
   }
-  if (meets_in_block) sf_ir_sync(ir, SF_SYNC_BLOCK);
+  if (needs_barrier) sf_ir_sync(ir, SF_SYNC_BLOCK);
   if (mailbox) {
     int parity = sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, passes, one), one);
     sf_ir_here(ir, (sf_instruction){.code = SF_IR_SYNC,

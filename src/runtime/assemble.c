@@ -22,17 +22,18 @@ static int *slots_of(const assembler *a, int count, const sf_sym *sizes, bool ma
   return slots;
 }
 
-static sf_window window_of(const assembler *a, sf_value value, sf_home home) {
+static sf_window window_of(const assembler *a, sf_value value, sf_location location) {
   const sf_node *node = sf_node_of(a->program->graph, value);
-  sf_window window = {home.buffer, node->dtype, node->rank, slot_of(a, home.offset), NULL, NULL};
+  sf_window window = {
+      location.buffer, node->dtype, node->rank, slot_of(a, location.offset), NULL, NULL};
   window.sizes = slots_of(a, node->rank, node->sizes, false);
-  window.strides = slots_of(a, node->rank, home.strides, false);
+  window.strides = slots_of(a, node->rank, location.strides, false);
   return window;
 }
 
 static void describe_buffer(assembler *a, int id) {
   const sf_buffer *buffer = &a->program->plan.buffers.items[id];
-  sf_home whole = {id, buffer->strides, sf_sym_int(a->program->graph->env, 0)};
+  sf_location whole = {id, buffer->strides, sf_sym_int(a->program->graph->env, 0)};
   a->program->buffers[id] = window_of(a, buffer->node, whole);
 }
 

@@ -32,7 +32,7 @@ plant() {
 }
 
 plant barrier '--targets cuda-emulated' \
-  src/lower/exchange.c 's/if (meets_in_block) sf_ir_sync/if (false \&\& meets_in_block) sf_ir_sync/'
+  src/lower/exchange.c 's/if (needs_barrier) sf_ir_sync/if (false \&\& needs_barrier) sf_ir_sync/'
 plant ties '--targets cpu' \
   src/lower/reduce.c 's/SF_OP_LT, b.parts\[1\], a.parts\[1\]/SF_OP_LT, a.parts[1], b.parts[1]/'
 plant pad '--targets cpu' \

@@ -177,7 +177,8 @@ static void write_types(const writer *w) {
 
 /* For a reduction whose loops are by now those of the writer. */
 static void write_rfactor(const writer *w, const sf_stage *stage) {
-  const sf_placement *placement = sf_find_placement(w->directions, SF_MET_REDUCTION, stage->term);
+  const sf_placement *placement =
+      sf_find_placement(w->directions, SF_OCCURS_AS_REDUCTION, stage->term);
   if (!placement ||
       sf_placed_tensor(w->directions, placement)->rank !=
           sf_placed_tensor(w->directions, w->placement)->rank ||
@@ -220,9 +221,9 @@ static void write_caches(writer *w, const sf_nest *main, bool are_alike) {
     if (stage->kind != SF_STAGE_CACHE || stage->layout.count ||
         sf_same_nest(&stage->nest, main) != are_alike)
       continue;
-    const sf_placement *input = sf_find_placement(w->directions, SF_MET_INPUT, stage->term);
+    const sf_placement *input = sf_find_placement(w->directions, SF_OCCURS_AS_INPUT, stage->term);
     const sf_placement *placement =
-        input ? input : sf_find_placement(w->directions, SF_MET_ELEMENT, stage->term);
+        input ? input : sf_find_placement(w->directions, SF_OCCURS_AS_ELEMENT, stage->term);
     if (!placement ||
         (!input && (!are_alike || sf_placed_tensor(w->directions, placement)->is_output)))
       continue;
@@ -251,7 +252,8 @@ static const char *kind_of(const sf_schedule *s) {
 static const sf_placement *placement_for(const sf_directions *directions, const sf_stage *stage) {
   bool is_store = stage->kind == SF_STAGE_STORE;
   if (!is_store && (stage->kind != SF_STAGE_REDUCE || stage->partial >= 0)) return NULL;
-  return sf_find_placement(directions, is_store ? SF_MET_STORE : SF_MET_REDUCTION, stage->term);
+  return sf_find_placement(directions, is_store ? SF_OCCURS_AS_STORE : SF_OCCURS_AS_REDUCTION,
+                           stage->term);
 }
 
 sf_status sf_write_calls(const sf_directions *directions, const sf_schedule *s,

@@ -184,7 +184,7 @@ static sf_status check_size(const sf_geometry *g, const sf_placement *placement,
     return sf_fail(err, SF_ERR_SCHEDULE,
                    "the axes of %s count beyond 64 bits. Split them by smaller factors.",
                    tensor->name);
-  if (placement->kind != SF_MET_ELEMENT || tensor->memory != SF_MEMORY_SHARED ||
+  if (placement->kind != SF_OCCURS_AS_ELEMENT || tensor->memory != SF_MEMORY_SHARED ||
       !g->machine->is_cuda)
     return SF_OK;
   double bytes = points_of(g, placement, tensor->at, false) *

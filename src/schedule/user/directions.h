@@ -13,21 +13,26 @@
 
 #include "schedule/user/tensors.h"
 
-typedef enum { SF_MET_ELEMENT, SF_MET_INPUT, SF_MET_REDUCTION, SF_MET_STORE } sf_meeting_kind;
+typedef enum {
+  SF_OCCURS_AS_ELEMENT,
+  SF_OCCURS_AS_INPUT,
+  SF_OCCURS_AS_REDUCTION,
+  SF_OCCURS_AS_STORE
+} sf_occurrence_kind;
 
 typedef struct {
-  sf_meeting_kind kind;
+  sf_occurrence_kind kind;
   sf_value node;
   int term; /* for a store: its position */
   /* The kernel's axes under each of the node's, or of a reduction's operand's. */
   uint32_t axes[SF_MAX_RANK];
-} sf_meeting;
+} sf_occurrence;
 
-typedef SF_LIST(sf_meeting) sf_meetings;
+typedef SF_LIST(sf_occurrence) sf_occurrences;
 
 /* A tensor in a kernel. */
 typedef struct {
-  sf_meeting_kind kind;
+  sf_occurrence_kind kind;
   int tensor, term;
   uint32_t dimensions[SF_MAX_RANK]; /* under each root */
   uint32_t roots;                   /* all of those */
@@ -59,10 +64,10 @@ static inline const sf_user_tensor *sf_placed_tensor(const sf_directions *direct
 
 /* Hands the directions to the kernel too, if some call has touched one of its tensors. */
 sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env, sf_kernel *kernel,
-                           const sf_sym *extents, const sf_meetings *meetings,
+                           const sf_sym *extents, const sf_occurrences *occurrences,
                            const sf_directions **out_directions, sf_error *err);
 /* The first placement of this kind with this term, or NULL. */
-const sf_placement *sf_find_placement(const sf_directions *directions, sf_meeting_kind kind,
+const sf_placement *sf_find_placement(const sf_directions *directions, sf_occurrence_kind kind,
                                       int term);
 
 /* classify.c */

@@ -7,7 +7,7 @@ typedef struct {
   sf_directions *directions;
 } placer;
 
-const sf_placement *sf_find_placement(const sf_directions *directions, sf_meeting_kind kind,
+const sf_placement *sf_find_placement(const sf_directions *directions, sf_occurrence_kind kind,
                                       int term) {
   for (int i = 0; i < directions->placements.count; i++)
     if (directions->placements.items[i].kind == kind &&
@@ -16,7 +16,7 @@ const sf_placement *sf_find_placement(const sf_directions *directions, sf_meetin
   return NULL;
 }
 
-static const sf_placement *placement_of(const sf_directions *directions, sf_meeting_kind kind,
+static const sf_placement *placement_of(const sf_directions *directions, sf_occurrence_kind kind,
                                         int tensor) {
   for (int i = 0; i < directions->placements.count; i++)
     if (directions->placements.items[i].kind == kind &&
@@ -32,13 +32,14 @@ static uint32_t dimensions_of(const sf_directions *directions, uint32_t axes) {
 }
 
 /* A tensor two of whose axes move together has no loops of its own in the kernel. */
-static void place(placer *p, const sf_meeting *meeting, int id) {
+static void place(placer *p, const sf_occurrence *occurrence, int id) {
   const sf_user_tensor *tensor = sf_tensor_of(p->directions->all, id);
-  sf_placement placement = {
-      .kind = tensor->is_input ? SF_MET_INPUT : meeting->kind, .tensor = id, .term = meeting->term};
+  sf_placement placement = {.kind = tensor->is_input ? SF_OCCURS_AS_INPUT : occurrence->kind,
+                            .tensor = id,
+                            .term = occurrence->term};
   for (int root = 0, axis = 0; root < tensor->rank; root++) {
-    if (meeting->kind != SF_MET_REDUCTION && tensor->reduced >> root & 1) continue;
-    placement.dimensions[root] = dimensions_of(p->directions, meeting->axes[axis++]);
+    if (occurrence->kind != SF_OCCURS_AS_REDUCTION && tensor->reduced >> root & 1) continue;
+    placement.dimensions[root] = dimensions_of(p->directions, occurrence->axes[axis++]);
     if (placement.dimensions[root] & placement.roots) return;
     placement.roots |= placement.dimensions[root];
   }
@@ -53,26 +54,26 @@ static int stored_tensor(const sf_directions *directions, sf_value node) {
     const sf_user_tensor *tensor = sf_tensor_of(directions->all, id);
     if (tensor->value.id != node.id || tensor->is_input || sf_next_partial(directions->all, id))
       continue;
-    int merit = !tensor->is_output ? 1 : placement_of(directions, SF_MET_STORE, id) ? 2 : 3;
+    int merit = !tensor->is_output ? 1 : placement_of(directions, SF_OCCURS_AS_STORE, id) ? 2 : 3;
     if (merit > best_merit) best = id, best_merit = merit;
   }
   return best;
 }
 
-static void place_meeting(placer *p, const sf_meeting *meeting) {
+static void place_occurrence(placer *p, const sf_occurrence *occurrence) {
   const sf_blueprint *all = p->directions->all;
-  if (meeting->kind == SF_MET_STORE) {
-    int id = stored_tensor(p->directions, meeting->node);
-    if (id) place(p, meeting, id);
+  if (occurrence->kind == SF_OCCURS_AS_STORE) {
+    int id = stored_tensor(p->directions, occurrence->node);
+    if (id) place(p, occurrence, id);
     return;
   }
   for (int id = 1; id < all->tensors.count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(all, id);
     bool reduces = tensor->reduction.id && !tensor->partial;
-    bool is_wanted = meeting->kind == SF_MET_REDUCTION ? reduces : !tensor->reduction.id;
-    if (tensor->value.id == meeting->node.id && is_wanted &&
-        !placement_of(p->directions, tensor->is_input ? SF_MET_INPUT : meeting->kind, id))
-      place(p, meeting, id);
+    bool is_wanted = occurrence->kind == SF_OCCURS_AS_REDUCTION ? reduces : !tensor->reduction.id;
+    if (tensor->value.id == occurrence->node.id && is_wanted &&
+        !placement_of(p->directions, tensor->is_input ? SF_OCCURS_AS_INPUT : occurrence->kind, id))
+      place(p, occurrence, id);
   }
 }
 
@@ -92,7 +93,7 @@ static uint64_t loaded_forms(const placer *p, const sf_placement *placement) {
   bool *is_given = SF_NEW(p->arena, bool, p->kernel->terms.count);
   for (int i = 0; i < tensor->reads.count; i++) {
     const sf_placement *read =
-        placement_of(p->directions, SF_MET_ELEMENT, tensor->reads.items[i].producer);
+        placement_of(p->directions, SF_OCCURS_AS_ELEMENT, tensor->reads.items[i].producer);
     if (read) is_given[read->term] = true;
   }
   uint64_t forms = 0;
@@ -144,7 +145,7 @@ static void find_vector(placer *p, const sf_placement *placement) {
     use.width = tensor->types[i] == SF_LOOP_VECTOR ? tensor->vector_width : 1;
     if (use.width < 2 || !trace_lanes(p->directions->all, placement, tensor->loops.axes[i], &use))
       continue;
-    use.forms = placement->kind == SF_MET_STORE
+    use.forms = placement->kind == SF_OCCURS_AS_STORE
                     ? UINT64_C(1) << p->kernel->stores.items[placement->term].form
                     : loaded_forms(p, placement);
     SF_PUSH(p->arena, p->directions->vectors, use);
@@ -152,7 +153,7 @@ static void find_vector(placer *p, const sf_placement *placement) {
 }
 
 sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env, sf_kernel *kernel,
-                           const sf_sym *extents, const sf_meetings *meetings,
+                           const sf_sym *extents, const sf_occurrences *occurrences,
                            const sf_directions **out_directions, sf_error *err) {
   placer p = {arena, kernel, SF_NEW(arena, sf_directions, 1)};
   sf_directions *directions = p.directions;
@@ -164,10 +165,10 @@ sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env
       directions->axes[directions->count++] = axis;
     }
   }
-  for (int i = 0; i < meetings->count; i++) place_meeting(&p, &meetings->items[i]);
+  for (int i = 0; i < occurrences->count; i++) place_occurrence(&p, &occurrences->items[i]);
   for (int i = 0; i < directions->placements.count; i++) {
     const sf_placement *placement = &directions->placements.items[i];
-    if (placement->kind == SF_MET_INPUT || !is_touched(all, placement->tensor)) continue;
+    if (placement->kind == SF_OCCURS_AS_INPUT || !is_touched(all, placement->tensor)) continue;
     if (kernel->is_scan || kernel->is_scatter)
       return sf_fail(err, SF_ERR_SCHEDULE,
                      "%s is computed with a %s, whose axes cannot be scheduled by hand. Leave it "

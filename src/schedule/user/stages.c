@@ -6,8 +6,8 @@ enum { AFTER_THE_GRID = SF_KEPT_LOOP - 1, FINISHING_THREADS = 128 };
 /* The loops of the stage's tensor, or one serial loop a dimension if it has none. */
 static sf_typed_nest loops_for(const sf_translation *t, const sf_stage *stage) {
   bool is_store = stage->kind == SF_STAGE_STORE;
-  const sf_placement *placement =
-      sf_find_placement(t->directions, is_store ? SF_MET_STORE : SF_MET_REDUCTION, stage->term);
+  const sf_placement *placement = sf_find_placement(
+      t->directions, is_store ? SF_OCCURS_AS_STORE : SF_OCCURS_AS_REDUCTION, stage->term);
   if (placement && placement->roots == stage->roots)
     return sf_ordered(t, t->nests[placement - t->directions->placements.items]);
   sf_typed_nest nest = {0};
@@ -206,8 +206,8 @@ static void make_caches(sf_translation *t) {
       for (int i = 0; i < directions->placements.count; i++) {
         const sf_placement *placement = &directions->placements.items[i];
         const sf_user_tensor *tensor = sf_placed_tensor(directions, placement);
-        if (placement->kind == SF_MET_ELEMENT && placement->term == term && !tensor->is_output &&
-            (int)tensor->memory == memory)
+        if (placement->kind == SF_OCCURS_AS_ELEMENT && placement->term == term &&
+            !tensor->is_output && (int)tensor->memory == memory)
           make_cache(t, placement);
       }
 }

@@ -25,7 +25,7 @@ bool sf_monomial_remove(sf_monomial m, int unknown, sf_monomial *out) {
 
 typedef struct {
   sf_poly poly;
-  sf_term terms[MAX_POLY_TERMS];
+  sf_summand terms[MAX_POLY_TERMS];
 } draft;
 
 static void start(draft *sum, bool is_lost) { sum->poly = (sf_poly){.is_lost = is_lost}; }
@@ -48,7 +48,7 @@ static void put(draft *sum, int64_t scale, int64_t times, sf_monomial of) {
     p->is_lost = true;
   } else {
     for (int i = p->count++; i > at; i--) sum->terms[i] = sum->terms[i - 1];
-    sum->terms[at] = (sf_term){of, scale};
+    sum->terms[at] = (sf_summand){of, scale};
   }
 }
 
@@ -62,8 +62,8 @@ static sf_poly finish(sf_work *work, draft *sum) {
 }
 
 /* Position -1 is the constant. */
-static sf_term term(sf_poly p, int position) {
-  return position < 0 ? (sf_term){0, p.constant} : p.terms[position];
+static sf_summand term(sf_poly p, int position) {
+  return position < 0 ? (sf_summand){0, p.constant} : p.terms[position];
 }
 
 sf_poly sf_poly_term(sf_work *work, int64_t scale, sf_monomial of) {
@@ -129,7 +129,7 @@ void sf_poly_split(sf_work *work, sf_poly p, int unknown, sf_poly *out_cofactor,
   start(&cofactor, p.is_lost);
   start(&rest, p.is_lost);
   for (int i = -1; i < p.count; i++) {
-    sf_term next = term(p, i);
+    sf_summand next = term(p, i);
     draft *sum = sf_monomial_remove(next.of, unknown, &next.of) ? &cofactor : &rest;
     put(sum, next.scale, 1, next.of);
   }

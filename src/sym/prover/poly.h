@@ -25,7 +25,7 @@ bool sf_monomial_remove(sf_monomial m, int unknown, sf_monomial *out);
 typedef struct {
   sf_monomial of;
   int64_t scale; /* never 0 or INT64_MIN */
-} sf_term;
+} sf_summand;
 
 /* Immutable. A polynomial that overflowed or grew too long is lost, as is all that is made from it.
  * Constraints on a lost polynomial are dropped, which can only make a proof fail. */
@@ -33,7 +33,7 @@ typedef struct {
   int64_t constant;
   int count;
   bool is_lost;
-  const sf_term *terms; /* by rising monomial, so products come last */
+  const sf_summand *terms; /* by rising monomial, so products come last */
 } sf_poly;
 
 #define SF_LOST_POLY ((sf_poly){.is_lost = true})

@@ -20,9 +20,9 @@ typedef struct {
 static outlook inspect(const sf_model *model, sf_poly a, sf_poly b, int most_new) {
   outlook seen = {.value = (double)a.constant * (double)b.constant};
   for (int i = a.count - 1; i >= -1 && seen.new_count <= most_new; i--) {
-    sf_term left = i < 0 ? (sf_term){0, a.constant} : a.terms[i];
+    sf_summand left = i < 0 ? (sf_summand){0, a.constant} : a.terms[i];
     for (int j = b.count - 1; j >= -(i >= 0) && left.scale; j--) {
-      sf_term right = j < 0 ? (sf_term){0, b.constant} : b.terms[j];
+      sf_summand right = j < 0 ? (sf_summand){0, b.constant} : b.terms[j];
       sf_monomial m;
       if (!right.scale) continue;
       int column = sf_monomial_mul(left.of, right.of, &m) ? sf_model_column(model, m) : -1;

@@ -79,7 +79,7 @@ static bool solve_equation(sf_system *system, sf_poly p) {
   int at = pick_pivot(p), since = system->substitution_count;
   if (at < 0 || since == SF_MAX_SUBSTITUTIONS) return false;
   if (p.terms[at].scale < 0) p = sf_poly_negate(work, p);
-  sf_term pivot = p.terms[at];
+  sf_summand pivot = p.terms[at];
   sf_poly rest = sf_poly_add(work, p, -1, sf_poly_term(work, pivot.scale, pivot.of));
   if (pivot.scale == 1) {
     eliminate(system, (int)pivot.of, sf_poly_negate(work, rest));
