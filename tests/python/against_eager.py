@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 import shapefuse as sf
 
@@ -27,19 +27,12 @@ def compiled(fn, **options):
     return torch.compile(fn, backend="shapefuse", dynamic=True, fullgraph=True, options=options)
 
 
-def as_function(op, sample):
-    """A function of an OpInfo sample's tensors alone, and those."""
-    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    tensors, function = [leaves[i] for i in places], op.op
-    leaves = [None if i in places else leaf for i, leaf in enumerate(leaves)]
+def _weights(y):
+    return torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y)
 
-    def apply(*given):
-        filled = dict(zip(places, given, strict=True))
-        args, kwargs = tree_unflatten([filled.get(*each) for each in enumerate(leaves)], structure)
-        return [x for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
 
-    return apply, tensors
+def weighted_sum(results):
+    return sum((y * _weights(y)).sum() for y in results if y.requires_grad)
 
 
 def with_gradients(fn, tensors):
@@ -48,7 +41,7 @@ def with_gradients(fn, tensors):
     wanted = [x for x in tensors if getattr(x, "requires_grad", False)]
     if not outputs or not wanted:
         return results, []
-    weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y) for y in outputs]
+    weights = list(map(_weights, outputs))
     found = torch.autograd.grad(outputs, wanted, weights, allow_unused=True, materialize_grads=True)
     return results, found
 
