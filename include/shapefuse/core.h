@@ -29,7 +29,8 @@ typedef enum {
   SF_ERR_LIMIT,       /* a stated limit was passed */
   SF_ERR_HOST,        /* a callback failed */
   SF_ERR_INTERRUPTED, /* a callback asked to stop */
-  SF_ERR_INTERNAL     /* a bug in Shapefuse */
+  SF_ERR_INTERNAL,    /* a bug in Shapefuse */
+  SF_ERR_DOMAIN       /* a value that fails an sf_checked */
 } sf_status;
 
 /* Written only on failure. Every `sf_error *` parameter may be NULL. */

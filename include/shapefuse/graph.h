@@ -58,6 +58,10 @@ SF_API sf_value sf_select(sf_graph *graph, sf_value condition, sf_value a, sf_va
  * 16-bit floats are reached through float32. */
 SF_API sf_value sf_cast(sf_graph *graph, sf_value x, sf_dtype dtype);
 SF_API sf_value sf_bitcast(sf_graph *graph, sf_value x, sf_dtype dtype);
+/* x itself. A run fails with SF_ERR_DOMAIN and this reason if the bool `condition`, which
+ * broadcasts to x, is false at an element that is needed. A condition on scalar inputs and the
+ * arguments' sizes alone is always tested, on the host and before any work. */
+SF_API sf_value sf_checked(sf_graph *graph, sf_value x, sf_value condition, const char *reason);
 
 /* `combine` is add, mul, maximum or minimum. The dtype is kept, the axes are dropped, 16-bit floats
  * accumulate in float32, and an empty reduction gives the identity. */
@@ -134,6 +138,9 @@ typedef struct {
   int result_count;
   const sf_result_type *results;
   bool has_effects; /* never removed or merged with its twin */
+  /* The memory of inputs may change during the call, as while it waits for another stream. What is
+   * computed from an input before the call reads it before, and nothing later does. */
+  bool is_barrier;
 } sf_call_spec;
 
 SF_API void sf_call(sf_graph *graph, const sf_call_spec *call, sf_value *out_results);

@@ -88,6 +88,7 @@ typedef enum {
   X(LT, "lt", 2, SF_KIND_ANY, SF_POINTWISE | SF_COMPARES)                                          \
   X(LE, "le", 2, SF_KIND_ANY, SF_POINTWISE | SF_COMPARES)                                          \
   X(SELECT, "select", 3, SF_KIND_ANY, SF_POINTWISE)                                                \
+  X(CHECKED, "checked", 2, SF_KIND_ANY, SF_POINTWISE)                                              \
   X(RESHAPE, "reshape", 1, SF_KIND_ANY, SF_VIEW)                                                   \
   X(PERMUTE, "permute", 1, SF_KIND_ANY, SF_VIEW)                                                   \
   X(EXPAND, "expand", 1, SF_KIND_ANY, SF_VIEW)                                                     \

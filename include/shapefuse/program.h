@@ -38,6 +38,7 @@ typedef struct {
 typedef struct {
   sf_device device;
   sf_padding padding;
+  bool is_deterministic; /* a GPU's scatters give the same bits in every run, at a cost */
 } sf_options;
 
 /* The defaults for a device. */

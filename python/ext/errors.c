@@ -5,7 +5,7 @@
 #include <string.h>
 
 static PyObject *base_class;
-static PyObject *classes[SF_ERR_INTERNAL + 1];
+static PyObject *classes[SF_ERR_DOMAIN + 1];
 
 PyObject *sf_py_fail(sf_status status, const char *format, ...) {
   va_list arguments;
@@ -42,6 +42,8 @@ int sf_py_add_errors(PyObject *module) {
        "The call is valid, but this program assumed other sizes."},
       {SF_ERR_INDEX, "shapefuse.OutOfRangeError", PyExc_IndexError,
        "A gather or scatter index out of range."},
+      {SF_ERR_DOMAIN, "shapefuse.DomainError", PyExc_ValueError,
+       "A value that its operator does not take."},
       {SF_ERR_SCHEDULE, "shapefuse.ScheduleError", NULL, "An illegal schedule."},
       {SF_ERR_TOOLCHAIN, "shapefuse.ToolchainError", NULL,
        "The C compiler or NVRTC is missing or failed."},

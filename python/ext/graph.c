@@ -194,6 +194,13 @@ static PyObject *graph_bitcast(sf_py_graph *self, PyObject *args) {
   return convert(self, args, sf_bitcast);
 }
 
+static PyObject *graph_checked(sf_py_graph *self, PyObject *args) {
+  sf_value x, condition;
+  const char *reason = NULL;
+  if (!PyArg_ParseTuple(args, "O&O&s", VALUE(x), VALUE(condition), &reason)) return NULL;
+  return built(self, sf_checked(self->graph, x, condition, reason));
+}
+
 static PyObject *reduce(sf_py_graph *self, PyObject *args,
                         sf_value (*build)(sf_graph *, sf_op, sf_value, int, const int *)) {
   int op = 0;
@@ -385,16 +392,17 @@ static PyObject *add_call(sf_py_graph *self, sf_call_spec *spec, const call_arra
 static PyObject *graph_call(sf_py_graph *self, PyObject *args) {
   sf_call_spec spec = {0};
   long long token = 0;
-  int has_effects = 0;
+  int has_effects = 0, is_barrier = 0;
   sf_py_values operands = {0};
   PyObject *sizes = NULL, *types = NULL;
-  if (!PyArg_ParseTuple(args, "sLO&O!O!p", &spec.name, &token, sf_py_parse_values, &operands,
-                        &PyList_Type, &sizes, &PyList_Type, &types, &has_effects)) {
+  if (!PyArg_ParseTuple(args, "sLO&O!O!pp", &spec.name, &token, sf_py_parse_values, &operands,
+                        &PyList_Type, &sizes, &PyList_Type, &types, &has_effects, &is_barrier)) {
     PyMem_Free(operands.items);
     return NULL;
   }
   spec.token = token;
   spec.has_effects = has_effects;
+  spec.is_barrier = is_barrier;
   spec.operands = operands.items;
   spec.operand_count = operands.count;
   spec.size_count = (int)PyList_GET_SIZE(sizes);
@@ -478,15 +486,15 @@ static void graph_dealloc(PyObject *object) {
   { #name, SF_PY_METHOD(graph_##name), METH_VARARGS, NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(dtype),        METHOD(sizes),      METHOD(input),         METHOD(scalar_input),
-    METHOD(size_input),   METHOD(real),       METHOD(integer),       METHOD(size_value),
-    METHOD(iota),         METHOD(apply),      METHOD(cast),          METHOD(bitcast),
-    METHOD(reduce),       METHOD(arg_reduce), METHOD(scan),          METHOD(reshape),
-    METHOD(expand),       METHOD(permute),    METHOD(slice),         METHOD(narrow),
-    METHOD(pad),          METHOD(cat),        METHOD(layout),        METHOD(strided),
-    METHOD(gather),       METHOD(scatter),    METHOD(item),          METHOD(nonzero),
-    METHOD(call),         METHOD(output),     METHOD(output_size),   METHOD(output_view),
-    METHOD(output_count), METHOD(update),     {NULL, NULL, 0, NULL},
+    METHOD(dtype),        METHOD(sizes),      METHOD(input),       METHOD(scalar_input),
+    METHOD(size_input),   METHOD(real),       METHOD(integer),     METHOD(size_value),
+    METHOD(iota),         METHOD(apply),      METHOD(cast),        METHOD(bitcast),
+    METHOD(reduce),       METHOD(arg_reduce), METHOD(scan),        METHOD(reshape),
+    METHOD(expand),       METHOD(permute),    METHOD(slice),       METHOD(narrow),
+    METHOD(pad),          METHOD(cat),        METHOD(layout),      METHOD(strided),
+    METHOD(gather),       METHOD(scatter),    METHOD(item),        METHOD(nonzero),
+    METHOD(call),         METHOD(output),     METHOD(output_size), METHOD(output_view),
+    METHOD(output_count), METHOD(update),     METHOD(checked),     {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject sf_py_graph_type = {

@@ -4,6 +4,7 @@ from shapefuse._C import VERSION as __version__
 from shapefuse._C import (
     ArgumentError,
     DeviceError,
+    DomainError,
     DTypeError,
     Error,
     Expr,
@@ -31,6 +32,7 @@ __all__ = [
     "ArgumentError",
     "DTypeError",
     "DeviceError",
+    "DomainError",
     "Error",
     "Expr",
     "GuardError",

@@ -115,6 +115,12 @@ class Value:
     def bitcast(self, dtype: DType) -> Value:
         return Value(self.builder, self.builder.graph.bitcast(self.id, dtype.code), dtype)
 
+    def checked(self, condition: Value, reason: str) -> Value:
+        """This value. A run fails with `reason` if the condition is false at a needed element."""
+        return type(self)(
+            self.builder, self.builder.graph.checked(self.id, condition.id, reason), self.dtype
+        )
+
     def _reduced(self, id: int, axes: Sequence[int], keep: bool) -> Value:
         result = Value(self.builder, id)
         if not keep:
@@ -201,10 +207,12 @@ class Builder:
         on_gpu: bool = False,
         default_float: DType = FLOAT32,
         draw_seeds: Callable[[int], Any] | None = None,
+        deterministic: bool = False,
     ) -> None:
         """`draw_seeds(n)` returns n random int64 on the device, from the host's generator."""
         self.env, self.graph = env, _C.Graph(env)
         self.on_gpu, self.default_float = on_gpu, default_float
+        self.deterministic = deterministic
         self.nonzeros: dict[int, int] = {}
         self.sums: dict[tuple[int, int], Value] = {}  # known by id and axis, with the axis kept
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to
@@ -323,13 +331,15 @@ class Builder:
         sizes: Shape,
         results: Sequence[tuple[DType, Shape, Shape]],
         has_effects: bool = False,
+        is_barrier: bool = False,
     ) -> list[Value]:
         """Has each run call `function(*operands, *sizes)`, which returns fresh tensors of the given
         dtypes, shapes and strides: one alone, or a tuple."""
         self._calls.append(function)
         types = [(dtype.code, shape, strides) for dtype, shape, strides in results]
         ids = [x.id for x in operands]
-        made = self.graph.call(name, len(self._calls) - 1, ids, list(sizes), types, has_effects)
+        token = len(self._calls) - 1
+        made = self.graph.call(name, token, ids, list(sizes), types, has_effects, is_barrier)
         return [Value(self, id) for id in made]
 
     def output(self, x: Value, strides: Shape | None = None) -> Source:
@@ -371,4 +381,5 @@ class Builder:
             inputs=self._inputs,
             returns=[(*each, 0) for each in (returns if isinstance(returns, list) else [returns])],
             returns_one=not isinstance(returns, list),
+            deterministic=self.deterministic,
         )

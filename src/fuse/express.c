@@ -157,6 +157,20 @@ static int express_pointwise(sf_expression *e, const sf_node *node, const sf_pos
   return node->op == SF_OP_COPY ? term.operands[0] : sf_add_term(e, term);
 }
 
+/* The select keeps the test alive. */
+static int express_checked(sf_expression *e, const sf_node *node, const sf_position *position,
+                           int mask, sf_role span) {
+  int value = sf_express(e, node->operands[0], position, mask, span);
+  int condition = sf_express(e, node->operands[1], position, mask, span);
+  int passes =
+      sf_add_term(e, (sf_term){.constant = {.integer = axes_beyond(e, position, condition)},
+                               .kind = SF_TERM_CHECK,
+                               .dtype = SF_BOOL,
+                               .operands = {condition, 0, mask},
+                               .ref = sf_reason_code(node->check.reason)});
+  return sf_select_term(e, passes, value, sf_constant_term(e, node->dtype, (sf_scalar){0}));
+}
+
 static int express_scalar(sf_expression *e, sf_value value, sf_dtype dtype) {
   sf_term scalar = {.kind = SF_TERM_SCALAR,
                     .dtype = sf_is_float(dtype) ? SF_FLOAT64 : SF_INT64,
@@ -198,6 +212,7 @@ int sf_express_anew(sf_expression *e, sf_value value, const sf_position *positio
   case SF_OP_SLICE: return express_view(e, node, position, mask, span);
   case SF_OP_PAD: return express_pad(e, node, *position, mask);
   case SF_OP_CAT: return express_cat(e, node, *position, mask);
+  case SF_OP_CHECKED: return express_checked(e, node, position, mask, span);
   case SF_OP_GATHER: return express_gather(e, node, position, mask);
   /* These three combine nothing here: their axes have one element. */
   case SF_OP_ARG_REDUCE: return sf_constant_term(e, SF_INT64, (sf_scalar){0});

@@ -15,7 +15,7 @@ int sf_add_term(sf_expression *e, sf_term term) {
   if (sf_has_stopped(e)) return 0;
   sf_kernel *kernel = &e->group->kernel;
   int older = kernel->terms.count, id = sf_kernel_add(kernel, e->arena, term);
-  bool is_masked = term.kind == SF_TERM_IN_RANGE || (term.kind == SF_TERM_LOAD && term.operands[1]);
+  bool is_masked = sf_may_fault(&term) || (term.kind == SF_TERM_LOAD && term.operands[1]);
   e->masked_terms += is_masked && id >= older;
   bool fits = sf_term_of(kernel, id)->pass <= MOST_PASSES && e->masked_terms <= MOST_MASKED;
   return fits ? id : sf_give_up(e, SF_TOO_LARGE);

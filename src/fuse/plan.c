@@ -48,7 +48,7 @@ static candidates find_candidates(const sf_planner *p, sf_task task, const sf_gr
                                   int producer) {
   const sf_buffer *target = sf_buffer_of(p, task.to.buffer);
   candidates list = {0};
-  int earliest = (int)sf_max(producer + (task.from.buffer != 0), p->last_binding);
+  int earliest = (int)sf_max(producer + (task.from.buffer != 0), p->last_barrier);
   if (task.kind == SF_TASK_SCATTER) return list;
   if (target->kind == SF_BUFFER_ARGUMENT && !p->may_update_early) return list;
   if (target->kind == SF_BUFFER_ARGUMENT) raise_to(&earliest, target->last_read);
@@ -147,7 +147,7 @@ static void place_host_work(sf_planner *p, sf_value value) {
     operands[i] = sf_location_of(p, node->operands[i], &root);
     sf_buffer_of(p, operands[i].buffer)->last_read = step;
   }
-  if (p->nodes[value.id].binds_symbol) p->last_binding = step;
+  if (p->nodes[value.id].binds_symbol || sf_is_barrier(node)) p->last_barrier = step;
 }
 
 static bool is_updated(const sf_planner *p, const sf_buffer *buffer) {
@@ -238,7 +238,7 @@ sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding
                   .may_update_early = may_update_early,
                   .blueprint = blueprint,
                   .plan = out_plan,
-                  .last_binding = -1,
+                  .last_barrier = -1,
                   .zero = sf_sym_int(graph->env, 0),
                   .one = sf_sym_int(graph->env, 1)};
   sf_status status = rescued_plan(&p, err);

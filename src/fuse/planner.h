@@ -54,7 +54,7 @@ typedef struct {
   const int *symbol_sources;
   SF_LIST(sf_tasks) tasks; /* for each step */
   sf_tasks output_copies;
-  int last_binding; /* the last step that gives a symbol its value, or -1 */
+  int last_barrier; /* the last step that is a barrier or gives a symbol its value, or -1 */
   sf_sym zero, one;
   sf_error error;
 } sf_planner;

@@ -189,8 +189,30 @@ static const int64_t *stride_hints_of(sf_planner *p, const sf_node *node) {
   return hints;
 }
 
+/* For each node, whether a barrier lies between it and a use. */
+static const bool *find_crossings(sf_planner *p) {
+  const sf_graph *graph = p->graph;
+  bool *crosses = SF_NEW(p->arena, bool, graph->nodes.count);
+  uint32_t barrier = 0;
+  for (uint32_t id = 1; id < (uint32_t)graph->nodes.count && graph->barriers; id++) {
+    const sf_node *node = &graph->nodes.items[id];
+    for (int i = 0; i < node->operand_count; i++)
+      crosses[node->operands[i].id] |= node->operands[i].id < barrier;
+    if (sf_is_barrier(node)) barrier = id;
+  }
+  /* A view stands for what it is a view of, which is read wherever the view is. */
+  for (int id = graph->nodes.count - 1; id > 0; id--) {
+    const sf_node *node = &graph->nodes.items[id];
+    if (!crosses[id] || !(sf_op_describe(node->op)->flags & SF_VIEW)) continue;
+    crosses[id] = false;
+    crosses[node->operands[0].id] = true;
+  }
+  return crosses;
+}
+
 void sf_find_roots(sf_planner *p) {
   count_uses(p);
+  const bool *crosses = find_crossings(p);
   cost *costs = SF_NEW(p->arena, cost, p->graph->nodes.count);
   for (int id = 1; id < p->graph->nodes.count; id++) {
     const sf_node *node = &p->graph->nodes.items[id];
@@ -199,8 +221,8 @@ void sf_find_roots(sf_planner *p) {
     plan->step = SF_NOT_YET;
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) continue;
     costs[id] = cost_of(node, costs);
-    plan->is_root =
-        !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT || is_worth_keeping(p, id, costs[id]);
+    plan->is_root = !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT ||
+                    (crosses[id] && node->operand_count) || is_worth_keeping(p, id, costs[id]);
     if (plan->is_root)
       costs[id] = (cost){0, 1, sf_combines(p, node), {{is_single(p, node) ? 0 : (uint32_t)id}}};
   }

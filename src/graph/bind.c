@@ -207,6 +207,23 @@ static sf_status check_writable(const char *name, const sf_tensor *tensor, sf_er
   return SF_OK;
 }
 
+static bool holds(const sf_number_test *test, const sf_datum *arguments, const int64_t *slots) {
+  sf_scalar values[SF_MAX_NUMBER_NODES], last = {0};
+  for (int i = 0; i < test->steps.count; values[i++] = last) {
+    const sf_number_step *step = &test->steps.items[i];
+    sf_scalar operands[3] = {{0}};
+    for (int k = 0; k < sf_op_describe(step->op)->operands; k++)
+      operands[k] = values[step->operands[k]];
+    switch (step->op) {
+    case SF_OP_CONSTANT: last = step->source; break;
+    case SF_OP_SIZE: last.integer = slots[step->source.integer]; break;
+    case SF_OP_SCALAR: last = sf_scalar_argument(&arguments[step->source.integer], step->to); break;
+    default: last = sf_scalar_apply(step->op, step->from, step->to, operands);
+    }
+  }
+  return last.integer;
+}
+
 sf_status sf_bind_arguments(const sf_binder *binder, sf_device device, int count,
                             const sf_datum *arguments, int64_t *slots, sf_error *err) {
   int wanted = binder->graph->parameters.count;
@@ -220,7 +237,11 @@ sf_status sf_bind_arguments(const sf_binder *binder, sf_device device, int count
     if (expected->is_updated)
       SF_TRY(check_writable(input_name(binder, i), &arguments[i].tensor, err));
   }
-  return run_stage(binder, 0, arguments, slots, err);
+  SF_TRY(run_stage(binder, 0, arguments, slots, err));
+  for (int i = 0; i < binder->number_tests.count; i++)
+    if (!holds(&binder->number_tests.items[i], arguments, slots))
+      return sf_fail(err, SF_ERR_DOMAIN, "%s", binder->number_tests.items[i].reason);
+  return SF_OK;
 }
 
 sf_status sf_bind_item(const sf_binder *binder, int stage, int64_t value, int64_t *slots,

@@ -117,6 +117,26 @@ static void add_arguments(sf_binder *binder, bool are_strides) {
   }
 }
 
+static void add_number_test(sf_binder *binder, const sf_node *check) {
+  const sf_graph *graph = binder->graph;
+  sf_number_nodes nodes;
+  sf_find_number_nodes(graph, check->operands[1], &nodes);
+  sf_number_test test = {.reason = check->check.reason};
+  for (int i = 0; i < nodes.count; i++) {
+    const sf_node *node = sf_node_of(graph, nodes.values[i]);
+    sf_number_step step = {.op = node->op, .to = node->dtype};
+    for (int k = 0; k < node->operand_count; k++) {
+      step.operands[k] = sf_position_among(&nodes, node->operands[k]);
+      step.from = sf_value_dtype(graph, node->operands[k]);
+    }
+    if (node->op == SF_OP_CONSTANT) step.source = node->constant;
+    if (node->op == SF_OP_SCALAR) step.source.integer = node->memory.position;
+    if (node->op == SF_OP_SIZE) step.source.integer = sf_sym_code_slot(binder->code, node->size);
+    SF_PUSH(binder->arena, test.steps, step);
+  }
+  SF_PUSH(binder->arena, binder->number_tests, test);
+}
+
 /* Looks for a symbol that has no value when the node at `position` runs. */
 typedef struct {
   const sf_env *env;
@@ -167,6 +187,10 @@ sf_status sf_binder_create(sf_arena *arena, const sf_graph *graph, sf_sym_code *
   read_environment(binder);
   add_arguments(binder, false);
   add_arguments(binder, true);
+  for (int i = 1; i < graph->nodes.count; i++) {
+    const sf_node *node = &graph->nodes.items[i];
+    if (node->op == SF_OP_CHECKED && node->check.is_on_host) add_number_test(binder, node);
+  }
   finish_stage(binder);
   *out_binder = binder;
   return SF_OK;

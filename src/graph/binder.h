@@ -44,6 +44,19 @@ typedef struct {
   bool is_updated;
 } sf_expected;
 
+/* One operator of a condition on numbers. Its operands are earlier steps. */
+typedef struct {
+  sf_op op;
+  sf_dtype from, to;
+  int operands[3];
+  sf_scalar source; /* a constant's value, a scalar's position or a size's slot */
+} sf_number_step;
+
+typedef struct {
+  const char *reason;
+  SF_LIST(sf_number_step) steps;
+} sf_number_test;
+
 struct sf_binder {
   sf_arena *arena;
   const sf_graph *graph;
@@ -52,6 +65,7 @@ struct sf_binder {
   sf_bound_symbol *symbols;
   sf_test *tests;
   SF_LIST(sf_stage) stages;
+  SF_LIST(sf_number_test) number_tests;
 };
 
 #endif

@@ -20,8 +20,6 @@ static const sf_sym *fresh_strides(sf_graph *graph, const char *owner, int rank,
   return strides;
 }
 
-enum { BY_AN_ARGUMENT = 1, DURING_THE_RUN };
-
 /* Whether this is a bare symbol that nothing has bound before. */
 static bool binds(sf_graph *graph, sf_sym size, int when) {
   if (!sf_sym_is_symbol(graph->env, size) || sf_map_get(&graph->bound, &size, sizeof size))
@@ -32,16 +30,16 @@ static bool binds(sf_graph *graph, sf_sym size, int when) {
 
 static void bind_at_start(void *graph, sf_sym size) {
   const int64_t *when = sf_map_get(&((sf_graph *)graph)->bound, &size, sizeof size);
-  if (when && *when == DURING_THE_RUN)
+  if (when && *when == SF_BOUND_DURING_RUN)
     (void)sf_refuse(graph, SF_ERR_INVALID,
                     "an input has the size '%s', which is known only part-way through a run. Give "
                     "the input a symbol of its own, and check that the two are equal.",
                     sf_sym_text(sf_graph_env(graph), size));
-  binds(graph, size, BY_AN_ARGUMENT);
+  binds(graph, size, SF_BOUND_BY_ARGUMENT);
 }
 
 static void bind_late(void *graph, sf_sym size) {
-  if (binds(graph, size, DURING_THE_RUN)) sf_sym_mark_late(sf_graph_env(graph), size);
+  if (binds(graph, size, SF_BOUND_DURING_RUN)) sf_sym_mark_late(sf_graph_env(graph), size);
 }
 
 /* Adds a tensor or scalar input, or a size input if `node` is NULL. */
@@ -99,7 +97,7 @@ static sf_value add_item(sf_graph *graph, sf_value x, sf_sym symbol) {
   if (sf_is_float(from->dtype))
     return sf_refuse(graph, SF_ERR_DTYPE, "item: a size cannot be %s. Cast it to an integer type.",
                      sf_dtype_name(from->dtype));
-  if (!binds(graph, symbol, DURING_THE_RUN))
+  if (!binds(graph, symbol, SF_BOUND_DURING_RUN))
     return sf_refuse(graph, SF_ERR_INVALID, "item: '%s' already has a value. Use a new symbol.",
                      sf_sym_text(graph->env, symbol));
   sf_sym_mark_late(graph->env, symbol);
@@ -145,6 +143,7 @@ static sf_value add_call(sf_graph *graph, sf_call_spec call, sf_value *out_resul
     if (!results[i].strides)
       results[i].strides = fresh_strides(graph, "", results[i].rank, results[i].sizes);
   call.results = results;
+  call.has_effects |= call.is_barrier;
   sf_value made = sf_add_node(graph, &(sf_node){.op = SF_OP_CALL,
                                                 .operand_count = call.operand_count,
                                                 .operands = call.operands,

@@ -43,7 +43,8 @@ static bool valid_kind(sf_graph *graph, sf_op op, sf_dtype dtype) {
 
 static bool valid_operands(sf_graph *graph, sf_op op, int count, const sf_value *operands) {
   const sf_op_info *info = sf_op_describe(op);
-  if (!(info->flags & SF_POINTWISE) || op == SF_OP_CAST || op == SF_OP_BITCAST)
+  if (!(info->flags & SF_POINTWISE) || op == SF_OP_CAST || op == SF_OP_BITCAST ||
+      op == SF_OP_CHECKED)
     return sf_reject(graph, SF_ERR_INVALID,
                      "%s is not a plain pointwise operator. Build it with its own function.",
                      info->name);

@@ -62,6 +62,15 @@ static void pointwise(const sf_node *node, const sf_tensor *tensors, const sf_te
   }
 }
 
+static sf_status checked(const sf_node *node, const sf_tensor *tensors, const sf_tensor *result,
+                         sf_error *err) {
+  for (walk at = start_walk(result); at.left; advance(&at))
+    if (!load(&tensors[node->operands[1].id], at.index).integer)
+      return sf_fail(err, SF_ERR_DOMAIN, "%s", node->check.reason);
+  sf_copy_elements(result, &tensors[node->operands[0].id]);
+  return SF_OK;
+}
+
 static void reshape(const sf_tensor *x, const sf_tensor *result) {
   for (walk to = start_walk(result), from = start_walk(x); to.left; advance(&to), advance(&from))
     move(result, to.index, x, from.index);
@@ -245,6 +254,7 @@ sf_status sf_evaluate_node(const sf_node *node, const sf_node_numbers *numbers,
   case SF_OP_REDUCE:
   case SF_OP_ARG_REDUCE:
   case SF_OP_SCAN: reduction(node, x, result); break;
+  case SF_OP_CHECKED: return checked(node, tensors, result, err);
   case SF_OP_GATHER: return gather(node, tensors, result, err);
   case SF_OP_SCATTER: return scatter(node, tensors, result, err);
   default: pointwise(node, tensors, result);

@@ -48,8 +48,7 @@ static sf_status find_forward(division *work, sf_error *err) {
     const sf_node *node = &whole->nodes.items[i];
     is_late[i] = is_input(node) && node->memory.position >= work->input_count;
     for (int k = 0; k < node->operand_count; k++) is_late[i] |= is_late[node->operands[k].id];
-    marked[i] = !is_late[i] && (is_input(node) || node->op == SF_OP_ITEM ||
-                                (node->op == SF_OP_CALL && node->call->has_effects));
+    marked[i] = !is_late[i] && (is_input(node) || sf_has_effects(node));
   }
   for (int i = 0; i < sf_env_symbol_count(whole->env); i++)
     if (binders[i] > 0 && !is_late[binders[i]]) marked[binders[i]] = true;

@@ -153,6 +153,10 @@ void sf_differentiate_pointwise(sf_differentiation *state, sf_value y, const sf_
     differentiate_select(state, node, adjoint);
     return;
   }
+  if (node->op == SF_OP_CHECKED) {
+    sf_add_gradient(state, node->operands[0], adjoint);
+    return;
+  }
   sf_graph *graph = state->graph;
   int count = node->operand_count;
   term g = {graph, adjoint.value}, result = {graph, sf_widened(graph, y)};

@@ -63,6 +63,10 @@ static void add_word(sf_graph *graph, int64_t word) { SF_PUSH(&graph->arena, gra
 
 static void add_size(void *graph, sf_sym size) { add_word(graph, size.id); }
 
+static void add_text(sf_graph *graph, const char *text) {
+  for (; *text; text++) add_word(graph, *text);
+}
+
 static void add_call_words(sf_graph *graph, const sf_call_spec *call) {
   add_word(graph, call->token);
   add_word(graph, call->has_effects ? graph->nodes.count : 0);
@@ -72,7 +76,7 @@ static void add_call_words(sf_graph *graph, const sf_call_spec *call) {
     add_word(graph, call->results[i].dtype);
     add_word(graph, call->results[i].rank);
   }
-  for (const char *at = call->name; *at; at++) add_word(graph, *at);
+  add_text(graph, call->name);
 }
 
 static void add_attribute_words(sf_graph *graph, const sf_node *node) {
@@ -98,6 +102,10 @@ static void add_attribute_words(sf_graph *graph, const sf_node *node) {
     for (int i = 0; i < sf_value_rank(graph, node->operands[0]); i++)
       add_word(graph, node->indexing.source[i]);
     break;
+  case SF_OP_CHECKED:
+    add_word(graph, node->check.is_on_host);
+    add_text(graph, node->check.reason);
+    break;
   case SF_OP_CALL: add_call_words(graph, node->call); break;
   default: break;
   }
@@ -115,6 +123,7 @@ static void make_key(sf_graph *graph, const sf_node *node) {
            (int64_t)node->operand_count << 24 | node->rank << 16 | node->dtype << 8 | node->op);
   bool swaps = commutes(node) && node->operands[0].id > node->operands[1].id;
   for (int i = 0; i < node->operand_count; i++) add_word(graph, node->operands[i ^ swaps].id);
+  if (node->operand_count && node->op != SF_OP_RESULT) add_word(graph, graph->barriers);
   add_attribute_words(graph, node);
   sf_node_each_size(node, add_size, graph);
 }
@@ -153,6 +162,7 @@ static sf_node stored(sf_graph *graph, sf_node node) {
     node.indexing.source =
         SF_COPY(arena, node.indexing.source, sf_value_rank(graph, node.operands[0]));
     break;
+  case SF_OP_CHECKED: node.check.reason = sf_arena_string(arena, node.check.reason); break;
   case SF_OP_CALL: node.call = stored_call(arena, &node); break;
   default: break;
   }
@@ -182,6 +192,7 @@ static sf_value add_node(sf_graph *graph, const sf_node *node) {
   sf_node copy = stored(graph, *node);
   value.id = (uint32_t)SF_PUSH(&graph->arena, graph->nodes, copy);
   sf_map_put(&graph->interned, &graph->arena, graph->key.items, key_bytes, value.id);
+  graph->barriers += sf_is_barrier(node);
   return value;
 }
 

@@ -49,6 +49,11 @@ typedef struct {
       sf_op combine;
       bool wrap;
     } indexing;
+    /* checked (x, condition). One that the host tests has no users, and the condition for x. */
+    struct {
+      const char *reason;
+      bool is_on_host;
+    } check;
     const sf_call_spec *call; /* its operands are the node's */
   };
 } sf_node;
@@ -77,6 +82,8 @@ typedef struct {
   sf_value input, value;
 } sf_write_back;
 
+enum { SF_BOUND_BY_ARGUMENT = 1, SF_BOUND_DURING_RUN };
+
 struct sf_graph {
   sf_arena arena;
   sf_env *env;
@@ -88,6 +95,7 @@ struct sf_graph {
   sf_map interned;
   sf_map bound;         /* the symbols that inputs, items and calls have bound so far */
   SF_LIST(int64_t) key; /* the interning key being put together */
+  int barriers;         /* so far: equal nodes on two sides of one stay apart */
   bool is_literal;      /* takes no rewrites, so that it can be the reference for them */
 };
 
@@ -99,6 +107,27 @@ static inline const sf_node *sf_node_of(const sf_graph *graph, sf_value value) {
 static inline bool sf_is_stored(const sf_node *node) {
   return node->op == SF_OP_INPUT || node->op == SF_OP_RESULT || node->op == SF_OP_LAYOUT;
 }
+
+/* Whether the node runs even if nothing uses it. */
+static inline bool sf_has_effects(const sf_node *node) {
+  return node->op == SF_OP_ITEM || (node->op == SF_OP_CHECKED && node->check.is_on_host) ||
+         (node->op == SF_OP_CALL && node->call->has_effects);
+}
+
+static inline bool sf_is_barrier(const sf_node *node) {
+  return node->op == SF_OP_CALL && node->call->is_barrier;
+}
+
+/* The nodes that give a value from numbers and the arguments' sizes alone, operands first. */
+enum { SF_MAX_NUMBER_NODES = 64 };
+typedef struct {
+  int count;
+  sf_value values[SF_MAX_NUMBER_NODES];
+} sf_number_nodes;
+
+/* False if the value needs a tensor, or too many nodes. */
+bool sf_find_number_nodes(const sf_graph *graph, sf_value x, sf_number_nodes *out_nodes);
+int sf_position_among(const sf_number_nodes *nodes, sf_value x);
 
 typedef void sf_size_visitor(void *context, sf_sym size);
 

@@ -148,6 +148,9 @@ static bool rewrite_algebra(sf_graph *graph, const sf_node *node, sf_value *out)
 
 bool sf_rewrite_pointwise(sf_graph *graph, const sf_node *node, sf_value *out_value) {
   if (node->op == SF_OP_COPY) return sf_becomes(out_value, node->operands[0]);
+  if (node->op == SF_OP_CHECKED)
+    return is_constant(graph, node->operands[1], 1) ? sf_becomes(out_value, node->operands[0])
+                                                    : compute_before_expand(graph, node, out_value);
   return fold(graph, node, out_value) || compute_once(graph, node, out_value) ||
          compute_before_expand(graph, node, out_value) || rewrite_algebra(graph, node, out_value);
 }

@@ -85,10 +85,7 @@ bool *sf_root_nodes(sf_arena *arena, const sf_graph *graph) {
   for (int i = 0; i < graph->outcomes.count; i++) live[graph->outcomes.items[i].value.id] = true;
   for (int i = 0; i < graph->write_backs.count; i++)
     live[graph->write_backs.items[i].value.id] = true;
-  for (int i = 1; i < graph->nodes.count; i++) {
-    const sf_node *node = &graph->nodes.items[i];
-    live[i] |= node->op == SF_OP_ITEM || (node->op == SF_OP_CALL && node->call->has_effects);
-  }
+  for (int i = 1; i < graph->nodes.count; i++) live[i] |= sf_has_effects(&graph->nodes.items[i]);
   live[0] = false;
   return live;
 }

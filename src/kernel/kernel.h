@@ -24,6 +24,7 @@ typedef enum {
   SF_TERM_APPLY,      /* pointwise `op` */
   SF_TERM_QUOTIENT,   /* (n): n / scalar `ref`, for n >= 0 */
   SF_TERM_IN_RANGE,   /* (index, limit, mask): tests, and reports; `ref` allows negative indices */
+  SF_TERM_CHECK,      /* (condition, none, mask): tests, and reports the reason of code `ref` */
   SF_TERM_REDUCE,     /* (x): combined by `op` over role `ref` */
   SF_TERM_ARG_REDUCE, /* (x, position) */
   SF_TERM_SCAN        /* (x) */
@@ -31,7 +32,7 @@ typedef enum {
 
 /* Terms are positions in the kernel's list, where 0 stands for none. */
 typedef struct {
-  sf_scalar constant; /* of IN_RANGE: the axes that its index is repeated along */
+  sf_scalar constant; /* of a test: the axes that what it tests is repeated along */
   sf_term_kind kind;
   sf_op op;
   sf_dtype dtype;
@@ -76,6 +77,15 @@ static inline const sf_term *sf_term_of(const sf_kernel *kernel, int term) {
 static inline bool sf_is_reduction(const sf_term *term) {
   return term->kind == SF_TERM_REDUCE || term->kind == SF_TERM_ARG_REDUCE ||
          term->kind == SF_TERM_SCAN;
+}
+
+static inline bool sf_may_fault(const sf_term *term) {
+  return term->kind == SF_TERM_IN_RANGE || term->kind == SF_TERM_CHECK;
+}
+
+/* What stands for a check's reason in a kernel, which holds no text. */
+static inline int sf_reason_code(const char *reason) {
+  return (int)(sf_hash(reason, strlen(reason), 0) & INT32_MAX);
 }
 
 /* Whether a GPU's thread would need more than its usual share of registers. */

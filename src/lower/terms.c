@@ -43,6 +43,20 @@ static int picks_anything(sf_lowering *l, const sf_term *test) {
   return condition;
 }
 
+/* Reports the two numbers wherever the test counts and does not pass. Gives where it does both. */
+static int report_unless(sf_lowering *l, const sf_point *point, int id, int passes, int mask,
+                         int index, int limit) {
+  sf_ir *ir = l->ir;
+  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
+  counts = sf_ir_both(ir, counts, picks_anything(l, sf_term_of(l->s->kernel, id)));
+  int is_faulty = sf_ir_both(ir, sf_ir_both(ir, counts, mask), sf_ir_op(ir, SF_OP_NOT, passes, 0));
+  int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});
+  sf_ir_pure(ir, (sf_instruction){.code = SF_IR_FAULT,
+                                  .is_vector = sf_is_vector(ir, is_faulty),
+                                  .operands = {record, is_faulty, index, limit}});
+  return sf_ir_both(ir, passes, mask);
+}
+
 static int test_range(sf_lowering *l, const sf_point *point, int id, const int *operands) {
   sf_ir *ir = l->ir;
   int index = operands[0], limit = operands[1];
@@ -50,15 +64,14 @@ static int test_range(sf_lowering *l, const sf_point *point, int id, const int *
                                                 : sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
   int is_inside =
       sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, least, index), sf_ir_op(ir, SF_OP_LT, index, limit));
-  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
-  counts = sf_ir_both(ir, counts, picks_anything(l, sf_term_of(l->s->kernel, id)));
-  int is_faulty =
-      sf_ir_both(ir, sf_ir_both(ir, counts, operands[2]), sf_ir_op(ir, SF_OP_NOT, is_inside, 0));
-  int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});
-  sf_ir_pure(ir, (sf_instruction){.code = SF_IR_FAULT,
-                                  .is_vector = sf_is_vector(ir, is_faulty),
-                                  .operands = {record, is_faulty, index, limit}});
-  return sf_ir_both(ir, is_inside, operands[2]);
+  return report_unless(l, point, id, is_inside, operands[2], index, limit);
+}
+
+/* No axis has a negative limit, so that marks the index as a reason's code. */
+static int test_condition(sf_lowering *l, const sf_point *point, int id, const int *operands) {
+  int code = sf_ir_constant(l->ir, SF_INT64, (sf_scalar){sf_term_of(l->s->kernel, id)->ref});
+  return report_unless(l, point, id, operands[0], operands[2], code,
+                       sf_ir_constant(l->ir, SF_INT64, (sf_scalar){-1}));
 }
 
 static bool is_gpu_integer(const sf_lowering *l, const sf_term *term) {
@@ -158,6 +171,7 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   case SF_TERM_LOAD: return sf_load(l, sf_load_access(l, point, id), 0);
   case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
   case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);
+  case SF_TERM_CHECK: return test_condition(l, point, id, operands);
   default: return apply(l, point, term, operands);
   }
 }

@@ -55,7 +55,7 @@ static sf_family *family_of(assembler *a, const sf_kernel *kernel) {
   family->kernel = kernel;
   family->name = sf_kernel_name(kernel, a->arena);
   for (int id = 1; id < kernel->terms.count; id++)
-    family->may_fault |= sf_term_of(kernel, id)->kind == SF_TERM_IN_RANGE;
+    family->may_fault |= sf_may_fault(sf_term_of(kernel, id));
   sf_map_put(&a->family_ids, a->arena, key, bytes, a->program->families.count);
   SF_PUSH(a->arena, a->program->families, family);
   return family;

@@ -3,6 +3,7 @@
 #include "runtime/program.h"
 
 #include "fuse/long_scans.h"
+#include "fuse/ordered_scatters.h"
 
 #include <stdlib.h>
 
@@ -22,12 +23,18 @@ static sf_status copy_schedule(sf_program *program, sf_sched *sched, sf_blueprin
   return SF_OK;
 }
 
+static sf_value recast_deterministically(sf_graph *graph, sf_value value) {
+  return sf_order_scatter(graph, sf_split_long_scan(graph, value));
+}
+
 static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, sf_sched *sched,
                                    bool may_update_early, sf_error *err) {
   sf_blueprint *blueprint = NULL;
   sf_followed followed = {0};
   if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
-  if (!sched && program->machine->is_cuda) followed.recast = sf_split_long_scan;
+  if (!sched && program->machine->is_cuda)
+    followed.recast =
+        program->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
   SF_TRY(sf_graph_simplified(graph, followed, &program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
                        blueprint, &program->plan, err));

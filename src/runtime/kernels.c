@@ -91,15 +91,28 @@ static sf_status build_missing(const sf_running *run, int first, sf_error *err) 
   return status;
 }
 
+static const char *reason_of(const sf_graph *graph, int64_t code) {
+  for (const sf_node *node = graph->nodes.items; node < graph->nodes.items + graph->nodes.count;
+       node++)
+    if (node->op == SF_OP_CHECKED && sf_reason_code(node->check.reason) == code)
+      return node->check.reason;
+  return "a value is outside its operator's domain";
+}
+
 sf_status sf_take_fault(const sf_running *run, sf_error *err) {
   volatile int64_t *record = run->faults;
-  if (!record[0] || !__atomic_exchange_n(record, 0, __ATOMIC_ACQ_REL)) return SF_OK;
-  bool is_late = run->program->machine->device.kind == SF_DEVICE_CUDA;
-  return sf_fail(
-      err, SF_ERR_INDEX,
-      "index %" PRId64 " is out of range for an axis whose size is %" PRId64 ", in a gather or "
-      "scatter%s. Clamp or mask the indices first.",
-      record[1], record[2], is_late ? " of this call or an earlier one on this GPU" : "");
+  if (!record[0]) return SF_OK;
+  const char *aftermath = run->program->machine->device.kind == SF_DEVICE_CUDA
+                              ? " This call or an earlier one met that, and it has stopped the GPU "
+                                "for this process."
+                              : "";
+  if (record[2] < 0)
+    return sf_fail(err, SF_ERR_DOMAIN, "%s%s", reason_of(run->program->graph, record[1]),
+                   aftermath);
+  return sf_fail(err, SF_ERR_INDEX,
+                 "index %" PRId64 " is out of range for an axis whose size is %" PRId64 ", in a "
+                 "gather or scatter. Clamp or mask the indices first.%s",
+                 record[1], record[2], aftermath);
 }
 
 static sf_status launch(const sf_running *run, const sf_variant *variant,

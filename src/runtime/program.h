@@ -88,7 +88,7 @@ sf_status sf_start_dry_run(sf_arena *arena, sf_program *program, int argument_co
 bool sf_classify_step(const sf_running *run, const sf_run_step *step, sf_geometry *out_geometry,
                       sf_class *out_class);
 sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err);
-/* Reports, once, an index that a kernel found out of range. */
+/* Reports a test that failed in a kernel. */
 sf_status sf_take_fault(const sf_running *run, sf_error *err);
 void sf_set_blocking(const sf_running *run, bool is_blocking);
 

@@ -51,8 +51,8 @@ static sf_status read_item(const sf_running *run, const sf_run_step *step, sf_er
   sf_status status = sf_read_memory(run->program->machine, run->host->stream, &bits, item.data,
                                     (size_t)sf_dtype_bytes(item.dtype), err);
   sf_set_blocking(run, false);
-  SF_TRY(status);
   SF_TRY(sf_take_fault(run, err));
+  SF_TRY(status);
   return sf_bind_item(run->program->binder, step->stage, sf_scalar_load(&bits, item.dtype).integer,
                       run->slots, err);
 }

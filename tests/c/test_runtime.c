@@ -36,7 +36,7 @@ static sf_status run_at(sf_program *program, sf_device device, int64_t index, fl
   sf_datum result, here = TENSOR(y, SF_FLOAT32, 2);
   sf_status status = sf_run(program, NULL, 2, arguments, &result, &err);
   if (status == SF_OK) {
-    CHECK(sf_copy(&here.tensor, &result.tensor, NULL, NULL) == SF_OK);
+    status = sf_copy(&here.tensor, &result.tensor, NULL, &err);
     sf_release(&result.tensor);
   }
   for (int i = 0; i < 2; i++) sf_release(&arguments[i].tensor);
@@ -44,7 +44,6 @@ static sf_status run_at(sf_program *program, sf_device device, int64_t index, fl
   return status;
 }
 
-/* A GPU's call does not wait for its kernels, so there the next call reports the index. */
 static void test_bad_indices(sf_device device) {
   static const struct {
     const char *result;
@@ -60,8 +59,6 @@ static void test_bad_indices(sf_device device) {
     for (int k = 0; k < SF_COUNT(indices); k++) {
       float sum;
       sf_status status = run_at(program, device, indices[k], &sum);
-      if (status == SF_OK && device.kind == SF_DEVICE_CUDA)
-        status = run_at(program, device, 0, &sum);
       CHECK_FAILS(status, err, SF_ERR_INDEX,
                   sf_format(&arena, "index %" PRId64 " is out of range", indices[k]));
       CHECK_OK(run_at(program, device, -3, &sum), err);
@@ -70,6 +67,85 @@ static void test_bad_indices(sf_device device) {
     sf_program_destroy(program);
     sf_arena_free(&arena);
   }
+}
+
+/* Nothing can use the GPU after this. */
+static void test_a_bad_index_stops_the_gpu(sf_device device) {
+  sf_program *program =
+      compiled("input x: f32[n]; input at: i64[m]; output y = gather(x, [at], [m])", device);
+  float sum;
+  CHECK_FAILS(run_at(program, device, 3, &sum), err, SF_ERR_DEVICE, "assert");
+  sf_datum empty[] = {TENSOR(NULL, SF_FLOAT32, 0), TENSOR(NULL, SF_INT64, 0)}, result;
+  empty[0].tensor.device = empty[1].tensor.device = device;
+  CHECK_FAILS(sf_run(program, NULL, 2, empty, &result, &err), err, SF_ERR_INDEX,
+              "index 3 is out of range");
+  sf_program_destroy(program);
+}
+
+/* The sum of a program's results on the 11 elements 1, 2, ... and a number. */
+static sf_status run_with_limit(sf_program *program, double limit, double *out_sum) {
+  float x[11];
+  for (int i = 0; i < SF_COUNT(x); i++) x[i] = (float)i + 1;
+  sf_datum arguments[] = {TENSOR(x, SF_FLOAT32, SF_COUNT(x)), REAL(limit)}, result;
+  SF_TRY(sf_run(program, NULL, 2, arguments, &result, &err));
+  *out_sum = element_value(&result.tensor, 0);
+  sf_release(&result.tensor);
+  return SF_OK;
+}
+
+/* Neither the lanes past the end nor the elements that a pad replaces may fail a check. */
+static void test_checked_values(void) {
+  static const struct {
+    const char *value;
+    bool is_on_host;
+  } programs[] = {{"checked(x, x <= limit, \"too high\")", false},
+                  {"pad(checked(x, (x > 0) & (x <= limit), \"too high\"), [2], [3], 0)", false},
+                  {"checked(x, f32(size(n)) <= limit, \"too high\")", true}};
+  for (int i = 0; i < SF_COUNT(programs); i++) {
+    sf_arena arena = {0};
+    const char *body = sf_format(&arena, "input x: f32[n]; input limit: f32; output y = sum(%s)",
+                                 programs[i].value);
+    sf_program *program = compiled(body, cpu);
+    double sum = 0;
+    int64_t launches = sf_get_stats().launches;
+    CHECK_FAILS(run_with_limit(program, 10.5, &sum), err, SF_ERR_DOMAIN, "too high");
+    CHECK((sf_get_stats().launches == launches) == programs[i].is_on_host);
+    CHECK_OK(run_with_limit(program, 11, &sum), err);
+    CHECK(sum == 66);
+    sf_datum arguments[] = {TENSOR((float[]){5}, SF_FLOAT32, 1), REAL(0)};
+    CHECK(strstr(interpreted(body, NULL, 2, arguments), "too high"));
+    sf_program_destroy(program);
+    sf_arena_free(&arena);
+  }
+}
+
+static sf_status fill_with_fives(void *context, int64_t token, int operand_count,
+                                 const sf_tensor *operands, int size_count, const int64_t *sizes,
+                                 int result_count, sf_tensor *results, sf_error *error) {
+  (void)token, (void)operand_count, (void)operands, (void)size_count, (void)sizes;
+  (void)result_count, (void)results, (void)error;
+  *(float *)context = 5;
+  return SF_OK;
+}
+
+static void test_no_read_crosses_a_barrier(void) {
+  sf_program *program = compiled("input x: f32[n]; output early = x + 1; before = x * 2;"
+                                 "call \"arrive\"(barrier=true);"
+                                 "output late = x + 1; output both = before + x * 2",
+                                 cpu);
+  float x[2] = {1, 1};
+  sf_host host = *sf_default_host();
+  host.context = x;
+  host.call = fill_with_fives;
+  sf_datum argument = TENSOR(x, SF_FLOAT32, 2), results[3];
+  if (CHECK_OK(sf_run(program, &host, 1, &argument, results, &err), err)) {
+    static const double expected[] = {2, 6, 12};
+    for (int i = 0; i < SF_COUNT(results); i++) {
+      CHECK(element_value(&results[i].tensor, 0) == expected[i]);
+      sf_release(&results[i].tensor);
+    }
+  }
+  sf_program_destroy(program);
 }
 
 static void test_names_stay_out_of_source(void) {
@@ -146,14 +222,16 @@ static void test_host_hears_of_slow_work(void) {
 
 int main(void) {
   test_host_hears_of_slow_work();
+  test_no_read_crosses_a_barrier();
   for (int is_emulated = 0; is_emulated <= 1; is_emulated++) {
     setenv("SHAPEFUSE_TARGET", is_emulated ? "cuda-emulated" : "auto", 1);
     test_bad_indices(cpu);
+    test_checked_values();
     test_names_stay_out_of_source();
     test_source_stays_small("gather(y, [@0, y % n], [m, n]) + x");
     test_source_stays_small("y - sum(y, axes=1, keep=true)");
   }
   const sf_machine *gpu = gpu_machine();
-  if (gpu) test_bad_indices(gpu->device);
+  if (gpu) test_a_bad_index_stops_the_gpu(gpu->device);
   return check_status();
 }

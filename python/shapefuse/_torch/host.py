@@ -95,4 +95,5 @@ def new_builder(device: torch.device, kind: type[Builder] = Builder) -> Builder:
         on_gpu=device.type == "cuda",
         default_float=OUR_DTYPES[torch.get_default_dtype()],
         draw_seeds=draw_seeds,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
     )

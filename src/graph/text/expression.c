@@ -84,7 +84,7 @@ static sf_status read_call(sf_reader *in, sf_name name, sf_term *out_term) {
   for (sf_op op = 0; op < SF_OP_COUNT; op++) {
     const sf_op_info *info = sf_op_describe(op);
     if (!(info->flags & SF_POINTWISE) || op == SF_OP_CAST || op == SF_OP_BITCAST ||
-        !sf_name_is(name, info->name))
+        op == SF_OP_CHECKED || !sf_name_is(name, info->name))
       continue;
     term_list terms = {0};
     SF_TRY(sf_read_items(in, ")", read_listed_term, &terms));

@@ -9,7 +9,7 @@
   X(AXES, "axes") X(ORDER, "order")                                                                \
   X(SIZES, "sizes") X(STRIDES, "strides") X(BEFORE, "before") X(AFTER, "after")                    \
   X(START, "start") X(STOP, "stop") X(STEP, "step") X(LENGTH, "length") X(OFFSET, "offset")        \
-  X(VALUE, "value") X(RIGHT, "y")
+  X(VALUE, "value") X(RIGHT, "y") X(CONDITION, "condition") X(REASON, "reason")
 /* clang-format on */
 
 #define PARAMETER_ENUM(id, name) id,
@@ -29,6 +29,7 @@ static const function functions[] = {
     {"iota", SF_OP_IOTA, 0, 1, {LENGTH}},
     {"cast", SF_OP_CAST, 0, 2, {TENSOR, DTYPE}},
     {"bitcast", SF_OP_BITCAST, 0, 2, {TENSOR, DTYPE}},
+    {"checked", SF_OP_CHECKED, 0, 3, {TENSOR, CONDITION, REASON}},
     {"sum", SF_OP_REDUCE, SF_OP_ADD, 1, {TENSOR, AXES, KEEP}},
     {"prod", SF_OP_REDUCE, SF_OP_MUL, 1, {TENSOR, AXES, KEEP}},
     {"max", SF_OP_REDUCE, SF_OP_MAXIMUM, 1, {TENSOR, AXES, KEEP}},
@@ -67,6 +68,7 @@ typedef SF_LIST(sf_subscript) subscript_list;
 typedef struct {
   const char *where; /* NULL if it was not given */
   int number;
+  const char *text;
   sf_sym size;
   sf_term term;
   axis_list axes;
@@ -121,9 +123,11 @@ static sf_status read_typed(sf_reader *in, parameter which, argument *into) {
   sf_dtype dtype;
   switch (which) {
   case TENSOR:
+  case CONDITION:
   case RIGHT: return sf_read_value(in, &into->term.value);
   case UPDATES:
   case FILL: return sf_read_term(in, &into->term);
+  case REASON: return sf_read_string(in, &into->text);
   case PARTS: return read_list(in, sf_read_listed_value, &into->values);
   case AT: return read_list(in, read_subscript, &into->subscripts);
   case DTYPE:
@@ -210,6 +214,7 @@ static sf_value build(sf_reader *in, const function *by, const argument *given, 
   case SF_OP_IOTA: return sf_iota(graph, given[LENGTH].size);
   case SF_OP_CAST: return sf_cast(graph, x, (sf_dtype)given[DTYPE].number);
   case SF_OP_BITCAST: return sf_bitcast(graph, x, (sf_dtype)given[DTYPE].number);
+  case SF_OP_CHECKED: return sf_checked(graph, x, given[CONDITION].term.value, given[REASON].text);
   case SF_OP_REDUCE:
   case SF_OP_ARG_REDUCE: return reduce(in, by, given);
   case SF_OP_SCAN: return sf_scan(graph, by->combine, x, axis);

@@ -91,7 +91,7 @@ static sf_value before_broadcast(const sf_graph *graph, sf_value x) {
 
 /* The operand as it is written: not yet broadcast, if another operand supplies the shape. */
 static sf_value shown_operand(const sf_graph *graph, const sf_node *node, int position) {
-  bool is_pointwise = sf_op_describe(node->op)->flags & SF_POINTWISE;
+  bool is_pointwise = sf_op_describe(node->op)->flags & SF_POINTWISE && node->op != SF_OP_CHECKED;
   for (int i = 0; is_pointwise && i < node->operand_count; i++)
     if (before_broadcast(graph, node->operands[i]).id == node->operands[i].id)
       return before_broadcast(graph, node->operands[position]);
@@ -246,7 +246,7 @@ static void put_call(printer *out, const sf_node *node, int position) {
   put_operands(out, node);
   PUT(out, "%stoken=%" PRId64, call->operand_count ? ", " : "", call->token);
   if (call->size_count) put_sizes(out, ", sizes=", call->size_count, call->sizes);
-  PUT(out, "%s)", call->has_effects ? ", effects=true" : "");
+  PUT(out, "%s)", call->is_barrier ? ", barrier=true" : call->has_effects ? ", effects=true" : "");
   const char **names = SF_NEW(out->arena, const char *, call->result_count);
   for (int i = 0; i < call->result_count; i++) {
     names[i] = new_name(out);
@@ -331,6 +331,10 @@ static void put_plain(printer *out, const sf_node *node) {
   case SF_OP_SIZE: PUT(out, "%s", size_text(out, node->size)); break;
   case SF_OP_IOTA: PUT(out, "%s", size_text(out, node->sizes[0])); break;
   case SF_OP_BITCAST: PUT(out, ", %s", dtype); break;
+  case SF_OP_CHECKED:
+    PUT(out, ", ");
+    put_string(out, node->check.reason);
+    break;
   case SF_OP_CAT: PUT(out, "], axis=%d", node->axis); break;
   case SF_OP_RESHAPE:
   case SF_OP_EXPAND: put_sizes(out, ", ", node->rank, node->sizes); break;

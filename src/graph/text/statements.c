@@ -229,13 +229,14 @@ static sf_status read_call_argument(sf_reader *in, void *context) {
   if (!key.length) return sf_read_listed_value(in, &call->operands);
   if (sf_name_is(key, "sizes")) return sf_read_sizes(in, false, &call->sizes);
   if (sf_name_is(key, "token")) return sf_read_integer(in, &call->spec.token);
-  if (!sf_name_is(key, "effects")) {
+  bool is_barrier = sf_name_is(key, "barrier");
+  if (!is_barrier && !sf_name_is(key, "effects")) {
     in->at = key.chars;
-    return sf_unexpected(in, "sizes, token or effects");
+    return sf_unexpected(in, "sizes, token, effects or barrier");
   }
-  int64_t has_effects = 0;
-  SF_TRY(sf_read_integer(in, &has_effects));
-  call->spec.has_effects = has_effects;
+  int64_t is_set = 0;
+  SF_TRY(sf_read_integer(in, &is_set));
+  *(is_barrier ? &call->spec.is_barrier : &call->spec.has_effects) = is_set;
   return SF_OK;
 }
 

@@ -235,8 +235,15 @@ SF_ATOMICS(bf16, u16, SF_HALF_ATOMIC, SF_HALF_ATOMIC, SF_HALF_ATOMIC)
 SF_ATOMICS(f32, u32, SF_ATOMIC_ADD, SF_ATOMIC, SF_ATOMIC)
 SF_ATOMICS(f64, u64, SF_ATOMIC_ADD, SF_ATOMIC, SF_ATOMIC)
 
-/* The host reads the record as [is set, index, limit]. */
+/* The host reads the record as [is set, index, limit]. Nothing waits for a GPU's kernel, so it must
+ * stop the device, or its results could be read as if they were right. */
 SF_INLINE void sf_report_index(char *record, i64 index, i64 limit) {
   volatile i64 *words = (volatile i64 *)record;
   words[1] = index, words[2] = limit, words[0] = 1;
+#ifdef __CUDA_ARCH__
+  __threadfence_system();
+  __assertfail(limit < 0 ? "every value is in its operator's domain" : "every index is in range",
+               "shapefuse", 0, "", 1);
+  __builtin_unreachable();
+#endif
 }
