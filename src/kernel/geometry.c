@@ -2,14 +2,7 @@
 
 #include <stdlib.h>
 
-/* Leaves room below 2^31 for the last tiles to overshoot. */
-enum {
-  NARROW_LIMIT = 3 << 29,
-  MOST_CUDA_LANES = 8,
-  SCATTERED_LANES = 2,
-  FEWEST_CPU_LANES = 4,
-  MOST_CPU_LANES = 16
-};
+enum { MOST_CUDA_LANES = 8, SCATTERED_LANES = 2, FEWEST_CPU_LANES = 4, MOST_CPU_LANES = 16 };
 
 const int64_t sf_no_strides[SF_MAX_FORMS];
 
@@ -30,13 +23,13 @@ static bool is_inside(const sf_geometry *g, const sf_dimension *a, const sf_dime
   return votes > 0;
 }
 
-static bool is_chained(const sf_dimension *outer, const sf_dimension *inner, int form) {
+bool sf_is_chained(const sf_dimension *outer, const sf_dimension *inner, int form) {
   return (uint64_t)outer->strides[form] == (uint64_t)inner->strides[form] * (uint64_t)inner->extent;
 }
 
 static bool can_join(const sf_geometry *g, const sf_dimension *outer, const sf_dimension *inner) {
   for (int f = 0; f < g->kernel->forms.count; f++)
-    if (!is_chained(outer, inner, f)) return false;
+    if (!sf_is_chained(outer, inner, f)) return false;
   return outer->extent && inner->extent;
 }
 
@@ -90,15 +83,15 @@ static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
 }
 
 static bool needs_wide_indices(const sf_geometry *g) {
-  if (!g->machine->is_cuda || g->outer_size > NARROW_LIMIT || g->inner_size > NARROW_LIMIT ||
-      g->outer_size * g->inner_size > NARROW_LIMIT)
+  if (!g->machine->is_cuda || g->outer_size > SF_NARROW_LIMIT || g->inner_size > SF_NARROW_LIMIT ||
+      g->outer_size * g->inner_size > SF_NARROW_LIMIT)
     return true;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     double reach = form_at(g, f)->use == SF_FORM_INDEX ? __builtin_fabs((double)g->origins[f]) : 0;
     for (int d = 0; d < g->count; d++)
       reach +=
           __builtin_fabs((double)g->dimensions[d].strides[f]) * (double)g->dimensions[d].extent;
-    if (reach > NARROW_LIMIT) return true;
+    if (reach > SF_NARROW_LIMIT) return true;
   }
   return false;
 }
@@ -144,7 +137,7 @@ void sf_classify_strides(const sf_geometry *g, sf_class *class) {
       if (class->is_empty ? form_at(g, f)->axes & dimension->sources : dimension->strides[f] != 0)
         form.moves |= 1U << d;
       if (!class->is_empty && d + 1 < g->count && d + 1 != g->first_inner &&
-          is_chained(dimension, dimension + 1, f))
+          sf_is_chained(dimension, dimension + 1, f))
         form.chained |= 1U << d;
     }
     if (!class->is_empty && g->dimensions[g->count - 1].strides[f] == 1)
@@ -255,10 +248,10 @@ static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, 
                        !(class->forms[anchor].moves & ((1U << first) - 1)));
   while (lanes > 1 && !may_straddle && !divides(g, anchor, lanes)) lanes /= 2;
   if (lanes <= 1) return;
-  class->is_divisible = divides(g, anchor, lanes);
+  class->divisible = (uint32_t)divides(g, anchor, lanes) << last;
   class->lanes = (uint8_t)lanes;
-  class->is_long = !class->is_divisible && first < last && g->dimensions[last].extent >= lanes;
-  class->is_peeled = may_peel && !class->is_divisible;
+  class->is_long = !class->divisible && first < last && g->dimensions[last].extent >= lanes;
+  class->is_peeled = may_peel && !class->divisible;
   if (class->is_peeled) class->anchor = (uint8_t)anchor;
   for (int f = 0; f < g->kernel->forms.count; f++)
     class->forms[f].aligned =

@@ -7,6 +7,9 @@
 #include "base/machine.h"
 #include "kernel/kernel.h"
 
+/* The most that 32-bit indices count to. It leaves room for the last tiles to overshoot. */
+enum { SF_NARROW_LIMIT = 3 << 29 };
+
 typedef struct {
   int64_t extent;
   const int64_t *strides; /* one for each form */
@@ -49,12 +52,12 @@ typedef struct {
   uint8_t count, first_inner, inner_role;
   uint8_t is_wide, is_empty;
   uint8_t lanes;
-  uint8_t is_divisible; /* lanes divides the innermost extent */
-  uint8_t is_peeled;    /* vectors start where those of form `anchor` are aligned */
-  uint8_t is_long;      /* no vector spans more than two runs of the innermost dimension */
+  uint8_t is_peeled; /* vectors start where those of form `anchor` are aligned */
+  uint8_t is_long;   /* no vector spans more than two runs of the innermost dimension */
   uint8_t anchor;
   uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
-  uint8_t unused;
+  uint8_t unused[2];
+  uint32_t divisible; /* the dimensions whose extents the lanes are known to divide */
   sf_form_class forms[SF_MAX_FORMS];
 } sf_class;
 
@@ -68,6 +71,15 @@ void sf_collapse(sf_geometry *geometry, sf_class *out_class);
 
 /* Fills in what the strides say about each form, after any change to the dimensions' order. */
 void sf_classify_strides(const sf_geometry *geometry, sf_class *class);
+
+/* Sets the first slots of a variant's size code: the dimensions' extents, then the workers. */
+static inline void sf_bind_dimensions(const sf_geometry *geometry, int64_t *slots) {
+  for (int d = 0; d < geometry->count; d++) slots[d] = geometry->dimensions[d].extent;
+  slots[geometry->count] = geometry->workers;
+}
+
+/* Whether a form steps from the end of one run of `inner` straight to the start of the next. */
+bool sf_is_chained(const sf_dimension *outer, const sf_dimension *inner, int form);
 
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);

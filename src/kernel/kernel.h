@@ -67,7 +67,8 @@ typedef struct {
   SF_LIST(sf_form) forms;
   SF_LIST(sf_store) stores;
   sf_map interned;
-  const struct sf_directions *directions; /* a user's schedule, or NULL */
+  const struct sf_directions *directions;   /* a user's schedule, or NULL */
+  const struct sf_assumptions *assumptions; /* what a call needs to know of that */
 } sf_kernel;
 
 static inline const sf_term *sf_term_of(const sf_kernel *kernel, int term) {

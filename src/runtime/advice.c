@@ -1,6 +1,6 @@
 /* A run that goes as far as the automatic schedule, and writes it as a user's calls. */
+#include "kernel/classes/classes.h"
 #include "runtime/program.h"
-#include "schedule/auto/auto.h"
 
 typedef struct {
   sf_arena arena;

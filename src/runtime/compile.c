@@ -38,6 +38,11 @@ static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, s
   SF_TRY(sf_graph_simplified(graph, followed, &program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
                        blueprint, &program->plan, err));
+  for (int i = 0; i < program->plan.steps.count; i++) {
+    const sf_group *group = program->plan.steps.items[i].group;
+    if (group && group->kernel.directions)
+      SF_TRY(sf_state_assumptions(&program->arena, program->machine, &group->kernel, err));
+  }
   return sf_assemble(program, err);
 }
 

@@ -1,7 +1,7 @@
 /* A run that goes as far as each variant's source, and reports instead of launching. */
 #include "explain/report.h"
+#include "kernel/classes/classes.h"
 #include "runtime/program.h"
-#include "schedule/auto/auto.h"
 
 typedef struct {
   sf_arena arena;
@@ -111,7 +111,7 @@ static const char *in_program_terms(explainer *self, const sized_step *step, sf_
 static const char *variant_text(explainer *self, const sized_step *step) {
   const sf_class *class = &step->class;
   sf_text text = {.arena = &self->arena};
-  sf_text_add(&text, "%s over ", sf_scheduler_of(class)->name);
+  sf_text_add(&text, "%s over ", sf_scheduler_name(class));
   for (int d = 0; d < step->geometry.count; d++)
     if (step->is_known)
       sf_text_add(&text, "%s%" PRId64, d ? " x " : "", step->geometry.dimensions[d].extent);

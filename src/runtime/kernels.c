@@ -1,7 +1,7 @@
 /* Running a fused group: its numbers choose a variant, which is built if no call has needed it. */
 #include "base/log.h"
+#include "kernel/classes/classes.h"
 #include "runtime/program.h"
-#include "schedule/auto/auto.h"
 
 #include <stdlib.h>
 
@@ -65,8 +65,7 @@ static sf_status draft_missing(const sf_running *run, int first, sf_draft **draf
         sf_find_variant(step->family, &class) || is_drafted(drafts, *count, step->family, &class))
       continue;
     sf_log(SF_LOG_BUILD, "%s needs a new %s variant, for %" PRId64 " by %" PRId64 " elements",
-           step->family->name, sf_scheduler_of(&class)->name, geometry.outer_size,
-           geometry.inner_size);
+           step->family->name, sf_scheduler_name(&class), geometry.outer_size, geometry.inner_size);
     sf_draft *draft = drafts[*count] = sf_heap_alloc(sizeof *draft);
     if (!draft) return sf_out_of_memory(err);
     ++*count;

@@ -1,16 +1,14 @@
 /* Launching a variant: the host does all the arithmetic on sizes that it can. */
 #include "runtime/variant.h"
 
-#include "schedule/auto/auto.h"
-#include "schedule/user/directions.h"
+#include "kernel/classes/assumptions.h"
+#include "kernel/classes/classes.h"
 
 sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry,
                           sf_variant_sizes *out_sizes, sf_error *err) {
   int64_t *slots = out_sizes->slots;
-  if (geometry->kernel->directions && !variant->class.is_empty)
-    SF_TRY(sf_check_directions(geometry, err));
-  for (int d = 0; d < geometry->count; d++) slots[d] = geometry->dimensions[d].extent;
-  slots[geometry->count] = geometry->workers;
+  if (geometry->kernel->assumptions) SF_TRY(sf_check_assumptions(geometry, &variant->class, err));
+  sf_bind_dimensions(geometry, slots);
   if (!sf_sym_code_run(variant->code, slots, 0, sf_sym_code_size(variant->code)))
     return sf_fail(err, SF_ERR_LIMIT,
                    "the grid of kernel %s overflows 64 bits. Pass smaller sizes.",

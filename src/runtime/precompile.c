@@ -3,8 +3,8 @@
  * Classes turn on sizes, strides and addresses in ways that only the schedulers know. So this tries
  * sizes from all over the declared bounds and builds the classes that they fall in. It also builds
  * each kernel's general variant, which from then on serves whatever was not foreseen. */
+#include "kernel/classes/classes.h"
 #include "runtime/program.h"
-#include "schedule/auto/auto.h"
 
 #include <stdlib.h>
 

@@ -59,16 +59,16 @@ static sf_status describe_launches(sf_draft *draft, const char *const *names, sf
 
 static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
   const sf_class *class = &draft->variant->class;
-  const sf_scheduler *scheduler = sf_scheduler_of(class);
   sf_schedule_start(&draft->schedule, &draft->arena, draft->env, draft->family->kernel, machine,
                     class);
-  scheduler->apply(&draft->schedule);
+  sf_run_scheduler(&draft->schedule);
   SF_TRY(sf_order_stages(&draft->schedule, &draft->order, err));
   SF_TRY(sf_lower(&draft->schedule, &draft->order, &draft->lowered, err));
 
   const char **names = SF_NEW(&draft->arena, const char *, draft->lowered.launches.count);
   for (int i = 0; i < draft->lowered.launches.count; i++)
-    names[i] = sf_format(&draft->arena, "%s_%s_%d", scheduler->name, draft->family->name, i);
+    names[i] =
+        sf_format(&draft->arena, "%s_%s_%d", sf_scheduler_name(class), draft->family->name, i);
   draft->source = sf_render_source(&draft->arena, &draft->lowered, names, &draft->prelude_length);
   if (draft->schedule.notes)
     draft->source = sf_format(&draft->arena, "%.*s%s%s", (int)draft->prelude_length, draft->source,

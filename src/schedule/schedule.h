@@ -6,10 +6,10 @@
 #ifndef SF_SCHEDULE_H
 #define SF_SCHEDULE_H
 
-#include "kernel/geometry.h"
+#include "kernel/classes/classes.h"
 #include "sym/sym.h"
 
-enum { SF_WARP = 32, SF_MAX_LOOPS = SF_MAX_AXES + 8 };
+enum { SF_MAX_LOOPS = SF_MAX_AXES + 8 };
 
 typedef enum {
   SF_SERIAL,

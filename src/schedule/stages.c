@@ -22,10 +22,10 @@ static void add_roots(sf_schedule *s) {
     SF_PUSH(s->arena, s->axes, (sf_axis){.parent = d, .extent = extent, .roots = 1U << d});
   }
   s->workers = sf_sym_symbol(s->env, "workers", 1, SF_NO_MAX, NULL);
-  if (!s->class->is_divisible) return;
-  sf_sym innermost = sf_axis_of(s, s->class->count - 1)->extent;
-  sf_sym rest = sf_sym_mod(s->env, innermost, sf_sym_int(s->env, s->class->lanes));
-  sf_env_check(s->env, sf_sym_eq(s->env, rest, sf_sym_int(s->env, 0)), NULL, &s->error);
+  SF_EACH_BIT (d, s->class->divisible) {
+    sf_sym rest = sf_sym_mod(s->env, sf_axis_of(s, d)->extent, sf_sym_int(s->env, s->class->lanes));
+    sf_env_check(s->env, sf_sym_eq(s->env, rest, sf_sym_int(s->env, 0)), NULL, &s->error);
+  }
 }
 
 static uint32_t roots_of_term(const sf_schedule *s, const sf_term *term) {

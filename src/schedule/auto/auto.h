@@ -1,44 +1,20 @@
-/* auto.h: the automatic schedulers.
- *
- * Each has two halves. `classify` sees one call's real numbers and boils them down to a class.
- * `apply` sees only the class, so its code is right for every call in it. */
+/* auto.h: the automatic schedulers. Each sees only a class, so its code is right for every call in
+ * that class. */
 #ifndef SF_AUTO_H
 #define SF_AUTO_H
 
 #include "schedule/schedule.h"
 
-typedef struct {
-  const char *name;
-  /* Returns false, with the class unchanged, to leave the call to the next scheduler. */
-  bool (*classify)(sf_geometry *geometry, sf_class *class);
-  void (*apply)(sf_schedule *s);
-} sf_scheduler;
+/* Runs the scheduler that the class names. */
+void sf_run_scheduler(sf_schedule *s);
 
-extern const sf_scheduler sf_user_scheduler, sf_scan_scheduler, sf_transpose_scheduler,
-    sf_pointwise_scheduler, sf_cpu_row_scheduler, sf_narrow_row_scheduler, sf_row_scheduler,
-    sf_long_row_scheduler, sf_column_scheduler, sf_split_scheduler;
-
-void sf_classify(sf_geometry *geometry, sf_class *out_class);
-const sf_scheduler *sf_scheduler_of(const sf_class *class);
-
-/* The class that is right for every call, and the dimensions that its variant takes. */
-void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_class *out_class);
-void sf_arrange_generally(sf_geometry *geometry);
+#define SF_DECLARE_SCHEDULER(id, stem, name) void sf_schedule_##stem(sf_schedule *s);
+SF_SCHEDULERS(SF_DECLARE_SCHEDULER)
 
 /* What the schedulers share. */
 
-enum { SF_BLOCK_THREADS = 256 };
-/* The vectors in a CPU's innermost loop: enough to stream, few enough to sum without drift. */
-enum { SF_CPU_RUN = 256 };
 /* The elements between a prefetch and the access that it is for. */
 enum { SF_CPU_AHEAD = 512 };
-
-int sf_power_of_two_from(int64_t value);
-/* Whether a CPU would do this much work faster on several threads. */
-bool sf_is_worth_threads(const sf_geometry *geometry);
-/* Whether anything that ranges over both roles needs a finished reduction, with or without the
- * folds of softmax and variance. */
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds);
 
 /* Folds both on a GPU. A CPU has the row in its cache, and spares the arithmetic. */
 bool sf_fold_passes(sf_schedule *s);
@@ -68,21 +44,13 @@ void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position);
 /* Makes a thread that takes several rows load what they have in common only once. */
 void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 
-/* The terms that are best kept from one pass over a row for the later ones. Allocates nothing. */
-typedef struct {
-  int terms[SF_MAX_FORMS];
-  int count, bytes; /* of one element of each */
-} sf_held;
-
-void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
-/* Caches them, on a GPU. */
+/* Caches what sf_find_held finds, on a GPU. */
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
 /* Nests that reduce along the inner role (rows) or across it (columns). With a `parts` that is not
  * null, the reduction is shared among that many blocks, whose loops come back in `out_parts`. */
 sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts);
 sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);
-void sf_classify_columns(const sf_geometry *geometry, sf_class *class);
 
 /* A row of several dimensions may be very many short runs, so a CPU takes the loop over them in
  * runs as well. */

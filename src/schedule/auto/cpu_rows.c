@@ -2,24 +2,7 @@
  * the first finds its row in the cache. */
 #include "schedule/auto/auto.h"
 
-enum { SHORT, LONG };
-enum {
-  ROWS_PER_RUN = 64,
-  LONGEST_HELD_ROW = 1 << 20,
-  LONGEST_PREFETCHED_ROW = 1 << 15,
-  ROWS_PER_WORKER = 4
-};
-
-static bool classify(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || g->machine->is_cuda) return false;
-  bool is_uneven =
-      g->outer_size < (int64_t)ROWS_PER_WORKER * g->workers && g->outer_size % g->workers;
-  if ((is_uneven && sf_is_worth_threads(g)) || g->inner_size > LONGEST_HELD_ROW) return false;
-  sf_choose_vectors(g, g->count - 1, false, class);
-  bool is_one_run = g->count - g->first_inner == 1 && g->inner_size <= SF_CPU_RUN * class->lanes;
-  class->mode = is_one_run ? SHORT : LONG;
-  return true;
-}
+enum { ROWS_PER_RUN = 64, LONGEST_PREFETCHED_ROW = 1 << 15 };
 
 static int last_reduction(const sf_schedule *s) {
   int last = 0;
@@ -63,7 +46,7 @@ static void place_prefetches(sf_schedule *s) {
   int reduction = last_reduction(s);
   int pass = sf_term_of(s->kernel, sf_stage_of(s, reduction)->term)->pass;
   int store = find_row_store(s, pass);
-  if (s->class->mode == LONG && !sf_has_later_pass(s->kernel, false)) {
+  if (s->class->mode == SF_MANY_RUNS && !sf_has_later_pass(s->kernel, false)) {
     sf_prefetch_stream(s, reduction);
   } else if (store < 0 || is_costly_before(s->kernel, pass)) {
     sf_prefetch_rows(s, reduction, length);
@@ -77,10 +60,10 @@ static void place_prefetches(sf_schedule *s) {
   }
 }
 
-static void apply(sf_schedule *s) {
+void sf_schedule_cpu_rows(sf_schedule *s) {
   sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
-  if (s->class->mode == LONG) sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
+  if (s->class->mode == SF_MANY_RUNS) sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
   sf_split_short_runs(s, &nest, 1);
   if (s->kernel->reduces & SF_KEPT) {
     sf_split_off(s, &nest, 0, ROWS_PER_RUN, SF_SERIAL);
@@ -95,7 +78,7 @@ static void apply(sf_schedule *s) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (stage->reduced_roots == sf_role_roots(s, SF_KEPT))
       sf_finish_later(s, sf_cascade(s, id), &parts, &finish);
-    else if (stage->kind == SF_STAGE_REDUCE && s->class->mode == LONG)
+    else if (stage->kind == SF_STAGE_REDUCE && s->class->mode == SF_MANY_RUNS)
       sf_cascade(s, id);
     else if (stage->roots == sf_role_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);
@@ -109,5 +92,3 @@ static void apply(sf_schedule *s) {
     sf_compute_at(s, stage, row_loops);
   }
 }
-
-const sf_scheduler sf_cpu_row_scheduler = {"rows", classify, apply};

@@ -1,31 +1,5 @@
-/* Tests and runs of primitives that several schedulers use. */
+/* Runs of primitives that several schedulers use. */
 #include "schedule/auto/auto.h"
-
-int sf_power_of_two_from(int64_t value) {
-  int power = 1;
-  while (power < value && power < 1 << 30) power *= 2;
-  return power;
-}
-
-bool sf_is_worth_threads(const sf_geometry *g) {
-  enum { LEAST_ELEMENTS = 1 << 15 };
-  return g->workers > 1 && g->outer_size * g->inner_size >= LEAST_ELEMENTS;
-}
-
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
-  for (int id = 1; id < kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(kernel, id);
-    int folded = folds && sf_is_reduction(term) &&
-                 (sf_softmax_maximum(kernel, id) || sf_variance_deviation(kernel, id) ||
-                  sf_variance_beside(kernel, id));
-    if (sf_is_reduction(term) && term->pass > 1 + folded) return true;
-  }
-  for (int i = 0; i < kernel->stores.count; i++) {
-    const sf_store *store = &kernel->stores.items[i];
-    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
-  }
-  return false;
-}
 
 bool sf_fold_passes(sf_schedule *s) {
   if (!s->machine->is_cuda || s->class->is_empty) return false;

@@ -46,3 +46,14 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
     s->stages.count--;
   }
 }
+
+void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position) {
+  sf_held held;
+  sf_find_held(s->kernel, false, &held);
+  for (int i = 0; i < held.count; i++) {
+    if (s->providers[held.terms[i]] >= 0) continue;
+    int stage = sf_cache(s, held.terms[i], memory);
+    sf_transform_like(s, stage, nest);
+    sf_compute_at(s, stage, position);
+  }
+}

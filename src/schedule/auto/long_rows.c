@@ -1,61 +1,13 @@
 /* Reductions along rows that are too long for a GPU's registers. A row that is needed again waits
- * in the shared memory of a block or cluster; any other is streamed through.
- *
- * The class's `team` is 2 if a cluster's blocks share a row, and `depth` is a block's warps. */
+ * in the shared memory of a block or cluster; any other is streamed through. */
 #include "schedule/auto/auto.h"
 
-typedef enum { STAGED, STREAMED } row_mode;
-
-/* Five blocks of this size share a multiprocessor, so that some load while others compute. */
-enum {
-  STAGED_BYTES = 44 << 10,
-  SHARED_RESERVE = 4096,
-  UNROLL = 4,
-  FEW_WARPS = 4,
-  MANY_WARPS = 8,
-  FEW_STEPS = 4,
-  LOOPS_OUTSIDE_STEP = 3,
-  ROWS_PER_PROCESSOR = 6
-};
-
-static bool is_copied_plainly(const sf_kernel *kernel, const sf_held *held) {
-  for (int i = 0; i < held->count; i++)
-    if (sf_term_of(kernel, held->terms[i])->kind != SF_TERM_LOAD) return false;
-  return true;
-}
-
-static bool fit_shared(const sf_geometry *g, sf_class *class) {
-  sf_held held;
-  sf_find_held(g->kernel, false, &held);
-  int64_t bytes = g->inner_size * held.bytes, each = bytes / g->machine->max_cluster;
-  if (!held.count || each + SHARED_RESERVE > g->machine->shared_per_block) return false;
-  bool has_few_warps = each <= STAGED_BYTES && is_copied_plainly(g->kernel, &held);
-  class->mode = STAGED;
-  class->team = bytes > STAGED_BYTES && g->machine->max_cluster > 1 ? 2 : 1;
-  class->depth = has_few_warps ? FEW_WARPS : MANY_WARPS;
-  return true;
-}
-
-static bool classify(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || g->kernel->reduces & SF_KEPT)
-    return false;
-  sf_class chosen;
-  memcpy(&chosen, class, sf_class_bytes(g->kernel));
-  sf_choose_vectors(g, g->first_inner, true, &chosen);
-  if (class->is_empty || !sf_has_later_pass(g->kernel, true) || !fit_shared(g, &chosen)) {
-    chosen.mode = STREAMED;
-    if (g->outer_size < (int64_t)ROWS_PER_PROCESSOR * g->machine->processors &&
-        sf_vector_count(&chosen, g->inner_size) > (int64_t)FEW_STEPS * SF_BLOCK_THREADS * UNROLL)
-      return false;
-  }
-  memcpy(class, &chosen, sf_class_bytes(g->kernel));
-  return true;
-}
+enum { LOOPS_OUTSIDE_STEP = 3 };
 
 /* From the vectors at `at` to [steps, warps, unroll, threads of a warp]. */
 static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int warps) {
   sf_split_off(s, nest, at, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, at, UNROLL, SF_UNROLL);
+  sf_split_off(s, nest, at, SF_STEP_VECTORS, SF_UNROLL);
   sf_split_off(s, nest, at, warps, SF_THREAD_Y);
 }
 
@@ -70,7 +22,7 @@ static sf_sym blocks_to_stage(sf_schedule *s, sf_sym elements) {
   sf_env *env = s->env;
   sf_held held;
   sf_find_held(s->kernel, false, &held);
-  sf_sym blocks = sf_sym_ceildiv(env, elements, sf_sym_int(env, STAGED_BYTES / held.bytes));
+  sf_sym blocks = sf_sym_ceildiv(env, elements, sf_sym_int(env, SF_STAGED_BYTES / held.bytes));
   sf_sym large = sf_sym_int(env, 8);
   sf_sym rounded = sf_sym_mul(env, sf_sym_ceildiv(env, blocks, large), large);
   return sf_sym_select(env, sf_sym_le(env, blocks, sf_sym_int(env, 4)), blocks, rounded);
@@ -93,7 +45,7 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
   sf_nest nest = sf_role_nest(s);
   int at = sf_vectorize(s, &nest, -1), blocks = parts.id ? 2 : 1;
   if (s->machine->is_cuda) {
-    split_into_steps(s, &nest, at, parts.id ? MANY_WARPS : FEW_WARPS);
+    split_into_steps(s, &nest, at, parts.id ? SF_MANY_WARPS : SF_FEW_WARPS);
   } else {
     sf_split_off(s, &nest, at, SF_CPU_RUN, SF_SERIAL);
     sf_merge(s, &nest, 1, at);
@@ -108,8 +60,8 @@ sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) 
   return nest;
 }
 
-static void apply(sf_schedule *s) {
-  if (s->class->mode == STAGED) {
+void sf_schedule_long_rows(sf_schedule *s) {
+  if (s->class->mode == SF_STAGED_ROWS) {
     stage_rows(s);
     return;
   }
@@ -119,5 +71,3 @@ static void apply(sf_schedule *s) {
   if (!s->class->is_empty && !sf_has_later_pass(s->kernel, true))
     sf_stream_loads(s, &nest, LOOPS_OUTSIDE_STEP);
 }
-
-const sf_scheduler sf_long_row_scheduler = {"long_rows", classify, apply};

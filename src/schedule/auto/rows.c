@@ -1,134 +1,18 @@
-/* Reductions along rows that fit the registers of a GPU's warp, block or cluster.
- *
- * The class's `team` is the threads of a warp that share a row, or 2 if a cluster's blocks do;
- * `unroll` is the vectors of a row that a thread takes, and `depth` the rows. */
+/* Reductions along rows that fit the registers of a GPU's warp, block or cluster. */
 #include "schedule/auto/auto.h"
 
-typedef enum { IN_WARP, IN_BLOCK } row_mode;
-
 enum {
-  MOST_THREADS = 512,
   WARP_BLOCK_THREADS = 128,
-  MOST_REGISTERS = 32,
-  REGISTERS_WITH_COLUMNS = 48,
-  MOST_UNPEELED_VECTORS = 12,
   SHIFTING_THREADS = 640 /* resident: with more, shifted loads spill registers */
 };
-
-static bool also_reduces_columns(const sf_kernel *kernel) { return kernel->reduces & SF_KEPT; }
-
-/* The registers that one vector of a row takes up, for its loads and its column sums. */
-static int registers_per_vector(const sf_geometry *g, const sf_class *class) {
-  uint32_t inner = 1U << (g->count - 1), outer = (1U << g->first_inner) - 1;
-  int bytes = 0;
-  for (int f = 0; f < g->kernel->forms.count; f++) {
-    const sf_form *form = &g->kernel->forms.items[f];
-    uint32_t moves = class->forms[f].moves;
-    if (form->use == SF_FORM_LOAD && moves & inner && (moves & outer || g->outer_size == 1))
-      bytes += sf_dtype_bytes(form->dtype);
-  }
-  for (int id = 1; id < g->kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(g->kernel, id);
-    if (sf_is_reduction(term) && term->ref == SF_KEPT) bytes += sf_dtype_bytes(term->dtype);
-  }
-  return (int)sf_max(bytes * class->lanes / 4, 1);
-}
-
-/* A power of two. */
-static int most_unroll(const sf_geometry *g, const sf_class *class, int registers) {
-  int64_t most = sf_min(registers / registers_per_vector(g, class), class->lanes > 1 ? 4 : 8);
-  return sf_power_of_two_from(sf_max(most, 1) + 1) / 2;
-}
-
-static void fit_warp(int64_t vectors, int most, sf_class *class) {
-  enum { WIDE_TEAM = 16 };
-  int capacity = sf_power_of_two_from(vectors);
-  /* Masks cost only the first vector of each thread, so a peeled row wants more of them. */
-  int wanted = (int)sf_min(capacity >= (class->lanes == 1 ? WIDE_TEAM : SF_WARP) &&
-                                   (class->is_peeled || class->lanes == 1)
-                               ? 4
-                               : 2,
-                           most);
-  int unroll = (int)sf_max(capacity / SF_WARP,
-                           sf_min(wanted, class->lanes == 1 ? capacity : (capacity + 1) / 2));
-  bool is_snug = most >= 4 && unroll <= 4 && capacity >= (class->lanes == 1 ? 4 : WIDE_TEAM) &&
-                 4 * vectors <= 3 * capacity;
-  class->mode = IN_WARP;
-  class->team = (uint8_t)(capacity / (is_snug ? 4 : unroll));
-  class->unroll = (uint8_t)(is_snug ? 3 : unroll);
-  class->depth = (uint8_t)sf_max((class->lanes == 1 ? most : sf_min(2, most)) / class->unroll, 1);
-}
-
-static bool shifts_loads(const sf_kernel *kernel, const sf_class *class) {
-  for (int f = 0; f < kernel->forms.count && class->is_peeled; f++)
-    if (kernel->forms.items[f].use == SF_FORM_LOAD && class->forms[f].unit &&
-        !class->forms[f].aligned)
-      return true;
-  return false;
-}
-
-/* Shifted loads cost so many instructions that idle threads show, and are worth more classes. */
-static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
-  int team = sf_power_of_two_from(vectors) / 8;
-  if (team < 4 || team > SF_WARP || also_reduces_columns(g->kernel) ||
-      !shifts_loads(g->kernel, class))
-    return false;
-  int64_t unroll = sf_ceildiv(vectors, team);
-  if (unroll > 6 || unroll * registers_per_vector(g, class) > MOST_REGISTERS) return false;
-  class->team = (uint8_t)team;
-  class->unroll = (uint8_t)unroll;
-  class->depth = 1;
-  return true;
-}
-
-static int most_threads(const sf_kernel *kernel) {
-  return also_reduces_columns(kernel) ? SF_BLOCK_THREADS : MOST_THREADS;
-}
-
-static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
-  int64_t blocks = sf_ceildiv(vectors, (int64_t)most * most_threads(g->kernel));
-  if (blocks > (also_reduces_columns(g->kernel) ? g->machine->max_cluster : 1)) return false;
-  class->mode = IN_BLOCK;
-  class->team = (uint8_t)sf_min(blocks, 2);
-  /* Three vectors a thread, where a fourth would leave much of a small block idle. */
-  bool is_snug =
-      class->is_peeled && most == 4 && vectors <= (int64_t)3 * 3 * SF_WARP &&
-      sf_ceildiv(vectors, (int64_t)3 * SF_WARP) == sf_ceildiv(vectors, (int64_t)4 * SF_WARP);
-  class->unroll = (uint8_t)(is_snug ? 3 : most);
-  return true;
-}
-
-static bool classify(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || class->is_empty) return false;
-  sf_class chosen;
-  memcpy(&chosen, class, sf_class_bytes(g->kernel));
-  sf_choose_vectors(g, g->first_inner, !also_reduces_columns(g->kernel) || g->first_inner == 1,
-                    &chosen);
-  if (!chosen.is_divisible && g->inner_size <= (int64_t)MOST_UNPEELED_VECTORS * chosen.lanes)
-    memcpy(&chosen, class, sf_class_bytes(g->kernel));
-  int64_t vectors = sf_vector_count(&chosen, g->inner_size);
-  int registers = also_reduces_columns(g->kernel) ? REGISTERS_WITH_COLUMNS : MOST_REGISTERS;
-  int most = most_unroll(g, &chosen, registers);
-  if (fit_warp_closely(g, vectors, &chosen))
-    chosen.mode = IN_WARP;
-  else if (vectors <= (int64_t)SF_WARP * most)
-    fit_warp(vectors, most, &chosen);
-  else if (!fit_block(g, vectors,
-                      also_reduces_columns(g->kernel) ? most_unroll(g, &chosen, 2 * registers)
-                                                      : most,
-                      &chosen))
-    return false;
-  memcpy(class, &chosen, sf_class_bytes(g->kernel));
-  return true;
-}
 
 /* Lays a row's vectors, which are the loop at `at`, over threads, and rows over the rest of the
  * block. Returns the block's warps. */
 static sf_sym spread_rows(sf_schedule *s, sf_nest *nest, int at, sf_sym *out_cluster) {
   const sf_class *class = s->class;
   *out_cluster = sf_sym_int(s->env, 1);
-  if (class->mode == IN_WARP) {
-    int threads = also_reduces_columns(s->kernel) ? SF_BLOCK_THREADS : WARP_BLOCK_THREADS;
+  if (class->mode == SF_IN_WARP) {
+    int threads = sf_also_reduces_columns(s->kernel) ? SF_BLOCK_THREADS : WARP_BLOCK_THREADS;
     sf_split_off(s, nest, at, class->team, SF_THREAD_X);
     sf_fit(s, nest, at, 0, class->unroll);
     sf_parallelize(s, nest, at, SF_UNROLL);
@@ -198,13 +82,13 @@ static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
   }
 }
 
-static void apply(sf_schedule *s) {
+void sf_schedule_rows(sf_schedule *s) {
   const sf_class *class = s->class;
-  bool has_columns = also_reduces_columns(s->kernel);
-  s->most_threads = most_threads(s->kernel);
+  bool has_columns = sf_also_reduces_columns(s->kernel);
+  s->most_threads = sf_most_row_threads(s->kernel);
   if (has_columns)
-    s->resident_threads = class->mode == IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
-  else if (class->mode == IN_WARP && shifts_loads(s->kernel, class))
+    s->resident_threads = class->mode == SF_IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
+  else if (class->mode == SF_IN_WARP && sf_shifts_loads(s->kernel, class))
     s->resident_threads = SHIFTING_THREADS;
   sf_nest nest = sf_role_nest(s);
   int phase = -1, outer_loops = 1;
@@ -224,5 +108,3 @@ static void apply(sf_schedule *s) {
   if (has_columns || (class->depth > 1 && !class->is_peeled)) sf_load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);
 }
-
-const sf_scheduler sf_row_scheduler = {"rows", classify, apply};

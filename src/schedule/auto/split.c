@@ -4,17 +4,6 @@
 
 enum { BLOCKS_PER_PROCESSOR = 16, FINISH_COLUMNS = 16, FINISH_ROWS = 32, FINISH_UNROLL = 8 };
 
-static bool reduces_outer_role(const sf_kernel *kernel, sf_role inner_role) {
-  return kernel->reduces & ~(unsigned)inner_role;
-}
-
-static bool classify(sf_geometry *g, sf_class *class) {
-  bool has_columns = reduces_outer_role(g->kernel, g->inner_role);
-  sf_choose_vectors(g, g->first_inner, !has_columns, class);
-  if (has_columns) sf_classify_columns(g, class);
-  return true;
-}
-
 /* From [parts..., results...] to the loops of the second launch. */
 static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_across) {
   sf_merge(s, nest, 0, parts);
@@ -64,7 +53,7 @@ static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   return sf_streaming_row_nest(s, parts, out_parts);
 }
 
-static void apply(sf_schedule *s) {
+void sf_schedule_split(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_role inner_role = s->class->inner_role;
   bool folds = sf_fold_passes(s);
@@ -95,5 +84,3 @@ static void apply(sf_schedule *s) {
     }
   }
 }
-
-const sf_scheduler sf_split_scheduler = {"split", classify, apply};

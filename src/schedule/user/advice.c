@@ -243,7 +243,7 @@ static void write_caches(writer *w, const sf_nest *main, bool are_alike) {
 
 /* nvFuser's name for this kind of kernel. */
 static const char *kind_of(const sf_schedule *s) {
-  if (!s->kernel->reduces) return sf_scheduler_of(s->class)->name;
+  if (!s->kernel->reduces) return sf_scheduler_name(s->class);
   if (s->kernel->reduces == SF_BOTH_ROLES) return "inner_outer_persistent";
   if (!sf_has_later_pass(s->kernel, false)) return "reduction";
   return s->class->inner_role == SF_REDUCED ? "inner_persistent" : "outer_persistent";

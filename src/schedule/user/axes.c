@@ -102,13 +102,12 @@ bool sf_covers(const sf_blueprint *all, const sf_nest *base, sf_nest loops) {
   return loops.count == base->count;
 }
 
-sf_sym sf_user_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id) {
-  const sf_user_axis *axis = sf_user_axis_of(&sched->all, id);
-  sf_env *env = sched->graph->env;
-  if (axis->origin == SF_AXIS_ROOT) return tensor->sizes[id];
-  sf_sym parent = sf_user_extent(sched, tensor, axis->parent);
+sf_sym sf_user_extent(sf_env *env, const sf_blueprint *all, const sf_sym *sizes, int id) {
+  const sf_user_axis *axis = sf_user_axis_of(all, id);
+  if (axis->origin == SF_AXIS_ROOT) return sizes[id];
+  sf_sym parent = sf_user_extent(env, all, sizes, axis->parent);
   if (axis->origin == SF_AXIS_MERGED)
-    return sf_sym_mul(env, parent, sf_user_extent(sched, tensor, axis->other));
+    return sf_sym_mul(env, parent, sf_user_extent(env, all, sizes, axis->other));
   sf_sym factor = sf_sym_int(env, axis->factor);
   return sf_has_factor(axis) ? factor : sf_sym_ceildiv(env, parent, factor);
 }

@@ -11,6 +11,7 @@
 #ifndef SF_USER_DIRECTIONS_H
 #define SF_USER_DIRECTIONS_H
 
+#include "kernel/classes/assumptions.h"
 #include "schedule/user/tensors.h"
 
 typedef enum {
@@ -38,21 +39,13 @@ typedef struct {
   uint32_t roots;                   /* all of those */
 } sf_placement;
 
-/* A vector loop whose lanes are neighbours along `dimension`. */
-typedef struct {
-  int tensor, loop, width, dimension;
-  uint32_t run;    /* the dimensions whose flat index it is a piece of */
-  bool is_regular; /* each piece starts at a multiple of the width */
-  uint64_t forms;  /* those that the tensor itself loads or stores */
-} sf_vector_use;
-
 typedef struct sf_directions {
   const sf_blueprint *all;
   int count, kept_count;         /* of dimensions */
   int axes[SF_MAX_AXES];         /* the kernel's axis for each */
   int64_t literals[SF_MAX_AXES]; /* its extent if that is constant, otherwise 0 */
   SF_LIST(sf_placement) placements;
-  SF_LIST(sf_vector_use) vectors;
+  sf_assumptions *assumed;
 } sf_directions;
 
 static inline const sf_user_tensor *sf_placed_tensor(const sf_directions *directions,
@@ -70,12 +63,10 @@ sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env
 const sf_placement *sf_find_placement(const sf_directions *directions, sf_occurrence_kind kind,
                                       int term);
 
-/* classify.c */
+/* limits.c */
 
-/* For a call that the user's scheduler took: fails on what only its numbers show. */
-sf_status sf_check_directions(const sf_geometry *geometry, sf_error *err);
-/* The dimensions whose extents the class's lanes divide. */
-uint32_t sf_divisible_dimensions(const sf_class *class);
+sf_status sf_state_assumptions(sf_arena *arena, const sf_machine *machine, const sf_kernel *kernel,
+                               sf_error *err);
 
 /* nests.c */
 
@@ -121,10 +112,6 @@ int sf_place_of_twin(const sf_translation *t, const sf_nest *nest, int axis);
 static inline bool sf_is_own_work(const sf_typed_loop *loop) {
   return loop->type == SF_LOOP_SERIAL || loop->type == SF_LOOP_UNROLL;
 }
-
-/* stages.c */
-
-void sf_follow_directions(sf_schedule *s);
 
 /* arrange.c */
 

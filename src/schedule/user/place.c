@@ -1,6 +1,8 @@
 /* Finding a schedule's tensors in a kernel. */
 #include "schedule/user/directions.h"
 
+#include <stdio.h>
+
 typedef struct {
   sf_arena *arena;
   const sf_kernel *kernel;
@@ -141,14 +143,15 @@ static bool trace_lanes(const sf_blueprint *all, const sf_placement *placement, 
 static void find_vector(placer *p, const sf_placement *placement) {
   const sf_user_tensor *tensor = sf_placed_tensor(p->directions, placement);
   for (int i = 0; i < tensor->loops.count; i++) {
-    sf_vector_use use = {.tensor = placement->tensor, .loop = i, .is_regular = true};
+    sf_vector_use use = {.is_regular = true};
+    snprintf(use.name, sizeof use.name, "axis %d of %s", i, tensor->name);
     use.width = tensor->types[i] == SF_LOOP_VECTOR ? tensor->vector_width : 1;
     if (use.width < 2 || !trace_lanes(p->directions->all, placement, tensor->loops.axes[i], &use))
       continue;
     use.forms = placement->kind == SF_OCCURS_AS_STORE
                     ? UINT64_C(1) << p->kernel->stores.items[placement->term].form
                     : loaded_forms(p, placement);
-    SF_PUSH(p->arena, p->directions->vectors, use);
+    SF_PUSH(p->arena, p->directions->assumed->vectors, use);
   }
 }
 
@@ -158,6 +161,7 @@ sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env
   placer p = {arena, kernel, SF_NEW(arena, sf_directions, 1)};
   sf_directions *directions = p.directions;
   directions->all = all;
+  directions->assumed = SF_NEW(arena, sf_assumptions, 1);
   for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++) {
     directions->kept_count = directions->count;
     SF_EACH_BIT (axis, sf_role_axes(kernel, role)) {
@@ -176,6 +180,7 @@ sf_status sf_place_tensors(sf_arena *arena, const sf_blueprint *all, sf_env *env
                      sf_placed_tensor(directions, placement)->name,
                      kernel->is_scan ? "scan" : "scatter");
     if (directions->count) kernel->directions = directions;
+    if (directions->count) kernel->assumptions = directions->assumed;
     find_vector(&p, placement);
   }
   *out_directions = directions;

@@ -1,4 +1,5 @@
 /* Giving a kernel's stores and reductions their tensors' loops, and making the caches. */
+#include "schedule/auto/auto.h"
 #include "schedule/user/directions.h"
 
 enum { AFTER_THE_GRID = SF_KEPT_LOOP - 1, FINISHING_THREADS = 128 };
@@ -213,15 +214,9 @@ static void make_caches(sf_translation *t) {
 }
 
 static void state_extents(sf_schedule *s, const sf_directions *directions) {
-  sf_sym lanes = sf_sym_int(s->env, s->class->lanes), zero = sf_sym_int(s->env, 0);
-  for (int d = 0; d < directions->count; d++) {
-    sf_sym *extent = &sf_axis_of(s, d)->extent;
+  for (int d = 0; d < directions->count; d++)
     if (directions->literals[d])
-      *extent = sf_sym_int(s->env, directions->literals[d]);
-    else if (sf_divisible_dimensions(s->class) >> d & 1)
-      sf_env_check(s->env, sf_sym_eq(s->env, sf_sym_mod(s->env, *extent, lanes), zero), NULL,
-                   &s->error);
-  }
+      sf_axis_of(s, d)->extent = sf_sym_int(s->env, directions->literals[d]);
 }
 
 static const char *notes_on(sf_arena *arena, const sf_directions *directions) {
@@ -238,7 +233,7 @@ static const char *notes_on(sf_arena *arena, const sf_directions *directions) {
   return sf_text_string(&notes);
 }
 
-void sf_follow_directions(sf_schedule *s) {
+void sf_schedule_user(sf_schedule *s) {
   sf_translation t = {.s = s, .directions = s->kernel->directions};
   int given = s->stages.count;
   /* Room for every step of every reduction, and a cache of every term. */

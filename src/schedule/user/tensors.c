@@ -245,7 +245,7 @@ bool *sf_related_tensors(sf_arena *arena, const sf_blueprint *all, int from, boo
 
 static sf_loop_info describe_loop(const sf_sched *sched, const sf_user_tensor *tensor, int axis) {
   int place = sf_position_of(&tensor->loops, axis);
-  return (sf_loop_info){(uint32_t)axis, sf_user_extent(sched, tensor, axis),
+  return (sf_loop_info){(uint32_t)axis, sf_loop_extent(sched, tensor, axis),
                         place < 0 ? SF_LOOP_SERIAL : tensor->types[place],
                         sf_is_reducing(&sched->all, tensor, axis),
                         sf_is_broadcast(&sched->all, tensor, axis)};

@@ -122,7 +122,11 @@ int sf_vector_obstacle(const sf_blueprint *all, const sf_user_tensor *tensor, in
 bool sf_descends(const sf_blueprint *all, int id, int ancestor);
 /* Whether the loops visit each point of the base once. */
 bool sf_covers(const sf_blueprint *all, const sf_nest *base, sf_nest loops);
-sf_sym sf_user_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id);
+/* The extent of a loop over roots of these sizes. */
+sf_sym sf_user_extent(sf_env *env, const sf_blueprint *all, const sf_sym *sizes, int id);
+static inline sf_sym sf_loop_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id) {
+  return sf_user_extent(sched->graph->env, &sched->all, tensor->sizes, id);
+}
 const char *sf_loop_type_name(sf_loop_type type);
 
 /* inlining.c */

@@ -128,7 +128,7 @@ static sf_status parallelize(sf_sched *sched, sf_sched_tensor handle, int loop, 
   SF_TRY(wrap_loop(tensor, &loop, err));
   if ((unsigned)type >= SF_LOOP_TYPE_COUNT)
     return sf_fail(err, SF_ERR_INVALID, "%d is not an sf_loop_type.", (int)type);
-  sf_sym extent = sf_user_extent(sched, tensor, tensor->loops.axes[loop]);
+  sf_sym extent = sf_loop_extent(sched, tensor, tensor->loops.axes[loop]);
   int64_t width = 0;
   if (type >= SF_LOOP_VECTOR && !sf_sym_is_int(sched->graph->env, extent, &width))
     return sf_fail(err, SF_ERR_SCHEDULE,

@@ -138,7 +138,7 @@ static const char *text_of(const resolver *r, int id) {
     else if (*scope && sf_is_broadcast(r->all, tensor, axis) && follows_reduction(r, id, type))
       sf_text_add(&text, "%sbroadcast on ", scope);
     sf_text_add(&text, "%s(%s)", sf_loop_type_name(type),
-                sf_sym_text(r->sched->graph->env, sf_user_extent(r->sched, tensor, axis)));
+                sf_sym_text(r->sched->graph->env, sf_loop_extent(r->sched, tensor, axis)));
   }
   sf_text_add(&text, "%s]", tensor->at && tensor->at == tensor->loops.count ? " |" : "");
   return sf_text_string(&text);
@@ -171,7 +171,7 @@ static sf_status resolve_types(const resolver *r, const bool *is_live, sf_error 
       tensor->types[i] = tensor->is_input ? SF_LOOP_SERIAL : given_type(r, leader);
       if (tensor->types[i] != SF_LOOP_VECTOR) continue;
       int64_t width = 1;
-      sf_sym extent = sf_user_extent(r->sched, giver, giver->loops.axes[leader % SF_MAX_LOOPS]);
+      sf_sym extent = sf_loop_extent(r->sched, giver, giver->loops.axes[leader % SF_MAX_LOOPS]);
       sf_sym_is_int(r->sched->graph->env, extent, &width);
       tensor->vector_width = (int)sf_min(width, SF_WIDEST_VECTOR);
     }

@@ -1,6 +1,6 @@
 /* The one class of each kernel that is right for every call: it joins and reorders no axes, and
  * assumes nothing of strides, alignment or emptiness. */
-#include "schedule/auto/auto.h"
+#include "kernel/classes/classes.h"
 
 static int64_t append_role(sf_geometry *g, sf_role role) {
   int first = g->count;
@@ -34,9 +34,10 @@ void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_cla
                           .is_empty = true,
                           .lanes = 1};
   sf_classify_strides(&g, out_class);
-  const sf_scheduler *takes_any = kernel->is_scan   ? &sf_scan_scheduler
-                                  : kernel->reduces ? &sf_split_scheduler
-                                                    : &sf_pointwise_scheduler;
-  while (sf_scheduler_of(out_class) != takes_any) out_class->scheduler++;
-  takes_any->classify(&g, out_class);
+  if (sf_classify_scan(&g, out_class))
+    out_class->scheduler = SF_SCHEDULER_SCAN;
+  else if (sf_classify_pointwise(&g, out_class))
+    out_class->scheduler = SF_SCHEDULER_POINTWISE;
+  else if (sf_classify_split(&g, out_class))
+    out_class->scheduler = SF_SCHEDULER_SPLIT;
 }

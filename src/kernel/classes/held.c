@@ -1,5 +1,5 @@
 /* Choosing what to keep of a row between passes: its loads, or something computed from them. */
-#include "schedule/auto/auto.h"
+#include "kernel/classes/classes.h"
 
 /* Larger kernels keep their loads, which is always right. */
 enum { MOST_TERMS = 512 };
@@ -84,15 +84,4 @@ void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held) 
       hold(&loads, kernel, id);
   }
   *out_held = spares_work || (is_small && frontier.bytes < loads.bytes) ? frontier : loads;
-}
-
-void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position) {
-  sf_held held;
-  sf_find_held(s->kernel, false, &held);
-  for (int i = 0; i < held.count; i++) {
-    if (s->providers[held.terms[i]] >= 0) continue;
-    int stage = sf_cache(s, held.terms[i], memory);
-    sf_transform_like(s, stage, nest);
-    sf_compute_at(s, stage, position);
-  }
 }

@@ -1,0 +1,103 @@
+/* classes.h: which scheduler takes a call, and the class that it boils the call's numbers down to.
+ *
+ * This runs on every launch, so it allocates nothing and needs no compiler. The other half of each
+ * scheduler, which writes a schedule from the class alone, is in schedule/auto. */
+#ifndef SF_CLASSES_H
+#define SF_CLASSES_H
+
+#include "kernel/geometry.h"
+
+/* In the order in which they are asked.
+ *  id           stem         name in a kernel's */
+#define SF_SCHEDULERS(X)                                                                           \
+  X(USER, user, "user")                                                                            \
+  X(SCAN, scan, "scan")                                                                            \
+  X(TRANSPOSE, transpose, "transpose")                                                             \
+  X(POINTWISE, pointwise, "pointwise")                                                             \
+  X(CPU_ROWS, cpu_rows, "rows")                                                                    \
+  X(NARROW_ROWS, narrow_rows, "narrow_rows")                                                       \
+  X(ROWS, rows, "rows")                                                                            \
+  X(LONG_ROWS, long_rows, "long_rows")                                                             \
+  X(COLUMNS, columns, "columns")                                                                   \
+  X(SPLIT, split, "split")
+
+#define SF_SCHEDULER_ID(id, stem, name) SF_SCHEDULER_##id,
+enum { SF_SCHEDULERS(SF_SCHEDULER_ID) };
+
+/* Each returns false, with the class unchanged, to leave the call to the next. */
+#define SF_DECLARE_CLASSIFIER(id, stem, name)                                                      \
+  bool sf_classify_##stem(sf_geometry *g, sf_class *class);
+SF_SCHEDULERS(SF_DECLARE_CLASSIFIER)
+
+void sf_classify(sf_geometry *geometry, sf_class *out_class);
+/* The same, without asking the schedulers before this one. */
+void sf_classify_from(int scheduler, sf_geometry *geometry, sf_class *out_class);
+const char *sf_scheduler_name(const sf_class *class);
+
+/* The class that is right for every call, and the dimensions that its variant takes. */
+void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_class *out_class);
+void sf_arrange_generally(sf_geometry *geometry);
+
+/* What the schedulers share. */
+
+enum { SF_WARP = 32, SF_BLOCK_THREADS = 256 };
+/* The vectors in a CPU's innermost loop: enough to stream, few enough to sum without drift. */
+enum { SF_CPU_RUN = 256 };
+
+int sf_power_of_two_from(int64_t value);
+/* Whether a CPU would do this much work faster on several threads. */
+bool sf_is_worth_threads(const sf_geometry *geometry);
+/* Whether anything that ranges over both roles needs a finished reduction, with or without the
+ * folds of softmax and variance. */
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds);
+
+/* The terms that are best kept from one pass over a row for the later ones. */
+typedef struct {
+  int terms[SF_MAX_FORMS];
+  int count, bytes; /* of one element of each */
+} sf_held;
+
+void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
+
+/* Each scheduler's modes, and what both of its halves rely on. */
+
+/* scan.c */
+enum { SF_BY_THREAD, SF_BY_WARP };
+
+/* transpose.c */
+enum { SF_TILE_SIDE = 64 };
+
+/* pointwise.c. A GPU's vectors run over the flat index, or within each row where that keeps more
+ * loads wide. Where places are costly to work out and the same in every plane, a thread keeps its
+ * place and goes through the planes. */
+enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE };
+
+/* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension. */
+enum { SF_ONE_RUN, SF_MANY_RUNS };
+
+/* narrow_rows.c */
+enum { SF_FLAT_TILE_THREADS = 128, SF_FLAT_TILE_BYTES = 32 << 10 };
+/* The bytes of one element of every tile. */
+int sf_tiled_bytes(const sf_kernel *kernel, const sf_class *class);
+/* The fewest elements of a row in this class, for the first thread of its team. */
+int sf_fewest_elements(const sf_class *class);
+
+/* rows.c */
+enum { SF_IN_WARP, SF_IN_BLOCK };
+static inline bool sf_also_reduces_columns(const sf_kernel *kernel) {
+  return kernel->reduces & SF_KEPT;
+}
+/* Whether a load is out of phase with the peeling. */
+bool sf_shifts_loads(const sf_kernel *kernel, const sf_class *class);
+int sf_most_row_threads(const sf_kernel *kernel);
+
+/* long_rows.c. Five blocks that stage this many bytes share a multiprocessor, so that some load
+ * while others compute. */
+enum { SF_STAGED_ROWS, SF_STREAMED_ROWS };
+enum { SF_STAGED_BYTES = 44 << 10, SF_STEP_VECTORS = 4, SF_FEW_WARPS = 4, SF_MANY_WARPS = 8 };
+
+/* columns.c */
+enum { SF_STREAMED_COLUMNS, SF_HELD_COLUMNS };
+enum { SF_COLUMN_BLOCKS = 4 }; /* resident on a multiprocessor */
+
+#endif
