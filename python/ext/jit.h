@@ -16,8 +16,8 @@ typedef struct {
   PyObject *marked;      /* the marks on live arrays, by id */
   PyObject *run;
   /* Optional. Given every array that was read, it says at once whether they are plain and pass the
-   * steps that it vouches for. If it does not say so, those steps are taken after all. */
-  PyObject *vouch;
+   * steps that are batched. If it does not say so, those steps are taken after all. */
+  PyObject *batch_test;
   Py_ssize_t positional_count, step_count;
   sf_py_step *steps;
   /* Why it last refused a call: at a step, or -1 for the arguments' count or keywords, or else by a

@@ -32,7 +32,7 @@ struct sf_py_step {
   PyTypeObject *type;
   Py_ssize_t number; /* a length, or a slot */
   array_test *array;
-  bool is_vouched;
+  bool is_batched;
 };
 
 /* What the arrays tested so far have shown. */
@@ -179,10 +179,10 @@ static int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **s
   return object ? passes(pattern, step, object, slots, found) : 0;
 }
 
-static int ask_to_vouch(PyObject *vouch, sf_py_read_tensors *read) {
+static int run_batch_test(PyObject *batch_test, sf_py_read_tensors *read) {
   PyObject *arrays[Py_ARRAY_LENGTH(read->tensors)];
   for (int i = 0; i < read->count; i++) arrays[i] = read->tensors[i].owner;
-  PyObject *answer = PyObject_Vectorcall(vouch, arrays, (size_t)read->count, NULL);
+  PyObject *answer = PyObject_Vectorcall(batch_test, arrays, (size_t)read->count, NULL);
   read->are_plain = answer == Py_True;
   Py_XDECREF(answer);
   return answer != NULL;
@@ -202,14 +202,15 @@ int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_ten
   Py_ssize_t filled = 0, slot = -1;
   while (matches > 0 && filled < pattern->step_count) {
     slot = filled++;
-    if (pattern->steps[slot].is_vouched)
+    if (pattern->steps[slot].is_batched)
       slots[slot] = Py_NewRef(Py_None);
     else
       matches = take_step(pattern, slot, slots, arguments, &found);
   }
-  if (matches > 0 && pattern->vouch) matches = ask_to_vouch(pattern->vouch, out_read);
-  for (Py_ssize_t i = 0; matches > 0 && pattern->vouch && !out_read->are_plain && i < filled; i++) {
-    if (!pattern->steps[i].is_vouched) continue;
+  if (matches > 0 && pattern->batch_test) matches = run_batch_test(pattern->batch_test, out_read);
+  for (Py_ssize_t i = 0; matches > 0 && pattern->batch_test && !out_read->are_plain && i < filled;
+       i++) {
+    if (!pattern->steps[i].is_batched) continue;
     Py_DECREF(slots[slot = i]);
     matches = take_step(pattern, slot, slots, arguments, &found);
   }
@@ -297,27 +298,27 @@ static bool parse_steps(sf_py_pattern *self) {
   return true;
 }
 
-static bool mark_vouched(sf_py_pattern *self, PyObject *slots) {
-  for (Py_ssize_t i = 0; self->vouch && i < PyTuple_GET_SIZE(slots); i++) {
+static bool mark_batched(sf_py_pattern *self, PyObject *slots) {
+  for (Py_ssize_t i = 0; self->batch_test && i < PyTuple_GET_SIZE(slots); i++) {
     Py_ssize_t slot = PyLong_AsSsize_t(PyTuple_GET_ITEM(slots, i));
     if (slot < 0 || slot >= self->step_count) {
-      sf_py_fail(SF_ERR_INVALID, "a pattern has no step %zd to vouch for.", slot);
+      sf_py_fail(SF_ERR_INVALID, "a pattern has no step %zd to leave to its batch test.", slot);
       return false;
     }
-    self->steps[slot].is_vouched = true;
+    self->steps[slot].is_batched = true;
   }
   return true;
 }
 
 static PyObject *pattern_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"positional_count", "keywords", "steps", "marked", "run", "vouch",
-                          "vouched_slots",    NULL};
+  static char *names[] = {"positional_count", "keywords",      "steps", "marked", "run",
+                          "batch_test",       "batched_slots", NULL};
   sf_py_pattern given;
-  PyObject *vouched = NULL;
+  PyObject *batched = NULL;
   if (!PyArg_ParseTupleAndKeywords(args, keywords, "nO!O!O!OOO!", names, &given.positional_count,
                                    &PyTuple_Type, &given.keywords, &PyTuple_Type,
                                    &given.description, &PyDict_Type, &given.marked, &given.run,
-                                   &given.vouch, &PyTuple_Type, &vouched))
+                                   &given.batch_test, &PyTuple_Type, &batched))
     return NULL;
   sf_py_pattern *self = (sf_py_pattern *)type->tp_alloc(type, 0);
   if (!self) return NULL;
@@ -326,11 +327,11 @@ static PyObject *pattern_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   self->description = Py_NewRef(given.description);
   self->marked = Py_NewRef(given.marked);
   self->run = Py_NewRef(given.run);
-  self->vouch = given.vouch == Py_None ? NULL : Py_NewRef(given.vouch);
+  self->batch_test = given.batch_test == Py_None ? NULL : Py_NewRef(given.batch_test);
   self->steps = PyMem_Calloc((size_t)PyTuple_GET_SIZE(given.description) + 1, sizeof *self->steps);
   self->step_count = self->steps ? PyTuple_GET_SIZE(given.description) : 0;
   if (!self->steps) PyErr_NoMemory();
-  if (!self->steps || !parse_steps(self) || !mark_vouched(self, vouched)) Py_CLEAR(self);
+  if (!self->steps || !parse_steps(self) || !mark_batched(self, batched)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
@@ -339,7 +340,7 @@ static int pattern_traverse(PyObject *object, visitproc visit, void *arg) {
   Py_VISIT(self->description);
   Py_VISIT(self->marked);
   Py_VISIT(self->run);
-  Py_VISIT(self->vouch);
+  Py_VISIT(self->batch_test);
   return 0;
 }
 
@@ -352,7 +353,7 @@ static void pattern_dealloc(PyObject *object) {
   Py_DECREF(self->description);
   Py_DECREF(self->marked);
   Py_DECREF(self->run);
-  Py_XDECREF(self->vouch);
+  Py_XDECREF(self->batch_test);
   Py_XDECREF(self->failed_guard);
   Py_TYPE(object)->tp_free(object);
 }

@@ -229,8 +229,8 @@ class Pattern:
         steps: tuple[tuple[int, int, Any, int, Any], ...],
         marked: dict[int, Any],
         run: Callable[..., Any],
-        vouch: Callable[..., bool] | None,
-        vouched_slots: tuple[int, ...],
+        batch_test: Callable[..., bool] | None,
+        batched_slots: tuple[int, ...],
     ) -> None: ...
     def refusal(self) -> str | int: ...
 

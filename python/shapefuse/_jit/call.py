@@ -24,7 +24,7 @@ from shapefuse._jit.core.pattern import (
 )
 from shapefuse._jit.core.stand_ins import is_instance, stand_in
 from shapefuse._jit.core.state import State
-from shapefuse._jit.core.trace import Host, Trace
+from shapefuse._jit.core.trace import Trace
 
 
 class Traced(NamedTuple):
@@ -101,7 +101,9 @@ class Call:
                 )
 
 
-def _choose_libraries(call: Call, as_numpy: bool) -> tuple[Host, Callable[[Trace], Any]]:
+def _choose_libraries(
+    call: Call, as_numpy: bool
+) -> tuple[results.CompilingHost, Callable[[Trace], Any]]:
     arrays = call.arrays()
     if not arrays:
         uses_torch = call.state.holds(dlpack.is_torch)
@@ -113,7 +115,9 @@ def _choose_libraries(call: Call, as_numpy: bool) -> tuple[Host, Callable[[Trace
 
         given = [place.value for place in call.leaves if is_tensor(place.value)]
         sized = any(x.dim() for x in given)
-        host: Host = TorchHost(call.pattern, given if sized else list(filter(is_tensor, arrays)))
+        host: results.CompilingHost = TorchHost(
+            call.pattern, given if sized else list(filter(is_tensor, arrays))
+        )
         if not as_numpy:
             return host, TorchDialect
     from shapefuse._jit.numpy.dialect import NumpyDialect, NumpyHost

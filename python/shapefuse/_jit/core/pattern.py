@@ -111,8 +111,8 @@ class Pattern:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.positional_count, self.keywords = len(args), tuple(kwargs)
         self.places: list[Place] = []
-        self.vouch: Callable[..., bool] | None = None  # see python/ext/jit.h
-        self.vouched: list[Place] = []
+        self.batch_test: Callable[..., bool] | None = None  # see python/ext/jit.h
+        self.batched: list[Place] = []
         self._derived: set[int] = set()
 
     def add(self, value: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> Place:
@@ -177,7 +177,13 @@ class Pattern:
             if place.slot in self._derived:
                 parent = place.slot
             steps.append((place.fetch, parent, place.key, place.test, place.expected))
-        vouched = tuple(place.slot for place in self.vouched)
+        batched = tuple(place.slot for place in self.batched)
         return _C.Pattern(
-            self.positional_count, self.keywords, tuple(steps), MARKED, run, self.vouch, vouched
+            self.positional_count,
+            self.keywords,
+            tuple(steps),
+            MARKED,
+            run,
+            self.batch_test,
+            batched,
         )

@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shapefuse import _C
 from shapefuse._builder import Source, parameter
 from shapefuse._dtypes import FLOAT64
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.pattern import is_array, parts_of, rebuilder
-from shapefuse._jit.core.trace import Trace
+from shapefuse._jit.core.trace import Host, Trace
 from shapefuse._jit.core.views import View, strides_in_order
 
 Run = Callable[..., Any]  # takes a call's slots
@@ -22,6 +22,10 @@ Assemble = Callable[[Sequence[Any]], Any]
 class Compiled(NamedTuple):
     run: Run
     programs: list[_C.Program]
+
+
+class CompilingHost(Host, Protocol):
+    def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled: ...
 
 
 class Results:

@@ -7,8 +7,8 @@ import functools
 import operator
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,9 +22,6 @@ from shapefuse._jit.core.pattern import Pattern, Place, Test
 from shapefuse._jit.core.state import State
 from shapefuse._jit.core.views import Storage, View, strides_in_order
 from shapefuse._marks import MARKED, Mark, broken_mark
-
-if TYPE_CHECKING:
-    from shapefuse._jit.core.results import Compiled, Results
 
 _LARGEST, _NO_GROUP, _MOST_GROUPS = (1 << 63) - 1, -1, 64
 
@@ -45,7 +42,6 @@ class Host(Protocol):
 
     def wrap_call(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
     def note_updates(self, arrays: list[Any]) -> None: ...
-    def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled: ...
 
 
 class Dialect(Protocol):
@@ -63,6 +59,13 @@ class Dialect(Protocol):
 
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         """What to do to the array that a program returns for x."""
+
+    def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
+        """Sees each call of a function written in C, and may refuse it. A method's object is the
+        first argument."""
+
+    def untraced(self) -> contextlib.AbstractContextManager[None]:
+        """Within `tracing`, for code whose results outlive the trace."""
 
     def tracing(self) -> contextlib.AbstractContextManager[None]: ...
     def apply_ufunc(self, ufunc: Any, method: str, inputs: Any, options: Any) -> Any: ...

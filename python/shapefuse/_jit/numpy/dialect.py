@@ -131,6 +131,11 @@ class NumpyDialect:
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    untraced = tracing
+
+    def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
+        """NumPy's arrays see all that matters."""
+
     # Operands and results
 
     def view(self, x: Any) -> View:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shapefuse import _C
 from shapefuse._builder import Value
@@ -107,6 +107,15 @@ class _Operators(TorchDispatchMode):
         """Skipping Dynamo would import it, which takes a second."""
         return False
 
+    def __enter__(self) -> _Operators:
+        """The base class also saves and restores flags that all threads share, which two traces at
+        once would leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             return self._dialect.dispatch(op, args, kwargs or {})
@@ -185,6 +194,14 @@ class TorchDialect:
 
     def apply_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
+
+    def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
+        """The modes see PyTorch's operators."""
+
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            yield
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from shapefuse._jit.torch import gradients as torch_gradients
 from shapefuse._torch.host import framework, new_builder
 
 _TYPES = (torch.Tensor, torch.nn.Parameter)
-_MOST_VOUCHED = 8  # the room in sf_py_read_tensors
+_MOST_BATCHED = 8  # the room in sf_py_read_tensors
 
 
 def _autocast_settings() -> list[Any]:
@@ -33,7 +33,7 @@ def _flag_checker(pattern: Pattern) -> Callable[..., bool] | None:
     that they have now, for less than asking each tensor costs."""
     tensors = [place.value for place in pattern.places if place.test is Test.ARRAY]
     checker = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    are_few = 1 < len(set(map(id, tensors))) == len(tensors) <= _MOST_VOUCHED
+    are_few = 1 < len(set(map(id, tensors))) == len(tensors) <= _MOST_BATCHED
     if checker is None or not are_few or any(x.is_neg() for x in tensors):
         return None
     any_sizes = [[None] * x.dim() for x in tensors]
@@ -77,7 +77,7 @@ class TorchHost:
         if self.differentiates and x.is_floating_point():
             flag = trace.pattern.attribute(place, "requires_grad")
             flag.require(Test.IDENTICAL, flag.value)
-            trace.pattern.vouched.append(flag)
+            trace.pattern.batched.append(flag)
             self._reads_tracked |= flag.value
         return _TYPES
 
@@ -101,7 +101,7 @@ class TorchHost:
     note_updates = staticmethod(torch._C._increment_version)
 
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:
-        trace.pattern.vouch = _flag_checker(trace.pattern)
+        trace.pattern.batch_test = _flag_checker(trace.pattern)
         compiled = torch_gradients.compile(trace, results, options) if self._reads_tracked else None
         return compiled or results.compile(options)
 
