@@ -21,6 +21,9 @@ class Mark(NamedTuple):
     hint_override: int | None = None
     shape_id: Hashable = None
 
+    def allows(self, size: int) -> bool:
+        return (self.min or 0) <= size and (self.max is None or size <= self.max)
+
 
 # The marks on each axis, by the id of a live array: NumPy's arrays take no attributes.
 MARKED: dict[int, dict[int, Mark]] = {}
@@ -70,12 +73,14 @@ def _mark(x: Any, dim: int | Sequence[int] | None, mark: Mark) -> None:
 
 
 def _tell_pytorch(x: Any, axis: int, mark: Mark) -> None:
-    """Makes the mark count under a plain torch.compile too, as far as that PyTorch can."""
+    """Makes the mark count under a plain torch.compile too. `_torch/bounds.py` adds its bounds."""
     if not is_tensor(x):
         return
     from torch._dynamo import decorators
 
-    if mark.kind == "static" or (mark.min or 0) == mark.max:
+    if not mark.allows(x.shape[axis]):
+        decorators.mark_dynamic(x, axis)  # no trace so far accepts this, so the back end sees x
+    elif mark.kind == "static" or (mark.min or 0) == mark.max:
         decorators.mark_static(x, axis)
     elif mark.kind == "dynamic":
         decorators.maybe_mark_dynamic(x, axis)

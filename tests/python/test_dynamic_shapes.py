@@ -402,3 +402,23 @@ def test_jagged_tensors_of_any_lengths_share_a_trace(device):
             found.append([y.values(), y.offsets(), gradient])
         assert_same(*found)
     assert (traces(), sf.stats()["fallbacks"]) == (2, {})
+
+
+@on_interpreter
+@pytest.mark.parametrize("mark", [sf.mark_dynamic, sf.mark_unbacked])
+def test_bounds_under_plain_torch_compile(mark, target):
+    def fn(x):
+        is_bounded = torch.fx.experimental.symbolic_shapes.statically_known_true(x.shape[0] <= 64)
+        return x + is_bounded
+
+    fast = compiled(fn)
+    for rows in (8, 64, 3):
+        x = marked(rows, 5, mark=mark, min=3, max=64)
+        assert_same(fast(x), x + 1)
+    assert traces() == 1
+    for rows, bounds in (65, {"max": 64}), (20, {"max": 10}), (4, {"min": 5}):
+        with pytest.raises(Exception, match=f"has size {rows} on axis 0") as failure:
+            fast(marked(rows, 5, mark=mark, **bounds))
+        assert isinstance(failure.value.inner_exception, sf.ShapeError)
+    x = marked(100, 5, mark=mark, max=128)
+    assert_same(fast(x), x)

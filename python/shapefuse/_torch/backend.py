@@ -1,7 +1,6 @@
 """The torch.compile back end."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
 from shapefuse._padding import check_options
-from shapefuse._torch import floats
+from shapefuse._torch import bounds, floats, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
@@ -23,7 +22,7 @@ from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
 from shapefuse._torch.scalar_calls import record_scalar_calls
 from shapefuse._torch.sizes import Untranslatable
-from shapefuse._torch.substitutes import record_stand_ins
+from shapefuse._torch.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.writes import lower_with_writes
 
 
@@ -38,29 +37,6 @@ def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[
             if isinstance(node.target, torch._ops.OperatorBase):
                 _stats.fallbacks[operator_name(node.target)] += 1
         return make_boxed_func(module.forward)
-
-
-def _check_bounds(module: GraphModule, inputs: Sequence[Any]) -> None:
-    """The tracer never looks at the real size of an unbacked axis, and fails with an internal
-    error if the very call that it traced breaks a bound."""
-    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        fake = node.meta.get("example_value")
-        if not isinstance(fake, torch.Tensor) or not isinstance(given, torch.Tensor):
-            continue
-        for axis, (traced, size) in enumerate(zip(fake.shape, given.shape, strict=True)):
-            if not isinstance(traced, torch.SymInt) or not isinstance(size, int):
-                continue
-            if traced.node.hint is None:
-                bounds = traced.node.shape_env.bound_sympy(traced.node._expr)
-                if not bounds.lower <= size <= bounds.upper:
-                    side = (
-                        f"least {bounds.lower}" if size < bounds.lower else f"most {bounds.upper}"
-                    )
-                    name = re.sub(r"^[Ll]_|_$", "", node.name)
-                    raise _C.ShapeError(
-                        f"input '{name}' has size {size} on axis {axis}, but its marks and checks "
-                        f"allow at {side}. Pass a size within the bound, or change the bound."
-                    )
 
 
 def _keep_symbols_of_bases(inputs: Sequence[Any]) -> None:
@@ -88,8 +64,9 @@ def backend(
     if mode is not None:
         raise _C.ArgumentError(f"mode={mode!r} belongs to Inductor. Leave `mode` out.")
     check_options(options or {})
+    require_corrections(module)
     log_trace()
-    _check_bounds(module, inputs)
+    bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
     through_aot = aot_autograd(
         fw_compiler=functools.partial(compile_graph, options=options or {}),
@@ -103,6 +80,8 @@ def backend(
         return lower_with_writes(module, inputs, lower, retrace)
 
 
-floats.start_attributes_constant(backend)
-record_scalar_calls(backend)
-record_stand_ins(backend)
+wrappers.claim(backend)
+bounds.tell_the_tracer()
+floats.start_attributes_constant()
+record_scalar_calls()
+record_stand_ins()

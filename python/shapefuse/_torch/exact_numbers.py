@@ -17,9 +17,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, handle_sym_dispat
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv, IntTrueDiv
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges
 
+from shapefuse._torch import patches
 from shapefuse._torch.sizes import expression
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat
@@ -105,8 +105,8 @@ def _operator(opaque: type[_Opaque]) -> Callable[[Any, Any], Any]:
         return unknown
 
     name = apply.__name__ = opaque._torch_handler_name = f"shapefuse_{opaque.__name__}"
-    setattr(PythonReferenceAnalysis, name, staticmethod(apply))
-    setattr(SymPyValueRangeAnalysis, name, staticmethod(bounds))
+    patches.add_method("torch.utils._sympy.reference:PythonReferenceAnalysis", name, apply)
+    patches.add_method("torch.utils._sympy.value_ranges:SymPyValueRangeAnalysis", name, bounds)
     return apply
 
 

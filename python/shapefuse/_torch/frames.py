@@ -14,16 +14,14 @@ from typing import Any
 import sympy
 import torch._dynamo
 import torch.fx.experimental._config
-from torch._dynamo import output_graph
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError
 from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from shapefuse._torch.swap import swapped
+from shapefuse._torch import patches
 
 _ORDINARY_SIZE = sympy.Integer(3)
 
@@ -107,15 +105,6 @@ def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
     return frame is not None and frame.f_code.co_name == "squeeze"
 
 
-_fake_unique = vars(fake_impls).get("_unique")
-
-
-def _unique_with_integer_places(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-    """PyTorch 2.11 traces the inverse and the counts with the dtype of the values."""
-    values, *integers = _fake_unique(*args, **kwargs)  # type: ignore[misc]
-    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in integers)
-
-
 def is_misled() -> bool:
     """Whether the graph that is being handed to the back end is about to be thrown away."""
     shape_env = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
@@ -148,10 +137,11 @@ def _settings(attempt: _Attempt) -> Iterator[None]:
             capture_dynamic_output_shape_ops=attempt.captures_data,
             recompile_limit=64,  # past it PyTorch runs the function eagerly
         ),
-        swapped(output_graph, "ShapeEnv", attempt.shape_env),
+        patches.applied("torch._dynamo.output_graph:ShapeEnv", lambda _: attempt.shape_env),
         # Of PyTorch's two ways to find a view's strides, this picks the one that does not guard.
-        swapped(fake_impls, "_view_has_unbacked_input", lambda *_: True),
-        swapped(fake_impls, "_unique", _unique_with_integer_places),
+        patches.applied(
+            "torch._subclasses.fake_impls:_view_has_unbacked_input", lambda _: lambda *_: True
+        ),
     ):
         yield
 

@@ -1,10 +1,9 @@
 """Operators that PyTorch computes, as calls back from a run."""
 
-from __future__ import annotations
-
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -12,14 +11,11 @@ from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._operators.promotion import is_literal
 from shapefuse._torch import matmuls
-from shapefuse._torch.boundary import Foreign
+from shapefuse._torch.boundary import Boundary, Foreign
 from shapefuse._torch.calls import MATMULS, Callback, is_note_result
-from shapefuse._torch.host import OUR_DTYPES
+from shapefuse._torch.host import OUR_DTYPES, Place
 from shapefuse._torch.sizes import SYMBOLIC, Untranslatable
-from shapefuse._torch.storage import Node, leaves, traced
-
-if TYPE_CHECKING:
-    from shapefuse._torch.lowering import GraphLowering
+from shapefuse._torch.storage import Node, Storage, leaves, traced
 
 aten = torch.ops.aten
 
@@ -39,9 +35,17 @@ def _is_returned(node: Node) -> bool:
 
 
 class Handover:
-    def __init__(self, graph: GraphLowering) -> None:
-        self.graph, self.builder, self.sizes = graph, graph.builder, graph.sizes
-        self.values, self.storage, self.boundary = graph.values, graph.storage, graph.boundary
+    def __init__(
+        self,
+        storage: Storage,
+        boundary: Boundary,
+        place: Place,
+        parameters: Mapping[Node, int],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.builder, self.sizes, self.values = storage.builder, storage.sizes, storage.values
+        self.storage, self.boundary, self.place = storage, boundary, place
+        self.parameters, self.options = parameters, options
         self.names: list[str] = []  # of the operators, one for each call
 
     def upload(self, node: Node) -> Value:
@@ -58,7 +62,7 @@ class Handover:
             return None
         factors = node.args[-2:]
         row_major = [matmuls.is_row_major(traced(each)) for each in factors]
-        extra = matmuls.extensions(operands[-2], operands[-1], row_major, self.graph.options)
+        extra = matmuls.extensions(operands[-2], operands[-1], row_major, self.options)
         if extra is None:
             return None
         only_columns = is_literal(extra[0], 0) and is_literal(extra[1], 0)
@@ -80,7 +84,7 @@ class Handover:
         """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
         if node not in self.values:
             self.values[node] = self.boundary.new_foreign()
-            self.boundary.loads[self.values[node].slot] = self.graph.parameters[node]
+            self.boundary.loads[self.values[node].slot] = self.parameters[node]
         return self.values[node]
 
     def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
@@ -101,7 +105,7 @@ class Handover:
             return self._slot(callback, held)
         if not isinstance(held, Value):
             return callback.constant(held)
-        if self.graph.place.is_host_scalar(x):
+        if self.place.is_host_scalar(x):
             return f"{callback.operand(held)}.cpu()"
         return callback.operand(held if any_strides else self.storage.laid_out(given))
 
@@ -110,7 +114,7 @@ class Handover:
         return f"{callback.constant(self.boundary.current)}.slots[{held.slot}]"
 
     def _as_tensor(self, callback: Callback, number: str, dtype: torch.dtype) -> str:
-        make = functools.partial(torch.full, (), dtype=dtype, device=self.graph.place.device)
+        make = functools.partial(torch.full, (), dtype=dtype, device=self.place.device)
         return f"{callback.constant(make)}({number})"
 
     def call(self, node: Node) -> Any:
@@ -137,7 +141,7 @@ class Handover:
         fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
         for position in used:
             x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
-            if self.graph.place.holds(x) and not is_note_result(node, position):
+            if self.place.holds(x) and not is_note_result(node, position):
                 returned[text if fresh else f"{text}.clone()"] = position, x
             elif isinstance(x, SYMBOLIC):
                 dtype = torch.float64 if isinstance(x, torch.SymFloat) else torch.int64

@@ -63,7 +63,7 @@ class GraphLowering:
         self.values: dict[Node, Any] = {}
         self.storage = Storage(self.builder, self.sizes, self.values)
         self.boundary = Boundary(len(self.parameters))
-        self.handover = Handover(self)
+        self.handover = Handover(self.storage, self.boundary, self.place, self.parameters, options)
         self._scalar_inputs: dict[Node, Value] = {}
         saved = self.nodes[-1].args[0][module.meta.get(FIRST_SAVED, sys.maxsize) :]
         self._unpadded = set(saved) if options.get("pad_outputs") else set()

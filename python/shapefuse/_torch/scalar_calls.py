@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 from torch._dynamo.variables import (
     NumpyNdarrayVariable,
-    TensorVariable,
     TorchInGraphFunctionVariable,
     VariableTracker,
 )
 
-from shapefuse._torch.swap import compiles_with
+from shapefuse._torch import patches, wrappers
 
 
 def _working_dtype(*operands: Any) -> torch.dtype:
@@ -131,31 +130,41 @@ def _spelt_out(tracer: Any, spelling: _Spelling, args: Any, kwargs: Mapping[str,
     return tracer.inline_user_function_return(function, args, given)
 
 
-def record_scalar_calls(backend: Callable[..., Any]) -> None:
-    call_method: Any = TensorVariable.call_method
-    call_function: Any = TorchInGraphFunctionVariable.call_function
-    leave_whole = functools.partial(torch._dynamo.config.patch, enable_dynamo_decompositions=False)
+def _left_whole() -> Any:
+    return torch._dynamo.config.patch(enable_dynamo_decompositions=False)
 
+
+def _recording_methods(call_method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call_method)
     def method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in _METHODS or not compiles_with(tx.output, backend):
+        if name not in _METHODS or not wrappers.is_tracing_for_us():
             return call_method(self, tx, name, args, kwargs)
         if (made := _spelt_out(tx, _METHODS[name], [self, *args], kwargs)) is not None:
             return made
-        with leave_whole():
+        with _left_whole():
             return call_method(self, tx, name, args, kwargs)
 
+    return method
+
+
+def _recording_functions(call_function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call_function)
     def function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if id(self.value) not in _FUNCTIONS or not compiles_with(tx.output, backend):
+        if id(self.value) not in _FUNCTIONS or not wrappers.is_tracing_for_us():
             return call_function(self, tx, args, kwargs)
         if (made := _spelt_out(tx, _FUNCTIONS[id(self.value)], args, kwargs)) is not None:
             return made
         if self.value is torch.addcdiv and len(args) == 3 and list(kwargs) == ["value"]:
             # The one form that PyTorch spells out whatever its settings.
             args, kwargs = args[:2], {"tensor2": args[2], **kwargs}
-        with leave_whole():
+        with _left_whole():
             return call_function(self, tx, args, kwargs)
 
-    TensorVariable.call_method = method  # type: ignore[method-assign]
-    TorchInGraphFunctionVariable.call_function = function  # type: ignore[method-assign]
+    return function
+
+
+def record_scalar_calls() -> None:
+    patches.install("torch._dynamo.variables:TensorVariable.call_method", _recording_methods)
+    patches.install(
+        "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function", _recording_functions
+    )

@@ -31,7 +31,7 @@ def leaves(value: Any) -> list[Any]:
 
 class Storage:
     def __init__(self, builder: Builder, sizes: Sizes, values: dict[Node, Any]) -> None:
-        self._builder, self._sizes, self._values = builder, sizes, values
+        self.builder, self.sizes, self.values = builder, sizes, values
         self._bases: dict[Node, Node] = {}
         # For a view, the nearest node above it whose offset from the base is known, and the offset.
         self._anchors: dict[Node, tuple[Node, Size]] = {}
@@ -70,11 +70,11 @@ class Storage:
         def without_floors(stride: Any) -> Size:
             floors = () if isinstance(stride, int) else expression(stride).atoms(Max)
             if not floors:
-                return self._sizes.of(stride)
+                return self.sizes.of(stride)
             lengths = {expression(size) for size in (*tensor.shape, *base.shape)}
             bare = {m: m.args[1] for m in floors if m.args[0] == 1 and len(m.args) == 2}
             bare = {floor: size for floor, size in bare.items() if size in lengths}
-            return self._sizes.translate(expression(stride).xreplace(bare))
+            return self.sizes.translate(expression(stride).xreplace(bare))
 
         return [without_floors(stride) for stride in tensor.stride()]
 
@@ -84,7 +84,7 @@ class Storage:
         ours, theirs = traced(node).storage_offset(), traced(anchor).storage_offset()
         if isinstance(ours, int) and isinstance(theirs, int):
             return offset + ours - theirs
-        return offset + self._sizes.translate((expression(ours) - expression(theirs)).expand())
+        return offset + self.sizes.translate((expression(ours) - expression(theirs)).expand())
 
     def _place(self, of: Node, storage_offset: Size | None) -> Size:
         """as_strided's offset, which counts from the start of the storage, from the base."""
@@ -93,18 +93,18 @@ class Storage:
         base = self.base(of)
         if base in self._inputs:  # PyTorch does not guard on where an input starts
             return storage_offset - self._inputs[base]()
-        return storage_offset - self._sizes.of(traced(base).storage_offset())
+        return storage_offset - self.sizes.of(traced(base).storage_offset())
 
     def _stored(self, base: Node) -> Value:
         if base in self._in_memory:
-            return self._values[base]
+            return self.values[base]
         if base not in self._layouts:
-            self._layouts[base] = self._values[base].layout(self.strides(base))
+            self._layouts[base] = self.values[base].layout(self.strides(base))
         return self._layouts[base]
 
     def laid_out(self, node: Node) -> Value:
         """The node's value, with the strides that it was traced with."""
-        x, base = self._values[node], self.base(node)
+        x, base = self.values[node], self.base(node)
         if base is node:
             return self._stored(node)
         try:
@@ -122,31 +122,31 @@ class Storage:
     def as_strided_scatter(
         self, of: Node, source: Value, shape: Shape, strides: Shape, storage_offset: Size = None
     ) -> Value:
-        x, own_strides, start = self._values[of], self.strides(of), self._offset(of)
+        x, own_strides, start = self.values[of], self.strides(of), self._offset(of)
         last = sum((size - 1) * stride for size, stride in zip(x.shape, own_strides, strict=True))
         span = _C.sym_select(math.prod(x.shape) == 0, 0, last + 1)
         flat = self._stored(self.base(of)).strided([span], [1], start)
-        places = self._builder.constant(self._place(of, storage_offset) - start, INT64)
+        places = self.builder.constant(self._place(of, storage_offset) - start, INT64)
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
-            places = places + self._builder.iota(size, len(shape) - 1 - axis) * stride
+            places = places + self.builder.iota(size, len(shape) - 1 - axis) * stride
         written = flat.scatter("copy", [places], source.to(x.dtype).expand(shape))
         return written.layout([1]).strided(x.shape, own_strides, 0)
 
     def output(self, node: Node, keeps_strides: bool) -> Source:
         """A view comes back as a view, so that it shares memory as it would in eager. So does what
         must keep its strides, since `pad_outputs` leaves alone whatever is viewed."""
-        x, base = self._values[node], self.base(node)
-        exact = self._sizes.of_each(traced(node).stride())
+        x, base = self.values[node], self.base(node)
+        exact = self.sizes.of_each(traced(node).stride())
         try:
             offset = self._offset(node)
         except Untranslatable:
-            return self._builder.output(x, exact)
+            return self.builder.output(x, exact)
         if base in self._inputs:
-            return self._builder.output_view(self._values[base], x.shape, exact, offset)
+            return self.builder.output_view(self.values[base], x.shape, exact, offset)
         strides = self.strides(base)
         if base not in self._outputs:
-            stored = self._layouts.get(base, self._values[base])  # one copy serves a call too
-            self._outputs[base] = self._builder.output(stored, strides)
-        if base is node and not keeps_strides and self._builder.same_shape(strides, exact):
+            stored = self._layouts.get(base, self.values[base])  # one copy serves a call too
+            self._outputs[base] = self.builder.output(stored, strides)
+        if base is node and not keeps_strides and self.builder.same_shape(strides, exact):
             return self._outputs[base]
-        return self._builder.output_view(self._outputs[base], x.shape, exact, offset)
+        return self.builder.output_view(self._outputs[base], x.shape, exact, offset)

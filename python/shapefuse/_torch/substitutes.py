@@ -1,19 +1,20 @@
-"""Having PyTorch's tracer record our stand-ins, for this back end alone.
-
-It reaches into PyTorch, and does nothing if that has moved on.
-"""
+"""Having PyTorch's tracer record our stand-ins, for this back end alone."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import output_graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from shapefuse import _C
+from shapefuse._torch import patches, wrappers
 from shapefuse._torch.exact_numbers import exact_operator
 from shapefuse._torch.stand_ins import STAND_INS
-from shapefuse._torch.swap import compiles_with
+
+_CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
+_corrected = weakref.WeakSet[Any]()  # the contexts of such traces
 
 
 def _example(x: Any) -> Any:
@@ -31,19 +32,47 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
     return exact_operator(target, operands) if kind.startswith("call") and not kwargs else None
 
 
-def record_stand_ins(backend: Callable[..., Any]) -> None:
-    tracer = getattr(output_graph, "SubgraphTracer", None)
-    if tracer is None:
-        return
-    create = tracer.create_proxy
-
+def _recording_stand_ins(create: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(create)
     def create_proxy(
         self: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
     ) -> Any:
-        is_ours = compiles_with(getattr(self, "output_graph", None), backend)
-        if is_ours and (stand_in := _stand_in(kind, target, args, kwargs)):
-            kind, target = "call_function", stand_in
+        if wrappers.is_tracing_for_us():
+            _corrected.add(wrappers.current_output().tracing_context)
+            if stand_in := _stand_in(kind, target, args, kwargs):
+                kind, target = "call_function", stand_in
         return create(self, kind, target, args, kwargs, *rest, **more)
 
-    tracer.create_proxy = create_proxy
+    return create_proxy
+
+
+def _with_integer_places(unique: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(unique)
+    def fake_unique(*args: Any, **kwargs: Any) -> Any:
+        made = unique(*args, **kwargs)
+        if not wrappers.is_tracing_for_us():
+            return made
+        return made[0], *(each.new_empty(each.shape, dtype=torch.int64) for each in made[1:])
+
+    return fake_unique
+
+
+def record_stand_ins() -> None:
+    patches.install(_CREATE_PROXY, _recording_stand_ins)
+    patches.install("torch._subclasses.fake_impls:_unique", _with_integer_places)
+
+
+def require_corrections(module: torch.fx.GraphModule) -> None:
+    """Lets no graph through that the tracer recorded without them."""
+    output = wrappers.current_output()
+    if output is None:
+        if any("example_value" in node.meta for node in module.graph.nodes):
+            raise _C.ArgumentError(
+                "this graph was traced for another back end, without Shapefuse's corrections to "
+                "the tracer. A wrapper must call the back end while it is being called itself."
+            )
+    elif output.tracing_context not in _corrected:
+        if wrappers.is_tracing_for_us():
+            raise patches.no_longer_applies(_CREATE_PROXY)
+        wrappers.claim(output.compiler_fn)
+        wrappers.trace_again()

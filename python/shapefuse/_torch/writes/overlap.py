@@ -6,17 +6,17 @@ meet it runs in parts, each of which ends at a write.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd import runtime_wrappers
 from torch.fx import Graph
 
 from shapefuse._overlap import Times, at_risk, hazard_finder
+from shapefuse._torch import patches
 from shapefuse._torch.host import Place
 from shapefuse._torch.storage import Node
-from shapefuse._torch.swap import swapped
 from shapefuse._torch.writes.aliases import Aliases, Run, example, plain_parts
 from shapefuse._torch.writes.functional import Writes
 from shapefuse._torch.writes.lists import Member
@@ -24,15 +24,15 @@ from shapefuse._torch.writes.lists import Member
 Members = Mapping[Node, Sequence[Member]]
 
 
+def _among_unchecked(usual: Any, config: Any, inputs: list[Any], places: list[int]) -> set[int]:
+    is_checked = all(plain_parts(inputs[i]) for i in places)
+    return set() if is_checked else usual(config, inputs, places)
+
+
 def hidden_from_pytorch() -> contextlib.AbstractContextManager[None]:
     """It would merge the inputs that overlap now, and keep their offsets for every later call."""
-    usual = runtime_wrappers.compute_overlapping_inputs  # type: ignore[attr-defined]
-
-    def among_unchecked(config: Any, inputs: list[Any], places: list[int]) -> set[int]:
-        is_checked = all(plain_parts(inputs[i]) for i in places)
-        return set() if is_checked else usual(config, inputs, places)
-
-    return swapped(runtime_wrappers, "compute_overlapping_inputs", among_unchecked)
+    name = "torch._functorch._aot_autograd.runtime_wrappers:compute_overlapping_inputs"
+    return patches.applied(name, lambda usual: functools.partial(_among_unchecked, usual))
 
 
 def _steps(

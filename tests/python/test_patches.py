@@ -1,0 +1,71 @@
+"""The corrections to PyTorch: on behind any wrapper, off for others, and loud once they fail."""
+
+import functools
+import pkgutil
+
+import pytest
+import torch
+from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
+from torch._dynamo.output_graph import SubgraphTracer
+
+import shapefuse as sf
+from shapefuse._torch import patches
+from shapefuse._torch.backend import backend
+
+pytestmark = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+
+
+def phase(x, t):
+    return x + t % 1
+
+
+class Logged:
+    def __call__(self, module, inputs):
+        return torch._dynamo.lookup_backend("shapefuse")(module, inputs)
+
+
+@pytest.mark.parametrize("wrapper", [Logged(), functools.partial(backend, options={})])
+def test_corrections_stay_on_behind_a_wrapper(wrapper, target):
+    fast = torch.compile(phase, backend=wrapper, dynamic=True, fullgraph=True)
+    for t in (2.5, 7.25):
+        assert_same(fast(torch.zeros(2), t), phase(torch.zeros(2), t))
+    assert sf.stats()["traces"] == 1
+
+
+def test_a_graph_that_was_traced_for_another_back_end_is_refused(target):
+    def later(module, inputs):
+        return lambda *given: backend(module, given)(*given)
+
+    with pytest.raises(sf.ArgumentError, match="another back end"):
+        torch.compile(phase, backend=later, dynamic=True)(torch.zeros(2), 2.5)
+
+
+def test_other_back_ends_see_pytorch_as_it_is(target):
+    seen = []
+
+    def other(module, inputs):
+        seen.extend(node.target for node in module.graph.nodes)
+        return module.forward
+
+    torch.compile(lambda x: torch.take_along_dim(x, x.long(), 0), backend=other)(torch.ones(3))
+    assert torch.take_along_dim in seen
+
+
+def test_every_patch_finds_its_name(target):
+    assert all(map(pkgutil.resolve_name, patches.PATCHES))
+
+
+def test_a_name_that_has_gone_is_an_error_if_results_depend_on_it(target, monkeypatch):
+    internals = torch._functorch._aot_autograd
+    monkeypatch.delattr(internals.graph_compile, "tensorify_python_scalars")
+    with patches.applied(f"{internals.__name__}.graph_compile:tensorify_python_scalars", repr):
+        assert not hasattr(internals.graph_compile, "tensorify_python_scalars")
+    monkeypatch.delattr(internals.runtime_wrappers, "compute_overlapping_inputs")
+    with pytest.raises(sf.Error, match="compute_overlapping_inputs"):
+        sf.compile(lambda x: x.add_(1))(torch.ones(3))
+
+
+def test_a_patch_that_the_tracer_passes_by_is_an_error(target, monkeypatch):
+    monkeypatch.setattr(SubgraphTracer, "create_proxy", SubgraphTracer.create_proxy.__wrapped__)
+    with pytest.raises(sf.Error, match="create_proxy"):
+        sf.compile(phase)(torch.zeros(2), 2.5)
