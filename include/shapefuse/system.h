@@ -38,6 +38,10 @@ SF_API sf_status sf_cache_describe(sf_cache_info *out_info, sf_error *err);
 /* Removes the kernels on disk, and no other file. Running programs are not disturbed. */
 SF_API sf_status sf_cache_clear(sf_error *err);
 
+/* A thread that waits for kernels to be built calls `should_stop` many times a second. If that
+ * gives true, the builds stop and its call fails with SF_ERR_INTERRUPTED. NULL never stops. */
+SF_API void sf_set_interrupt_check(bool (*should_stop)(void));
+
 /* SHAPEFUSE_LOG lists topics by name, such as "trace,build", or is "all". */
 typedef enum { SF_LOG_TRACE, SF_LOG_FALLBACK, SF_LOG_BUILD } sf_log_topic;
 

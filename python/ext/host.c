@@ -226,6 +226,7 @@ int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject
                                 .blocking = blocking},
                        .framework = framework,
                        .calls = calls};
+  if (framework->device.kind == SF_DEVICE_CPU && sf_py_adopt_thread_count() < 0) return -1;
   return sf_py_current_stream(framework->tensor_type, framework->device, &host->host.stream);
 }
 

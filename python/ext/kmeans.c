@@ -73,6 +73,7 @@ static const sf_tensor *tensor_of(call *self, PyObject *object, bool for_writing
 /* Reads the data and the centroids, whose library gives the stream. */
 static const sf_tensor *open_call(call *self, PyObject *data, PyObject *centroids, bool writes) {
   memset(self, 0, sizeof *self);
+  if (sf_py_adopt_thread_count() < 0) return NULL;
   PyObject *points, *weights;
   int metric;
   long long window_points, resident_bytes;

@@ -30,6 +30,9 @@ static inline void sf_py_append(PyObject **list, PyObject *item) {
   Py_XDECREF(item);
 }
 
+/* Gives this thread the count of CPU threads that PyTorch was set to. Returns 0 or -1. */
+int sf_py_adopt_thread_count(void);
+
 /* For method tables and slots, whose entries have many signatures. */
 #define SF_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
@@ -44,6 +47,7 @@ int sf_py_add_graph(PyObject *module);
 int sf_py_add_host(PyObject *module);
 int sf_py_add_jit(PyObject *module);
 int sf_py_add_kmeans(PyObject *module);
+int sf_py_add_process(PyObject *module);
 int sf_py_add_program(PyObject *module);
 int sf_py_add_padding(PyObject *module);
 int sf_py_add_schedule(PyObject *module);

@@ -14,6 +14,10 @@ typedef struct {
   uint64_t length;
 } sf_hasher;
 
+static inline bool sf_same_digest(const sf_digest *a, const sf_digest *b) {
+  return !memcmp(a, b, sizeof *a);
+}
+
 sf_hasher sf_hasher_start(void);
 void sf_hasher_add(sf_hasher *hasher, const void *data, size_t bytes);
 /* Includes the final NUL, so that neighbouring strings cannot run together. */

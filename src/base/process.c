@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <time.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -44,6 +45,12 @@ sf_status sf_number_setting(const char *name, double otherwise, double *out_valu
   return sf_fail(err, SF_ERR_INVALID,
                  "%s is '%s'. Set it to a number from 0 to 1e9, or unset it to get %g.", name, text,
                  otherwise);
+}
+
+double sf_seconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
 int sf_core_count(void) {

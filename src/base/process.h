@@ -21,6 +21,9 @@ const char *sf_setting(const char *name);
 /* One that holds a number, 0 or more. */
 sf_status sf_number_setting(const char *name, double otherwise, double *out_value, sf_error *err);
 
+/* On a clock that never goes back. */
+double sf_seconds(void);
+
 /* The cores that the process may run on. */
 int sf_core_count(void);
 

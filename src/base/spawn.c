@@ -1,6 +1,8 @@
 #include "base/spawn.h"
 
 #include "base/heap.h"
+#include "base/interrupt.h"
+#include "base/process.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,12 +15,6 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
-
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 static char **environment_with(char *tmpdir_setting) {
   size_t count = 0, kept = 0;
@@ -70,10 +66,11 @@ static bool collect(int pipe_end, int milliseconds, sf_spawned *out) {
 static void supervise(pid_t child, int pipe_end, double deadline, sf_spawned *out) {
   int status = 0; /* stays so if the host ignores SIGCHLD; then the program's output must tell */
   while (!waitpid(child, &status, WNOHANG)) {
-    if (now() > deadline) {
+    bool is_late = sf_seconds() > deadline;
+    if (is_late || sf_is_interrupted()) {
       kill(-child, SIGKILL);
       while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
-      out->outcome = SF_TIMED_OUT;
+      out->outcome = is_late ? SF_TIMED_OUT : SF_INTERRUPTED;
       return;
     }
     collect(pipe_end, 20, out);
@@ -92,6 +89,6 @@ void sf_spawn(char *const *arguments, const char *temporary, double seconds, sf_
   pid_t child;
   out->cause = start(arguments, temporary, ends[1], &child);
   close(ends[1]);
-  if (!out->cause) supervise(child, ends[0], now() + seconds, out);
+  if (!out->cause) supervise(child, ends[0], sf_seconds() + seconds, out);
   close(ends[0]);
 }

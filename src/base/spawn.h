@@ -5,7 +5,7 @@
 #include "base/base.h"
 
 typedef struct {
-  enum { SF_SUCCEEDED, SF_FAILED, SF_TIMED_OUT, SF_NOT_STARTED } outcome;
+  enum { SF_SUCCEEDED, SF_FAILED, SF_TIMED_OUT, SF_INTERRUPTED, SF_NOT_STARTED } outcome;
   int cause;      /* the errno, if it did not start */
   char log[1500]; /* the start of what it printed */
 } sf_spawned;

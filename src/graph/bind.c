@@ -1,6 +1,6 @@
 /* bind.c: running a stage. Everything that makes a message is out of the way of a good call. */
+#include "base/scalar.h"
 #include "graph/binder.h"
-#include "graph/scalar.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* build_pointwise.c: constants, pointwise operators and broadcasting. */
+#include "base/scalar.h"
 #include "graph/build.h"
-#include "graph/scalar.h"
 
 sf_value sf_constant(sf_graph *graph, sf_dtype dtype, sf_scalar value) {
   return sf_add_node(graph, &(sf_node){.op = SF_OP_CONSTANT, .dtype = dtype, .constant = value});

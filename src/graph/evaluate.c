@@ -1,6 +1,6 @@
 #include "graph/evaluate.h"
 
-#include "graph/scalar.h"
+#include "base/scalar.h"
 
 #include <math.h>
 

@@ -6,6 +6,7 @@
 #define SF_GRAPH_H
 
 #include "base/map.h"
+#include "base/scalar.h"
 #include "shapefuse/program.h"
 #include "sym/sym.h"
 
@@ -158,8 +159,5 @@ typedef struct {
 /* A simplified copy with its own environment, holding no dead node but the inputs. */
 sf_status sf_graph_simplified(const sf_graph *graph, sf_followed followed, sf_graph **out_graph,
                               sf_error *err);
-
-/* The value at which a reduction by `combine` starts. */
-sf_scalar sf_identity(sf_op combine, sf_dtype dtype);
 
 #endif

@@ -2,9 +2,9 @@
  * and gives it back after its last use. */
 #include "graph/interpret.h"
 
+#include "base/scalar.h"
 #include "graph/bind.h"
 #include "graph/evaluate.h"
-#include "graph/scalar.h"
 
 typedef struct {
   bool is_live, is_owned;

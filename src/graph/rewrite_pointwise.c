@@ -1,6 +1,6 @@
 /* rewrite_pointwise.c: rules for pointwise operators. */
+#include "base/scalar.h"
 #include "graph/rewrite.h"
-#include "graph/scalar.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 #include "kmeans/kernels.h"
 
+#include "codegen/cache.h"
 #include "kmeans/source.h"
-#include "runtime/cache.h"
 #include "shapefuse/kmeans.h"
 
 #include <stdatomic.h>

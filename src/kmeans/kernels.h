@@ -2,8 +2,8 @@
 #ifndef SF_KMEANS_KERNELS_H
 #define SF_KMEANS_KERNELS_H
 
+#include "device/target.h"
 #include "kmeans/prelude/kmeans_params.h"
-#include "target/target.h"
 
 /* How labels are found. */
 typedef enum { KM_VECTOR, KM_PLAIN, KM_MMA, KM_WGMMA } km_method;

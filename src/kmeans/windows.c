@@ -1,7 +1,7 @@
 /* Points that are not where the work is, or not of its type, pass through in windows. */
 #include "kmeans/job.h"
 
-#include "target/cuda/upload.h"
+#include "device/cuda/upload.h"
 
 /* Two windows are pinned, which is slow, and larger ones copy no faster. */
 enum { MAX_WINDOW_BYTES = 64 << 20 };

@@ -1,6 +1,6 @@
 #include "lower/ir.h"
 
-#include "graph/scalar.h"
+#include "base/scalar.h"
 
 void sf_ir_start(sf_ir *ir, sf_arena *arena, bool is_cuda, int lanes, sf_dtype index) {
   *ir = (sf_ir){.arena = arena, .is_cuda = is_cuda, .lanes = lanes, .index = index};

@@ -4,8 +4,8 @@
 
 #include "base/heap.h"
 #include "base/process.h"
+#include "device/gemm.h"
 #include "shapefuse/text.h"
-#include "target/gemm.h"
 
 #include <stdio.h>
 #include <stdlib.h>

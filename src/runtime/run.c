@@ -1,5 +1,5 @@
 /* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
-#include "graph/scalar.h"
+#include "base/scalar.h"
 #include "runtime/call.h"
 #include "runtime/program.h"
 

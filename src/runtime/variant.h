@@ -2,8 +2,8 @@
 #ifndef SF_VARIANT_H
 #define SF_VARIANT_H
 
+#include "device/target.h"
 #include "lower/lower.h"
-#include "target/target.h"
 
 /* Its sizes, and each argument's `size.id`, are slots of the variant's code. */
 typedef struct {

@@ -1,7 +1,7 @@
 /* The disk cache, under damage, crowds and want of room. Kernels are built in child processes, so
  * that each starts with nothing in memory. */
 #include "base/text.h"
-#include "runtime/cache_disk.h"
+#include "codegen/cache_disk.h"
 #include "shapefuse/system.h"
 #include "support/kernels.h"
 #include "support/sandbox.h"
@@ -151,7 +151,8 @@ static void put(int number) {
   static char image[IMAGE_BYTES];
   sf_disk disk;
   CHECK(sf_disk_open(&disk, NULL) == SF_OK);
-  sf_disk_put(&disk, &(sf_digest){{number, number >> 8}}, (sf_blob){image, sizeof image});
+  sf_disk_put(&disk, SF_DISK_BINARY, &(sf_digest){{number, number >> 8}},
+              (sf_blob){image, sizeof image});
   sf_disk_close(&disk);
 }
 
@@ -159,7 +160,7 @@ static bool has(int number) {
   sf_disk disk;
   sf_blob image = {0};
   CHECK(sf_disk_open(&disk, NULL) == SF_OK);
-  bool found = sf_disk_get(&disk, &(sf_digest){{number, number >> 8}}, &image);
+  bool found = sf_disk_get(&disk, SF_DISK_BINARY, &(sf_digest){{number, number >> 8}}, &image);
   CHECK(!found || image.size == IMAGE_BYTES);
   free(image.data);
   sf_disk_close(&disk);
@@ -225,6 +226,8 @@ static void test_keys(void) {
   write_text(compiler, "#!/bin/sh\nexec cc -DOFFSET=7 \"$@\"\n", 0700); /* an upgrade in place */
   offset = 7;
   CHECK_CHILD(builds_all);
+  CHECK(!unlink(compiler)); /* with no compiler, what the last one built serves */
+  CHECK_CHILD(builds_none);
   unsetenv("SHAPEFUSE_CC");
   offset = 0;
 }

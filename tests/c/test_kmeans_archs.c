@@ -1,7 +1,7 @@
 /* The k-means kernels build for each family of GPU, including the paths that no emulator runs. */
 #include "check.h"
+#include "codegen/cuda/nvrtc.h"
 #include "kmeans/source.h"
-#include "target/cuda/nvrtc.h"
 
 #include <stdio.h>
 #include <stdlib.h>

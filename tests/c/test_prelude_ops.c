@@ -1,7 +1,7 @@
 /* Every operator and cast of the preludes, on every type, against the interpreter's definitions. */
+#include "base/scalar.h"
 #include "base/text.h"
 #include "check.h"
-#include "graph/scalar.h"
 #include "support/kernels.h"
 
 #include <math.h>

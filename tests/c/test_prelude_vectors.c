@@ -1,9 +1,9 @@
 /* The CPU prelude's float32 functions against libm in float64, and its loads, stores and divisions.
  * With an argument, measures every n-th float32 and prints the errors that docs/numerics.md states.
  */
+#include "base/scalar.h"
 #include "base/text.h"
 #include "check.h"
-#include "graph/scalar.h"
 #include "support/kernels.h"
 
 #include <math.h>

@@ -1,9 +1,9 @@
 /* A compiler that is missing, fails or hangs, and settings that make no sense. Each gives an error
  * with its cause and its remedy, and leaves the program able to run once that is mended. */
 #include "base/text.h"
+#include "device/target.h"
 #include "support/programs.h"
 #include "support/sandbox.h"
-#include "target/target.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -83,6 +83,18 @@ static void test_hanging_compiler(sf_program *program) {
   close(watched.fd);
 }
 
+static bool is_third_ask(void) {
+  static int asks;
+  return ++asks == 3;
+}
+
+static void test_interrupted_build(sf_program *program) {
+  sf_set_interrupt_check(is_third_ask);
+  expect(program, "SHAPEFUSE_CC", script("dawdles", "exec sleep 1000"), SF_ERR_INTERRUPTED, "build",
+         "interrupted");
+  sf_set_interrupt_check(NULL);
+}
+
 static void test_missing_nvrtc(void) {
   setenv("SHAPEFUSE_TARGET", "cuda-emulated", 1);
   setenv("SHAPEFUSE_CHECK_ARCHS", "90", 1);
@@ -113,6 +125,7 @@ int main(void) {
   sf_program *program = compiled();
   test_broken_compilers(program);
   test_hanging_compiler(program);
+  test_interrupted_build(program);
   expect(program, "SHAPEFUSE_BUILD_TIMEOUT", "soon", SF_ERR_INVALID, "'soon'", "a number");
   expect(program, "SHAPEFUSE_CACHE_MAX_MB", "-1", SF_ERR_INVALID, "'-1'", "a number");
   test_missing_nvrtc();

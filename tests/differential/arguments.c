@@ -1,5 +1,5 @@
 /* arguments.c: the layouts and the data of a trial's inputs. */
-#include "graph/scalar.h"
+#include "base/scalar.h"
 #include "trial.h"
 
 #include <math.h>

@@ -2,8 +2,8 @@
 
 #include "base/map.h"
 #include "base/text.h"
+#include "device/backend.h"
 #include "runtime/variant.h"
-#include "target/backend.h"
 
 /* What is known of one draft's source. Its functions have no handles until it is built. */
 typedef struct {

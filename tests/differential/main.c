@@ -1,10 +1,10 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "batch.h"
+#include "device/target.h"
 #include "export.h"
 #include "generator.h"
 #include "shrink.h"
-#include "target/target.h"
 
 #include <fcntl.h>
 #include <getopt.h>

@@ -5,7 +5,7 @@
 #ifndef SF_DIFFERENTIAL_SPAN_H
 #define SF_DIFFERENTIAL_SPAN_H
 
-#include "graph/scalar.h"
+#include "base/scalar.h"
 
 /* The numbers from `low` to `high`, where -0 comes before 0, or a NaN. All zeros is empty. */
 typedef struct {

@@ -1,6 +1,6 @@
 #include "detours.h"
 
-#include "graph/scalar.h"
+#include "base/scalar.h"
 #include "runtime/program.h"
 
 #include <math.h>

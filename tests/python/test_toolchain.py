@@ -1,7 +1,10 @@
 """Building kernels, as Python sees it. tests/c/test_toolchain.c has the many ways to fail."""
 
+import os
+import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -52,3 +55,33 @@ def test_other_threads_run_during_a_build(monkeypatch, tmp_path):
     threading.Thread(target=allow, daemon=True).start()
     np.testing.assert_array_equal(sf.jit(lambda x: x * x * x)(X), X**3)
     assert allowed.exists()
+
+
+def test_ctrl_c_stops_a_build(monkeypatch, tmp_path):
+    compiler = tmp_path / "cc"
+    compiler.write_text(f"#!/bin/sh\nkill -INT {os.getpid()}\nexec sleep 1000\n")
+    compiler.chmod(0o700)
+    monkeypatch.setenv("SHAPEFUSE_CC", str(compiler))
+    monkeypatch.setenv("SHAPEFUSE_BUILD_TIMEOUT", "2000")
+    cube, usual = (
+        sf.jit(lambda x: x * x * x),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        cube(X)
+    signal.signal(signal.SIGINT, usual)
+    monkeypatch.delenv("SHAPEFUSE_CC")
+    np.testing.assert_array_equal(cube(X), X**3)
+
+
+def test_every_thread_follows_pytorch_s_count_of_threads():
+    torch = pytest.importorskip("torch")
+    double, x, usual = sf.jit(lambda x: x * 2), np.ones(1 << 20), torch.get_num_threads()
+    double(x)
+    torch.set_num_threads(3)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            report = pool.submit(double.explain, x).result()
+    finally:
+        torch.set_num_threads(usual)
+    assert [kernel.threads for kernel in report.kernels] == [3]

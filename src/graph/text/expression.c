@@ -1,5 +1,5 @@
 /* expression.c: tensor expressions, by precedence climbing. Precedence is Python's. */
-#include "graph/scalar.h"
+#include "base/scalar.h"
 #include "graph/text/reader.h"
 
 enum { MAX_NESTING = 100, COMPARISON = 1, PREFIX = 8 };

@@ -1,9 +1,9 @@
 #include "support/kernels.h"
 
 #include "check.h"
+#include "codegen/cuda/nvrtc.h"
+#include "codegen/prelude.h"
 #include "shapefuse/memory.h"
-#include "target/cuda/nvrtc.h"
-#include "target/prelude.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef SF_TEST_KERNELS_H
 #define SF_TEST_KERNELS_H
 
-#include "runtime/cache.h"
+#include "codegen/cache.h"
 
 const sf_machine *cpu_machine(void);
 /* Where NVRTC is present, its sources are also built for `archs`, a list such as "80,90". */

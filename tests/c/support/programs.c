@@ -1,6 +1,6 @@
 #include "support/programs.h"
 
-#include "graph/scalar.h"
+#include "base/scalar.h"
 
 #include <math.h>
 #include <stdio.h>

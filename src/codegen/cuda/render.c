@@ -1,0 +1,270 @@
+/* The loop IR as CUDA. A vector is an array that is filled lane by lane, with `k` for the lane; one
+ * of halves is an array of packed pairs. */
+#include "codegen/render.h"
+
+#include "embedded.h"
+
+#include "codegen/prelude.h"
+
+enum { WORD_BYTES = 4, SHIFTED_PIECE = 8 };
+
+static const char *lane_of(sf_renderer *r, int id, const char *lane) {
+  if (!sf_is_vector(r->ir, id)) return sf_name_of(r, id);
+  if (!sf_is_half(sf_type_of(r->ir, id))) return SF_SAY(r, "t%d[%s]", id, lane);
+  return SF_SAY(r, "sf_unpack_%s(t%d, %s)", sf_type_name(r, id), id, lane);
+}
+
+static const char *lane_k(sf_renderer *r, int id) { return lane_of(r, id, "k"); }
+
+static const char *pair_k(sf_renderer *r, int id) {
+  return sf_is_vector(r->ir, id) ? SF_SAY(r, "t%d[k]", id)
+                                 : SF_SAY(r, "sf_twice(%s)", sf_name_of(r, id));
+}
+
+static const char *live_of(sf_renderer *r, const sf_instruction *at) {
+  if (at->operands[2]) return sf_name_of(r, at->operands[2]);
+  return SF_SAY(r, "%d", at->is_vector ? (1 << r->ir->lanes) - 1 : 1);
+}
+
+static const char *is_lane_live(sf_renderer *r, const sf_instruction *at) {
+  return at->is_vector ? SF_SAY(r, "%s >> k & 1", live_of(r, at)) : live_of(r, at);
+}
+
+static const char *first_address(sf_renderer *r, const sf_instruction *at) {
+  return SF_SAY(r, "%s + %s", sf_pointer_text(r, at), sf_name_of(r, at->operands[1]));
+}
+
+static const char *lane_address(sf_renderer *r, const sf_instruction *at) {
+  if (at->ref & SF_CONTIGUOUS) return SF_SAY(r, "%s + k", first_address(r, at));
+  return SF_SAY(r, "%s + %s", sf_pointer_text(r, at), lane_k(r, at->operands[1]));
+}
+
+/* The launch before may still be writing it when this one starts, so it is not read-only. */
+static bool is_scratch(const sf_renderer *r, const sf_instruction *at) {
+  return !(at->ref & SF_IN_SHARED) &&
+         r->ir->arguments.items[sf_instruction_of(r->ir, at->operands[0])->ref].kind ==
+             SF_ARG_SCRATCH;
+}
+
+static const char *element_value(sf_renderer *r, const sf_instruction *at) {
+  const int *operands = at->operands;
+  const char *type = sf_dtype_short_name(at->dtype);
+  switch (at->code) {
+  case SF_IR_LANE_NUMBERS: return "k";
+  case SF_IR_RANDOM_WORDS:
+    return SF_SAY(r, "sf_random_word(%s, ((u64)%s >> 2) + k / 4, k %% 4)",
+                  sf_name_of(r, operands[0]), sf_name_of(r, operands[1]));
+  case SF_IR_SPLAT: return sf_name_of(r, operands[0]);
+  case SF_IR_LANE_MASK: return SF_SAY(r, "%s >> k & 1", sf_name_of(r, operands[0]));
+  case SF_IR_SHUFFLE:
+    return SF_SAY(r, "sf_shuffle_xor_%s(%s, %d)", type, lane_k(r, operands[0]), at->ref);
+  case SF_IR_LOAD:
+    if (at->ref & SF_IN_SHARED)
+      return SF_SAY(r, "%s ? *(%s) : 0", is_lane_live(r, at), lane_address(r, at));
+    if (is_scratch(r, at))
+      return SF_SAY(r, "*(%s ? %s : %s)", is_lane_live(r, at), lane_address(r, at),
+                    sf_pointer_text(r, at));
+    return SF_SAY(r, "sf_read_%s(%s, %s)", type, lane_address(r, at), is_lane_live(r, at));
+  default: break;
+  }
+  if (at->op == SF_OP_CAST && sf_type_of(r->ir, operands[0]) == SF_BFLOAT16 && at->is_vector)
+    return SF_SAY(r, "sf_widen_bf16(t%d, k)", operands[0]);
+  return sf_call_text(r, sf_function_name(r, at, ""), at, lane_k);
+}
+
+/* The registers of a vector. */
+static const char *register_type(sf_dtype dtype) {
+  return sf_is_half(dtype) ? "u32" : sf_dtype_short_name(dtype);
+}
+
+static int register_count(const sf_renderer *r, sf_dtype dtype) {
+  return sf_is_half(dtype) ? r->ir->lanes / 2 : r->ir->lanes;
+}
+
+static void define_registers(sf_renderer *r, int id, sf_dtype dtype, const char *value) {
+  int count = register_count(r, dtype);
+  sf_line(r, "%s t%d[%d]; SF_EACH(%d) t%d[k] = %s;", register_type(dtype), id, count, count, id,
+          value);
+}
+
+static void define_lanes(sf_renderer *r, int id, sf_dtype dtype, const char *value) {
+  if (sf_is_half(dtype))
+    sf_line(r, "u32 t%d[%d] = {0}; SF_EACH(%d) sf_pack_in_%s(t%d, k, %s);", id, r->ir->lanes / 2,
+            r->ir->lanes, sf_dtype_short_name(dtype), id, value);
+  else
+    define_registers(r, id, dtype, value);
+}
+
+static int vector_bytes(const sf_renderer *r, const sf_instruction *at) {
+  return sf_dtype_bytes(at->dtype) * r->ir->lanes;
+}
+
+static int word_count(const sf_renderer *r, const sf_instruction *at) {
+  return (int)sf_ceildiv(vector_bytes(r, at), WORD_BYTES);
+}
+
+/* The helper that loads a whole vector; NULL to go lane by lane. */
+static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
+  if (is_scratch(r, at)) return NULL;
+  if (at->ref & SF_ALIGNED) return at->ref & SF_IN_SHARED ? "sf_load_shared" : "sf_load_aligned";
+  bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= SHIFTED_PIECE;
+  return can_shift ? "sf_load_shifted" : NULL;
+}
+
+static void render_wide_load(sf_renderer *r, int id, const sf_instruction *at) {
+  char words = sf_is_half(at->dtype) ? 't' : 'w';
+  const char *place = at->ref & SF_ALIGNED
+                          ? first_address(r, at)
+                          : SF_SAY(r, "%s, %s, %s", sf_name_of(r, at->operands[0]),
+                                   sf_name_of(r, at->operands[1]), sf_name_of(r, at->operands[3]));
+  sf_line(r, "u32 %c%d[%d]; %s(%c%d, %s, %d, %d, %s);", words, id, word_count(r, at),
+          wide_loader(r, at), words, id, place, sf_dtype_bytes(at->dtype), r->ir->lanes,
+          live_of(r, at));
+  if (!sf_is_half(at->dtype))
+    define_registers(r, id, at->dtype, SF_SAY(r, "sf_unpack_%s(w%d, k)", sf_type_name(r, id), id));
+}
+
+static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
+  const int *operands = at->operands;
+  bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
+                   at->op != SF_OP_BITCAST;
+  if (at->code == SF_IR_VARIABLE)
+    sf_line(r, "%s t%d[%d][%d];", register_type(at->dtype), id, at->ref,
+            register_count(r, at->dtype));
+  else if (at->code == SF_IR_WRITE)
+    sf_line(r, "SF_EACH(%d) t%d[%s][k] = t%d[k];", register_count(r, at->dtype), operands[0],
+            sf_name_of(r, operands[1]), operands[2]);
+  else if (at->code == SF_IR_READ)
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "t%d[%s][k]", operands[0], sf_name_of(r, operands[1])));
+  else if (at->code == SF_IR_FAULT)
+    sf_render_fault(r, at, SF_SAY(r, "SF_EACH(%d) ", r->ir->lanes), lane_k);
+  else if (at->code == SF_IR_LOAD && wide_loader(r, at))
+    render_wide_load(r, id, at);
+  else if (is_paired && at->op == SF_OP_CAST)
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_pack_%s(t%d[2 * k], t%d[2 * k + 1])", sf_type_name(r, id),
+                            operands[0], operands[0]));
+  else if (is_paired)
+    define_registers(r, id, at->dtype,
+                     sf_call_text(r, SF_SAY(r, "%sx2", sf_function_name(r, at, "")), at, pair_k));
+  else if (at->op == SF_OP_SELECT && sf_is_half(at->dtype) && !sf_is_vector(r->ir, operands[0]))
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "%s ? %s : %s", sf_name_of(r, operands[0]), pair_k(r, operands[1]),
+                            pair_k(r, operands[2])));
+  else
+    define_lanes(r, id, at->dtype, element_value(r, at));
+}
+
+static void render_store(sf_renderer *r, int id, const sf_instruction *at) {
+  const char *type = sf_dtype_short_name(at->dtype), *value = lane_k(r, at->operands[3]);
+  const char *by_lane = at->op == SF_OP_COPY
+                            ? SF_SAY(r, "*(%s) = %s", lane_address(r, at), value)
+                            : SF_SAY(r, "sf_atomic_%s_%s(%s, %s)", sf_op_describe(at->op)->name,
+                                     type, lane_address(r, at), value);
+  if (at->operands[2]) by_lane = SF_SAY(r, "if (%s) %s", is_lane_live(r, at), by_lane);
+  if (at->is_vector) by_lane = SF_SAY(r, "SF_EACH(%d) %s", r->ir->lanes, by_lane);
+  if (!(at->ref & SF_ALIGNED) || at->op != SF_OP_COPY) {
+    sf_line(r, "%s;", by_lane);
+    return;
+  }
+  const char *words = sf_name_of(r, at->operands[3]);
+  if (!sf_is_half(at->dtype)) {
+    words = SF_SAY(r, "w%d", id);
+    sf_line(r, "u32 %s[%d] = {0}; SF_EACH(%d) sf_pack_in_%s(%s, k, %s);", words, word_count(r, at),
+            r->ir->lanes, type, words, value);
+  }
+  sf_line(r, "if (%s == %d) sf_store_%s(%s, %s, %d);", live_of(r, at), (1 << r->ir->lanes) - 1,
+          at->ref & SF_IN_SHARED ? "shared" : "aligned", first_address(r, at), words,
+          vector_bytes(r, at));
+  if (at->operands[2]) sf_line(r, "else if (%s) { %s; }", live_of(r, at), by_lane);
+}
+
+static void render_lane_set(sf_renderer *r, int id, int condition) {
+  if (sf_is_vector(r->ir, condition))
+    sf_line(r, "i32 t%d = 0; SF_EACH(%d) t%d |= (t%d[k] != 0) << k;", id, r->ir->lanes, id,
+            condition);
+  else
+    sf_line(r, "const i32 t%d = %s ? %d : 0;", id, sf_name_of(r, condition),
+            (1 << r->ir->lanes) - 1);
+}
+
+static const char *lanes_below(sf_renderer *r, int end) {
+  const sf_instruction *at = sf_instruction_of(r->ir, end);
+  if (at->code == SF_IR_CONSTANT)
+    return SF_SAY(r, "%d", (1 << sf_min(sf_max(at->constant.integer, 0), r->ir->lanes)) - 1);
+  return SF_SAY(r, "SF_LANES_BELOW(%s, %d)", sf_name_of(r, end), r->ir->lanes);
+}
+
+/* NULL for the scalars that every target renders alike. */
+static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
+  const int *operands = at->operands;
+  switch (at->code) {
+  case SF_IR_THREAD: return SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
+  case SF_IR_LANE: return lane_of(r, operands[0], SF_SAY(r, "%d", at->ref));
+  case SF_IR_LANE_RANGE:
+    return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
+  case SF_IR_ANY_LANE: return SF_SAY(r, "%s != 0", sf_name_of(r, operands[0]));
+  case SF_IR_APPLY:
+    if (at->op != SF_OP_CAST || sf_type_of(r->ir, operands[0]) != SF_BFLOAT16) return NULL;
+    return sf_call_text(r, "sf_widen_once_bf16", at, sf_name_of);
+  case SF_IR_SHUFFLE:
+  case SF_IR_LOAD: return element_value(r, at);
+  default: return NULL;
+  }
+}
+
+static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at) {
+  static const char *const syncs[] = {[SF_SYNC_BLOCK] = "sf_barrier",
+                                      [SF_SYNC_OPEN_MAILBOXES] = "sf_open_mailboxes",
+                                      [SF_SYNC_AWAIT_CLUSTER] = "sf_cluster_wait",
+                                      [SF_SYNC_RECEIVE] = "sf_receive",
+                                      [SF_SYNC_STAGED] = "sf_wait_for_staged"};
+  const char *value = at->is_vector ? NULL : scalar_value(r, at);
+  if (value)
+    sf_line(r, "const %s t%d = %s;", sf_type_name(r, id), id, value);
+  else if (at->code == SF_IR_SYNC)
+    sf_line(r, "%s;",
+            at->operands[0] ? sf_call_text(r, syncs[at->ref], at, sf_name_of)
+                            : SF_SAY(r, "%s()", syncs[at->ref]));
+  else if (at->code == SF_IR_SEND)
+    sf_line(r, "if (%s) sf_send_%s(%s, %s, %s, %s);", live_of(r, at), sf_type_name(r, id),
+            first_address(r, at), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
+            sf_name_of(r, at->operands[5]));
+
+  else if (at->code == SF_IR_LANE_SET)
+    render_lane_set(r, id, at->operands[0]);
+  else if (at->code == SF_IR_STORE)
+    render_store(r, id, at);
+  else if (at->code == SF_IR_STAGE)
+    sf_line(r, "if (%s) sf_stage((%s *)(SF_SHARED_MEMORY + %s) + %s, %s);", live_of(r, at),
+            sf_type_name(r, id), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
+            first_address(r, at));
+  else if (at->is_vector)
+    render_vector(r, id, at);
+  else
+    return false;
+  return true;
+}
+
+static void render_prelude(sf_text *text, int lanes) {
+  (void)lanes;
+  sf_add_cuda_prelude(text);
+  sf_text_add(text, "%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh);
+}
+
+static void render_entry(sf_renderer *r, const char *name) {
+  sf_line(r, "SF_KERNEL(%d, %d) void %s(const %s_params p, const i64 first_block) {",
+          r->ir->most_threads, r->ir->least_resident, name, name);
+  sf_line(r, "  const i64 block = first_block + SF_BLOCK;");
+  if (r->ir->is_early) sf_line(r, "  sf_await_earlier_launch();");
+
+  sf_render_body(r);
+  sf_line(r, "}");
+}
+
+const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY",
+                                    {"SF_KEEP_LOOP ", "SF_UNROLL ", ""},
+                                    render_prelude,
+                                    render_entry,
+                                    render_instruction};

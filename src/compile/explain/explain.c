@@ -1,0 +1,241 @@
+/* A run that goes as far as each variant's source, and reports instead of launching. */
+#include "compile/explain/report.h"
+#include "kernel/classes/classes.h"
+#include "runtime/program.h"
+
+typedef struct {
+  sf_arena arena;
+  sf_report *report;
+  sf_running run;
+  sf_graph graph; /* the program's, in an environment of its own that printing may change */
+  sf_draft draft;
+} explainer;
+
+/* One step's numbers. A size that depends on data has a stand-in, which no figure may rest on. */
+typedef struct {
+  const sf_group *group;
+  sf_geometry geometry;
+  sf_class class;
+  bool is_known;
+} sized_step;
+
+static int64_t times(int64_t a, int64_t b) {
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+}
+
+static int64_t buffer_bytes(explainer *self, int buffer) {
+  const sf_node *node =
+      sf_node_of(&self->graph, self->run.program->plan.buffers.items[buffer].node);
+  int64_t bytes = sf_dtype_bytes(node->dtype);
+  for (int axis = 0; axis < node->rank; axis++) {
+    int64_t size = sf_report_value(self->report, node->sizes[axis]);
+    bytes = times(bytes, size == SF_UNKNOWN ? INT64_MAX : size);
+  }
+  return bytes;
+}
+
+static int64_t form_bytes(const sf_geometry *geometry, int form) {
+  const sf_kernel *kernel = geometry->kernel;
+  if (!kernel->forms.items[form].is_indirect) return sf_form_bytes(geometry, form);
+  uint32_t axes = kernel->forms.items[form].axes;
+  for (int id = 1; id < kernel->terms.count; id++)
+    if (sf_term_of(kernel, id)->kind == SF_TERM_LOAD && sf_term_of(kernel, id)->ref == form)
+      axes |= sf_term_of(kernel, id)->axes;
+  for (int i = 0; i < kernel->stores.count; i++)
+    if (kernel->stores.items[i].form == form)
+      axes |= sf_term_of(kernel, kernel->stores.items[i].offset)->axes;
+  int64_t bytes = sf_dtype_bytes(kernel->forms.items[form].dtype);
+  SF_EACH_BIT (axis, axes) bytes = times(bytes, geometry->extents[axis]);
+  return bytes;
+}
+
+/* What a launch loads, or stores. However many forms reach a buffer, it counts at most once. */
+static int64_t traffic(explainer *self, const sized_step *step, const sf_entry *entry,
+                       unsigned use) {
+  if (!step->is_known) return SF_UNKNOWN;
+  uint64_t forms = 0;
+  for (const sf_argument *each = entry->arguments; each < entry->arguments + entry->argument_count;
+       each++)
+    if (each->kind == SF_ARG_ADDRESS && step->geometry.kernel->forms.items[each->ref].use == use)
+      forms |= UINT64_C(1) << each->ref;
+  int64_t total = 0;
+  SF_EACH_BIT (first, forms) {
+    int buffer = step->group->forms.items[first].buffer;
+    int64_t left = sf_min(buffer_bytes(self, buffer), INT64_MAX - total);
+    SF_EACH_BIT (form, forms) {
+      if (step->group->forms.items[form].buffer != buffer) continue;
+      int64_t bytes = sf_min(form_bytes(&step->geometry, form), left);
+      total += bytes;
+      left -= bytes;
+      forms &= ~(UINT64_C(1) << form);
+    }
+  }
+  return total;
+}
+
+static sf_sym extent_of(explainer *self, const sized_step *step, int dimension) {
+  sf_env *env = self->graph.env;
+  sf_sym extent = sf_sym_int(env, 1);
+  SF_EACH_BIT (axis, step->geometry.dimensions[dimension].sources)
+    extent = sf_sym_mul(env, extent, step->group->extents[axis]);
+  int64_t real = step->geometry.dimensions[dimension].extent;
+  return !step->is_known || sf_report_value(self->report, extent) == real ? extent
+                                                                          : sf_sym_int(env, real);
+}
+
+/* A variant's symbols are its dimensions and then the workers. This writes a size over the
+ * program's symbols instead. */
+static const char *in_program_terms(explainer *self, const sized_step *step, sf_sym size) {
+  sf_env *own = self->draft.env, *env = self->graph.env;
+  sf_text text = {.arena = &self->arena};
+  for (const char *at = sf_sym_portable_text(own, size); *at;) {
+    int length = (int)sf_max(1, (int64_t)strspn(at, "abcdefghijklmnopqrstuvwxyz0123456789"));
+    const char *word = sf_format(&self->arena, "%.*s", length, at);
+    sf_sym symbol = sf_sym_find(own, word);
+    int position = symbol.id ? sf_sym_symbol_position(own, symbol) : -1;
+    if (position < 0)
+      sf_text_add(&text, "%s", word);
+    else if (position < step->geometry.count)
+      sf_text_add(&text, "(%s)", sf_sym_portable_text(env, extent_of(self, step, position)));
+    else
+      sf_text_add(&text, "%d", step->geometry.workers);
+    at += length;
+  }
+  const char *cursor = text.chars, *end = cursor + text.length;
+  sf_sym simplified;
+  bool is_read = sf_sym_parse(env, &cursor, end, &simplified, NULL) == SF_OK && cursor == end;
+  return is_read ? sf_sym_portable_text(env, simplified) : text.chars;
+}
+
+static const char *variant_text(explainer *self, const sized_step *step) {
+  const sf_class *class = &step->class;
+  sf_text text = {.arena = &self->arena};
+  sf_text_add(&text, "%s over ", sf_scheduler_name(class));
+  for (int d = 0; d < step->geometry.count; d++)
+    if (step->is_known)
+      sf_text_add(&text, "%s%" PRId64, d ? " x " : "", step->geometry.dimensions[d].extent);
+    else
+      sf_text_add(&text, "%s%s", d ? " x " : "",
+                  sf_sym_text(self->graph.env, extent_of(self, step, d)));
+  if (class->lanes > 1) sf_text_add(&text, ", vectors of %d", class->lanes);
+  if (class->is_peeled) sf_text_add(&text, " after peeling");
+  if (step->geometry.machine->is_cuda)
+    sf_text_add(&text, ", %d-bit indices", class->is_wide ? 64 : 32);
+  if (!step->is_known) sf_text_add(&text, ", if the data gives a middling size");
+  return text.chars;
+}
+
+static int threads_of(const sized_step *step, const sf_entry *entry, const int64_t *slots) {
+  const sf_geometry *geometry = &step->geometry;
+  if (!geometry->machine->is_cuda)
+    return sf_is_worth_threads(geometry) ? (int)sf_min(geometry->workers, slots[entry->blocks]) : 1;
+  return (int)(slots[entry->threads[0]] * slots[entry->threads[1]] * slots[entry->threads[2]]);
+}
+
+static sf_status add_kernels(explainer *self, const sf_run_step *running, sf_error *err) {
+  sized_step step = {.group = running->planned->group, .is_known = true};
+  for (int axis = 0; axis < step.group->kernel.axis_count; axis++)
+    step.is_known &= sf_report_value(self->report, step.group->extents[axis]) != SF_UNKNOWN;
+  if (!sf_classify_step(&self->run, running, &step.geometry, &step.class)) return SF_OK;
+  sf_draft *draft = &self->draft;
+  sf_discard_draft(draft);
+  *draft = (sf_draft){0};
+  SF_TRY(sf_draft_variant(draft, running->family, self->run.program->machine, &step.class, err));
+  sf_variant_sizes sizes;
+  SF_TRY(sf_size_variant(draft->variant, &step.geometry, &sizes, err));
+  for (int i = 0; i < draft->variant->entry_count; i++) {
+    const sf_entry *entry = &draft->variant->entries[i];
+    if (!sizes.slots[entry->blocks]) continue;
+    sf_report_add_kernel(
+        self->report,
+        (sf_report_kernel){.name = entry->name,
+                           .variant = variant_text(self, &step),
+                           .source = draft->source + draft->prelude_length,
+                           .grid = step.is_known ? sizes.slots[entry->blocks] : SF_UNKNOWN,
+                           .grid_expression = in_program_terms(
+                               self, &step, draft->lowered.launches.items[i]->blocks),
+                           .threads = threads_of(&step, entry, sizes.slots),
+                           .bytes_read = traffic(self, &step, entry, SF_FORM_LOAD),
+                           .bytes_written = traffic(self, &step, entry, SF_FORM_STORE)});
+  }
+  return SF_OK;
+}
+
+static sf_status add_steps(explainer *self, sf_error *err) {
+  const sf_program *program = self->run.program;
+  bool has_group = false;
+  for (int i = 0; i < program->steps.count; i++) {
+    const sf_plan_step *planned = program->steps.items[i].planned;
+    if (!planned->group) {
+      bool is_read = sf_node_of(&self->graph, planned->node)->op == SF_OP_ITEM;
+      sf_report_add_step(self->report, is_read ? SF_STEP_READ : SF_STEP_CALL, 1, &planned->node,
+                         NULL);
+      continue;
+    }
+    const char *unfused = planned->unfused;
+    if (!unfused && has_group && !program->steps.items[i - 1].planned->group)
+      unfused = sf_format(&self->arena, "step %d lies between them, and is not a kernel", i);
+    has_group = true;
+    sf_report_add_step(self->report, SF_STEP_KERNELS, planned->group->nodes.count,
+                       planned->group->nodes.items, unfused);
+    SF_TRY(add_kernels(self, &program->steps.items[i], err));
+  }
+  return SF_OK;
+}
+
+static void stand_in_for_data(explainer *self) {
+  sf_env *env = self->graph.env;
+  const int *sources = sf_symbol_sources(&self->arena, &self->graph);
+  for (int i = 0; i < sf_env_symbol_count(env); i++)
+    if (sources[i] > SF_BY_ARGUMENT)
+      self->run.slots[i] = sf_sym_estimate(env, sf_env_symbol(env, i).symbol);
+  const sf_sym_code *code = self->run.program->code;
+  sf_sym_code_run(code, self->run.slots, 0, sf_sym_code_size(code));
+}
+
+static sf_status explain(explainer *self, sf_program *program, int argument_count,
+                         const sf_datum *arguments, sf_error *err) {
+  SF_TRY(sf_start_dry_run(&self->arena, program, argument_count, arguments, &self->run, err));
+  bool overlaps = false, has_memory = true;
+  for (int id = 0; id < program->plan.buffers.count; id++)
+    has_memory &= program->arguments[id] < 0 || self->run.blocks[id].data;
+  if (program->careful && has_memory) SF_TRY(sf_find_overlap(program, arguments, &overlaps, err));
+  if (overlaps) return explain(self, program->careful, argument_count, arguments, err);
+
+  self->graph = *program->graph;
+  self->graph.env = sf_env_clone(program->graph->env);
+  if (!self->graph.env) return sf_out_of_memory(err);
+  sf_report_add_graph(self->report, &self->graph, program->machine, self->run.slots);
+  stand_in_for_data(self);
+  SF_TRY(add_steps(self, err));
+  for (int id = 1; id < program->plan.buffers.count; id++) {
+    const sf_buffer *buffer = &program->plan.buffers.items[id];
+    if (buffer->is_padded) sf_report_add_padding(self->report, buffer->node, buffer->strides);
+  }
+  return sf_env_status(self->graph.env, NULL) == SF_ERR_MEMORY ? sf_out_of_memory(err) : SF_OK;
+}
+
+static sf_status rescued_explain(explainer *self, sf_program *program, int argument_count,
+                                 const sf_datum *arguments, sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, explain(self, program, argument_count, arguments, err), sf_out_of_memory(err));
+  return status;
+}
+
+sf_status sf_explain(sf_program *program, int argument_count, const sf_datum *arguments,
+                     sf_report **out_report, sf_error *err) {
+  if (!program || (argument_count && !arguments) || !out_report)
+    return sf_fail(
+        err, SF_ERR_INVALID,
+        "sf_explain got NULL. Pass a program, its arguments and a place for the report.");
+  explainer self = {.report = sf_report_create()};
+  sf_status status = self.report ? rescued_explain(&self, program, argument_count, arguments, err)
+                                 : sf_out_of_memory(err);
+  sf_discard_draft(&self.draft);
+  sf_env_release(self.graph.env);
+  sf_arena_free(&self.arena);
+  if (status != SF_OK) sf_report_destroy(self.report);
+  *out_report = status == SF_OK ? self.report : NULL;
+  return status;
+}
