@@ -186,6 +186,7 @@ static sf_status finish_groups(sf_planner *p, sf_error *err) {
         sf_fit_group(p, p->arena, &p->tasks.items[step], step, true, &producer, &reason);
     if (!group) return sf_fail(err, SF_ERR_INTERNAL, "a planned kernel no longer fits: %s", reason);
     sf_mark_approximations(&group->kernel, p->arena);
+    sf_write_reducers(&group->kernel, p->arena);
     if (p->blueprint)
       SF_TRY(sf_place_tensors(p->arena, p->blueprint, p->env, &group->kernel, group->extents,
                               &group->occurrences, &group->directions, err));

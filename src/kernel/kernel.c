@@ -1,6 +1,7 @@
 #include "kernel/kernel.h"
 
 #include "base/text.h"
+#include "kernel/patterns.h"
 
 uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
   uint32_t all = (1U << kernel->axis_count) - 1;
@@ -27,48 +28,6 @@ int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
   return SF_PUSH(arena, kernel->terms, term);
 }
 
-static bool is(const sf_term *term, sf_term_kind kind, sf_op op) {
-  return term->kind == kind && term->op == op;
-}
-
-int sf_softmax_maximum(const sf_kernel *kernel, int sum) {
-  const sf_term *total = sf_term_of(kernel, sum);
-  const sf_term *power = sf_term_of(kernel, total->operands[0]);
-  const sf_term *shifted = sf_term_of(kernel, power->operands[0]);
-  const sf_term *maximum = sf_term_of(kernel, shifted->operands[1]);
-  bool matches = is(total, SF_TERM_REDUCE, SF_OP_ADD) && is(power, SF_TERM_APPLY, SF_OP_EXP) &&
-                 is(shifted, SF_TERM_APPLY, SF_OP_SUB) &&
-                 is(maximum, SF_TERM_REDUCE, SF_OP_MAXIMUM) && maximum->ref == total->ref &&
-                 maximum->operands[0] == shifted->operands[0];
-  return matches ? shifted->operands[1] : 0;
-}
-
-int sf_variance_deviation(const sf_kernel *kernel, int sum) {
-  const sf_term *total = sf_term_of(kernel, sum), *square = sf_term_of(kernel, total->operands[0]);
-  const sf_term *deviation = sf_term_of(kernel, square->operands[0]);
-  const sf_term *mean = sf_term_of(kernel, deviation->operands[1]);
-  const sf_term *plain = sf_term_of(kernel, mean->operands[0]),
-                *scale = sf_term_of(kernel, mean->operands[1]);
-  bool matches = is(total, SF_TERM_REDUCE, SF_OP_ADD) && sf_is_float(total->dtype) &&
-                 total->ref == SF_REDUCED && is(square, SF_TERM_APPLY, SF_OP_MUL) &&
-                 square->operands[0] == square->operands[1] &&
-                 is(deviation, SF_TERM_APPLY, SF_OP_SUB) &&
-                 (is(mean, SF_TERM_APPLY, SF_OP_DIV) || is(mean, SF_TERM_APPLY, SF_OP_MUL)) &&
-                 !scale->axes && !scale->pass && is(plain, SF_TERM_REDUCE, SF_OP_ADD) &&
-                 plain->ref == SF_REDUCED && plain->operands[0] == deviation->operands[0];
-  return matches ? square->operands[0] : 0;
-}
-
-int sf_variance_beside(const sf_kernel *kernel, int sum) {
-  const sf_term *total = sf_term_of(kernel, sum);
-  if (!is(total, SF_TERM_REDUCE, SF_OP_ADD) || total->ref != SF_REDUCED) return 0;
-  for (int id = 1; id < kernel->terms.count; id++)
-    if (sf_is_reduction(sf_term_of(kernel, id)) &&
-        sf_variance_deviation(kernel, id) == total->operands[0])
-      return id;
-  return 0;
-}
-
 /* How much error a term's users can take. */
 typedef enum { EXACT, FLOAT32_NOISE, HALF_NOISE } slack;
 
@@ -76,7 +35,8 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   const sf_term *term = sf_term_of(kernel, id);
   slack passed_on = own == EXACT ? EXACT : FLOAT32_NOISE;
   /* A fast exp errs in proportion to |x - max|, where it weighs nothing in the sum. */
-  if (sf_softmax_maximum(kernel, id)) return FLOAT32_NOISE;
+  sf_exponential_sum softmax = sf_match_exponential_sum(kernel, id);
+  if (softmax.maximum && !softmax.weight) return FLOAT32_NOISE;
   if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_ADD) return passed_on;
   if (term->kind != SF_TERM_APPLY) return EXACT;
   switch (term->op) {

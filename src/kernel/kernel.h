@@ -7,7 +7,7 @@
 #define SF_KERNEL_H
 
 #include "base/map.h"
-#include "shapefuse/ops.h"
+#include "kernel/reducer.h"
 
 enum { SF_MAX_AXES = 24, SF_MAX_FORMS = 64, SF_MAX_SCALARS = 64 };
 
@@ -38,9 +38,11 @@ typedef struct {
   sf_dtype dtype;
   int operands[3];
   int ref;
-  uint32_t axes;   /* those that it varies along */
-  int pass;        /* how many reductions must finish, one after another, before it is known */
-  int approximate; /* a few units of float32 error cannot show in any result */
+  uint32_t axes;       /* those that it varies along */
+  int pass;            /* how many reductions must finish, one after another, before it is known */
+  int approximate;     /* a few units of float32 error cannot show in any result */
+  int reducer;         /* of a reduction: its own */
+  int fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
 } sf_term;
 
 typedef struct {
@@ -66,6 +68,8 @@ typedef struct {
   SF_LIST(sf_term) terms;
   SF_LIST(sf_form) forms;
   SF_LIST(sf_store) stores;
+  SF_LIST(sf_reducer) reducers; /* 0 stands for none */
+  SF_LIST(sf_formula) formulas;
   sf_map interned;
   const struct sf_directions *directions;   /* a user's schedule, or NULL */
   const struct sf_assumptions *assumptions; /* what a call needs to know of that */
@@ -73,6 +77,14 @@ typedef struct {
 
 static inline const sf_term *sf_term_of(const sf_kernel *kernel, int term) {
   return &kernel->terms.items[term];
+}
+
+static inline const sf_reducer *sf_reducer_of(const sf_kernel *kernel, int reducer) {
+  return &kernel->reducers.items[reducer];
+}
+
+static inline const sf_formula *sf_formula_of(const sf_kernel *kernel, int formula) {
+  return &kernel->formulas.items[formula];
 }
 
 static inline bool sf_is_reduction(const sf_term *term) {
@@ -105,17 +117,11 @@ uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role);
 /* Interns a term, working out its `axes` and `pass`. */
 int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term);
 
-/* For a term sum(exp(x - max(x))), the maximum's term; otherwise 0. */
-int sf_softmax_maximum(const sf_kernel *kernel, int sum);
-
-/* For a term sum((x - mean)^2), where the mean is sum(x) scaled, the term x - mean; otherwise 0. */
-int sf_variance_deviation(const sf_kernel *kernel, int sum);
-
-/* For a term sum(x - mean) beside such a sum of squares, the latter; otherwise 0. */
-int sf_variance_beside(const sf_kernel *kernel, int sum);
-
 /* Sets `approximate` on every term, once the stores are known. */
 void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena);
+
+/* Writes the reducers and their formulas afresh. They follow from the terms. */
+void sf_write_reducers(sf_kernel *kernel, sf_arena *arena);
 
 /* Bytes that are equal for two kernels exactly when they compute the same. */
 const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes);

@@ -32,10 +32,7 @@ typedef struct {
   int *terms;       /* the values of those computed here so far */
 } sf_point;
 
-enum { SF_MAX_PARTS = 3 };
-
-/* A value, or (extreme, position), (maximum, sum of exponentials) or (sum of squares, mean, count).
- */
+/* A reducer's tuple, or in the first part a cached value. */
 typedef struct {
   int parts[SF_MAX_PARTS];
 } sf_state;
@@ -61,6 +58,10 @@ typedef struct {
   int cluster_rank;
   int mailboxes; /* how many of the launch's are taken */
 } sf_lowering;
+
+static inline const sf_reducer *sf_reducer_at(const sf_lowering *l, int stage) {
+  return sf_reducer_of(l->s->kernel, sf_stage_of(l->s, stage)->reducer);
+}
 
 /* indices.c */
 
@@ -140,13 +141,22 @@ int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage);
 int sf_compute_term(sf_lowering *l, sf_point *point, int id);
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id);
 
+/* tuples.c */
+
+sf_dtype sf_part_dtype(const sf_lowering *l, sf_part_type type);
+sf_state sf_identity_state(sf_lowering *l, int stage);
+sf_state sf_select_state(sf_ir *ir, int condition, sf_state a, sf_state b);
+/* The identity wherever the condition does not hold. */
+sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
+sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
+/* Runs the reducer's combiner for a block of `lanes` elements, of which those in `mask` count. */
+sf_state sf_add_elements(sf_lowering *l, int stage, sf_state total, sf_state inputs, int mask,
+                         int lanes);
+/* The value of a term that the stage's reducer has a result for. */
+int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state);
+
 /* reduce.c */
 
-sf_state sf_identity_state(sf_lowering *l, int stage);
-sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
-sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
-/* The value of the stage's term, or of its maximum. */
-int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state);
 void sf_start_reduction(sf_lowering *l, sf_point *point, int id);
 void sf_accumulate(sf_lowering *l, sf_point *point, int id);
 

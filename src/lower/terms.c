@@ -177,7 +177,9 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
 }
 
 int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage) {
-  return sf_reduced_value(l, point, stage, id, sf_read_results(l, point, stage));
+  sf_state state = sf_read_results(l, point, stage);
+  if (sf_stage_of(l->s, stage)->kind != SF_STAGE_REDUCE) return state.parts[0];
+  return sf_reduced_value(l, point, stage, id, state);
 }
 
 int sf_term_at(sf_lowering *l, sf_point *point, int id) {

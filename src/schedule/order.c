@@ -7,10 +7,11 @@ static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool
   if (!term || seen[term]) return;
   seen[term] = true;
   if (s->providers[term] >= 0 && term != own) {
+    const sf_stage *stage = sf_stage_of(s, s->providers[term]);
     reads[s->providers[term]] = true;
-    /* A folded variance is moved from its own mean to the program's when it is read. */
-    int deviation = sf_stage_of(s, s->providers[term])->deviation;
-    mark_reads(s, sf_term_of(s->kernel, deviation)->operands[1], own, seen, reads);
+    if (stage->kind == SF_STAGE_REDUCE)
+      mark_reads(s, sf_result_for(sf_reducer_of(s->kernel, stage->reducer), term)->argument, own,
+                 seen, reads);
     return;
   }
   const sf_term *read = sf_term_of(s->kernel, term);
@@ -29,11 +30,12 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
     const sf_store *store = &s->kernel->stores.items[stage->term];
     const int terms[] = {store->value, store->offset, store->mask};
     for (int i = 0; i < SF_COUNT(terms); i++) mark_reads(s, terms[i], 0, seen, out_reads);
-  } else if (stage->deviation) {
-    mark_reads(s, sf_term_of(s->kernel, stage->deviation)->operands[0], 0, seen, out_reads);
-  } else if (stage->kind != SF_STAGE_DROPPED) {
-    int own = stage->maximum ? stage->maximum : stage->term;
-    mark_reads(s, own, own, seen, out_reads);
+  } else if (stage->kind == SF_STAGE_REDUCE) {
+    const sf_reducer *reducer = sf_reducer_of(s->kernel, stage->reducer);
+    for (int i = 0; i < reducer->input_count; i++)
+      mark_reads(s, reducer->inputs[i], 0, seen, out_reads);
+  } else if (stage->kind == SF_STAGE_CACHE) {
+    mark_reads(s, stage->term, stage->term, seen, out_reads);
   }
 }
 

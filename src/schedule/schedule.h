@@ -52,11 +52,10 @@ typedef enum { SF_LOCAL, SF_SHARED, SF_GLOBAL } sf_memory;
 
 typedef struct {
   enum { SF_STAGE_STORE, SF_STAGE_CACHE, SF_STAGE_REDUCE, SF_STAGE_DROPPED } kind;
-  int term;      /* a store's position in the kernel, otherwise the term computed */
-  int maximum;   /* a sum of exponentials: the term of the maximum that it tracks on the way */
-  int deviation; /* a sum of squares that tracks its own mean: the term that is squared */
-  int partial;   /* the stage whose results this one combines, or -1 */
-  int source;    /* the cache that this one takes its value from, or -1 */
+  int term;    /* a store's position in the kernel, otherwise the term computed */
+  int reducer; /* of a reduction: its term's own, or one that also finds others */
+  int partial; /* the stage whose results this one combines, or -1 */
+  int source;  /* the cache that this one takes its value from, or -1 */
   sf_nest nest;
   sf_nest layout; /* of a shared cache, if that is not its loops */
   uint32_t roots;

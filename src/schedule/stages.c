@@ -50,6 +50,7 @@ void sf_schedule_start(sf_schedule *s, sf_arena *arena, sf_env *env, const sf_ke
     if (sf_is_reduction(term))
       s->providers[id] = add_stage(s, (sf_stage){.kind = SF_STAGE_REDUCE,
                                                  .term = id,
+                                                 .reducer = term->reducer,
                                                  .roots = sf_role_roots(s, SF_BOTH_ROLES),
                                                  .reduced_roots = sf_role_roots(s, term->ref)});
   }
@@ -177,25 +178,21 @@ void sf_pipeline(sf_schedule *s, int stage) {
   cache->is_pipelined = sf_is_plain_load(sf_term_of(s->kernel, cache->term));
 }
 
-void sf_fold_softmax(sf_schedule *s) {
-  for (int id = 0; id < s->stages.count; id++) {
-    sf_stage *sum = sf_stage_of(s, id);
-    int maximum = sum->kind == SF_STAGE_REDUCE ? sf_softmax_maximum(s->kernel, sum->term) : 0;
-    if (!maximum) continue;
-    sf_stage_of(s, s->providers[maximum])->kind = SF_STAGE_DROPPED;
-    s->providers[maximum] = id;
-    sum->maximum = maximum;
+/* The stage of each reducer's first result finds the others too. */
+static void use_reducers(sf_schedule *s, sf_reducer_kind kind) {
+  for (int id = 1; id < s->kernel->reducers.count; id++) {
+    const sf_reducer *reducer = sf_reducer_of(s->kernel, id);
+    if (reducer->kind != kind) continue;
+    int stage = s->providers[reducer->results[0].term];
+    sf_stage_of(s, stage)->reducer = id;
+    for (int i = 1; i < reducer->result_count; i++) {
+      int term = reducer->results[i].term;
+      if (sf_stage_of(s, s->providers[term])->term != term) continue;
+      sf_stage_of(s, s->providers[term])->kind = SF_STAGE_DROPPED;
+      s->providers[term] = stage;
+    }
   }
 }
 
-void sf_fold_variance(sf_schedule *s) {
-  for (int id = 0; id < s->stages.count; id++) {
-    sf_stage *sum = sf_stage_of(s, id);
-    if (sum->kind != SF_STAGE_REDUCE) continue;
-    sum->deviation = sf_variance_deviation(s->kernel, sum->term);
-    int squares = sf_variance_beside(s->kernel, sum->term);
-    if (!squares) continue;
-    sum->kind = SF_STAGE_DROPPED;
-    s->providers[sum->term] = s->providers[squares];
-  }
-}
+void sf_fold_softmax(sf_schedule *s) { use_reducers(s, SF_REDUCER_SOFTMAX); }
+void sf_fold_variance(sf_schedule *s) { use_reducers(s, SF_REDUCER_VARIANCE); }

@@ -137,6 +137,34 @@ sf_value softmax_step(generator *g, sf_value x) {
                   x);
 }
 
+/* Sums of exponentials times weights, as in attention, or else a log-sum-exp. */
+sf_value exponential_sum_step(generator *g, sf_value x) {
+  sf_graph *graph = g->graph;
+  shape of = shape_of_value(g, x);
+  axes over = any_axes(g, of.rank);
+  sf_value y = widened(g, x), shift = along(g, SF_OP_MAXIMUM, y, over);
+  if (!shift.id) return shift;
+  sf_dtype dtype = dtype_of(g, y);
+  bool is_logarithm = percent(g->d, 35);
+  if (is_logarithm)
+    shift = sf_select(graph, with_number(g, SF_OP_EQ, sf_unary(graph, SF_OP_ABS, shift), INFINITY),
+                      sf_real(graph, dtype, 0), shift);
+  sf_value powers = sf_unary(graph, SF_OP_EXP, sf_binary(graph, SF_OP_SUB, y, shift));
+  if (is_logarithm)
+    return sf_binary(graph, SF_OP_ADD,
+                     sf_unary(graph, SF_OP_LOG, along(g, SF_OP_ADD, powers, over)), shift);
+  if (percent(g->d, 50)) {
+    sf_value sum = along(g, SF_OP_ADD, powers, over);
+    powers = percent(g->d, 50)
+                 ? sf_binary(graph, SF_OP_DIV, powers, sum)
+                 : sf_binary(graph, SF_OP_MUL, powers, sf_unary(graph, SF_OP_RECIPROCAL, sum));
+  }
+  sf_value last = sf_no_value();
+  for (int sums = ONE_OF(g->d, 1, 1, 1, 2, 2, 3, 9); sums; sums--)
+    last = along(g, SF_OP_ADD, sf_binary(graph, SF_OP_MUL, powers, partner(g, dtype, of)), over);
+  return last;
+}
+
 static sf_value mean(generator *g, sf_value x, axes over) {
   if (!x.id) return x;
   sf_sym count = number(g, 1);

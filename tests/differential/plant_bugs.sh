@@ -34,7 +34,7 @@ plant() {
 plant barrier '--targets cuda-emulated' \
   src/lower/exchange.c 's/if (needs_barrier) sf_ir_sync/if (false \&\& needs_barrier) sf_ir_sync/'
 plant ties '--targets cpu' \
-  src/lower/reduce.c 's/SF_OP_LT, b.parts\[1\], a.parts\[1\]/SF_OP_LT, a.parts[1], b.parts[1]/'
+  src/kernel/reducers.c 's/SF_OP_LT, b.parts\[1\], a.parts\[1\]/SF_OP_LT, a.parts[1], b.parts[1]/'
 plant pad '--targets cpu' \
   src/fuse/express.c 's/&position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0/\&position, mask, 0/'
 plant overwrite '--targets terms --elements 5000' \

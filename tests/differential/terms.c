@@ -2,8 +2,7 @@
 
 #include "base/scalar.h"
 #include "runtime/program.h"
-
-#include <math.h>
+#include "tuples.h"
 
 static bool evaluates;
 
@@ -76,43 +75,48 @@ static sf_scalar scalar_of(const evaluation *e, int number) {
 
 static sf_scalar value_at(evaluation *e, int id, const point *p);
 
-static sf_scalar reduce(evaluation *e, int id, const point *p) {
+static sf_scalar scan(evaluation *e, int id, const point *p) {
   const sf_term *term = sf_term_of(e->kernel, id);
   uint32_t axes = sf_role_axes(e->kernel, (sf_role)term->ref);
   sf_total total = sf_total_start(term->op, term->dtype);
   for (int64_t i = 0, count = count_points(e, axes); i < count; i++) {
     point next = moved(e, *p, axes, i);
     sf_total_add(&total, value_at(e, term->operands[0], &next));
-    if (term->kind == SF_TERM_SCAN) *cell_of(e, id, &next) = (cell){sf_total_result(&total), true};
+    *cell_of(e, id, &next) = (cell){sf_total_result(&total), true};
   }
-  return term->kind == SF_TERM_SCAN ? cell_of(e, id, p)->value : sf_total_result(&total);
+  return cell_of(e, id, p)->value;
 }
 
-static bool is_beyond(sf_op op, sf_dtype dtype, sf_scalar a, sf_scalar b) {
-  if (sf_is_float(dtype) && isnan(a.real)) return !isnan(b.real);
-  sf_scalar pair[2] = {op == SF_OP_MAXIMUM ? b : a, op == SF_OP_MAXIMUM ? a : b};
-  return sf_scalar_apply(SF_OP_LT, dtype, SF_BOOL, pair).integer;
+/* One that finds the term in one pass with others, where there is one and any element. */
+static const sf_reducer *reducer_for(const sf_kernel *kernel, int id, int64_t count) {
+  for (int i = 1; i < kernel->reducers.count && count; i++) {
+    const sf_reducer *reducer = sf_reducer_of(kernel, i);
+    if (reducer->kind != SF_REDUCER_OWN && sf_result_for(reducer, id)) return reducer;
+  }
+  return sf_reducer_of(kernel, sf_term_of(kernel, id)->reducer);
 }
 
-static sf_scalar find_extreme(evaluation *e, const sf_term *term, const point *p) {
-  uint32_t axes = sf_role_axes(e->kernel, (sf_role)term->ref);
-  sf_dtype dtype = sf_term_of(e->kernel, term->operands[0])->dtype;
-  sf_scalar best = {0}, where = {0};
-  for (int64_t i = 0, count = count_points(e, axes); i < count; i++) {
+static sf_scalar reduce(evaluation *e, int id, const point *p) {
+  uint32_t axes = sf_role_axes(e->kernel, (sf_role)sf_term_of(e->kernel, id)->ref);
+  int64_t count = count_points(e, axes);
+  const sf_reducer *reducer = reducer_for(e->kernel, id, count);
+  sf_arena scratch = {0};
+  tuple *inputs = SF_NEW(&scratch, tuple, count);
+  for (int64_t i = 0; i < count; i++) {
     point next = moved(e, *p, axes, i);
-    sf_scalar value = value_at(e, term->operands[0], &next);
-    sf_scalar position = value_at(e, term->operands[1], &next);
-    if (!i || is_beyond(term->op, dtype, value, best) ||
-        (!is_beyond(term->op, dtype, best, value) && position.integer < where.integer))
-      best = value, where = position;
+    for (int k = 0; k < reducer->input_count; k++)
+      inputs[i].parts[k] = value_at(e, reducer->inputs[k], &next);
   }
-  return where;
+  tuple total = reduce_elements(e->kernel, reducer, inputs, count);
+  sf_arena_free(&scratch);
+  const sf_reducer_result *result = sf_result_for(reducer, id);
+  return result_of(e->kernel, result, total, value_at(e, result->argument, p));
 }
 
 /* Every operand is computed, as in a kernel, so only a mask keeps a load inside its tensor. */
 static sf_scalar compute(evaluation *e, int id, const point *p) {
   const sf_term *term = sf_term_of(e->kernel, id);
-  if (term->kind == SF_TERM_ARG_REDUCE) return find_extreme(e, term, p);
+  if (term->kind == SF_TERM_SCAN) return scan(e, id, p);
   if (sf_is_reduction(term)) return reduce(e, id, p);
   sf_scalar x[3];
   sf_dtype from = term->dtype;

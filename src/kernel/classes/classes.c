@@ -34,10 +34,7 @@ bool sf_is_worth_threads(const sf_geometry *g) {
 bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
   for (int id = 1; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
-    int folded = folds && sf_is_reduction(term) &&
-                 (sf_softmax_maximum(kernel, id) || sf_variance_deviation(kernel, id) ||
-                  sf_variance_beside(kernel, id));
-    if (sf_is_reduction(term) && term->pass > 1 + folded) return true;
+    if (sf_is_reduction(term) && term->pass > 1 && !(folds && term->fits_first_pass)) return true;
   }
   for (int i = 0; i < kernel->stores.count; i++) {
     const sf_store *store = &kernel->stores.items[i];
