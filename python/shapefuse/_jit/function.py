@@ -144,7 +144,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         raise _C.ArgumentError(f"sf.jit takes a function or module, not a {kind}.")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(function, torch.nn.Module):
-        from shapefuse._jit.torch.host import JitModule
+        from shapefuse._jit.torch.module import JitModule
 
-        return JitModule(function, options)
+        return JitModule(function, Function(function, options))
     return Function(function, options)

@@ -59,7 +59,7 @@ def _each(function: Callable[[Any], Any], x: Any) -> Any:
     return function(x)
 
 
-def _miniature(arguments: Any) -> Any:
+def miniature(arguments: Any) -> Any:
     """Shrinks sizes and integers alike, keeping their order and which of them are equal."""
     numbers = (
         n for x in tree_leaves(arguments) for n in (x.sizes if isinstance(x, Layout) else [x])
@@ -118,4 +118,4 @@ def result_orders(
     if all(x.is_row_major for x in layouts) and not even_if_row_major:
         return None
     # Where one size must divide another, only the real ones will do.
-    return _ask(op, _miniature(arguments)) or _ask(op, arguments)
+    return _ask(op, miniature(arguments)) or _ask(op, arguments)

@@ -44,6 +44,7 @@ class GuardingBuilder(Builder):
         self.graph = _GuardingGraph(self)  # type: ignore[assignment]
         self.actual: dict[str, int] = {}  # the arguments' symbols in the call being traced
         self.differentiates = False  # whether the operator being lowered needs a gradient
+        self.follows_hints = False  # whether the library's own code is answered by guards
         self.library_calls: list[str] = []
         self._rules: dict[int, GradientRule] = {}
 
@@ -60,7 +61,10 @@ class GuardingBuilder(Builder):
     def without_gradient(self, x: Value) -> Value:
         return type(x)(self, _C.detach(self.whole, x.id), x.dtype)
 
-    def _actual(self, size: Size) -> int | None:
+    def actual_value(self, size: Size) -> int | None:
+        """In the call being traced."""
+        if isinstance(size, int):
+            return size
         try:
             return self.env.evaluate(size, self.actual)
         except _C.Error:  # it comes from data
@@ -88,7 +92,9 @@ class GuardingBuilder(Builder):
         if self.proves(a == b) or (b_may_stretch and self.proves(b == 1)):
             return a
         known = hint(a) is not None and hint(b) is not None
-        if self._actual(a) != self._actual(b) or not (known or self._actual(a) is not None):
+        if self.actual_value(a) != self.actual_value(b) or not (
+            known or self.actual_value(a) is not None
+        ):
             if hint(a) == 1 and a == 1:
                 return b
             if b_may_stretch and hint(b) == 1 and b == 1:
@@ -115,7 +121,7 @@ class GuardingBuilder(Builder):
     def seed(self, source: Source, name: str, y: Value) -> Value:
         """An input for the gradient of y. No input may have a size that comes from data, so those
         axes get symbols of their own, which broadcasting checks."""
-        shape = [self.env.symbol() if self._actual(size) is None else size for size in y.shape]
+        shape = [self.env.symbol() if self.actual_value(size) is None else size for size in y.shape]
         return self.input(source, name, y.dtype, shape, None)
 
     def gradients(

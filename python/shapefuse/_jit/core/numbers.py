@@ -6,17 +6,34 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shapefuse import _C
 from shapefuse._builder import Number, Operand, Size, Value
-from shapefuse._dtypes import BOOL, FLOAT64, INT64
-from shapefuse._jit.core.pattern import Place, Test
-
-if TYPE_CHECKING:
-    from shapefuse._jit.core.trace import Trace
+from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
+from shapefuse._jit.core.builder import GuardingBuilder
+from shapefuse._jit.core.pattern import Pattern, Place, Test
 
 Reader = Callable[[Sequence[Any]], Any]  # from a call's slots
+
+
+class Scope(Protocol):
+    """What a number needs of the trace that it belongs to."""
+
+    builder: GuardingBuilder
+    pattern: Pattern
+    dialect: Any
+
+    def require_active(self) -> None: ...
+    def number(self, size: Size, kind: type = int) -> Any: ...
+    def guard(self, condition: Size) -> bool: ...
+    def pin(self, size: Size) -> int: ...
+    def expect(self, condition: Size, reason: str) -> bool: ...
+    def expect_or_raise(self, condition: Size, error: Exception) -> None: ...
+    def reader(self, size: Size) -> Reader | None: ...
+    def derived_size(self, read: Reader) -> Size: ...
+    def scalar_input(self, place: Place, dtype: DType) -> Value: ...
+
 
 MATH_FUNCTIONS = (
     *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf"),
@@ -110,7 +127,7 @@ class Scalar:
 
     def __init__(
         self,
-        trace: Trace,
+        trace: Scope,
         kind: type,
         *,
         size: Size = None,
@@ -139,6 +156,14 @@ class Scalar:
                 return None
             parts.append(part)
         return lambda slots: function(*[part(slots) for part in parts])
+
+    def current(self) -> Any:
+        """Its value in the call being traced, with no guard. None if it comes from data."""
+        if self._size is not None:
+            value = self.trace.builder.actual_value(self._size)
+            return None if value is None else self.kind(value)
+        read = self._reader()
+        return None if read is None else self.kind(read(self.trace.pattern.slots()))
 
     def size(self) -> Size:
         if self.kind is float:

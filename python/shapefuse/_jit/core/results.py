@@ -28,26 +28,72 @@ class CompilingHost(Host, Protocol):
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled: ...
 
 
+class Recipe(NamedTuple):
+    """A result that is made after the run, as `function(*arguments)`. The arguments are traced
+    values, constants and other recipes."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+
+
+def _leaves_of(x: Any) -> list[Any]:
+    parts = parts_of(x)
+    return [x] if parts is None else [leaf for part in parts.values() for leaf in _leaves_of(part)]
+
+
 class Results:
-    """Makes the graph's outputs. `sources` has one entry for each leaf of what was returned."""
+    """Makes the graph's outputs. `sources` has one entry for each leaf that the program returns."""
 
     def __init__(self, trace: Trace, returned: Any) -> None:
         self._trace, self._builder = trace, trace.builder
+        views = list(dict.fromkeys(filter(None, map(trace.dialect.view_of, _leaves_of(returned)))))
+        for view in (*views, *(storage.root for storage in trace.inputs)):
+            view.note_use(returns=True)
+        sharers = collections.Counter(view.storage for view in views)
+        self._shared = {
+            view.storage
+            for view in views
+            if view.storage.place is not None or sharers[view.storage] > 1 or view.repeats
+        }
         self._leaves: list[Any] = []
-        self._is_finished = True
-        self.assemble = self._flatten(returned)
+        self._steps: list[tuple[Callable[..., Any], list[Assemble]]] = []
+        self._known: dict[int, tuple[Any, Assemble]] = {}  # by id, which the entry keeps unique
+        self.assemble = self._with_steps(self._flatten(returned))
         self.views = [trace.dialect.view_of(leaf) for leaf in self._leaves]
         self.is_leaf = parts_of(returned) is None
         is_flat_tuple = type(returned) is tuple and all(parts_of(x) is None for x in returned)
-        self.is_flat = self._is_finished and (self.is_leaf or is_flat_tuple)
-        self._sharers = collections.Counter(view.storage for view in set(self.views) if view)
+        self.is_flat = not self._steps and (self.is_leaf or is_flat_tuple)
         self._made: dict[View, Source] = {}
         self.sources = [
             self._array(view) if view else self._other(scalar_in(leaf))
             for leaf, view in zip(self._leaves, self.views, strict=True)
         ]
 
+    def _with_steps(self, assemble: Assemble) -> Assemble:
+        """What the steps make is kept after the leaves, from the end backwards."""
+        steps = [(~i, *step) for i, step in enumerate(self._steps)]
+
+        def run(leaves: Sequence[Any]) -> Any:
+            pool = [*leaves, *steps]
+            for place, function, arguments in steps:
+                pool[place] = function(*[each(pool) for each in arguments])
+            return assemble(pool)
+
+        return run if steps else assemble
+
+    def _step(self, x: Any, function: Callable[..., Any], arguments: list[Assemble]) -> Assemble:
+        self._known[id(x)] = x, operator.itemgetter(~len(self._steps))
+        self._steps.append((function, arguments))
+        return self._known[id(x)][1]
+
     def _flatten(self, x: Any) -> Assemble:
+        dialect = self._trace.dialect
+        if id(x) in self._known:
+            return self._known[id(x)][1]
+        view = dialect.view_of(x)
+        recipe = dialect.recipe(x) if view and view.storage in self._shared else x
+        if isinstance(recipe, Recipe):
+            return self._step(x, recipe.function, list(map(self._flatten, recipe.arguments)))
         parts = parts_of(x)
         if parts is not None:
             make, inner = rebuilder(x), [self._flatten(part) for part in parts.values()]
@@ -56,11 +102,8 @@ class Results:
         self._leaves.append(x)
         number = scalar_in(x)
         is_converted = isinstance(number, Scalar) and number.kind is not int
-        finish = number.kind if is_converted else self._trace.dialect.finisher(x)
-        if finish is None:
-            return pick
-        self._is_finished = False
-        return lambda leaves: finish(pick(leaves))
+        finish = number.kind if is_converted else dialect.finisher(x)
+        return pick if finish is None else self._step(x, finish, [pick])
 
     def _array(self, view: View) -> Source:
         if view not in self._made:
@@ -68,19 +111,18 @@ class Results:
         return self._made[view]
 
     def _output(self, view: View) -> Source:
-        """Results share memory with inputs and with one another as they would in eager."""
-        storage, builder = view.storage, self._builder
+        """Results have eager's strides, and share memory as they would there."""
+        storage, builder, strides = view.storage, self._builder, view.strides
         if view is storage.root and storage.place is not None:
             return parameter(storage.place.slot)
-        # Autograd would not know a result for a view, so one that has a gradient is a copy.
-        is_tracked = view.tracked and self._trace.host.differentiates
-        if view is not storage.root and view.strides is not None and not is_tracked:
-            window = view.shape, view.strides, view.offset
-            if storage.place is not None and storage.root.rank:
-                return builder.output_view(storage.first_value, *window)
-            if storage.place is None and self._sharers[storage] > 1 and not storage.tracked:
-                return builder.output_view(self._array(storage.root), *window)
-        return builder.output(view.value, strides_in_order(view.shape, view.order))
+        view.guard_order()
+        if view is not storage.root and storage in self._shared and strides is not None:
+            view.guard_strides()
+            base = self._array(storage.root) if storage.place is None else storage.first_value
+            return builder.output_view(base, view.shape, strides, view.offset)
+        if strides is None or view.is_guessed or not all(builder.proves(n >= 0) for n in strides):
+            strides = strides_in_order(view.shape, view.order)
+        return builder.output(view.value, strides)
 
     def _other(self, x: Any) -> Source:
         trace, builder = self._trace, self._builder

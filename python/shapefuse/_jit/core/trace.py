@@ -57,6 +57,9 @@ class Dialect(Protocol):
     def view_of(self, x: Any) -> View | None:
         """None for anything but a traced array."""
 
+    def recipe(self, x: Any) -> Any:
+        """How to take a returned view of memory that is shared, or None to leave it to the run."""
+
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         """What to do to the array that a program returns for x."""
 

@@ -14,6 +14,7 @@ from typing import cast
 from shapefuse import _C
 from shapefuse._builder import Shape, Size, Value
 from shapefuse._dtypes import DType
+from shapefuse._jit.core.aliasing import Guess, all_of, needs_copy, negated, reshaped
 from shapefuse._jit.core.builder import GuardingBuilder, hint
 from shapefuse._jit.core.pattern import Place
 from shapefuse._operators import views
@@ -35,30 +36,43 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> list[Size]:
     return strides
 
 
-class Storage:
+class History:
+    """What autograd knows of an array and its views. A detached view has a history of its own."""
+
+    def __init__(self, is_closed: bool = False) -> None:
+        self.tracked = 0  # a bit for each input that autograd would give a gradient from here
+        self.has_tracked_write = False  # one that autograd must hear of
+        self.is_closed = is_closed  # to such writes
+
+
+class Storage(History):
     def __init__(self, value: Value, place: Place | None) -> None:
+        super().__init__()
         self.value = self.first_value = value
         self.place = place  # where an input comes from
         self.root: View
-        self.tracked = 0  # a bit for each input that autograd would give a gradient from here
-        self.has_tracked_write = False  # one that autograd must hear of
         self.first_write = self.last_write = self.last_use = 0  # times; 0 is never
+        self.guesses: list[Guess] = []  # one list for all that may turn out to be one memory
+        self.is_saved = False  # whether eager would keep it for the backward pass
+        self.is_cloned = False
 
 
 class View:
     __slots__ = (
-        *("_inverse", "_parent", "_read_at", "_step", "_value", "is_detached", "offset", "order"),
-        *("storage", "strides"),
+        *("_guesses", "_inverse", "_parent", "_read_at", "_step", "_value", "history", "offset"),
+        *("order", "repeats", "storage", "strides"),
     )
 
     def __init__(
         self, storage: Storage, value: Value, strides: Shape | None, order: Sequence[int]
     ) -> None:
         self.storage, self._value, self._read_at = storage, value, storage.last_write
+        self.history: History = storage
         self.strides = strides  # None if no strides over the storage give this view
         self.order = list(order)  # the axes, from the outermost in
         self.offset: Size = 0
-        self.is_detached = False
+        self.repeats = False  # whether it may hold an element of the storage more than once
+        self._guesses: tuple[Guess, ...] = ()  # those whose result it is, or is a view of
         self._parent: View | None = None
         self._step: Step
         self._inverse: Inverse
@@ -73,9 +87,10 @@ class View:
         """The whole of a new storage."""
         order = range(x.rank) if order is None else order
         x = x.to(x.dtype)  # a number becomes an array
-        strides = strides_in_order(x.shape, order) if strides is None else strides
-        view = View(Storage(x, place), x, strides, order)
+        view = View(Storage(x, place), x, strides or strides_in_order(x.shape, order), order)
         view.storage.root = view
+        if strides and not view.is_dense(order):
+            view.order = guarded_order(x.shape, strides)
         return view
 
     @property
@@ -96,30 +111,70 @@ class View:
 
     @property
     def tracked(self) -> int:
-        return self.storage.tracked if self.dtype.is_float and not self.is_detached else 0
+        return self.history.tracked if self.dtype.is_float else 0
 
     @property
-    def value(self) -> Value:
+    def starts_history(self) -> bool:
+        return self._parent is not None and self.history is not self._parent.history
+
+    def _current(self) -> Value:
         storage = self.storage
-        storage.last_use = next(_clock)
         if self._parent is None:
             return storage.value
         if self._read_at != storage.last_write:
-            self._value, self._read_at = self._step(self._parent.value), storage.last_write
+            self._value, self._read_at = self._step(self._parent._current()), storage.last_write
         return self._value
+
+    def note_use(self, writes: bool = False, returns: bool = False) -> None:
+        """With `returns`, the caller will hold it, and may do anything with it."""
+        for guess in self.storage.guesses:
+            guess.note_use(guess in self._guesses, writes, returns)
+
+    @property
+    def value(self) -> Value:
+        self.note_use()
+        self.storage.last_use = next(_clock)
+        return self._current()
 
     def write(self, x: Value) -> None:
         """Converts and broadcasts x into the view."""
-        x, storage = copy(self._value, x), self.storage
-        if self._parent is not None:
-            old = self._parent.value
+        self.note_use(writes=True)
+        view, storage, now = self, self.storage, next(_clock)
+        x = copy(view._value, x)
+        while (parent := view._parent) is not None:
+            old = parent._current()
             if storage.place is not None:
                 self.builder.updated.add(old.id)
-            self._parent.write(self._inverse(old, x))
-            return
+            if view.tracked and view.starts_history:
+                view._value, view._read_at = x, now
+            view, x = parent, copy(old, view._inverse(old, x))
         storage.value = x
-        storage.last_write = storage.last_use = next(_clock)
-        storage.first_write = storage.first_write or storage.last_write
+        storage.last_write = storage.last_use = now
+        storage.first_write = storage.first_write or now
+
+    @property
+    def is_guessed(self) -> bool:
+        return not all(guess.is_settled for guess in self._guesses)
+
+    def guard_strides(self) -> None:
+        for guess in self._guesses:
+            guess.guard()
+
+    def guard_order(self) -> None:
+        for guess in self._guesses:
+            if guess.reorders:
+                guess.guard()
+
+    def _guess(self, made: View, condition: Callable[[], Size]) -> View:
+        guess = Guess(self.builder, condition, self._guesses)
+        made._guesses, made.storage.guesses = (*self._guesses, guess), self.storage.guesses
+        self.storage.guesses.append(guess)
+        return made
+
+    def copied(self, shape: Shape | None = None, order: Sequence[int] | None = None) -> View:
+        made = View.fresh(self.value if shape is None else self.value.reshape(shape), order)
+        made.storage.tracked = self.tracked
+        return made
 
     def _derive(
         self,
@@ -128,49 +183,70 @@ class View:
         strides: Callable[[Shape], Shape | None],
         order: Sequence[int] | None = None,
         offset: Callable[[Shape], Size] = lambda _: 0,
+        repeats: bool = False,
     ) -> View:
         """`strides` and `offset` work from this view's strides."""
-        last_use = self.storage.last_use
-        x = step(self.value)
-        self.storage.last_use = last_use  # no element has been read
+        x = step(self._current())
         known = self.strides is not None
         own = self.strides or ()
         view = View(self.storage, x, strides(own) if known else None, order or range(x.rank))
-        view.offset, view.is_detached = self.offset + offset(own) if known else 0, self.is_detached
-        view._parent, view._step = self, step
+        view.offset, view.repeats = (
+            self.offset + offset(own) if known else 0,
+            self.repeats or repeats,
+        )
+        view._parent, view._step, view._guesses = self, step, self._guesses
+        view.history = self.history
         view._inverse = inverse or (lambda old, new: _scatter_through(step, old, new))
         return view
 
     def _order_without(self, axis: int) -> list[int]:
         return [each - (each > axis) for each in self.order if each != axis]
 
+    def density(self, order: Sequence[int]) -> list[Size]:
+        """The conditions for it to have no gaps, with its axes in this order."""
+        if self.strides is None:
+            return [False]
+        wanted = zip(self.shape, self.strides, strides_in_order(self.shape, order), strict=True)
+        proves = self.builder.proves
+        return [(n == 1) | (a == b) for n, a, b in wanted if not (proves(a == b) or proves(n == 1))]
+
     def is_dense(self, order: Sequence[int]) -> bool:
         """Whether it provably has no gaps, with its axes in this order."""
-        proves = self.builder.proves
-        wanted = zip(
-            self.shape, self.strides or (), strides_in_order(self.shape, order), strict=False
-        )
-        return self.strides is not None and all(
-            proves(n == 1) or proves(a == b) for n, a, b in wanted
-        )
+        return not self.density(order)
+
+    def contiguous(self, order: Sequence[int]) -> View:
+        """Its own memory where that is dense in this order, and otherwise a copy."""
+        if self.is_dense(order):
+            return self
+        is_dense, is_empty = all_of(self.density(order)), math.prod(self.shape) == 0
+        if not hint(is_dense):
+            return self._guess(self.copied(order=order), lambda: negated(is_dense) | is_empty)
+        strides = strides_in_order(self.shape, order)
+        view = self._derive(lambda x: x, lambda _, new: new, lambda _: strides, order)
+        return self._guess(view, lambda: is_dense | is_empty)
 
     def alias(self) -> View:
         return self._derive(lambda x: x, lambda _, new: new, list, self.order)
 
-    def detached(self) -> View:
+    def detached(self, is_closed: bool = False) -> View:
         """No gradient flows through it, and a write through it leaves the gradient's path alone."""
-        storage, without = self.storage, self.builder.without_gradient
+        history, without = History(is_closed), self.builder.without_gradient
+        written: list[Value] = []  # what was last written to it with a gradient
+
+        def step(x: Value) -> Value:
+            if written:
+                return _with_gradient_of(written[0], without(x))
+            return without(x) if self.tracked else x
 
         def inverse(old: Value, new: Value) -> Value:
-            if not (storage.tracked and old.dtype.is_float):
-                return new
-            nothing = without(old) - old
-            return without(new) - nothing.eq(0).select(nothing, 0)
+            if history.tracked:
+                written[:] = [new]
+            if self.tracked:
+                return _with_gradient_of(old, without(new))
+            return without(new) if written else new
 
-        view = self._derive(
-            lambda x: without(x) if storage.tracked else x, inverse, list, self.order
-        )
-        view.is_detached = True
+        view = self._derive(step, inverse, list, self.order)
+        view.history = history
         return view
 
     def permute(self, axes: Sequence[int]) -> View:
@@ -220,39 +296,38 @@ class View:
             self._order_without(axis),
         )
 
-    def _reshaped_strides(self, shape: Shape, own: Shape) -> Shape | None:
-        """Matches runs of axes that are contiguous with one another to runs of the new axes."""
-        proves = self.builder.proves
-        if self.is_dense(range(self.rank)):
-            return strides_in_order(shape, range(len(shape)))
-        runs: list[list[Size]] = []  # elements and stride, from the innermost out
-        for size, stride in zip(self.shape[::-1], own[::-1], strict=True):
-            if runs and proves(stride == runs[-1][0] * runs[-1][1]):
-                runs[-1][0] *= size
-            elif not proves(size == 1):
-                runs.append([size, stride])
-        strides, taken = [], 1
-        for size in shape[::-1]:
-            strides.append(runs[0][1] * taken if runs else 1)
-            taken *= size
-            if len(runs) > 1 and proves(taken == runs[0][0]):
-                runs, taken = runs[1:], 1
-        return strides[::-1] if len(runs) <= 1 else None
-
     def reshape(self, shape: Shape, always_view: bool = False) -> View:
-        """A view where strides provably allow one, and otherwise a copy."""
-        shape = self._resolved(shape)
-        strides = None if self.strides is None else self._reshaped_strides(shape, self.strides)
-        if strides is None and not always_view:
-            copied = View.fresh(self.value.reshape(shape))
-            copied.storage.tracked = self.tracked
-            return copied
-        return self._derive(
-            lambda x: x.reshape(shape),
-            lambda old, new: new.reshape(old.shape),
-            lambda _: strides,
-            self.order if self.builder.same_shape(shape, self.shape) else None,
+        """A view where strides allow one, and otherwise a copy."""
+        old, own, shape = self.shape, self.strides, self._resolved(shape)
+
+        def view(strides: Shape | None, order: Sequence[int] | None) -> View:
+            return self._derive(
+                lambda x: x.reshape(shape),
+                lambda old, new: new.reshape(old.shape),
+                lambda _: strides,
+                order,
+            )
+
+        if self.builder.same_shape(shape, old):
+            return self.alias()
+        if self.is_dense(range(self.rank)):
+            return view(strides_in_order(shape, range(len(shape))), None)
+        found = None if own is None else reshaped(self.builder, old, own, self.order, shape)
+        if found is None and always_view:
+            return view(None, None)
+        if found is None:
+            made = self.copied(shape)
+            return made if own is None else self._guess(made, lambda: needs_copy(old, own, shape))
+        if not found.assumed:
+            return view(found.strides, found.order)
+        longer = [axis for axis in found.order if hint(shape[axis]) != 1]
+        reorders = longer != sorted(longer)
+        made = self._guess(
+            view(found.strides, found.order if reorders else None),
+            lambda: all_of(found.assumed) | (math.prod(old) == 0),
         )
+        made._guesses[-1].reorders = reorders
+        return made
 
     def _resolved(self, shape: Shape) -> Shape:
         """A run-time size may turn out to be the -1 that asks for the rest."""
@@ -286,6 +361,7 @@ class View:
             inverse,
             lambda own: [own[i - added] if keeps else 0 for i, keeps in enumerate(kept)],
             [*range(added), *(axis + added for axis in self.order)],
+            repeats=not all(keeps or proves(n == 1) for keeps, n in zip(kept, shape, strict=True)),
         )
 
     def _run(self, axis: int, read: Step, start: Size, step: Size) -> View:
@@ -329,22 +405,74 @@ class View:
             )
         return self.narrow(axis, wrap_index(index, size), 1)._without_unit(axis)
 
-    def rearranged(self, step: Step, strides: Callable[[Shape], Shape | None]) -> View:
-        """Any other view that only picks elements."""
-        return self._derive(step, None, strides)
+    def diagonal(self, offset: Size, first: int, second: int) -> View:
+        a, b = wrap_axis(first, self.rank), wrap_axis(second, self.rank)
+        others = [axis for axis in range(self.rank) if axis not in (a, b)]
+        places = [others.index(axis) if axis in others else len(others) for axis in self.order]
+        return self._derive(
+            lambda x: views.diagonal(x, offset, a, b),
+            lambda old, new: views.diagonal_scatter(old, new, offset, a, b),
+            lambda own: [*(own[axis] for axis in others), own[a] + own[b]],
+            list(dict.fromkeys(places)),
+            lambda own: own[a] * _C.sym_max(-offset, 0) + own[b] * _C.sym_max(offset, 0),
+        )
+
+    def windows(self, axis: int, size: Size, step: Size) -> View:
+        """Sliding windows along an axis, whose elements make a new last axis."""
+        axis = wrap_axis(axis, self.rank)
+        order = list(self.order)
+        order.insert(order.index(axis) + 1 if order else 0, self.rank)
+        return self._derive(
+            lambda x: views.unfold(x, axis, size, step),
+            None,
+            lambda own: [*replaced(own, axis, own[axis] * step), own[axis]] if own else [1],
+            order,
+            repeats=not self.builder.proves(step >= size),
+        )
 
     def reinterpreted(self, step: Step, inverse: Step) -> View:
-        return self._derive(step, lambda _, new: inverse(new), lambda _: None, self.order)
+        """As another dtype of the same width. No gradient passes either way."""
+        view = self.detached()._derive(step, lambda _, new: inverse(new), list, self.order)
+        return view.detached()
 
     def strided(self, shape: Shape, strides: Shape, offset: Size) -> View:
         """A window on the storage, with `offset` from its first element."""
+        self.guard_strides()
         root = self.storage.root
         own = list(root.strides or ())
-        view = (root.detached() if self.is_detached else root)._derive(
-            lambda x: x.layout(own).strided(shape, strides, offset), None, lambda _: strides
+        view = (root if self.history is root.history else root.detached(is_closed=True))._derive(
+            lambda x: x.layout(own).strided(shape, strides, offset),
+            None,
+            lambda _: strides,
+            sorted(range(len(shape)), key=lambda axis: -(hint(strides[axis]) or 0)),
+            repeats=True,
         )
-        view.offset = offset
+        view.offset, view._guesses = offset, self._guesses
         return view
+
+
+def guarded_order(shape: Shape, strides: Shape) -> list[int]:
+    """The axes by their strides in this call. Those that are broadcast keep their places."""
+
+    def guard(condition: Size, *axes: int) -> None:
+        for axis in axes:
+            if hint(shape[axis]) is not None:
+                condition |= shape[axis] <= 1
+        if hint(condition):
+            bool(condition)
+
+    moving = [axis for axis, stride in enumerate(strides) if hint(stride) != 0]
+    ordered = sorted(moving, key=lambda i: (-abs(hint(strides[i]) or 0), hint(shape[i]) == 1))
+    for outer, inner in itertools.pairwise(ordered):
+        guard(abs(strides[outer]) >= abs(strides[inner]), outer, inner)
+    for axis, stride in enumerate(strides):
+        guard(stride != 0 if axis in moving else stride == 0, axis)
+    return [ordered.pop(0) if axis in moving else axis for axis in range(len(shape))]
+
+
+def _with_gradient_of(path: Value, x: Value) -> Value:
+    nothing = cast(GuardingBuilder, x.builder).without_gradient(path) - path
+    return x - nothing.eq(0).select(nothing, 0)
 
 
 def _scatter_through(step: Step, old: Value, new: Value) -> Value:
@@ -361,5 +489,6 @@ def order_like(shape: Shape, operands: Sequence[View]) -> Sequence[int]:
             not is_literal(wanted, 1) and (is_literal(stride, 0) or x.builder.proves(size == 1))
             for wanted, size, stride in zip(shape, x.shape, x.strides or x.shape, strict=True)
         ):
+            x.guard_order()
             return x.order
     return range(len(shape))

@@ -120,6 +120,9 @@ class NumpyDialect:
     def view_of(self, x: Any) -> View | None:
         return self.view(x) if isinstance(x, TracedArray) else None
 
+    def recipe(self, x: Any) -> None:
+        """NumPy's views need only strides."""
+
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         is_scalar = isinstance(x, TracedArray) and x.is_scalar
         return (

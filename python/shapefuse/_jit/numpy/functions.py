@@ -230,8 +230,7 @@ def _reshape(x: View, shape: Any = None, order: str = "C", *, newshape: Any = No
 
 
 def _ravel(x: View) -> View:
-    flat = x.reshape([-1])
-    return flat if x.is_dense(range(x.rank)) else View.fresh(flat.value)
+    return x.contiguous(range(x.rank)).reshape([-1])
 
 
 def _transpose(x: View, axes: Any = None) -> View:
@@ -518,10 +517,11 @@ def _array(
 ) -> Any:
     x = d.view(object)
     wanted: DType = our_dtype(dtype) if dtype else x.dtype
-    fits = wanted is x.dtype and (order in (None, "K", "A") or x.is_dense(_order(x, order)))
-    if fits and not copy:
-        is_array = isinstance(object, TracedArray) and not object.is_scalar
-        return object if is_array else TracedArray(d, View.fresh(x.value))
+    if wanted is x.dtype and not copy:
+        if not isinstance(object, TracedArray) or object.is_scalar:
+            return TracedArray(d, x.copied())
+        kept = x if order in (None, "K", "A") else x.contiguous(_order(x, order))
+        return object if kept is x else TracedArray(d, kept)
     return TracedArray(d, View.fresh(x.value.to(wanted), _order(x, order)))
 
 

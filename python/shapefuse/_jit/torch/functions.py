@@ -1,12 +1,16 @@
 """What must be caught among PyTorch's Python functions, before it becomes operators."""
 
+import math
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
+from shapefuse._jit.torch.modes import Modes
+from shapefuse._jit.torch.tensors import FORMAT_RANKS, Tensors, TracedTensor, order_of
 from shapefuse._torch.stand_ins import STAND_INS
 
 
@@ -18,9 +22,14 @@ class FunctionMode(TorchFunctionMode):
         *("backward", "grad", "register_hook", "retain_grad", "requires_grad_"),
     )
 
+    def __init__(self, tensors: Tensors, modes: Modes) -> None:
+        super().__init__()
+        self._tensors, self._modes = tensors, modes
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        self._modes.require_no_autograd()
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             attribute = function.__self__.__name__
@@ -28,6 +37,13 @@ class FunctionMode(TorchFunctionMode):
                 return args[0].detach()
             if attribute == "grad" or name == "__set__":
                 raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
+            if attribute == "requires_grad" and isinstance(args[0], TracedTensor):
+                self._tensors.guard_requires_grad()
+                return bool(args[0].traced.tracked)
+        if name == "is_contiguous":
+            return self._is_contiguous(*args, **(kwargs or {}))
+        if name == "stride":
+            self._tensors.view(args[0]).guard_strides()
         if name in ("__getitem__", "__setitem__"):
             args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
         if name == "tolist":
@@ -37,6 +53,16 @@ class FunctionMode(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
             return torch.full((), *args, **(kwargs or {}))
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))
+
+    def _is_contiguous(self, x: torch.Tensor, memory_format: Any = None) -> bool:
+        view = self._tensors.view(x)
+        if memory_format is not None and FORMAT_RANKS.get(memory_format, view.rank) != view.rank:
+            return False
+        view.guard_strides()
+        is_dense = all_of(view.density(order_of(memory_format, view.rank)))
+        if memory_format not in FORMAT_RANKS:
+            is_dense |= math.prod(view.shape) == 0
+        return self._tensors.trace.builder.holds(is_dense)
 
 
 def _as_index(x: Any) -> Any:

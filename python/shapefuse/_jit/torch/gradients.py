@@ -24,7 +24,16 @@ class _Passes:
     backward: _C.Program
     output_count: int
     saved_end: int
+    unshared: tuple[int, ...]  # the inputs among those to save, of which a copy is kept
     constants: tuple[int, ...]  # the outputs that have no gradient
+
+
+def _copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which the programs may have guards on."""
+    if x.is_contiguous():
+        return x.clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
 
 
 class SfJit(torch.autograd.Function):
@@ -32,7 +41,10 @@ class SfJit(torch.autograd.Function):
     def forward(ctx: Any, passes: _Passes, slots: Sequence[Any], *_differentiated: Any) -> Any:
         made = passes.forward(*slots)
         ctx.passes, ctx.numbers = passes, made[passes.saved_end :]
-        ctx.save_for_backward(*made[passes.output_count : passes.saved_end])
+        saved = made[passes.output_count : passes.saved_end]
+        if passes.unshared:
+            saved = [_copy(x) if i in passes.unshared else x for i, x in enumerate(saved)]
+        ctx.save_for_backward(*saved)
         if passes.constants:
             constants = (made[position] for position in passes.constants)
             ctx.mark_non_differentiable(*(x for x in constants if isinstance(x, torch.Tensor)))
@@ -51,6 +63,15 @@ class SfJit(torch.autograd.Function):
 def _slot(storage: Storage) -> int:
     assert storage.place is not None
     return storage.place.slot
+
+
+def _may_be_reused(storage: Storage) -> bool:
+    """Whether the caller may count on overwriting an input before the backward pass. Eager allows
+    that for any which it does not keep, but a copy of every activation would cost too much."""
+    assert storage.place is not None
+    x = storage.place.value
+    is_data = not (x.requires_grad or isinstance(x, torch.nn.Parameter))
+    return (is_data or storage.is_cloned) and not (storage.is_saved or storage.has_tracked_write)
 
 
 def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled | None:
@@ -95,7 +116,8 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
     def run(*slots: Any) -> Any:
         given = list(slots) if copied else slots
         for slot in copied:
-            given[slot] = slots[slot].clone()  # type: ignore[index]
+            x = slots[slot]
+            given[slot] = x.new_empty_strided(x.shape, x.stride()).copy_(x)  # type: ignore[index]
         made = SfJit.apply(passes, given, *[given[slot] for slot in differentiated])
         for slot, position in copied.items():
             slots[slot].copy_(made[position])
@@ -142,6 +164,7 @@ def _differentiate(
         sources.append((*source, AS_TENSOR if need[2] else AS_NUMBER))
     kept = [*outputs, *(origin(*need[:2]) for need in saved)]
     slot_count = len(trace.pattern.places)
+    reused = {parameter(_slot(storage)) for storage in trace.inputs if _may_be_reused(storage)}
     return _Passes(
         builder.compile_part(
             forward, builder.sources[:input_count], framework, slot_count, kept, options
@@ -149,5 +172,6 @@ def _differentiate(
         builder.compile_part(backward, sources, framework, len(kept), returns, options),
         output_count=len(outputs),
         saved_end=len(outputs) + sum(need[2] for need in saved),
+        unshared=tuple(i for i, source in enumerate(kept[len(outputs) :]) if source in reused),
         constants=tuple(i for i, source in enumerate(outputs) if source not in ys),
     )

@@ -8,24 +8,18 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from shapefuse import _C
 from shapefuse._jit.core.builder import GuardingBuilder
-from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test
+from shapefuse._jit.core.pattern import Pattern, Place, Test
 from shapefuse._jit.core.results import Compiled, Results
 from shapefuse._jit.core.trace import Trace, untraceable
-from shapefuse._jit.function import Function
 from shapefuse._jit.torch import gradients as torch_gradients
+from shapefuse._jit.torch.modes import Modes, guard_settings
 from shapefuse._torch.host import framework, new_builder
 
 _TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOST_BATCHED = 8  # the room in sf_py_read_tensors
-
-
-def _autocast_settings() -> list[Any]:
-    kinds = ("cpu", "cuda")
-    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
 
 
 def _flag_checker(pattern: Pattern) -> Callable[..., bool] | None:
@@ -43,21 +37,17 @@ def _flag_checker(pattern: Pattern) -> Callable[..., bool] | None:
 class TorchHost:
     def __init__(self, pattern: Pattern, tensors: Sequence[torch.Tensor]) -> None:
         """Also has the pattern test the settings that change what PyTorch's operators do."""
-        self._device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+        devices = [x.device for x in tensors] + [torch.get_default_device()] * (not tensors)
+        self._device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
         self.cuda_index = self._device.index if self._device.type == "cuda" else -1
         self.framework = framework(self._device)
         self.differentiates = torch.is_grad_enabled()
         self._autocasts = torch._C._is_any_autocast_enabled()
         self._reads_tracked = False
-        pattern.setting(torch.is_grad_enabled, "torch.is_grad_enabled()")
-        pattern.setting(torch.get_default_dtype, "torch.get_default_dtype()")
-        pattern.setting(torch._C._is_any_autocast_enabled, "torch.autocast")
-        if self._autocasts:
-            pattern.setting(_autocast_settings, "torch.autocast")
-        if forward_ad._current_level >= 0:
-            raise untraceable("forward-mode differentiation", "the function without sf.jit")
-        module = pattern.root(vars(forward_ad), "")
-        pattern.add(-1, "", Fetch.ITEM, module, "_current_level").require(Test.EQUAL, -1)
+        self._pattern, self._tests_requires_grad = pattern, self.differentiates
+        self._floats: list[Place] = []  # whose requires_grad the pattern does not test yet
+        guard_settings(pattern)
+        self.modes = Modes(pattern)
 
     def new_builder(self) -> GuardingBuilder:
         return cast(GuardingBuilder, new_builder(self._device, GuardingBuilder))
@@ -74,12 +64,19 @@ class TorchHost:
         is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
         if type(x) not in _TYPES or x.layout is not torch.strided or x.is_nested or is_wrapped:
             raise untraceable(f"'{place.name}', which is not a plain dense tensor")
-        if self.differentiates and x.is_floating_point():
-            flag = trace.pattern.attribute(place, "requires_grad")
-            flag.require(Test.IDENTICAL, flag.value)
-            trace.pattern.batched.append(flag)
-            self._reads_tracked |= flag.value
+        self._floats += [place] if x.is_floating_point() else []
+        if self._tests_requires_grad:
+            self.guard_requires_grad()
         return _TYPES
+
+    def guard_requires_grad(self) -> None:
+        """Of every input. A call without gradients needs this only if the function looks."""
+        self._tests_requires_grad = True
+        while self._floats:
+            flag = self._pattern.attribute(self._floats.pop(), "requires_grad")
+            flag.require(Test.IDENTICAL, flag.value)
+            self._pattern.batched.append(flag)
+            self._reads_tracked |= flag.value and self.differentiates
 
     def constant(self, x: Any) -> torch.Tensor:
         is_known = isinstance(x, torch.Tensor | np.ndarray)
@@ -103,29 +100,5 @@ class TorchHost:
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:
         trace.pattern.batch_test = _flag_checker(trace.pattern)
         compiled = torch_gradients.compile(trace, results, options) if self._reads_tracked else None
-        return compiled or results.compile(options)
-
-
-class JitModule(torch.nn.Module):
-    """A module under `sf.jit`. It shares the parameters, buffers and children of the original,
-    under the same names, and passes other attributes on to it."""
-
-    def __init__(self, module: torch.nn.Module, options: Mapping[str, Any]) -> None:
-        super().__init__()
-        own = vars(self)
-        for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-            own[name] = vars(module)[name]
-        del own["training"]
-        own.update(original=module, forward=Function(module, options))
-
-    def __getattr__(self, name: str) -> Any:
-        if "original" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.forward if name in ("precompile", "explain") else self.original, name)
-
-    def train(self, mode: bool = True) -> JitModule:
-        self.original.train(mode)
-        return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.original, name, value)
+        compiled = compiled or results.compile(options)
+        return compiled._replace(run=self.modes.around(compiled.run))

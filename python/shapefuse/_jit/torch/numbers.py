@@ -14,6 +14,7 @@ import torch
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import MATH_FUNCTIONS, Scalar, combine, kind_of, scalar_in, size_of
 from shapefuse._jit.core.views import strides_in_order
+from shapefuse._torch import patches
 
 CHANNELS_LAST = {4: [0, 2, 3, 1], 5: [0, 2, 3, 4, 1]}
 
@@ -134,12 +135,12 @@ class Node:
 
     def _decide(self) -> bool | None:
         x = self.number
-        return x.trace.env.decide(x.size() != 0) if self.is_symbolic() else bool(x)
+        return x.trace.builder.env.decide(x.size() != 0) if self.is_symbolic() else bool(x)
 
     def _guard_or(self, default: bool) -> bool:
         """PyTorch's default holds for every size, or else leads to a check."""
         x, answer = self.number, self._decide()
-        if answer is None and x.trace.dialect.follows_hints and hint(x.size()) is not None:
+        if answer is None and x.trace.builder.follows_hints and hint(x.size()) is not None:
             return bool(x)
         return default if answer is None else answer
 
@@ -211,10 +212,8 @@ for _name in MATH_FUNCTIONS:
     setattr(Node, f"sym_{_name}", _operator(_name))
 
 
-def _as_in_python(kind: type, name: str) -> None:
-    """PyTorch floors a rounded quotient, refuses a negative base, and in 2.11 ignores the digits
-    when it rounds an int. Its own numbers keep its methods."""
-    usual = getattr(kind, name)
+def _as_in_python(name: str, usual: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's own numbers keep its methods."""
 
     @functools.wraps(usual)
     def method(self: Any, *others: Any) -> Any:
@@ -224,9 +223,9 @@ def _as_in_python(kind: type, name: str) -> None:
         made = getattr(number, name)(*map(scalar_in, others))
         return usual(self, *others) if made is NotImplemented else wrap(made)
 
-    setattr(kind, name, method)
+    return method
 
 
-for _name in "floordiv", "rfloordiv", "pow", "rpow", "round":
-    _as_in_python(torch.SymInt, f"__{_name}__")
-    _as_in_python(torch.SymFloat, f"__{_name}__")
+for _name in "__floordiv__", "__rfloordiv__", "__pow__", "__rpow__", "__round__":
+    for _kind in "SymInt", "SymFloat":
+        patches.install(f"torch:{_kind}.{_name}", functools.partial(_as_in_python, _name))

@@ -8,8 +8,10 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Shape, Size
 from shapefuse._dtypes import DType
+from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
+from shapefuse._jit.torch.tensors import order_of
 from shapefuse._operators import Unsupported, pointwise, views
 from shapefuse._operators.axes import Axes, reduced_axes, replaced, wrap_axis, wrap_index
 from shapefuse._operators.promotion import is_literal
@@ -76,14 +78,28 @@ def _unfold(_trace: Trace, x: View, dim: int, size: Size, step: Size) -> View:
     axis = wrap_axis(dim, x.rank)
     x.builder.check(step > 0, "the step of unfold must be positive")
     x.builder.check(size <= (x.shape[axis] if x.rank else 1), "a window must fit in its axis")
-    return x.rearranged(
-        lambda value: views.unfold(value, dim, size, step),
-        lambda own: [*replaced(own, axis, own[axis] * step), own[axis]] if own else None,
-    )
+    return x.windows(dim, size, step)
 
 
-def _diagonal(_trace: Trace, x: View, *place: Any, **named: Any) -> View:
-    return x.rearranged(lambda value: views.diagonal(value, *place, **named), lambda _: None)
+def _diagonal(_trace: Trace, x: View, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> View:
+    if wrap_axis(dim1, x.rank) == wrap_axis(dim2, x.rank):
+        raise _C.ArgumentError(f"a diagonal needs two axes, not {dim1} and {dim2}.")
+    return x.diagonal(offset, dim1, dim2)
+
+
+def _contiguous(_trace: Trace, x: View, *, memory_format: Any = None) -> View:
+    return x.contiguous(order_of(memory_format, x.rank))
+
+
+def _view(_trace: Trace, x: View, shape: Shape) -> View:
+    """Only an input's strides are known well enough to refuse by."""
+    made = x.reshape(shape, always_view=True)
+    is_known = all(hint(size) for size in x.shape) and x.storage.place is not None
+    if made.strides is None and is_known:
+        raise _C.ShapeError(
+            "view cannot give this shape, since an axis would span a gap in memory. Use reshape."
+        )
+    return made
 
 
 def _as_strided(_trace: Trace, x: View, shape: Shape, strides: Shape, offset: Size = None) -> View:
@@ -93,12 +109,14 @@ def _as_strided(_trace: Trace, x: View, shape: Shape, strides: Shape, offset: Si
     is_absolute = offset is not None and x.storage.place is not None
     if x.strides is None or is_absolute or not root.is_dense(root.order):
         raise Unsupported
+    if x.tracked and x.history is not root.history:
+        raise Unsupported
     return x.strided(shape, strides, x.offset if offset is None else offset)
 
 
 def _view_as_dtype(_trace: Trace, x: View, dtype: DType) -> View:
     own = x.dtype
-    return x.detached().reinterpreted(
+    return x.reinterpreted(
         lambda value: pointwise.reinterpret(value, dtype),
         lambda value: pointwise.reinterpret(value, own),
     )
@@ -127,6 +145,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "alias": _method(View.alias),
     "as_strided": _as_strided,
     "chunk": _chunk,
+    "contiguous": _contiguous,
     "detach": _method(View.detached),
     "diagonal.default": _diagonal,
     "expand": _method(View.expand),
@@ -147,7 +166,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "unsafe_chunk": _chunk,
     "unsafe_split.Tensor": _split,
     "unsqueeze": _method(View.unsqueeze),
-    "view.default": _method(View.reshape, always_view=True),
+    "view.default": _view,
     "view.dtype": _view_as_dtype,
     "_unsafe_view": _method(View.reshape, always_view=True),
 }

@@ -1,0 +1,183 @@
+"""Asking eager about a traced operator, by running its kernel on small tensors of zeros.
+
+That tells how results are laid out, which of them are views or have no gradient, which operands
+autograd would keep, and whether the call is an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from shapefuse import _C
+from shapefuse._builder import Size
+from shapefuse._jit.core.builder import hint
+from shapefuse._jit.core.numbers import Scalar, scalar_in
+from shapefuse._jit.core.views import View
+from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, tensors_in
+from shapefuse._torch.eager_layouts import Layout, miniature
+
+_CPU = torch.device("cpu")
+_KEYS = torch._C.DispatchKey
+_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, OverflowError)
+_TURNS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_PLAIN_INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
+_PLAIN_EXCLUDED = torch._C.DispatchKeySet(_KEYS.AutocastCPU).add(_KEYS.AutocastCUDA)
+
+
+class Result(NamedTuple):
+    layout: Layout
+    is_view: bool  # of an operand
+    requires_grad: bool
+
+
+class Answer(NamedTuple):
+    results: list[Result]  # one for each tensor returned
+    saved: list[View]  # the operands that autograd keeps
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operand(Layout):
+    view: View
+    requires_grad: bool
+
+
+class _Question:
+    def __init__(self, tensors: Tensors, op: Any, arguments: Any, differentiates: bool) -> None:
+        self._tensors, self._builder, self._op = tensors, tensors.trace.builder, op
+        self._arguments, self._differentiates = arguments, differentiates
+        self.is_exact = not _TURNS_ON_DATA.intersection(op.tags)  # so that a refusal is final
+
+    def _size(self, size: Size, is_general: bool) -> int:
+        """An axis of size 0 or 1 has no place in the order, so a general one is longer."""
+        actual = self._builder.actual_value(size)
+        self.is_exact &= actual is not None
+        if actual is None or (is_general and actual < 2 and not self._builder.proves(size < 2)):
+            return 2
+        return actual
+
+    def _operand(self, x: torch.Tensor, is_general: bool) -> _Operand:
+        view = self._tensors.view(x)
+        sizes = [self._size(size, is_general) for size in view.shape]
+        strides, span, even = [0] * view.rank, 1, 1
+        is_empty = any(hint(size) == 0 for size in view.shape)
+        for axis in reversed(view.order):
+            stride = even if view.strides is None else view.strides[axis]
+            if (stride if is_empty and isinstance(stride, int) else is_empty or hint(stride)) != 0:
+                has_gap = sizes[axis] > 1 and hint(stride == even) == 0
+                strides[axis] = span * (1 + has_gap)
+                span, even = strides[axis] * max(sizes[axis], 1), stride * view.shape[axis]
+        requires_grad = self._differentiates and bool(view.tracked)
+        return _Operand(tuple(sizes), tuple(strides), x.dtype, x.device, view, requires_grad)
+
+    def _number(self, number: Scalar) -> Any:
+        value = number.current()
+        self.is_exact &= value is not None
+        return number.kind(2) if value is None else value
+
+    def concrete(self, is_general: bool) -> Any:
+        def convert(x: Any) -> Any:
+            if isinstance(x, torch.Tensor):
+                return self._operand(x, is_general)
+            return self._number(number) if isinstance(number := scalar_in(x), Scalar) else x
+
+        return each(convert, self._arguments)
+
+    def run(self, arguments: Any, on_cpu: bool, fill: int = 0) -> Answer:
+        made: dict[View, torch.Tensor] = {}
+
+        def real(x: Any) -> Any:
+            if not isinstance(x, _Operand):
+                return _CPU if on_cpu and isinstance(x, torch.device) else x
+            if x.view not in made:
+                tensor = made[x.view] = (
+                    dataclasses.replace(x, device=_CPU) if on_cpu else x
+                ).zeros()
+                if fill:
+                    tensor.new_empty(0).set_(tensor.untyped_storage()).fill_(fill)
+                tensor.requires_grad_(x.requires_grad)
+            return made[x.view]
+
+        def owners(x: torch.Tensor) -> list[View]:
+            return [view for view, given in made.items() if torch._C._is_alias_of(x, given)]
+
+        args, kwargs = each(real, arguments)
+        saved: list[View] = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.extend(owners(x)), id):
+            results = tensors_in(self._op(*args, **dict(kwargs)))
+        layouts = (Layout(x.shape, x.stride(), x.dtype, x.device) for x in results)
+        return Answer(
+            [
+                Result(layout, bool(owners(x)), x.requires_grad)
+                for layout, x in zip(layouts, results, strict=True)
+            ],
+            saved,
+        )
+
+
+@contextlib.contextmanager
+def _outside_the_trace(op: Any, device: torch.device) -> Iterator[None]:
+    generators = []
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        generators = [torch.default_generator]
+        generators += [torch.cuda.default_generators[device.index]] if device != _CPU else []
+    states = [generator.get_state() for generator in generators]
+    try:
+        with (
+            torch.inference_mode(False),
+            torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, _PLAIN_EXCLUDED),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _layout_may_vary(op: Any, operands: list[Layout]) -> bool:
+    """With the device. Each has its own kernels, but for the pointwise ones."""
+    return torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
+
+
+def ask(
+    tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any], differentiates: bool
+) -> Answer | None:
+    """Raises if eager refuses the call. None if that turns on values which are not known."""
+    question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
+    general, actual = question.concrete(True), question.concrete(False)
+    operands = [x for x in leaves_in(actual) if isinstance(x, Layout)]
+    device, small = tensors.device, miniature(general)
+    if not operands or (device != _CPU and torch.cuda.is_current_stream_capturing()):
+        return None
+    has_masks = op._schema.name.startswith("aten::index_put")
+    is_exact = question.is_exact and not has_masks
+    is_empty = any(math.prod(x.sizes) == 0 for x in operands)
+    # Bad values would stop a GPU for good. Ones are for divisors, whose zeros only a CPU refuses.
+    attempts = [(small, True, 0), (small, True, 1)]
+    if device == _CPU:
+        attempts += itertools.product((general, actual), [True], (0, 1))
+    elif is_exact and not is_empty:
+        attempts += [(general, False, 0), (actual, False, 0)]
+    refusal = None
+    with _outside_the_trace(op, device):
+        for arguments, on_cpu, fill in attempts:
+            try:
+                answer = question.run(arguments, on_cpu, fill)
+            except _REFUSALS as error:
+                refusal = error
+                continue
+            if on_cpu and device != _CPU and _layout_may_vary(op, operands) and not is_empty:
+                with contextlib.suppress(*_REFUSALS):
+                    return question.run(arguments, False, fill)
+            return answer
+    if not is_exact or (is_empty and device != _CPU) or isinstance(refusal, torch.OutOfMemoryError):
+        return None
+    kind = _C.OutOfRangeError if isinstance(refusal, IndexError) else _C.ArgumentError
+    raise kind(f"PyTorch refuses this call of {op}: {refusal}")
