@@ -34,6 +34,7 @@ typedef struct {
   km_kernels *kernels;
   km_params params; /* for all of this rank's points */
   int64_t windows;
+  int64_t findings; /* the survey's flags */
   km_feed feed;
   long long *gathered;                  /* a word for each rank */
   double *host_masses, *host_distances; /* for relocation */
@@ -90,6 +91,10 @@ sf_status sf_km_each_point(km_job *job, km_kernel kernel);
 /* Refuses values that are not finite, chooses origins and scales, and settles the job's class.
  * `start` is the centroids, or NULL where there are none yet. */
 sf_status sf_km_survey(km_job *job, const void *start);
+/* After the survey: measures in float64, if squares may vanish in float32. */
+sf_status sf_km_keep_small_distances(km_job *job);
+/* After the survey: sets params.bands, and changes to banded sums if the data need them. */
+sf_status sf_km_choose_bands(km_job *job);
 
 /* steps.c */
 

@@ -42,7 +42,7 @@ static void shape_stages(const km_class *class, km_geometry *geometry) {
 }
 
 static km_geometry choose_geometry(const sf_machine *machine, const km_class *class) {
-  bool one_limb = class->dtype == SF_FLOAT16 && !class->weighted;
+  bool one_limb = class->dtype == SF_FLOAT16 && !class->weighted && !class->banded;
   int octets = (class->dims + 7) / 8;
   km_geometry geometry = {
       .method = choose_method(machine, class),

@@ -14,7 +14,7 @@ typedef struct {
   int dims;                          /* 0 on a CPU, where D is an argument */
   int alignment, centroid_alignment; /* of every row, in bytes; 0 for none, or strided features */
   int metric, weighted;
-  int in_double, centred;
+  int in_double, centred, banded;
   int tile; /* centroids that the tensor cores take at once, if there are that many */
 } km_class;
 
@@ -67,6 +67,8 @@ typedef struct {
   X(seed_fetch, MEASURE, ITEM, VALUE)                                                              \
   X(seed_try, MEASURE, TEAM, MUCH)                                                                 \
   X(seed_keep, MEASURE, TEAM, VALUE)                                                               \
+  X(choose_bands, RANGE, TEAM, ROW)                                                                \
+  X(relabel_underflows, RANGE, ITEM, ROW)                                                          \
   X(stage, STAGE, ITEM, ROW)
 
 #define KM_KERNEL_ENUM(name, ...) KM_##name,

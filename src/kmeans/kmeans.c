@@ -142,6 +142,7 @@ static sf_status measure_all(km_job *job, const request *asked) {
   int64_t groups = p->problems * sf_ceildiv(p->clusters, KM_TRIALS);
   SF_TRY(sf_km_check_tensor(job, "distances", asked->out, job->dtype, 3, sizes));
   SF_TRY(sf_km_survey(job, p->centroids));
+  SF_TRY(sf_km_keep_small_distances(job));
   SF_TRY(KM_RESERVE(job, {&p->columns, 8 * groups * p->pitch * KM_TRIALS}));
   SF_TRY(sf_km_run(job, KM_transpose_centroids, p, groups * p->pitch * KM_TRIALS));
   for (int64_t index = 0; index < job->windows; index++) {

@@ -32,7 +32,7 @@ INLINE float *feature_of(const chip *on, int cluster, int d) {
 
 /* Whether float32 holds the squares of these values. If not, the host takes the general path. */
 INLINE bool load_problem(const km_params *p, i64 problem, const chip *on) {
-  float reach = 0, poison = 0;
+  float reach = 0, poison = 0, least = (float)INFINITE;
   UNROLL_BY_4
   for (int i = THREAD; i < on->points * OCTETS; i += ONCHIP_THREADS) {
     octet values = load_point(p, point_at(p, problem, i / OCTETS), i % OCTETS * 8);
@@ -41,6 +41,7 @@ INLINE bool load_problem(const km_params *p, i64 problem, const chip *on) {
     for (int j = 0; j < 8; j++) {
       reach = greater(reach, magnitude(octet_at(&values, j)));
       poison = MULTIPLY_ADD(octet_at(&values, j), 0.0f, poison);
+      if (!IS_FLOAT16) least = lesser_size(least, octet_at(&values, j));
     }
   }
   for (int i = THREAD; i < (on->clusters + 7) / 8 * 8 * OCTETS; i += ONCHIP_THREADS) {
@@ -51,11 +52,12 @@ INLINE bool load_problem(const km_params *p, i64 problem, const chip *on) {
     for (int j = 0; j < 8; j++) {
       *feature_of(on, i / OCTETS, i % OCTETS * 8 + j) = values[j];
       poison = MULTIPLY_ADD(values[j] * values[j] * 1e8f, 0.0f, poison);
+      if (!IS_FLOAT16) least = lesser_size(least, values[j]);
     }
   }
   for (int i = THREAD; i < on->points; i += ONCHIP_THREADS) on->labels[i] = -1;
   for (int i = THREAD; i <= on->clusters; i += ONCHIP_THREADS) on->changed[i] = 0;
-  reach = (float)team_max(poison == 0 ? reach : INFINITE);
+  reach = (float)team_max(poison == 0 && least >= (float)LEAST_SQUARABLE ? reach : INFINITE);
   if (THREAD % 32 == 0) on->reaches[THREAD / 32] = reach;
   sync_block();
   for (int warp = 0; warp < ONCHIP_THREADS / 32; warp++) reach = greater(reach, on->reaches[warp]);

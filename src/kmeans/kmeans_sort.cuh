@@ -133,11 +133,11 @@ INLINE void open_sum(const km_params *p, partial_sum *sum, u32 cluster, int firs
   for (int i = 0; i < 9; i++) sum->high[i] = sum->low[i] = 0;
   UNROLL
   for (int i = 0; i < 8; i++) sum->scales[i] = (term)p->scales[problem * p->pitch + first + i];
-  sum->scales[8] = WEIGHTED ? (term)p->frames[problem].weight_scale : 1;
+  sum->scales[8] = WEIGHTED || BANDED ? (term)p->frames[problem].weight_scale : 1;
 }
 
 INLINE void close_sum(const km_params *p, const partial_sum *sum, int first) {
-  i64 *row = p->sums + (i64)sum->cluster * LIMBS * COLUMNS;
+  i64 *row = p->sums + limbs_at(p, sum->cluster, p->band);
   UNROLL
   for (int i = 0; i < 9; i++) {
     if (i < 8 ? first + i >= DIMS : first != 0) continue;
@@ -178,10 +178,10 @@ INLINE void sum_run(const km_params *p, i64 begin, i64 end, int first) {
       term sign = entries[j].point & LEAVES ? -1 : 1, factor = sign * factor_of(p, points[j]);
       UNROLL
       for (int i = 0; i < 8; i++)
-        add_term((term)octet_at(rows + j, i) * factor * sum.scales[i], limb_size, sum.high + i,
-                 sum.low + i);
-      add_term(sign * (term)weight_of(p, points[j]) * sum.scales[8], limb_size, sum.high + 8,
-               sum.low + 8);
+        add_term(in_band(p, (term)octet_at(rows + j, i) * factor * sum.scales[i]), limb_size,
+                 sum.high + i, sum.low + i);
+      add_term(in_band(p, sign * (term)summed_weight(p, points[j]) * sum.scales[8]), limb_size,
+               sum.high + 8, sum.low + 8);
     }
   }
   close_sum(p, &sum, first);

@@ -1,4 +1,4 @@
-/* Small problems iterate in shared memory, each at its own pace.
+/* Small problems iterate in shared memory, each for as long as it needs.
  *
  * The tolerance is on the whole batch, so they first run to their ends, recording each iteration's
  * longest move. If the batch should have stopped sooner, they run again to that point. */

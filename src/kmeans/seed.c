@@ -29,6 +29,7 @@ static sf_status keep_best_trial(km_job *job) {
     SF_TRY(sf_km_run(job, KM_seed_try, &window, sf_ceildiv(window.points, KM_RUN)));
   }
   SF_TRY(sf_km_all_reduce(job, p->seeding->potentials, KM_TRIALS, false));
+  SF_TRY(sf_km_all_reduce(job, p->seeding->largest, KM_TRIALS, true));
   return sf_km_run(job, KM_seed_keep, p, 1);
 }
 
@@ -36,6 +37,7 @@ sf_status sf_km_seed(km_job *job, uint64_t seed, void *centroids) {
   km_params *p = &job->params;
   int64_t trials = sf_min(KM_TRIALS, 2 + (int64_t)log((double)p->clusters));
   SF_TRY(sf_km_survey(job, NULL));
+  SF_TRY(sf_km_keep_small_distances(job));
   SF_TRY(KM_RESERVE(
       job, {&p->seeding, sizeof(km_seeding)}, {&p->columns, 8 * p->pitch * KM_TRIALS},
       {&p->labels, 4 * p->points}, {&p->distances, 8 * p->points},

@@ -17,7 +17,8 @@ static void add_foundation(sf_text *text, const km_kernels *kernels) {
   include(text, gpu ? sf_embedded_gpu_cuh : sf_embedded_host_h);
   sf_text_add(text, "typedef %s element;\ntypedef %s real;\ntypedef %s term;\n",
               sf_dtype_short_name(class->dtype), class->in_double ? "f64" : "f32",
-              !gpu || class->in_double || class->weighted || cosine ? "f64" : "f32");
+              !gpu || class->in_double || class->weighted || class->banded || cosine ? "f64"
+                                                                                     : "f32");
   if (gpu) define(text, "DIMS", class->dims);
   define(text, "ELEMENT_BYTES", sf_dtype_bytes(class->dtype));
   define(text, "BFLOAT", class->dtype == SF_BFLOAT16);
@@ -33,6 +34,7 @@ static void add_foundation(sf_text *text, const km_kernels *kernels) {
 static void add_sums(sf_text *text, const km_kernels *kernels) {
   define(text, "COSINE", kernels->class.metric == SF_KMEANS_COSINE);
   define(text, "WEIGHTED", kernels->class.weighted);
+  define(text, "BANDED", kernels->class.banded);
   define(text, "LIMBS", kernels->geometry.limbs);
   include(text, sf_embedded_kmeans_sums_h);
 }
@@ -91,6 +93,7 @@ const char *sf_km_source(sf_arena *arena, const km_kernels *kernels, km_module m
   switch (module) {
   case KM_CORE:
     add_sums(&text, kernels);
+    include(&text, sf_embedded_kmeans_extremes_h);
     include(&text, sf_embedded_kmeans_survey_h);
     include(&text, sf_embedded_kmeans_update_h);
     include(&text, kernels->machine->is_cuda ? sf_embedded_kmeans_sort_cuh
@@ -107,6 +110,11 @@ const char *sf_km_source(sf_arena *arena, const km_kernels *kernels, km_module m
     add_sums(&text, kernels);
     include(&text, sf_embedded_kmeans_measure_h);
     include(&text, sf_embedded_kmeans_seed_h);
+    break;
+  case KM_RANGE:
+    add_sums(&text, kernels);
+    include(&text, sf_embedded_kmeans_extremes_h);
+    include(&text, sf_embedded_kmeans_range_h);
     break;
   case KM_STAGE: include(&text, sf_embedded_kmeans_stage_h); break;
   }

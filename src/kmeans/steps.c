@@ -39,7 +39,8 @@ sf_status sf_km_prepare_sums(km_job *job) {
   km_params *p = &job->params;
   int64_t clusters = p->problems * p->clusters, pairs = sf_ceildiv(p->problems * p->points, 2);
   int64_t sorted = job->machine->is_cuda, count_pairs = sorted * sf_ceildiv(clusters, 2);
-  p->sums_count = clusters * job->kernels->geometry.limbs * KM_COLUMNS(p->dims);
+  SF_TRY(sf_km_choose_bands(job));
+  p->sums_count = clusters * p->bands * job->kernels->geometry.limbs * KM_COLUMNS(p->dims);
   SF_TRY(KM_RESERVE(job, {&p->sums, 8 * (p->sums_count + 1 + count_pairs)},
                     {&p->totals, sf_km_is_sharded(job) ? 8 * (p->sums_count + 1) : 0},
                     {&p->previous, 8 * pairs}, {&p->shifts, 8 * clusters},
@@ -76,18 +77,23 @@ static sf_status label(const km_job *job, km_params *p) {
   return sf_km_run(job, KM_recheck, p, 2 * sf_min(tiles, processors));
 }
 
+static sf_status sum_each_band(const km_job *job, km_params *p, int64_t items) {
+  for (p->band = 0; p->band < p->bands; p->band++) SF_TRY(sf_km_run(job, KM_sum_moves, p, items));
+  return SF_OK;
+}
+
 static sf_status sum(const km_job *job, km_params *p) {
   int64_t slabs = p->problems * sf_ceildiv(p->points, KM_SORT_POINTS);
   if (!job->machine->is_cuda) {
     p->steps = sf_min(sf_ceildiv(sf_cpu_threads(), p->problems), p->clusters);
-    SF_TRY(sf_km_run(job, KM_sum_moves, p, p->problems * p->steps));
+    SF_TRY(sum_each_band(job, p, p->problems * p->steps));
     return sf_km_run(job, KM_count_moves, p, sf_ceildiv(p->problems * p->points, KM_SORT_POINTS));
   }
   SF_TRY(sf_km_run(job, KM_count_moves, p, slabs));
   SF_TRY(sf_km_run(job, KM_place_clusters, p, sf_ceildiv(p->problems * p->clusters, 32)));
   SF_TRY(sf_km_run(job, KM_sort_moves, p, slabs));
   int64_t worth = sf_ceildiv(p->problems * p->points * p->dims, 32 * (int64_t)KM_THREADS);
-  return sf_km_run(job, KM_sum_moves, p, sf_min(worth, 2 * (int64_t)job->machine->processors));
+  return sum_each_band(job, p, sf_min(worth, 2 * (int64_t)job->machine->processors));
 }
 
 sf_status sf_km_pass(km_job *job, bool labelling, bool summing) {
@@ -96,6 +102,8 @@ sf_status sf_km_pass(km_job *job, bool labelling, bool summing) {
     km_params window;
     SF_TRY(sf_km_window(job, index, &window));
     if (labelling) SF_TRY(label(job, &window));
+    if (labelling && job->findings & KM_MAY_UNDERFLOW)
+      SF_TRY(sf_km_run(job, KM_relabel_underflows, &window, window.problems * window.points));
     if (summing) SF_TRY(sum(job, &window));
   }
   if (!summing || !sf_km_is_sharded(job)) return SF_OK;

@@ -43,6 +43,13 @@ static sf_status refuse(const km_job *job, int64_t flags) {
     return sf_fail(job->err, SF_ERR_INVALID,
                    "k-means: a value is over 1e140, and squared distances would overflow. Scale "
                    "the data down.");
+  if (flags & KM_TOO_SMALL)
+    return sf_fail(job->err, SF_ERR_INVALID,
+                   "k-means: all points lie within 1e-140 of each other, and squared distances "
+                   "would vanish. Scale the data up.");
+  if (flags & KM_WEIGHTS_APART)
+    return sf_fail(job->err, SF_ERR_INVALID,
+                   "k-means: one weight is over 1e400 times another. Set the lightest to zero.");
   return SF_OK;
 }
 
@@ -50,15 +57,16 @@ sf_status sf_km_survey(km_job *job, const void *start) {
   km_params *p = &job->params;
   int64_t keys = 2 * p->problems * p->dims, features = p->problems * p->pitch;
   int64_t points = p->problems * p->points;
+  int64_t all_keys = 2 * keys + p->problems * (int64_t)sizeof(km_extremes) / 8;
   bool cosine = job->data->metric == SF_KMEANS_COSINE;
-  SF_TRY(KM_RESERVE(job, {&p->ranges, 8 * (2 * keys + p->problems)},
+  SF_TRY(KM_RESERVE(job, {&p->ranges, 8 * all_keys},
                     {&p->frames, p->problems * (int64_t)sizeof(km_frame)},
                     {&p->origins, features * sf_dtype_bytes(job->dtype)},
                     {&p->scales, 8 * features}, {&p->inverse_norms, cosine ? 8 * points : 0}));
   if (!cosine) p->inverse_norms = NULL;
   p->centroid_ranges = p->ranges + keys;
-  p->heaviest = p->ranges + 2 * keys;
-  SF_TRY(sf_km_fill(job, p->ranges, 2 * keys + p->problems, INT64_MIN));
+  p->extremes = (km_extremes *)(p->ranges + 2 * keys);
+  SF_TRY(sf_km_fill(job, p->ranges, all_keys, INT64_MIN));
   for (int64_t index = 0; index < job->windows; index++) {
     km_params window;
     SF_TRY(sf_km_window(job, index, &window));
@@ -67,14 +75,32 @@ sf_status sf_km_survey(km_job *job, const void *start) {
   }
   if (p->weights) SF_TRY(sf_km_run(job, KM_survey_weights, p, points));
   if (start) SF_TRY(survey_centroids(job, start));
-  SF_TRY(sf_km_all_reduce(job, p->ranges, 2 * keys + p->problems, true));
+  SF_TRY(sf_km_all_reduce(job, p->ranges, all_keys, true));
   SF_TRY(sf_km_run(job, KM_choose_frame, p, p->problems));
 
   km_state state;
   SF_TRY(sf_km_read(job, &state, p->state, sizeof state));
   SF_TRY(refuse(job, state.flags));
+  job->findings = state.flags;
   km_class class = job->kernels->class;
   class.in_double |= (state.flags & KM_NEEDS_DOUBLE) != 0;
   class.centred = (state.flags & KM_OFF_CENTRE) != 0;
   return sf_km_find_kernels(job->machine, &class, &job->kernels, job->err);
+}
+
+sf_status sf_km_keep_small_distances(km_job *job) {
+  km_class class = job->kernels->class;
+  class.in_double |= (job->findings & KM_MAY_UNDERFLOW) != 0;
+  return sf_km_find_kernels(job->machine, &class, &job->kernels, job->err);
+}
+
+sf_status sf_km_choose_bands(km_job *job) {
+  km_params *p = &job->params;
+  p->bands = 1;
+  if (!(job->findings & KM_NEEDS_BANDS)) return SF_OK;
+  km_class class = job->kernels->class;
+  class.banded = true;
+  SF_TRY(sf_km_find_kernels(job->machine, &class, &job->kernels, job->err));
+  SF_TRY(sf_km_run(job, KM_choose_bands, p, p->problems));
+  return sf_km_read(job, &p->bands, &p->state->bands, sizeof p->bands);
 }

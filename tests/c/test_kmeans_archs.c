@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SKIPPED = 77 };
+enum { SKIPPED = 77, BANDED_DIMS = 24 };
 
 #define GPU(version)                                                                               \
   { .device.kind = SF_DEVICE_CUDA, .is_cuda = true, .arch = (version) }
@@ -25,6 +25,8 @@ static const struct {
     {GPU(75), KM_CORE, SF_BFLOAT16, 100, "sum_moves"},
     {GPU(75), KM_ONCHIP, SF_FLOAT16, 20, "iterate"},
     {GPU(75), KM_MEASURE, SF_FLOAT32, 20, "seed_try"},
+    {GPU(90), KM_CORE, SF_FLOAT32, BANDED_DIMS, "BANDED 1"},
+    {GPU(90), KM_RANGE, SF_FLOAT32, BANDED_DIMS, "choose_bands"},
 };
 
 int main(void) {
@@ -37,6 +39,7 @@ int main(void) {
                       .alignment = 8,
                       .centroid_alignment = 8,
                       .centred = true,
+                      .banded = cases[i].dims == BANDED_DIMS,
                       .tile = 256};
     km_kernels *kernels = NULL;
     if (!CHECK_OK(sf_km_find_kernels(&cases[i].machine, &class, &kernels, &err), err)) continue;

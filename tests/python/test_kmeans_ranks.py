@@ -31,6 +31,9 @@ def fit_every_way(device, shard, group):
         model = kmeans.KMeans(7, init=start, n_init=1, random_state=0, process_group=group)
         model = pickle.loads(pickle.dumps(model.fit(x[0], sample_weight=weights)))
         found[name] = model.labels_, model.cluster_centers_, model.inertia_
+    model = kmeans.KMeans(7, n_init=1, random_state=0, process_group=group)
+    model.fit(x[0], sample_weight=torch.logspace(0, -90, 900, dtype=torch.float64)[shard])
+    found["banded"] = model.labels_, model.cluster_centers_, model.inertia_
     return found
 
 

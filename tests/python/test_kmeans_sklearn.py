@@ -50,6 +50,22 @@ def test_random_starts_are_those_of_the_same_seed():
     assert_same_fit(KMeans(**settings).fit(x), cluster.KMeans(**settings).fit(x))
 
 
+@pytest.mark.parametrize("state", [None, np.random, 3], ids=["None", "module", "3"])
+def test_a_callable_start_gets_a_random_state(state):
+    def start(x, clusters, random_state):
+        assert isinstance(random_state, np.random.RandomState)
+        return x[random_state.choice(len(x), clusters, replace=False)]
+
+    def fit(kind):
+        np.random.seed(5)
+        given = None if state is np.random else state
+        return kind(4, init=start, n_init=1, random_state=state if kind is KMeans else given).fit(
+            IRIS
+        )
+
+    assert_same_fit(fit(KMeans), fit(cluster.KMeans))
+
+
 def test_an_empty_cluster_takes_the_farthest_point(device):
     x = np.random.default_rng(1).standard_normal((200, 4))
     start = np.vstack([x[:3], np.full((1, 4), 100)])

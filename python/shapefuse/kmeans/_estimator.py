@@ -26,9 +26,9 @@ from shapefuse.kmeans._sklearn import ConvergenceWarning, Estimator, NotFittedEr
 RANDOM_STARTS = 10
 
 
-def _random_source(random_state: Any) -> Any:
-    if random_state is None:
-        return np.random
+def _random_source(random_state: Any) -> np.random.RandomState:
+    if random_state is None or random_state is np.random:
+        return np.random.mtrand._rand  # the one behind np.random.seed, which scikit-learn uses too
     if isinstance(random_state, np.random.RandomState):
         return random_state
     return np.random.RandomState(as_count(random_state, "random_state", 0))

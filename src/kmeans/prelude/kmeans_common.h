@@ -23,9 +23,15 @@ INLINE double power_of_two(int exponent) { return double_of((i64)(exponent + 102
 INLINE int exponent_of(double value) { return (int)(bits_of(value) >> 52 & 0x7ff) - 1023; }
 /* A power of two that brings `size` just under 2^bits. */
 INLINE double scale_below(double size, int bits) {
-  return size > 0 ? power_of_two(GREATER(LESSER(bits - 1 - exponent_of(size), 960), -960)) : 1;
+  return size > 0 ? power_of_two(GREATER(LESSER(bits - 1 - exponent_of(size), 1022), -1022)) : 1;
 }
 INLINE bool suits_float(double reach) { return reach == 0 || (reach > 1e-9 && reach < 1e15); }
+/* Differences between smaller values have squares that underflow. */
+#define LEAST_SQUARABLE (ELEMENT_BYTES == 8 ? 0x1p-450 : 0x1p-40)
+#define IS_FLOAT16 (ELEMENT_BYTES == 2 && !BFLOAT)
+INLINE real lesser_size(real least, real value) {
+  return lesser(least, value == 0 ? (real)INFINITE : magnitude(value));
+}
 INLINE double inverse_root(double value) { return value > 0 ? 1 / root(value) : 0; }
 
 INLINE double team_sum(double value) {

@@ -15,18 +15,20 @@ INLINE void add_terms(four_terms values, term limb_size, i64 *high, i64 *low) {
 
 INLINE void add_point(const km_params *p, i64 problem, i64 point, int cluster, term sign) {
   i64 at = problem * p->points + point;
-  i64 *high = p->sums + (problem * p->clusters + cluster) * LIMBS * COLUMNS, *low = high + COLUMNS;
+  i64 *high = p->sums + limbs_at(p, problem * p->clusters + cluster, p->band),
+      *low = high + COLUMNS;
   const double *scales = p->scales + problem * p->pitch;
   const element *row = point_at(p, problem, point);
   term factor = sign * factor_of(p, at), limb_size = power_of_two((int)p->limb_bits);
   int d = 0;
-  for (; d + 4 <= DIMS; d += 4) {
+  for (; !BANDED && d + 4 <= DIMS; d += 4) {
 #define FEATURE(i) widen(row[((i64)d + (i)) * FEATURE_STRIDE])
     four_terms values = {FEATURE(0), FEATURE(1), FEATURE(2), FEATURE(3)};
     add_terms(values * factor * *(const four_terms *)(scales + d), limb_size, high + d, low + d);
   }
-  for (; d < DIMS; d++) add_term(FEATURE(0) * factor * scales[d], limb_size, high + d, low + d);
-  add_term(sign * weight_of(p, at) * p->frames[problem].weight_scale, limb_size,
+  for (; d < DIMS; d++)
+    add_term(in_band(p, FEATURE(0) * factor * scales[d]), limb_size, high + d, low + d);
+  add_term(in_band(p, sign * summed_weight(p, at) * p->frames[problem].weight_scale), limb_size,
            high + WEIGHT_COLUMN, low + WEIGHT_COLUMN);
 }
 

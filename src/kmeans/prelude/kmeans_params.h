@@ -19,9 +19,13 @@ enum {
   KM_BAD_CENTROIDS = 2,
   KM_BAD_WEIGHTS = 4,
   KM_BAD_LABELS = 8,
-  KM_TOO_LARGE = 16,    /* squares overflow even in float64 */
-  KM_NEEDS_DOUBLE = 32, /* squares overflow or vanish in float32 */
-  KM_OFF_CENTRE = 64    /* some feature has an origin other than zero */
+  KM_TOO_LARGE = 16,      /* squares overflow even in float64 */
+  KM_NEEDS_DOUBLE = 32,   /* squares overflow or vanish in float32 */
+  KM_OFF_CENTRE = 64,     /* some feature has an origin other than zero */
+  KM_TOO_SMALL = 128,     /* all squares vanish even in float64 */
+  KM_WEIGHTS_APART = 256, /* no one scale holds the lightest and the heaviest in float64 */
+  KM_NEEDS_BANDS = 512,   /* the usual limbs do not reach the smallest terms */
+  KM_MAY_UNDERFLOW = 1024 /* some squares may vanish */
 };
 
 /* Words in one limb of a cluster's sum: the features in eights, the weight, and padding. */
@@ -39,13 +43,20 @@ typedef struct {
   long long stopped, iterations, moved;
   long long longest; /* the bits of the longest squared move so far in this iteration */
   double shift;
-  long long flags;
+  long long flags, bands;
 } km_state;
+
+/* Ordered keys of one problem's largest weight, and of minus its least weight and least size of a
+ * value, zeros aside. */
+typedef struct {
+  long long heaviest, lightest, smallest;
+} km_extremes;
 
 /* Powers of two that bring one problem's values into range, and its last moves. */
 typedef struct {
   double point_scale, centroid_scale; /* for float32 that is split into two float16 */
   double weight_scale;                /* to fixed point */
+  double weight_factor;               /* of every weight, in banded sums */
   double diameter;                    /* no squared distance is larger */
   double other_move;                  /* the longest of a centroid that is not a mover */
   long long mover_tiles;
@@ -61,6 +72,7 @@ typedef struct {
   long long buckets[KM_BUCKETS];   /* the fixed-point mass in each */
   long long tickets[KM_TRIALS];    /* a random key above a point's number */
   long long potentials[KM_TRIALS]; /* in fixed point */
+  long long largest[KM_TRIALS];    /* the bits of the largest share of each */
   long long drawn[KM_TRIALS];      /* the bucket of each trial */
   long long winner, has_potential;
   double scale; /* of a weighted squared distance, to fixed point */
@@ -89,16 +101,18 @@ typedef struct {
   int *movers;
   long long screening;
 
-  /* Ordered keys of each feature's maximum and negated minimum, and of the largest weight. */
-  long long *ranges, *centroid_ranges, *heaviest;
+  /* Ordered keys of each feature's maximum and negated minimum. */
+  long long *ranges, *centroid_ranges;
+  km_extremes *extremes;
   km_frame *frames;
-  void *origins;        /* (B, pitch) elements */
-  double *scales;       /* (B, pitch), to fixed point */
-  long long pitch;      /* D, rounded up past any kernel's padding */
-  long long limb_bits;  /* of one term of a fixed-point sum */
-  long long *sums;      /* this rank's; the last counts moved points */
-  long long *totals;    /* over all ranks */
-  long long sums_count; /* without that last */
+  void *origins;         /* (B, pitch) elements */
+  double *scales;        /* (B, pitch), to fixed point */
+  long long pitch;       /* D, rounded up past any kernel's padding */
+  long long limb_bits;   /* of one term of a fixed-point sum */
+  long long bands, band; /* of a sum, and the one being added to */
+  long long *sums;       /* this rank's; the last counts moved points */
+  long long *totals;     /* over all ranks */
+  long long sums_count;  /* without that last */
 
   km_state *state;
   long long *doubts;

@@ -17,10 +17,14 @@ INLINE double uniform(const km_params *p, int trial, i64 counter) {
   return ((double)(scramble(stream + (u64)counter * 0x9e3779b97f4a7c15ULL) >> 12) + 0.5) * 0x1p-52;
 }
 
+INLINE double scaled_weight(const km_params *p, i64 point) {
+  return WEIGHTED ? p->weights[point] * p->frames->weight_scale : 1;
+}
+
 /* Once every point lies on a centroid, and before the first, mass is weight alone. */
 INLINE i64 mass_of(const km_params *p, i64 point) {
-  if (!p->seeding->has_potential) return (i64)(weight_of(p, point) * p->frames->weight_scale);
-  return (i64)(weight_of(p, point) * p->distances[point] * p->seeding->scale);
+  if (!p->seeding->has_potential) return (i64)scaled_weight(p, point);
+  return (i64)(scaled_weight(p, point) * p->distances[point] * p->seeding->scale);
 }
 
 /* Sets `labels` to buckets. */
@@ -53,7 +57,7 @@ EACH_ITEM(seed_draw) {
     bucket += target >= 0;
   }
   seeding->drawn[item] = bucket;
-  seeding->tickets[item] = seeding->potentials[item] = 0;
+  seeding->tickets[item] = seeding->potentials[item] = seeding->largest[item] = 0;
 }
 
 EACH_ITEM(seed_race) {
@@ -77,13 +81,14 @@ EACH_ITEM(seed_fetch) {
 INLINE double potential_scale(const km_params *p) {
   if (p->step > 0) return p->seeding->scale;
   int bits = WEIGHTED ? 0 : (int)p->limb_bits;
-  return LESSER(p->frames->weight_scale * scale_below(p->frames->diameter, bits), 0x1p960);
+  return scale_below(p->frames->diameter, bits);
 }
 
 EACH_TEAM(seed_try) {
   double scale = potential_scale(p);
   for (int first = 0; first < p->trials; first += 8) {
     i64 potentials[8] = {0};
+    double largest[8] = {0};
     for (i64 at = item * KM_RUN + lane; at < LESSER((item + 1) * KM_RUN, p->points); at += LANES) {
       double nearest = p->step > 0 ? p->distances[at] : INFINITE;
       real totals[8];
@@ -94,13 +99,17 @@ EACH_TEAM(seed_try) {
         double distance = LESSER(totals[t], nearest);
         ((real *)p->trial_distances)[(first + t) * p->steps + p->window_start + at] =
             (real)distance;
-        potentials[t] += (i64)(weight_of(p, at) * distance * scale);
+        double share = scaled_weight(p, at) * distance;
+        potentials[t] += (i64)(share * scale);
+        largest[t] = GREATER(largest[t], share);
       }
     }
     UNROLL
     for (int t = 0; t < 8; t++) {
       i64 total = team_sum_integers(potentials[t]);
+      double most = team_max(largest[t]);
       if (lane == 0 && total) atomic_add(p->seeding->potentials + first + t, total);
+      if (lane == 0) raise_to(p->seeding->largest + first + t, bits_of(most));
     }
   }
 }
@@ -118,9 +127,11 @@ EACH_TEAM(seed_keep) {
   }
   for (int i = lane; i < KM_BUCKETS; i += LANES) seeding->buckets[i] = 0;
   if (lane != 0 || item != 0) return;
-  /* Each point's share was rounded down, by less than 1. */
-  double bound = (double)(seeding->potentials[winner] + p->all_points);
-  seeding->scale = LESSER(potential_scale(p) * scale_below(bound, 61), 0x1p960);
-  seeding->has_potential = seeding->potentials[winner] > 0;
+  /* Each point's share was rounded down, by less than 1. Once a far outlier has a centroid, that is
+   * all of it, and the largest share gives the closer bound. */
+  double by_sum = (double)(seeding->potentials[winner] + p->all_points) / potential_scale(p);
+  double by_largest = double_of(seeding->largest[winner]) * (double)p->all_points;
+  seeding->scale = scale_below(LESSER(by_sum, by_largest), 61);
+  seeding->has_potential = by_largest * seeding->scale >= (double)p->all_points;
   seeding->winner = winner;
 }

@@ -1,16 +1,5 @@
 /* kmeans_survey.h: one look at the data, to refuse bad values and to choose origins and scales. */
 
-#define NO_KEY (-0x7fffffffffffffffLL - 1)
-
-/* Integers that order as the doubles do. */
-INLINE i64 key_of(double value) {
-  i64 bits = bits_of(value);
-  return bits < 0 ? bits ^ 0x7fffffffffffffffLL : bits;
-}
-INLINE double value_of(i64 key) {
-  return key == NO_KEY ? -INFINITE : double_of(key < 0 ? key ^ 0x7fffffffffffffffLL : key);
-}
-
 EACH_ITEM(fill) { ((i64 *)p->out)[item] = p->value; }
 EACH_ITEM(relabel) {
   p->labels[p->step] = (int)p->value;
@@ -21,12 +10,13 @@ EACH_ITEM(copy_centroids) {
   ((element *)p->next_centroids)[item] = ((const element *)p->centroids)[item];
 }
 
-/* The maximum and the negated minimum of each of eight features. NaN counts as infinity. */
-INLINE void find_extremes(const km_params *p, i64 problem, int first, i64 begin, i64 end, int step,
+/* The maximum and the negated minimum of each of eight features. NaN counts as infinity. Returns
+ * the least size above zero among them all. */
+INLINE real find_extremes(const km_params *p, i64 problem, int first, i64 begin, i64 end, int step,
                           real *extremes) {
-  real high[8], low[8], poison[8] = {0};
+  real high[8], low[8], poison[8] = {0}, least[8];
   UNROLL
-  for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = (real)INFINITE;
+  for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = least[i] = (real)INFINITE;
   UNROLL_BY_4
   for (i64 point = begin; point < end; point += step) {
     real values[8];
@@ -35,11 +25,22 @@ INLINE void find_extremes(const km_params *p, i64 problem, int first, i64 begin,
     for (int i = 0; i < 8; i++) {
       high[i] = greater(high[i], values[i]), low[i] = lesser(low[i], values[i]);
       poison[i] = MULTIPLY_ADD(values[i], (real)0, poison[i]);
+      /* A GPU saves registers, and a CPU keeps a vector. */
+      if (!IS_FLOAT16) least[ON_GPU ? 0 : i] = lesser_size(least[ON_GPU ? 0 : i], values[i]);
     }
   }
   UNROLL
-  for (int i = 0; i < 8; i++)
+  for (int i = 0; i < 8; i++) {
     extremes[2 * i] = poison[i] == 0 ? high[i] : (real)INFINITE, extremes[2 * i + 1] = -low[i];
+    least[0] = lesser(least[0], least[i]);
+  }
+  return least[0];
+}
+
+INLINE void report_least(const km_params *p, i64 problem, real least, int lane) {
+  if (IS_FLOAT16) return;
+  double negated = team_max(-(double)least);
+  if (lane == 0) raise_to(&p->extremes[problem].smallest, key_of(negated));
 }
 
 /* An item is a slab of `steps` points, by as many octets as a block has threads. */
@@ -50,9 +51,11 @@ EACH_BLOCK(survey, KM_THREADS, sizeof(real) == 4 ? 4 : 2) {
   i64 slabs = (p->points + p->steps - 1) / p->steps, columns = (OCTETS + WIDTH - 1) / WIDTH;
   i64 problem = block / columns / slabs, begin = block / columns % slabs * p->steps;
   int first = (int)(block % columns) * WIDTH * 8, rows = KM_THREADS / WIDTH;
+  real least = (real)INFINITE;
   if (THREAD < rows * WIDTH)
-    find_extremes(p, problem, first + THREAD % WIDTH * 8, begin + THREAD / WIDTH,
-                  LESSER(begin + p->steps, p->points), rows, found + 16 * THREAD);
+    least = find_extremes(p, problem, first + THREAD % WIDTH * 8, begin + THREAD / WIDTH,
+                          LESSER(begin + p->steps, p->points), rows, found + 16 * THREAD);
+  report_least(p, problem, least, THREAD % 32);
   sync_block();
   for (int i = THREAD; i < 16 * WIDTH && first + i / 2 < DIMS; i += KM_THREADS) {
     real extreme = found[i];
@@ -66,7 +69,8 @@ EACH_ITEM(survey) {
   i64 problem = item / OCTETS / slabs, begin = item / OCTETS % slabs * p->steps;
   int first = (int)(item % OCTETS) * 8;
   real extremes[16];
-  find_extremes(p, problem, first, begin, LESSER(begin + p->steps, p->points), 1, extremes);
+  i64 end = LESSER(begin + p->steps, p->points);
+  report_least(p, problem, find_extremes(p, problem, first, begin, end, 1, extremes), 0);
   for (int i = 0; i < 16 && first + i / 2 < DIMS; i++)
     raise_to(p->ranges + 2 * (problem * DIMS + first) + i, key_of(extremes[i]));
 }
@@ -74,7 +78,9 @@ EACH_ITEM(survey) {
 
 EACH_ITEM(survey_weights) {
   double weight = p->weights[item];
-  raise_to(p->heaviest + item / p->points, key_of(weight >= 0 ? weight : INFINITE));
+  km_extremes *found = p->extremes + item / p->points;
+  raise_to(&found->heaviest, key_of(weight >= 0 ? weight : INFINITE));
+  if (weight > 0) raise_to(&found->lightest, key_of(-weight));
 }
 
 EACH_ITEM(invert_norms) {
@@ -89,12 +95,29 @@ EACH_ITEM(invert_norms) {
   p->inverse_norms[item] = inverse_root(squares);
 }
 
+/* Whether the usual limbs keep enough of a term of this size. */
+INLINE bool is_resolved(const km_params *p, double least, double scale) {
+  return least * scale >= power_of_two(KEPT_BITS - (LIMBS - 1) * (int)p->limb_bits);
+}
+
+INLINE i64 flags_of_extremes(const km_params *p, const km_extremes *found, double weight_scale) {
+  double heaviest = heaviest_of(found), lightest = lightest_of(found);
+  i64 flags = heaviest < INFINITE ? 0 : KM_BAD_WEIGHTS;
+  if (heaviest * 1e-200 > lightest * 1e200) flags |= KM_WEIGHTS_APART;
+  if (WEIGHTED && (heaviest > 1e140 || !is_resolved(p, lightest, weight_scale)))
+    flags |= KM_NEEDS_BANDS;
+  if (-value_of(found->smallest) < LEAST_SQUARABLE) flags |= KM_MAY_UNDERFLOW;
+  return flags;
+}
+
 /* Origins and scales for one problem. Where a feature's values are within a factor of two of each
  * other, subtracting one of them is exact, and it keeps the products of the assignment small. */
 EACH_TEAM(choose_frame) {
-  double heaviest = WEIGHTED ? value_of(p->heaviest[item]) : 1;
+  const km_extremes *found = p->extremes + item;
+  double heaviest = heaviest_of(found), least_term = smallest_of(found) * lightest_of(found);
+  double weight_scale = WEIGHTED ? scale_below(heaviest, (int)p->limb_bits) : 1;
   double point_reach = 0, centroid_reach = 0, diameter = 0;
-  i64 flags = heaviest < INFINITE ? 0 : KM_BAD_WEIGHTS;
+  i64 flags = flags_of_extremes(p, found, weight_scale);
   for (int d = lane; d < p->pitch; d += LANES) {
     element origin = narrow(0);
     double scale = 0;
@@ -116,16 +139,18 @@ EACH_TEAM(choose_frame) {
       centroid_reach = GREATER(centroid_reach, SPHERICAL ? GREATER(start_size, 1) : reach);
       diameter += (high - low) * (high - low);
       scale = scale_below((COSINE ? 1 : size) * heaviest, (int)p->limb_bits);
-      if (sizeof(term) == 4) scale = LESSER(scale, 0x1p120);
+      scale = LESSER(scale, sizeof(term) == 4 ? 0x1p120 : 0x1p960);
+      if (size > 0 && !is_resolved(p, least_term, scale)) flags |= KM_NEEDS_BANDS;
     }
     ((element *)p->origins)[item * p->pitch + d] = origin;
     p->scales[item * p->pitch + d] = scale;
   }
   point_reach = team_max(point_reach), centroid_reach = team_max(centroid_reach);
   if (!suits_float(point_reach) || !suits_float(centroid_reach)) flags |= KM_NEEDS_DOUBLE;
+  if (point_reach > 0 && point_reach < 1e-140) flags |= KM_TOO_SMALL;
   if (flags) set_flags(p, flags);
-  km_frame frame = {scale_below(point_reach, 14), scale_below(centroid_reach, 14),
-                    WEIGHTED ? scale_below(heaviest, (int)p->limb_bits) : 1, team_sum(diameter)};
+  km_frame frame = {scale_below(point_reach, 14), scale_below(centroid_reach, 14), weight_scale, 1,
+                    team_sum(diameter)};
   if (lane == 0) p->frames[item] = frame;
 }
 

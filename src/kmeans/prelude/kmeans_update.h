@@ -1,9 +1,15 @@
 /* kmeans_update.h: from sums to centroids, and the decision to stop. */
 
+/* Banded totals are still multiplied by the frame's weight_factor, which a mean divides out. */
 INLINE double total_at(const km_params *p, i64 cluster, int column, double scale) {
-  const i64 *limb = p->totals + cluster * LIMBS * COLUMNS + column;
-  double low = LIMBS == 2 ? (double)limb[COLUMNS] * power_of_two(-(int)p->limb_bits) : 0;
-  return ((double)limb[0] + low) * power_of_two(-exponent_of(scale));
+  double total = 0;
+  for (int band = (int)BANDS - 1; band >= 0; band--) {
+    const i64 *limb = p->totals + limbs_at(p, cluster, band) + column;
+    double low = LIMBS == 2 ? (double)limb[COLUMNS] * power_of_two(-(int)p->limb_bits) : 0;
+    double unit = BANDED ? power_of_two(BAND_TOP - (int)p->limb_bits - band * BAND_BITS) : 1;
+    total += ((double)limb[0] + low) * unit;
+  }
+  return total * power_of_two(-exponent_of(scale));
 }
 INLINE double sum_at(const km_params *p, i64 problem, i64 cluster, int d) {
   return total_at(p, cluster, COLUMN_OF(d), p->scales[problem * p->pitch + d]);
@@ -17,8 +23,8 @@ EACH_ITEM(export_masses) { p->shifts[item] = mass_at(p, item / p->clusters, item
 EACH_ITEM(export_sums) {
   i64 cluster = item / (DIMS + 1), problem = cluster / p->clusters;
   int d = (int)(item % (DIMS + 1));
-  ((double *)p->out)[item] =
-      d < DIMS ? sum_at(p, problem, cluster, d) : mass_at(p, problem, cluster);
+  double total = d < DIMS ? sum_at(p, problem, cluster, d) : mass_at(p, problem, cluster);
+  ((double *)p->out)[item] = BANDED ? total / p->frames[problem].weight_factor : total;
 }
 
 EACH_TEAM(finish) {
@@ -29,13 +35,13 @@ EACH_TEAM(finish) {
   bool empty = !(divisor > 0);
   if (empty) divisor = 1;
   if (SPHERICAL && (!empty || p->step == 0)) {
-    double squares = 0;
+    double squares = 0, unit = BANDED ? divisor : 1; /* so that the squares stay in range */
     for (int d = lane; d < DIMS; d += LANES) {
-      double value = empty ? widen(old[d]) : sum_at(p, problem, item, d);
+      double value = empty ? widen(old[d]) : sum_at(p, problem, item, d) / unit;
       squares += value * value;
     }
     squares = team_sum(squares);
-    divisor = squares > 0 ? root(squares) : 1;
+    divisor = (squares > 0 ? root(squares) : 1) * unit;
   }
   /* Four at a time, so that a store does not hold back the next loads. */
   for (int first = lane; first < DIMS; first += 4 * LANES) {
