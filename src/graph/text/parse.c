@@ -30,9 +30,8 @@ static void point_at_fault(const char *text, const sf_reader *in, const char *so
   const char *last = in->at + sf_min(in->end - in->at, SHOWN_AFTER);
   int length = 0;
   for (const char *at = first; at < last && *at != '\n'; at++) {
-    bool is_blank = *at == '\t' || *at == '\r';
     if (!continues_character(*at))
-      shown[length++] = (char)(is_blank ? ' ' : *at >= ' ' && *at <= '~' ? *at : '?');
+      shown[length++] = (char)(*at == '\t' ? ' ' : *at >= ' ' && *at <= '~' ? *at : '?');
   }
   sf_error cause = *in->err;
   sf_describe_error(in->err, cause.status, "%.300s:%d:%d: %.1300s\n  %.*s\n  %*s", source, line,
@@ -45,6 +44,12 @@ static sf_status too_long(const char *source, sf_error *err) {
                  source, SF_MAX_TEXT_BYTES >> 20);
 }
 
+static sf_status normalise(sf_reader *in) {
+  sf_status status;
+  SF_RESCUED(status, sf_normalise_text(in), sf_out_of_memory(in->err));
+  return status;
+}
+
 sf_status sf_parse_into(sf_graph *graph, const char *text, size_t length, const char *source,
                         sf_error *err) {
   if (!source) source = "<text>";
@@ -52,8 +57,10 @@ sf_status sf_parse_into(sf_graph *graph, const char *text, size_t length, const 
   if (!text) text = "", length = 0;
   sf_arena arena = {0};
   sf_reader in = {.arena = &arena, .graph = graph, .err = err, .at = text, .end = text + length};
-  sf_status status = sf_read_program(&in);
-  if (status != SF_OK && err) point_at_fault(text, &in, source);
+  sf_status status = normalise(&in);
+  const char *start = in.at;
+  if (status == SF_OK) status = sf_read_program(&in);
+  if (status != SF_OK && err) point_at_fault(start, &in, source);
   sf_arena_free(&arena);
   return status;
 }

@@ -1,6 +1,7 @@
 #include "graph/text/reader.h"
 
 #include <errno.h>
+#include <iconv.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -12,12 +13,38 @@ static bool is_name_char(char c) {
 
 static char char_at(const sf_reader *in, const char *at) { return at < in->end ? *at : '\n'; }
 
+static sf_status decode_utf16(sf_reader *in) {
+  size_t left = (size_t)(in->end - in->at), room = 2 * left;
+  char *from = (char *)in->at, *text = sf_arena_alloc(in->arena, room), *to = text;
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  bool is_open = converter != (iconv_t)-1;
+  bool is_read = is_open && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
+  if (is_open) iconv_close(converter);
+  if (!is_read)
+    return sf_fail(in->err, SF_ERR_INVALID,
+                   "the text starts as UTF-16, but cannot be read as that. Save it as UTF-8.");
+  in->at = text, in->end = to;
+  return SF_OK;
+}
+
+sf_status sf_normalise_text(sf_reader *in) {
+  if (in->end - in->at >= 2 && (!memcmp(in->at, "\xff\xfe", 2) || !memcmp(in->at, "\xfe\xff", 2)))
+    SF_TRY(decode_utf16(in));
+  size_t length = (size_t)(in->end - in->at);
+  if (!memchr(in->at, '\r', length)) return SF_OK;
+  char *text = sf_arena_alloc(in->arena, length), *to = text;
+  for (const char *at = in->at; at < in->end; at++)
+    if (*at != '\r' || char_at(in, at + 1) != '\n') *to++ = (char)(*at == '\r' ? '\n' : *at);
+  in->at = text, in->end = to;
+  return SF_OK;
+}
+
 const char *sf_next_token(sf_reader *in) {
   for (bool in_comment = false; in->at < in->end; in->at++) {
     char c = *in->at;
     if (c == '\n' && !in->brackets) break;
     in_comment = c == '#' || (in_comment && c != '\n');
-    if (!in_comment && c != ' ' && c != '\t' && c != '\r' && c != '\n') break;
+    if (!in_comment && c != ' ' && c != '\t' && c != '\n') break;
   }
   return in->at;
 }

@@ -26,6 +26,9 @@ typedef struct {
 
 #define sf_fail_at(in, where, ...) ((in)->at = (where), sf_fail((in)->err, __VA_ARGS__))
 
+/* Turns UTF-16 that a byte order mark declares into UTF-8, and every kind of line end into LF. */
+sf_status sf_normalise_text(sf_reader *in);
+
 /* Moves past blanks and comments, and gives the position of the next token. */
 const char *sf_next_token(sf_reader *in);
 /* These move on only if the token is next. Opening and closing brackets are counted. */
