@@ -99,15 +99,12 @@ static sf_status read_scalar(call *self, sf_port port, const char *text, sf_datu
     text = *text == 't' ? "1" : "0";
   out->kind = is_real ? SF_DATUM_REAL : SF_DATUM_INTEGER;
   if (!(is_real ? parse_real(text, &out->scalar.real) : parse_integer(text, &out->scalar.integer)))
-    return fail(err, SF_ERR_INVALID, "input '%s' takes a %snumber, not '%s'.", port.name,
-                is_real ? "" : "whole ", text);
-  return port.kind == SF_PORT_SIZE ? learn(self, port.size, out->scalar.integer, err) : SF_OK;
-}
-
-/* Any number may round to a float, but an integer type must hold every value of the file's. */
-static bool may_become(sf_dtype from, sf_dtype to) {
-  if (from == to || from == SF_BOOL || sf_dtype_kind(to) == SF_KIND_FLOAT) return true;
-  return sf_dtype_kind(from) != SF_KIND_FLOAT && sf_dtype_bytes(from) < sf_dtype_bytes(to);
+    return fail(err, SF_ERR_INVALID, "input '%s' takes a %snumber, not '%s'. It must fit %s.",
+                port.name, is_real ? "" : "whole ", text,
+                sf_dtype_name(port.kind == SF_PORT_SIZE ? SF_INT64 : port.dtype));
+  if (port.kind == SF_PORT_SIZE) return learn(self, port.size, out->scalar.integer, err);
+  sf_tensor number = {.data = &out->scalar, .dtype = is_real ? SF_FLOAT64 : SF_INT64};
+  return in_context(check_fit(&number, port.dtype, err), port.name, err);
 }
 
 static sf_status read_tensor(call *self, int position, sf_port port, const char *path,
@@ -115,19 +112,22 @@ static sf_status read_tensor(call *self, int position, sf_port port, const char 
   array *file = &self->files[position];
   sf_tensor *tensor = &self->arguments[position].tensor;
   bool is_text;
-  TRY(load_array(path, &self->asked->csv, file, &is_text, err));
+  csv_options options = self->asked->csv;
+  options.wants_integers = sf_dtype_kind(port.dtype) != SF_KIND_FLOAT;
+  TRY(load_array(path, &options, file, &is_text, err));
   if (!self->asked->is_quiet) print_notes(path, file);
   *tensor = file->tensor;
-  if (is_text && port.rank == 1 && (tensor->sizes[0] == 1 || tensor->sizes[1] == 1))
+  if (is_text && port.rank < 2 && (tensor->sizes[0] > 1) + (tensor->sizes[1] > 1) <= port.rank)
     *tensor = (sf_tensor){.data = tensor->data,
                           .dtype = tensor->dtype,
-                          .rank = 1,
+                          .rank = port.rank,
                           .sizes = {element_count(tensor)},
                           .strides = {1}};
-  if (tensor->rank != port.rank || !may_become(tensor->dtype, port.dtype))
+  if (tensor->rank != port.rank)
     return fail(err, SF_ERR_INVALID,
                 "%s holds %s, but input '%s' takes %s of rank %d. Save it as that.", path,
                 type_text(tensor), port.name, sf_dtype_name(port.dtype), port.rank);
+  TRY(in_context(check_fit(tensor, port.dtype, err), path, err));
   for (int axis = 0; axis < port.rank; axis++) {
     int64_t value = tensor->sizes[axis];
     const char *name = sf_sym_text(sf_graph_env(self->graph), port.sizes[axis]),

@@ -68,8 +68,8 @@ static sf_status as_rows(const char *path, const array *file, sf_tensor *out, sf
 /* Refuses what the work's type cannot hold, and finds the variance, in one pass in file order. */
 static sf_status survey(const char *path, const sf_tensor *rows, sf_dtype dtype,
                         double *out_variance, sf_error *err) {
-  /* Past these, a squared distance or the value itself would overflow. */
-  double largest = dtype == SF_FLOAT16 ? 65504 : dtype == SF_FLOAT64 ? 1e150 : 1e17, squares = 0;
+  /* From there on, the value itself or a squared distance would overflow. */
+  double largest = fmin(overflow_threshold(dtype), 1e140), squares = 0;
   int64_t count = rows->sizes[1], width = rows->sizes[2], at[3] = {0};
   double *sums = calloc(2 * (size_t)width, sizeof *sums), *origin = sums + width;
   if (!sums) return out_of_memory(err);
@@ -78,7 +78,7 @@ static sf_status survey(const char *path, const sf_tensor *rows, sf_dtype dtype,
   for (at[outer] = 0; at[outer] < rows->sizes[outer]; at[outer]++)
     for (at[inner] = 0; at[inner] < rows->sizes[inner]; at[inner]++) {
       double value = real_at(rows, at[1] * rows->strides[1] + at[2] * rows->strides[2]);
-      if (!(fabs(value) <= largest)) {
+      if (!(fabs(value) < largest)) {
         free(sums);
         return fail(err, SF_ERR_INVALID, "%s: row %" PRId64 ", column %" PRId64 " is %g%s%s. %s",
                     path, at[1] + 1, at[2] + 1, value,
@@ -101,7 +101,8 @@ static sf_status load_start(job *self, sf_dtype dtype, sf_error *err) {
   const char *path = self->asked->start_file;
   bool is_text;
   double variance;
-  TRY(load_array(path, &(csv_options){0}, &self->start_file, &is_text, err));
+  TRY(load_array(path, &(csv_options){.has_known_shape = true}, &self->start_file, &is_text, err));
+  if (!self->asked->is_quiet) print_notes(path, &self->start_file);
   TRY(as_rows(path, &self->start_file, &self->start, err));
   if (self->start.sizes[1] != self->asked->clusters ||
       self->start.sizes[2] != self->points.sizes[2])
@@ -193,7 +194,6 @@ static bool writes_csv(const job *self) {
   return self->asked->format == FORMAT_AS_INPUT ? self->is_text : self->asked->format == FORMAT_CSV;
 }
 
-/* The data's own name comes first, so that no input is ever overwritten. */
 static sf_status stage(const job *self, const char *part, FILE **out_stream, const char **out_path,
                        sf_error *err) {
   const char *path = self->asked->operands[0], *slash = strrchr(path, '/');
@@ -209,7 +209,7 @@ static sf_status stage(const job *self, const char *part, FILE **out_stream, con
 }
 
 static sf_status save(const job *self, sf_tensor *batch, FILE *to, sf_error *err) {
-  TRY(bring_home(batch, err));
+  TRY(prepare_to_save(batch, err));
   sf_tensor only = {.data = batch->data,
                     .dtype = batch->dtype,
                     .rank = batch->rank - 1,

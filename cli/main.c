@@ -1,4 +1,5 @@
 /* main.c: the `shapefuse` command. It exits with 0, 1 for a failure, or 2 for a wrong usage. */
+#include "files.h"
 #include "options.h"
 #include "shapefuse/system.h"
 
@@ -57,6 +58,12 @@ static sf_status check_operands(const command *of, const request *asked, sf_erro
   return SF_OK;
 }
 
+static sf_status protect_inputs(const request *asked, sf_error *err) {
+  for (int i = 0; i < asked->operand_count; i++)
+    TRY(protect_file(i ? strchr(asked->operands[i], '=') + 1 : asked->operands[0], err));
+  return asked->start_file ? protect_file(asked->start_file, err) : SF_OK;
+}
+
 static int perform(const command *chosen, int count, char **words) {
   request asked;
   bool wants_help;
@@ -68,7 +75,7 @@ static int perform(const command *chosen, int count, char **words) {
     return MISUSED;
   }
   if (wants_help) return print_help(chosen), 0;
-  if (chosen->run(&asked, &err) == SF_OK) return 0;
+  if (protect_inputs(&asked, &err) == SF_OK && chosen->run(&asked, &err) == SF_OK) return 0;
   fflush(stdout);
   fprintf(stderr, "shapefuse: %s\n", err.message);
   return FAILED;

@@ -1,5 +1,7 @@
 #include "options.h"
 
+#include "read/number.h"
+
 #include <errno.h>
 #include <getopt.h>
 #include <math.h>
@@ -28,7 +30,8 @@ enum {
   DECIMAL,
   HEADER,
   NO_HEADER,
-  SKIP
+  SKIP,
+  TOTALS
 };
 
 static const struct {
@@ -51,12 +54,13 @@ static const struct {
     {DTYPE, FOR_KMEANS, "dtype", "TYPE", "work in float64, float32, float16 or bfloat16"},
     {FORMAT, FOR_KMEANS, "format", "FORMAT", "write npy or csv (default: csv for text, else npy)"},
     {COLUMNS, ON_TABLES, "columns", "LIST",
-     "CSV: use these, such as 2-4,weight (default: all with numbers)"},
+     "CSV: use these, such as 2-4,weight (default: all with data)"},
     {DELIMITER, ON_TABLES, "delimiter", "CHAR", "CSV: one character, tab or space"},
     {DECIMAL, ON_TABLES, "decimal", "MARK", "CSV: . or ,"},
     {HEADER, ON_TABLES, "header", NULL, "CSV: the first full row names the columns"},
     {NO_HEADER, ON_TABLES, "no-header", NULL, "CSV: the first row is data"},
     {SKIP, ON_TABLES, "skip", "N", "CSV: pass over the first N lines"},
+    {TOTALS, ON_TABLES, "totals", "ACTION", "CSV: drop or keep the lines that look like totals"},
     {'q', ON_TABLES, "quiet", NULL, "print no progress and no notes"},
     {'h', ON_DEVICES | FOR_OTHERS, "help", NULL, "show this help"},
 };
@@ -71,16 +75,16 @@ void print_options(audience command) {
 }
 
 bool parse_integer(const char *text, int64_t *out_value) {
-  char *end;
-  errno = 0;
-  *out_value = strtoll(text, &end, 10);
-  return end != text && !*end && !errno;
+  /* Here 1,000 could as well be a list, or have a decimal comma. */
+  return !text[strspn(text, "0123456789+-.eE")] &&
+         read_integer((cell){text, strlen(text)}, '.', out_value);
 }
 
 bool parse_real(const char *text, double *out_value) {
   char *end;
+  errno = 0;
   *out_value = strtod(text, &end);
-  return end != text && !*end;
+  return end != text && !*end && !(errno && isinf(*out_value));
 }
 
 /* Each of these gives NULL, or what the value should have been. */
@@ -142,6 +146,9 @@ static const char *apply(int code, const char *value, request *asked) {
     return !strcmp(value, ".") || !strcmp(value, ",") ? NULL : "a point or a comma";
   case HEADER: asked->csv.header = HEADER_PRESENT; return NULL;
   case NO_HEADER: asked->csv.header = HEADER_ABSENT; return NULL;
+  case TOTALS:
+    asked->csv.totals = strcmp(value, "drop") ? TOTALS_KEPT : TOTALS_DROPPED;
+    return asked->csv.totals == TOTALS_DROPPED || !strcmp(value, "keep") ? NULL : "drop or keep";
   default: return read_count(value, 0, &asked->csv.skip);
   }
 }

@@ -28,6 +28,57 @@ const char *type_text(const sf_tensor *tensor) {
   return text;
 }
 
+double overflow_threshold(sf_dtype dtype) {
+  return dtype == SF_FLOAT16    ? 65520
+         : dtype == SF_BFLOAT16 ? 0x1.ffp127
+         : dtype == SF_FLOAT32  ? 0x1.ffffffp127
+                                : INFINITY;
+}
+
+static long double number_at(const sf_tensor *tensor, int64_t offset) {
+  switch (tensor->dtype) {
+  case SF_BOOL:
+  case SF_UINT8: return ((const uint8_t *)tensor->data)[offset];
+  case SF_INT8: return ((const int8_t *)tensor->data)[offset];
+  case SF_INT16: return ((const int16_t *)tensor->data)[offset];
+  case SF_INT32: return ((const int32_t *)tensor->data)[offset];
+  case SF_INT64: return ((const int64_t *)tensor->data)[offset];
+  default: return real_at(tensor, offset);
+  }
+}
+
+static sf_status does_not_fit(const sf_tensor *tensor, const int64_t *at, long double value,
+                              sf_dtype dtype, sf_error *err) {
+  char place[24 * SF_MAX_RANK] = "";
+  for (int axis = 0, length = 0; axis < tensor->rank; axis++)
+    length += sprintf(place + length, "%s%" PRId64, axis ? ", " : " at [", at[axis]);
+  return fail(err, SF_ERR_DTYPE,
+              "%.*Lg%s%s does not fit %s. Correct it, or give the input another type.",
+              sf_dtype_kind(tensor->dtype) == SF_KIND_FLOAT ? 15 : 19, value, place,
+              *place ? "]" : "", sf_dtype_name(dtype));
+}
+
+sf_status check_fit(const sf_tensor *tensor, sf_dtype dtype, sf_error *err) {
+  if (dtype == tensor->dtype || dtype == SF_FLOAT64) return SF_OK;
+  sf_kind kind = sf_dtype_kind(dtype);
+  int bits = kind == SF_KIND_BOOL ? 1 : 8 * sf_dtype_bytes(dtype) - (kind != SF_KIND_UNSIGNED);
+  long double end = kind == SF_KIND_FLOAT ? overflow_threshold(dtype) : (long double)(1ULL << bits);
+  long double least = kind == SF_KIND_SIGNED ? -end : 0;
+  int64_t at[SF_MAX_RANK] = {0}, offset = 0;
+  for (int64_t left = element_count(tensor); left > 0; left--) {
+    long double value = number_at(tensor, offset);
+    if (kind == SF_KIND_FLOAT ? fabsl(value) >= end && isfinite(value)
+                              : !(value >= least && value < end && (int64_t)value == value))
+      return does_not_fit(tensor, at, value, dtype, err);
+    for (int axis = tensor->rank - 1; axis >= 0; at[axis--] = 0) {
+      offset += tensor->strides[axis];
+      if (++at[axis] < tensor->sizes[axis]) break;
+      offset -= tensor->sizes[axis] * tensor->strides[axis];
+    }
+  }
+  return SF_OK;
+}
+
 void set_row_major(sf_tensor *tensor) {
   uint64_t stride = 1; /* sizes that overflow it are refused by whatever takes the tensor */
   for (int axis = tensor->rank - 1; axis >= 0; axis--) {
@@ -101,7 +152,7 @@ sf_status move_to(sf_tensor *tensor, sf_device device, sf_error *err) {
   return status;
 }
 
-sf_status bring_home(sf_tensor *tensor, sf_error *err) {
+sf_status prepare_to_save(sf_tensor *tensor, sf_error *err) {
   TRY(move_to(tensor, (sf_device){SF_DEVICE_CPU, 0}, err));
   return convert(tensor, tensor->dtype == SF_BFLOAT16 ? SF_FLOAT32 : tensor->dtype, NULL, err);
 }

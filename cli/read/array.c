@@ -61,10 +61,11 @@ void free_array(array *loaded) {
   else
     free(loaded->file);
   free(loaded->copy);
+  free(loaded->notes);
   *loaded = (array){0};
 }
 
 void print_notes(const char *path, const array *loaded) {
-  for (const char *line = loaded->note, *end; (end = strchr(line, '\n')); line = end + 1)
+  for (const char *line = loaded->notes, *end; line && (end = strchr(line, '\n')); line = end + 1)
     fprintf(stderr, "%s: %.*s\n", path, (int)(end - line), line);
 }

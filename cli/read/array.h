@@ -11,7 +11,7 @@ typedef struct {
   size_t file_bytes;
   bool is_mapped;
   void *copy;
-  char note[1024]; /* what the reader left out, for the user */
+  char *notes; /* lines on what the reader left out, for the user; may be NULL */
 } array;
 
 /* Zero leaves a choice to the reader. */
@@ -21,6 +21,9 @@ typedef struct {
   enum { HEADER_GUESSED, HEADER_PRESENT, HEADER_ABSENT } header;
   int64_t skip;        /* lines to pass over first */
   const char *columns; /* names, numbers from 1 and ranges, such as "2-4,weight" */
+  enum { TOTALS_REFUSED, TOTALS_DROPPED, TOTALS_KEPT } totals;
+  bool wants_integers;
+  bool has_known_shape; /* which the caller checks, so that every number may count as data */
 } csv_options;
 
 /* Knows .npy by its first bytes and .fvecs by its name; anything else is CSV. "-" is the standard
@@ -34,7 +37,8 @@ void print_notes(const char *path, const array *loaded);
 bool is_npy(const char *bytes, size_t size);
 sf_status read_npy(const char *bytes, size_t size, array *out, sf_error *err);
 sf_status read_fvecs(const char *bytes, size_t size, array *out, sf_error *err);
-/* Gives finite float64 [rows, columns], with at least one of each. */
+/* Gives int64 if it is wanted, or else finite float64: [rows, columns], with at least one of each.
+ */
 sf_status read_csv(const char *bytes, size_t size, const csv_options *options, array *out,
                    sf_error *err);
 

@@ -3,58 +3,11 @@
  * A census decides which columns hold numbers. The rows before the first complete one are titles
  * and the header. From there on a row is read whole, or else is an error that names its line: a
  * guess that could change a value is left to an option. */
-#include "array.h"
-#include "dialect.h"
-#include "number.h"
+#include "table.h"
 
 #include <math.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-
-typedef struct {
-  int64_t counts[CELL_KIND_COUNT];
-  cell name;
-  bool is_used;
-  char decimal; /* 0 if nothing in the file tells */
-} column;
-
-typedef struct {
-  const csv_options *options;
-  text_cursor start, text;
-  char *copy;
-  dialect form;
-  record row, header;
-  column *columns;
-  int64_t used, rows;
-  array *out;
-  sf_error *err;
-} table;
-
-#define SHOWN(text) (int)((text).length < 60 ? (text).length : 60), (text).chars
-#define fail_at(self, format, ...)                                                                 \
-  fail((self)->err, SF_ERR_INVALID, "line %" PRId64 format, (self)->row.line, ##__VA_ARGS__)
-
-__attribute__((format(printf, 2, 3))) static void note(table *self, const char *format, ...) {
-  size_t length = strlen(self->out->note);
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(self->out->note + length, sizeof self->out->note - length, format, arguments);
-  va_end(arguments);
-}
-
-static sf_status next_row(table *self) {
-  return next_record(&self->text, self->form.delimiter, &self->row, self->err);
-}
-
-static bool is_word(cell text, const char *word) {
-  return strlen(word) == text.length && !strncasecmp(word, text.chars, text.length);
-}
-
-static int64_t numbers_in(const column *of) {
-  return of->counts[CELL_WHOLE] + of->counts[CELL_POINT] + of->counts[CELL_COMMA] +
-         of->counts[CELL_EITHER];
-}
 
 /* Counts the cells of the rows that hold a number. */
 static sf_status take_census(table *self) {
@@ -64,7 +17,11 @@ static sf_status take_census(table *self) {
     int64_t first = 0, width = self->form.width;
     while (first < self->row.count && !is_number(self->row.cells[first])) first++;
     if (first == self->row.count || self->row.count < width) continue;
-    for (int64_t i = 0; i < width; i++) self->columns[i].counts[kind_of(self->row.cells[i])]++;
+    for (int64_t i = 0; i < width; i++) {
+      cell_kind kind = kind_of(self->row.cells[i]);
+      self->columns[i].counts[kind]++;
+      self->columns[i].quantities += kind == CELL_TEXT && is_quantity(self->row.cells[i]);
+    }
   }
 }
 
@@ -97,29 +54,32 @@ static bool is_comment(const table *self) {
           tally_row(self).numbers < self->used);
 }
 
-static void keep_as_header(table *self) {
-  record spare = self->header;
-  self->header = self->row;
+static void keep_row(table *self, record *as) {
+  record spare = *as;
+  *as = self->row;
   self->row = spare;
 }
 
-/* pandas numbers its columns from 0, and years head many a table. */
-static bool counts_upward(const table *self) {
-  double expected = -1, value;
-  int64_t run = 0;
-  bool has_fractions = false;
-  for (int64_t i = 0; i < self->form.width; i++) {
-    const column *each = &self->columns[i];
-    cell text = cell_at(&self->row, i);
-    if (!each->is_used || (!i && !is_number(text))) continue;
-    if (kind_of(text) != CELL_WHOLE || !read_number(text, '.', &value)) return false;
-    if (expected < 0 ? value != 0 && (value < 1900 || value > 2100) : value != expected)
-      return false;
-    expected = value + 1;
-    run++;
-    has_fractions |= numbers_in(each) > each->counts[CELL_WHOLE];
-  }
-  return run > 2 || (run == 2 && has_fractions);
+/* numpy.savetxt writes the header as a comment. */
+static void keep_if_names(table *self) {
+  record *row = &self->row;
+  cell *first = row->cells;
+  if (tally_row(self).numbers || !first->length) return;
+  do first->chars++, first->length--;
+  while (first->length && *first->chars == ' ');
+  if (!first->length && self->form.delimiter == ' ')
+    memmove(first, first + 1, sizeof *first * (size_t)--row->count);
+  if (row->count == self->form.width) keep_row(self, &self->comment);
+}
+
+/* ",0,1,2" is what pandas writes over columns without names. */
+static bool numbers_columns(const table *self) {
+  int64_t at = 1, number;
+  while (at < self->row.count && read_integer(self->row.cells[at], '.', &number) &&
+         number == at - 1)
+    at++;
+  return at == self->form.width && at > 1 && !self->row.cells[0].length &&
+         self->columns[0].is_used && !self->header.count;
 }
 
 /* Whether a row before the data names the columns, or could. */
@@ -127,6 +87,7 @@ static bool is_heading(const table *self, tally found) {
   bool is_wide = self->row.count >= self->form.width && self->row.filled + 1 >= self->used;
   bool is_wanted = self->header.count < self->form.width || self->header.filled + 1 < self->used;
   if (self->options->header == HEADER_PRESENT && is_wanted && is_wide) return true;
+  if (numbers_columns(self)) return true;
   return !found.numbers &&
          (found.words || (self->row.filled == 1 && !self->header.count && self->form.width > 1));
 }
@@ -139,12 +100,12 @@ static sf_status pass_preamble(table *self) {
   while (self->options->header != HEADER_ABSENT) {
     TRY(next_row(self));
     if (!self->row.count) break;
-    if (is_comment(self)) continue;
+    if (is_comment(self)) {
+      keep_if_names(self);
+      continue;
+    }
     tally found = tally_row(self);
     bool has_header = self->header.filled >= self->used;
-    if (!has_header && self->options->header == HEADER_GUESSED && counts_upward(self))
-      return fail_at(
-          self, " counts upward, so it may be a header or data. Pass --header or --no-header.");
     if (!is_heading(self, found)) {
       if (found.numbers == self->used && !has_long_row(self)) break;
       is_doubted = true;
@@ -152,13 +113,37 @@ static sf_status pass_preamble(table *self) {
       is_doubted = false;
       data = self->text;
       if (self->row.filled > self->header.filled || self->header.count != self->form.width)
-        keep_as_header(self);
+        keep_row(self, &self->header);
     }
   }
   self->text = data;
-  for (int64_t i = 0; self->header.count >= self->form.width && i < self->form.width; i++)
-    self->columns[i].name = self->header.cells[i];
   return SF_OK;
+}
+
+static sf_status note_preamble(table *self) {
+  const char *data = self->text.at;
+  for (self->text = self->start; self->text.at < data;) {
+    TRY(next_row(self));
+    bool is_header = self->row.line == self->header.line && self->header.filled >= self->used - 1;
+    note_line(self, self->row.line,
+              is_header              ? "the header"
+              : self->row.is_comment ? "comments"
+                                     : "titles or remarks");
+  }
+  return SF_OK;
+}
+
+/* A header that is one cell short leaves out the row names, as R's does, or else an empty column
+ * after a last delimiter. */
+static void name_columns(table *self) {
+  int64_t width = self->form.width;
+  const record *names = self->header.count ? &self->header : &self->comment;
+  const column *last = &self->columns[width - 1];
+  bool is_short = names->count && names->count == width - 1 && names->filled == names->count;
+  self->has_short_header = is_short && (numbers_in(last) || last->counts[CELL_TEXT]);
+  int shift = self->has_short_header;
+  for (int64_t i = shift; (is_short || names->count >= width) && i < width; i++)
+    self->columns[i].name = cell_at(names, i - shift);
 }
 
 /* One name over rows like "1,5" is a title over two columns, or the header of one. */
@@ -191,13 +176,8 @@ static sf_status choose_column(table *self, const char *item, size_t length) {
 
 static sf_status choose_columns(table *self) {
   const char *list = self->options->columns;
-  column *first = &self->columns[0];
-  /* pandas and R write row numbers under an empty name. */
-  if (self->used > 1 && self->header.count >= self->form.width &&
-      self->header.filled + 1 >= self->form.width &&
-      (!first->name.length || is_word(first->name, "Unnamed: 0")))
-    first->is_used = false;
-  for (int64_t i = 0; list && i < self->form.width; i++) self->columns[i].is_used = false;
+  if (!list) return self->options->has_known_shape ? SF_OK : leave_out_identifiers(self);
+  for (int64_t i = 0; i < self->form.width; i++) self->columns[i].is_used = false;
   for (size_t length = 0; list; list = list[length] ? list + length + 1 : NULL) {
     length = strcspn(list, ",");
     TRY(choose_column(self, list, length));
@@ -226,7 +206,8 @@ static void choose_decimals(table *self) {
   }
 }
 
-static sf_status read_value(table *self, int64_t position, double *out_value) {
+static sf_status read_value(table *self, int64_t position, double *out_value,
+                            int64_t *out_integer) {
   const column *of = &self->columns[position];
   cell text = cell_at(&self->row, position);
   const char *fault = NULL;
@@ -237,16 +218,21 @@ static sf_status read_value(table *self, int64_t position, double *out_value) {
                                  : "has another decimal mark than its column. Use one throughout";
     if (!self->rows && kind == CELL_TEXT)
       fault = "is not a number. Correct it, or pass --header or --skip if this line is not data";
+    if (kind == CELL_TEXT && is_quantity(text))
+      fault = "has a unit. Remove it, or choose columns with --columns";
+    if (!self->rows && !position && !text.length && !self->header.count)
+      fault = "is a missing value. Fill it in, or pass --header if this line names the columns";
   } else if (!of->decimal && kind_of(text) == CELL_EITHER &&
              (self->form.delimiter == ';' || memchr(text.chars, ',', text.length))) {
     fault = "may have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,";
   } else if (!isfinite(*out_value)) {
     fault = "is too large for float64. Scale the column";
+  } else if (out_integer && !read_integer(text, of->decimal ? of->decimal : '.', out_integer)) {
+    fault = "is not a whole number within int64. Correct it, or give the input a float type";
   }
   if (!fault) return SF_OK;
-  return fail_at(self, ", column %" PRId64 "%s%.*s%s: '%.*s' %s", position + 1,
-                 of->name.length ? " (" : "", SHOWN(of->name), of->name.length ? ")" : "",
-                 SHOWN(text), fault);
+  return fail_at(self, self->row.line, ", %s: '%.*s' %s", column_text(self, position), SHOWN(text),
+                 fault);
 }
 
 /* As where two files were joined. */
@@ -260,28 +246,51 @@ static bool repeats_header(const table *self) {
   return self->header.count && !tally_row(self).numbers;
 }
 
-static bool is_total(const table *self) {
-  static const char *const words[] = {"total",       "totals", "total:",  "subtotal",
-                                      "grand total", "sum",    "average", "mean"};
-  int64_t first = 0;
-  while (!self->row.cells[first].length) first++;
-  for (int i = 0; i < COUNT(words); i++)
-    if (is_word(self->row.cells[first], words[i])) return true;
-  return false;
+static sf_status make_room(table *self, int64_t rows) {
+  size_t bytes = 8 * (size_t)rows * (size_t)self->used;
+  double *values = realloc(self->values, bytes);
+  if (!values) return out_of_memory(self->err);
+  self->values = values;
+  if (!self->options->wants_integers) return SF_OK;
+  int64_t *integers = realloc(self->integers, bytes);
+  if (!integers) return out_of_memory(self->err);
+  self->integers = integers;
+  return SF_OK;
 }
 
-static sf_status read_row(table *self, double *values) {
+static bool looks_for_totals(const table *self) {
+  return self->options->totals != TOTALS_KEPT && !self->options->has_known_shape;
+}
+
+static sf_status pass_total(table *self, int64_t line) {
+  if (self->options->totals != TOTALS_DROPPED)
+    return fail_at(self, line,
+                   " looks like a total of other lines, and not data. Pass --totals "
+                   "drop or --totals keep.");
+  note_line(self, line, "a total");
+  add_to_sums(self, NULL);
+  return SF_OK;
+}
+
+static sf_status read_row(table *self) {
+  int64_t line = self->row.line, at = self->rows * self->used;
+  const double *values = self->values + at;
+  if (looks_for_totals(self) && is_named_total(self)) return pass_total(self, line);
   if (has_long_row(self) ||
       (self->row.count < self->form.width && tally_row(self).numbers < self->used))
-    return fail_at(self,
+    return fail_at(self, line,
                    ": most rows have %" PRId64 " cells, but this one has %" PRId64
                    ". Mend it, and quote any text that holds the delimiter.",
                    self->form.width, self->row.count);
-  if (!self->options->columns && is_total(self))
-    return fail_at(self,
-                   " looks like a total, not a point. Remove it, or keep it by naming --columns.");
-  for (int64_t i = 0; i < self->form.width; i++)
-    if (self->columns[i].is_used) TRY(read_value(self, i, values++));
+  for (int64_t i = 0; i < self->form.width; i++) {
+    if (!self->columns[i].is_used) continue;
+    TRY(read_value(self, i, self->values + at, self->integers ? self->integers + at : NULL));
+    at++;
+  }
+  if (looks_for_totals(self) && is_unnamed_total(self, values)) return pass_total(self, line);
+  add_to_sums(self, values);
+  if (!self->rows++) self->first_line = line;
+  self->last_line = line;
   return SF_OK;
 }
 
@@ -302,45 +311,41 @@ static sf_status is_footer(table *self, bool *out_answer) {
 }
 
 static sf_status read_rows(table *self) {
-  double *values = NULL;
+  bool is_over = false;
   for (int64_t room = 0;;) {
-    bool is_over;
     TRY(next_row(self));
-    if (!self->row.count) break;
-    if (is_comment(self) || repeats_header(self)) continue;
-    TRY(is_footer(self, &is_over));
-    if (is_over) {
-      note(self, "left out the remarks from line %" PRId64 " on\n", self->row.line);
-      break;
+    if (!self->row.count) return SF_OK;
+    const char *passed = is_comment(self)       ? "comments"
+                         : repeats_header(self) ? "the header again"
+                                                : NULL;
+    if (!passed && !is_over) TRY(is_footer(self, &is_over));
+    if (passed || is_over) {
+      note_line(self, self->row.line, passed ? passed : "remarks");
+      continue;
     }
-    if (self->rows == room) {
-      room = 2 * room + 1;
-      values = realloc(values, sizeof *values * (size_t)room * (size_t)self->used);
-      if (!values) return out_of_memory(self->err);
-      self->out->copy = values;
-    }
-    TRY(read_row(self, values + self->rows * self->used));
-    self->rows++;
+    if (self->rows == room) TRY(make_room(self, room = 2 * room + 1));
+    TRY(read_row(self));
   }
-  self->out->tensor = (sf_tensor){.data = values,
-                                  .dtype = SF_FLOAT64,
-                                  .rank = 2,
-                                  .sizes = {self->rows, self->used},
-                                  .strides = {self->used, 1}};
-  return SF_OK;
 }
 
-static void note_columns(table *self) {
-  for (int64_t i = 0; !self->options->columns && i < self->form.width; i++) {
-    const column *each = &self->columns[i];
-    if (each->is_used || !(each->counts[CELL_TEXT] || numbers_in(each) || each->name.length))
-      continue;
-    note(self, "left out column %" PRId64 "%s%.*s%s, which holds %s\n", i + 1,
-         each->name.length ? " (" : "", SHOWN(each->name), each->name.length ? ")" : "",
-         each->counts[CELL_TEXT] ? "text"
-         : numbers_in(each)      ? "row numbers"
-                                 : "no value");
+/* What only the whole table shows: a header of numbers, or a total at either end. */
+static sf_status check_ends(table *self, text_cursor data) {
+  const csv_options *options = self->options;
+  if (options->header == HEADER_GUESSED && !options->has_known_shape &&
+      self->header.filled < self->used) {
+    self->text = data;
+    do TRY(next_row(self));
+    while (self->row.line < self->first_line);
+    TRY(check_first_row(self));
   }
+  if (!looks_for_totals(self)) return SF_OK;
+  bool is_last = sums_the_rest(self, self->values + (self->rows - 1) * self->used);
+  if (!is_last && !sums_the_rest(self, self->values)) return SF_OK;
+  TRY(pass_total(self, is_last ? self->last_line : self->first_line));
+  size_t bytes = 8 * (size_t)--self->rows * (size_t)self->used;
+  if (!is_last) memmove(self->values, self->values + self->used, bytes);
+  if (!is_last && self->integers) memmove(self->integers, self->integers + self->used, bytes);
+  return SF_OK;
 }
 
 static sf_status no_numbers(table *self) {
@@ -360,28 +365,50 @@ static sf_status read_table(table *self, const char *bytes, size_t size) {
   for (column *each = self->columns; each < self->columns + self->form.width; each++) {
     each->name = (cell){"", 0};
     /* Where text and numbers mix, an error is better than a column dropped. */
-    each->is_used = numbers_in(each) && 4 * numbers_in(each) >= each->counts[CELL_TEXT];
+    each->is_used = (numbers_in(each) && 4 * numbers_in(each) >= each->counts[CELL_TEXT]) ||
+                    2 * each->quantities > each->counts[CELL_TEXT];
     self->used += each->is_used;
   }
   if (!self->used) return no_numbers(self);
   TRY(pass_preamble(self));
+  TRY(note_preamble(self));
+  name_columns(self);
   if (may_be_one_column(self))
-    return fail_at(self, " may be two numbers, or one with a decimal comma. Pass --delimiter , "
-                         "for two, or --decimal , for one.");
+    return fail_at(self, self->text.line,
+                   " may be two numbers, or one with a decimal comma. Pass --delimiter , "
+                   "for two, or --decimal , for one.");
   TRY(choose_columns(self));
   choose_decimals(self);
-  note_columns(self);
+  self->sums = calloc((size_t)self->used, sizeof *self->sums);
+  if (!self->sums) return out_of_memory(self->err);
+  text_cursor data = self->text;
   TRY(read_rows(self));
-  return self->rows ? SF_OK : no_numbers(self);
+  if (!self->rows) return no_numbers(self);
+  TRY(check_ends(self, data));
+  finish_notes(self);
+  return SF_OK;
 }
 
 sf_status read_csv(const char *bytes, size_t size, const csv_options *options, array *out,
                    sf_error *err) {
-  table self = {.options = options, .out = out, .err = err};
+  size_t length;
+  table self = {.options = options, .notes = open_memstream(&out->notes, &length), .err = err};
+  if (!self.notes) return out_of_memory(err);
   sf_status status = read_table(&self, bytes, size);
-  free(self.copy);
-  free(self.columns);
-  free(self.row.cells);
-  free(self.header.cells);
+  fclose(self.notes);
+  out->copy = self.integers ? (void *)self.integers : self.values;
+  out->tensor = (sf_tensor){.data = out->copy,
+                            .dtype = self.integers ? SF_INT64 : SF_FLOAT64,
+                            .rank = 2,
+                            .sizes = {self.rows, self.used},
+                            .strides = {self.used, 1}};
+  void *held[] = {self.copy,
+                  self.columns,
+                  self.sums,
+                  self.row.cells,
+                  self.header.cells,
+                  self.comment.cells,
+                  self.integers ? self.values : NULL};
+  for (int i = 0; i < COUNT(held); i++) free(held[i]);
   return status;
 }

@@ -1,5 +1,7 @@
 #include "number.h"
 
+#include <ctype.h>
+#include <float.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -92,13 +94,14 @@ static bool read_simple(cell text, simple_number *out) {
   return true;
 }
 
-bool read_number(cell text, char decimal, double *out_value) {
-  simple_number simple;
-  if (out_value && read_simple(text, &simple) && (!simple.mark || simple.mark == decimal)) {
-    *out_value = simple.value;
-    return true;
-  }
-  char plain[LONGEST_NUMBER + 1], *to = plain;
+/* Digits in the form that strtod reads, and what to divide them by for a sign and a % mark. */
+typedef struct {
+  char digits[LONGEST_NUMBER + 1];
+  int divisor;
+} plain_number;
+
+static bool make_plain(cell text, char decimal, plain_number *out) {
+  char *to = out->digits;
   if (text.length > LONGEST_NUMBER) return false;
   bool is_bracketed = take(&text, "("); /* an accountant's negative */
   bool is_negative = is_bracketed || (!take(&text, "+") && take_minus(&text));
@@ -110,20 +113,36 @@ bool read_number(cell text, char decimal, double *out_value) {
   is_negative = is_negative || take_minus(&text); /* as SAP writes it */
   take_space(&text);
   bool is_percentage = !take_currency(&text) && take(&text, "%");
-  if ((is_bracketed && !take(&text, ")")) || text.length) return false;
+  out->divisor = (is_percentage ? 100 : 1) * (is_negative ? -1 : 1);
   *to = '\0';
-  if (out_value)
-    *out_value = strtod(plain, NULL) / (is_percentage ? 100 : 1) * (is_negative ? -1 : 1);
+  return (!is_bracketed || take(&text, ")")) && !text.length;
+}
+
+bool read_number(cell text, char decimal, double *out_value) {
+  simple_number simple;
+  if (out_value && read_simple(text, &simple) && (!simple.mark || simple.mark == decimal)) {
+    *out_value = simple.value;
+    return true;
+  }
+  plain_number plain;
+  if (!make_plain(text, decimal, &plain)) return false;
+  if (out_value) *out_value = strtod(plain.digits, NULL) / plain.divisor;
   return true;
 }
 
+_Static_assert(LDBL_MANT_DIG >= 64, "a long double holds every int64");
+
+bool read_integer(cell text, char decimal, int64_t *out_value) {
+  plain_number plain;
+  if (!make_plain(text, decimal, &plain)) return false;
+  long double value = strtold(plain.digits, NULL) / plain.divisor;
+  if (!(value >= -0x1p63L && value < 0x1p63L)) return false;
+  *out_value = (int64_t)value;
+  return *out_value == value;
+}
+
 static bool is_missing(cell text) {
-  static const char *const words[] = {"",  "na", "n/a", "nan",  "-nan",     "null",      "none",
-                                      "-", "?",  "inf", "-inf", "infinity", "-infinity", "#n/a"};
-  for (int i = 0; i < COUNT(words); i++)
-    if (strlen(words[i]) == text.length && !strncasecmp(words[i], text.chars, text.length))
-      return true;
-  return false;
+  return is_among(text, "|na|n/a|nan|-nan|null|none|-|?|inf|-inf|infinity|-infinity|#n/a");
 }
 
 cell_kind kind_of(cell text) {
@@ -139,4 +158,13 @@ cell_kind kind_of(cell text) {
   if (by_point && !has_comma && !has_point) return CELL_WHOLE;
   if (read_number(text, ',', NULL)) return by_point ? CELL_EITHER : CELL_COMMA;
   return by_point ? CELL_POINT : is_missing(text) ? CELL_MISSING : CELL_TEXT;
+}
+
+bool is_quantity(cell text) {
+  enum { LONGEST_UNIT = 6 };
+  cell number = text;
+  while (number.length && !isdigit((unsigned char)number.chars[number.length - 1])) number.length--;
+  cell unit = {text.chars + number.length, text.length - number.length};
+  if (!unit.length || unit.length > LONGEST_UNIT) return false;
+  return kind_of(number) >= (take_space(&unit) ? CELL_WHOLE : CELL_POINT);
 }

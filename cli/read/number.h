@@ -7,6 +7,8 @@
 /* Whether the cell is a number with this decimal mark. The other mark, a space or an apostrophe may
  * group thousands, and a currency sign or % may stand beside it. `out_value` may be NULL. */
 bool read_number(cell text, char decimal, double *out_value);
+/* The same for a whole number within int64, which it gives exactly. */
+bool read_integer(cell text, char decimal, int64_t *out_value);
 
 typedef enum {
   CELL_MISSING, /* empty, or a word such as NA, nan or inf */
@@ -20,5 +22,8 @@ typedef enum {
 
 cell_kind kind_of(cell text);
 static inline bool is_number(cell text) { return kind_of(text) >= CELL_WHOLE; }
+
+/* Whether the cell is a number and a short unit, such as "5 kg" or "2.5mm", but not "12A". */
+bool is_quantity(cell text);
 
 #endif

@@ -9,47 +9,41 @@ static inline bool starts_with(const char *at, const char *end, const char *pref
          !memcmp(at, prefix, strlen(prefix));
 }
 
-static sf_status from_utf16(const char *encoding, text_cursor *cursor, char **out_copy,
-                            sf_error *err) {
+static sf_status from_utf16(text_cursor *cursor, char **out_copy, sf_error *err) {
   size_t left = (size_t)(cursor->end - cursor->at), room = 2 * left;
   char *from = (char *)cursor->at, *to = *out_copy = malloc(room);
   if (!to) return out_of_memory(err);
-  iconv_t converter = iconv_open("UTF-8", encoding);
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
   bool is_open = converter != (iconv_t)-1;
   bool is_read = is_open && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
   if (is_open) iconv_close(converter);
   if (!is_read)
     return fail(err, SF_ERR_INVALID,
-                "the file starts as %s, but cannot be read as that. Save it as UTF-8.", encoding);
+                "the file starts as UTF-16, but cannot be read as that. Save it as UTF-8.");
   *cursor = (text_cursor){*out_copy, to, 1};
   return SF_OK;
 }
 
 sf_status open_text(const char *bytes, size_t size, text_cursor *out_cursor, char **out_copy,
                     sf_error *err) {
-  static const char *const other_formats[][2] = {
-      {"PK\x03\x04", "a zip archive, such as .xlsx or .npz"},
-      {"\xd0\xcf\x11\xe0", "an Excel workbook"},
-      {"\x1f\x8b", "compressed with gzip"},
-      {"PAR1", "Parquet"}};
   text_cursor *text = out_cursor;
   *text = (text_cursor){bytes, bytes + size, 1};
-  for (int i = 0; i < COUNT(other_formats); i++)
-    if (starts_with(text->at, text->end, other_formats[i][0]))
-      return fail(err, SF_ERR_INVALID, "the file is %s. Unpack it, or save it as CSV or .npy.",
-                  other_formats[i][1]);
-  if (starts_with(text->at, text->end, "\xff\xfe") ||
-      (size > 3 && bytes[0] && !bytes[1] && !bytes[3]))
-    TRY(from_utf16("UTF-16LE", text, out_copy, err));
-  else if (starts_with(text->at, text->end, "\xfe\xff") ||
-           (size > 3 && !bytes[0] && bytes[1] && !bytes[2]))
-    TRY(from_utf16("UTF-16BE", text, out_copy, err));
+  if (starts_with(text->at, text->end, "\xff\xfe") || starts_with(text->at, text->end, "\xfe\xff"))
+    TRY(from_utf16(text, out_copy, err));
   while (starts_with(text->at, text->end, "\xef\xbb\xbf")) text->at += 3;
-  if (text->at < text->end && text->end[-1] == '\x1a') text->end--; /* DOS's end of file */
   if (text->at < text->end && memchr(text->at, '\0', (size_t)(text->end - text->at)))
     return fail(err, SF_ERR_INVALID,
-                "the file is not text, .npy or .fvecs. Save it as one of them.");
+                "the file is not .npy, .fvecs, UTF-8 text, or UTF-16 with a byte order mark. "
+                "Unpack it if it is an archive, or save it as CSV in UTF-8.");
   return SF_OK;
+}
+
+bool is_among(cell text, const char *words) {
+  for (size_t length;; words += length + 1) {
+    length = strcspn(words, "|");
+    if (length == text.length && !strncasecmp(words, text.chars, length)) return true;
+    if (!words[length]) return false;
+  }
 }
 
 static inline bool ends_line(const text_cursor *text) {
@@ -120,7 +114,9 @@ static sf_status read_cell(text_cursor *text, char delimiter, record *into, sf_e
   }
   cell *added = &into->cells[into->count++];
   const char *start = text->at;
-  if (start < text->end && *start == '"') {
+  into->is_last_quoted = start < text->end && *start == '"';
+  if (into->count == 1) into->is_first_quoted = into->is_last_quoted;
+  if (into->is_last_quoted) {
     TRY(read_quoted(text, delimiter, added, err));
   } else {
     while (!ends_cell(text, delimiter)) text->at++;

@@ -88,6 +88,116 @@ def test_run_names_what_is_wrong_and_writes_nothing(shapefuse, words, message):
     assert files() == before
 
 
+def copy_program(kind):
+    return write(f"shapefuse 1\n# copies\ninput x: {kind}\noutput y = x\n")
+
+
+def given(value):
+    """The word that passes a number, the text of a table, or an array."""
+    if isinstance(value, np.ndarray):
+        np.save("x", value)
+        return "x=x.npy"
+    return f"x={write(value, 'x.csv') if value[-1].isspace() else value}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "expected"),
+    [
+        ("u8", "255", 255),
+        ("i32", "1e3", 1000),
+        ("f16", "-inf", -np.inf),
+        ("i64[n]", "1\n2.0\n9007199254740993\n-9223372036854775808\n", [1, 2, 2**53 + 1, -(2**63)]),
+        ("i16[n]", "id\n1\n2\n", [1, 2]),
+        ("bool[n]", "0,1,1\n", [False, True, True]),
+        ("f32[]", "2.5\n", 2.5),
+        ("i8[n]", np.array([-128, 127]), [-128, 127]),
+        ("u8[n]", np.array([0.0, 255.0]), [0, 255]),
+        ("f16[n]", np.array([65519, np.inf]), [65504, np.inf]),
+    ],
+    ids=str,
+)
+def test_a_value_that_fits_its_input_is_taken(shapefuse, kind, value, expected):
+    shapefuse("run", copy_program(kind), given(value))
+    assert np.load("y.npy").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        ("u8", "300", "x: 300 does not fit uint8"),
+        ("u8", "-1", "-1 does not fit uint8"),
+        ("bool", "2", "2 does not fit bool"),
+        ("i32", "2.5", "takes a whole number"),
+        ("i64", "9223372036854775808", "must fit int64"),
+        ("f32", "1e39", "does not fit float32"),
+        ("f64", "1e999", "must fit float64"),
+        ("f16[n]", np.array([1e5]), "x.npy: 100000 at [0] does not fit float16"),
+        ("f16[n]", np.int32([1, 65520]), "65520 at [1] does not fit float16"),
+        ("bf16[n]", np.float32([3.4e38]), "does not fit bfloat16"),
+        ("i32[m, n]", np.array([[1, 2], [3, 2**31], [4, 5]]).T, "2147483648 at [1, 1]"),
+        ("u8[n]", np.int8([-1]), "-1 at [0] does not fit uint8"),
+        ("i64[n]", np.array([np.nan]), "nan at [0] does not fit int64"),
+        ("i64[n]", np.array([0.5]), "0.5 at [0] does not fit int64"),
+        ("i8[n]", "1\n128\n", "128 at [1] does not fit int8"),
+        ("i64[n]", "1\n2.5\n", "line 2, column 1: '2.5' is not a whole number"),
+        ("f32[n]", "1\n1e39\n", "does not fit float32"),
+    ],
+    ids=str,
+)
+def test_a_value_that_does_not_fit_is_refused(shapefuse, kind, value, message):
+    assert message in shapefuse("run", copy_program(kind), given(value), status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run p.sf x=y.npy",
+        "run p.sf x=./y.npy -o new/..",
+        "run p.sf x=linked.npy",
+        "run p.sf x=y.npy -o links",
+        "run p.sf x=-",
+        "run update.sf y=y.npy",
+        "explain p.sf -o p.sf",
+        "explain p.sf x=y.npy -o y.npy",
+        "kmeans y.npy -k3 --init y.centers.npy",
+        "kmeans y.npy -k3 -o links",
+    ],
+)
+def test_no_output_overwrites_an_input(shapefuse, words):
+    copy_program("f32[n]")
+    write("shapefuse 1\ninput y: f32[n]\nupdate y = y + 1\n", "update.sf")
+    for name in "y.npy", "y.centers.npy":
+        np.save(name, np.arange(3, dtype="f4"))
+    Path("links").mkdir()
+    for name in "linked.npy", "links/y.npy", "links/y.labels.npy":
+        Path(name).symlink_to(Path("y.npy").absolute())
+    before = {name: Path(name).read_bytes() for name in files()}
+    with open("y.npy", "rb") as stdin:
+        done = shapefuse(*words.split(), status=1, stdin=stdin)
+    assert "would overwrite the input" in done.stderr and not done.stdout
+    assert {name: Path(name).read_bytes() for name in files()} == before
+
+
+def test_an_output_is_written_through_a_link_and_keeps_its_mode(shapefuse):
+    Path(write("earlier", "kept.html")).chmod(0o600)
+    Path("page.html").symlink_to("kept.html")
+    shapefuse("explain", write(SCALE), "-o", "page.html")
+    assert files() == ["kept.html", "p.sf", "page.html"]
+    assert "<h3>Step" in Path("kept.html").read_text()
+    assert Path("kept.html").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\r", "\r\n"], ids=repr)
+def test_a_program_as_editors_save_it(shapefuse, end, encoding):
+    text = "shapefuse 1\n# größer\ninput x: f32[n]\noutput y = x * 2\n".replace("\n", end)
+    Path("p.sf").write_bytes(text.encode(encoding))
+    shapefuse("run", "p.sf", given(np.arange(3)))
+    assert np.load("y.npy").tolist() == [0, 2, 4]
+    Path("p.sf").write_bytes(text.replace("x * 2", "z").encode(encoding))
+    assert "p.sf:4:12: unknown name 'z'" in shapefuse("explain", "p.sf", status=1).stderr
+
+
 def test_a_fault_in_a_program_has_a_caret(shapefuse):
     error = shapefuse("explain", write(SCALE.replace("x * by", "x * z")), status=1).stderr
     assert "p.sf:5:16: unknown name 'z'" in error
