@@ -130,7 +130,7 @@ typedef struct {
  * are fresh. Calls run in the order in which they are made here. */
 typedef struct {
   const char *name;
-  int64_t token; /* tells the host which call this is; negative ones are the library's */
+  int64_t token; /* tells the host which call this is */
   int operand_count;
   const sf_value *operands; /* any strides, unless made by sf_layout */
   int size_count;
@@ -144,12 +144,6 @@ typedef struct {
 } sf_call_spec;
 
 SF_API void sf_call(sf_graph *graph, const sf_call_spec *call, sf_value *out_results);
-
-/* The product of float matrices a[..., m, k] and b[..., k, n]; leading axes broadcast. 16-bit
- * floats accumulate in float32. It is a call that the library makes itself, whatever the host: to
- * cuBLASLt or CBLAS where one is found, and else to a generated kernel. */
-SF_API sf_value sf_matmul(sf_graph *graph, sf_value a, sf_value b);
-#define SF_TOKEN_MATMUL (-1)
 
 /* Outputs. Results come in the order of these calls, and each returns its position, or -1.
  * sf_output gives memory shared with no input and no other output. With NULL `strides` it is dense,

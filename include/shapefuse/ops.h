@@ -9,7 +9,8 @@ typedef enum {
   SF_VIEW = 2,      /* an index map: moves no data by itself */
   SF_COMMUTES = 4,
   SF_COMPARES = 8, /* the result is bool */
-  SF_COSTLY = 16   /* worth storing rather than computing twice */
+  SF_COSTLY = 16,  /* worth storing rather than computing twice */
+  SF_PRODUCT = 32  /* see products.h */
 } sf_op_flag;
 
 #define SF_MATH (SF_POINTWISE | SF_COSTLY)
@@ -104,7 +105,12 @@ typedef enum {
   X(LAYOUT, "layout", 1, SF_KIND_ANY, 0)                                                           \
   X(ITEM, "item", 1, SF_KIND_BITS, 0)                                                              \
   X(CALL, "call", -1, SF_KIND_ANY, 0)                                                              \
-  X(RESULT, "result", 1, SF_KIND_ANY, 0)
+  X(RESULT, "result", 1, SF_KIND_ANY, 0)                                                           \
+  X(MATMUL, "matmul", -1, SF_KIND_ANY, SF_PRODUCT)                                                 \
+  X(ATTENTION, "attention", -1, SF_KIND_FLOAT, SF_PRODUCT)                                         \
+  X(ATTENTION_BACKWARD, "attention_backward", -1, SF_KIND_FLOAT, SF_PRODUCT)                       \
+  X(CONVOLUTION, "convolution", -1, SF_KIND_ANY, SF_PRODUCT)                                       \
+  X(CONVOLUTION_BACKWARD, "convolution_backward", -1, SF_KIND_ANY, SF_PRODUCT)
 
 #define SF_OP_ENUM(id, ...) SF_OP_##id,
 typedef enum { SF_OPS(SF_OP_ENUM) SF_OP_COUNT } sf_op;

@@ -17,6 +17,8 @@ typedef struct {
   sf_pad_dynamic pad_dynamic_shapes;
   bool pad_outputs;
   bool pad_channels_last;
+  bool pad_all_matmuls; /* extends odd matmuls of any dtype and device, not only 16-bit ones on a
+                           GPU */
 } sf_padding;
 
 /* Inductor's defaults: on, 128 bytes, above 1024 elements, and the rest off. */

@@ -2,8 +2,8 @@
 #ifndef SHAPEFUSE_PROGRAM_H
 #define SHAPEFUSE_PROGRAM_H
 
-#include "shapefuse/graph.h"
 #include "shapefuse/padding.h"
+#include "shapefuse/products.h"
 
 /* One argument or result. */
 typedef struct {
@@ -12,8 +12,8 @@ typedef struct {
   sf_tensor tensor;
 } sf_datum;
 
-/* What a run borrows from the program that embeds it. A tensor that `allocate`, `view` or `call`
- * fills in is given to `release` once, or else returned to the caller as a result. */
+/* What a run borrows from the program that embeds it. A tensor that `allocate`, `view`, `call` or
+ * `product` fills in is given to `release` once, or else returned to the caller as a result. */
 typedef struct {
   void *context;
   void *stream; /* the CUstream for all work; NULL is the default stream */
@@ -33,12 +33,17 @@ typedef struct {
   void (*blocking)(void *context, bool starting);
   /* Optional: the run is done with this tensor argument, and no result is a view of it. */
   void (*finished)(void *context, int argument);
+  /* Computes a product, for SF_LIBRARY_HOST. The tensors are those of its filled slots, in order,
+   * and are as for `call`. */
+  sf_status (*product)(void *context, const sf_product *product, const sf_tensor *operands,
+                       sf_tensor *results, sf_error *err);
 } sf_host;
 
 typedef struct {
   sf_device device;
   sf_padding padding;
   bool is_deterministic; /* a GPU's scatters give the same bits in every run, at a cost */
+  sf_library library;    /* what computes the products */
 } sf_options;
 
 /* The defaults for a device. */
@@ -61,7 +66,8 @@ SF_API sf_status sf_run(sf_program *program, const sf_host *host, int argument_c
                         const sf_datum *arguments, sf_datum *results, sf_error *err);
 SF_API void sf_release(sf_tensor *tensor);
 
-/* The same on the reference interpreter: one primitive at a time, on the CPU, slowly. */
+/* The same on the reference interpreter: one primitive at a time, on the CPU, slowly. It
+ * leaves products to a host that has a `product` function. */
 SF_API sf_status sf_interpret(const sf_graph *graph, const sf_host *host, int argument_count,
                               const sf_datum *arguments, sf_datum *results, sf_error *err);
 

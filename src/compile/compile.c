@@ -2,6 +2,8 @@
  * is in variant.c. */
 #include "runtime/program.h"
 
+#include "device/gemm.h"
+#include "fuse/libraries.h"
 #include "fuse/long_scans.h"
 #include "fuse/ordered_scatters.h"
 
@@ -27,10 +29,32 @@ static sf_value recast_deterministically(sf_graph *graph, sf_value value) {
   return sf_order_scatter(graph, sf_split_long_scan(graph, value));
 }
 
+static void note_product(void *found, const sf_product *product, const char *name, int rank) {
+  (void)name, (void)rank;
+  *(bool *)found |= product->op != SF_OP_CONVOLUTION && product->op != SF_OP_CONVOLUTION_BACKWARD;
+}
+
+/* The system's library is looked for only if the graph multiplies matrices. A user's schedule names
+ * values by their sizes, so none of its matmuls is extended. */
+static sf_status choose_library(const sf_graph *graph, const sf_options *options, bool is_scheduled,
+                                sf_library_choice *out_choice, sf_error *err) {
+  *out_choice = (sf_library_choice){options->library, options->device.kind == SF_DEVICE_CUDA,
+                                    is_scheduled ? NULL : &options->padding};
+  if (options->library != SF_LIBRARY_SYSTEM) return SF_OK;
+  bool multiplies = false;
+  const char *file = NULL;
+  SF_TRY(sf_each_product(graph, note_product, &multiplies, err));
+  if (multiplies) SF_TRY(sf_gemm_open(options->device, &file, err));
+  if (!file) out_choice->library = SF_LIBRARY_NONE;
+  return SF_OK;
+}
+
 static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, sf_sched *sched,
                                    bool may_update_early, sf_error *err) {
   sf_blueprint *blueprint = NULL;
-  sf_followed followed = {0};
+  sf_library_choice choice;
+  SF_TRY(choose_library(graph, &program->options, sched, &choice, err));
+  sf_followed followed = {.lower_product = sf_lower_product, .context = &choice};
   if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
   if (!sched && program->machine->is_cuda)
     followed.recast =

@@ -41,11 +41,25 @@ static inline sf_node sf_node_on(const sf_graph *graph, sf_op op, const sf_value
 sf_value sf_constant(sf_graph *graph, sf_dtype dtype, sf_scalar value);
 /* An integer, converted to the dtype, at every index of a shape. */
 sf_value sf_filled(sf_graph *graph, sf_dtype dtype, int64_t value, int rank, const sf_sym *sizes);
+/* A constant of the dtype of `like`. */
+static inline sf_value sf_number_like(sf_graph *graph, sf_value like, double number) {
+  return sf_real(graph, sf_value_dtype(graph, like), number);
+}
+/* The dtype in which sums and gradients of `dtype` are computed. */
+static inline sf_dtype sf_wide_dtype(sf_dtype dtype) {
+  return sf_is_half(dtype) ? SF_FLOAT32 : dtype;
+}
+static inline sf_value sf_widened(sf_graph *graph, sf_value x) {
+  return sf_cast(graph, x, sf_wide_dtype(sf_value_dtype(graph, x)));
+}
 /* sf_expand, naming `who` in its errors. */
 sf_value sf_broadcast(sf_graph *graph, const char *who, sf_value x, int rank, const sf_sym *sizes);
 
 /* sf_item, for a symbol that exists and is not yet bound. */
 bool sf_item_into(sf_graph *graph, sf_value x, sf_sym symbol);
+/* Adds a call or a product that is known to be valid, and its results. Needs a rescuer. */
+sf_value sf_add_call(sf_graph *graph, sf_op op, sf_call_spec call,
+                     const sf_library_call *library_call, sf_value *out_results);
 /* Stores a copy of an outcome that is known to be valid. Returns its position, or -1. */
 int sf_add_outcome(sf_graph *graph, const sf_outcome *outcome);
 
@@ -66,10 +80,11 @@ typedef struct {
   int rank;
   const sf_sym *sizes, *strides;
   sf_sym offset;
-} sf_window;
+} sf_strided_view;
 
 /* Requires that the window lies within the tensor that `base` describes, whose offset is unused. */
-bool sf_valid_window(sf_graph *graph, const char *who, sf_window window, sf_window base);
+bool sf_valid_window(sf_graph *graph, const char *who, sf_strided_view window,
+                     sf_strided_view base);
 
 /* Makes a condition that is not proved a run-time check, with this reason. The reason may have a
  * %s for `a`, and then one for `b`. */
@@ -87,5 +102,6 @@ static inline bool sf_proved_equal(sf_graph *graph, sf_sym a, sf_sym b) {
   return sf_sym_same(a, b) || sf_proved(graph, sf_sym_eq(graph->env, a, b));
 }
 sf_sym sf_element_count(sf_graph *graph, int rank, const sf_sym *sizes);
+void sf_row_major(sf_graph *graph, int rank, const sf_sym *sizes, sf_sym *out_strides);
 
 #endif

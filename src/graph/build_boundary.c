@@ -137,17 +137,19 @@ static bool valid_call(sf_graph *graph, const sf_call_spec *call, const sf_value
   return sf_valid_sizes(graph, call->name, call->size_count, call->sizes);
 }
 
-static sf_value add_call(sf_graph *graph, sf_call_spec call, sf_value *out_results) {
+sf_value sf_add_call(sf_graph *graph, sf_op op, sf_call_spec call,
+                     const sf_library_call *library_call, sf_value *out_results) {
   sf_result_type *results = SF_COPY(&graph->arena, call.results, call.result_count);
   for (int i = 0; i < call.result_count; i++)
     if (!results[i].strides)
       results[i].strides = fresh_strides(graph, "", results[i].rank, results[i].sizes);
   call.results = results;
   call.has_effects |= call.is_barrier;
-  sf_value made = sf_add_node(graph, &(sf_node){.op = SF_OP_CALL,
+  sf_value made = sf_add_node(graph, &(sf_node){.op = op,
                                                 .operand_count = call.operand_count,
                                                 .operands = call.operands,
-                                                .call = &call});
+                                                .call = &call,
+                                                .library_call = library_call});
   for (int i = 0; i < call.result_count; i++) {
     sf_node node = sf_node_on(graph, SF_OP_RESULT, &made, results[i].rank, results[i].sizes);
     node.dtype = results[i].dtype;
@@ -162,7 +164,7 @@ static sf_value add_call(sf_graph *graph, sf_call_spec call, sf_value *out_resul
 
 static sf_value rescued_call(sf_graph *graph, const sf_call_spec *call, sf_value *out_results) {
   sf_value made;
-  SF_RESCUED(made, add_call(graph, *call, out_results), sf_exhausted(graph));
+  SF_RESCUED(made, sf_add_call(graph, SF_OP_CALL, *call, NULL, out_results), sf_exhausted(graph));
   return made;
 }
 
@@ -222,8 +224,9 @@ int sf_output_view(sf_graph *graph, bool of_input, int base, int rank, const sf_
   sf_port port;
   sf_sym one = sf_literal(graph, 1);
   if (!view_base(graph, of_input, base, &port) ||
-      !sf_valid_window(graph, "output view", (sf_window){rank, sizes, strides, offset},
-                       (sf_window){port.rank, port.sizes, port.strides ? port.strides : &one, {0}}))
+      !sf_valid_window(
+          graph, "output view", (sf_strided_view){rank, sizes, strides, offset},
+          (sf_strided_view){port.rank, port.sizes, port.strides ? port.strides : &one, {0}}))
     return -1;
   return sf_add_outcome(graph,
                         &(sf_outcome){.kind = of_input ? SF_OUT_INPUT_VIEW : SF_OUT_RESULT_VIEW,

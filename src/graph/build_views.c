@@ -222,8 +222,8 @@ sf_value sf_strided(sf_graph *graph, sf_value stored, int rank, const sf_sym *si
     return sf_refuse(graph, SF_ERR_INVALID,
                      "strided: the result of %s has no memory of its own. Give it a layout first.",
                      sf_op_describe(from->op)->name);
-  if (!sf_valid_window(graph, "strided", (sf_window){rank, sizes, strides, offset},
-                       (sf_window){from->rank, from->sizes, from->memory.strides, {0}}))
+  if (!sf_valid_window(graph, "strided", (sf_strided_view){rank, sizes, strides, offset},
+                       (sf_strided_view){from->rank, from->sizes, from->memory.strides, {0}}))
     return sf_no_value();
   sf_node node = sf_node_on(graph, SF_OP_STRIDED, &stored, rank, sizes);
   node.memory.strides = strides;

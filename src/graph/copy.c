@@ -1,4 +1,5 @@
 #include "graph/copy.h"
+#include "graph/products/products.h"
 
 void sf_copy_inputs(sf_graph *to, const sf_graph *from, sf_value *values) {
   for (int i = 0; i < from->parameters.count; i++) {
@@ -35,17 +36,100 @@ void sf_copy_outputs(sf_graph *to, const sf_graph *from, const sf_value *values)
   }
 }
 
+/* A copy in which products are replaced, so that their results may no longer be in memory. */
+typedef struct {
+  sf_graph *to;
+  const sf_graph *from;
+  sf_followed followed;
+  sf_arena *scratch;
+  sf_value *values;
+  sf_value **results; /* for each product, in order */
+  bool *is_returned;
+} copier;
+
+static bool is_replaced(const copier *self, sf_value x) {
+  const sf_node *node = sf_node_of(self->from, x);
+  return node->op == SF_OP_RESULT && self->results[node->operands[0].id] &&
+         sf_node_of(self->to, self->values[x.id])->op != SF_OP_RESULT;
+}
+
+static bool had_open_strides(const copier *self, sf_value result) {
+  const sf_node *product = sf_node_of(self->from, sf_node_of(self->from, result)->operands[0]);
+  return product->library_call->product.has_open_strides;
+}
+
+/* The copy of x, for a user that counts on its strides. */
+static sf_value laid_out(const copier *self, sf_value x) {
+  if (!is_replaced(self, x) || had_open_strides(self, x)) return self->values[x.id];
+  return sf_layout(self->to, self->values[x.id], sf_node_of(self->from, x)->memory.strides);
+}
+
+static void lower_product(copier *self, const sf_node *node, int position) {
+  sf_product_parts parts = sf_parts_of(node);
+  sf_value made[SF_MAX_PRODUCT_RESULTS] = {0};
+  SF_EACH_BIT (slot, parts.product.operands)
+    parts.operands[slot] = self->values[parts.operands[slot].id];
+  self->followed.lower_product(self->followed.context, self->to, &parts,
+                               self->is_returned[position], made);
+  sf_value *results = self->results[position] =
+      SF_NEW(self->scratch, sf_value, node->call->result_count);
+  SF_EACH_BIT (slot, parts.product.results) *results++ = made[slot];
+}
+
+static sf_value copy_of(copier *self, int position) {
+  const sf_node *node = &self->from->nodes.items[position];
+  if (sf_is_product(node) && self->followed.lower_product) {
+    lower_product(self, node, position);
+    return sf_no_value();
+  }
+  if (node->op == SF_OP_RESULT && self->results[node->operands[0].id])
+    return self->results[node->operands[0].id][node->memory.position];
+  if (node->op != SF_OP_CALL && node->op != SF_OP_STRIDED)
+    return sf_copy_node(self->to, self->scratch, node, self->values);
+  sf_node copy = *node;
+  sf_value *operands = SF_NEW(self->scratch, sf_value, node->operand_count);
+  for (int i = 0; i < node->operand_count; i++) operands[i] = laid_out(self, node->operands[i]);
+  copy.operands = operands;
+  return sf_add_node(self->to, &copy);
+}
+
+static bool *returned_calls(sf_arena *arena, const sf_graph *graph) {
+  bool *is_returned = SF_NEW(arena, bool, graph->nodes.count);
+  for (int i = 0; i < graph->outcomes.count; i++) {
+    const sf_node *node = sf_node_of(graph, graph->outcomes.items[i].value);
+    while (node->op == SF_OP_RESHAPE) node = sf_node_of(graph, node->operands[0]);
+    if (node->op == SF_OP_RESULT) is_returned[node->operands[0].id] = true;
+  }
+  return is_returned;
+}
+
 static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_followed followed,
                                  sf_arena *scratch, sf_error *err) {
   const bool *live = sf_live_nodes(scratch, from);
   sf_value *values = SF_NEW(scratch, sf_value, from->nodes.count);
+  copier self = {to,
+                 from,
+                 followed,
+                 scratch,
+                 values,
+                 SF_NEW(scratch, sf_value *, from->nodes.count),
+                 returned_calls(scratch, from)};
   sf_copy_inputs(to, from, values);
   for (int i = 1; i < from->nodes.count && to->error.status == SF_OK; i++) {
     if (!live[i] || values[i].id) continue;
-    values[i] = sf_copy_node(to, scratch, &from->nodes.items[i], values);
+    values[i] = copy_of(&self, i);
     if (followed.recast) values[i] = followed.recast(to, values[i]);
   }
   sf_copy_outputs(to, from, values);
+  /* No library is there to choose the open strides of what is generated. */
+  for (int i = 0; i < to->outcomes.count; i++) {
+    sf_value x = from->outcomes.items[i].value;
+    const sf_sym **strides = &to->outcomes.items[i].strides;
+    const sf_node *node = sf_node_of(from, x);
+    if (*strides && is_replaced(&self, x) && had_open_strides(&self, x) &&
+        sf_sym_same(**strides, node->memory.strides[0]))
+      *strides = NULL;
+  }
   for (int i = 0; i < followed.count; i++) *followed.values[i] = values[followed.values[i]->id];
   return sf_graph_usable(to, err);
 }

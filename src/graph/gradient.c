@@ -1,5 +1,6 @@
 /* gradient.c: the backward walk that carries gradients from results to operands. */
 #include "graph/gradient.h"
+#include "graph/products/products.h"
 
 sf_value sf_detach(sf_graph *graph, sf_value x) {
   const sf_node *from = sf_operand(graph, "detach", x);
@@ -15,12 +16,8 @@ sf_value sf_detach(sf_graph *graph, sf_value x) {
 }
 
 static bool passes_gradients(const sf_node *node) {
-  switch (node->op) {
-  case SF_OP_CALL: return true;
-  case SF_OP_COPY:
-  case SF_OP_BITCAST: return false;
-  default: return sf_is_float(node->dtype);
-  }
+  return sf_has_results(node) ||
+         (node->op != SF_OP_COPY && node->op != SF_OP_BITCAST && sf_is_float(node->dtype));
 }
 
 static bool *varying_nodes(sf_arena *arena, const sf_graph *graph, int count, const sf_value *xs) {
@@ -66,7 +63,7 @@ void sf_add_gradient(sf_differentiation *state, sf_value x, sf_adjoint adjoint) 
   if (!state->varies[x.id] || !adjoint.value.id) return;
   sf_graph *graph = state->graph;
   sf_adjoint *sum = &state->adjoints[x.id];
-  adjoint.value = sf_cast(graph, adjoint.value, sf_gradient_dtype(sf_value_dtype(graph, x)));
+  adjoint.value = sf_cast(graph, adjoint.value, sf_wide_dtype(sf_value_dtype(graph, x)));
   if (!sum->value.id) {
     *sum = adjoint;
   } else if (sum->mask.id == adjoint.mask.id) {
@@ -84,6 +81,27 @@ static sf_value finished(const sf_differentiation *state, sf_value x) {
   sf_adjoint adjoint = state->adjoints[x.id];
   if (!adjoint.value.id) return sf_no_value();
   return sf_cast(graph, unmasked(graph, adjoint), sf_value_dtype(graph, x));
+}
+
+/* The nodes of a call's or a product's results, and the gradients that have reached them. */
+typedef struct {
+  sf_value *values, *gradients;
+} results;
+
+static void differentiate_product(sf_differentiation *state, const sf_node *node, results made) {
+  sf_product_parts parts = sf_parts_of(node);
+  sf_value values[SF_MAX_PRODUCT_RESULTS] = {0}, given[SF_MAX_PRODUCT_RESULTS] = {0};
+  sf_value found[SF_MAX_PRODUCT_OPERANDS] = {0};
+  uint32_t wanted = 0;
+  SF_EACH_BIT (slot, parts.product.results) {
+    values[slot] = *made.values++;
+    given[slot] = *made.gradients++;
+  }
+  SF_EACH_BIT (slot, parts.product.operands)
+    wanted |= (uint32_t)state->varies[parts.operands[slot].id] << slot;
+  sf_differentiate_product(state->graph, &parts, wanted, values, given, found);
+  SF_EACH_BIT (slot, wanted)
+    sf_add_gradient(state, parts.operands[slot], (sf_adjoint){found[slot], {0}});
 }
 
 static sf_status differentiate_call(sf_differentiation *state, const sf_node *node,
@@ -110,6 +128,17 @@ static sf_status differentiate_call(sf_differentiation *state, const sf_node *no
   return SF_OK;
 }
 
+/* For each node; none has gradients yet. */
+static results *find_results(sf_arena *arena, const sf_graph *graph) {
+  results *made = SF_NEW(arena, results, graph->nodes.count);
+  for (uint32_t id = 1; id < (uint32_t)graph->nodes.count; id++) {
+    const sf_node *node = &graph->nodes.items[id];
+    if (sf_has_results(node)) made[id].values = SF_NEW(arena, sf_value, node->call->result_count);
+    if (node->op == SF_OP_RESULT) made[node->operands[0].id].values[node->memory.position].id = id;
+  }
+  return made;
+}
+
 static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *asked,
                            sf_value *out_gradients, sf_error *err) {
   int count = graph->nodes.count;
@@ -117,7 +146,7 @@ static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *aske
                               .arena = arena,
                               .varies = varying_nodes(arena, graph, asked->x_count, asked->xs),
                               .adjoints = SF_NEW(arena, sf_adjoint, count)};
-  sf_value **of_results = SF_NEW(arena, sf_value *, count); /* by call */
+  results *made = find_results(arena, graph);
   for (int i = 0; i < asked->y_count; i++) {
     const sf_node *y = sf_node_of(graph, asked->ys[i]);
     sf_value seed = sf_broadcast(graph, "a gradient's seed", asked->seeds[i], y->rank, y->sizes);
@@ -126,15 +155,18 @@ static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *aske
   for (sf_value y = {(uint32_t)count - 1}; y.id && graph->error.status == SF_OK; y.id--) {
     sf_node node = *sf_node_of(graph, y);
     sf_adjoint adjoint = state.adjoints[y.id];
-    if (of_results[y.id])
-      SF_TRY(differentiate_call(&state, &node, of_results[y.id], asked->rule, err));
+    if (made[y.id].gradients && sf_is_product(&node))
+      differentiate_product(&state, &node, made[y.id]);
+    else if (made[y.id].gradients)
+      SF_TRY(differentiate_call(&state, &node, made[y.id].gradients, asked->rule, err));
     if (!adjoint.value.id || !node.operand_count || !passes_gradients(&node)) continue;
     if (node.op == SF_OP_RESULT) {
       sf_value call = node.operands[0];
       if (!state.varies[call.id]) continue;
-      if (!of_results[call.id])
-        of_results[call.id] = SF_NEW(arena, sf_value, sf_node_of(graph, call)->call->result_count);
-      of_results[call.id][node.memory.position] = finished(&state, y);
+      if (!made[call.id].gradients)
+        made[call.id].gradients =
+            SF_NEW(arena, sf_value, sf_node_of(graph, call)->call->result_count);
+      made[call.id].gradients[node.memory.position] = finished(&state, y);
     } else if (sf_op_describe(node.op)->flags & SF_POINTWISE) {
       sf_differentiate_pointwise(&state, y, &node, adjoint);
     } else {

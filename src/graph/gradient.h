@@ -25,18 +25,6 @@ typedef struct {
   SF_LIST(sf_pick) picks;
 } sf_differentiation;
 
-/* The dtype in which gradients of `dtype` are computed. */
-static inline sf_dtype sf_gradient_dtype(sf_dtype dtype) {
-  return sf_is_half(dtype) ? SF_FLOAT32 : dtype;
-}
-static inline sf_value sf_widened(sf_graph *graph, sf_value x) {
-  return sf_cast(graph, x, sf_gradient_dtype(sf_value_dtype(graph, x)));
-}
-/* A constant of the dtype of `like`. */
-static inline sf_value sf_number_like(sf_graph *graph, sf_value like, double number) {
-  return sf_real(graph, sf_value_dtype(graph, like), number);
-}
-
 /* Adds to the gradient of x, unless x does not vary. */
 void sf_add_gradient(sf_differentiation *state, sf_value x, sf_adjoint adjoint);
 

@@ -96,7 +96,7 @@ static bool is_cheap(const sf_graph *graph, uint32_t id, loads *needs) {
   if (is_input(node) || node->op == SF_OP_RESULT || node->op == SF_OP_REDUCE ||
       node->op == SF_OP_ARG_REDUCE || node->op == SF_OP_SCAN || node->op == SF_OP_SCATTER)
     return false;
-  if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) return true; /* nothing to store */
+  if (sf_has_results(node) || node->op == SF_OP_ITEM) return true; /* nothing to store */
   for (int k = 0; k < node->operand_count; k++)
     if (!add_loads(&needs[id], &needs[node->operands[k].id])) return false;
   if (!sf_is_float(node->dtype) || sf_op_describe(node->op)->flags & SF_VIEW) return true;
@@ -155,8 +155,7 @@ static sf_value load(division *work, const sf_node *node, sf_value in_forward) {
                     node->memory.strides);
   }
   sf_sym dense[SF_MAX_RANK];
-  for (int i = 0; i < node->rank; i++)
-    dense[i] = sf_element_count(backward, node->rank - 1 - i, node->sizes + i + 1);
+  sf_row_major(backward, node->rank, node->sizes, dense);
   bool keeps_strides = sf_is_stored(node) && !given;
   const sf_sym *strides = keeps_strides ? node->memory.strides : dense;
   add_source(work, true, sf_output(work->passes.forward, in_forward, strides));

@@ -79,7 +79,26 @@ static void add_call_words(sf_graph *graph, const sf_call_spec *call) {
   add_text(graph, call->name);
 }
 
+static void add_product_words(sf_graph *graph, const sf_library_call *call) {
+  const sf_product *product = &call->product;
+  add_word(graph, product->op << 16 | product->operands << 8 | product->results);
+  add_word(graph, call->copies);
+  for (const sf_attribute_info *each = sf_product_describe(product->op)->attributes; each->name;
+       each++) {
+    const char *place = (const char *)product + each->offset;
+    bool is_factor = each->type == SF_ATTRIBUTE_FACTOR;
+    if (is_factor || each->type == SF_ATTRIBUTE_BOOL) add_word(graph, *(const bool *)place);
+    if (each->type == SF_ATTRIBUTE_BOOL) continue;
+    int64_t words[SF_MAX_SPATIAL_AXES] = {0};
+    memcpy(words, place + (is_factor ? offsetof(sf_factor, value) : 0),
+           each->type == SF_ATTRIBUTE_AXES ? sizeof words : sizeof *words);
+    for (int i = 0; i < SF_COUNT(words); i++) add_word(graph, words[i]);
+  }
+}
+
 static void add_attribute_words(sf_graph *graph, const sf_node *node) {
+  if (sf_has_results(node)) add_call_words(graph, node->call);
+  if (sf_has_results(node) && node->library_call) add_product_words(graph, node->library_call);
   switch (node->op) {
   case SF_OP_INPUT:
   case SF_OP_SCALAR:
@@ -106,7 +125,6 @@ static void add_attribute_words(sf_graph *graph, const sf_node *node) {
     add_word(graph, node->check.is_on_host);
     add_text(graph, node->check.reason);
     break;
-  case SF_OP_CALL: add_call_words(graph, node->call); break;
   default: break;
   }
 }
@@ -146,6 +164,9 @@ static sf_node stored(sf_graph *graph, sf_node node) {
   sf_arena *arena = &graph->arena;
   node.sizes = SF_COPY(arena, node.sizes, node.rank);
   node.operands = SF_COPY(arena, node.operands, node.operand_count);
+  if (sf_has_results(&node)) node.call = stored_call(arena, &node);
+  if (sf_has_results(&node) && node.library_call)
+    node.library_call = SF_COPY(arena, node.library_call, 1);
   switch (node.op) {
   case SF_OP_PERMUTE: node.order = SF_COPY(arena, node.order, node.rank); break;
   case SF_OP_PAD: node.before = SF_COPY(arena, node.before, node.rank); break;
@@ -163,7 +184,6 @@ static sf_node stored(sf_graph *graph, sf_node node) {
         SF_COPY(arena, node.indexing.source, sf_value_rank(graph, node.operands[0]));
     break;
   case SF_OP_CHECKED: node.check.reason = sf_arena_string(arena, node.check.reason); break;
-  case SF_OP_CALL: node.call = stored_call(arena, &node); break;
   default: break;
   }
   return node;

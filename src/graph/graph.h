@@ -5,6 +5,7 @@
 #ifndef SF_GRAPH_H
 #define SF_GRAPH_H
 
+#include "base/library_call.h"
 #include "base/map.h"
 #include "base/scalar.h"
 #include "shapefuse/program.h"
@@ -55,7 +56,12 @@ typedef struct {
       const char *reason;
       bool is_on_host;
     } check;
-    const sf_call_spec *call; /* its operands are the node's */
+    /* call and the products. Only a product, and a call that a library makes of one, has the
+     * second. */
+    struct {
+      const sf_call_spec *call; /* its operands are the node's */
+      const sf_library_call *library_call;
+    };
   };
 } sf_node;
 
@@ -104,6 +110,15 @@ static inline const sf_node *sf_node_of(const sf_graph *graph, sf_value value) {
   return &graph->nodes.items[value.id];
 }
 
+static inline bool sf_is_product(const sf_node *node) {
+  return sf_op_describe(node->op)->flags & SF_PRODUCT;
+}
+
+/* Whether the node is no value itself, but has a `call` that describes its result nodes. */
+static inline bool sf_has_results(const sf_node *node) {
+  return node->op == SF_OP_CALL || sf_is_product(node);
+}
+
 /* Whether the node's elements are in memory, at `memory.strides`. */
 static inline bool sf_is_stored(const sf_node *node) {
   return node->op == SF_OP_INPUT || node->op == SF_OP_RESULT || node->op == SF_OP_LAYOUT;
@@ -112,7 +127,7 @@ static inline bool sf_is_stored(const sf_node *node) {
 /* Whether the node runs even if nothing uses it. */
 static inline bool sf_has_effects(const sf_node *node) {
   return node->op == SF_OP_ITEM || (node->op == SF_OP_CHECKED && node->check.is_on_host) ||
-         (node->op == SF_OP_CALL && node->call->has_effects);
+         (sf_has_results(node) && node->call->has_effects);
 }
 
 static inline bool sf_is_barrier(const sf_node *node) {
@@ -148,12 +163,21 @@ bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph);
 /* Fails if a builder's error is still waiting in the graph. */
 sf_status sf_graph_usable(const sf_graph *graph, sf_error *err);
 
+/* Builds what stands for a product's results. `is_returned` if the first is an output as it is. */
+struct sf_product_parts;
+typedef void sf_product_lowering(const void *context, sf_graph *graph,
+                                 const struct sf_product_parts *parts, bool is_returned,
+                                 sf_value *out_results);
+
 /* Values to follow into a copy of a graph. One that it does without becomes null. */
 typedef struct {
   int count;
   sf_value **values;
   /* Optional: gives each node, once it is copied, a form that suits the target. */
   sf_value (*recast)(sf_graph *graph, sf_value value);
+  /* Optional: without it, products stay. */
+  sf_product_lowering *lower_product;
+  const void *context;
 } sf_followed;
 
 /* A simplified copy with its own environment, holding no dead node but the inputs. */

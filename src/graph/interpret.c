@@ -5,6 +5,7 @@
 #include "base/scalar.h"
 #include "graph/bind.h"
 #include "graph/evaluate.h"
+#include "graph/products/products.h"
 
 typedef struct {
   bool is_live, is_owned;
@@ -16,10 +17,9 @@ typedef struct {
 } node_state;
 
 typedef struct {
-  sf_arena arena;
+  sf_arena arena, scratch;
   const sf_graph *graph;
   const sf_host *host;
-  sf_caller *caller;
   int argument_count;
   const sf_datum *arguments;
   sf_datum *results;
@@ -72,8 +72,8 @@ static sf_status plan(run *self, sf_error *err) {
     node_state *state = &self->states[i];
     state->is_live = true;
     for (int k = 0; k < node->operand_count; k++) self->states[node->operands[k].id].last_use = i;
-    if (node->op == SF_OP_CALL) plan_call(self, node->call, state);
-    if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM)
+    if (sf_has_results(node)) plan_call(self, node->call, state);
+    if (sf_has_results(node) || node->op == SF_OP_ITEM)
       state->stage = sf_binder_add_stage(self->binder, (sf_value){(uint32_t)i});
     sf_node_each_size(node, add_slot, self->code);
   }
@@ -157,9 +157,29 @@ static sf_tensor describe_result(const run *self, const sf_result_type *type,
   return result;
 }
 
-static sf_status call_host(run *self, const sf_call_spec *call, node_state *state, sf_error *err) {
+static sf_status evaluate_product(run *self, const sf_node *node, const sf_tensor *operands,
+                                  node_state *state, sf_error *err) {
+  const sf_product *product = &node->library_call->product;
+  if (node->call->has_effects)
+    return sf_fail(err, SF_ERR_HOST,
+                   "attention with dropout needs a host with a `product` function");
+  for (int i = 0; i < node->call->result_count; i++) {
+    const sf_result_type *type = &node->call->results[i];
+    const bool *is_known = &state->is_known[KNOWN_PER_RESULT * i + type->rank];
+    bool has_strides = !memchr(is_known, false, (size_t)type->rank);
+    SF_TRY(allocate(self, type->dtype, type->rank, type->sizes, has_strides ? type->strides : NULL,
+                    &state->results[i], err));
+    state->holds_result[i] = true;
+  }
+  sf_evaluate_product(&self->scratch, product, operands, state->results);
+  sf_arena_free(&self->scratch);
+  return SF_OK;
+}
+
+static sf_status make_call(run *self, const sf_node *node, node_state *state, sf_error *err) {
   const sf_host *host = self->host;
-  if (!host->call && call->token != SF_TOKEN_MATMUL)
+  const sf_call_spec *call = node->call;
+  if (node->op == SF_OP_CALL && !host->call)
     return sf_fail(err, SF_ERR_HOST, "the program calls %s, but its host has no `call` function",
                    call->name);
   sf_tensor *operands = SF_NEW(&self->arena, sf_tensor, call->operand_count);
@@ -169,8 +189,14 @@ static sf_status call_host(run *self, const sf_call_spec *call, node_state *stat
   for (int i = 0; i < call->result_count; i++)
     state->results[i] =
         describe_result(self, &call->results[i], &state->is_known[(size_t)KNOWN_PER_RESULT * i]);
-  SF_TRY(self->caller(host, call->token, call->operand_count, operands, call->size_count, sizes,
-                      call->result_count, state->results, err));
+  if (node->op == SF_OP_CALL)
+    SF_TRY(host->call(host->context, call->token, call->operand_count, operands, call->size_count,
+                      sizes, call->result_count, state->results, err));
+  else if (host->product)
+    SF_TRY(
+        host->product(host->context, &node->library_call->product, operands, state->results, err));
+  else
+    SF_TRY(evaluate_product(self, node, operands, state, err));
   for (int i = 0; i < call->result_count; i++) state->holds_result[i] = true;
   if (state->stage)
     SF_TRY(sf_bind_results(self->binder, state->stage, state->results, self->slots, err));
@@ -193,13 +219,14 @@ static sf_status run_node(run *self, int position, sf_error *err) {
     return sf_bind_item(self->binder, state->stage,
                         sf_scalar_load(self->tensors[first].data, node->dtype).integer, self->slots,
                         err);
-  case SF_OP_CALL: return call_host(self, node->call, state, err);
   case SF_OP_RESULT:
     self->tensors[position] = self->states[first].results[node->memory.position];
     self->states[first].holds_result[node->memory.position] = false;
     state->is_owned = true;
     return SF_OK;
-  default: return compute(self, node, position, err);
+  default:
+    return sf_has_results(node) ? make_call(self, node, state, err)
+                                : compute(self, node, position, err);
   }
 }
 
@@ -277,13 +304,11 @@ static sf_status rescued_run(run *self, sf_error *err) {
   return status;
 }
 
-sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, sf_caller *caller,
-                             int argument_count, const sf_datum *arguments, sf_datum *results,
-                             sf_error *err) {
+sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, int argument_count,
+                             const sf_datum *arguments, sf_datum *results, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   run self = {.graph = graph,
               .host = host,
-              .caller = caller,
               .argument_count = argument_count,
               .arguments = arguments,
               .results = results};
@@ -294,5 +319,6 @@ sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, sf_call
     results[i] = (sf_datum){.kind = SF_DATUM_INTEGER};
   }
   sf_arena_free(&self.arena);
+  sf_arena_free(&self.scratch);
   return status;
 }

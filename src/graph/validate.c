@@ -6,7 +6,7 @@
 const sf_node *sf_operand(sf_graph *graph, const char *who, sf_value x) {
   if (x.id && x.id < (uint32_t)graph->nodes.count) {
     const sf_node *node = sf_node_of(graph, x);
-    if (node->op != SF_OP_CALL && node->op != SF_OP_ITEM) return node;
+    if (!sf_has_results(node) && node->op != SF_OP_ITEM) return node;
   }
   sf_describe_error(sf_first_error(graph), SF_ERR_INVALID,
                     "%s: operand %" PRIu32 " is null or is not a value of this graph", who, x.id);
@@ -90,12 +90,17 @@ sf_sym sf_element_count(sf_graph *graph, int rank, const sf_sym *sizes) {
   return count;
 }
 
+void sf_row_major(sf_graph *graph, int rank, const sf_sym *sizes, sf_sym *out_strides) {
+  for (int axis = 0; axis < rank; axis++)
+    out_strides[axis] = sf_element_count(graph, rank - 1 - axis, sizes + axis + 1);
+}
+
 /* Where a window that is not empty starts and ends. */
 typedef struct {
   sf_sym is_empty, lowest, highest;
 } reach;
 
-static reach reach_of(sf_graph *graph, sf_window window, sf_sym offset) {
+static reach reach_of(sf_graph *graph, sf_strided_view window, sf_sym offset) {
   sf_env *env = graph->env;
   sf_sym zero = sf_literal(graph, 0), one = sf_literal(graph, 1);
   reach found = {zero, offset, offset};
@@ -110,7 +115,8 @@ static reach reach_of(sf_graph *graph, sf_window window, sf_sym offset) {
   return found;
 }
 
-bool sf_valid_window(sf_graph *graph, const char *who, sf_window window, sf_window base) {
+bool sf_valid_window(sf_graph *graph, const char *who, sf_strided_view window,
+                     sf_strided_view base) {
   if (!sf_valid_shape(graph, who, window.rank, window.sizes) ||
       !sf_valid_sizes(graph, who, window.rank, window.strides) ||
       !sf_valid_sizes(graph, who, 1, &window.offset))

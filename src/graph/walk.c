@@ -29,12 +29,11 @@ void sf_node_each_size(const sf_node *node, sf_size_visitor *visit, void *contex
     each(node->memory.strides, node->rank, visit, context);
     visit(context, node->memory.offset);
     break;
-  case SF_OP_CALL:
-    each(node->call->sizes, node->call->size_count, visit, context);
-    each_result_size(node->call, visit, context);
-    break;
   default: break;
   }
+  if (!sf_has_results(node)) return;
+  each(node->call->sizes, node->call->size_count, visit, context);
+  each_result_size(node->call, visit, context);
 }
 
 void sf_outcome_each_size(const sf_outcome *outcome, sf_size_visitor *visit, void *context) {
@@ -70,7 +69,7 @@ int *sf_symbol_sources(sf_arena *arena, const sf_graph *graph) {
   for (by.source = 1; by.source < graph->nodes.count; by.source++) {
     const sf_node *node = &graph->nodes.items[by.source];
     if (node->op == SF_OP_ITEM) claim_symbol(&by, node->size);
-    if (node->op == SF_OP_CALL) each_result_size(node->call, claim_symbol, &by);
+    if (sf_has_results(node)) each_result_size(node->call, claim_symbol, &by);
   }
   return by.sources;
 }

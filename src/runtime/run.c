@@ -77,8 +77,11 @@ static sf_status make_call(const sf_running *run, const sf_run_step *step, const
   for (int i = 0; i < node->operand_count; i++) locate(run, &step->operands[i], &operands[i]);
   for (int i = 0; i < call->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
   for (int i = 0; i < call->result_count; i++) describe(run, &step->described[i], &results[i]);
-  SF_TRY(sf_call_host(run->host, call->token, node->operand_count, operands, call->size_count,
-                      sizes, call->result_count, results, err));
+  if (node->library_call)
+    SF_TRY(sf_call_library(run->host, node->library_call, operands, results, err));
+  else
+    SF_TRY(sf_call_host(run->host, call->token, node->operand_count, operands, call->size_count,
+                        sizes, call->result_count, results, err));
   sf_status status = check_results(run, step, call, results, err);
   for (int i = 0; i < call->result_count; i++) {
     if (step->results[i].buffer)

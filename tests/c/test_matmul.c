@@ -107,10 +107,11 @@ static void by_kernels(void) {
 }
 
 static void by_a_wrong_library(void) {
-  float x[] = {2};
-  sf_datum argument = TENSOR(x, SF_FLOAT32, 1, 1);
-  CHECK(strstr(interpreted("input x: f32[n, n]; output matmul(x, x)", NULL, 1, &argument),
-               "SHAPEFUSE_BLAS is 'libm.so.6', which lacks cblas_sgemm"));
+  sf_graph *graph = graph_of("input x: f32[n, n]; output matmul(x, x)");
+  sf_program *program;
+  CHECK(sf_compile(graph, NULL, &program, &err) != SF_OK &&
+        strstr(err.message, "SHAPEFUSE_BLAS is 'libm.so.6', which lacks cblas_sgemm"));
+  sf_graph_destroy(graph);
 }
 
 /* A process chooses its libraries once. */
@@ -137,7 +138,7 @@ static void test_shapes(void) {
       {"matmul(x, x)", "ranks 1 and 1"},
       {"matmul(reshape(x, [2, 4]), reshape(x, [2, 4]))", "4 columns and the right one 2 rows"},
       {"matmul(reshape(x, [2, 2, 2]), reshape(x, [4, 2, 1]))", "matmul"},
-      {"matmul(i32(reshape(x, [2, 4])), i32(reshape(x, [4, 2])))", "Cast them to a float type"}};
+      {"matmul(i32(reshape(x, [2, 4])), reshape(x, [4, 2]))", "Cast one of them"}};
   char body[200];
   for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
     snprintf(body, sizeof body, "input x: f32[8]; output %s", cases[i][0]);
@@ -150,9 +151,12 @@ static void test_shapes(void) {
     CHECK_THAT(parse_body(body, &graph, &err) != SF_OK && strstr(err.message, faults[i][1]),
                "%s gave %s", faults[i][0], err.message);
   }
-  CHECK(strstr(interpreted("input x: f32[8]; call \"f\"(x, x, token=-1) -> y: f32[8]; output y",
-                           NULL, 1, &argument),
-               "give the call another token"));
+  /* As release 0.1 printed it. */
+  CHECK(!strcmp(interpreted("input x: f32[8]; a = reshape(x, [1, 2, 4]); b = reshape(x, [1, 4, 2]);"
+                            "call \"matmul\"(a, b, token=-1) -> y: f32[1, 2, 2] strides [4, 2, 1];"
+                            "output y",
+                            NULL, 1, &argument),
+                "[1,2,2] 50 60 114 140"));
 }
 
 int main(void) {

@@ -100,9 +100,9 @@ static int type_of(sf_dtype dtype) {
 static int describe_matrix(descriptors *made, const sf_gemm *gemm, int which, sf_matrix matrix,
                            int64_t rows, int64_t columns) {
   int32_t batch = (int32_t)gemm->batch, transposes = matrix.is_transposed;
-  STEP(api.cublasLtMatrixLayoutCreate(&made->layouts[which], type_of(gemm->dtype),
-                                      transposes ? rows : columns, transposes ? columns : rows,
-                                      matrix.leading));
+  STEP(api.cublasLtMatrixLayoutCreate(
+      &made->layouts[which], type_of(which < 2 ? gemm->dtype : gemm->result_dtype),
+      transposes ? rows : columns, transposes ? columns : rows, matrix.leading));
   SET(MatrixLayout, made->layouts[which], LAYOUT_BATCH, batch);
   SET(MatrixLayout, made->layouts[which], LAYOUT_BATCH_STRIDE, matrix.batch_stride);
   uint32_t alignment = 1U << __builtin_ctzll((uintptr_t)matrix.data | ALIGNMENT);
@@ -157,7 +157,7 @@ static int in_context(int gpu, void *stream, const sf_gemm *gemm, void *workspac
 }
 
 sf_status sf_cublas_gemm(sf_device device, void *stream, const sf_gemm *gemm, void *workspace,
-                         bool *out_done, sf_error *err) {
+                         sf_error *err) {
   const sf_target *target;
   bool pushed;
   SF_TRY(sf_open_cuda(device.index, &target, err));
@@ -165,8 +165,7 @@ sf_status sf_cublas_gemm(sf_device device, void *stream, const sf_gemm *gemm, vo
   int result =
       device.index < MOST_GPUS ? in_context(device.index, stream, gemm, workspace) : NOT_SUPPORTED;
   sf_gpu_leave(pushed);
-  *out_done = !result;
-  if (!result || result == NOT_SUPPORTED) return SF_OK;
+  if (!result) return SF_OK;
   return sf_fail(err, SF_ERR_DEVICE,
                  "cuBLASLt failed: %s. SHAPEFUSE_CUBLASLT=none uses a generated kernel instead.",
                  api.cublasLtGetStatusString(result));

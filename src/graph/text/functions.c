@@ -1,6 +1,6 @@
 /* functions.c: the functions of .sf text that are not pointwise. An argument's name fixes its type,
  * and may be left out while the arguments are in order. */
-#include "graph/text/reader.h"
+#include "graph/text/products.h"
 
 /* clang-format off */
 #define PARAMETERS(X)                                                                              \
@@ -9,7 +9,7 @@
   X(AXES, "axes") X(ORDER, "order")                                                                \
   X(SIZES, "sizes") X(STRIDES, "strides") X(BEFORE, "before") X(AFTER, "after")                    \
   X(START, "start") X(STOP, "stop") X(STEP, "step") X(LENGTH, "length") X(OFFSET, "offset")        \
-  X(VALUE, "value") X(RIGHT, "y") X(CONDITION, "condition") X(REASON, "reason")
+  X(VALUE, "value") X(CONDITION, "condition") X(REASON, "reason")
 /* clang-format on */
 
 #define PARAMETER_ENUM(id, name) id,
@@ -51,7 +51,6 @@ static const function functions[] = {
     {"strided", SF_OP_STRIDED, 0, 3, {TENSOR, SIZES, STRIDES, OFFSET}},
     {"gather", SF_OP_GATHER, 0, 3, {TENSOR, AT, SIZES, WRAP}},
     {"scatter", SF_OP_SCATTER, 0, 3, {TENSOR, AT, UPDATES, COMBINE, WRAP}},
-    {"matmul", SF_OP_CALL, 0, 2, {TENSOR, RIGHT}},
     {"nonzero", SF_OP_COUNT, 0, 1, {TENSOR}},
 };
 
@@ -123,8 +122,7 @@ static sf_status read_typed(sf_reader *in, parameter which, argument *into) {
   sf_dtype dtype;
   switch (which) {
   case TENSOR:
-  case CONDITION:
-  case RIGHT: return sf_read_value(in, &into->term.value);
+  case CONDITION: return sf_read_value(in, &into->term.value);
   case UPDATES:
   case FILL: return sf_read_term(in, &into->term);
   case REASON: return sf_read_string(in, &into->text);
@@ -237,12 +235,24 @@ static sf_value build(sf_reader *in, const function *by, const argument *given, 
   case SF_OP_SCATTER:
     return sf_scatter(graph, given[COMBINE].where ? (sf_op)given[COMBINE].number : SF_OP_COPY, x,
                       given[AT].subscripts.items, other, given[WRAP].number);
-  case SF_OP_CALL: return sf_matmul(graph, x, given[RIGHT].term.value);
   default: return sf_nonzero(graph, x);
   }
 }
 
+/* Its first result. */
+static sf_status read_product(sf_reader *in, sf_name name, sf_op op, sf_value *out_value) {
+  sf_product_parts parts;
+  sf_value results[SF_MAX_PRODUCT_RESULTS];
+  SF_TRY(sf_read_product(in, op, &parts));
+  parts.product.results = 1;
+  sf_add_product(in->graph, &parts.product, parts.name, parts.operands, NULL, results);
+  *out_value = results[0];
+  return sf_check_built(in, name.chars);
+}
+
 sf_status sf_read_function(sf_reader *in, sf_name name, sf_value *out_value) {
+  sf_op product = sf_product_named(name);
+  if (product != SF_OP_COUNT) return read_product(in, name, product, out_value);
   const function *by = NULL;
   for (int i = 0; i < SF_COUNT(functions); i++)
     if (sf_name_is(name, functions[i].name)) by = &functions[i];

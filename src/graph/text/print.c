@@ -3,7 +3,7 @@
 #include "graph/rewrite.h"
 #include "graph/text/listing.h"
 #include "graph/text/plain_locale.h"
-#include "graph/text/reader.h"
+#include "graph/text/products.h"
 #include "shapefuse/text.h"
 
 #include <math.h>
@@ -58,21 +58,27 @@ static void put_string(printer *out, const char *text) {
   PUT(out, "\"");
 }
 
-/* With the fewest digits that read back as the same value. */
-static void put_constant(printer *out, const sf_node *node) {
+void sf_put_real(sf_text *text, double value, sf_dtype dtype) {
   char digits[40];
-  snprintf(digits, sizeof digits, "%" PRId64, node->constant.integer);
-  double value = node->constant.real;
   sf_plain_locale locale = sf_use_plain_locale();
-  for (int precision = 1; sf_is_float(node->dtype) && precision <= 17; precision++) {
+  for (int precision = 1; precision <= 17; precision++) {
     snprintf(digits, sizeof digits, value == 0 && signbit(value) ? "%.*f" : "%.*g", precision,
              value);
     double read = strtod(digits, NULL);
     bool has_short_exponent = strstr(digits, "e+0") && fabs(value) < 1e6;
-    if ((node->dtype == SF_FLOAT64 ? read : (float)read) == value && !has_short_exponent) break;
+    if ((dtype == SF_FLOAT64 ? read : (float)read) == value && !has_short_exponent) break;
   }
   sf_restore_locale(locale);
-  PUT(out, "%s(%s)", sf_dtype_short_name(node->dtype), digits);
+  sf_text_add(text, "%s", digits);
+}
+
+static void put_constant(printer *out, const sf_node *node) {
+  PUT(out, "%s(", sf_dtype_short_name(node->dtype));
+  if (sf_is_float(node->dtype))
+    sf_put_real(&out->text, node->constant.real, node->dtype);
+  else
+    PUT(out, "%" PRId64, node->constant.integer);
+  PUT(out, ")");
 }
 
 static void put_value(printer *out, const char *prefix, sf_value x) {
@@ -256,6 +262,56 @@ static void put_call(printer *out, const sf_node *node, int position) {
   out->result_names[position] = names;
 }
 
+static bool is_row_major(const printer *out, const sf_result_type *type) {
+  sf_env *env = out->graph->env;
+  for (int axis = 0; axis < type->rank; axis++)
+    if (!sf_sym_same(type->strides[axis],
+                     sf_sym_product(env, type->rank - 1 - axis, type->sizes + axis + 1)))
+      return false;
+  return true;
+}
+
+static void put_product_arguments(printer *out, const sf_node *node) {
+  const sf_product *product = &node->library_call->product;
+  const char *name = sf_op_describe(product->op)->name;
+  PUT(out, "%s(", name);
+  SF_EACH_BIT (slot, product->operands) {
+    int position = sf_slot_position(product->operands, slot);
+    PUT(out, "%s", slot ? ", " : "");
+    if (position != slot) PUT(out, "%s=", sf_product_describe(product->op)->operands[slot]);
+    put_value(out, "", node->operands[position]);
+  }
+  for (int i = __builtin_popcount(product->operands); i < node->operand_count; i++)
+    put_value(out, ", copy=", node->operands[i]);
+  sf_put_attributes(&out->text, product, sf_value_rank(out->graph, node->operands[0]) - 2);
+  if (strcmp(node->call->name, name) != 0) {
+    PUT(out, ", name=");
+    put_string(out, node->call->name);
+  }
+  PUT(out, ")");
+}
+
+/* As a function, where that says it all. */
+static void put_product(printer *out, const sf_node *node, int position) {
+  const sf_product *product = &node->library_call->product;
+  const sf_result_type *type = node->call->results;
+  const char **names = out->result_names[position] =
+      SF_NEW(out->arena, const char *, node->call->result_count);
+  bool is_function = product->results == 1 && is_row_major(out, type);
+  if (is_function)
+    PUT(out, "%s = ", *names = new_name(out));
+  else
+    PUT(out, "product ");
+  put_product_arguments(out, node);
+  SF_EACH_BIT (slot, is_function ? 0 : product->results) {
+    int i = sf_slot_position(product->results, slot);
+    names[i] = new_name(out);
+    PUT(out, "%s%s=%s", i ? ", " : " -> ", sf_product_describe(product->op)->results[slot],
+        names[i]);
+    if (!is_row_major(out, &type[i])) put_sizes(out, " strides ", type[i].rank, type[i].strides);
+  }
+}
+
 static bool cuts(const printer *out, const sf_node *slice, int axis) {
   const sf_env *env = out->graph->env;
   return !sf_sym_is(env, slice->slice.start[axis], 0) ||
@@ -376,12 +432,16 @@ static void put_node(printer *out, int position) {
   case SF_OP_RESULT:
     out->names[position] = out->result_names[node->operands[0].id][node->memory.position];
     return;
-  case SF_OP_CALL: put_call(out, node, position); break;
+  case SF_OP_CALL: (node->library_call ? put_product : put_call)(out, node, position); break;
   case SF_OP_ITEM:
     PUT(out, "item %s", size_text(out, node->size));
     put_value(out, " = ", node->operands[0]);
     break;
   default:
+    if (sf_is_product(node)) {
+      put_product(out, node, position);
+      break;
+    }
     out->names[position] = new_name(out);
     PUT(out, "%s = ", out->names[position]);
     put_expression(out, node);

@@ -1,6 +1,6 @@
 /* statements.c: the lines of .sf text. */
 #include "graph/text/plain_locale.h"
-#include "graph/text/reader.h"
+#include "graph/text/products.h"
 
 static const char *text_of(sf_reader *in, sf_name name) {
   return sf_format(in->arena, "%.*s", name.length, name.chars);
@@ -252,6 +252,12 @@ static sf_status read_call_result(sf_reader *in, host_call *call) {
   return SF_OK;
 }
 
+/* Release 0.1 printed a matmul as this call. */
+static bool is_matmul(const sf_call_spec *call) {
+  return call->token == -1 && !strcmp(call->name, "matmul") && call->operand_count == 2 &&
+         call->result_count == 1;
+}
+
 static sf_status read_call(sf_reader *in) {
   const char *start = sf_next_token(in);
   host_call call = {.spec.token = 0};
@@ -267,19 +273,59 @@ static sf_status read_call(sf_reader *in) {
   call.spec.result_count = call.results.count;
   call.spec.results = call.results.items;
   sf_value *values = SF_NEW(in->arena, sf_value, call.results.count);
-  sf_call(in->graph, &call.spec, values);
+  if (is_matmul(&call.spec))
+    values[0] = sf_matmul(in->graph, call.operands.items[0], call.operands.items[1]);
+  else
+    sf_call(in->graph, &call.spec, values);
   for (int i = 0; i < call.names.count; i++)
     define(in, &in->values, call.names.items[i], values[i].id);
   return sf_check_built(in, start);
+}
+
+/* "result=name", and perhaps its strides. */
+static sf_status read_product_result(sf_reader *in, sf_product_parts *parts, sf_name *names) {
+  const char *const *results = sf_product_describe(parts->product.op)->results;
+  sf_name key = sf_accept_keyword(in);
+  int slot = 0;
+  while (results[slot] && !sf_name_is(key, results[slot])) slot++;
+  if (!results[slot]) {
+    in->at = key.chars;
+    return sf_unexpected(
+        in, sf_format(in->arena, "one of the product's results, as in '%s=y'", *results));
+  }
+  parts->product.results |= 1U << slot;
+  SF_TRY(read_new_name(in, &names[slot]));
+  if (!sf_accept(in, "strides")) return SF_OK;
+  int rank = sf_result_rank(in->graph, parts, slot);
+  return read_strides(in, true, rank, &parts->strides[slot]);
+}
+
+static sf_status read_product(sf_reader *in) {
+  sf_name name = sf_accept_name(in), names[SF_MAX_PRODUCT_RESULTS];
+  sf_op op = sf_product_named(name);
+  if (op == SF_OP_COUNT) {
+    in->at = name.chars;
+    return sf_unexpected(in, "matmul, attention, convolution or a backward form");
+  }
+  sf_product_parts parts;
+  sf_value values[SF_MAX_PRODUCT_RESULTS];
+  SF_TRY(sf_expect(in, "("));
+  SF_TRY(sf_read_product(in, op, &parts));
+  SF_TRY(sf_expect(in, "->"));
+  do SF_TRY(read_product_result(in, &parts, names));
+  while (sf_accept(in, ","));
+  sf_add_product(in->graph, &parts.product, parts.name, parts.operands, parts.strides, values);
+  SF_EACH_BIT (slot, parts.product.results) define(in, &in->values, names[slot], values[slot].id);
+  return sf_check_built(in, name.chars);
 }
 
 static sf_status read_statement(sf_reader *in) {
   static const struct {
     const char *word;
     sf_status (*read)(sf_reader *in);
-  } statements[] = {{"symbol", read_symbol}, {"check", read_check},  {"guard", read_guard},
-                    {"input", read_input},   {"item", read_item},    {"call", read_call},
-                    {"update", read_update}, {"output", read_output}};
+  } statements[] = {{"symbol", read_symbol},   {"check", read_check},   {"guard", read_guard},
+                    {"input", read_input},     {"item", read_item},     {"call", read_call},
+                    {"product", read_product}, {"update", read_update}, {"output", read_output}};
   sf_name name = sf_accept_keyword(in);
   if (name.length && !sf_is_reserved(name)) {
     sf_value value;
@@ -290,7 +336,8 @@ static sf_status read_statement(sf_reader *in) {
   in->at = name.chars;
   for (int i = 0; i < SF_COUNT(statements); i++)
     if (sf_accept(in, statements[i].word)) return statements[i].read(in);
-  return sf_unexpected(in, "'name =', symbol, check, guard, input, item, call, update or output");
+  return sf_unexpected(
+      in, "'name =', symbol, check, guard, input, item, call, product, update or output");
 }
 
 static sf_status read_version(sf_reader *in) {

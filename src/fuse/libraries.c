@@ -1,0 +1,67 @@
+#include "fuse/libraries.h"
+
+/* A system library makes only the bare product, of rank 2 or 3. It is left in float32 if more work
+ * follows, so that the result is rounded once. CBLAS has no 16-bit floats. */
+static sf_value by_system(const sf_library_choice *choice, sf_graph *graph, sf_value a, sf_value b,
+                          bool is_final) {
+  if (!a.id || !b.id) return sf_no_value();
+  sf_dtype dtype = sf_value_dtype(graph, a);
+  sf_shape whole = sf_shape_of(graph, a);
+  whole.sizes[whole.rank - 1] = sf_value_sizes(graph, b)[whole.rank - 1];
+  sf_product_parts bare = {
+      .product = {.size = sizeof(sf_product), .op = SF_OP_MATMUL, .operands = 3, .results = 1},
+      .operands = {a, b},
+      .dtypes = {is_final && choice->is_on_gpu ? dtype : sf_wide_dtype(dtype)},
+      .shapes = {whole}};
+  sf_sym batch = sf_element_count(graph, whole.rank - 2, whole.sizes);
+  for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++) {
+    sf_value *x = &bare.operands[slot];
+    const sf_sym *last = sf_value_sizes(graph, *x) + whole.rank - 2;
+    if (whole.rank > 3) *x = sf_reshape(graph, *x, 3, (sf_sym[]){batch, last[0], last[1]});
+    if (!choice->is_on_gpu) *x = sf_widened(graph, *x);
+    if (!x->id) return *x;
+  }
+  if (whole.rank > 3)
+    bare.shapes[0] =
+        (sf_shape){3, {batch, whole.sizes[whole.rank - 2], whole.sizes[whole.rank - 1]}};
+  return sf_reshape(graph, sf_call_matmul(choice, graph, bare, false), whole.rank, whole.sizes);
+}
+
+static sf_value bare_product(const sf_library_choice *choice, sf_graph *graph, sf_value a,
+                             sf_value b, bool is_final) {
+  return choice->library == SF_LIBRARY_SYSTEM && sf_is_float(sf_value_dtype(graph, a))
+             ? by_system(choice, graph, a, b, is_final)
+             : sf_expand_matmul(graph, a, b);
+}
+
+static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a, sf_value b) {
+  return bare_product(choice, graph, a, b, false);
+}
+
+static void without_host(const sf_library_choice *choice, sf_graph *graph,
+                         const sf_product_parts *parts, sf_value *out_results) {
+  const sf_value *operands = parts->operands;
+  sf_multiplier by = {within_attention, choice};
+  switch (parts->product.op) {
+  case SF_OP_MATMUL:
+    out_results[0] = sf_finish_matmul(
+        graph, parts,
+        bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], !operands[SF_BIAS].id));
+    break;
+  case SF_OP_ATTENTION: sf_expand_attention(graph, parts, by, out_results); break;
+  case SF_OP_ATTENTION_BACKWARD:
+    sf_expand_attention_backward(graph, parts, by, sf_no_value(), out_results);
+    break;
+  default: sf_expand_convolution(graph, parts, out_results);
+  }
+}
+
+void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
+                      bool is_returned, sf_value *out_results) {
+  if (((const sf_library_choice *)choice)->library != SF_LIBRARY_HOST)
+    without_host(choice, graph, parts, out_results);
+  else if (parts->product.op == SF_OP_MATMUL)
+    out_results[0] = sf_call_matmul(choice, graph, *parts, is_returned);
+  else
+    sf_add_parts(graph, parts, SF_LIBRARY_HOST, NULL, out_results);
+}

@@ -1,0 +1,21 @@
+/* libraries.h: deciding, for each product, whether a library computes it and on what operands. */
+#ifndef SF_LIBRARIES_H
+#define SF_LIBRARIES_H
+
+#include "graph/products/products.h"
+
+typedef struct {
+  sf_library library; /* SF_LIBRARY_NONE also where the system has none */
+  bool is_on_gpu;
+  const sf_padding *padding; /* NULL if no matmul may be extended */
+} sf_library_choice;
+
+/* An sf_product_lowering, whose context is an sf_library_choice. */
+void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
+                      bool is_returned, sf_value *out_results);
+
+/* matmul_calls.c: a matmul as a call of the chosen library. */
+sf_value sf_call_matmul(const sf_library_choice *choice, sf_graph *graph, sf_product_parts parts,
+                        bool is_returned);
+
+#endif

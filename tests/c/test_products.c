@@ -1,0 +1,216 @@
+/* Products: their expansions and gradients against the interpreter's loops, their text, and their
+ * errors. */
+#include "fuse/libraries.h"
+#include "support/programs.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MOST = 8, ROOM = 1024 };
+static sf_error err;
+
+/* Every input is f64, and every symbol has a hint, which is its size in the test. */
+static const char *const programs[] = {
+    "symbol m hint=3; input a: f64[2, 1, m, 4]; input b: f64[3, 4, 2]; input c: f64[m, 1];"
+    "output matmul(a, b, c, alpha=0.5, beta=-2)",
+    "input a: f64[2, 3, 4]; input b: f64[4, 2]; input c: f64[3, 2]; output matmul(a, b, c)",
+    "symbol k hint=0; input a: f64[3, k]; input b: f64[k, 2]; output matmul(a, b)",
+    "symbol l hint=3; symbol e hint=2; input q: f64[l, e]; input k: f64[5, e]; input v: f64[5, 3];"
+    "output attention(q, k, v, causal=true)",
+    "input q: f64[2, 4, 3, 2]; input k: f64[2, 4, 2]; input v: f64[2, 1, 4, 3];"
+    "input m: f64[4, 1, 4]; output attention(q, k, v, m, scale=0.3)",
+    "input q: f64[2, 3, 2]; input k: f64[2, 4, 2];"
+    "output attention(q, k, k, reshape(iota(3), [3, 1]) > iota(4))",
+    "input q: f64[2, 3, 2]; input k: f64[1, 4, 2];"
+    "product attention(q, k, k, log_sum_exp_multiple=4) -> output=y strides [2, 4, 1], "
+    "log_sum_exp=s; output y",
+    "input q: f64[2, 3, 2]; input k: f64[1, 4, 2];"
+    "product attention(q, k, k, causal=true) -> output=y, log_sum_exp=s; output sum(y, -1) * s",
+    "symbol n hint=9; input x: f64[2, 4, n]; input w: f64[6, 2, 3]; input b: f64[6];"
+    "output convolution(x, w, b, stride=2, padding=1, dilation=2, groups=2)",
+    "symbol h hint=5; input x: f64[1, 2, h, 6]; input w: f64[3, 2, 2, 3];"
+    "output convolution(x, w, stride=[2, 4], padding=[0, 4])",
+    "symbol h hint=3; input x: f64[2, 4, h, 2]; input w: f64[4, 1, 3, 2]; input b: f64[2];"
+    "output convolution(x, w, b, stride=[2, 3], padding=[1, 0], dilation=[1, 2], transposed=true, "
+    "output_padding=[1, 2], groups=2)",
+    "input x: f64[1, 2, 3, 4, 3]; input w: f64[2, 1, 2, 3, 1];"
+    "product convolution(x, w, groups=2, padding=1) -> output=y strides [a, b, c, d, e];"
+    "output y strides [a, b, c, d, e]"};
+
+static double memory[MOST][ROOM];
+
+static int make_arguments(const sf_graph *graph, sf_datum *out) {
+  sf_port port;
+  int count = 0;
+  for (; sf_graph_input(graph, count, &port); count++) {
+    int64_t sizes[SF_MAX_RANK];
+    for (int i = 0; i < port.rank; i++) sizes[i] = sf_sym_estimate(graph->env, port.sizes[i]);
+    out[count] = tensor_of(memory[count], SF_FLOAT64, port.rank, sizes);
+  }
+  return count;
+}
+
+static void interpret(const sf_graph *graph, sf_datum *results) {
+  sf_datum arguments[MOST];
+  int count = make_arguments(graph, arguments);
+  if (!CHECK_OK(sf_interpret(graph, NULL, count, arguments, results, &err), err)) exit(1);
+}
+
+/* Releases the results. */
+static void check_same(const sf_graph *graph, sf_datum *got, const char *what,
+                       const char *program) {
+  sf_datum wanted[MOST];
+  interpret(graph, wanted);
+  int64_t wrong = 0;
+  for (int i = 0; i < sf_graph_output_count(graph); i++) {
+    const sf_tensor *a = &got[i].tensor, *b = &wanted[i].tensor;
+    wrong += element_count(a) != element_count(b);
+    for (int64_t at = 0; !wrong && at < element_count(a); at++)
+      wrong += !(fabs(element_value(a, at) - element_value(b, at)) < 1e-11);
+  }
+  CHECK_THAT(!wrong, "%s of %s", what, program);
+  release_results(graph, got);
+  release_results(graph, wanted);
+}
+
+static void check_other_forms(const sf_graph *graph, const char *program) {
+  sf_library_choice generated = {.library = SF_LIBRARY_NONE};
+  sf_followed followed = {.lower_product = sf_lower_product, .context = &generated};
+  sf_graph *expanded, *parsed;
+  sf_datum got[MOST];
+  char *text, *again;
+  if (!CHECK_OK(sf_graph_simplified(graph, followed, &expanded, &err), err) ||
+      !CHECK_OK(sf_graph_print(graph, &text, &err), err) ||
+      !CHECK_OK(sf_graph_parse(text, strlen(text), NULL, &parsed, &err), err) ||
+      !CHECK_OK(sf_graph_print(parsed, &again, &err), err))
+    exit(1);
+  for (int i = 1; i < expanded->nodes.count; i++) CHECK(!sf_has_results(&expanded->nodes.items[i]));
+  interpret(expanded, got);
+  check_same(graph, got, "the expansion", program);
+  interpret(parsed, got);
+  check_same(graph, got, "the text", program);
+  CHECK_THAT(!strcmp(text, again), "%s became %s", text, again);
+  free(text), free(again);
+  sf_graph_destroy(expanded), sf_graph_destroy(parsed);
+}
+
+/* The sum of the sines of the first result. */
+static double loss_of(const sf_graph *graph) {
+  sf_datum results[MOST];
+  interpret(graph, results);
+  double sum = 0;
+  for (int64_t at = 0; at < element_count(&results->tensor); at++)
+    sum += sin(element_value(&results->tensor, at));
+  release_results(graph, results);
+  return sum;
+}
+
+static void check_program(const char *program) {
+  sf_graph *graph = graph_of(program), *forward = graph_of(program);
+  int count = sf_graph_input_count(graph);
+  sf_value y = graph->outcomes.items[0].value, seed = sf_unary(graph, SF_OP_COS, y);
+  sf_value xs[MOST], gradients[MOST];
+  for (int i = 0; i < count; i++) xs[i] = graph->parameters.items[i].value;
+  CHECK_OK(sf_gradients(graph, 1, &y, &seed, count, xs, NULL, gradients, &err), err);
+  for (int i = 0; i < count; i++) sf_output(graph, gradients[i], NULL);
+  sf_datum results[MOST];
+  interpret(graph, results);
+  int64_t wrong = 0;
+  for (int i = 0; i < count; i++) {
+    for (int64_t at = 0; at < element_count(&results[1 + i].tensor); at++) {
+      double kept = memory[i][at];
+      memory[i][at] = kept + 1e-6;
+      double above = loss_of(forward);
+      memory[i][at] = kept - 1e-6;
+      double slope = (above - loss_of(forward)) / 2e-6;
+      memory[i][at] = kept;
+      wrong += !(fabs(slope - element_value(&results[1 + i].tensor, at)) < 1e-6);
+    }
+  }
+  CHECK_THAT(!wrong, "the gradients of %s", program);
+  release_results(graph, results);
+  check_other_forms(graph, program);
+  sf_graph_destroy(graph), sf_graph_destroy(forward);
+}
+
+static void test_known_values(void) {
+  float x[] = {1, 2, 3, 4};
+  sf_datum argument = TENSOR(x, SF_FLOAT32, 1, 1, 4);
+  static const char *const cases[][2] = {
+      {"convolution(x, narrow(x, 2, 0, 2), stride=2, padding=1)", "[1,1,3] 2 8 4"},
+      {"convolution(x, narrow(x, 2, 0, 2), stride=2, transposed=true)", "[1,1,8] 1 2 2 4 3 6 4 8"},
+      {"attention(permute(x, [0, 2, 1]), permute(x, [0, 2, 1]), permute(x, [0, 2, 1]), scale=0, "
+       "causal=true)",
+       "[1,4,1] 1 1.5 2 2.5"},
+      {"attention(x, x, x, sum(x) < 0)", "[1,1,4] 0 0 0 0"},
+      {"matmul(u8(x) * 9, permute(u8(x), [0, 2, 1]))", "[1,1,1] 14"}};
+  char body[300];
+  for (int i = 0; i < SF_COUNT(cases); i++) {
+    snprintf(body, sizeof body, "input x: f32[1, 1, 4]; output %s", cases[i][0]);
+    const char *result = interpreted(body, NULL, 1, &argument);
+    CHECK_THAT(!strcmp(result, cases[i][1]), "%s gave %s", cases[i][0], result);
+  }
+}
+
+static void test_errors(void) {
+  static const char *const faults[][2] = {
+      {"attention(x, narrow(x, 2, 0, 2), x)", "a width of 4 and the key one of 2"},
+      {"attention(x, x, narrow(x, 1, 0, 2))", "3 keys and 2 values"},
+      {"attention(x, narrow(x, 0, 0, 4), x)", "6 heads must be a multiple of the 4"},
+      {"attention(x, x, x, x)", "must be equal"},
+      {"attention(x, x, x, dropout=2)", "the dropout is 2"},
+      {"attention(x, x)", "'value' is missing from attention(query, key, value, mask, scale="},
+      {"convolution(x, x, groups=2)", "3 channels, and the weight is for 6"},
+      {"convolution(x, x, dilation=2)", "spans 7 elements"},
+      {"convolution(x, x, padding=-1)", "padding is -1"},
+      {"convolution(x, x, stride=[1, 1])", "2"},
+      {"convolution(x, x, x)", "the bias has rank 3"},
+      {"matmul(x, permute(x, [0, 2, 1]), alpha=2)", "floats with a bias"}};
+  char body[200];
+  for (int i = 0; i < SF_COUNT(faults); i++) {
+    sf_graph *graph;
+    snprintf(body, sizeof body, "input x: f32[6, 3, 4]; output %s", faults[i][0]);
+    CHECK_THAT(parse_body(body, &graph, &err) != SF_OK && strstr(err.message, faults[i][1]),
+               "%s gave %s", faults[i][0], err.message);
+  }
+  sf_graph *graph = graph_of("input x: f32[6, 3, 4]; output attention(x, x, x, dropout=0.5)");
+  sf_program *program;
+  CHECK_FAILS(sf_compile(graph, NULL, &program, &err), err, SF_ERR_INVALID, "no generated form");
+  sf_value x = graph->parameters.items[0].value;
+  sf_attention(graph, x, x, x, (sf_value){0}, &(sf_attention_attributes){0}, NULL);
+  CHECK_FAILS(sf_graph_status(graph, &err), err, SF_ERR_INVALID, "Set it to their sizeof");
+  sf_graph_destroy(graph);
+}
+
+static void test_kernels_alone(void) {
+  static const char body[] =
+      "symbol n hint=7; input x: f64[2, 4, n]; input w: f64[4, 4, 3]; input b: f64[4];"
+      "t = permute(convolution(x, w, b, padding=1), [0, 2, 1]);"
+      "output matmul(tanh(attention(t, t, t, causal=true)), sum(w, 2), b)";
+  sf_graph *graph = graph_of(body);
+  sf_options options = sf_default_options((sf_device){SF_DEVICE_CPU, 0});
+  sf_datum arguments[MOST], got[MOST];
+  int count = make_arguments(graph, arguments);
+  sf_program *program;
+  options.library = SF_LIBRARY_NONE;
+  if (CHECK_OK(sf_compile(graph, &options, &program, &err), err) &&
+      CHECK_OK(sf_run(program, NULL, count, arguments, got, &err), err))
+    check_same(graph, got, "the kernels", body);
+  sf_program_destroy(program);
+  options.library = SF_LIBRARY_HOST;
+  CHECK_OK(sf_compile(graph, &options, &program, &err), err);
+  CHECK_FAILS(sf_run(program, NULL, count, arguments, got, &err), err, SF_ERR_HOST,
+              "leaves convolution to its host");
+  sf_program_destroy(program);
+  sf_graph_destroy(graph);
+}
+
+int main(void) {
+  for (int i = 0; i < MOST * ROOM; i++) memory[i / ROOM][i % ROOM] = sin(i * (i + 0.5));
+  for (int i = 0; i < SF_COUNT(programs); i++) check_program(programs[i]);
+  test_known_values();
+  test_errors();
+  test_kernels_alone();
+  return check_status();
+}
