@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
 from shapefuse._padding import check_options
-from shapefuse._torch import bounds, floats, wrappers
+from shapefuse._torch import bounds, effects, floats, subclass_versions, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
@@ -22,16 +22,22 @@ from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.partition import partition
 from shapefuse._torch.scalar_calls import record_scalar_calls
 from shapefuse._torch.sizes import Untranslatable
+from shapefuse._torch.stages import lower_in_stages
 from shapefuse._torch.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.writes import lower_with_writes
 
 
-def compile_graph(module: GraphModule, _inputs: Sequence[Any], options: Mapping[str, Any]) -> Boxed:
+def compile_graph(
+    module: GraphModule,
+    _inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    deterministic: bool = False,
+) -> Boxed:
     """Compiles one functional ATen graph: an inference, forward or backward graph."""
     _stats.traces["torch.compile"] += 1
     try:
         with unset_fake_temporarily():
-            return GraphLowering(module, options).compile()
+            return GraphLowering(module, options, deterministic).compile()
     except Untranslatable:
         for node in module.graph.nodes:
             if isinstance(node.target, torch._ops.OperatorBase):
@@ -53,6 +59,26 @@ def _keep_symbols_of_bases(inputs: Sequence[Any]) -> None:
             context.tensor_to_context[x] = first.symbolic_context
 
 
+def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """PyTorch makes the graph functional, and derives its backward."""
+    subclasses = set[int]()
+    run = aot_autograd(
+        fw_compiler=compiler,
+        decompositions=decompositions(),
+        partition_fn=functools.partial(partition, subclasses=subclasses),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+    return subclass_versions.checked(run, subclasses)
+
+
+def _asks_for_determinism(module: GraphModule) -> bool:
+    """The tracer guards on the setting. The backward, which is compiled later, must follow it."""
+    changes = module.graph.find_nodes(
+        op="call_function", target=torch._C._set_deterministic_algorithms
+    )
+    return torch.are_deterministic_algorithms_enabled() or any(node.args[0] for node in changes)
+
+
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -68,20 +94,21 @@ def backend(
     log_trace()
     bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
-    through_aot = aot_autograd(
-        fw_compiler=functools.partial(compile_graph, options=options or {}),
-        decompositions=decompositions(),
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
+    compiler = functools.partial(
+        compile_graph, options=options or {}, deterministic=_asks_for_determinism(module)
     )
-    retrace = functools.partial(torch.compile, backend=backend, dynamic=True, options=options)
-    lower = functools.partial(lower_keeping_gradients, through_aot)
+    lower = functools.partial(
+        lower_with_writes,
+        lower=functools.partial(lower_keeping_gradients, functools.partial(_through_aot, compiler)),
+        retrace=functools.partial(torch.compile, backend=backend, dynamic=True, options=options),
+    )
     with floats.kept_symbolic():
-        return lower_with_writes(module, inputs, lower, retrace)
+        return lower_in_stages(module, inputs, lower)
 
 
 wrappers.claim(backend)
 bounds.tell_the_tracer()
+effects.keep_alive()
 floats.start_attributes_constant()
 record_scalar_calls()
 record_stand_ins()

@@ -30,10 +30,18 @@ class Boundary:
     derived: list[Callable[[list[Any]], int]] = field(default_factory=list)
     # A position among the results, and its final value given what C returned and the slots.
     finishes: dict[int, Callable[[Any, list[Any]], Any]] = field(default_factory=dict)
+    # A position among the results, and the tensor whose memory it shares, given them and the slots.
+    aliases: dict[int, Callable[[list[Any], list[Any]], Any]] = field(default_factory=dict)
 
     def new_foreign(self) -> Foreign:
         self.slots += 1
         return Foreign(self.slots - 1)
+
+    def load(self, position: int) -> Foreign:
+        """A slot that holds the argument at this position."""
+        held = self.new_foreign()
+        self.loads[held.slot] = position
+        return held
 
     def derive(self, read: Callable[[list[Any]], int]) -> int:
         """Returns the position at which the number is passed."""
@@ -43,7 +51,7 @@ class Boundary:
     def wrap(self, program: _C.Program) -> Boxed:
         """A function that takes its arguments in a list, and empties it."""
         current, slot_count, derived = self.current, self.slots, self.derived
-        loads, finishes = self.loads.items(), self.finishes.items()
+        loads, finishes, aliases = self.loads.items(), self.finishes.items(), self.aliases.items()
 
         def run(arguments: list[Any]) -> list[Any]:
             slots = [None] * slot_count
@@ -57,9 +65,13 @@ class Boundary:
                 current.slots = outer
             for position, finish in finishes:
                 results[position] = finish(results[position], slots)
+            for position, find in aliases:
+                # Autograd sees a write to one through the other only if they share a version.
+                alias = find(results, slots).detach()
+                alias.data, results[position] = results[position], alias
             return results
 
-        needed = slot_count or derived or self.finishes
+        needed = slot_count or derived or self.finishes or self.aliases
         boxed: Any = run if needed else functools.partial(program.consume)
         boxed._boxed_call = True
         return boxed

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._library.utils import is_builtin
 
+from shapefuse import _log, _stats
 from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._operators.promotion import is_literal
@@ -23,6 +25,11 @@ aten = torch.ops.aten
 def operator_name(op: Any) -> str:
     """Such as "aten.add.Tensor"."""
     return str(op) if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
+
+
+def count_fallback(reason: str) -> None:
+    _stats.fallbacks[reason] += 1
+    _log.fell_back(reason)
 
 
 def _is_returned(node: Node) -> bool:
@@ -83,8 +90,7 @@ class Handover:
     def _foreign(self, node: Node) -> Any:
         """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
         if node not in self.values:
-            self.values[node] = self.boundary.new_foreign()
-            self.boundary.loads[self.values[node].slot] = self.parameters[node]
+            self.values[node] = self.boundary.load(self.parameters[node])
         return self.values[node]
 
     def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
@@ -165,6 +171,8 @@ class Handover:
             callback.sizes,
             [self._result_type(x) for _, x in returned.values()],
             has_effects=callback.has_effects or not pure or not returned,
+            is_barrier=isinstance(op, torch._ops.HigherOrderOperator)
+            or bool(schema and not is_builtin(op)),
         )
         for result, (place, x) in zip(results, returned.values(), strict=True):
             if place is not None:

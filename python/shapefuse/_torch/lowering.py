@@ -13,18 +13,19 @@ from torch.fx.node import map_aggregate
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from shapefuse import _log, _stats
+from shapefuse import _stats
 from shapefuse._builder import Size, Source, Value, parameter
 from shapefuse._dtypes import FLOAT64
 from shapefuse._operators import LIBRARY_CALLS, Unsupported, find_lowering, views
 from shapefuse._operators.axes import wrap_axis
 from shapefuse._torch.boundary import Boundary, Boxed, Foreign
 from shapefuse._torch.calls import is_note_operand
-from shapefuse._torch.handover import Handover, operator_name
+from shapefuse._torch.handover import Handover, count_fallback, operator_name
 from shapefuse._torch.host import OUR_DTYPES, Place, framework, new_builder
 from shapefuse._torch.partition import FIRST_SAVED, new_seed, with_seed
+from shapefuse._torch.saved import private_copy
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression, is_ragged
-from shapefuse._torch.storage import Node, Storage, leaves, traced
+from shapefuse._torch.storage import Node, Storage, leaves, root, traced
 
 aten = torch.ops.aten
 
@@ -46,7 +47,9 @@ class GraphLowering:
     """Gives each node a Value, a Foreign, a constant, or a list of them. Symbolic numbers get
     none: they are translated from their traced expression where they are used."""
 
-    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, module: GraphModule, options: Mapping[str, Any], deterministic: bool
+    ) -> None:
         self.module, self.options = module, options
         self.nodes: list[Node] = list(module.graph.nodes)
         self.parameters = {
@@ -59,13 +62,15 @@ class GraphLowering:
         shape_envs += [x.fake_mode.shape_env for x in tensors[:1] if hasattr(x, "fake_mode")]
 
         self.place, self.builder = Place(device), new_builder(device)
+        self.builder.deterministic |= deterministic
         self.sizes = Sizes(self.builder, next(iter(shape_envs), None))
         self.values: dict[Node, Any] = {}
         self.storage = Storage(self.builder, self.sizes, self.values)
         self.boundary = Boundary(len(self.parameters))
         self.handover = Handover(self.storage, self.boundary, self.place, self.parameters, options)
         self._scalar_inputs: dict[Node, Value] = {}
-        saved = self.nodes[-1].args[0][module.meta.get(FIRST_SAVED, sys.maxsize) :]
+        self._first_saved = module.meta.get(FIRST_SAVED, sys.maxsize)
+        saved = self.nodes[-1].args[0][self._first_saved :]
         self._unpadded = set(saved) if options.get("pad_outputs") else set()
         self._on_host = self._scalars_needed_on_host()
 
@@ -80,13 +85,14 @@ class GraphLowering:
         results = self.nodes[-1].args[0]
         sources: dict[Node, Source] = {}
         returns = [self._output(i, result, sources) for i, result in enumerate(results)]
+        self._share_versions(results)
         count = len(self.parameters) + len(self.boundary.derived)
         program = self.builder.compile(framework(self.place.device), count, returns, self.options)
         for name in self.handover.names:
-            counts = _stats.library_calls if name.startswith(LIBRARY_CALLS) else _stats.fallbacks
-            counts[name] += 1
-            if counts is _stats.fallbacks:
-                _log.fell_back(name)
+            if name.startswith(LIBRARY_CALLS):
+                _stats.library_calls[name] += 1
+            else:
+                count_fallback(name)
         return self.boundary.wrap(program)
 
     # Which tensors kernels can hold
@@ -253,6 +259,8 @@ class GraphLowering:
             return self.builder.check(self.sizes.of(holds), str(message))
         if op is new_seed:
             return self.builder.next_seed()
+        if op is private_copy and isinstance(self.values.get(node.args[0]), Value):
+            return self.values[node.args[0]]
         if op is with_seed:
             return self._seeded(node)
         if "val" not in node.meta and node.users:
@@ -372,9 +380,27 @@ class GraphLowering:
             return self.builder.capture(held)
         if self.place.is_host_scalar(x):
             finishes[position] = lambda made, _: made.cpu()
+        if node.target is private_copy and self.values.get(node.args[0]) is held:
+            return self.storage.output_copy(node.args[0])
         if node not in sources:
             sources[node] = self.storage.output(node, node in self._unpadded)
         return sources[node]
+
+    def _share_versions(self, results: list[Any]) -> None:
+        """Among results in one memory, and between an input and its saved views. PyTorch itself
+        remakes the views of inputs that the caller gets."""
+        firsts, aliases = dict[Node, int](), self.boundary.aliases
+        for position, node in enumerate(results):
+            if not isinstance(node, torch.fx.Node) or not isinstance(traced(node), torch.Tensor):
+                continue
+            base = root(node)
+            if base not in self.parameters:
+                first = firsts.setdefault(base, position)
+                if first < self._first_saved and results[first] is not node:
+                    aliases[position] = lambda made, _, first=first: made[first]
+            elif position >= self._first_saved and node is not base:
+                slot = self.boundary.load(self.parameters[base]).slot
+                aliases[position] = lambda _, slots, slot=slot: slots[slot]
 
 
 def _is_same(a: Size, b: Size) -> bool:

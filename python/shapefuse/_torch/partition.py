@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._prims_common import is_contiguous_or_false
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from shapefuse import _C
 from shapefuse._operators import find_lowering
+from shapefuse._torch import effects, saved
 from shapefuse._torch.host import OUR_DTYPES
-from shapefuse._torch.storage import Node, traced
+from shapefuse._torch.storage import Node, root, traced
 
 aten = torch.ops.aten
 
@@ -93,11 +95,34 @@ def _save_only_row_totals(node: Node) -> None:
     graph.erase_node(node)
 
 
-def partition(module: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    if any(map(must_recompute, module.graph.nodes)):
+def _tag_the_whole_backward(graph: Graph, results: list[Node]) -> None:
+    """PyTorch leaves out the nodes that come from the backward of an `autograd.Function`."""
+    in_forward = set(results)
+    for node in reversed(graph.nodes):
+        if node in in_forward:
+            in_forward.update(node.all_input_nodes)
+        elif node.op == "call_function":
+            node.meta.setdefault("partitioner_tag", "is_backward")
+
+
+def partition(
+    module: GraphModule, inputs: Any, *, subclasses: set[int], **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    """Adds to `subclasses` the places of the inputs that have a saved tensor inside."""
+    graph, first_saved = module.graph, options["num_fwd_outputs"]
+    outputs = tree_leaves(graph.output_node().args)[:first_saved]
+    results = [x for x in outputs if isinstance(x, torch.fx.Node)]
+    _tag_the_whole_backward(graph, results)
+    returned = set(map(root, results))
+    checked = saved.checked_by_autograd(graph, returned)
+    if any(map(must_recompute, graph.nodes)):
         _seed_checkpointed_draws(module)
-    for node in module.graph.find_nodes(op="call_function", target=aten._log_softmax.default):
-        _save_only_row_totals(node)
-    forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
-    forward.meta[FIRST_SAVED] = options["num_fwd_outputs"]
+    for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
+        if node not in returned:
+            _save_only_row_totals(node)
+    with effects.kept_in_place(graph):
+        forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
+    saved.copy_the_unchecked(forward, first_saved, checked)
+    subclasses |= saved.saved_subclasses(forward, first_saved)
+    forward.meta[FIRST_SAVED] = first_saved
     return forward, backward

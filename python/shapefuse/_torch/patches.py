@@ -60,6 +60,12 @@ PATCHES: dict[str, Patch] = {
     "torch._functorch._aot_autograd.runtime_wrappers:compute_overlapping_inputs": Patch(
         "inputs are taken to overlap on every call as they did on the first"
     ),
+    "torch.fx.node:_side_effectful_functions": Patch(
+        "a custom operator that returns nothing is dropped as dead code"
+    ),
+    "torch._functorch.partitioners:reordering_to_mimic_autograd_engine": Patch(
+        "the effects at the start of a backward are dropped"
+    ),
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat": Patch(
         "every float attribute becomes an input", changes_results=False
     ),

@@ -5,10 +5,12 @@ library calls, and in as_strided.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Max
 
@@ -16,6 +18,8 @@ from shapefuse import _C
 from shapefuse._builder import Builder, Shape, Size, Source, Value
 from shapefuse._dtypes import INT64
 from shapefuse._torch.sizes import Sizes, Untranslatable, expression
+
+aten = torch.ops.aten
 
 Node: TypeAlias = Any  # torch.fx.Node, whose arguments' declared type is too wide to be of use
 
@@ -27,6 +31,21 @@ def traced(node: Node) -> Any:
 
 def leaves(value: Any) -> list[Any]:
     return tree_leaves(value) if isinstance(value, list | tuple) else [value]
+
+
+def _viewed(node: Node) -> Node | None:
+    if node.target is operator.getitem:
+        return _viewed(node.args[0])
+    is_view = isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    is_view = is_view or node.target in (aten._unsafe_view.default, aten.copy_.default)
+    return node.args[0] if is_view else None
+
+
+def root(node: Node) -> Node:
+    """The input or the fresh result in whose memory a node lies."""
+    while (viewed := _viewed(node)) is not None:
+        node = viewed
+    return node
 
 
 class Storage:
@@ -119,13 +138,18 @@ class Storage:
         self._bases[node], self._anchors[node] = self.base(of), (node, offset)
         return self._stored(self.base(of)).strided(shape, strides, offset)
 
+    def _span(self, node: Node) -> Value:
+        """The memory from its first element to its last."""
+        shape = self.values[node].shape
+        last = sum((n - 1) * stride for n, stride in zip(shape, self.strides(node), strict=True))
+        length = _C.sym_select(math.prod(shape) == 0, 0, last + 1)
+        return self._stored(self.base(node)).strided([length], [1], self._offset(node))
+
     def as_strided_scatter(
         self, of: Node, source: Value, shape: Shape, strides: Shape, storage_offset: Size = None
     ) -> Value:
         x, own_strides, start = self.values[of], self.strides(of), self._offset(of)
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, own_strides, strict=True))
-        span = _C.sym_select(math.prod(x.shape) == 0, 0, last + 1)
-        flat = self._stored(self.base(of)).strided([span], [1], start)
+        flat = self._span(of)
         places = self.builder.constant(self._place(of, storage_offset) - start, INT64)
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
             places = places + self.builder.iota(size, len(shape) - 1 - axis) * stride
@@ -150,3 +174,12 @@ class Storage:
         if base is node and not keeps_strides and self.builder.same_shape(strides, exact):
             return self._outputs[base]
         return self.builder.output_view(self._outputs[base], x.shape, exact, offset)
+
+    def output_copy(self, node: Node) -> Source:
+        """In memory of its own, with the same strides, though they skip or repeat elements."""
+        x, exact = self.values[node], self.sizes.of_each(traced(node).stride())
+        if is_non_overlapping_and_dense_or_false(traced(node)):
+            copy = self.builder.output(x, self.strides(node))
+        else:
+            copy = self.builder.output(self._span(node), [1])
+        return self.builder.output_view(copy, x.shape, exact, 0)

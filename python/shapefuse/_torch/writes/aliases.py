@@ -17,6 +17,11 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def changes_a_setting(node: Node) -> bool:
+    """As entering autocast does."""
+    return node.op == "call_function" and not node.all_input_nodes and example(node) is None
+
+
 def is_plain(x: Any) -> bool:
     """Whether it is a strided tensor of no subclass."""
     return type(x) is torch._subclasses.FakeTensor and x.layout is torch.strided and not x.is_nested

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from shapefuse import _log, _stats
 from shapefuse._torch.exact_numbers import ORIGINALS
+from shapefuse._torch.handover import count_fallback
 from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.storage import Node
 from shapefuse._torch.writes import lists
-from shapefuse._torch.writes.aliases import Aliases, Run, example
+from shapefuse._torch.writes.aliases import Aliases, Run, changes_a_setting
 from shapefuse._torch.writes.functional import Writes
 
 
-def _changes_a_setting(node: Node) -> bool:
-    """As entering autocast does. The tracer carries only the gradient mode over a break."""
-    is_bare_call = node.op == "call_function" and not node.all_input_nodes and example(node) is None
-    return is_bare_call and node.target is not torch._C._set_grad_enabled
+def _breaks_with_the_graph(node: Node) -> bool:
+    """The tracer carries no setting but the gradient mode over a break."""
+    return changes_a_setting(node) and node.target is not torch._C._set_grad_enabled
 
 
 class Captured:
@@ -29,14 +28,13 @@ class Captured:
         self._graph.output(self._graph.graph_copy(module.graph, self._copies))
 
     def in_pytorch(self, reason: str) -> Run:
-        _stats.fallbacks[reason] += 1
-        _log.fell_back(reason)
+        count_fallback(reason)
         return GraphModule(self._module, self._graph).forward
 
     def in_parts(self, writes: Writes, aliases: Aliases, retrace: Callable[[Any], Any]) -> Any:
         """With a graph break after each write to an input. An update of a list is cut in halves,
         which are checked and cut in their turn, until the members that overlap are apart."""
-        if any(map(_changes_a_setting, self._graph.nodes)):
+        if any(map(_breaks_with_the_graph, self._graph.nodes)):
             return self.in_pytorch("a write to overlapping inputs")
         for node, copy in self._copies.items():
             copy.target = ORIGINALS.get(copy.target, copy.target)
