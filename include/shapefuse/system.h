@@ -42,8 +42,8 @@ SF_API sf_status sf_cache_clear(sf_error *err);
  * gives true, the builds stop and its call fails with SF_ERR_INTERRUPTED. NULL never stops. */
 SF_API void sf_set_interrupt_check(bool (*should_stop)(void));
 
-/* SHAPEFUSE_LOG lists topics by name, such as "trace,build", or is "all". */
-typedef enum { SF_LOG_TRACE, SF_LOG_FALLBACK, SF_LOG_BUILD } sf_log_topic;
+/* SHAPEFUSE_LOG lists topics by name, such as "trace,build", or is "all": all but `ir`. */
+typedef enum { SF_LOG_TRACE, SF_LOG_FALLBACK, SF_LOG_BUILD, SF_LOG_IR } sf_log_topic;
 
 SF_API bool sf_is_logged(sf_log_topic topic);
 /* For a front end: writes a line to standard error if its topic is on. */

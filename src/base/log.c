@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static const char *const topic_names[] = {"trace", "fallback", "build"};
+static const char *const topic_names[] = {"trace", "fallback", "build", "ir"};
 
 static bool is_word(const char *text, size_t length, const char *word) {
   return strlen(word) == length && !strncmp(text, word, length);
@@ -16,22 +16,21 @@ bool sf_is_logged(sf_log_topic topic) {
   const char *list = sf_setting("SHAPEFUSE_LOG");
   for (size_t length; list && *(list += strspn(list, ", ")); list += length) {
     length = strcspn(list, ", ");
-    if (is_word(list, length, topic_names[topic]) || is_word(list, length, "all") ||
-        is_word(list, length, "1"))
-      return true;
+    bool is_all = is_word(list, length, "all") || is_word(list, length, "1");
+    if (is_word(list, length, topic_names[topic]) || (is_all && topic != SF_LOG_IR)) return true;
   }
   return false;
 }
 
-void sf_log_line(sf_log_topic topic, const char *line) {
-  if (sf_is_logged(topic)) fprintf(stderr, "shapefuse %s: %s\n", topic_names[topic], line);
-}
+void sf_log_line(sf_log_topic topic, const char *line) { sf_log(topic, "%s", line); }
 
 void sf_log_formatted(sf_log_topic topic, const char *format, ...) {
-  char line[2048];
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(line, sizeof line, format, arguments);
+  flockfile(stderr);
+  fprintf(stderr, "shapefuse %s: ", topic_names[topic]);
+  vfprintf(stderr, format, arguments);
+  fputc('\n', stderr);
+  funlockfile(stderr);
   va_end(arguments);
-  sf_log_line(topic, line);
 }

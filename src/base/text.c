@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <float.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -26,6 +27,13 @@ void sf_text_add(sf_text *text, const char *format, ...) {
   va_start(arguments, format);
   add_formatted(text, format, arguments);
   va_end(arguments);
+}
+
+void sf_text_add_scalar(sf_text *text, sf_dtype dtype, sf_scalar value) {
+  if (sf_is_float(dtype))
+    sf_text_add(text, "%.*g", dtype == SF_FLOAT64 ? DBL_DECIMAL_DIG : FLT_DECIMAL_DIG, value.real);
+  else
+    sf_text_add(text, "%" PRId64, value.integer);
 }
 
 sf_status sf_text_to_heap(const sf_text *text, char **out_copy, sf_error *err) {

@@ -12,6 +12,7 @@ typedef struct {
 } sf_text;
 
 void sf_text_add(sf_text *text, const char *format, ...) SF_PRINTF(2, 3);
+void sf_text_add_scalar(sf_text *text, sf_dtype dtype, sf_scalar value);
 static inline const char *sf_text_string(const sf_text *text) {
   return text->chars ? text->chars : "";
 }

@@ -2,6 +2,7 @@
  * is in variant.c. */
 #include "runtime/program.h"
 
+#include "compile/inspect.h"
 #include "device/gemm.h"
 #include "fuse/libraries.h"
 #include "fuse/long_scans.h"
@@ -60,8 +61,10 @@ static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, s
     followed.recast =
         program->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
   SF_TRY(sf_graph_simplified(graph, followed, &program->graph, err));
+  SF_TRY(sf_inspect_graph(program->graph, err));
   SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
                        blueprint, &program->plan, err));
+  SF_TRY(sf_inspect_plan(&program->arena, program->graph, &program->plan, err));
   for (int i = 0; i < program->plan.steps.count; i++) {
     const sf_group *group = program->plan.steps.items[i].group;
     if (group && group->kernel.directions)

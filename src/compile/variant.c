@@ -3,6 +3,7 @@
 
 #include "codegen/cache.h"
 #include "codegen/render.h"
+#include "compile/inspect.h"
 #include "schedule/auto/auto.h"
 
 #include <stdatomic.h>
@@ -63,7 +64,9 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
                     class);
   sf_run_scheduler(&draft->schedule);
   SF_TRY(sf_order_stages(&draft->schedule, &draft->order, err));
+  SF_TRY(sf_inspect_schedule(&draft->schedule, &draft->order, err));
   SF_TRY(sf_lower(&draft->schedule, &draft->order, &draft->lowered, err));
+  SF_TRY(sf_inspect_loops(&draft->schedule, &draft->lowered, err));
 
   const char **names = SF_NEW(&draft->arena, const char *, draft->lowered.launches.count);
   for (int i = 0; i < draft->lowered.launches.count; i++)

@@ -64,4 +64,9 @@ sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding
                         bool may_update_early, const sf_blueprint *blueprint, sf_plan *out_plan,
                         sf_error *err);
 
+void sf_print_plan(sf_text *text, const sf_graph *graph, const sf_plan *plan);
+/* Verifies its kernels too. */
+sf_status sf_verify_plan(sf_arena *arena, const sf_graph *graph, const sf_plan *plan,
+                         sf_error *err);
+
 #endif

@@ -169,6 +169,8 @@ typedef void sf_product_lowering(const void *context, sf_graph *graph,
                                  const struct sf_product_parts *parts, bool is_returned,
                                  sf_value *out_results);
 
+sf_status sf_verify_graph(const sf_graph *graph, sf_error *err);
+
 /* Values to follow into a copy of a graph. One that it does without becomes null. */
 typedef struct {
   int count;

@@ -1,6 +1,5 @@
 #include "kernel/kernel.h"
 
-#include "base/text.h"
 #include "kernel/patterns.h"
 
 uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
@@ -8,9 +7,9 @@ uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
   return (role & SF_KEPT ? all & ~kernel->reduced : 0) | (role & SF_REDUCED ? kernel->reduced : 0);
 }
 
-int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
-  if (!kernel->terms.count) SF_PUSH(arena, kernel->terms, (sf_term){0});
-  if (sf_has_form(&term)) term.axes = kernel->forms.items[term.ref].axes;
+sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term) {
+  term.axes = sf_has_form(&term) ? kernel->forms.items[term.ref].axes : 0;
+  term.pass = 0;
   for (int i = 0; i < SF_COUNT(term.operands); i++) {
     const sf_term *operand = sf_term_of(kernel, term.operands[i]);
     term.axes |= operand->axes;
@@ -22,6 +21,12 @@ int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
     term.axes = sf_role_axes(kernel, SF_BOTH_ROLES ^ (sf_role)term.ref);
     term.pass++;
   }
+  return term;
+}
+
+int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
+  if (!kernel->terms.count) SF_PUSH(arena, kernel->terms, (sf_term){0});
+  term = sf_with_dependences(kernel, term);
   const int64_t *known = sf_map_get(&kernel->interned, &term, sizeof term);
   if (known) return (int)*known;
   sf_map_put(&kernel->interned, arena, &term, sizeof term, kernel->terms.count);

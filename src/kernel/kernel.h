@@ -7,6 +7,7 @@
 #define SF_KERNEL_H
 
 #include "base/map.h"
+#include "base/text.h"
 #include "kernel/reducer.h"
 
 enum { SF_MAX_AXES = 24, SF_MAX_FORMS = 64, SF_MAX_SCALARS = 64 };
@@ -114,7 +115,9 @@ static inline bool sf_has_form(const sf_term *term) {
 
 uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role);
 
-/* Interns a term, working out its `axes` and `pass`. */
+/* The term, with the `axes` and `pass` that follow from its form, operands and level. */
+sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term);
+/* Interns a term, with those. */
 int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term);
 
 /* Sets `approximate` on every term, once the stores are known. */
@@ -128,5 +131,8 @@ const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_
 
 /* Such as "exp_sum_max": what a profiler shows. */
 const char *sf_kernel_name(const sf_kernel *kernel, sf_arena *arena);
+
+void sf_print_kernel(sf_text *text, const sf_kernel *kernel);
+sf_status sf_verify_kernel(const sf_kernel *kernel, sf_error *err);
 
 #endif

@@ -2,6 +2,40 @@
 
 #include "base/scalar.h"
 
+const sf_code_info *sf_code_describe(sf_code code) {
+  static const sf_code_info table[] = {
+      [SF_IR_CONSTANT] = {"constant", 0, SF_ON_BOTH, false},
+      [SF_IR_ARGUMENT] = {"argument", 0, SF_ON_BOTH, false},
+      [SF_IR_BLOCK] = {"block", 0, SF_ON_BOTH, false},
+      [SF_IR_THREAD] = {"thread", 0, SF_ON_GPU, false},
+      [SF_IR_LOOP] = {"loop", 2, SF_ON_BOTH, false},
+      [SF_IR_APPLY] = {"apply", 1, SF_ON_BOTH, false},
+      [SF_IR_FMA] = {"fma", 3, SF_ON_BOTH, false},
+      [SF_IR_DIVIDE] = {"divide", 3, SF_ON_BOTH, false},
+      [SF_IR_RANDOM_WORDS] = {"random_words", 2, SF_ON_GPU, false},
+      [SF_IR_LANE_NUMBERS] = {"lane_numbers", 0, SF_ON_BOTH, false},
+      [SF_IR_SPLAT] = {"splat", 1, SF_ON_BOTH, false},
+      [SF_IR_LANE] = {"lane", 1, SF_ON_BOTH, false},
+      [SF_IR_SWAP_LANES] = {"swap_lanes", 1, SF_ON_CPU, false},
+      [SF_IR_SHUFFLE] = {"shuffle", 1, SF_ON_GPU, false},
+      [SF_IR_LANE_RANGE] = {"lane_range", 2, SF_ON_BOTH, false},
+      [SF_IR_LANE_SET] = {"lane_set", 1, SF_ON_GPU, false},
+      [SF_IR_LANE_MASK] = {"lane_mask", 1, SF_ON_GPU, false},
+      [SF_IR_ANY_LANE] = {"any_lane", 1, SF_ON_BOTH, false},
+      [SF_IR_VARIABLE] = {"variable", 0, SF_ON_BOTH, false},
+      [SF_IR_READ] = {"read", 2, SF_ON_BOTH, false},
+      [SF_IR_WRITE] = {"write", 3, SF_ON_BOTH, true},
+      [SF_IR_LOAD] = {"load", 2, SF_ON_BOTH, false},
+      [SF_IR_STORE] = {"store", 2, SF_ON_BOTH, true},
+      [SF_IR_SEND] = {"send", 6, SF_ON_GPU, true},
+      [SF_IR_PREFETCH] = {"prefetch", 2, SF_ON_CPU, true},
+      [SF_IR_STAGE] = {"stage", 2, SF_ON_GPU, true},
+      [SF_IR_FAULT] = {"fault", 4, SF_ON_BOTH, true},
+      [SF_IR_SYNC] = {"sync", 0, SF_ON_GPU, true},
+  };
+  return &table[code];
+}
+
 void sf_ir_start(sf_ir *ir, sf_arena *arena, bool is_cuda, int lanes, sf_dtype index) {
   *ir = (sf_ir){.arena = arena, .is_cuda = is_cuda, .lanes = lanes, .index = index};
   SF_PUSH(arena, ir->instructions, (sf_instruction){0});
@@ -52,7 +86,7 @@ void sf_ir_close_loop(sf_ir *ir) {
 void sf_ir_finish(sf_ir *ir) {
   for (int id = ir->instructions.count - 1; id > 0; id--) {
     sf_instruction *at = &ir->instructions.items[id];
-    at->is_used |= at->code == SF_IR_WRITE || at->code >= SF_IR_STORE;
+    at->is_used |= sf_code_describe(at->code)->has_effect;
     if (!at->is_used) continue;
     for (int i = 0; i < SF_COUNT(at->operands); i++)
       ir->instructions.items[at->operands[i]].is_used = true;

@@ -42,6 +42,17 @@ typedef enum {
   SF_IR_SYNC      /* of kind `ref` */
 } sf_code;
 
+enum { SF_ON_CPU = 1, SF_ON_GPU = 2, SF_ON_BOTH = 3 };
+
+typedef struct {
+  const char *name;
+  int least_operands;
+  unsigned targets;
+  bool has_effect; /* and gives no value */
+} sf_code_info;
+
+const sf_code_info *sf_code_describe(sf_code code);
+
 typedef enum { SF_ROLLED, SF_UNROLLED, SF_AS_COMPILER_LIKES } sf_unrolling;
 
 /* In the `ref` of an access. */
@@ -148,5 +159,8 @@ int sf_ir_both(sf_ir *ir, int a, int b);
 /* n / divisor, for n >= 0. */
 int sf_ir_divide(sf_ir *ir, int n, sf_argument divisor);
 void sf_ir_sync(sf_ir *ir, sf_sync kind);
+
+void sf_print_ir(sf_text *text, sf_env *env, const sf_ir *ir);
+sf_status sf_verify_ir(const sf_ir *ir, sf_error *err);
 
 #endif

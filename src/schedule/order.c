@@ -7,11 +7,11 @@ static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool
   if (!term || seen[term]) return;
   seen[term] = true;
   if (s->providers[term] >= 0 && term != own) {
-    const sf_stage *stage = sf_stage_of(s, s->providers[term]);
+    int reducer = sf_stage_of(s, s->providers[term])->reducer;
+    const sf_reducer_result *result =
+        reducer ? sf_result_for(sf_reducer_of(s->kernel, reducer), term) : NULL;
     reads[s->providers[term]] = true;
-    if (stage->kind == SF_STAGE_REDUCE)
-      mark_reads(s, sf_result_for(sf_reducer_of(s->kernel, stage->reducer), term)->argument, own,
-                 seen, reads);
+    if (result) mark_reads(s, result->argument, own, seen, reads);
     return;
   }
   const sf_term *read = sf_term_of(s->kernel, term);

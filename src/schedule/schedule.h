@@ -186,4 +186,7 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads);
 /* Orders the stages, fuses their loops as far as is legal, and refuses an illegal schedule. */
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err);
 
+void sf_print_loops(sf_text *text, const sf_schedule *s, const sf_order *order);
+sf_status sf_verify_schedule(const sf_schedule *s, const sf_order *order, sf_error *err);
+
 #endif

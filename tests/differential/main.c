@@ -214,6 +214,7 @@ static void summarise(void) {
 }
 
 int main(int count, char **words) {
+  setenv("SHAPEFUSE_VERIFY", "1", 1);
   if (!read_options(count, words)) return fputs(usage, stderr), 2;
   for (long long number = 0; wanted.mode != COMPARES && number < wanted.count; number++) {
     sf_arena arena = {0};

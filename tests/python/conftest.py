@@ -9,6 +9,7 @@ import pytest
 
 # Last, so that bench/kernels.py does not hide the `kernels` package that transformers imports.
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
+os.environ["SHAPEFUSE_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
