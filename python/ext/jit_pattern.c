@@ -4,8 +4,19 @@
 #include "tensor.h"
 
 /* These two are in step with _jit/core/pattern.py. */
-typedef enum { ARGUMENT, ROOT, ITEM, ELEMENT, ATTRIBUTE, CALL } fetch_kind;
-typedef enum { ANY, IDENTICAL, EQUAL, TYPE, LENGTH, KEYS, SAME_AS, ARRAY } test_kind;
+typedef enum {
+  ARGUMENT,
+  ROOT,
+  ITEM,
+  ELEMENT,
+  ATTRIBUTE,
+  CALL,
+  GLOBAL,
+  MEMBER,
+  DICT,
+  CELL
+} fetch_kind;
+typedef enum { ANY, IDENTICAL, EQUAL, TYPE, LENGTH, KEYS, SAME_AS, ARRAY, CODE, ABSENT } test_kind;
 
 /* Bounds are inclusive. Axes of one `group` from 0 up have one size in a call. */
 typedef struct {
@@ -28,7 +39,9 @@ struct sf_py_step {
   test_kind test;
   Py_ssize_t parent; /* a slot; for a call, how many slots it takes */
   Py_ssize_t place;  /* the key, where that is a position */
+  PyObject *holder;  /* the globals or the class that has the key */
   PyObject *key, *expected;
+  PyObject *globals; /* of a function with the code that is expected */
   PyTypeObject *type;
   Py_ssize_t number; /* a length, or a slot */
   array_test *array;
@@ -42,6 +55,12 @@ typedef struct {
   int64_t group_sizes[MAX_GROUPS];
 } findings;
 
+static PyObject *cell_contents(PyObject *function, Py_ssize_t place) {
+  PyObject *cells = PyFunction_GetClosure(function);
+  PyObject *cell = cells ? PyTuple_GetItem(cells, place) : NULL;
+  return cell ? PyCell_Get(cell) : NULL;
+}
+
 /* A new reference, or NULL. */
 static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject *const *arguments) {
   switch (step->fetch) {
@@ -51,14 +70,29 @@ static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject 
   case ELEMENT: return PySequence_GetItem(slots[step->parent], step->place);
   case ATTRIBUTE: return PyObject_GetAttr(slots[step->parent], step->key);
   case CALL: return PyObject_Vectorcall(step->key, slots, (size_t)step->parent, NULL);
+  case GLOBAL: return Py_XNewRef(PyDict_GetItemWithError(step->holder, step->key));
+  case MEMBER: return Py_XNewRef(_PyType_Lookup((PyTypeObject *)step->holder, step->key));
+  case DICT: return PyObject_GenericGetDict(slots[step->parent], NULL);
+  case CELL: return cell_contents(slots[step->parent], step->place);
   }
   return NULL;
 }
 
-/* Floats compare by their bits, so that NaN is itself and -0 is not 0. */
+static int is_equal(PyObject *a, PyObject *b);
+
+/* For two lists or two tuples. */
+static int have_equal_items(PyObject *a, PyObject *b) {
+  int same = Py_SIZE(a) == Py_SIZE(b);
+  for (Py_ssize_t i = 0; same > 0 && i < Py_SIZE(a) && i < Py_SIZE(b); i++)
+    same = is_equal(PySequence_Fast_GET_ITEM(a, i), PySequence_Fast_GET_ITEM(b, i));
+  return same;
+}
+
+/* Types must agree, and floats compare by their bits, so that NaN is itself and -0 is not 0. */
 static int is_equal(PyObject *a, PyObject *b) {
   if (a == b) return 1;
   if (Py_TYPE(a) != Py_TYPE(b)) return 0;
+  if (PyTuple_Check(a) || PyList_Check(a)) return have_equal_items(a, b);
   if (!PyFloat_Check(a)) return PyObject_RichCompareBool(a, b, Py_EQ);
   union {
     double real;
@@ -67,8 +101,19 @@ static int is_equal(PyObject *a, PyObject *b) {
   return x.bits == y.bits;
 }
 
+/* An OrderedDict keeps an order of its own. */
+static int has_ordered_keys(PyObject *dict, PyObject *keys) {
+  PyObject *iterator = PyODict_Type.tp_iter(dict);
+  PyObject *found = iterator ? PySequence_Tuple(iterator) : NULL;
+  int same = found ? have_equal_items(found, keys) : -1;
+  Py_XDECREF(iterator);
+  Py_XDECREF(found);
+  return same;
+}
+
 static int has_keys(PyObject *dict, PyObject *keys) {
   if (PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return 0;
+  if (PyTuple_GET_SIZE(keys) > 1 && PyODict_Check(dict)) return has_ordered_keys(dict, keys);
   Py_ssize_t position = 0, count = 0;
   PyObject *key = NULL;
   int same = 1;
@@ -164,6 +209,10 @@ static int passes(const sf_py_pattern *pattern, const sf_py_step *step, PyObject
   case KEYS: return Py_TYPE(object) == step->type ? has_keys(object, step->expected) : 0;
   case SAME_AS: return object == slots[step->number];
   case ARRAY: return is_array(step->array, object, pattern->marked, found);
+  case CODE:
+    return PyFunction_Check(object) && PyFunction_GET_CODE(object) == step->expected &&
+           PyFunction_GET_GLOBALS(object) == step->globals;
+  case ABSENT: return 0;
   }
   return 0;
 }
@@ -176,7 +225,11 @@ static int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **s
                      PyObject *const *arguments, findings *found) {
   const sf_py_step *step = &pattern->steps[slot];
   PyObject *object = slots[slot] = fetch(step, slots, arguments);
-  return object ? passes(pattern, step, object, slots, found) : 0;
+  if (object) return passes(pattern, step, object, slots, found);
+  if (step->test != ABSENT) return 0;
+  if (step->fetch == ATTRIBUTE && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
+  slots[slot] = Py_NewRef(Py_None);
+  return !PyErr_Occurred();
 }
 
 static int run_batch_test(PyObject *batch_test, sf_py_read_tensors *read) {
@@ -250,7 +303,9 @@ static bool parse_test(sf_py_step *step, Py_ssize_t slot) {
   switch (step->test) {
   case ANY:
   case IDENTICAL:
+  case ABSENT:
   case EQUAL: return true;
+  case CODE: return PyArg_Parse(given, "(OO)", &step->expected, &step->globals);
   case TYPE: return PyArg_Parse(given, "O!", &PyType_Type, &step->type);
   case LENGTH: return PyArg_Parse(given, "(O!n)", &PyType_Type, &step->type, &step->number);
   case KEYS:
@@ -274,8 +329,12 @@ static bool parse_fetch(sf_py_step *step, Py_ssize_t slot, Py_ssize_t argument_c
            step->place < argument_count;
   case ROOT: return true;
   case CALL: return step->parent >= 0 && step->parent <= slot;
+  case GLOBAL: return PyArg_Parse(step->key, "(O!O)", &PyDict_Type, &step->holder, &step->key);
+  case MEMBER: return PyArg_Parse(step->key, "(O!U)", &PyType_Type, &step->holder, &step->key);
+  case CELL:
   case ELEMENT: return has_parent && PyArg_Parse(step->key, "n", &step->place);
   case ITEM:
+  case DICT:
   case ATTRIBUTE: return has_parent;
   }
   return false;

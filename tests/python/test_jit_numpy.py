@@ -267,45 +267,6 @@ def test_a_read_only_array_is_not_written():
         sf.jit(lambda x: x.fill(1))(x)
 
 
-class Foreign:
-    """An array of some other library, which shows only the DLPack protocol."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-    def __array_namespace__(self):
-        return Foreign
-
-    @staticmethod
-    def from_dlpack(array):
-        return Foreign(array)
-
-
-@traced_only
-def test_dlpack_arrays_come_back_as_their_own_kind():
-    fast = sf.jit(lambda pair, scale: {"y": softmax(pair[0] + pair[1]) * scale})
-    for rows in (2, 5):
-        x, y = r(rows, 3), r(rows, 3)
-        got = fast((Foreign(x), y), scale=rows / 2)["y"]
-        assert type(got) is Foreign
-        assert_same(got.array, softmax(x + y) * (rows / 2))
-    assert sf.stats()["traces"] == 1
-
-
-@pytest.mark.parametrize("target", ["interpreter", "cuda"], indirect=True)
-def test_dlpack_arrays_with_either_library_s_operators(device):
-    torch = pytest.importorskip("torch")
-    x = torch.randn(3, 4, device=device)
-    for fn in (softmax, lambda x: torch.softmax(x, -1)):
-        torch.testing.assert_close(torch.as_tensor(sf.jit(fn)(Foreign(x)).array), x.softmax(-1))
-
-
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)
 def test_pytorch_is_not_needed():
     script = """

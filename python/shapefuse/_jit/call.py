@@ -4,27 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shapefuse import _C, _stats
 from shapefuse._arguments import is_tensor, positional_names
-from shapefuse._jit.core import dlpack, results, updates
+from shapefuse._jit.core import foreign, results, updates
 from shapefuse._jit.core.code import users_line
-from shapefuse._jit.core.pattern import (
-    Fetch,
-    Pattern,
-    Place,
-    Test,
-    is_array,
-    parts_of,
-    rebuilder,
-)
-from shapefuse._jit.core.stand_ins import is_instance, stand_in
+from shapefuse._jit.core.kinds import package_of
+from shapefuse._jit.core.observer import Observer
+from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array, parts_of, rebuilder
 from shapefuse._jit.core.state import State
 from shapefuse._jit.core.trace import Trace
+from shapefuse._jit.core.writes import Change
+from shapefuse._jit.numpy.dialect import NumpyDialect, NumpyHost
+
+
+class Foreignness(NamedTuple):
+    """For a call whose arrays stand for those of another library."""
+
+    as_numpy: bool  # the function uses NumPy's operators, even if the arrays are tensors
+    rebinds: bool  # the library's arrays are immutable
+
+
+class _Assumptions(NamedTuple):
+    """What must be settled before a trace, though only the trace can show it."""
+
+    met: tuple[Any, ...] = ()  # captured things of PyTorch's, which choose the host and device
+    shares_arrays: bool = False
+
+
+class _Restart(BaseException):
+    """No Exception, so that the function that is traced does not catch it."""
+
+    def __init__(self, assumptions: _Assumptions) -> None:
+        self.assumptions = assumptions
+
+
+class SpeaksTorch(BaseException):
+    """The function, which was taken to use NumPy's operators, uses PyTorch."""
 
 
 class Traced(NamedTuple):
@@ -32,6 +53,7 @@ class Traced(NamedTuple):
     compiled: results.Compiled
     slots: list[Any]  # of the call that was traced
     subjects: list[str]
+    unsettled: str | None  # why it serves no later call: what it both read and changed
 
 
 def _is_number(x: Any) -> bool:
@@ -50,6 +72,7 @@ class Call:
         self.function, self.pattern = function, Pattern(args, kwargs)
         self.state = State(self.pattern)
         self.leaves: list[Place] = []  # arrays and numbers
+        self.others: list[Place] = []  # what is captured, though it is an argument
         self.containers: set[Place] = set()
         self._lent: list[tuple[Place, Any, dict[Any, Any] | None]] = []
         names = [*_parameter_names(function, len(args)), *kwargs]
@@ -61,23 +84,21 @@ class Call:
         pending = list(self.arguments)
         for place in pending:  # which grows, so that places are met in the order of their slots
             x = place.value
-            if is_array(x) or _is_number(x) or dlpack.is_foreign(x):
+            if is_array(x) or _is_number(x) or foreign.is_foreign(x):
                 place.require(Test.TYPE, type(x))
                 self.leaves.append(place)
             elif parts_of(x) is not None:
                 self.containers.add(place)
                 pending += self.pattern.unpack(place)
             else:
-                self.state.watch(place)
+                self.others.append(place)
 
-    def arrays(self) -> list[Any]:
-        """Arguments come first."""
-        given = [place.value for place in self.leaves if is_array(place.value)]
-        return given + [place.value for place in self.state.arrays.values()]
+    @property
+    def has_foreign(self) -> bool:
+        return any(foreign.is_foreign(place.value) for place in self.leaves)
 
-    def invoke(self, function: Callable[..., Any], replace: Callable[[Place], Any]) -> Any:
+    def invoke(self, function: Callable[..., Any], leaves: Mapping[Place, Any]) -> Any:
         """Calls a function with each leaf replaced."""
-        leaves = {place: replace(place) for place in self.leaves}
 
         def rebuilt(place: Place) -> Any:
             if place not in self.containers:
@@ -101,79 +122,138 @@ class Call:
                 )
 
 
-def _choose_libraries(
-    call: Call, as_numpy: bool
-) -> tuple[results.CompilingHost, Callable[[Trace], Any]]:
-    arrays = call.arrays()
-    if not arrays:
-        uses_torch = call.state.holds(dlpack.is_torch)
-    else:
-        uses_torch = is_tensor(arrays[0]) or any(is_tensor(place.value) for place in call.leaves)
+def _is_torch(x: Any) -> bool:
+    """Whether it is PyTorch, or a module, function or object of it."""
+    return "torch" in map(package_of, (x, *type(x).__mro__))
+
+
+def _start_trace(call: Call, foreignness: Foreignness | None, assumed: _Assumptions) -> Trace:
+    """Chooses the libraries and the device, and starts again if what is captured says otherwise."""
+    given = [place.value for place in call.leaves if is_array(place.value)]
+    tensors = list(filter(is_tensor, given))
+    is_placed = any(x.dim() for x in tensors)
+    as_numpy = foreignness is not None and foreignness.as_numpy
+    uses_torch = bool(tensors or assumed.met)
+    host: results.CompilingHost
     if uses_torch:
         from shapefuse._jit.torch.dialect import TorchDialect
         from shapefuse._jit.torch.host import TorchHost
 
-        given = [place.value for place in call.leaves if is_tensor(place.value)]
-        sized = any(x.dim() for x in given)
-        host: results.CompilingHost = TorchHost(
-            call.pattern, given if sized else list(filter(is_tensor, arrays))
-        )
-        if not as_numpy:
-            return host, TorchDialect
-    from shapefuse._jit.numpy.dialect import NumpyDialect, NumpyHost
+        host = TorchHost(call.pattern, [*tensors, *filter(is_tensor, assumed.met)])
+    else:
+        host = NumpyHost()
+    trace = Trace(call.state, host, assumed.shares_arrays)
+    if uses_torch and not as_numpy:
+        trace.dialect = TorchDialect(trace)
+    else:
+        trace.dialect = NumpyDialect(trace, foreignness is not None and foreignness.rebinds)
 
-    return host if uses_torch else NumpyHost(), NumpyDialect
+    def notice(x: Any) -> None:
+        if as_numpy and _is_torch(x):
+            raise SpeaksTorch
+        if (is_tensor(x) and x.is_cuda) if uses_torch else _is_torch(x):
+            raise _Restart(assumed._replace(met=(x,)))
+
+    if as_numpy or not (is_placed or host.cuda_index >= 0 or (given and not tensors)):
+        call.state.notice = notice
+    return trace
 
 
 @contextlib.contextmanager
 def _running(trace: Trace) -> Iterator[None]:
     """The surroundings in which the function is traced."""
+    try:
+        _C.set_tracing(True)
+        with trace.dialect.tracing():
+            yield
+    except _C.Error as error:
+        error.args = (f"{error}{users_line(error.__traceback__)}",)
+        raise
+    finally:
+        _C.set_tracing(False)
 
-    state = trace.state
-    namespaces = [namespace for namespace, name in state.builtin_users if name == "isinstance"]
-    with state.substituted(
-        functools.partial(stand_in, trace), functools.partial(results.is_traced, trace)
-    ):
-        try:
-            for namespace in namespaces:
-                namespace["isinstance"] = is_instance
-            _C.set_tracing(True)
-            with trace.dialect.tracing():
-                yield
-        except _C.Error as error:
-            error.args = (f"{error}{users_line(error.__traceback__)}",)
-            raise
-        finally:
-            _C.set_tracing(False)
-            for namespace in namespaces:
-                del namespace["isinstance"]
+
+def _undo_traced_stores(trace: Trace, changes: list[Change]) -> list[str]:
+    """Gives the names of the places."""
+
+    def holds_traced(x: Any, depth: int = 4) -> bool:
+        parts = (parts_of(x) or {}).values() if depth else ()
+        return results.is_traced(trace, x) or any(holds_traced(each, depth - 1) for each in parts)
+
+    stores = [change for change in changes if holds_traced(change.now)]
+    for change in stores:
+        change.undo()
+    return [change.name for change in stores]
+
+
+def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
+    """What the function returns, and why the trace serves no later call, if so."""
+    state, observer = call.state, Observer(trace)
+    stand_ins = {place: trace.dialect.argument(place) for place in call.leaves}
+    try:
+        for place in call.others:
+            state.watch(place)
+        state.capture(call.function, getattr(call.function, "__name__", "self"))
+        with _running(trace):
+            returned = call.invoke(functools.partial(observer.run, call.function), stand_ins)
+        observer.readings.refuse([returned])
+    finally:
+        changes = list(state.writes.changes())
+        stored = _undo_traced_stores(trace, changes)
+    if stored:
+        raise _C.ArgumentError(
+            f"the function stores a traced value in '{stored[0]}', which only the call that "
+            "is traced would do. Return the value, update an array in place, or use sf.compile."
+        )
+    call.refuse_changed_containers()
+    observer.require_settings()
+    if observer.missed_some:
+        return returned, "a debugger stopped in it"
+    for change in filter(state.was_read, changes):
+        return returned, f"it both reads and changes '{change.name}'"
+    for change in changes:
+        warnings.warn(
+            f"the function changed '{change.name}' while sf.jit traced it. Later calls do not run "
+            "its Python code, so they do not change that.",
+            stacklevel=2,
+        )
+    return returned, None
+
+
+def _trace(
+    call: Call, options: Mapping[str, Any], foreignness: Foreignness | None, assumed: _Assumptions
+) -> Traced:
+    trace, pattern = _start_trace(call, foreignness, assumed), call.pattern
+    with trace.active():
+        returned, unsettled = _run_function(call, trace)
+        made = results.Results(trace, returned)
+        if updates.needs_shared_arrays(trace):
+            raise _Restart(assumed._replace(shares_arrays=True))
+        trace.watch_unread_arrays()
+        compiled = cast(results.CompilingHost, trace.host).compile(trace, made, options)
+    _stats.traces["jit"] += 1
+    run = updates.with_updates(trace, compiled.run)
+    if foreignness is not None:
+        inputs = [(each.place, each.first_write) for each in trace.inputs if each.place]
+        names = {place.slot: place.name for place, _ in inputs}
+        run = foreign.with_loans(run, names, [place.slot for place, write in inputs if write])
+    slots, subjects = pattern.slots(), pattern.subjects()
+    traced = Traced(pattern.compile(run), compiled._replace(run=run), slots, subjects, unsettled)
+    call.state.release()
+    return traced
 
 
 def trace_call(
-    call: Call, options: Mapping[str, Any], as_numpy: bool, shares_arrays: bool = False
-) -> Traced | None:
-    """None if it must be traced again with `shares_arrays`. With `as_numpy`, tensors stand for
-    arrays of a library that has NumPy's functions."""
-    function = call.function
-    call.state.watch_function(function, getattr(function, "__name__", "self"))
-    call.state.explore()
-    host, dialect = _choose_libraries(call, as_numpy)
-    trace = Trace(call.pattern, call.state, host, shares_arrays)
-    trace.dialect = dialect(trace)
-    with trace.active():
-        stand_ins = {place: trace.dialect.argument(place) for place in call.leaves}
-        with _running(trace):
-            returned = call.invoke(function, stand_ins.__getitem__)
-        call.refuse_changed_containers()
-        made = results.Results(trace, returned)
-        if updates.needs_shared_arrays(trace):
-            return None
-        trace.watch_unread_arrays()
-        compiled = host.compile(trace, made, options)
-    _stats.traces["jit"] += 1
-    compiled = compiled._replace(run=updates.with_updates(trace, compiled.run))
-    pattern = call.pattern
-    traced = Traced(pattern.compile(compiled.run), compiled, pattern.slots(), pattern.subjects())
-    for place in pattern.places:  # cycles would keep the arrays until the collector runs
-        place.value = None
-    return traced
+    make_call: Callable[[], Call], options: Mapping[str, Any], foreignness: Foreignness | None
+) -> Traced:
+    assumed = _Assumptions()
+    while True:
+        call = make_call()
+        try:
+            return _trace(call, options, foreignness, assumed)
+        except (_Restart, SpeaksTorch) as restart:
+            for change in list(call.state.writes.changes()):  # the next trace makes them again
+                change.undo()
+            if isinstance(restart, SpeaksTorch):
+                raise
+            assumed = restart.assumptions

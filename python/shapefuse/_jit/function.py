@@ -12,27 +12,28 @@ from typing import Any
 
 from shapefuse import _C, _log
 from shapefuse._explain import Report, explain
-from shapefuse._jit.call import Call, Traced, trace_call
-from shapefuse._jit.core import dlpack
+from shapefuse._jit.adapter import Adapter
+from shapefuse._jit.call import Call, Foreignness, Traced, trace_call
 from shapefuse._padding import check_options
 
 _MOST_TRACES = 64
-
-# Tracing puts stand-ins among a function's globals, so only one thread may trace at a time.
-_tracing = threading.RLock()
-os.register_at_fork(after_in_child=_tracing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Function(_C.Dispatcher):
     """A function under `sf.jit`. A call that one of its traces serves runs no Python."""
 
     def __init__(
-        self, function: Callable[..., Any], options: Mapping[str, Any], as_numpy: bool = False
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        foreignness: Foreignness | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options, self._as_numpy = function, options, as_numpy
+        self._function, self._options, self._foreignness = function, options, foreignness
         self._subjects: list[str] = []  # of the newest trace
-        self._converted: dict[bool, Function] = {}  # for DLPack arrays, by `as_numpy`
+        self._converted: dict[Foreignness, Function] = {}  # for DLPack arrays
+        self._locks: dict[int, threading.RLock] = {}  # by process, since a fork may find one held
+        self._was_unsettled = False  # whether the newest trace served only its own call
 
     def __repr__(self) -> str:
         return f"sf.jit({self._function!r})"
@@ -51,11 +52,13 @@ class Function(_C.Dispatcher):
         """Traces the function for these arguments without running it, and builds every kernel that
         their marks' bounds allow, for the backward pass too."""
         call = Call(self._function, args, kwargs)
-        if dlpack.has_foreign(call):
-            dlpack.delegate(call, self._for_converted(call).precompile)
+        if call.has_foreign:
+            Adapter(call, self._for_converted).precompile()
             return
-        with _tracing:
-            traced = self._trace(call, args, kwargs)
+        with self._lock():
+            traced = self._trace(args, kwargs)
+            if traced.unsettled:  # as when it fills a cache
+                traced = self._trace(args, kwargs)
         for program in traced.compiled.programs:
             program.precompile()
 
@@ -63,21 +66,28 @@ class Function(_C.Dispatcher):
         """The report of `sf.explain` for these arguments."""
         return explain(self, *args, **kwargs)
 
-    def _for_converted(self, call: Call) -> Function:
-        as_numpy = not dlpack.speaks_torch(call)
-        return self._converted.setdefault(
-            as_numpy, Function(self._function, self._options, as_numpy)
+    def _lock(self) -> threading.RLock:
+        """So that threads which make the same first call share one trace."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _for_converted(self, foreignness: Foreignness) -> Function:
+        return self._converted.get(foreignness) or self._converted.setdefault(
+            foreignness, Function(self._function, self._options, foreignness)
         )
 
-    def _trace(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        cause = self._cause()
-        traced = trace_call(call, self._options, self._as_numpy)
-        if traced is None:
-            call = Call(self._function, args, kwargs)
-            traced = trace_call(call, self._options, self._as_numpy, shares_arrays=True)
-        assert traced is not None
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        cause, make_call = self._cause(), functools.partial(Call, self._function, args, kwargs)
+        traced = trace_call(make_call, self._options, self._foreignness)
         _log.traced(getattr(self, "__name__", type(self._function).__name__), cause)
-        self._add(traced.pattern, traced.subjects)
+        if not traced.unsettled:
+            self._add(traced.pattern, traced.subjects)
+        elif self._was_unsettled:
+            warnings.warn(
+                f"{self!r} is traced again for each call, since {traced.unsettled}. Pass what "
+                "changes as an argument.",
+                stacklevel=2,
+            )
+        self._was_unsettled = bool(traced.unsettled)
         return traced
 
     def _cause(self) -> str | None:
@@ -106,14 +116,14 @@ class Function(_C.Dispatcher):
         if torch is not None and torch.compiler.is_dynamo_compiling():
             return self._function(*args, **kwargs)
         known = self._patterns
-        with _tracing:
+        with self._lock():
             if self._patterns is not known:  # another thread may have traced this kind of call
                 traced = None
-            elif dlpack.has_foreign(call := Call(self._function, args, kwargs)):
-                self._add(dlpack.adapter(call, self._for_converted(call)), call.pattern.subjects())
+            elif (call := Call(self._function, args, kwargs)).has_foreign:
+                self._add(Adapter(call, self._for_converted).pattern(), call.pattern.subjects())
                 traced = None
             else:
-                traced = self._trace(call, args, kwargs)
+                traced = self._trace(args, kwargs)
         return self(*args, **kwargs) if traced is None else traced.compiled.run(*traced.slots)
 
 

@@ -1,61 +1,74 @@
-"""What a function's code can read, and whose code it is."""
+"""Whose code a file holds, which decides how closely a trace follows it."""
 
-import dis
+import enum
 import functools
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
-from types import CodeType, TracebackType
-from typing import NamedTuple
+from types import TracebackType
+from typing import Any
+
+
+class Owner(enum.IntEnum):
+    USER = 0  # which takes in every package that is not named here
+    LIBRARY = 1  # its functions and classes are taken as fixed
+    OPAQUE = 2  # not followed: like a function in C, it may read all of its arguments
+    SILENT = 3  # not followed: no result depends on what it does
+
 
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_FOUNDATIONS = ("shapefuse", "numpy", "scipy", "cupy", "jax", "jaxlib")
+_PACKAGES = ("shapefuse", "torch", "numpy", "scipy", "cupy", "jax", "jaxlib")
+# By module or package. The opaque ones fill caches, or only pass a call on to the tracer.
+_OWNERS = {
+    **dict.fromkeys(_PACKAGES, Owner.LIBRARY),
+    **dict.fromkeys(("shapefuse", "re", "enum", "typing", "numpy._core.getlimits"), Owner.OPAQUE),
+    **dict.fromkeys(("torch.overrides", "torch.nn.functional", "torch._ops"), Owner.OPAQUE),
+    **dict.fromkeys(("torch._tensor", "torch._jit_internal", "torch.functional"), Owner.OPAQUE),
+    **dict.fromkeys(("logging", "warnings", "_py_warnings", "traceback", "pdb"), Owner.SILENT),
+    **dict.fromkeys(("importlib", "zipimport", "abc", "inspect", "linecache"), Owner.SILENT),
+}
 
 
-def _is_within(path: str, packages: Iterable[str]) -> bool:
-    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
-    return any(path.startswith(os.path.join(each, "")) for listed in folders for each in listed)
+def _library_module(path: str) -> str | None:
+    if path.startswith("<frozen "):
+        return path[len("<frozen ") : -1]
+    roots = [_STANDARD] if "-packages" not in path[len(_STANDARD) :] else []
+    tops = dict.fromkeys(roots, "")
+    for name in _PACKAGES:
+        for folder in getattr(sys.modules.get(name), "__path__", ()):
+            tops[os.path.join(folder, "")] = f"{name}."
+    for folder, prefix in tops.items():
+        if path.startswith(folder):
+            return prefix + os.path.splitext(path[len(folder) :])[0].replace(os.sep, ".")
+    return None
 
 
-def is_foundation(path: str) -> bool:
-    """Whether a file belongs to Python, Shapefuse or a library like NumPy."""
-    standard = path.startswith(_STANDARD) and "-packages" not in path[len(_STANDARD) :]
-    return standard or path.startswith("<frozen") or _is_within(path, _FOUNDATIONS)
+@functools.cache
+def owner_of(path: str) -> Owner:
+    name = _library_module(path)
+    if name is None:
+        return Owner.USER
+    while name and name not in _OWNERS:
+        name = name.rpartition(".")[0]
+    return _OWNERS.get(name, Owner.LIBRARY)
 
 
-def is_library(path: str) -> bool:
-    """Whether it belongs to one of those or to PyTorch. Their globals are not the user's state."""
-    return _is_within(path, ["torch"]) or is_foundation(path)
+def is_users_namespace(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that is no library's."""
+    path, name = namespace.get("__file__"), namespace.get("__name__")
+    if isinstance(path, str):
+        return owner_of(path) is Owner.USER
+    top = str(name).partition(".")[0]
+    return top not in _PACKAGES and top not in sys.stdlib_module_names
 
 
-def file_of(module_name: str) -> str:
-    """Modules that are built in count as standard."""
-    module = sys.modules.get(module_name)
-    is_built_in = module_name in sys.builtin_module_names
-    return _STANDARD if is_built_in else getattr(module, "__dict__", {}).get("__file__") or ""
-
-
-class Reads(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: frozenset[str]
-
-
-@functools.lru_cache(maxsize=4096)
-def reads(code: CodeType, with_globals: bool) -> Reads:
-    """The names in some code and in the functions within it. A string may name an attribute."""
-    listed = dis.get_instructions(code) if with_globals else ()
-    found = [each.argval for each in listed if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    attributes = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = reads(constant, with_globals)
-            found += inner.globals
-            attributes |= inner.attributes
-        elif isinstance(constant, str) and constant.isidentifier():
-            attributes.add(constant)
-    return Reads(tuple(dict.fromkeys(found)), frozenset(attributes))
+def is_users_class(kind: type) -> bool:
+    name = vars(kind).get("__module__")
+    if kind.__flags__ & (1 << 8) or not isinstance(name, str):  # immutable
+        return False
+    module = sys.modules.get(name)
+    return is_users_namespace({"__name__": name} if module is None else vars(module))
 
 
 def users_line(traceback: TracebackType | None) -> str:
@@ -63,7 +76,7 @@ def users_line(traceback: TracebackType | None) -> str:
     said = ""
     while traceback is not None:
         path, number = traceback.tb_frame.f_code.co_filename, traceback.tb_lineno
-        if not is_library(path):
+        if owner_of(path) is Owner.USER:
             said = (
                 f'\n  File "{path}", line {number}\n    {linecache.getline(path, number).strip()}'
             )

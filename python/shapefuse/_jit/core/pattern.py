@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable
@@ -16,8 +15,12 @@ from shapefuse._arguments import is_tensor
 from shapefuse._marks import MARKED
 
 # These two are in step with python/ext/jit_pattern.c.
-Fetch = enum.IntEnum("Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL", start=0)
-Test = enum.IntEnum("Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY", start=0)
+Fetch = enum.IntEnum(
+    "Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL", start=0
+)
+Test = enum.IntEnum(
+    "Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY CODE ABSENT", start=0
+)
 
 MISSING = object()
 
@@ -84,28 +87,6 @@ class Place:
     def require(self, test: Test, expected: Any = None) -> None:
         self.test, self.expected = test, expected
 
-    def current(self) -> Any:
-        """What the place holds now."""
-        if self.parent is None:
-            return self.value
-        with contextlib.suppress(LookupError, AttributeError, ValueError):
-            if self.fetch is Fetch.ATTRIBUTE:
-                return getattr(self.parent.value, self.key)
-            if self.fetch is Fetch.ITEM:
-                return dict.get(self.parent.value, self.key, MISSING)
-            return self.parent.value[self.key]
-        return MISSING
-
-    def put(self, value: Any) -> None:
-        assert self.parent is not None
-        holder = self.parent.value
-        if self.fetch is Fetch.ITEM:
-            dict.__setitem__(holder, self.key, value)
-        elif self.fetch is Fetch.ELEMENT:
-            holder[self.key] = value
-        else:
-            (type if isinstance(holder, type) else object).__setattr__(holder, self.key, value)  # type: ignore[arg-type]
-
 
 class Pattern:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -114,6 +95,7 @@ class Pattern:
         self.batch_test: Callable[..., bool] | None = None  # see python/ext/jit.h
         self.batched: list[Place] = []
         self._derived: set[int] = set()
+        self._settings: set[Any] = set()
 
     def add(self, value: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> Place:
         place = Place(len(self.places), value, name, fetch, parent, key)
@@ -131,7 +113,14 @@ class Pattern:
 
     def setting(self, read: Callable[[], Any], name: str) -> None:
         """Requires that a function keeps giving the answer that it gives now."""
-        place = self.add(read(), name, Fetch.CALL, None, read)
+        if read not in self._settings:
+            self._settings.add(read)
+            place = self.add(read(), name, Fetch.CALL, None, read)
+            place.require(Test.EQUAL, place.value)
+
+    def require_answer(self, compute: Callable[..., Any], name: str) -> None:
+        """The same for a function of the slots."""
+        place = self.derive(compute, name)
         place.require(Test.EQUAL, place.value)
 
     def derive(self, compute: Callable[..., Any], name: str = "derived") -> Place:

@@ -1,81 +1,59 @@
-"""What a function can read besides its arguments: globals, closures and attributes.
+"""What a function has read besides its arguments, as places that every call tests again.
 
-Starting from the function, this follows every name that reachable code mentions. Each call fetches
-what it finds again, so that nothing captured is ever stale.
+An object is *captured* once a place holds it. Reading an attribute or entry of a captured object
+adds a place, and so captures what is found there. All other objects were made by the function.
 """
 
-import abc
-import argparse
 import collections
 import contextlib
-import enum
+import contextvars
 import functools
-import logging
+import gc
+import threading
 import types
-import typing
-import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from shapefuse import _C
-from shapefuse._jit.core.code import file_of, is_foundation, is_library, reads
-from shapefuse._jit.core.pattern import (
-    MISSING,
-    Fetch,
-    Pattern,
-    Place,
-    Test,
-    is_array,
-    parts_of,
-    rebuilder,
-)
+from shapefuse._jit.core import kinds
+from shapefuse._jit.core.code import is_users_class, is_users_namespace
+from shapefuse._jit.core.foreign import is_foreign
+from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_code, is_plain_class, is_value
+from shapefuse._jit.core.pattern import MISSING, Fetch, Pattern, Place, Test, is_array
+from shapefuse._jit.core.writes import WHOLE, Change, Writes, is_same
 
-_MOST_ENTRIES_ONE_BY_ONE = 8
-_VALUES = (type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum)
-_PLAIN_BASES = (object, types.SimpleNamespace, argparse.Namespace, abc.ABC, typing.Generic)
-_BY_ANY_NAME = frozenset(("getattr", "hasattr", "vars", "__dict__"))
-# Special methods that a computation does not call on an object that exists already.
-_UNCALLED = frozenset(
-    f"__{name}__"
-    for name in (
-        *("init", "post_init", "new", "init_subclass", "repr", "str", "dir", "setattr", "delattr"),
-        *("getstate", "setstate", "reduce", "reduce_ex", "copy", "deepcopy"),
+_C_ATTRIBUTES = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_RUNNING_CODE = (types.GeneratorType, types.CoroutineType, types.FrameType, types.TracebackType)
+
+
+def cannot_guard(what: str) -> _C.Error:
+    return _C.ArgumentError(
+        f"sf.jit cannot trace {what}, since later calls would keep what this one got. Get it "
+        "outside the function, and pass it as an argument."
     )
-)
 
 
-def _is_value(x: Any) -> bool:
-    """Whether it is immutable, and compares by value."""
-    is_setting = type(x).__module__ == "torch" and type(x).__name__ in ("dtype", "device")
-    return is_setting or isinstance(x, (*_VALUES, np.generic, np.dtype))
+def member_of(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return MISSING
 
 
-def _is_python_class(kind: type) -> bool:
-    is_defined_in_c = not kind.__flags__ & (1 << 9) or kind.__flags__ & (1 << 8)  # heap, immutable
-    return not is_defined_in_c and not is_foundation(file_of(kind.__module__))
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    with contextlib.suppress(LookupError):
+        return variable.get()
+    return contextvars.Token.MISSING
 
 
-def _functions_in(member: Any) -> list[Any]:
-    """The functions behind a member of a class."""
-    if isinstance(member, property):
-        return [member.fget]
-    if isinstance(member, staticmethod | classmethod):
-        return [member.__func__]
-    if isinstance(member, functools.cached_property | functools.partialmethod):
-        return [member.func]
-    return [member] if isinstance(member, types.FunctionType | _C.Dispatcher) else []
-
-
-def _snapshot(x: Any) -> Any:
-    return parts_of(x) if isinstance(x, dict) else set(x) if isinstance(x, set) else list(x)
-
-
-def _same_entries(x: Any, before: Any) -> bool:
-    if isinstance(x, dict):
-        return list(_snapshot(x)) == list(before)
-    return x == before if isinstance(x, set) else len(x) == len(before)
+def _contents(x: Any) -> tuple[Any, ...]:
+    array = np.asarray(x)
+    if array.dtype.hasobject:
+        return array.shape, tuple(array.flat)
+    return array.shape, array.dtype, array.tobytes(), np.ma.getmask(x).tobytes()
 
 
 class State:
@@ -83,274 +61,426 @@ class State:
         self.pattern = pattern
         self.arrays: dict[int, Place] = {}  # by id
         self.objects: dict[int, Place] = {}  # by id, whatever else has an identity
-        self._watched: list[Place] = []
-        self._snapshots: list[tuple[Place, Any]] = []
-        self._names: set[str] = set()
-        self._follows_every_name = False
-        # Each has the names that it offers and that no code has mentioned so far.
-        self._offers: list[tuple[set[str], Callable[[str], None]]] = []
-        self._scanned: set[int] = set()
-        self._namespaces: dict[int, Place] = {}
-        self._globals: set[tuple[int, str]] = set()
-        self._pending: collections.deque[Place] = collections.deque()  # in the order of slots
-        self.builtin_users: list[tuple[dict[str, Any], str]] = []  # globals, and the built-in
+        self.writes = Writes()
+        self.notice: Callable[[Any], None] = lambda _: None  # sees each object that is captured
+        self._read: set[tuple[int, Any]] = set()  # holders' ids and keys, as are the next two
+        self._assigned: set[tuple[int, Any]] = set()  # before any read, so reads need no test
+        self._looked_up: set[tuple[int, Any]] = set()  # in classes
+        self._prefixes: dict[int, tuple[dict[str, Any], str]] = {}  # of the names in a namespace
+        self._dicts: dict[int, dict[str, Any] | None] = {}  # by the id of the object
+        self._cells: dict[int, tuple[Any, Place, int]] = {}  # with a function, and its position
+        self._pinned: set[int] = set()
+        self._context = contextvars.copy_context()
+
+    # Capturing
 
     def watch(self, place: Place) -> None:
-        self._pending.append(place)
-
-    def watch_function(self, function: Any, name: str) -> None:
-        """For a function that is fixed, such as the decorated one."""
-        if isinstance(function, types.FunctionType):
-            self._scan(function, None)
-        elif id(function) not in self._scanned:
-            self._scanned.add(id(function))
-            self.watch(self.pattern.root(function, name))
-
-    def explore(self) -> None:
-        while True:
-            while self._pending:
-                self._visit(self._pending.popleft())
-            mentioned = [
-                (offered, follow, name)
-                for offered, follow in self._offers
-                for name in sorted(offered if self._follows_every_name else offered & self._names)
-            ]
-            if not mentioned:
-                return
-            for offered, follow, name in mentioned:
-                offered.remove(name)
-                follow(name)
-
-    def _visit(self, place: Place) -> None:
-        x = place.value
-        self._watched.append(place)
+        """Tests what a place holds, short of its contents."""
+        x, kind, pattern = place.value, type(place.value), self.pattern
+        self.notice(x)
+        if x is MISSING:
+            return place.require(Test.ABSENT)
+        if is_value(x):
+            return place.require(Test.EQUAL, x)
         known = self.arrays if is_array(x) else self.objects
-        if _is_value(x):
-            place.require(Test.EQUAL, x)
-        elif isinstance(x, tuple):
-            self._container(place)
-        elif known.setdefault(id(x), place) is not place:
-            place.require(Test.SAME_AS, known[id(x)].slot)
-        elif isinstance(x, dict | list | set | collections.deque):
-            self._container(place)
-        elif not is_array(x):
-            self._object(place)
-
-    def _container(self, place: Place) -> None:
-        x = place.value
-        if not isinstance(x, tuple):
-            self._snapshots.append((place, _snapshot(x)))
-        is_long = type(x) in (dict, list, tuple) and len(x) > _MOST_ENTRIES_ONE_BY_ONE
-        if isinstance(x, set) or (is_long and all(map(_is_value, (parts_of(x) or {}).values()))):
-            place.require(Test.EQUAL, x if isinstance(x, tuple) else x.copy())
-        else:
-            self._pending += self.pattern.unpack(place)
-
-    def _object(self, place: Place) -> None:
-        x, pattern = place.value, self.pattern
-        place.require(Test.IDENTICAL, x)
-        if isinstance(x, types.FunctionType):
-            self._scan(x, place)
-        elif isinstance(x, _C.Dispatcher):
-            self.watch(pattern.attribute(place, "_function", place.name))
-        elif isinstance(x, types.MethodType):
-            place.require(Test.TYPE, type(x))
-            self._pending += [pattern.attribute(place, key) for key in ("__self__", "__func__")]
-        elif isinstance(x, functools.partial):
-            place.require(Test.TYPE, type(x))
-            self._pending += [pattern.attribute(place, k) for k in ("func", "args", "keywords")]
-        elif isinstance(x, types.ModuleType):
-            if not is_library(file_of(x.__name__)):
-                self._offer_namespace(vars(x), f"{place.name}.")
-        elif isinstance(x, type):
-            self._class(x)
-            self._method(x, "__init__")
-        elif not isinstance(x, logging.Logger):  # which changes whenever it is used
-            self._instance(place)
-
-    def _instance(self, place: Place) -> None:
-        x, kind = place.value, type(place.value)
-        if all(base in _PLAIN_BASES or _is_python_class(base) for base in kind.__mro__):
+        if known.setdefault(id(x), place) is not place:
+            if known[id(x)].slot > place.slot:  # a step can refer only to an earlier one
+                place = pattern.add(x, place.name, place.fetch, place.parent, place.key)
+            return place.require(Test.SAME_AS, known[id(x)].slot)
+        inner: list[Place] = []
+        if kind is types.FunctionType:  # a lambda that is made again for each call will do
+            place.require(Test.CODE, (x.__code__, x.__globals__))
+        elif issubclass(kind, tuple):
+            inner = pattern.unpack(place)
+        elif kind is types.MethodType or kind is functools.partial:
+            place.require(Test.TYPE, kind)
+            keys = ("__self__", "__func__") if kind is types.MethodType else ("func", "args")
+            keys += ("keywords",) if kind is functools.partial else ()
+            inner = [pattern.attribute(place, key) for key in keys]
+        elif issubclass(kind, CONTAINERS) or is_plain_class(kind) or is_foreign(x):
             place.require(Test.TYPE, kind)  # so that objects alike share a trace
-        self._class(kind)
-        slots = {
-            name
-            for base in filter(_is_python_class, kind.__mro__)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType) and hasattr(x, name)
-        }
-        self._offers.append((slots, lambda name: self.watch(self.pattern.attribute(place, name))))
-        if type(getattr(x, "__dict__", None)) is dict:
-            own = self.pattern.attribute(place, "__dict__", place.name)
-            own.require(Test.LENGTH, (dict, len(own.value)))
-            self._snapshots.append((own, own.value.copy()))
-            self._offers.append((set(own.value), functools.partial(self._entry, own, ".")))
-            self._names.add("__wrapped__")
+        elif known is self.objects:
+            place.require(Test.IDENTICAL, x)
+            self._capture_within(x, place.name)
+        for each in inner:
+            self.watch(each)
+        if kind is functools.partial:
+            self.read_entries(x.keywords)
+        return None
 
-    def _entry(self, holder: Place, joiner: str, key: str) -> None:
-        name = holder.name + joiner + key
-        self.watch(self.pattern.add(holder.value[key], name, Fetch.ITEM, holder, key))
+    def _capture_within(self, x: Any, name: str) -> None:
+        """What an object in C was made from, and keeps."""
+        if isinstance(x, _C.Dispatcher):
+            self.capture(x._function, name)  # type: ignore[attr-defined]
+        elif isinstance(x, kinds.BOUND_C_METHODS):
+            self.capture(kinds.bound_object(x), name.rpartition(".")[0] or name)
+        elif isinstance(x, (*kinds.WINDOWS, frozenset, functools.partial, *weakref.ProxyTypes)):
+            for inner in gc.get_referents(x):
+                self.capture(inner, name)
 
-    def _global(self, namespace: dict[str, Any], prefix: str, key: str) -> None:
-        if (id(namespace), key) in self._globals:
-            return
-        self._globals.add((id(namespace), key))
-        if key not in namespace:
-            self.builtin_users.append((namespace, key))
-            return
-        if id(namespace) not in self._namespaces:
-            self._namespaces[id(namespace)] = self.pattern.root(namespace, "")
-        self._entry(self._namespaces[id(namespace)], prefix, key)
+    def capture(self, x: Any, name: str) -> None:
+        """For an object that every call would reach."""
+        if self.place_of(x) is not None:
+            self.pin(x)
+        elif not is_value(x):
+            self._pinned.add(id(x))
+            self.watch(self.pattern.root(x, name))
 
-    def _offer_namespace(self, namespace: dict[str, Any], prefix: str) -> None:
-        names = {name for name in namespace if not name.startswith("__")}
-        self._offers.append((names, functools.partial(self._global, namespace, prefix)))
+    def place_of(self, x: Any) -> Place | None:
+        return self.objects.get(id(x)) or self.arrays.get(id(x))
 
-    def _class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if id(base) in self._scanned or not _is_python_class(base):
-                continue
-            self._scanned.add(id(base))
-            special = {name for name in vars(base) if name.startswith("__") and name.endswith("__")}
-            for name in sorted(special - _UNCALLED):
-                self._method(base, name)
-            self._offers.append(
-                (vars(base).keys() - special, functools.partial(self._member, base))
-            )
-
-    def _method(self, kind: type, name: str) -> None:
-        for function in _functions_in(vars(kind).get(name)):
-            self.watch_function(function, f"{kind.__name__}.{name}")
-
-    def _member(self, kind: type, name: str) -> None:
-        self._method(kind, name)
-        if not hasattr(type(vars(kind)[name]), "__get__") and not is_library(
-            file_of(kind.__module__)
-        ):
-            self.watch(self.pattern.attribute(self.pattern.root(kind, kind.__name__), name))
-
-    def _scan(self, function: types.FunctionType, place: Place | None) -> None:
-        """With a place, any function of the same code and captures will do, such as a lambda that
-        is made again for each call."""
-        if place is None and id(function) in self._scanned:
-            return
-        self._scanned.add(id(function))
-        code, pattern = function.__code__, self.pattern
-        is_users = not is_library(code.co_filename)
-        found = reads(code, is_users)
-        self._names |= found.attributes
-        self._follows_every_name |= is_users and not _BY_ANY_NAME.isdisjoint(found.attributes)
-        for name in found.globals:
-            self._global(function.__globals__, "", name)
-        if not is_users and not hasattr(function, "__wrapped__"):
-            return
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        defaults = [key for key in ("__defaults__", "__kwdefaults__") if getattr(function, key)]
-        if place is not None and "<" in function.__qualname__:
-            place.require(Test.TYPE, types.FunctionType)
-            for key in ("__code__", "__globals__"):
-                pattern.attribute(place, key).require(Test.IDENTICAL, getattr(function, key))
-        elif place is None and defaults:
-            place = pattern.root(function, function.__name__)
-        for key in defaults if place is not None else ():
-            self.watch(pattern.attribute(typing.cast(Place, place), key))
-        closure = pattern.attribute(place, "__closure__") if place is not None and cells else None
-        for position, (name, cell) in enumerate(cells.items()):
-            if name == "__class__" or cell == types.CellType():
-                continue
-            if closure is None:
-                holder = pattern.root(cell, name)
-            else:
-                holder = pattern.add(cell, name, Fetch.ELEMENT, closure, position)
-            self.watch(pattern.attribute(holder, "cell_contents", name))
+    def pin(self, x: Any) -> None:
+        """Requires this very object, where another like it would have done."""
+        place = self.place_of(x)
+        if place is not None and place.test is not Test.IDENTICAL and id(x) not in self._pinned:
+            self._pinned.add(id(x))
+            self.pattern.root(x, place.name).require(Test.SAME_AS, place.slot)
 
     def require_identities(self) -> None:
-        """For when the function reached an array that was not found here. Which array it reaches
-        may then turn on which objects it is given."""
-        for place in self.objects.values():
-            if place.test is Test.TYPE and not isinstance(place.value, types.MethodType):
-                place.require(Test.IDENTICAL, place.value)
+        """For when the function reached an array unseen. Which array it reaches may then turn on
+        which objects it is given."""
+        for place in list(self.objects.values()):
+            if is_plain_class(type(place.value)):
+                self.pin(place.value)
 
-    def holds(self, wanted: Callable[[Any], bool]) -> bool:
-        return any(wanted(place.value) for place in self._watched)
+    def is_first_read(self, holder: Any, key: Any) -> bool:
+        read = id(holder), key
+        if read in self._read or read in self._assigned:
+            return False
+        self._read.add(read)
+        return True
 
-    # While the function runs
+    def _add(self, x: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> None:
+        self.watch(self.pattern.add(x, name, fetch, parent, key))
 
-    def _stand_ins(self, stand_in: Callable[[Any], Any]) -> dict[Place, Any]:
-        """What to put in each place. A tuple is replaced whole."""
-        replaced: dict[Place, Any] = {}
-        for place in sorted(self._watched, key=lambda each: -each.slot):
-            if isinstance(place.value, tuple) and any(each in replaced for each in place.children):
-                items = [replaced.pop(each, each.value) for each in place.children]
-                replaced[place] = rebuilder(place.value)(items)
-            elif place.parent and (other := stand_in(place.value)) is not place.value:
-                replaced[place] = other
-        return {place: x for place, x in replaced.items() if place.parent is not None}
+    def ask_again(self, ask: Callable[[], Any], answer: Any, name: str) -> None:
+        """Has every call ask for itself."""
+        self._add(answer, name, Fetch.CALL, None, ask)
 
-    @contextlib.contextmanager
-    def substituted(
-        self, stand_in: Callable[[Any], Any], is_traced: Callable[[Any], bool]
-    ) -> Iterator[None]:
-        """Puts stand-ins where the function will find them, and afterwards deals with what it has
-        changed."""
-        placed: dict[Place, Any] = {}
-        try:
-            for place, other in self._stand_ins(stand_in).items():
-                with contextlib.suppress(AttributeError):  # read-only
-                    place.put(other)
-                    placed[place] = other
-            yield
-        finally:
-            for place, other in placed.items():
-                if place.current() is other:
-                    place.put(place.value)
-            changed, stored = self._undo_stores(is_traced)
-            self._snapshots.clear()
-        if stored:
-            raise _C.ArgumentError(
-                f"the function stores a traced value in '{stored[0]}', which only the call that "
-                "is traced would do. Return the value, update an array in place, or use sf.compile."
-            )
-        for place in changed:
-            warnings.warn(
-                f"the function changed '{place.name}' while sf.jit traced it. Later calls do not "
-                "run its Python code, so they neither change that nor see changes to it.",
-                stacklevel=2,
-            )
-            self._ignore(place)
+    # Containers
 
-    def _undo_stores(self, is_traced: Callable[[Any], bool]) -> tuple[list[Place], list[str]]:
-        """The places that changed, and the names of those that had to be put back."""
+    def _entry_name(self, x: Any, key: Any) -> str:
+        if id(x) in self._prefixes and key is not WHOLE:
+            return f"{self._prefixes[id(x)][1]}{key}"
+        return self.objects[id(x)].name + ("" if key is WHOLE else f"[{key!r}]")
 
-        def holds_traced(x: Any, depth: int = 4) -> bool:
-            parts = parts_of(list(x) if isinstance(x, collections.deque) else x) or {}
-            inside = depth > 0 and any(holds_traced(each, depth - 1) for each in parts.values())
-            return inside or is_traced(x)
+    def _is_container(self, x: Any) -> bool:
+        return id(x) in self.objects and issubclass(type(x), CONTAINERS)
 
-        changed, stored = [], []
-        for place in self._watched:
-            now, before = place.current(), place.value
-            if now is before or (_is_value(before) and type(now) is type(before) and now == before):
-                continue
-            changed.append(place)
-            if now is not MISSING and holds_traced(now):
-                stored.append(place.name)
-                place.put(before)
-        for place, before in self._snapshots:
-            x = place.value
-            if not _same_entries(x, before):
-                changed.append(place)
-                if holds_traced(x):
-                    stored.append(place.name)
-                    x.clear()
-                    (x.update if isinstance(x, dict) else x.extend)(before)
-        return changed, stored
-
-    def _ignore(self, place: Place) -> None:
-        if is_array(place.value):
+    def read_entry(self, x: Any, key: Any, is_augmented: bool = False) -> None:
+        """A counter's `+= 1` needs no test, unless the counter is also read."""
+        if not self._is_container(x) or (id(x), WHOLE) in self._read:
             return
-        place.require(Test.ANY)
-        for child in place.children if isinstance(place.value, list | collections.deque) else ():
-            if _is_value(child.value):
-                child.fetch, child.parent, child.key = Fetch.ROOT, None, None
-                child.require(Test.ANY)
+        if isinstance(x, dict) and (is_value(key) or self.place_of(key) or is_code(key)):
+            self.pin(key)
+            self._read_key(x, key, self.objects[id(x)], is_augmented)
+        elif not (is_augmented and is_value(key) and all(map(is_value, x))):
+            self.read_entries(x)
+
+    def _read_key(self, x: Any, key: Any, parent: Place | None, is_augmented: bool) -> None:
+        found = self.writes.first_entry(x, key)
+        is_counter = is_augmented and (found is MISSING or is_value(found))
+        if is_counter or (id(x), WHOLE) in self._read or not self.is_first_read(x, key):
+            return
+        if parent is None:
+            self._add(found, self._entry_name(x, key), Fetch.GLOBAL, None, (x, key))
+        else:
+            self._add(found, self._entry_name(x, key), Fetch.ITEM, parent, key)
+
+    def read_entries(self, x: Any) -> None:
+        if not self._is_container(x) or not self.is_first_read(x, WHOLE):
+            return
+        place, found = self.objects[id(x)], self.may_change(x)
+        for key in found if isinstance(x, dict | set) else ():
+            self.capture(key, f"a key of {place.name}")
+        if isinstance(x, set):
+            place.require(Test.EQUAL, type(x)(found))
+        elif isinstance(x, dict):
+            place.require(Test.KEYS, (type(x), tuple(found)))
+            for key, item in found.items():
+                if (id(x), key) not in self._read:
+                    self._add(item, self._entry_name(x, key), Fetch.ITEM, place, key)
+        elif type(x) is list and all(map(is_value, found)):
+            place.require(Test.EQUAL, found)
+        else:
+            place.require(Test.LENGTH, (type(x), len(found)))
+            for key, item in enumerate(found):
+                self._add(item, self._entry_name(x, key), Fetch.ELEMENT, place, key)
+
+    def may_change(self, x: Any) -> Any:
+        """Keeps a captured container's first entries, and gives them."""
+        if self._is_container(x) or id(x) in self._prefixes:
+            return self.writes.keep(x, functools.partial(self._entry_name, x))
+        return None
+
+    def write_entry(self, x: Any, key: Any, is_augmented: bool = False) -> None:
+        if self.may_change(x) is not None and is_value(key) and not is_augmented:
+            self._assigned.add((id(x), key))
+
+    # Variables
+
+    def read_global(
+        self, namespace: dict[str, Any], key: str, prefix: str = "", is_augmented: bool = False
+    ) -> None:
+        """A library's code, constants and private tables are taken as fixed."""
+        if is_users_namespace(namespace):
+            self._prefixes.setdefault(id(namespace), (namespace, prefix))
+            self._read_key(namespace, key, None, is_augmented)
+        elif self.is_first_read(namespace, key) and key in namespace:
+            self._capture_from_library(namespace[key], prefix, key)
+
+    def _capture_from_library(self, x: Any, prefix: str, key: str) -> None:
+        is_table = issubclass(type(x), (*CONTAINERS, tuple, frozenset, np.ndarray))
+        is_private = key.startswith("_") and not key.endswith("_hooks")
+        is_callable = callable(x) and type(x) not in (types.MethodType, *kinds.BOUND_C_METHODS)
+        if not (is_code(x) or is_callable or (is_table and is_private)):
+            self.capture(x, prefix + key)
+
+    def write_global(
+        self, namespace: dict[str, Any], key: str, prefix: str = "", is_augmented: bool = False
+    ) -> None:
+        if is_users_namespace(namespace):
+            self._prefixes.setdefault(id(namespace), (namespace, prefix))
+            self.write_entry(namespace, key, is_augmented)
+
+    def enter(self, function: types.FunctionType, is_users: bool) -> None:
+        """For a function that is older than the trace, as it starts."""
+        if is_users and id(function) not in self.objects:
+            self.capture(function, function.__qualname__)
+        place = self.objects.get(id(function))
+        if place is None:
+            return
+        for position, cell in enumerate(function.__closure__ or ()):
+            self._cells[id(cell)] = cell, place, position
+        for key in ("__defaults__", "__kwdefaults__") if is_users else ():
+            if (defaults := getattr(function, key)) and self.is_first_read(function, key):
+                self.watch(self.pattern.attribute(place, key))
+                self.read_entries(defaults)
+
+    def read_cell(self, cell: Any, name: str, is_augmented: bool) -> None:
+        if id(cell) not in self._cells or name == "__class__":
+            return
+        _, function, position = self._cells[id(cell)]
+        found, read = (
+            self.writes.first_attribute(cell, "cell_contents"),
+            (id(cell), "cell_contents"),
+        )
+        if read in self._assigned or (is_augmented and is_value(found)):
+            return
+        self._read.add(read)
+        if self.is_first_read(function.value, position):
+            self._add(found, name, Fetch.CELL, function, position)
+
+    def write_cell(self, cell: Any, name: str, is_augmented: bool) -> None:
+        if id(cell) in self._cells:
+            self._write_slot(cell, "cell_contents", name, is_augmented)
+
+    def _write_slot(self, holder: Any, key: str, name: str, is_augmented: bool) -> None:
+        self.writes.keep_attribute(holder, key, name)
+        if not is_augmented:
+            self._assigned.add((id(holder), key))
+
+    # Attributes
+
+    def read_member(self, kind: type, key: str, is_augmented: bool = False) -> None:
+        if (id(kind), key) in self._looked_up or (id(kind), key) in self._assigned:
+            return
+        found = MISSING
+        for base in kind.__mro__:
+            if (found := self.writes.first_attribute(base, key)) is not MISSING:
+                break
+        if is_augmented and is_value(found):
+            return
+        self._looked_up.add((id(kind), key))
+        if any(map(is_users_class, kind.__mro__)):
+            self._read.update((id(base), key) for base in kind.__mro__)
+            self._add(found, f"{kind.__name__}.{key}", Fetch.MEMBER, None, (kind, key))
+        elif found is not MISSING and not hasattr(type(found), "__get__"):
+            self._capture_from_library(found, f"{kind.__name__}.", key)
+
+    def read_special_method(self, kind: type, function: Any) -> None:
+        """For a function that the interpreter may have found in the class, as it does __len__."""
+        for base in filter(is_users_class, kind.__mro__):
+            for key in [key for key, member in vars(base).items() if member is function]:
+                self.read_member(kind, key)
+
+    def _dict_of(self, place: Place) -> dict[str, Any] | None:
+        x = place.value
+        if id(x) not in self._dicts:
+            own, fetch = None, Fetch.DICT
+            if issubclass(type(x), threading.local):
+                own, fetch = x.__dict__, Fetch.ATTRIBUTE
+            elif type(x).__dictoffset__:
+                own = object.__getattribute__(x, "__dict__")
+            if own is not None:
+                self._prefixes[id(own)] = own, f"{place.name}."
+                self._add(own, place.name, fetch, place, "__dict__")
+            self._dicts[id(x)] = own
+        return self._dicts[id(x)]
+
+    def read_attribute(self, x: Any, key: str, is_augmented: bool = False) -> None:
+        """Python code that the lookup runs, such as a property's, is followed as any other."""
+        kind, place = type(x), self.place_of(x)
+        if issubclass(kind, types.ModuleType):
+            self.notice(x)
+            if key == "__dict__":
+                self.capture(vars(x), x.__name__)
+            self.read_global(vars(x), key, f"{x.__name__}.", is_augmented)
+        elif issubclass(kind, type):
+            for each in vars(x) if key == "__dict__" else (key,):
+                self.read_member(x, each, is_augmented)
+        elif kind is super and x.__self_class__:
+            self.read_inherited(x.__self_class__, key)
+        elif kind in weakref.ProxyTypes:
+            self.read_attribute(self.referent(x), key, is_augmented)
+        elif place is not None:
+            return self._read_own(place, key, is_augmented)
+        return self.read_member(kind, key)
+
+    def read_inherited(self, kind: type, key: str) -> None:
+        for base in kind.__mro__:
+            if key in vars(base):
+                self.read_member(base, key)
+
+    def _read_own(self, place: Place, key: str, is_augmented: bool) -> None:
+        x, kind = place.value, type(place.value)
+        member = member_of(kind, key)
+        if key == "__dict__":
+            self._dict_of(place)
+        elif id(x) in self.arrays and member is not MISSING:
+            if key == "requires_grad":
+                self._read_slot(place, key, False)
+        elif isinstance(member, _C_ATTRIBUTES):
+            if key != "__class__":
+                self._read_slot(place, key, is_augmented)
+        elif hasattr(type(member), "__set__"):
+            self.read_member(kind, key)
+        elif (own := self._dict_of(place)) is None:
+            self.read_member(kind, key)
+            if member is MISSING and not is_plain_class(kind):
+                self._read_slot(place, key, is_augmented)
+        else:
+            self._read_key(own, key, self.objects[id(own)], is_augmented)
+            if key not in own:
+                self.read_member(kind, key)
+
+    def _read_slot(self, place: Place, key: str, is_augmented: bool) -> None:
+        """An attribute that code in C looks after."""
+        x, name = place.value, f"{place.name}.{key}"
+        found = self.writes.first_attribute(x, key)
+        if not is_same(found, self.writes.first_attribute(x, key)):
+            if not kinds.is_inert(x):
+                raise cannot_guard(f"'{name}', which is another object each time")
+        elif not (is_augmented and is_value(found)) and self.is_first_read(x, key):
+            self._add(found, name, Fetch.ATTRIBUTE, place, key)
+
+    def write_attribute(self, x: Any, key: str, is_augmented: bool = False) -> None:
+        kind, place = type(x), self.place_of(x)
+        if issubclass(kind, types.ModuleType):
+            self.write_global(vars(x), key, f"{x.__name__}.", is_augmented)
+        elif issubclass(kind, type) and place is not None:
+            self._write_slot(x, key, f"{x.__name__}.{key}", is_augmented)
+        elif place is not None:
+            member = member_of(kind, key)
+            if isinstance(member, types.MemberDescriptorType):
+                self._write_slot(x, key, f"{place.name}.{key}", is_augmented)
+            elif not hasattr(type(member), "__set__") and (own := self._dict_of(place)) is not None:
+                self.write_entry(own, key, is_augmented)
+
+    # What code in C may read
+
+    def referent(self, reference: Any) -> Any:
+        """Of a weak reference or proxy."""
+        place = self.place_of(reference)
+        if type(reference) in weakref.ProxyTypes:
+            reference = weakref.ref(reference.__repr__.__self__)
+        if place is not None and self.is_first_read(place.value, "()"):
+            self.ask_again(reference, reference(), f"{place.name}()")
+        return reference()
+
+    def read_variable(self, variable: contextvars.ContextVar[Any]) -> None:
+        """Tests what it holds outside the function, which may have set it since."""
+        if (place := self.place_of(variable)) and self.is_first_read(variable, "get"):
+            ask = functools.partial(_value_of, variable)
+            self.ask_again(ask, self._context.run(ask), place.name)
+
+    def read_contents(self, place: Place) -> None:
+        """Of an array or buffer that is not traced. Every call compares them."""
+        if self.is_first_read(place.value, WHOLE):
+            slot = place.slot
+            self.pattern.require_answer(lambda *slots: _contents(slots[slot]), place.name)
+
+    def read_within(self, x: Any, depth: Effect, refuses: bool = True) -> None:
+        """Tests as much of an operand as code in C could read, or refuses it."""
+        pending, seen = collections.deque([(x, refuses, True)]), set()
+        while pending:
+            x, refuses, is_operand = pending.popleft()
+            if id(x) in seen or is_value(x):
+                continue
+            seen.add(id(x))
+            holds_more = issubclass(type(x), (*CONTAINERS, tuple, *kinds.WINDOWS))
+            if holds_more or is_operand or depth is Effect.ARGUMENTS:
+                is_instance = is_plain_class(type(x))
+                inner = self._within(x, depth, refuses)
+                pending += ((each, refuses and not is_instance, False) for each in inner)
+
+    def _within(self, x: Any, depth: Effect, refuses: bool) -> Iterator[Any]:
+        kind, place = type(x), self.place_of(x)
+        if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
+            self.read_entries(x)
+            yield from dict.values(x) if issubclass(kind, dict) else gc.get_referents(x)
+        elif is_array(x):
+            if place is not None and isinstance(x, np.ndarray):
+                if place.test is Test.ANY:
+                    place.require(Test.TYPE, kind)
+                self.read_contents(place)
+        elif is_plain_class(kind):
+            if depth is Effect.ARGUMENTS and kinds.package_of(kind) not in ("shapefuse", "logging"):
+                yield from self._attributes(x, place)
+        elif is_code(x) or kind is kinds.CACHED_FUNCTION:
+            is_in_c = kind is types.BuiltinFunctionType or kind is kinds.CACHED_FUNCTION
+            if refuses and is_in_c and kinds.effect_of(x) in (Effect.CLOCK, Effect.UNKNOWN):
+                raise cannot_guard(f"a call of {kinds.name_of(x)} from code in C")
+        elif place is None or kind in (types.MethodType, functools.partial, *kinds.WINDOWS):
+            if not issubclass(kind, _RUNNING_CODE) and kind is not types.MethodType:
+                yield from gc.get_referents(x)
+        elif kind in kinds.BOUND_C_METHODS:
+            yield x.__self__
+        elif _is_buffer(x):
+            self.read_contents(place)
+        elif refuses and not kinds.is_inert(x):
+            is_random = "random" in kind.__module__ or "Random" in kind.__name__
+            what = "random generator" if is_random else kind.__name__
+            raise cannot_guard(f"a use of the {what} '{place.name}'")
+
+    def _attributes(self, x: Any, place: Place | None) -> Iterator[Any]:
+        if place is None:
+            yield from (each for each in gc.get_referents(x) if not is_code(each))
+            return
+        self.pin(x)
+        for base in filter(is_users_class, type(x).__mro__):
+            for key, member in list(vars(base).items()):
+                is_data = not (key.startswith("__") or hasattr(type(member), "__get__"))
+                if is_data or key == "__call__" or isinstance(member, types.MemberDescriptorType):
+                    self.read_attribute(x, key)
+                    yield self.writes.first_attribute(x, key)
+        yield self._dict_of(place)
+
+    # After the function has run
+
+    def release(self) -> None:
+        """Lets go of all that was captured, since a program may keep its trace."""
+        for place in self.pattern.places:
+            place.value = None
+        self.writes, self._context = Writes(), contextvars.Context()
+        for held in (self._prefixes, self._dicts, self._cells, self._read):
+            held.clear()
+
+    def was_read(self, change: Change) -> bool:
+        return not self._read.isdisjoint((id(change.holder), key) for key in (change.key, WHOLE))
+
+
+def _is_buffer(x: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError), memoryview(x):
+        return True
+    return False

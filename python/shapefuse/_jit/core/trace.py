@@ -18,7 +18,7 @@ from shapefuse._builder import Shape, Size, Value, parameter
 from shapefuse._dtypes import BOOL, DTYPES, FLOAT64, DType
 from shapefuse._jit.core.builder import GuardingBuilder, hint
 from shapefuse._jit.core.numbers import Reader, Scalar
-from shapefuse._jit.core.pattern import Pattern, Place, Test
+from shapefuse._jit.core.pattern import Place, Test
 from shapefuse._jit.core.state import State
 from shapefuse._jit.core.views import Storage, View, strides_in_order
 from shapefuse._marks import MARKED, Mark, broken_mark
@@ -52,7 +52,7 @@ class Dialect(Protocol):
         """What stands for an argument that is a number or an array."""
 
     def stand_in(self, x: Any) -> Any:
-        """What the function finds in place of something that it captured."""
+        """What the function uses in place of a captured array, a module or a function."""
 
     def view_of(self, x: Any) -> View | None:
         """None for anything but a traced array."""
@@ -105,10 +105,6 @@ def _read_stride(slot: int, axis: int, slots: Sequence[Any]) -> int:
     return _C.describe_array(slots[slot])[3][axis]
 
 
-def _read_contents(slot: int, *slots: Any) -> tuple[Any, ...]:
-    return slots[slot].shape, slots[slot].dtype, slots[slot].tobytes()
-
-
 def _device_name(cuda_index: int) -> str:
     return "cpu" if cuda_index < 0 else f"cuda:{cuda_index}"
 
@@ -118,9 +114,9 @@ def untraceable(what: str, remedy: str = "sf.compile, which hands it to PyTorch"
 
 
 class Trace:
-    def __init__(self, pattern: Pattern, state: State, host: Host, shares_arrays: bool) -> None:
+    def __init__(self, state: State, host: Host, shares_arrays: bool) -> None:
         """With `shares_arrays`, an array that is given twice is one storage."""
-        self.pattern, self.state, self.host = pattern, state, host
+        self.pattern, self.state, self.host = state.pattern, state, host
         self.builder = host.new_builder()
         self.env = self.builder.env
         self.dialect: Dialect
@@ -311,9 +307,8 @@ class Trace:
             return self._views[place.slot]
         twin = self._by_identity.get(id(place.value)) if self._shares_arrays else None
         if twin is not None and twin.storage.place is not None:
-            first, second = sorted((twin.storage.place.slot, place.slot))
-            same = self.pattern.derive(lambda *slots: slots[first] is slots[second])
-            same.require(Test.IDENTICAL, True)
+            first, second = twin.storage.place.slot, place.slot
+            self.pattern.require_answer(lambda *slots: slots[first] is slots[second], place.name)
             return self._views.setdefault(place.slot, twin)
         layout, marks = self.require_array(place, is_static)
         if layout.cuda_index == self.host.cuda_index:
@@ -355,22 +350,13 @@ class Trace:
         )
 
     def watch_unread_arrays(self) -> None:
-        """The function may have asked a captured array for its shape or dtype alone. A NumPy
-        array that cannot be traced may have been read, so every call compares its contents."""
-        for place in self.state.arrays.values():
+        """The function may have asked a captured array for its shape or dtype alone."""
+        for place in list(self.state.arrays.values()):
             if place.test is Test.ANY and place.slot not in self._views:
                 try:
                     self.require_array(place, is_static=True)
                 except RuntimeError:
-                    self._require_unchanged(place)
-
-    def _require_unchanged(self, place: Place) -> None:
-        if not isinstance(place.value, np.ndarray):
-            place.require(Test.IDENTICAL, place.value)
-            return
-        place.require(Test.TYPE, type(place.value))
-        contents = self.pattern.derive(functools.partial(_read_contents, place.slot), place.name)
-        contents.require(Test.EQUAL, contents.value)
+                    place.require(Test.IDENTICAL, place.value)
 
     def numbers(self, sizes: Shape) -> Sequence[Any]:
         return [self.dialect.wrap_number(self.number(size)) for size in sizes]

@@ -28,6 +28,12 @@ _METHODS = (
     *("mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum"),
     *("swapaxes", "take", "var"),
 )
+_AUGMENTED = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "matmul": np.matmul},
+    **{"truediv": np.divide, "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+    **{"and": np.bitwise_and, "xor": np.bitwise_xor, "or": np.bitwise_or},
+}
 
 
 def our_dtype(dtype: Any) -> DType:
@@ -123,16 +129,25 @@ class TracedArray(NDArrayOperatorsMixin):
     def item(self) -> Any:
         return self.dialect.trace.item(self.dialect.value(self))
 
+    def eager_type(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    def _update(self, ufunc: Any, other: Any) -> Any:
+        """An augmented assignment, which makes a new array where the old one is immutable."""
+        given = getattr(self.traced.storage.place, "value", None)
+        is_writable = isinstance(given, np.ndarray) and given.flags.writeable
+        if self.is_scalar or (self.dialect.rebinds and not is_writable):
+            return ufunc(self, other)
+        return ufunc(self, other, out=(self,))
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if self.is_scalar and options.get("out", (None,))[0] is self:
-            del options["out"]
         return self.dialect.apply_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         return self.dialect.apply_function(function, args, kwargs)
 
     def __array_namespace__(self, **_version: Any) -> Any:
-        return self.dialect.stand_in(np)
+        return np
 
     def __array__(self, *_args: Any, **_kwargs: Any) -> Any:
         raise untraceable("a conversion to a real array", "it outside the function")
@@ -214,6 +229,10 @@ class TracedArray(NDArrayOperatorsMixin):
         view, indices = self._locate(key)
         x = self.dialect.value(source, view.dtype)
         view.write(indexing.index_put(view.value, indices, x) if indices else x)
+
+
+for _name, _ufunc in _AUGMENTED.items():
+    setattr(TracedArray, f"__i{_name}__", functools.partialmethod(TracedArray._update, _ufunc))
 
 
 def _axes_taken(part: Any) -> int:

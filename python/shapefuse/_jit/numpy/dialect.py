@@ -15,12 +15,11 @@ import numpy as np
 from shapefuse import _C, _numpy_host
 from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
-from shapefuse._jit.core import dlpack
+from shapefuse._jit.core import foreign
 from shapefuse._jit.core.builder import GuardingBuilder
 from shapefuse._jit.core.numbers import Scalar, kind_of, operand_of
-from shapefuse._jit.core.pattern import Place, Test, is_array
+from shapefuse._jit.core.pattern import Place, is_array
 from shapefuse._jit.core.results import Compiled, Results
-from shapefuse._jit.core.stand_ins import ModuleStandIn, NoRandomness
 from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import View, order_like
 from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
@@ -30,7 +29,7 @@ from shapefuse._operators import Unsupported, pointwise
 
 _LIKE_NUMPY = ("cupy", "jax.numpy")
 _ELSEWHERE = "it outside the function, or PyTorch and sf.compile"
-# NumPy offers no way to intercept these, so the function finds a stand-in for NumPy itself.
+# NumPy offers no way to intercept these, so the function calls stand-ins.
 _ALWAYS_TRACED = ("zeros", "ones", "empty", "full")  # since they are often written to next
 _MAKERS = (
     *_ALWAYS_TRACED,
@@ -80,11 +79,12 @@ def _is_weak(x: Any) -> bool:
 
 
 class NumpyDialect:
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.builder = trace, trace.builder
-        makers = {name: functools.partial(self._make, name) for name in _MAKERS}
-        self._makers = {id(getattr(np, name)): maker for name, maker in makers.items()}
-        self._numpy = ModuleStandIn(np, {**makers, "random": NoRandomness(trace, np.random)})
+    def __init__(self, trace: Trace, rebinds: bool = False) -> None:
+        """With `rebinds`, `x += 1` makes a new array, as in JAX."""
+        self.trace, self.builder, self.rebinds = trace, trace.builder, rebinds
+        self._makers = {
+            id(getattr(np, name)): functools.partial(self._make, name) for name in _MAKERS
+        }
         self._captured: dict[int, TracedArray] = {}
 
     # What the rest of sf.jit asks
@@ -100,20 +100,24 @@ class NumpyDialect:
         return self.trace.number_argument(place)
 
     def stand_in(self, x: Any) -> Any:
-        if x is np or (isinstance(x, types.ModuleType) and x.__name__ in _LIKE_NUMPY):
-            return self._numpy
-        if is_array(x) or dlpack.is_foreign(x):
+        if type(x) is types.ModuleType and x.__name__ in _LIKE_NUMPY:
+            return np
+        if is_array(x) or foreign.is_foreign(x):
             with contextlib.suppress(_C.DTypeError, _C.ArgumentError):  # such as an array of names
                 return self._captured_array(x)
         return self._makers.get(id(x), x)
 
     def _captured_array(self, x: Any) -> TracedArray:
+        trace = self.trace
         if id(x) not in self._captured:
             if is_array(x):
-                view = self.trace.captured_input(x)
+                view = trace.captured_input(x)
             else:
-                self.trace.state.objects[id(x)].require(Test.IDENTICAL, x)
-                view = View.fresh(self.trace.constant(self.trace.host.constant(x), may_change=True))
+                place = trace.state.objects[id(x)]
+                slot, is_numpy = place.slot, isinstance(trace.host, NumpyHost)
+                convert = foreign.as_ndarray if is_numpy else foreign.as_tensor
+                shared = trace.pattern.derive(lambda *slots: convert(slots[slot]), place.name)
+                view = trace.array_input(shared, is_static=True)
             self._captured[id(x)] = TracedArray(self, view)
         return self._captured[id(x)]
 
@@ -186,7 +190,7 @@ class NumpyDialect:
 
     def _make(self, name: str, *args: Any, **kwargs: Any) -> Any:
         is_traced = name in _ALWAYS_TRACED or _holds_traced([args, kwargs])
-        if self.trace.is_active and is_traced:
+        if is_traced:
             return self.apply_function(getattr(np, name), args, kwargs)
         return getattr(np, name)(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shapefuse._jit.core.pattern import Place
 from shapefuse._jit.core.results import Recipe
-from shapefuse._jit.core.stand_ins import ModuleStandIn, NoRandomness, number_functions
+from shapefuse._jit.core.stand_ins import number_functions
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
 from shapefuse._jit.torch import numbers as torch_numbers
@@ -21,6 +21,8 @@ from shapefuse._jit.torch.dispatch import Dispatch
 from shapefuse._jit.torch.functions import FunctionMode
 from shapefuse._jit.torch.host import TorchHost
 from shapefuse._jit.torch.tensors import Tensors, TracedTensor
+
+_FOR_NUMPY = number_functions(np)
 
 
 class TorchDialect:
@@ -38,10 +40,7 @@ class TorchDialect:
         return self.wrap_number(self._trace.number_argument(place))
 
     def stand_in(self, x: Any) -> Any:
-        if x is not np:
-            return x
-        random = NoRandomness(self._trace, np.random)
-        return ModuleStandIn(np, {**number_functions(np), "random": random})
+        return _FOR_NUMPY.get(id(x), x)
 
     def view_of(self, x: Any) -> View | None:
         return self._tensors.view(x) if isinstance(x, TracedTensor) else None

@@ -1,0 +1,81 @@
+/* capsules.c: a DLPack capsule, restated in the plain form that every importer can take. */
+#include "dlpack.h"
+#include "module.h"
+#include "shapefuse/dlpack.h"
+
+static const char versioned[] = "dltensor_versioned", unversioned[] = "dltensor";
+
+static void release_capsule(void *Py_UNUSED(context), void *capsule) {
+  if (!Py_IsInitialized()) return;
+  PyGILState_STATE state = PyGILState_Ensure();
+  Py_DECREF((PyObject *)capsule);
+  PyGILState_Release(state);
+}
+
+/* An importer renames the capsule when it takes the tensor over. */
+static void delete_unless_taken(PyObject *capsule) {
+  if (!PyCapsule_IsValid(capsule, versioned)) return;
+  struct DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, versioned);
+  managed->deleter(managed);
+}
+
+static const dl_tensor *tensor_in(PyObject *capsule, uint64_t *out_flags) {
+  if (PyCapsule_IsValid(capsule, unversioned)) return PyCapsule_GetPointer(capsule, unversioned);
+  const struct DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, versioned);
+  if (managed && managed->major == DL_MAJOR_VERSION) {
+    *out_flags = managed->flags;
+    return &managed->tensor;
+  }
+  sf_py_fail(SF_ERR_INVALID, "an array's __dlpack__ gave no capsule of DLPack 0 or 1.");
+  return NULL;
+}
+
+/* Turns negative strides round, and lists the axes that now run backwards. */
+static PyObject *reverse_axes(sf_tensor *tensor) {
+  bool is_empty = false;
+  for (int axis = 0; axis < tensor->rank; axis++) is_empty |= !tensor->sizes[axis];
+  int64_t bytes = sf_dtype_bytes(tensor->dtype);
+  if (!is_empty && (uintptr_t)tensor->data % (uintptr_t)bytes)
+    return sf_py_fail(SF_ERR_INVALID,
+                      "an array's elements are not aligned to their size. Pass a copy of it.");
+  PyObject *axes = PyList_New(0);
+  for (int axis = 0; axes && axis < tensor->rank; axis++) {
+    if (tensor->strides[axis] >= 0) continue;
+    tensor->strides[axis] = -tensor->strides[axis];
+    if (is_empty || tensor->sizes[axis] == 1) continue;
+    tensor->data = (char *)tensor->data - (tensor->sizes[axis] - 1) * tensor->strides[axis] * bytes;
+    sf_py_append(&axes, PyLong_FromLong(axis));
+  }
+  return axes;
+}
+
+static PyObject *plain_capsule(PyObject *Py_UNUSED(module), PyObject *capsule) {
+  uint64_t flags = 0;
+  const dl_tensor *source = tensor_in(capsule, &flags);
+  sf_tensor tensor;
+  sf_error err;
+  if (!source) return NULL;
+  if (sf_from_dlpack(source, &tensor, &err) != SF_OK) return sf_py_raise(&err);
+  PyObject *axes = reverse_axes(&tensor);
+  if (!axes) return NULL;
+  struct DLManagedTensorVersioned *managed = NULL;
+  tensor.owner = capsule;
+  if (sf_to_dlpack(&tensor, &(sf_host){.release = release_capsule}, &managed, &err) != SF_OK) {
+    Py_DECREF(axes);
+    return sf_py_raise(&err);
+  }
+  Py_INCREF(capsule);
+  PyObject *plain = PyCapsule_New(managed, versioned, delete_unless_taken);
+  if (!plain) managed->deleter(managed);
+  return Py_BuildValue("NNO", plain, axes, flags & (DL_READ_ONLY | DL_COPIED) ? Py_True : Py_False);
+}
+
+int sf_py_add_capsules(PyObject *module) {
+  static PyMethodDef functions[] = {
+      {"plain_capsule", plain_capsule, METH_O,
+       "A DLPack capsule of the same memory with no offset and no negative stride, the axes that "
+       "it reverses, and whether a write would be wrong or lost."},
+      {NULL, NULL, 0, NULL},
+  };
+  return PyModule_AddFunctions(module, functions);
+}
