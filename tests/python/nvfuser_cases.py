@@ -351,7 +351,7 @@ MOVES = [
     Case("embedding_fwd", ops.embedding_fwd, F.embedding, FLOATS, (Index((2, 3), 5), (5, 4))),
     Case(
         "embedding_fwd",
-        lambda ids, table: ops.embedding_fwd(ids, table, max_norm=6.0, norm_type=1.0),
+        lambda ids, table: ops.embedding_fwd(ids, ops.set(table), max_norm=6.0, norm_type=1.0),
         lambda ids, table: F.embedding(ids, table.contiguous().clone(), max_norm=6, norm_type=1),
         WIDE,
         (Index((2, 3), 5), (5, 4)),

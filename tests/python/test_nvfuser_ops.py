@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -108,6 +109,103 @@ def test_complex_functions_near_zero_and_on_their_cuts(name, target):
     z = z[z != 0]
     (got,) = run(getattr(ops, name), z)
     torch.testing.assert_close(got, getattr(torch, name)(z), rtol=1e-7, atol=1e-14)
+
+
+EDGES = [0.0, 1e-320, 1e-160, 0.5, 1, 2, 4, 710, 1e5, 1e200, 1.7e308, math.inf]
+IN_ANNEX_G = "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp log log2 log10 sqrt"
+
+
+def complex_grid(sizes):
+    parts = torch.tensor([*sizes, *(-x for x in sizes), math.nan], dtype=torch.float64)
+    return torch.complex(*torch.meshgrid(parts, parts, indexing="ij")).flatten()
+
+
+def assert_as_in_c(name, z, got):
+    """NumPy calls the C library, which leaves some signs open where a part is not finite."""
+    z = z.numpy()
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, name.replace("a", "arc", 1) if name[0] == "a" else name)(z)
+    phase = z.real if name in ("sin", "cos", "tan") else z.imag
+    is_periodic = name.removesuffix("h") in ("sin", "cos", "tan", "exp")
+    is_open = np.isnan(z) | (~np.isfinite(phase) & is_periodic)
+    for ours, theirs in (got.real.numpy(), wanted.real), (got.imag.numpy(), wanted.imag):
+        agrees = np.isclose(abs(ours), abs(theirs), rtol=1e-12, atol=1e-307, equal_nan=True)
+        agrees &= is_open | np.isnan(theirs) | (np.signbit(ours) == np.signbit(theirs))
+        assert agrees.all(), (name, z[~agrees], ours[~agrees], theirs[~agrees])
+
+
+@interpreted
+@pytest.mark.parametrize("name", IN_ANNEX_G.split())
+def test_complex_functions_of_special_values(name, target):
+    z = complex_grid(EDGES)
+    assert_as_in_c(name, z, *run(getattr(ops, name), z))
+
+
+def test_compiled_complex_functions_of_special_values(target, device):
+    z, names = complex_grid(EDGES), ["acosh", "atan", "exp", "sin", "tanh"]
+    found = run(lambda x: tuple(getattr(ops, name)(x) for name in names), z.to(device))
+    for name, got in zip(names, found, strict=True):
+        assert_as_in_c(name, z, got.cpu())
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["mul", "div", "pow"])
+def test_complex_arithmetic_on_special_values(name, target):
+    z = complex_grid([0.0, 1, 2, math.inf])
+    a, b = (x.flatten().numpy() for x in torch.meshgrid(z, z, indexing="ij"))
+    if name == "pow":  # NumPy takes zero bases and whole exponents apart from C
+        a, b = (x[(a != 0) & (b.imag != 0)] for x in (a, b))
+    (got,) = run(getattr(ops, name), torch.tensor(a), torch.tensor(b))
+    with np.errstate(all="ignore"):
+        wanted = {"mul": np.multiply, "div": np.divide, "pow": np.power}[name](a, b)
+    assert_close([got.real, got.imag], [torch.tensor(wanted.real), torch.tensor(wanted.imag)])
+
+
+@interpreted
+def test_max_norm_rescales_the_weight_itself(target):
+    ids, table = torch.tensor([[3, 0], [3, 1]]), torch.arange(20.0).reshape(5, 4)
+
+    def twice(embed, ids, table):
+        return embed(ids, table, max_norm=9.0), embed(ids + 1, table, max_norm=20.0)
+
+    changed = table.clone()
+    wanted = twice(torch.nn.functional.embedding, ids, changed)
+    got = run(lambda *xs: twice(ops.embedding_fwd, *xs), ids, table)
+    assert_close([*got, table], [*wanted, changed])
+
+
+ALONG_AN_AXIS = {
+    "argsort": (lambda x, i: ops.argsort(x, -1), lambda x, i: x.argsort(-1)),
+    "topk": (lambda x, i: ops.topk(x, 1, -1), lambda x, i: tuple(x.topk(1, -1))),
+    "cumsum": (lambda x, i: ops.cumsum(x, -1), lambda x, i: x.cumsum(-1)),
+    "cumprod": (lambda x, i: ops.cumprod(x, 0), lambda x, i: x.cumprod(0)),
+    "cummax": (lambda x, i: ops.cummax(x, 0), lambda x, i: x.cummax(0).values),
+    "sum": (lambda x, i: ops.sum(x, [0], True), lambda x, i: x.sum(0, True)),
+    "prod": (lambda x, i: ops.prod(x, 0), lambda x, i: x.prod(0)),
+    "max": (lambda x, i: ops.max(x, [-1]), lambda x, i: x.amax(-1)),
+    "var_mean": (
+        lambda x, i: ops.var_mean(x, [-1], 0),
+        lambda x, i: torch.var_mean(x, -1, correction=0),
+    ),
+    "welford": (lambda x, i: ops.welford(x, [-1])[0], lambda x, i: x.mean(-1)),
+    "gather": (lambda x, i: ops.gather(x, i, -1), lambda x, i: x.gather(-1, i)),
+    "take_along_axis": (lambda x, i: ops.take_along_axis(x, i, -1), lambda x, i: x.gather(-1, i)),
+    "scatter": (lambda x, i: ops.scatter(x, i, x + 1, -1), lambda x, i: x.scatter(-1, i, x + 1)),
+    "index_select": (
+        lambda x, i: ops.index_select(x, ops.sum(i), -1),
+        lambda x, i: x.index_select(-1, i.sum()),
+    ),
+}
+
+
+@interpreted
+@pytest.mark.filterwarnings("ignore:var_mean")
+@pytest.mark.parametrize("name", ALONG_AN_AXIS)
+def test_rank_zero_and_empty_tensors(name, target):
+    ours, theirs = ALONG_AN_AXIS[name]
+    for shape in (), (0, 1):
+        inputs = torch.full(shape, 2.5), torch.zeros(shape, dtype=torch.int64)
+        assert_close(run(ours, *inputs), as_list(theirs(*inputs)), shape)
 
 
 @interpreted
@@ -253,6 +351,27 @@ def test_random_numbers_follow_their_seed(name, dtype, target, device):
     a, again, b, c = (seeded.execute([x, *state])[0] for state in ((3, 1), (3, 1), (3, 2), (4, 1)))
     assert a.equal(again) and not a.equal(b) and not a.equal(c)
     assert device == "cpu" or a.equal(second)
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_each_replay_of_a_cuda_graph_draws_anew(target):
+    x = torch.empty(1000, device="cuda")
+    fd = define(lambda t: (ops.rand_like(t), draw("uniform")(t)), x)
+    fd.execute([x])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [*fd.execute([x]), *fd.execute([x])]
+
+    def replayed():
+        graph.replay()
+        return torch.stack(outputs)
+
+    torch.manual_seed(3)
+    first, second = replayed(), replayed()
+    torch.manual_seed(3)
+    assert replayed().equal(first)
+    together = torch.cat([first, second]).corrcoef()
+    assert (together - torch.eye(8, device="cuda")).abs().max() < 0.2
 
 
 @interpreted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ Device = int | str | torch.device | None
 CPU = torch.device("cpu")
 # PyTorch's CUDA generator counts in words, of which a Philox block has four.
 _WORDS_PER_OFFSET = 4
+_SEEDS = (1 << 63) - 1
 _PLAIN_NUMBERS = (int, float, bool)
 
 
@@ -61,7 +63,7 @@ def choose_device(inputs: Sequence[Any], device: Device) -> torch.device:
 def draw_seed(device: torch.device, draws: int) -> tuple[int, int]:
     """A seed and an offset from PyTorch's generator, which moves on."""
     if device.type == "cpu":
-        return int(torch.randint((1 << 63) - 1, (), device=CPU)), 0
+        return int(torch.randint(_SEEDS, (), device=CPU)), 0
     torch.cuda.init()
     generator = torch.cuda.default_generators[device.index]
     offset = generator.get_offset()
@@ -100,7 +102,7 @@ def add_outputs(fusion: Fusion, lowering: Lowering, items: Mapping[Val, Item]) -
     positions = {val: position for position, val in enumerate(fusion.inputs())}
     places = {id(items[val]): position for val, position in positions.items()}
     sources = {val: parameter(position) for val, position in positions.items()}
-    writes = list(lowering.write_backs)
+    writes = list(lowering.write_backs.items())
     for tensor, alias in fusion.returned:
         if alias is not None:
             writes.append((items[alias], lowering.cast(items[tensor], alias.dtype())))
@@ -185,7 +187,19 @@ class Executable:
             else:
                 arguments[place] = float(given.real)
                 arguments.append(float(given.imag))
-        return [*arguments, *(seed or draw_seed(self._device, self.draws) if self.draws else ())]
+        return [*arguments, *self._generator_state(seed)] if self.draws else arguments
+
+    def _generator_state(self, given: tuple[int, int] | None) -> tuple[int, torch.Tensor, int]:
+        """The seed, a tensor that kernels add to it, and the offset. A CUDA graph would replay the
+        same numbers, so there the seed is drawn on the device, anew in each replay."""
+        if not given and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return 0, torch.randint(_SEEDS, (), device=self._device), 0
+        seed, offset = given or draw_seed(self._device, self.draws)
+        return seed, self._zero, offset
+
+    @functools.cached_property
+    def _zero(self) -> torch.Tensor:
+        return torch.tensor(0, device=self._device)
 
     def _stored(self, place: int, described: TensorInput, given: torch.Tensor) -> torch.Tensor:
         if given.is_conj() and place in self.updated:

@@ -27,6 +27,10 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     gives_several: bool
 
+    @property
+    def may_write(self) -> bool:
+        return self.operator.name == "batch_norm" or "max_norm" in self.arguments
+
 
 class Statement(NamedTuple):
     action: Input | Constant | Call
@@ -155,9 +159,7 @@ class Fusion:
         live = []
         for statement in reversed(self.statements):
             action = statement.action
-            is_root = isinstance(action, Input) or (
-                isinstance(action, Call) and action.operator.name == "batch_norm"
-            )
+            is_root = isinstance(action, Input) or (isinstance(action, Call) and action.may_write)
             if is_root or not needed.isdisjoint(statement.results):
                 live.append(statement)
                 if isinstance(action, Call):
@@ -267,6 +269,7 @@ class Fusion:
             if val not in items:
                 example = None if examples is None else examples[position]
                 items[val] = described.declare(lowering, position, repr(val), example)
+                lowering.input_items.add(items[val])
                 added.append(val)
         return added
 

@@ -65,6 +65,14 @@ class Item:
     def restrided(self, change: Callable[[Shape], Shape]) -> Window | None:
         return self.window and Window(self.window.position, change(self.window.strides))
 
+    def with_an_axis(self) -> Item:
+        """A tensor of rank 0 as one of shape [1]. Anything else stays as it is."""
+        return self.map(lambda x: x.reshape([1])) if self.is_tensor and not self.rank else self
+
+    def ranked_like(self, other: Item) -> Item:
+        """Undoes `with_an_axis`, if `other` has rank 0."""
+        return self if other.rank else self.map(lambda x: x.reshape([]))
+
     def map(self, move: Callable[[Value], Value], **marks: Any) -> Item:
         """Treats each part of a tensor alike."""
         return Item(self.dtype, tuple(move(part) for part in self.parts), **marks)
@@ -124,7 +132,8 @@ class Lowering(Builder):
         self.inputs: dict[int, Value] = {}  # the tensors as they are passed, by position
         self.updated_positions: set[int] = set()
         self.rigid_sizes: set[Size] = set()  # of the inputs' axes that never broadcast
-        self.write_backs: list[tuple[Item, Item]] = []
+        self.input_items: set[Item] = set()
+        self.write_backs: dict[Item, Item] = {}  # what operators leave in those
         self.library_calls: list[str] = []
         self.summed_counts: list[Size] = []
         self.reduced_shapes: list[tuple[Shape, Sequence[int]]] = []  # with the reduced axes
@@ -235,7 +244,8 @@ class Lowering(Builder):
         """Says where the next operator's random numbers come from: by default, from PyTorch."""
         if seed is None or offset is None:
             seed, offset = self._generator = self._generator or (
-                self.scalar_input(self.extra_parameter(), "generator_seed", INT64),
+                self.scalar_input(self.extra_parameter(), "generator_seed", INT64)
+                + self.input(self.extra_parameter(), "replay_seed", INT64, [], []),
                 self.scalar_input(self.extra_parameter(), "generator_offset", INT64),
             )
             offset, self.draws = offset + self.draws, self.draws + 1

@@ -17,6 +17,7 @@ from shapefuse.nvfuser._ops.table import (
     operator,
     require_category,
     wrap,
+    wrap_along,
 )
 from shapefuse.nvfuser._types import Category
 
@@ -34,8 +35,8 @@ def _places(index: Item, *ranks: int) -> Value:
 
 @operator()
 def index_select(_: Lowering, arg: Tensor, index: Tensor, dim: Int) -> Item:
-    axis, places = wrap(dim, arg.rank), _places(index, 0, 1)
-    return arg.map(lambda x: indexing.index_select(x, axis, places))
+    axis, places = wrap_along(dim, arg.rank), _places(index, 0, 1)
+    return arg.with_an_axis().map(lambda x: indexing.index_select(x, axis, places)).ranked_like(arg)
 
 
 @operator()
@@ -52,14 +53,19 @@ def _check_fits(lowering: Lowering, index: Item, within: Item, but: int | None, 
 
 @operator()
 def gather(lowering: Lowering, arg: Tensor, index: Tensor, dim: Int) -> Item:
-    axis, places = wrap(dim, arg.rank), _places(index, arg.rank)
-    _check_fits(lowering, index, arg, axis, "the tensor")
-    return arg.map(lambda x: indexing.gather(x, axis, places))
+    arg, wide_index = arg.with_an_axis(), index.with_an_axis()
+    axis, places = wrap(dim, arg.rank), _places(wide_index, arg.rank)
+    _check_fits(lowering, wide_index, arg, axis, "the tensor")
+    return arg.map(lambda x: indexing.gather(x, axis, places)).ranked_like(index)
 
 
 @operator()
 def take_along_axis(lowering: Lowering, arg: Tensor, index: Tensor, dim: Int) -> Item:
-    axis, places = wrap(dim, arg.rank), _places(index, arg.rank)
+    axis, places = wrap_along(dim, arg.rank), _places(index, arg.rank)
+    if not arg.rank:
+        return take_along_axis(lowering, arg.with_an_axis(), index.with_an_axis(), 0).ranked_like(
+            arg
+        )
     shape = lowering.common_shape([index.shape, replaced(arg.shape, axis, 1)])
     subscripts = replaced(range(arg.rank), axis, lowering.stretch(places, shape))
     whole = replaced(shape, axis, arg.shape[axis])
@@ -68,6 +74,9 @@ def take_along_axis(lowering: Lowering, arg: Tensor, index: Tensor, dim: Int) ->
 
 @operator()
 def scatter(lowering: Lowering, arg: Tensor, index: Tensor, src: Operand, dim: Int) -> Item:
+    if not (arg.rank and index.rank) or (src.is_tensor and not src.rank):
+        whole, index, src = (x.with_an_axis() for x in (arg, index, src))
+        return scatter(lowering, whole, index, src, dim).ranked_like(arg)
     axis, places = wrap(dim, arg.rank), _places(index, arg.rank)
     _check_fits(lowering, index, arg, axis, "the tensor")
     if src.is_tensor:
@@ -99,11 +108,12 @@ def embedding_fwd(
     scale_grad_by_freq: MaybeScalar = None,
     sparse: MaybeScalar = None,
 ) -> Item:
-    """`max_norm` scales the rows that are returned, and leaves `weight` as it is."""
+    """`max_norm` scales the rows that are returned and, as in PyTorch, those of an input."""
     if weight.rank != 2:
         raise _C.ShapeError(f"the weight has rank {weight.rank}. Give one row for each index.")
     ids = _places(input)
-    rows = weight.map(lambda table: indexing.embedding(table, ids))
+    updated = lowering.write_backs.get(weight, weight)
+    rows = updated.map(lambda table: indexing.embedding(table, ids))
     if max_norm is None:
         return rows
     require_category(weight.dtype, Category.FLOAT)
@@ -114,4 +124,7 @@ def embedding_fwd(
         order = lowering.value(norm_type, wide)
     norm = vector_norm(x, order, [-1], keepdim=True)
     scaled = (norm > most).select(x * (most / (norm + _NORM_EPSILON)), x)
-    return Item(weight.dtype, (scaled.to(rows.real.dtype),))
+    scaled = scaled.to(rows.real.dtype)
+    if weight in lowering.input_items:
+        lowering.write_backs[weight] = updated.map(lambda x: indexing.index_put(x, [ids], scaled))
+    return Item(weight.dtype, (scaled,))

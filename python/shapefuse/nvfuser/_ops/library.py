@@ -24,7 +24,7 @@ from shapefuse.nvfuser._ops.table import (
     operator,
     require_category,
     require_ordered,
-    wrap,
+    wrap_along,
 )
 from shapefuse.nvfuser._storage import from_stored, packed, stored_shape, to_stored, unpacked
 from shapefuse.nvfuser._types import Category
@@ -125,7 +125,9 @@ def argsort(
 ) -> Item:
     """It is always stable, so that every device gives the same result."""
     require_ordered(arg.dtype)
-    function = partial(torch.argsort, dim=wrap(dim, arg.rank), descending=descending, stable=True)
+    function = partial(
+        torch.argsort, dim=wrap_along(dim, arg.rank), descending=descending, stable=True
+    )
     return _call(lowering, "aten.argsort", function, [arg], [(DataType.Int, arg.shape)])[0]
 
 
@@ -140,10 +142,10 @@ def topk(
 ) -> tuple[Item, ...]:
     """The values and their indices, which are always sorted."""
     require_ordered(arg.dtype)
-    axis = wrap(dim, arg.rank)
+    axis = wrap_along(dim, arg.rank)
+    size, shape = (arg.shape[axis], replaced(arg.shape, axis, k)) if arg.rank else (1, ())
     lowering.check(k >= 0, "topk: k must not be negative")
-    lowering.check(k <= arg.shape[axis], f"topk: k must not exceed the size of axis {axis}")
-    shape = replaced(arg.shape, axis, k)
+    lowering.check(k <= size, f"topk: k must not exceed the size of axis {axis}")
     function = partial(torch.topk, dim=axis, largest=largest, sorted=True)
     results = [(arg.dtype, shape), (DataType.Int, shape)]
     return _call(lowering, "aten.topk", function, [arg, k], results)

@@ -37,7 +37,8 @@ from shapefuse.nvfuser._types import Category
 def _reduced_axes(lowering: Lowering, x: Item, dims: Sequence[int] | None) -> list[int]:
     if dims is not None and not dims:
         raise _C.ShapeError("`dims` is empty. Name an axis, or leave `dims` out to reduce all.")
-    axes = sorted(distinct_axes(range(x.rank) if dims is None else dims, x.rank))
+    named = distinct_axes(range(x.rank) if dims is None else dims, max(x.rank, 1))
+    axes = sorted(named) if x.rank else []
     lowering.summed_counts.append(count_over(x.real, axes))
     lowering.reduced_shapes.append((x.shape, axes))
     return axes
@@ -83,8 +84,8 @@ def _define_reduction(name: str, op: str) -> None:
 def _define_scan(name: str, op: str) -> None:
     @operator(name)
     def scan(lowering: Lowering, arg: Tensor, dim: Int, init: MaybeScalar = None) -> Item:
-        (axis,) = _reduced_axes(lowering, arg, [wrap(dim, arg.rank)])
-        result = _combined(arg, op, lambda part, by: part.scan(by, axis))
+        axes = _reduced_axes(lowering, arg, [dim])
+        result = _combined(arg, op, lambda part, by: part.scan(by, *axes) if axes else part)
         if init is None:
             return result
         start = lowering.values(init, arg.dtype)
@@ -138,7 +139,9 @@ def welford(lowering: Lowering, arg: Tensor, dims: Axes) -> tuple[Item, Item, It
     variance, mean = _moments(
         lowering, lowering.cast(arg, types.floating(arg.dtype)), dims, 0, False
     )
-    count = lowering.full(mean.shape, count_over(arg.real, distinct_axes(dims, arg.rank)), INT64)
+    count = lowering.full(
+        mean.shape, count_over(arg.real, distinct_axes(dims, arg.rank) if arg.rank else []), INT64
+    )
     squares = count.eq(0).select(0, variance.real * count.to(variance.real.dtype))
     return mean, Item(variance.dtype, (squares,)), Item(DataType.Index, (count,))
 
@@ -175,9 +178,12 @@ def batch_norm(
             unbiased = (centred * centred).reduce("add", axes, keep=True) / (count - 1)
             share = lowering.value(momentum, dtype).to(math_type(x.dtype))
             for running, found in ((running_mean, mean), (running_var, unbiased)):
-                moved = per_channel(running) * (1 - share) + found * share
+                moved = (
+                    per_channel(lowering.write_backs.get(running, running)) * (1 - share)
+                    + found * share
+                )
                 update = Item(dtype, (moved.reshape(running.shape),))
-                lowering.write_backs.append((running, lowering.cast(update, running.dtype)))
+                lowering.write_backs[running] = lowering.cast(update, running.dtype)
     else:
         assert running_mean and running_var
         mean, rstd = per_channel(running_mean), (per_channel(running_var) + epsilon).apply("rsqrt")

@@ -181,6 +181,11 @@ def wrap(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def wrap_along(axis: int, rank: int) -> int:
+    """For an operator that works along an axis, to which rank 0 is one axis of size 1."""
+    return wrap(axis, max(rank, 1))
+
+
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     wrapped = [wrap(axis, rank) for axis in axes]
     if len(set(wrapped)) != len(wrapped):
