@@ -29,9 +29,6 @@ INLINE bool suits_float(double reach) { return reach == 0 || (reach > 1e-9 && re
 /* Differences between smaller values have squares that underflow. */
 #define LEAST_SQUARABLE (ELEMENT_BYTES == 8 ? 0x1p-450 : 0x1p-40)
 #define IS_FLOAT16 (ELEMENT_BYTES == 2 && !BFLOAT)
-INLINE real lesser_size(real least, real value) {
-  return lesser(least, value == 0 ? (real)INFINITE : magnitude(value));
-}
 INLINE double inverse_root(double value) { return value > 0 ? 1 / root(value) : 0; }
 
 INLINE double team_sum(double value) {
@@ -60,6 +57,10 @@ INLINE double team_squares(const km_params *p, const element *centroid, int lane
 }
 
 #if ON_GPU
+INLINE real lesser_size(real least, real value) {
+  return lesser(least, value == 0 ? (real)INFINITE : magnitude(value));
+}
+
 /* A point's cost for a centroid is the squared distance, or else minus the product. */
 INLINE real add_cost(real cost, real x, real c) {
   return SPHERICAL ? MULTIPLY_ADD(-x, c, cost) : MULTIPLY_ADD(x - c, x - c, cost);

@@ -10,13 +10,14 @@ EACH_ITEM(copy_centroids) {
   ((element *)p->next_centroids)[item] = ((const element *)p->centroids)[item];
 }
 
-/* The maximum and the negated minimum of each of eight features. NaN counts as infinity. Returns
- * the least size above zero among them all. */
+/* find_extremes gives the maximum and the negated minimum of each of eight features, where NaN
+ * counts as infinity, and returns the least size above zero among them all. */
+#if ON_GPU
 INLINE real find_extremes(const km_params *p, i64 problem, int first, i64 begin, i64 end, int step,
                           real *extremes) {
-  real high[8], low[8], poison[8] = {0}, least[8];
+  real high[8], low[8], poison[8] = {0}, least = (real)INFINITE;
   UNROLL
-  for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = least[i] = (real)INFINITE;
+  for (int i = 0; i < 8; i++) high[i] = -(real)INFINITE, low[i] = (real)INFINITE;
   UNROLL_BY_4
   for (i64 point = begin; point < end; point += step) {
     real values[8];
@@ -25,17 +26,45 @@ INLINE real find_extremes(const km_params *p, i64 problem, int first, i64 begin,
     for (int i = 0; i < 8; i++) {
       high[i] = greater(high[i], values[i]), low[i] = lesser(low[i], values[i]);
       poison[i] = MULTIPLY_ADD(values[i], (real)0, poison[i]);
-      /* A GPU saves registers, and a CPU keeps a vector. */
-      if (!IS_FLOAT16) least[ON_GPU ? 0 : i] = lesser_size(least[ON_GPU ? 0 : i], values[i]);
+      if (!IS_FLOAT16) least = lesser_size(least, values[i]);
     }
   }
   UNROLL
-  for (int i = 0; i < 8; i++) {
+  for (int i = 0; i < 8; i++)
     extremes[2 * i] = poison[i] == 0 ? high[i] : (real)INFINITE, extremes[2 * i + 1] = -low[i];
-    least[0] = lesser(least[0], least[i]);
-  }
-  return least[0];
+  return least;
 }
+#else
+typedef real reals __attribute__((vector_size(16)));
+#define SPAN (int)(16 / sizeof(real))
+#define WHERE(test, a, b)                                                                          \
+  (reals)(((test) & (__typeof__(test))(a)) | (~(test) & (__typeof__(test))(b)))
+
+INLINE real find_extremes(const km_params *p, i64 problem, int first, i64 begin, i64 end,
+                          real *extremes) {
+  real result = (real)INFINITE;
+  for (int from = 0; from < 8; from += SPAN) {
+    reals poison = {0}, low = poison + (real)INFINITE, high = -low, least = low;
+    for (i64 point = begin; point < end && first + from < DIMS; point++) {
+      const element *row = point_at(p, problem, point);
+      reals values = {0};
+      EVERY
+      for (int i = 0; i < SPAN; i++)
+        values[i] = widen(row[LESSER(first + from + i, DIMS - 1) * FEATURE_STRIDE]);
+      reals sizes = WHERE(values < 0, -values, values);
+      high = WHERE(values > high, values, high), low = WHERE(values < low, values, low);
+      least = WHERE((sizes < least) & (sizes > 0), sizes, least);
+      poison += values * 0;
+    }
+    for (int i = 0; i < SPAN; i++) {
+      extremes[2 * (from + i)] = poison[i] == 0 ? high[i] : (real)INFINITE;
+      extremes[2 * (from + i) + 1] = -low[i];
+      result = lesser(result, least[i]);
+    }
+  }
+  return result;
+}
+#endif
 
 INLINE void report_least(const km_params *p, i64 problem, real least, int lane) {
   if (IS_FLOAT16) return;
@@ -70,7 +99,7 @@ EACH_ITEM(survey) {
   int first = (int)(item % OCTETS) * 8;
   real extremes[16];
   i64 end = LESSER(begin + p->steps, p->points);
-  report_least(p, problem, find_extremes(p, problem, first, begin, end, 1, extremes), 0);
+  report_least(p, problem, find_extremes(p, problem, first, begin, end, extremes), 0);
   for (int i = 0; i < 16 && first + i / 2 < DIMS; i++)
     raise_to(p->ranges + 2 * (problem * DIMS + first) + i, key_of(extremes[i]));
 }
