@@ -2,6 +2,7 @@
  * shapefuse._builder wraps them. */
 #include "graph.h"
 
+#include "products.h"
 #include "sym.h"
 
 /* Targets of PyArg_ParseTuple's "O&". Those that hold sizes are given their environment first. */
@@ -423,6 +424,41 @@ static PyObject *graph_call(sf_py_graph *self, PyObject *args) {
   return results;
 }
 
+/* `wanted` is a dict from the slots of results to their strides, or None. */
+static PyObject *graph_product(sf_py_graph *self, PyObject *args) {
+  int op = 0, has_open_strides = 0;
+  const char *name = NULL;
+  ints_arg ids;
+  PyObject *attributes = NULL, *wanted = NULL, *key, *given;
+  if (!PyArg_ParseTuple(args, "izO&O!O!p", &op, &name, INTS(ids), &PyDict_Type, &attributes,
+                        &PyDict_Type, &wanted, &has_open_strides))
+    return NULL;
+  if (!sf_product_describe(op)) return sf_py_fail(SF_ERR_INVALID, "%d is not a product.", op);
+  sf_product product = {.size = sizeof product, .op = op, .has_open_strides = has_open_strides};
+  sf_value operands[SF_MAX_RANK] = {0}, results[SF_MAX_PRODUCT_RESULTS];
+  for (int i = 0; i < ids.count; i++) operands[i].id = (uint32_t)ids.items[i];
+  sizes_arg layouts[SF_MAX_PRODUCT_RESULTS] = {0};
+  const sf_sym *strides[SF_MAX_PRODUCT_RESULTS] = {0};
+  for (Py_ssize_t at = 0; PyDict_Next(wanted, &at, &key, &given);) {
+    size_t slot = PyLong_AsSize_t(key);
+    if (slot >= SF_MAX_PRODUCT_RESULTS) return sf_py_fail(SF_ERR_INVALID, "%R is no result.", key);
+    layouts[slot].env = self->env;
+    if (!parse_sizes(given, &layouts[slot])) return NULL;
+    strides[slot] = layouts[slot].items;
+    product.results |= 1U << slot;
+  }
+  if (sf_py_read_attributes(attributes, &product) < 0) return NULL;
+  sf_add_product(self->graph, &product, name, operands, strides, results);
+  PyObject *list = PyList_New(SF_MAX_PRODUCT_RESULTS);
+  for (int i = 0; list && i < SF_MAX_PRODUCT_RESULTS; i++)
+    sf_py_put(&list, i, built(self, results[i]));
+  return list;
+}
+
+static PyObject *graph_products(sf_py_graph *self, PyObject *Py_UNUSED(args)) {
+  return sf_py_list_products(self->graph);
+}
+
 static PyObject *graph_output(sf_py_graph *self, PyObject *args) {
   sf_value x;
   sizes_arg strides = {.env = self->env};
@@ -486,15 +522,16 @@ static void graph_dealloc(PyObject *object) {
   { #name, SF_PY_METHOD(graph_##name), METH_VARARGS, NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(dtype),        METHOD(sizes),      METHOD(input),       METHOD(scalar_input),
-    METHOD(size_input),   METHOD(real),       METHOD(integer),     METHOD(size_value),
-    METHOD(iota),         METHOD(apply),      METHOD(cast),        METHOD(bitcast),
-    METHOD(reduce),       METHOD(arg_reduce), METHOD(scan),        METHOD(reshape),
-    METHOD(expand),       METHOD(permute),    METHOD(slice),       METHOD(narrow),
-    METHOD(pad),          METHOD(cat),        METHOD(layout),      METHOD(strided),
-    METHOD(gather),       METHOD(scatter),    METHOD(item),        METHOD(nonzero),
-    METHOD(call),         METHOD(output),     METHOD(output_size), METHOD(output_view),
-    METHOD(output_count), METHOD(update),     METHOD(checked),     {NULL, NULL, 0, NULL},
+    METHOD(dtype),       METHOD(sizes),         METHOD(input),        METHOD(scalar_input),
+    METHOD(size_input),  METHOD(real),          METHOD(integer),      METHOD(size_value),
+    METHOD(iota),        METHOD(apply),         METHOD(cast),         METHOD(bitcast),
+    METHOD(reduce),      METHOD(arg_reduce),    METHOD(scan),         METHOD(reshape),
+    METHOD(expand),      METHOD(permute),       METHOD(slice),        METHOD(narrow),
+    METHOD(pad),         METHOD(cat),           METHOD(layout),       METHOD(strided),
+    METHOD(gather),      METHOD(scatter),       METHOD(item),         METHOD(nonzero),
+    METHOD(call),        METHOD(product),       METHOD(products),     METHOD(output),
+    METHOD(output_size), METHOD(output_view),   METHOD(output_count), METHOD(update),
+    METHOD(checked),     {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject sf_py_graph_type = {

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "products.h"
 #include "tensor.h"
 
 static sf_status callback_failed(sf_error *err) {
@@ -192,6 +193,16 @@ static int take_results(sf_py_host *host, PyObject *function, PyObject *returned
   return 0;
 }
 
+/* Takes over the arguments, which are NULL after a failure. */
+static sf_status call_for_results(sf_py_host *host, PyObject *function, PyObject *arguments,
+                                  int count, sf_tensor *results, sf_error *err) {
+  PyObject *returned = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
+  Py_XDECREF(arguments);
+  int status = returned ? take_results(host, function, returned, count, results) : -1;
+  Py_XDECREF(returned);
+  return status < 0 ? callback_failed(err) : SF_OK;
+}
+
 static sf_status call(void *context, int64_t token, int operand_count, const sf_tensor *operands,
                       int size_count, const int64_t *sizes, int result_count, sf_tensor *results,
                       sf_error *err) {
@@ -202,11 +213,31 @@ static sf_status call(void *context, int64_t token, int operand_count, const sf_
     sf_py_put(&arguments, i,
               i < operand_count ? window_on(host->framework, operands[i].owner, &operands[i], true)
                                 : PyLong_FromLongLong(sizes[i - operand_count]));
-  PyObject *returned = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
-  Py_XDECREF(arguments);
-  int status = returned ? take_results(host, function, returned, result_count, results) : -1;
-  Py_XDECREF(returned);
-  return status < 0 ? callback_failed(err) : SF_OK;
+  return call_for_results(host, function, arguments, result_count, results, err);
+}
+
+/* The function takes an operand or None for each slot, the attributes, and the results' bits. */
+static sf_status product(void *context, const sf_product *product, const sf_tensor *operands,
+                         sf_tensor *results, sf_error *err) {
+  sf_py_host *host = context;
+  const sf_product_info *info = sf_product_describe(product->op);
+  int slots = 0, attributes = 0;
+  while (info->operands[slots]) slots++;
+  while (info->attributes[attributes].name) attributes++;
+  PyObject *function = PyTuple_GetItem(host->products, product->op - SF_OP_MATMUL);
+  PyObject *arguments = function ? PyTuple_New(slots + attributes + 1) : NULL;
+  for (int slot = 0; arguments && slot < slots; slot++) {
+    int at = sf_slot_position(product->operands, slot);
+    sf_py_put(&arguments, slot,
+              at < 0 ? Py_NewRef(Py_None)
+                     : window_on(host->framework, operands[at].owner, &operands[at], true));
+  }
+  for (int i = 0; arguments && i < attributes; i++)
+    sf_py_put(&arguments, slots + i,
+              sf_py_attribute(product, &info->attributes[i], operands->rank));
+  if (arguments) sf_py_put(&arguments, slots + attributes, PyLong_FromLong(product->results));
+  return call_for_results(host, function, arguments, __builtin_popcount(product->results), results,
+                          err);
 }
 
 static void blocking(void *context, bool starting) {
@@ -217,15 +248,18 @@ static void blocking(void *context, bool starting) {
     PyEval_RestoreThread(host->suspended);
 }
 
-int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls) {
+int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls,
+                    PyObject *products) {
   *host = (sf_py_host){.host = {.context = host,
                                 .allocate = allocate,
                                 .release = release,
                                 .view = view,
                                 .call = call,
-                                .blocking = blocking},
+                                .blocking = blocking,
+                                .product = products == Py_None ? NULL : product},
                        .framework = framework,
-                       .calls = calls};
+                       .calls = calls,
+                       .products = products};
   if (framework->device.kind == SF_DEVICE_CPU && sf_py_adopt_thread_count() < 0) return -1;
   return sf_py_current_stream(framework->tensor_type, framework->device, &host->host.stream);
 }

@@ -20,11 +20,13 @@ extern PyTypeObject sf_py_framework_type;
 typedef struct {
   sf_host host;
   const sf_py_framework *framework;
-  PyObject *calls; /* a tuple of callables, by token */
+  PyObject *calls;    /* a tuple of callables, by token */
+  PyObject *products; /* a tuple of callables in the order of the ops, or None */
   PyThreadState *suspended;
 } sf_py_host;
 
-/* Borrows the framework and the calls. Returns 0, or -1 with an exception set. */
-int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls);
+/* Borrows the framework and the tuples. Returns 0, or -1 with an exception set. */
+int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls,
+                    PyObject *products);
 
 #endif

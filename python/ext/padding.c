@@ -3,8 +3,6 @@
 
 #include "expr.h"
 
-#include "shapefuse/program.h"
-
 static bool is_named(PyObject *name, const char *wanted) {
   return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, wanted) == 0;
 }
@@ -63,7 +61,7 @@ int sf_py_parse_padding(PyObject *options, sf_padding *padding) {
     PyErr_Format(PyExc_TypeError, "options must be a dict, got %R", options);
     return -1;
   }
-  if (PyDict_GET_SIZE(options)) padding->comprehensive_padding = true;
+  if (PyDict_GET_SIZE(options)) padding->comprehensive_padding = padding->pad_all_matmuls = true;
   PyObject *name, *value;
   for (Py_ssize_t at = 0; PyDict_Next(options, &at, &name, &value);)
     if (set_option(padding, name, value) < 0) return -1;
@@ -110,13 +108,11 @@ static PyObject *pad_tuples(PyObject *sizes, PyObject *strides, int itemsize,
 
 static PyObject *padded_strides(PyObject *Py_UNUSED(module), PyObject *args) {
   PyObject *sizes, *strides, *options;
-  int itemsize, as_compiled_for_gpu = 0;
-  if (!PyArg_ParseTuple(args, "O!O!iO|p:padded_strides", &PyTuple_Type, &sizes, &PyTuple_Type,
-                        &strides, &itemsize, &options, &as_compiled_for_gpu))
+  int itemsize;
+  if (!PyArg_ParseTuple(args, "O!O!iO:padded_strides", &PyTuple_Type, &sizes, &PyTuple_Type,
+                        &strides, &itemsize, &options))
     return NULL;
-  sf_padding padding = as_compiled_for_gpu
-                           ? sf_default_options((sf_device){SF_DEVICE_CUDA, 0}).padding
-                           : sf_default_padding();
+  sf_padding padding = sf_default_padding();
   if (sf_py_parse_padding(options, &padding) < 0) return NULL;
   return pad_tuples(sizes, strides, itemsize, &padding);
 }

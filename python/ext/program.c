@@ -23,7 +23,7 @@ typedef struct {
   sf_program *program; /* NULL on the interpreter, which needs the graph instead */
   sf_py_graph *graph;
   sf_py_framework *framework;
-  PyObject *calls, *captured;
+  PyObject *calls, *products, *captured;
   source *inputs, *returns;
   int parameter_count, input_count, result_count, return_count;
   bool returns_one;
@@ -114,7 +114,7 @@ static void finished(void *context, int argument) {
 }
 
 static int execute(const program_object *self, run_state *run) {
-  if (sf_py_host_init(&run->host, self->framework, self->calls) < 0) return -1;
+  if (sf_py_host_init(&run->host, self->framework, self->calls, self->products) < 0) return -1;
   run->host.host.finished = finished;
   sf_error err;
   int count = self->input_count;
@@ -253,6 +253,7 @@ static int compile(program_object *self, sf_py_graph *graph, PyObject *options,
   }
   sf_options chosen = sf_default_options(self->framework->device);
   chosen.is_deterministic = is_deterministic;
+  chosen.library = self->products == Py_None ? SF_LIBRARY_NONE : SF_LIBRARY_HOST;
   sf_sched *sched = sf_py_sched(PyDict_GetItemString(options, "schedule"));
   if (!sched && sf_py_parse_padding(options, &chosen.padding) < 0) return -1;
   sf_error err;
@@ -264,24 +265,25 @@ static int compile(program_object *self, sf_py_graph *graph, PyObject *options,
 }
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"graph",       "framework",     "options", "calls",
-                          "captured",    "parameters",    "inputs",  "returns",
-                          "returns_one", "deterministic", NULL};
+  static char *names[] = {"graph",       "framework",     "options",  "calls",
+                          "captured",    "parameters",    "inputs",   "returns",
+                          "returns_one", "deterministic", "products", NULL};
   sf_py_graph *graph = NULL;
   PyObject *framework = NULL, *options = NULL, *calls = NULL, *captured = NULL;
-  PyObject *inputs = NULL, *returns = NULL;
+  PyObject *inputs = NULL, *returns = NULL, *products = NULL;
   int parameters = 0, returns_one = 0, is_deterministic = 0;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!O!O!iO!O!pp", names, &sf_py_graph_type,
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!O!O!iO!O!ppO", names, &sf_py_graph_type,
                                    &graph, &sf_py_framework_type, &framework, &PyDict_Type,
                                    &options, &PyTuple_Type, &calls, &PyTuple_Type, &captured,
                                    &parameters, &PyList_Type, &inputs, &PyList_Type, &returns,
-                                   &returns_one, &is_deterministic))
+                                   &returns_one, &is_deterministic, &products))
     return NULL;
   program_object *self = (program_object *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->vectorcall = program_call;
   self->framework = (sf_py_framework *)Py_NewRef(framework);
   self->calls = Py_NewRef(calls);
+  self->products = Py_NewRef(products);
   self->captured = Py_NewRef(captured);
   self->parameter_count = parameters;
   self->result_count = sf_graph_output_count(graph->graph);
@@ -296,6 +298,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 static int program_traverse(PyObject *object, visitproc visit, void *arg) {
   program_object *self = (program_object *)object;
   Py_VISIT(self->calls);
+  Py_VISIT(self->products);
   Py_VISIT(self->captured);
   return 0;
 }
@@ -307,6 +310,7 @@ static void program_dealloc(PyObject *object) {
   Py_XDECREF(self->graph);
   Py_DECREF(self->framework);
   Py_DECREF(self->calls);
+  Py_DECREF(self->products);
   Py_DECREF(self->captured);
   PyMem_Free(self->inputs);
   PyMem_Free(self->returns);

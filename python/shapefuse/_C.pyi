@@ -91,7 +91,6 @@ def padded_strides(
     strides: tuple[int | Expr, ...],
     itemsize: int,
     options: Mapping[str, object],
-    as_compiled_for_gpu: bool = False,
     /,
 ) -> tuple[int | Expr, ...]: ...
 
@@ -151,6 +150,17 @@ class Graph:
         is_barrier: bool,
         /,
     ) -> list[int]: ...
+    def product(
+        self,
+        op: int,
+        name: str | None,
+        operands: list[int],
+        attributes: dict[str, Any],
+        results: dict[int, _Sizes | None],
+        has_open_strides: bool,
+        /,
+    ) -> list[int]: ...
+    def products(self) -> list[tuple[str, int, int]]: ...
     def output(self, x: int, strides: _Sizes | None, /) -> int: ...
     def output_size(self, size: _Size, /) -> int: ...
     def output_view(
@@ -215,6 +225,7 @@ class Program:
         returns: list[tuple[int, int, int]],
         returns_one: bool,
         deterministic: bool,
+        products: tuple[Callable[..., Any], ...] | None,
     ) -> None: ...
     def __call__(self, *arguments: Any) -> Any: ...
     def precompile(self) -> None: ...

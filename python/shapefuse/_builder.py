@@ -20,6 +20,13 @@ _OPS = {name: code for code, name in enumerate(_C.OPS)}
 _FROM_CALLER, _FROM_CAPTURED, _FROM_RESULTS = range(3)
 AS_TENSOR, _AS_UPDATED_TENSOR, AS_NUMBER = range(3)
 _SEEDS_PER_DRAW = 64
+# What `sf.stats` calls a product that has no name of its own.
+_PRODUCT_NAMES = {
+    "attention": "aten._scaled_dot_product_attention",
+    "attention_backward": "aten._scaled_dot_product_attention_backward",
+    "convolution": "aten.convolution.default",
+    "convolution_backward": "aten.convolution_backward.default",
+}
 
 
 class Source(NamedTuple):
@@ -208,11 +215,13 @@ class Builder:
         default_float: DType = FLOAT32,
         draw_seeds: Callable[[int], Any] | None = None,
         deterministic: bool = False,
+        library: Sequence[Callable[..., Any]] = (),
     ) -> None:
-        """`draw_seeds(n)` returns n random int64 on the device, from the host's generator."""
+        """`draw_seeds(n)` returns n random int64 on the device, from the host's generator.
+        `library` has the host's function for each kind of product."""
         self.env, self.graph = env, _C.Graph(env)
         self.on_gpu, self.default_float = on_gpu, default_float
-        self.deterministic = deterministic
+        self.deterministic, self.library = deterministic, library
         self.nonzeros: dict[int, int] = {}
         self.sums: dict[tuple[int, int], Value] = {}  # known by id and axis, with the axis kept
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to
@@ -342,6 +351,32 @@ class Builder:
         made = self.graph.call(name, token, ids, list(sizes), types, has_effects, is_barrier)
         return [Value(self, id) for id in made]
 
+    def product(
+        self,
+        op: str,
+        name: str | None,
+        operands: Sequence[Value | None],
+        attributes: dict[str, Any],
+        results: Mapping[int, Shape | None],
+    ) -> list[Value | None]:
+        """By slot, as in shapefuse/products.h. A result that is given no strides gets those that
+        the library likes, which for a matmul are row-major."""
+        ids = [0 if x is None else x.id for x in operands]
+        is_open = op != "matmul" and any(strides is None for strides in results.values())
+        made = self.graph.product(_OPS[op], name, ids, attributes, dict(results), is_open)
+        return [Value(self, id) if id else None for id in made]
+
+    def library_products(self, options: Mapping[str, Any]) -> Iterator[str]:
+        """The names of the products that the host's library will compute."""
+        if not options.get("use_libraries", True):
+            return
+        for name, rank, slots in self.graph.products():
+            if name == "matmul":
+                added, plain = ("addmm", "mm") if rank == 2 else ("baddbmm", "bmm")
+                yield f"aten.{added if slots & 4 else plain}.default"
+            else:
+                yield _PRODUCT_NAMES.get(name, name)
+
     def output(self, x: Value, strides: Shape | None = None) -> Source:
         return Source(_FROM_RESULTS, self.graph.output(x.id, strides))
 
@@ -371,10 +406,13 @@ class Builder:
         options: Mapping[str, Any],
     ) -> _C.Program:
         """A program that takes `parameters` arguments, and returns one object or a tuple."""
+        options = dict(options)
+        products = tuple(self.library) if options.pop("use_libraries", True) else None
         return _C.Program(
             graph=self.graph,
             framework=framework,
-            options=dict(options),
+            options=options,
+            products=products,
             calls=tuple(self._calls),
             captured=tuple(self._captured),
             parameters=parameters,

@@ -48,6 +48,12 @@ def _view(base: NDArray[Any], sizes: Sizes, strides: Sizes, offset: int) -> NDAr
     return _view_as(base, sizes, strides, offset * base.itemsize, base.dtype)
 
 
+def _matmul(a: NDArray[Any], b: NDArray[Any], *_bias_and_attributes: Any) -> NDArray[Any]:
+    """The only product that NumPy's functions make. It has no bias."""
+    return a @ b
+
+
+LIBRARY = (_matmul,)
 FRAMEWORK = _C.Framework(
     cuda_index=-1,
     tensor_type=np.ndarray,

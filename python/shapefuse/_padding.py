@@ -22,4 +22,7 @@ def padded_strides(
 
 def check_options(options: Mapping[str, object]) -> None:
     """Refuses a wrong option now, rather than when some graph first needs it."""
-    _C.padded_strides((), (), 1, dict(options))
+    padding = dict(options)
+    if not isinstance(padding.pop("use_libraries", True), bool):
+        raise _C.ArgumentError("option 'use_libraries' must be True or False.")
+    _C.padded_strides((), (), 1, padding)

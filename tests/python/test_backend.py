@@ -17,7 +17,7 @@ from against_eager import (  # noqa: F401
 )
 
 import shapefuse as sf
-from shapefuse._torch.calls import MATMULS
+from shapefuse._torch import host, products
 
 on_cpu = pytest.mark.parametrize("target", ["cpu"], indirect=True)
 on_real_devices = pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
@@ -243,15 +243,11 @@ def test_padding_shows_only_in_the_outputs_that_ask_for_it(target, device):
 def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
     seen = []
 
-    def spy(matmul):
-        def record(*operands):
-            seen.append(operands[-1].shape)
-            return matmul(*operands)
+    def record(a, b, *others):
+        seen.append(b.shape)
+        return products.matmul(a, b, *others)
 
-        return record
-
-    for op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-        monkeypatch.setitem(MATMULS, op, spy(MATMULS[op]))
+    monkeypatch.setattr(host, "LIBRARY", (record,))
 
     def fn(x, weight, bias):
         return F.linear(x.sin(), weight, bias).tanh() @ weight

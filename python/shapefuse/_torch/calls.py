@@ -12,13 +12,6 @@ from shapefuse._torch.storage import traced
 
 aten = torch.ops.aten
 
-# These take any strides, and their Python bindings are quicker to call than torch.ops.
-MATMULS: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.mm.default: torch.mm,
-    aten.bmm.default: torch.bmm,
-    aten.addmm.default: torch.addmm,
-}
-
 # Notes that a forward operator leaves for its backward. Their real device, dtype or size is often
 # not the traced one, so they are passed along unread.
 _NOTES = {"philox_seed", "philox_offset", "rng_state", "unused"}

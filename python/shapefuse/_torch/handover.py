@@ -11,10 +11,8 @@ from torch._library.utils import is_builtin
 from shapefuse import _log, _stats
 from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
-from shapefuse._operators.promotion import is_literal
-from shapefuse._torch import matmuls
 from shapefuse._torch.boundary import Boundary, Foreign
-from shapefuse._torch.calls import MATMULS, Callback, is_note_result
+from shapefuse._torch.calls import Callback, is_note_result
 from shapefuse._torch.host import OUR_DTYPES, Place
 from shapefuse._torch.sizes import SYMBOLIC, Untranslatable
 from shapefuse._torch.storage import Node, Storage, leaves, traced
@@ -32,15 +30,6 @@ def count_fallback(reason: str) -> None:
     _log.fell_back(reason)
 
 
-def _is_returned(node: Node) -> bool:
-    """Whether the node, or a reshape of it, is an output."""
-    reshapes = aten.view.default, aten._unsafe_view.default, aten.alias.default
-    return any(
-        user.op == "output" or (user.target in reshapes and _is_returned(user))
-        for user in node.users
-    )
-
-
 class Handover:
     def __init__(
         self,
@@ -48,11 +37,10 @@ class Handover:
         boundary: Boundary,
         place: Place,
         parameters: Mapping[Node, int],
-        options: Mapping[str, Any],
     ) -> None:
         self.builder, self.sizes, self.values = storage.builder, storage.sizes, storage.values
         self.storage, self.boundary, self.place = storage, boundary, place
-        self.parameters, self.options = parameters, options
+        self.parameters = parameters
         self.names: list[str] = []  # of the operators, one for each call
 
     def upload(self, node: Node) -> Value:
@@ -63,37 +51,13 @@ class Handover:
         function = callback.function("upload", [], [made])
         return self.builder.call("upload", function, [], [], [kind], has_effects=True)[0]
 
-    def _extended_matmul(self, node: Node) -> Value | None:
-        operands: list[Any] = [self.values.get(each) for each in node.args]
-        if node.kwargs or not all(isinstance(each, Value) for each in operands):
-            return None
-        factors = node.args[-2:]
-        row_major = [matmuls.is_row_major(traced(each)) for each in factors]
-        extra = matmuls.extensions(operands[-2], operands[-1], row_major, self.options)
-        if extra is None:
-            return None
-        only_columns = is_literal(extra[0], 0) and is_literal(extra[1], 0)
-        is_linear = node.target is aten.mm.default and row_major == [True, False]
-        if is_linear and only_columns and _is_returned(node):  # to cut it back would copy it
-            return self._interleaved(node, operands)
-        in_memory = [self.storage.is_in_memory(self.storage.base(each)) for each in factors]
-        name, matmul = operator_name(node.target), MATMULS[node.target]
-        self.names.append(name)
-        return matmuls.extended_matmul(name, matmul, operands, row_major, in_memory, extra)
-
-    def _interleaved(self, node: Node, operands: list[Value]) -> Value:
-        name, kind = operator_name(node.target), self._result_type(traced(node))
-        self.names.append(name)
-        self.storage.add_call_result(node)
-        return self.builder.call(name, matmuls.interleaved_mm, operands, [], [kind])[0]
-
     def _foreign(self, node: Node) -> Any:
         """What stands for a node that is not in a kernel's reach: a Foreign, or a constant."""
         if node not in self.values:
             self.values[node] = self.boundary.load(self.parameters[node])
         return self.values[node]
 
-    def _text(self, callback: Callback, given: Any, any_strides: bool = False) -> str:
+    def _text(self, callback: Callback, given: Any) -> str:
         """An argument of a call, as an expression in the callback."""
         if isinstance(given, list | tuple):
             items = "".join(f"{self._text(callback, each)}, " for each in given)
@@ -113,7 +77,7 @@ class Handover:
             return callback.constant(held)
         if self.place.is_host_scalar(x):
             return f"{callback.operand(held)}.cpu()"
-        return callback.operand(held if any_strides else self.storage.laid_out(given))
+        return callback.operand(self.storage.laid_out(given))
 
     def _slot(self, callback: Callback, held: Foreign) -> str:
         callback.has_effects = True
@@ -125,15 +89,13 @@ class Handover:
 
     def call(self, node: Node) -> Any:
         op, fake, callback = node.target, traced(node), Callback()
-        if op in MATMULS and (extended := self._extended_matmul(node)):
-            return extended
         schema = op._schema if isinstance(op, torch._ops.OpOverload) else None
         for each, given in zip(schema.arguments, node.args, strict=False) if schema else ():
             written = each.alias_info is not None and each.alias_info.is_write
             if written and any(isinstance(self.values.get(x), Value) for x in leaves(given)):
                 raise Untranslatable(f"{op} changes its operand")
-        function = MATMULS.get(op) or (op._op if schema else op)
-        arguments = [self._text(callback, each, op in MATMULS) for each in node.args]
+        function = op._op if schema else op
+        arguments = [self._text(callback, each) for each in node.args]
         for name, each in node.kwargs.items():
             arguments.append(f"**{{{callback.constant(name)}: {self._text(callback, each)}}}")
         statements = [f"made = {callback.constant(function)}({', '.join(arguments)})"]

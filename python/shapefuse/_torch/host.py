@@ -10,6 +10,7 @@ import torch
 from shapefuse import _C
 from shapefuse._builder import Builder
 from shapefuse._dtypes import DTYPES, DType
+from shapefuse._torch.products import LIBRARY
 
 Sizes = tuple[int, ...]
 
@@ -95,5 +96,6 @@ def new_builder(device: torch.device, kind: type[Builder] = Builder) -> Builder:
         on_gpu=device.type == "cuda",
         default_float=OUR_DTYPES[torch.get_default_dtype()],
         draw_seeds=draw_seeds,
+        library=LIBRARY,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )

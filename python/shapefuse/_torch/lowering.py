@@ -18,6 +18,7 @@ from shapefuse._builder import Size, Source, Value, parameter
 from shapefuse._dtypes import FLOAT64
 from shapefuse._operators import LIBRARY_CALLS, Unsupported, find_lowering, views
 from shapefuse._operators.axes import wrap_axis
+from shapefuse._operators.products import PRODUCTS
 from shapefuse._torch.boundary import Boundary, Boxed, Foreign
 from shapefuse._torch.calls import is_note_operand
 from shapefuse._torch.handover import Handover, count_fallback, operator_name
@@ -26,6 +27,7 @@ from shapefuse._torch.partition import FIRST_SAVED, new_seed, with_seed
 from shapefuse._torch.saved import private_copy
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression, is_ragged
 from shapefuse._torch.storage import Node, Storage, leaves, root, traced
+from shapefuse._torch.traced_products import lower_product
 
 aten = torch.ops.aten
 
@@ -67,7 +69,7 @@ class GraphLowering:
         self.values: dict[Node, Any] = {}
         self.storage = Storage(self.builder, self.sizes, self.values)
         self.boundary = Boundary(len(self.parameters))
-        self.handover = Handover(self.storage, self.boundary, self.place, self.parameters, options)
+        self.handover = Handover(self.storage, self.boundary, self.place, self.parameters)
         self._scalar_inputs: dict[Node, Value] = {}
         self._first_saved = module.meta.get(FIRST_SAVED, sys.maxsize)
         saved = self.nodes[-1].args[0][self._first_saved :]
@@ -88,6 +90,7 @@ class GraphLowering:
         self._share_versions(results)
         count = len(self.parameters) + len(self.boundary.derived)
         program = self.builder.compile(framework(self.place.device), count, returns, self.options)
+        _stats.library_calls.update(self.builder.library_products(self.options))
         for name in self.handover.names:
             if name.startswith(LIBRARY_CALLS):
                 _stats.library_calls[name] += 1
@@ -265,6 +268,9 @@ class GraphLowering:
             return self._seeded(node)
         if "val" not in node.meta and node.users:
             raise Untranslatable(f"{op} was traced without a result")
+        if operator_name(op) in PRODUCTS:
+            with contextlib.suppress(Unsupported):
+                return lower_product(node, self.storage, self.place, self._conform)
         if self._fits_a_kernel(node):
             with contextlib.suppress(Unsupported):
                 return self._in_kernels(node)

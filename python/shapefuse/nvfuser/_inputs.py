@@ -164,6 +164,8 @@ class TensorInput:
         strides += [1] * (len(shape) - len(sizes))
         whole = lowering.input(parameter(position), name, stored, shape, strides)
         lowering.inputs[position] = whole
+        if example is not None:
+            lowering.example_layouts[position] = example.shape, example.stride()
         window = Window(position, strides) if is_native(self.dtype) else None
         return replace(unpacked(whole, self.dtype), expanded=frozenset(expanded), window=window)
 

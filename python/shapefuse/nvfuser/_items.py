@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from shapefuse import _C
 from shapefuse._builder import Builder, Shape, Size, Source, Value, parameter
 from shapefuse._dtypes import BOOL, FLOAT64, INT64
 from shapefuse._operators.promotion import is_literal
+from shapefuse._torch.products import LIBRARY
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._types import Category
@@ -17,6 +20,7 @@ from shapefuse.nvfuser._types import Category
 # Odd, so that distinct counts give distinct keys.
 _KEY_STEP = 0x1E3779B97F4A7C15
 _STREAMS_PER_OFFSET = 4
+_LIBRARY = [torch.no_grad()(function) for function in LIBRARY]
 
 
 class Window(NamedTuple):
@@ -126,10 +130,11 @@ class Lowering(Builder):
         parameters: int = 0,
         assumes_equal_sizes: bool = False,
     ) -> None:
-        super().__init__(_C.ShapeEnv(), on_gpu=on_gpu)
+        super().__init__(_C.ShapeEnv(), on_gpu=on_gpu, library=_LIBRARY)
         self.is_dry, self._assumes_equal_sizes = is_dry, assumes_equal_sizes
         self.parameters = parameters  # the definition's inputs, and then the extra ones
         self.inputs: dict[int, Value] = {}  # the tensors as they are passed, by position
+        self.example_layouts: dict[int, tuple[Shape, Shape]] = {}  # the sizes and strides at hand
         self.updated_positions: set[int] = set()
         self.rigid_sizes: set[Size] = set()  # of the inputs' axes that never broadcast
         self.input_items: set[Item] = set()

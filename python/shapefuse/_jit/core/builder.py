@@ -155,7 +155,7 @@ class GuardingBuilder(Builder):
         part = copy.copy(self)
         part.graph, part._inputs = graph, sources
         program = part.compile(framework, parameters, returns, options)
-        _stats.library_calls.update(self.library_calls)
+        _stats.library_calls.update([*self.library_calls, *part.library_products(options)])
         self.library_calls.clear()
         return program
 

@@ -47,7 +47,7 @@ class NumpyHost:
     framework, cuda_index, differentiates = _numpy_host.FRAMEWORK, -1, False
 
     def new_builder(self) -> GuardingBuilder:
-        return GuardingBuilder(_C.ShapeEnv(), default_float=FLOAT64)
+        return GuardingBuilder(_C.ShapeEnv(), default_float=FLOAT64, library=_numpy_host.LIBRARY)
 
     def admit(self, trace: Trace, place: Place) -> tuple[type, ...]:
         if type(place.value) not in (np.ndarray, np.memmap):

@@ -13,12 +13,12 @@ import numpy as np
 from shapefuse import _C
 from shapefuse._builder import Shape, Value, dense_strides
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
-from shapefuse._jit.core.matmul import matmul
 from shapefuse._jit.core.numbers import kind_of, operand_of, size_of
 from shapefuse._jit.core.views import View
 from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
 from shapefuse._operators import Unsupported, indexing, pointwise, reductions, views
 from shapefuse._operators.axes import replaced, wrap_axis
+from shapefuse._operators.products import Request, matmul
 
 if TYPE_CHECKING:
     from shapefuse._jit.numpy.dialect import NumpyDialect as Dialect
@@ -405,7 +405,7 @@ _is("flatnonzero")(lambda d, a: _nonzero(d, d.result(_flat_unless(d, a, None)[0]
 @_is("matmul")
 def _matmul(d: Dialect, a: Any, b: Any) -> Any:
     dtype = d.common_dtype([a, b], weak=False)
-    return d.result(matmul(d.trace.host.wrap_call, d.value(a, dtype), d.value(b, dtype)))
+    return d.result(matmul(Request(), d.value(a, dtype), d.value(b, dtype)))
 
 
 @_is("dot")

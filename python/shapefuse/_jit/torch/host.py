@@ -99,6 +99,7 @@ class TorchHost:
 
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:
         trace.pattern.batch_test = _flag_checker(trace.pattern)
+        trace.builder.library = [self.wrap_call(each) for each in trace.builder.library]
         compiled = torch_gradients.compile(trace, results, options) if self._reads_tracked else None
         compiled = compiled or results.compile(options)
         return compiled._replace(run=self.modes.around(compiled.run))

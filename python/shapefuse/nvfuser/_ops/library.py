@@ -1,15 +1,18 @@
 """The operators that PyTorch computes: matmuls, sorting and attention."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shapefuse import _C
 from shapefuse._builder import Shape, Value, dense_strides
+from shapefuse._operators import products
 from shapefuse._operators.axes import replaced
-from shapefuse.nvfuser import _attention as attention
+from shapefuse._operators.products import Kernel, Request
+from shapefuse._torch import attention
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._items import Item, Lowering
@@ -26,7 +29,14 @@ from shapefuse.nvfuser._ops.table import (
     require_ordered,
     wrap_along,
 )
-from shapefuse.nvfuser._storage import from_stored, packed, stored_shape, to_stored, unpacked
+from shapefuse.nvfuser._storage import (
+    from_stored,
+    is_native,
+    packed,
+    stored_shape,
+    to_stored,
+    unpacked,
+)
 from shapefuse.nvfuser._types import Category
 
 
@@ -91,6 +101,18 @@ def _contract(lowering: Lowering, a: Any, b: Any) -> None:
     lowering.summed_counts.append(a)
 
 
+def _join_rows(lowering: Lowering, x: Item) -> None:
+    """Where the inputs show that a stack is one tall matrix, assuming so saves a copy. Inputs
+    that fail the check get a graph of their own."""
+    if not x.window or x.real is not lowering.inputs[x.window.position]:
+        return
+    sizes, strides = lowering.example_layouts.get(x.window.position, ((), ()))
+    for axis in range(len(sizes) - 2):
+        if min(sizes) > 1 and strides[axis] == strides[axis + 1] * sizes[axis + 1]:
+            outer, inner = x.window.strides[axis : axis + 2]
+            lowering.check(outer == inner * x.shape[axis + 1], "a stack's rows were evenly spaced")
+
+
 @operator()
 def matmul(lowering: Lowering, arg1: Tensor, arg2: Tensor) -> Item:
     _check_alike(arg1, arg2)
@@ -102,7 +124,14 @@ def matmul(lowering: Lowering, arg1: Tensor, arg2: Tensor) -> Item:
             if not lowering.may_be_one(own):
                 lowering.check(own == size, "the batch axes of a matmul must have equal sizes")
     shape = [*batch, *arg1.shape[-2:-1], *(arg2.shape[-1:] if arg2.rank > 1 else ())]
-    return _call(lowering, "aten.matmul", torch.matmul, [arg1, arg2], [(arg1.dtype, shape)])[0]
+    if not is_native(arg1.dtype):
+        return _call(lowering, "aten.matmul", torch.matmul, [arg1, arg2], [(arg1.dtype, shape)])[0]
+    a, b = arg1.real, arg2.real
+    if b.rank > 2:
+        a, b = (lowering.fit(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+    else:
+        _join_rows(lowering, arg1)
+    return Item(arg1.dtype, (products.matmul(Request("aten.matmul"), a, b),))
 
 
 @operator()
@@ -114,9 +143,15 @@ def linear(lowering: Lowering, arg1: Tensor, arg2: Tensor, bias: MaybeTensor = N
     _contract(lowering, arg1.shape[-1], arg2.shape[-1])
     if bias and bias.rank and not lowering.may_be_one(bias.shape[0]):
         lowering.check(bias.shape[0] == arg2.shape[0], "the bias must match the weight's rows")
-    result = (arg1.dtype, [*arg1.shape[:-1], *arg2.shape[:-1]])
-    function = torch.nn.functional.linear
-    return _call(lowering, "aten.linear", function, [arg1, arg2, bias], [result])[0]
+    shape = [*arg1.shape[:-1], *arg2.shape[:-1]]
+    if not is_native(arg1.dtype):
+        function = torch.nn.functional.linear
+        return _call(lowering, "aten.linear", function, [arg1, arg2, bias], [(arg1.dtype, shape)])[
+            0
+        ]
+    _join_rows(lowering, arg1)
+    added = bias and lowering.fit(bias.real, shape)
+    return Item(arg1.dtype, (products.linear(Request("aten.linear"), arg1.real, arg2.real, added),))
 
 
 @operator()
@@ -159,6 +194,37 @@ def _check_attention(lowering: Lowering, query: Item, key: Item, value: Item) ->
     _contract(lowering, key.shape[-2], value.shape[-2])
 
 
+def _attention_node(
+    name: str, results: int, operands: Sequence[Value | None], *scalars: Item | None
+) -> list[Value | None] | None:
+    """None for what a node cannot say: a number that comes with the inputs, dropout whose state is
+    handed out, and a batch that may or may not broadcast."""
+    if not all(x is None or x.is_constant for x in scalars):
+        return None
+    dropout, is_causal, scale = (x and x.real for x in scalars)
+    query, key, value = cast(Sequence[Value], operands[:3])
+    builder = cast(Lowering, query.builder)
+    if dropout or not query.rank == key.rank == value.rank:
+        return None
+    batches = zip(query.shape[:-2], key.shape[:-2], value.shape[:-2], strict=True)
+    if not all(builder.ask(a == b) and builder.ask(a == c) for a, b, c in batches):
+        return None
+    request = Request(name, dict.fromkeys(range(results)))
+    return products.attention(request, Kernel.ANY, operands, 0.0, is_causal, scale)
+
+
+def _one_mask(
+    lowering: Lowering, query: Item, key: Item, bias: Item | None, mask: Item | None
+) -> Item | None:
+    scores, wide = [*query.shape[:-1], key.shape[-2]], types.widened(query.dtype)
+    seen = mask and lowering.fit(mask.real, scores)
+    if not bias:
+        return seen and Item(DataType.Bool, (seen,))
+    dtype = query.dtype if bias.dtype is query.dtype else wide
+    added = lowering.fit(lowering.value(bias, dtype), scores)
+    return Item(dtype, (seen.select(added, -math.inf) if seen else added,))
+
+
 def _older_order(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     """The older module has no bias and no mask, so there the scalars come fourth."""
     if any(x is not None and not (hasattr(x, "is_tensor") and x.is_tensor()) for x in args[3:5]):
@@ -188,9 +254,14 @@ def sdpfa_fwd(
         (DataType.UInt64, [2]),
         (DataType.UInt64, []),
     ]
-    arguments = [query, key, value, bias, mask, dropout_p, is_causal, scale]
-    name = "aten.scaled_dot_product_attention"
-    return _call(lowering, name, attention.forward, arguments, results, dropout_p is not None)
+    name, scalars = "aten.scaled_dot_product_attention", [dropout_p, is_causal, scale]
+    tensors = [query, key, value, _one_mask(lowering, query, key, bias, mask)]
+    made = _attention_node(name, 2, [x and x.real for x in tensors], *scalars)
+    if made is None:
+        arguments = [*tensors, *scalars]
+        return _call(lowering, name, attention.forward, arguments, results, dropout_p is not None)
+    made[2:] = (lowering.full(shape, 0, types.storage(dtype)) for dtype, shape in results[2:])
+    return tuple(Item(dtype, (x,)) for x, (dtype, _) in zip(made, results, strict=True))
 
 
 @operator()
@@ -214,4 +285,12 @@ def sdpfa_bwd(
     options = [dropout_p, is_causal, scale, philox_seed, philox_offset]
     results = [(x.dtype, x.shape) for x in (query, key, value)]
     name = "aten.scaled_dot_product_attention_backward"
-    return _call(lowering, name, attention.backward, [*arguments, *options], results)
+    like_output, rows = [*query.shape[:-1], value.shape[-1]], query.shape[:-1]
+    saved = [
+        lowering.stretch(lowering.value(x, query.dtype), like_output) for x in (grad_output, output)
+    ]
+    saved.append(lowering.stretch(lowering.value(logsumexp, types.widened(query.dtype)), rows))
+    made = _attention_node(name, 3, [query.real, key.real, value.real, None, *saved], *options[:3])
+    if made is None:
+        return _call(lowering, name, attention.backward, [*arguments, *options], results)
+    return tuple(Item(query.dtype, (x,)) for x in made[:3])

@@ -1,4 +1,4 @@
-"""Attention on PyTorch tensors: its flash kernels where they apply, or else the definition."""
+"""Attention with its log-sum-exp: PyTorch's flash kernels where they apply, or the definition."""
 
 import math
 
@@ -57,7 +57,6 @@ def forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Tensor | None,
     mask: Tensor | None,
     dropout_p: float | None,
     is_causal: bool | None,
@@ -65,15 +64,13 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     chance, causal = dropout_p or 0.0, bool(is_causal)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    if bias is None and mask is None and _suits_flash(query, key, value, causal):
+    if mask is None and _suits_flash(query, key, value, causal):
         operands = map(_rows_dense, (query, key, value))
         results = aten._scaled_dot_product_flash_attention(*operands, chance, causal, scale=scale)
         return results[0], results[1], results[6], results[7]
     scores = _scores(query, key, causal, scale)
-    if bias is not None:
-        scores = scores + bias
     if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf)
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
     seed = torch.zeros(2, dtype=torch.int64, device=query.device)
     if chance:
         seed.random_()

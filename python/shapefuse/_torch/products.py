@@ -1,0 +1,173 @@
+"""PyTorch as the library that computes products.
+
+There is one function for each kind. It takes the operands by slot, the attributes, and a bit for
+each result that is wanted, as in shapefuse/products.h, and returns those results.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapefuse._operators.products import Kernel
+from shapefuse._torch import attention as by_definition
+
+aten = torch.ops.aten
+
+_ROW_BYTES = 16
+_LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
+
+
+def _picked(results: Sequence[Any], wanted: int) -> list[Tensor]:
+    return [each for slot, each in enumerate(results) if wanted >> slot & 1]
+
+
+def _interleaved_mm(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b into dense rows of an odd length, with no copy. `b` is column-major.
+
+    Every eighth row of 16-bit numbers is misaligned by the same amount. So each such set of rows,
+    without a few columns at either end, is an aligned matmul.
+    """
+    rows, columns, period = a.shape[0], b.shape[1], _ROW_BYTES // a.itemsize
+    if rows < _LEAST_INTERLEAVED_ROWS or columns % period == 0 or columns < 4 * period:
+        return torch.mm(a, b)
+    made, length = a.new_empty((rows, columns)), (columns // period - 1) * period
+    torch.mm(a, b[:, :period], out=made[:, :period])
+    torch.mm(a, b[:, length:], out=made[:, length:])
+    for first in range(period):
+        start = -first * columns % period
+        window = slice(start, start + length)
+        torch.mm(a[first::period], b[:, window], out=made[first::period, window])
+    return made
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    alpha: float | None,
+    beta: float | None,
+    has_odd_rows: bool,
+    _wanted: int,
+) -> Tensor:
+    rank = a.ndim
+    if bias is None:
+        if has_odd_rows:
+            return _interleaved_mm(a, b)
+        return torch.mm(a, b) if rank == 2 else torch.bmm(a, b) if rank == 3 else a @ b
+    add_product = torch.addmm if rank == 2 else torch.baddbmm
+    if alpha is None and beta is None:
+        return add_product(bias, a, b)
+    alpha, beta = (1 if each is None else each for each in (alpha, beta))
+    return add_product(bias, a, b, beta=beta, alpha=alpha)
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    return torch.convolution(x, weight, bias, *settings[:-1])
+
+
+def convolution_backward(
+    x: Tensor, weight: Tensor, gradient: Tensor, *settings: Any
+) -> list[Tensor]:
+    wanted, bias_sizes = settings[-1], gradient.shape[1:2]
+    flags = wanted & 1 != 0, wanted & 2 != 0, wanted & 4 != 0
+    backward = aten.convolution_backward.default
+    return _picked(backward(gradient, x, weight, bias_sizes, *settings[:-1], flags), wanted)
+
+
+def _any_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any
+) -> Tensor:
+    dropout, is_causal, scale = settings
+    shares = query.ndim > 2 and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=shares
+    )
+
+
+def attention(*given: Any) -> Any:
+    query, key, value, mask, scale, is_causal, dropout, _, kernel, wanted = given
+    operands, settings, sums = (query, key, value), (dropout, is_causal), wanted > 1
+    if kernel == Kernel.FLASH_FOR_CPU:
+        made = torch._scaled_dot_product_flash_attention_for_cpu(
+            *operands, *settings, attn_mask=mask, scale=scale
+        )
+    elif kernel == Kernel.FLASH:
+        made = torch._scaled_dot_product_flash_attention(*operands, *settings, scale=scale)
+    elif kernel == Kernel.EFFICIENT:
+        made = torch._scaled_dot_product_efficient_attention(
+            *operands, mask, sums, *settings, scale=scale
+        )
+    elif kernel == Kernel.CUDNN:
+        made = torch._scaled_dot_product_cudnn_attention(
+            *operands, mask, sums, *settings, scale=scale
+        )
+        made = made[0], made[1].view(query.shape[:-1]) if sums else None
+    elif sums:
+        made = by_definition.forward(*operands, mask, *settings, scale)
+    else:
+        return _any_attention(*operands, mask, *settings, scale)
+    return made[0] if wanted == 1 else _picked(made[:2], wanted)
+
+
+@functools.cache
+def _idle_state(kernel: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The random state that a backward kernel takes, and without dropout does not read."""
+    if kernel in (Kernel.FLASH, Kernel.ANY):
+        return tuple(torch.empty(shape, dtype=torch.uint64, device=device) for shape in (2, ()))
+    number = torch.empty((), dtype=torch.int64, device=device if kernel == Kernel.CUDNN else "cpu")
+    return number, number
+
+
+def _by_autograd(
+    operands: Sequence[Tensor | None], gradient: Tensor, wanted: int, *settings: Any
+) -> Any:
+    """Runs the forward again, since only PyTorch knows what the kernel that it picks saves."""
+    with torch.enable_grad():
+        leaves: list[Any] = [
+            x if x is None else x.detach().requires_grad_(wanted >> slot & 1 != 0)
+            for slot, x in enumerate(operands)
+        ]
+        output = _any_attention(*leaves, *settings)
+        return torch.autograd.grad(output, _picked(leaves, wanted), gradient)
+
+
+def attention_backward(*given: Any) -> Any:
+    query, key, value, mask, gradient, output, sums, scale, is_causal, _, _, kernel, wanted = given
+    if sums is None:
+        return _by_autograd(given[:4], gradient, wanted, 0.0, is_causal, scale)
+    operands, state = (gradient, query, key, value), _idle_state(kernel, query.device)
+    lengths = None, None, query.shape[-2], key.shape[-2]
+    if kernel == Kernel.FLASH_FOR_CPU:
+        made = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            *operands, output, sums, 0.0, is_causal, attn_mask=mask, scale=scale
+        )
+    elif kernel == Kernel.FLASH:
+        made = aten._scaled_dot_product_flash_attention_backward.default(
+            *operands, output, sums, *lengths, 0.0, is_causal, *state, scale=scale
+        )
+    elif kernel == Kernel.EFFICIENT:
+        flags = [wanted >> slot & 1 != 0 for slot in range(4)]
+        made = aten._scaled_dot_product_efficient_attention_backward.default(
+            *operands, mask, output, sums, *state, 0.0, flags, is_causal, scale=scale
+        )
+    elif kernel == Kernel.CUDNN:
+        sums = sums.unsqueeze(-1)
+        made = aten._scaled_dot_product_cudnn_attention_backward.default(
+            *operands, output, sums, *state, mask, *lengths, 0.0, is_causal, scale=scale
+        )
+    else:
+        made = by_definition.backward(*operands, output, sums, 0.0, is_causal, scale, *state)
+    return _picked(made, wanted)
+
+
+# In the order of shapefuse/ops.h.
+LIBRARY: tuple[Callable[..., Any], ...] = (
+    matmul,
+    attention,
+    attention_backward,
+    convolution,
+    convolution_backward,
+)
