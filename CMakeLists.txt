@@ -31,24 +31,49 @@ list(FILTER embedded INCLUDE REGEX "/prelude/[^/]*$|\\.(cuh|css)$")
 sf_embed(embedded_sources ${embedded})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS src/*.h src/*.cuh include/*.h)
+set(build_id ${PROJECT_BINARY_DIR}/embedded/build_id.c)
+add_custom_command(
+  OUTPUT ${build_id}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${build_id}
+          -P ${PROJECT_SOURCE_DIR}/cmake/build_id.cmake
+  DEPENDS ${sources} ${headers}
+  VERBATIM)
+
+# What a call needs, which links without the compiler.
+set(for_calls "/src/(base|device|runtime|kernel/classes)/|/src/(sym/flat|kernel/(geometry|kernel|patterns))\\.c$")
+set(runtime_sources ${sources})
+list(FILTER runtime_sources INCLUDE REGEX ${for_calls})
+list(FILTER sources EXCLUDE REGEX ${for_calls})
+add_library(shapefuse_runtime_objects OBJECT ${runtime_sources} ${build_id})
+target_include_directories(shapefuse_runtime_objects PUBLIC include src)
 add_library(shapefuse_objects OBJECT ${sources} ${embedded_sources})
 target_include_directories(shapefuse_objects PUBLIC include src ${PROJECT_BINARY_DIR}/embedded)
+set(runtime_objects $<TARGET_OBJECTS:shapefuse_runtime_objects>)
 
-add_library(shapefuse_static STATIC $<TARGET_OBJECTS:shapefuse_objects>)
+add_library(shapefuse_static STATIC $<TARGET_OBJECTS:shapefuse_objects> ${runtime_objects})
 set_target_properties(shapefuse_static PROPERTIES OUTPUT_NAME shapefuse)
 target_include_directories(shapefuse_static PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(shapefuse_static PUBLIC ${system_libraries})
 
-if(NOT SKBUILD)
-  add_library(shapefuse SHARED $<TARGET_OBJECTS:shapefuse_objects>)
+function(add_shared_library name)
+  add_library(${name} SHARED ${ARGN})
   # Before 1.0, a new minor version may change the binary interface.
-  set_target_properties(shapefuse PROPERTIES VERSION ${PROJECT_VERSION}
+  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION}
                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-  target_include_directories(shapefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(shapefuse PRIVATE ${system_libraries})
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${name} PRIVATE ${system_libraries})
   # It stays loaded, since threads hold destructors that point into it.
-  target_link_options(shapefuse PRIVATE LINKER:-Bsymbolic-functions,-z,nodelete)
-  add_library(shapefuse::shapefuse ALIAS shapefuse)
+  target_link_options(${name} PRIVATE LINKER:-Bsymbolic-functions,-z,nodelete)
+  if(NOT SF_SANITIZE)
+    target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  endif()
+  add_library(shapefuse::${name} ALIAS ${name})
+endfunction()
+
+if(NOT SKBUILD)
+  add_shared_library(shapefuse $<TARGET_OBJECTS:shapefuse_objects> ${runtime_objects})
+  add_shared_library(shapefuse_rt ${runtime_objects})
   include(cmake/install.cmake)
 endif()
 

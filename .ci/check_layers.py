@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 # Lowest first. A layer may include itself, those before it and the public headers.
-LAYERS = "base sym graph kernel schedule fuse lower device codegen runtime compile kmeans".split()  # noqa: SIM905
+LAYERS = "base sym kernel device runtime graph schedule fuse lower codegen compile kmeans".split()  # noqa: SIM905
 FRONT_ENDS = ["include", "python", "cli", "examples"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 

@@ -3,7 +3,7 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-install(TARGETS shapefuse shapefuse_static EXPORT shapefuse
+install(TARGETS shapefuse shapefuse_rt shapefuse_static EXPORT shapefuse
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/shapefuse DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 

@@ -1,4 +1,5 @@
-# Defines shapefuse::shapefuse, the shared library, and shapefuse::shapefuse_static.
+# Defines shapefuse::shapefuse, the shared library, shapefuse::shapefuse_static, and
+# shapefuse::shapefuse_rt, which only runs bundles.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/shapefuse-targets.cmake)

@@ -14,6 +14,9 @@
 
 #define SF_MAX_RANK 16
 
+/* A struct that may grow has a field `size`, for its sizeof in the caller's headers, and later
+ * releases add fields only after it. Where `size` is the last field, 0 stands for that. */
+
 typedef enum {
   SF_OK,
   SF_ERR_MEMORY,      /* an allocation failed */

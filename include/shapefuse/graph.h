@@ -141,6 +141,7 @@ typedef struct {
   /* The memory of inputs may change during the call, as while it waits for another stream. What is
    * computed from an input before the call reads it before, and nothing later does. */
   bool is_barrier;
+  size_t size;
 } sf_call_spec;
 
 SF_API void sf_call(sf_graph *graph, const sf_call_spec *call, sf_value *out_results);

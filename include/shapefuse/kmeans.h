@@ -45,6 +45,7 @@ typedef struct {
   sf_status (*all_reduce)(void *context, void *owner, int64_t *values, int64_t count, bool maximum,
                           sf_error *err);
   int rank, ranks;
+  size_t size;
 } sf_kmeans_data;
 
 typedef enum {

@@ -6,7 +6,13 @@
 
 /* The host that sf_run uses when given none, but with all GPU work, allocation and release in the
  * order of `stream`, a CUstream that must outlive the tensors. */
-SF_API sf_host sf_stream_host(void *stream);
+SF_API void sf_fill_stream_host(sf_host *host, void *stream);
+static inline sf_host sf_stream_host(void *stream) {
+  sf_host host;
+  host.size = sizeof host;
+  sf_fill_stream_host(&host, stream);
+  return host;
+}
 
 /* Gives memory and row-major strides to a tensor that has its dtype, device, rank and sizes. The
  * values are undefined. Free it with sf_release. */

@@ -5,6 +5,8 @@
 #include "shapefuse/padding.h"
 #include "shapefuse/products.h"
 
+#include <string.h>
+
 /* One argument or result. */
 typedef struct {
   enum { SF_DATUM_TENSOR, SF_DATUM_INTEGER, SF_DATUM_REAL } kind;
@@ -37,6 +39,7 @@ typedef struct {
    * and are as for `call`. */
   sf_status (*product)(void *context, const sf_product *product, const sf_tensor *operands,
                        sf_tensor *results, sf_error *err);
+  size_t size;
 } sf_host;
 
 typedef struct {
@@ -44,10 +47,18 @@ typedef struct {
   sf_padding padding;
   bool is_deterministic; /* a GPU's scatters give the same bits in every run, at a cost */
   sf_library library;    /* what computes the products */
+  size_t size;
 } sf_options;
 
 /* The defaults for a device. */
-SF_API sf_options sf_default_options(sf_device device);
+static inline sf_options sf_default_options(sf_device device) {
+  sf_options options;
+  memset(&options, 0, sizeof options);
+  options.device = device;
+  options.padding = sf_default_padding();
+  options.size = sizeof options;
+  return options;
+}
 
 /* A program owns copies of all it needs, and may run on many threads at once. */
 typedef struct sf_program sf_program;

@@ -2,6 +2,7 @@
 #ifndef SHAPEFUSE_H
 #define SHAPEFUSE_H
 
+#include "shapefuse/bundle.h"
 #include "shapefuse/dlpack.h"
 #include "shapefuse/explain.h"
 #include "shapefuse/gradient.h"

@@ -29,6 +29,11 @@ void sf_describe_error(sf_error *err, sf_status status, const char *format, ...)
 /* Puts "context: " before the message of a failure on its way up. */
 void sf_add_context(sf_error *err, const char *format, ...) SF_PRINTF(2, 3);
 
+/* Fails for a public struct from later headers, whose new fields would be ignored. */
+sf_status sf_refuse_size(const char *name, size_t given, size_t known, sf_error *err);
+#define SF_CHECK_SIZE(type, given, err)                                                            \
+  ((given)->size <= sizeof(type) ? SF_OK : sf_refuse_size(#type, (given)->size, sizeof(type), err))
+
 /* The name in generated code and in .sf text, such as "f32". */
 const char *sf_dtype_short_name(sf_dtype dtype);
 

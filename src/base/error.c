@@ -22,3 +22,10 @@ void sf_add_context(sf_error *err, const char *format, ...) {
   sf_error cause = *err;
   sf_describe_error(err, cause.status, "%s: %s", context, cause.message);
 }
+
+sf_status sf_refuse_size(const char *name, size_t given, size_t known, sf_error *err) {
+  return sf_fail(err, SF_ERR_INVALID,
+                 "an %s has a `size` of %zu, but this library's has %zu bytes. Set it to the "
+                 "struct's sizeof, or update the library.",
+                 name, given, known);
+}

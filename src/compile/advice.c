@@ -1,6 +1,7 @@
 /* A run that goes as far as the automatic schedule, and writes it as a user's calls. */
+#include "compile/compilation.h"
+#include "compile/variant.h"
 #include "kernel/classes/classes.h"
-#include "runtime/program.h"
 
 typedef struct {
   sf_arena arena;
@@ -9,13 +10,15 @@ typedef struct {
 } adviser;
 
 static sf_status find_kernel(const sf_program *program, sf_error *err) {
-  const sf_run_step *step = program->steps.items;
-  if (program->steps.count != 1 || !step->family)
+  SF_TRY(sf_require_compiled(program, "sf_automatic_schedule", err));
+  const sf_image_step *step = program->image->steps.items;
+  if (program->image->steps.count != 1 || step->kind != SF_RUN_KERNELS)
     return sf_fail(err, SF_ERR_SCHEDULE,
                    "the program has %d steps, and only one kernel can be written as calls. "
                    "Schedule a smaller definition.",
-                   program->steps.count);
-  if (!step->planned->group->directions || step->family->kernel->directions)
+                   program->image->steps.count);
+  if (!sf_compilation_of(program->image)->planned.items[0]->group->directions ||
+      sf_family_of(program->image, step)->kernel->directions)
     return sf_fail(err, SF_ERR_INVALID,
                    "the program must come from sf_compile_scheduled, before any scheduling call.");
   return SF_OK;
@@ -25,16 +28,18 @@ static sf_status advise(adviser *self, sf_program *program, int argument_count,
                         const sf_datum *arguments, sf_error *err) {
   SF_TRY(find_kernel(program, err));
   sf_running run;
-  SF_TRY(sf_start_dry_run(&self->arena, program, argument_count, arguments, &run, err));
-  const sf_run_step *step = program->steps.items;
+  SF_TRY(sf_start_dry_run(&self->arena, program, program->image, argument_count, arguments, &run,
+                          err));
+  const sf_image_step *step = program->image->steps.items;
   sf_geometry *geometry = SF_NEW(&self->arena, sf_geometry, 1);
   sf_class class;
   if (!sf_classify_step(&run, step, geometry, &class) || class.is_empty)
     return sf_fail(err, SF_ERR_SCHEDULE, "an empty tensor has no schedule. Pass typical sizes.");
-  SF_TRY(sf_draft_variant(&self->draft, step->family, program->machine, &class, err));
+  SF_TRY(sf_draft_variant(&self->draft, sf_family_of(program->image, step), program->machine,
+                          &class, err));
   sf_text text = {.arena = &self->arena};
-  SF_TRY(sf_write_calls(step->planned->group->directions, &self->draft.schedule, geometry, &text,
-                        err));
+  SF_TRY(sf_write_calls(sf_compilation_of(program->image)->planned.items[0]->group->directions,
+                        &self->draft.schedule, geometry, &text, err));
   return sf_text_to_heap(&text, &self->text, err);
 }
 

@@ -1,68 +1,87 @@
-/* From a plan's size expressions to slots, and from its buffers to their lifetimes. */
-#include "runtime/program.h"
+/* From a plan to an image: size expressions become slots, and buffers get their lifetimes. */
+#include "compile/compilation.h"
+
+#include "graph/bind_plan.h"
 
 typedef struct {
-  sf_program *program;
+  sf_compilation *compilation;
+  sf_image *image;
+  const sf_graph *graph;
+  const sf_plan *plan;
   sf_arena *arena;
+  sf_bind_plan binding;
   sf_map family_ids;
-  int *last_uses;   /* for each buffer: one more than its last step so far */
+  int *last_uses;   /* for each buffer: a step */
+  bool *is_placed;  /* for each buffer: some step has allocated it */
+  bool *is_viewed;  /* for each argument: an output is a view of it */
   int **result_ids; /* for each call node: the buffers of its results */
 } assembler;
 
 static int slot_of(const assembler *a, sf_sym size) {
-  return sf_sym_code_slot(a->program->code, size);
+  return sf_sym_code_slot(a->image->binder->code, size);
 }
 
 static int *slots_of(const assembler *a, int count, const sf_sym *sizes, bool may_be_unknown) {
   int *slots = SF_NEW(a->arena, int, count);
   for (int i = 0; i < count; i++)
-    slots[i] = may_be_unknown && !sf_binder_knows(a->program->binder, sizes[i])
-                   ? -1
-                   : slot_of(a, sizes[i]);
+    slots[i] = may_be_unknown && !sf_is_bound(&a->binding, sizes[i]) ? -1 : slot_of(a, sizes[i]);
   return slots;
 }
 
-static sf_window window_of(const assembler *a, sf_value value, sf_location location) {
-  const sf_node *node = sf_node_of(a->program->graph, value);
-  sf_window window = {
+static sf_tensor_slots tensor_at(const assembler *a, sf_value value, sf_location location) {
+  const sf_node *node = sf_node_of(a->graph, value);
+  sf_tensor_slots tensor = {
       location.buffer, node->dtype, node->rank, slot_of(a, location.offset), NULL, NULL};
-  window.sizes = slots_of(a, node->rank, node->sizes, false);
-  window.strides = slots_of(a, node->rank, location.strides, false);
-  return window;
+  tensor.sizes = slots_of(a, node->rank, node->sizes, false);
+  tensor.strides = slots_of(a, node->rank, location.strides, false);
+  return tensor;
 }
 
 static void describe_buffer(assembler *a, int id) {
-  const sf_buffer *buffer = &a->program->plan.buffers.items[id];
-  sf_location whole = {id, buffer->strides, sf_sym_int(a->program->graph->env, 0)};
-  a->program->buffers[id] = window_of(a, buffer->node, whole);
+  const sf_buffer *buffer = &a->plan->buffers.items[id];
+  sf_location whole = {id, buffer->strides, sf_sym_int(a->graph->env, 0)};
+  a->image->buffers.items[id].whole = tensor_at(a, buffer->node, whole);
 }
 
-static void use_buffer(assembler *a, sf_run_step *step, int id) {
+/* A step allocates what it is the first to use, and releases what it is the last to. */
+static void use_buffer(assembler *a, sf_image_step *step, int id) {
+  const sf_buffer *buffer = &a->plan->buffers.items[id];
   if (!id) return;
-  if (!a->last_uses[id] && a->program->plan.buffers.items[id].kind == SF_BUFFER_OWN) {
+  if (!a->is_placed[id] && buffer->kind == SF_BUFFER_OWN) {
     describe_buffer(a, id);
     SF_PUSH(a->arena, step->allocated, id);
   }
-  a->last_uses[id] = a->program->steps.count + 1;
+  a->is_placed[id] = true;
+  int argument = a->image->buffers.items[id].argument;
+  if (a->last_uses[id] != a->image->steps.count || buffer->is_returned ||
+      (argument >= 0 && a->is_viewed[argument]))
+    return;
+  for (int i = 0; i < step->released.count; i++)
+    if (step->released.items[i] == id) return;
+  SF_PUSH(a->arena, step->released, id);
 }
 
-static sf_family *family_of(assembler *a, const sf_kernel *kernel) {
+static int family_of(assembler *a, const sf_kernel *kernel) {
   size_t bytes = 0;
   const void *key = sf_kernel_key(kernel, a->arena, &bytes);
   const int64_t *known = sf_map_get(&a->family_ids, key, bytes);
-  if (known) return a->program->families.items[*known];
-  sf_family *family = SF_NEW(a->arena, sf_family, 1);
-  family->kernel = kernel;
-  family->name = sf_kernel_name(kernel, a->arena);
+  if (known) return (int)*known;
+  sf_family family = {.kernel = kernel, .name = sf_kernel_name(kernel, a->arena)};
   for (int id = 1; id < kernel->terms.count; id++)
-    family->may_fault |= sf_may_fault(sf_term_of(kernel, id));
-  sf_map_put(&a->family_ids, a->arena, key, bytes, a->program->families.count);
-  SF_PUSH(a->arena, a->program->families, family);
-  return family;
+    family.may_fault |= sf_may_fault(sf_term_of(kernel, id));
+  sf_map_put(&a->family_ids, a->arena, key, bytes, a->image->families.count);
+  return SF_PUSH(a->arena, a->image->families, family);
 }
 
-static void assemble_group(assembler *a, sf_run_step *step, const sf_group *group) {
+static sf_scalar_slot scalar_of(const assembler *a, sf_scalar_source source) {
+  if (source.size.id) return (sf_scalar_slot){.slot = slot_of(a, source.size)};
+  const sf_node *input = sf_node_of(a->graph, source.input);
+  return (sf_scalar_slot){-1, input->memory.position, input->dtype};
+}
+
+static void assemble_group(assembler *a, sf_image_step *step, const sf_group *group) {
   int forms = group->forms.count, axes = group->kernel.axis_count;
+  step->kind = SF_RUN_KERNELS;
   step->family = family_of(a, &group->kernel);
   step->extents = slots_of(a, axes, group->extents, false);
   step->forms = SF_NEW(a->arena, sf_form_slots, forms);
@@ -75,119 +94,145 @@ static void assemble_group(assembler *a, sf_run_step *step, const sf_group *grou
       step->strides[axis * forms + form] = slot_of(a, sizes->strides[axis]);
     use_buffer(a, step, sizes->buffer);
   }
-  step->scalars = SF_NEW(a->arena, int, group->scalars.count);
+  step->scalars = SF_NEW(a->arena, sf_scalar_slot, group->scalars.count);
   for (int i = 0; i < group->scalars.count; i++)
-    step->scalars[i] =
-        group->scalars.items[i].size.id ? slot_of(a, group->scalars.items[i].size) : -1;
+    step->scalars[i] = scalar_of(a, group->scalars.items[i]);
 }
 
-static sf_window *describe_results(const assembler *a, const sf_call_spec *call,
-                                   bool may_be_unknown) {
-  sf_window *results = SF_NEW(a->arena, sf_window, call->result_count);
+static sf_tensor_slots *describe_results(const assembler *a, const sf_call_spec *call,
+                                         bool may_be_unknown) {
+  sf_tensor_slots *results = SF_NEW(a->arena, sf_tensor_slots, call->result_count);
   for (int i = 0; i < call->result_count; i++) {
     const sf_result_type *type = &call->results[i];
-    results[i] = (sf_window){.dtype = type->dtype, .rank = type->rank};
+    results[i] = (sf_tensor_slots){.dtype = type->dtype, .rank = type->rank};
     results[i].sizes = slots_of(a, type->rank, type->sizes, may_be_unknown);
     results[i].strides = slots_of(a, type->rank, type->strides, may_be_unknown);
   }
   return results;
 }
 
-static void assemble_host_work(assembler *a, sf_run_step *step, sf_value value) {
-  sf_program *program = a->program;
-  const sf_node *node = sf_node_of(program->graph, value);
+static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_step *planned) {
+  sf_image *image = a->image;
+  sf_value value = planned->node;
+  const sf_node *node = sf_node_of(a->graph, value);
   const sf_call_spec *call = node->op == SF_OP_CALL ? node->call : &(sf_call_spec){0};
-  step->operands = SF_NEW(a->arena, sf_window, node->operand_count);
+  *step = (sf_image_step){.kind = node->op == SF_OP_CALL ? SF_RUN_CALL : SF_RUN_ITEM,
+                          .name = call->name,
+                          .token = call->token,
+                          .operand_count = node->operand_count,
+                          .size_count = call->size_count,
+                          .result_count = call->result_count,
+                          .operands = SF_NEW(a->arena, sf_tensor_slots, node->operand_count)};
+  if (node->op == SF_OP_CALL && node->library_call) {
+    step->kind = SF_RUN_PRODUCT;
+    step->product = *node->library_call;
+  }
   for (int i = 0; i < node->operand_count; i++) {
-    step->operands[i] = window_of(a, node->operands[i], step->planned->operands[i]);
+    step->operands[i] = tensor_at(a, node->operands[i], planned->operands[i]);
     use_buffer(a, step, step->operands[i].buffer);
   }
   step->sizes = slots_of(a, call->size_count, call->sizes, false);
   step->described = describe_results(a, call, true);
-  step->stage = sf_binder_add_stage(program->binder, value);
+  step->stage = sf_plan_stage(&a->binding, value);
   step->results = describe_results(a, call, false);
   for (int i = 0; i < call->result_count && a->result_ids[value.id]; i++) {
     int buffer = step->results[i].buffer = a->result_ids[value.id][i];
     if (buffer) describe_buffer(a, buffer);
     use_buffer(a, step, buffer);
   }
-  program->most_tensors =
-      (int)sf_max(program->most_tensors, node->operand_count + call->result_count);
-  program->most_sizes = (int)sf_max(program->most_sizes, call->size_count);
+  image->most_tensors = (int)sf_max(image->most_tensors, node->operand_count + call->result_count);
+  image->most_sizes = (int)sf_max(image->most_sizes, call->size_count);
 }
 
 static void find_given_buffers(assembler *a) {
-  sf_program *program = a->program;
-  for (int id = 0; id < program->plan.buffers.count; id++) {
-    const sf_buffer *buffer = &program->plan.buffers.items[id];
-    const sf_node *node = sf_node_of(program->graph, buffer->node);
-    program->arguments[id] = buffer->kind == SF_BUFFER_ARGUMENT ? node->memory.position : -1;
+  for (int id = 0; id < a->plan->buffers.count; id++) {
+    const sf_buffer *buffer = &a->plan->buffers.items[id];
+    const sf_node *node = sf_node_of(a->graph, buffer->node);
+    SF_PUSH(a->arena, a->image->buffers,
+            (sf_image_buffer){.argument =
+                                  buffer->kind == SF_BUFFER_ARGUMENT ? node->memory.position : -1});
     if (buffer->kind != SF_BUFFER_RESULT) continue;
     int **ids = &a->result_ids[node->operands[0].id];
     if (!*ids)
-      *ids =
-          SF_NEW(a->arena, int, sf_node_of(program->graph, node->operands[0])->call->result_count);
+      *ids = SF_NEW(a->arena, int, sf_node_of(a->graph, node->operands[0])->call->result_count);
     (*ids)[node->memory.position] = id;
   }
+  for (int i = 0; i < a->graph->outcomes.count; i++)
+    if (a->graph->outcomes.items[i].kind == SF_OUT_INPUT_VIEW)
+      a->is_viewed[a->graph->outcomes.items[i].base] = true;
 }
 
-static void assemble_outputs(assembler *a) {
-  sf_program *program = a->program;
-  const sf_graph *graph = program->graph;
-  program->outputs = SF_NEW(a->arena, sf_window, graph->outcomes.count);
-  for (int i = 0; i < graph->outcomes.count; i++) {
-    const sf_outcome *outcome = &graph->outcomes.items[i];
-    sf_window *output = &program->outputs[i];
-    if (outcome->kind == SF_OUT_TENSOR) {
-      *output = window_of(a, outcome->value, program->plan.outputs[i]);
-      continue;
+/* Leaves out the steps that compute nothing. */
+static void list_steps(assembler *a) {
+  for (int i = 0; i < a->plan->steps.count; i++) {
+    const sf_plan_step *planned = &a->plan->steps.items[i];
+    if (!planned->group && !planned->node.id) continue;
+    int step = SF_PUSH(a->arena, a->compilation->planned, planned);
+    const sf_node *node = sf_node_of(a->graph, planned->node);
+    for (int form = 0; planned->group && form < planned->group->forms.count; form++)
+      a->last_uses[planned->group->forms.items[form].buffer] = step;
+    for (int k = 0; k < node->operand_count; k++) a->last_uses[planned->operands[k].buffer] = step;
+    for (int k = 0; a->result_ids[planned->node.id] && k < node->call->result_count; k++)
+      a->last_uses[a->result_ids[planned->node.id][k]] = step;
+  }
+}
+
+static void assemble_steps(assembler *a) {
+  sf_compilation *compilation = a->compilation;
+  int first_kernels = 0;
+  for (int i = 0; i < compilation->planned.count; i++) {
+    const sf_plan_step *planned = compilation->planned.items[i];
+    sf_image_step step = {0};
+    if (planned->group) {
+      assemble_group(a, &step, planned->group);
+    } else {
+      sf_share_workspace(compilation, first_kernels, a->last_uses);
+      first_kernels = i + 1;
+      assemble_host_work(a, &step, planned);
     }
-    output->offset = slot_of(a, outcome->size);
-    if (outcome->kind == SF_OUT_SIZE) continue;
-    output->rank = outcome->rank;
-    output->sizes = slots_of(a, outcome->rank, outcome->sizes, false);
-    output->strides = slots_of(a, outcome->rank, outcome->strides, false);
+    SF_PUSH(a->arena, a->image->steps, step);
   }
+  sf_share_workspace(compilation, first_kernels, a->last_uses);
 }
 
-static void schedule_releases(assembler *a) {
-  sf_program *program = a->program;
-  bool *is_viewed = SF_NEW(a->arena, bool, program->graph->parameters.count);
-  for (int i = 0; i < program->graph->outcomes.count; i++)
-    if (program->graph->outcomes.items[i].kind == SF_OUT_INPUT_VIEW)
-      is_viewed[program->graph->outcomes.items[i].base] = true;
-  for (int id = 1; id < program->plan.buffers.count; id++) {
-    int argument = program->arguments[id];
-    if (a->last_uses[id] && !program->plan.buffers.items[id].is_returned &&
-        (argument < 0 || !is_viewed[argument]))
-      SF_PUSH(a->arena, program->steps.items[a->last_uses[id] - 1].released, id);
+static sf_image_output output_of(const assembler *a, int position) {
+  const sf_outcome *outcome = &a->graph->outcomes.items[position];
+  if (outcome->kind == SF_OUT_TENSOR) {
+    sf_location location = a->plan->outputs[position];
+    bool is_whole = a->plan->buffers.items[location.buffer].node.id == outcome->value.id;
+    return (sf_image_output){is_whole ? SF_RESULT_BUFFER : SF_RESULT_BUFFER_VIEW, 0,
+                             tensor_at(a, outcome->value, location)};
   }
+  sf_image_output output = {SF_RESULT_SIZE, outcome->base, {.offset = slot_of(a, outcome->size)}};
+  if (outcome->kind == SF_OUT_SIZE) return output;
+  output.kind = outcome->kind == SF_OUT_INPUT_VIEW ? SF_RESULT_INPUT_VIEW : SF_RESULT_OUTPUT_VIEW;
+  output.tensor.rank = outcome->rank;
+  output.tensor.sizes = slots_of(a, outcome->rank, outcome->sizes, false);
+  output.tensor.strides = slots_of(a, outcome->rank, outcome->strides, false);
+  return output;
 }
 
-sf_status sf_assemble(sf_program *program, sf_error *err) {
-  sf_arena *arena = &program->arena;
-  int buffers = program->plan.buffers.count;
-  assembler a = {program,
-                 arena,
-                 {0},
-                 SF_NEW(arena, int, buffers),
-                 SF_NEW(arena, int *, program->graph->nodes.count)};
-  program->code = sf_sym_code_create(arena, program->graph->env);
-  SF_TRY(sf_binder_create(arena, program->graph, program->code, &program->binder, err));
-  program->buffers = SF_NEW(arena, sf_window, buffers);
-  program->arguments = SF_NEW(arena, int, buffers);
+sf_status sf_assemble(sf_compilation *compilation, sf_error *err) {
+  sf_arena *arena = &compilation->arena;
+  const sf_graph *graph = compilation->graph;
+  assembler a = {.compilation = compilation,
+                 .image = &compilation->image,
+                 .graph = graph,
+                 .plan = &compilation->plan,
+                 .arena = arena,
+                 .last_uses = SF_NEW(arena, int, compilation->plan.buffers.count),
+                 .is_placed = SF_NEW(arena, bool, compilation->plan.buffers.count),
+                 .is_viewed = SF_NEW(arena, bool, graph->parameters.count),
+                 .result_ids = SF_NEW(arena, int *, graph->nodes.count)};
+  SF_TRY(sf_start_bind_plan(arena, graph, &a.binding, err));
+  a.image->binder = a.binding.binder;
   find_given_buffers(&a);
-  for (int i = 0; i < program->plan.steps.count; i++) {
-    sf_run_step step = {.planned = &program->plan.steps.items[i]};
-    if (step.planned->group)
-      assemble_group(&a, &step, step.planned->group);
-    else if (step.planned->node.id)
-      assemble_host_work(&a, &step, step.planned->node);
-    else
-      continue;
-    SF_PUSH(arena, program->steps, step);
-  }
-  assemble_outputs(&a);
-  schedule_releases(&a);
-  return sf_env_status(program->graph->env, err);
+  list_steps(&a);
+  assemble_steps(&a);
+  for (int i = 0; i < graph->outcomes.count; i++)
+    SF_PUSH(arena, a.image->outputs, output_of(&a, i));
+  for (int i = 1; i < graph->nodes.count; i++)
+    if (graph->nodes.items[i].op == SF_OP_CHECKED)
+      SF_PUSH(arena, a.image->reasons, graph->nodes.items[i].check.reason);
+  return sf_env_status(graph->env, err);
 }

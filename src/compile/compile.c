@@ -1,8 +1,9 @@
 /* The first half of the pipeline, run once for a graph: simplify, plan, assemble. The second half
  * is in variant.c. */
-#include "runtime/program.h"
+#include "compile/compilation.h"
 
 #include "compile/inspect.h"
+#include "compile/variant.h"
 #include "device/gemm.h"
 #include "fuse/libraries.h"
 #include "fuse/long_scans.h"
@@ -10,17 +11,20 @@
 
 #include <stdlib.h>
 
-sf_options sf_default_options(sf_device device) {
-  return (sf_options){.device = device, .padding = sf_default_padding()};
-}
+typedef struct {
+  const sf_graph *graph;
+  sf_sched *sched; /* a user's, or NULL */
+  sf_options options;
+  const sf_machine *machine;
+} request;
 
 /* The program's own copy of a user's schedule, and the values in it that name graph nodes. */
-static sf_status copy_schedule(sf_program *program, sf_sched *sched, sf_blueprint **out_blueprint,
+static sf_status copy_schedule(sf_compilation *self, sf_sched *sched, sf_blueprint **out_blueprint,
                                sf_followed *out_followed, sf_error *err) {
-  sf_blueprint *all = *out_blueprint = SF_NEW(&program->arena, sf_blueprint, 1);
+  sf_blueprint *all = *out_blueprint = SF_NEW(&self->arena, sf_blueprint, 1);
   sf_catch_up(sched);
-  SF_TRY(sf_resolve(sched, &program->arena, all, err));
-  out_followed->values = SF_NEW(&program->arena, sf_value *, all->tensors.count);
+  SF_TRY(sf_resolve(sched, &self->arena, all, err));
+  out_followed->values = SF_NEW(&self->arena, sf_value *, all->tensors.count);
   for (; out_followed->count < all->tensors.count; out_followed->count++)
     out_followed->values[out_followed->count] = &sf_tensor_of(all, out_followed->count)->value;
   return SF_OK;
@@ -50,50 +54,70 @@ static sf_status choose_library(const sf_graph *graph, const sf_options *options
   return SF_OK;
 }
 
-static sf_status plan_and_assemble(sf_program *program, const sf_graph *graph, sf_sched *sched,
+static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
                                    bool may_update_early, sf_error *err) {
+  const sf_graph *graph = asked->graph;
+  sf_sched *sched = asked->sched;
   sf_blueprint *blueprint = NULL;
   sf_library_choice choice;
-  SF_TRY(choose_library(graph, &program->options, sched, &choice, err));
+  SF_TRY(choose_library(graph, &asked->options, sched, &choice, err));
   sf_followed followed = {.lower_product = sf_lower_product, .context = &choice};
-  if (sched) SF_TRY(copy_schedule(program, sched, &blueprint, &followed, err));
-  if (!sched && program->machine->is_cuda)
+  if (sched) SF_TRY(copy_schedule(self, sched, &blueprint, &followed, err));
+  if (!sched && asked->machine->is_cuda)
     followed.recast =
-        program->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
-  SF_TRY(sf_graph_simplified(graph, followed, &program->graph, err));
-  SF_TRY(sf_inspect_graph(program->graph, err));
-  SF_TRY(sf_plan_graph(&program->arena, program->graph, &program->options.padding, may_update_early,
-                       blueprint, &program->plan, err));
-  SF_TRY(sf_inspect_plan(&program->arena, program->graph, &program->plan, err));
-  for (int i = 0; i < program->plan.steps.count; i++) {
-    const sf_group *group = program->plan.steps.items[i].group;
+        asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
+  SF_TRY(sf_graph_simplified(graph, followed, &self->graph, err));
+  SF_TRY(sf_inspect_graph(self->graph, err));
+  SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
+                       blueprint, &self->plan, err));
+  SF_TRY(sf_inspect_plan(&self->arena, self->graph, &self->plan, err));
+  for (int i = 0; i < self->plan.steps.count; i++) {
+    const sf_group *group = self->plan.steps.items[i].group;
     if (group && group->kernel.directions)
-      SF_TRY(sf_state_assumptions(&program->arena, program->machine, &group->kernel, err));
+      SF_TRY(sf_state_assumptions(&self->arena, asked->machine, &group->kernel, err));
   }
-  return sf_assemble(program, err);
+  return sf_assemble(self, err);
 }
 
-static sf_status compile_into(sf_program *program, const sf_graph *graph, sf_sched *sched,
-                              bool may_update_early, sf_error *err) {
-  SF_TRY(sf_machine_open(program->options.device, &program->machine, err));
+static sf_status make_image(const request *asked, bool may_update_early, sf_image **out_image,
+                            sf_error *err) {
+  sf_compilation *self = sf_heap_alloc(sizeof *self);
+  if (!self) return sf_out_of_memory(err);
+  *out_image = &self->image;
   sf_status status;
-  SF_RESCUED(status, plan_and_assemble(program, graph, sched, may_update_early, err),
-             sf_out_of_memory(err));
-  return status;
+  SF_RESCUED(status, plan_and_assemble(self, asked, may_update_early, err), sf_out_of_memory(err));
+  if (status != SF_OK || !self->plan.assumes_disjoint_inputs) return status;
+  return make_image(asked, false, &self->image.careful, err);
 }
 
-static sf_status compile(const sf_graph *graph, sf_sched *sched, sf_options options,
-                         bool may_update_early, sf_program **out_program, sf_error *err) {
+static void destroy(sf_program *program) {
+  for (sf_image *image = program->image, *next = NULL; image; image = next) {
+    sf_compilation *self = (sf_compilation *)image;
+    next = image->careful;
+    for (int i = 0; i < image->families.count; i++) sf_free_variants(&image->families.items[i]);
+    sf_arena_free(&self->arena);
+    sf_graph_destroy(self->graph);
+    free(self);
+  }
+  free(program);
+}
+
+/* A user's stages may run in any order, so none of them may overwrite an input. */
+static sf_status compile(const sf_graph *graph, sf_sched *sched, const sf_options *options,
+                         sf_program **out_program, sf_error *err) {
+  request asked = {graph, sched,
+                   options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), NULL};
+  SF_TRY(SF_CHECK_SIZE(sf_options, &asked.options, err));
+  SF_TRY(sf_machine_open(asked.options.device, &asked.machine, err));
   sf_program *program = sf_heap_alloc(sizeof *program);
   if (!program) return sf_out_of_memory(err);
-  program->options = options;
-  sf_status status = compile_into(program, graph, sched, may_update_early, err);
-  if (status == SF_OK && program->plan.assumes_disjoint_inputs)
-    status = compile(graph, sched, options, false, &program->careful, err);
+  *program =
+      (sf_program){.machine = asked.machine, .add_variants = sf_add_variants, .destroy = destroy};
+  sf_status status = make_image(&asked, !sched, &program->image, err);
   if (status == SF_OK)
     *out_program = program;
   else
-    sf_program_destroy(program);
+    destroy(program);
   return status;
 }
 
@@ -104,28 +128,21 @@ sf_status sf_compile(const sf_graph *graph, const sf_options *options, sf_progra
                    "sf_compile got NULL. Pass a graph, and a place for the program.");
   *out_program = NULL;
   SF_TRY(sf_graph_usable(graph, err));
-  return compile(graph, NULL,
-                 options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), true,
-                 out_program, err);
+  return compile(graph, NULL, options, out_program, err);
 }
 
-/* A user's stages may run in any order, so none of them may overwrite an input. */
 sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options, sf_program **out_program,
                                sf_error *err) {
   if (!sched || !out_program)
     return sf_fail(err, SF_ERR_INVALID,
                    "sf_compile_scheduled got NULL. Pass a schedule, and a place for the program.");
   *out_program = NULL;
-  return compile(sched->graph, sched,
-                 options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), false,
-                 out_program, err);
+  return compile(sched->graph, sched, options, out_program, err);
 }
 
-void sf_program_destroy(sf_program *program) {
-  if (!program) return;
-  sf_program_destroy(program->careful);
-  for (int i = 0; i < program->families.count; i++) sf_free_variants(program->families.items[i]);
-  sf_arena_free(&program->arena);
-  if (program->graph) sf_graph_destroy(program->graph);
-  free(program);
+sf_status sf_require_compiled(const sf_program *program, const char *who, sf_error *err) {
+  if (!program) return sf_fail(err, SF_ERR_INVALID, "%s got NULL. Pass a program.", who);
+  if (program->add_variants) return SF_OK;
+  return sf_fail(err, SF_ERR_INVALID,
+                 "%s needs a program from sf_compile: one from sf_load has only its image.", who);
 }

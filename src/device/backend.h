@@ -46,6 +46,10 @@ struct sf_backend {
                       int64_t blocks, sf_error *err);
 };
 
+/* Loads a binary, unless one with this key has been. The module keeps no copy of it. */
+sf_status sf_load_module(const sf_machine *machine, const sf_digest *key, sf_blob binary,
+                         sf_module **out_module, sf_error *err);
+
 const sf_target *sf_cpu(void);
 sf_status sf_open_cuda(int index, const sf_target **out_target, sf_error *err);
 const sf_target *sf_emulator(void);

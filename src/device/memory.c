@@ -99,10 +99,12 @@ const sf_host *sf_default_host(void) {
   return &host;
 }
 
-sf_host sf_stream_host(void *stream) {
-  sf_host host = *sf_default_host();
-  host.context = host.stream = stream;
-  return host;
+void sf_fill_stream_host(sf_host *host, void *stream) {
+  size_t size = host->size;
+  memset(host, 0, size);
+  memcpy(host, sf_default_host(), offsetof(sf_host, size));
+  host->context = host->stream = stream;
+  host->size = size;
 }
 
 void sf_release(sf_tensor *tensor) {
@@ -111,7 +113,7 @@ void sf_release(sf_tensor *tensor) {
   tensor->owner = tensor->data = NULL;
 }
 
-static sf_status set_row_major(sf_tensor *tensor, sf_error *err) {
+sf_status sf_set_row_major(sf_tensor *tensor, sf_error *err) {
   SF_TRY(check_description(tensor, err));
   int64_t stride = 1;
   for (int axis = tensor->rank - 1; axis >= 0; axis--) {
@@ -123,7 +125,7 @@ static sf_status set_row_major(sf_tensor *tensor, sf_error *err) {
 }
 
 sf_status sf_allocate(sf_tensor *tensor, void *stream, sf_error *err) {
-  SF_TRY(set_row_major(tensor, err));
+  SF_TRY(sf_set_row_major(tensor, err));
   return allocate(stream, tensor, err);
 }
 
@@ -157,7 +159,7 @@ sf_status sf_copy(const sf_tensor *to, const sf_tensor *from, void *stream, sf_e
   sf_tensor dense = *from;
   int64_t bytes;
   SF_TRY(check_description(to, err));
-  SF_TRY(set_row_major(&dense, err));
+  SF_TRY(sf_set_row_major(&dense, err));
   SF_TRY(check_same_shape(to, from, err));
   SF_TRY(measure(&dense, &bytes, err));
   if (!bytes) return SF_OK;

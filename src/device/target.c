@@ -37,6 +37,30 @@ sf_status sf_machine_open(sf_device device, const sf_machine **out_machine, sf_e
   return SF_OK;
 }
 
+typedef struct loaded_module {
+  sf_module module;
+  struct loaded_module *next;
+} loaded_module;
+
+/* Two threads may both load one, which keeps the loader outside the lock. */
+sf_status sf_load_module(const sf_machine *machine, const sf_digest *key, sf_blob binary,
+                         sf_module **out_module, sf_error *err) {
+  static _Atomic(loaded_module *) all;
+  const sf_target *target = sf_target_of(machine);
+  loaded_module *own = all;
+  while (own && (own->module.target != target || !sf_same_digest(&own->module.key, key)))
+    own = own->next;
+  if (own) return *out_module = &own->module, SF_OK;
+  own = sf_heap_alloc(sizeof *own);
+  if (!own) return sf_out_of_memory(err);
+  *own = (loaded_module){{.target = target, .key = *key}, all};
+  sf_status status = target->backend->load(target, binary, &own->module.handle, err);
+  if (status != SF_OK) return free(own), status;
+  while (!atomic_compare_exchange_weak(&all, &own->next, own)) continue;
+  *out_module = &own->module;
+  return SF_OK;
+}
+
 /* Call with the lock held. */
 static sf_function *known_function(const sf_module *module, const char *name) {
   sf_function *function = module->functions;

@@ -123,6 +123,7 @@ sf_sym sf_item(sf_graph *graph, sf_value x, int64_t min, int64_t max) {
 }
 
 static bool valid_call(sf_graph *graph, const sf_call_spec *call, const sf_value *out_results) {
+  if (SF_CHECK_SIZE(sf_call_spec, call, sf_first_error(graph)) != SF_OK) return false;
   if (!call->name || call->operand_count < 0 || call->size_count < 0 || call->result_count < 0 ||
       (call->operand_count && !call->operands) ||
       (call->result_count && !(call->results && out_results)))

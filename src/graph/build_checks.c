@@ -31,10 +31,10 @@ int sf_position_among(const sf_number_nodes *nodes, sf_value x) {
 static bool collect(const sf_graph *graph, sf_value x, int depth, sf_number_nodes *nodes) {
   const sf_node *node = sf_node_of(graph, x);
   if (sf_position_among(nodes, x) >= 0) return true;
-  if (depth == SF_MAX_NUMBER_NODES || !is_number(graph, node)) return false;
+  if (depth == SF_MAX_NUMBER_STEPS || !is_number(graph, node)) return false;
   for (int i = 0; i < node->operand_count; i++)
     if (!collect(graph, node->operands[i], depth + 1, nodes)) return false;
-  if (nodes->count == SF_MAX_NUMBER_NODES) return false;
+  if (nodes->count == SF_MAX_NUMBER_STEPS) return false;
   nodes->values[nodes->count++] = x;
   return true;
 }

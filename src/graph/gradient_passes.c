@@ -70,14 +70,6 @@ static sf_status find_forward(division *work, sf_error *err) {
   return SF_OK;
 }
 
-static double estimated_bytes(const sf_graph *graph, uint32_t id) {
-  const sf_node *node = &graph->nodes.items[id];
-  double bytes = sf_dtype_bytes(node->dtype);
-  for (int i = 0; i < node->rank; i++)
-    bytes *= (double)sf_max(sf_sym_estimate(graph->env, node->sizes[i]), 1);
-  return bytes;
-}
-
 static bool add_loads(loads *to, const loads *more) {
   for (int i = 0; i < more->count; i++) {
     int at = 0;
@@ -100,9 +92,9 @@ static bool is_cheap(const sf_graph *graph, uint32_t id, loads *needs) {
   for (int k = 0; k < node->operand_count; k++)
     if (!add_loads(&needs[id], &needs[node->operands[k].id])) return false;
   if (!sf_is_float(node->dtype) || sf_op_describe(node->op)->flags & SF_VIEW) return true;
-  double own = estimated_bytes(graph, id), read = 0;
+  double own = sf_estimated_bytes(graph, (sf_value){id}), read = 0;
   for (int i = 0; i < needs[id].count; i++) {
-    double bytes = estimated_bytes(graph, needs[id].ids[i]);
+    double bytes = sf_estimated_bytes(graph, (sf_value){needs[id].ids[i]});
     read += bytes < own ? bytes : own;
   }
   return read < 3 * own;

@@ -8,6 +8,7 @@
 #include "base/library_call.h"
 #include "base/map.h"
 #include "base/scalar.h"
+#include "runtime/bind.h"
 #include "shapefuse/program.h"
 #include "sym/sym.h"
 
@@ -135,10 +136,9 @@ static inline bool sf_is_barrier(const sf_node *node) {
 }
 
 /* The nodes that give a value from numbers and the arguments' sizes alone, operands first. */
-enum { SF_MAX_NUMBER_NODES = 64 };
 typedef struct {
   int count;
-  sf_value values[SF_MAX_NUMBER_NODES];
+  sf_value values[SF_MAX_NUMBER_STEPS];
 } sf_number_nodes;
 
 /* False if the value needs a tensor, or too many nodes. */
@@ -159,6 +159,9 @@ int *sf_symbol_sources(sf_arena *arena, const sf_graph *graph);
  * symbol; and whether it leads to such a node. */
 bool *sf_root_nodes(sf_arena *arena, const sf_graph *graph);
 bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph);
+
+/* At the hints. It may steer a choice between right answers, and nothing else. */
+double sf_estimated_bytes(const sf_graph *graph, sf_value value);
 
 /* Fails if a builder's error is still waiting in the graph. */
 sf_status sf_graph_usable(const sf_graph *graph, sf_error *err);

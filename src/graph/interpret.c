@@ -1,9 +1,8 @@
 /* interpret.c: running a graph node by node. Every value gets a tensor of its own from the host,
  * and gives it back after its last use. */
-#include "graph/interpret.h"
-
 #include "base/scalar.h"
-#include "graph/bind.h"
+#include "device/target.h"
+#include "graph/bind_plan.h"
 #include "graph/evaluate.h"
 #include "graph/products/products.h"
 
@@ -25,7 +24,7 @@ typedef struct {
   sf_datum *results;
   int result_count; /* how many are finished */
   sf_sym_code *code;
-  sf_binder *binder;
+  sf_bind_plan binding;
   int64_t *slots;
   node_state *states;
   sf_tensor *tensors;
@@ -52,7 +51,7 @@ static void plan_call(run *self, const sf_call_spec *call, node_state *state) {
     const sf_result_type *type = &call->results[i];
     for (int k = 0; k < 2 * type->rank; k++) {
       sf_sym size = k < type->rank ? type->sizes[k] : type->strides[k - type->rank];
-      if (!sf_binder_knows(self->binder, size)) continue;
+      if (!sf_is_bound(&self->binding, size)) continue;
       state->is_known[KNOWN_PER_RESULT * i + k] = true;
       add_slot(self->code, size);
     }
@@ -61,8 +60,8 @@ static void plan_call(run *self, const sf_call_spec *call, node_state *state) {
 
 static sf_status plan(run *self, sf_error *err) {
   const sf_graph *graph = self->graph;
-  self->code = sf_sym_code_create(&self->arena, graph->env);
-  SF_TRY(sf_binder_create(&self->arena, graph, self->code, &self->binder, err));
+  SF_TRY(sf_start_bind_plan(&self->arena, graph, &self->binding, err));
+  self->code = self->binding.binder->code;
   const bool *live = sf_live_nodes(&self->arena, graph);
   self->tensors = SF_NEW(&self->arena, sf_tensor, graph->nodes.count);
   self->states = SF_NEW(&self->arena, node_state, graph->nodes.count);
@@ -74,7 +73,7 @@ static sf_status plan(run *self, sf_error *err) {
     for (int k = 0; k < node->operand_count; k++) self->states[node->operands[k].id].last_use = i;
     if (sf_has_results(node)) plan_call(self, node->call, state);
     if (sf_has_results(node) || node->op == SF_OP_ITEM)
-      state->stage = sf_binder_add_stage(self->binder, (sf_value){(uint32_t)i});
+      state->stage = sf_plan_stage(&self->binding, (sf_value){(uint32_t)i});
     sf_node_each_size(node, add_slot, self->code);
   }
   for (int i = 0; i < graph->outcomes.count; i++) {
@@ -199,10 +198,10 @@ static sf_status make_call(run *self, const sf_node *node, node_state *state, sf
     SF_TRY(evaluate_product(self, node, operands, state, err));
   for (int i = 0; i < call->result_count; i++) state->holds_result[i] = true;
   if (state->stage)
-    SF_TRY(sf_bind_results(self->binder, state->stage, state->results, self->slots, err));
+    SF_TRY(sf_bind_results(self->binding.binder, state->stage, state->results, self->slots, err));
   for (int i = 0; i < call->result_count; i++) {
     sf_tensor declared = describe_result(self, &call->results[i], NULL);
-    SF_TRY(sf_check_result(call, i, &declared, &state->results[i], err));
+    SF_TRY(sf_check_result(call->name, i, &declared, &state->results[i], err));
   }
   return SF_OK;
 }
@@ -216,7 +215,7 @@ static sf_status run_node(run *self, int position, sf_error *err) {
     self->tensors[position] = self->arguments[node->memory.position].tensor;
     return SF_OK;
   case SF_OP_ITEM:
-    return sf_bind_item(self->binder, state->stage,
+    return sf_bind_item(self->binding.binder, state->stage,
                         sf_scalar_load(self->tensors[first].data, node->dtype).integer, self->slots,
                         err);
   case SF_OP_RESULT:
@@ -282,8 +281,8 @@ static sf_status write_back(run *self, sf_error *err) {
 static sf_status run_graph(run *self, sf_error *err) {
   const sf_graph *graph = self->graph;
   SF_TRY(plan(self, err));
-  SF_TRY(sf_bind_arguments(self->binder, (sf_device){SF_DEVICE_CPU, 0}, self->argument_count,
-                           self->arguments, self->slots, err));
+  SF_TRY(sf_bind_arguments(self->binding.binder, (sf_device){SF_DEVICE_CPU, 0},
+                           self->argument_count, self->arguments, self->slots, err));
   for (int i = 1; i < graph->nodes.count; i++) {
     if (!self->states[i].is_live) continue;
     SF_TRY(run_node(self, i, err));
@@ -304,9 +303,10 @@ static sf_status rescued_run(run *self, sf_error *err) {
   return status;
 }
 
-sf_status sf_interpret_graph(const sf_graph *graph, const sf_host *host, int argument_count,
-                             const sf_datum *arguments, sf_datum *results, sf_error *err) {
+sf_status sf_interpret(const sf_graph *graph, const sf_host *host, int argument_count,
+                       const sf_datum *arguments, sf_datum *results, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
+  if (!host) host = sf_default_host();
   run self = {.graph = graph,
               .host = host,
               .argument_count = argument_count,

@@ -97,3 +97,11 @@ bool *sf_live_nodes(sf_arena *arena, const sf_graph *graph) {
   }
   return live;
 }
+
+double sf_estimated_bytes(const sf_graph *graph, sf_value value) {
+  const sf_node *node = sf_node_of(graph, value);
+  double bytes = sf_dtype_bytes(node->dtype);
+  for (int i = 0; i < node->rank; i++)
+    bytes *= (double)sf_max(sf_sym_estimate(graph->env, node->sizes[i]), 1);
+  return bytes;
+}

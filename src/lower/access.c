@@ -77,7 +77,7 @@ static int load_two(sf_lowering *l, sf_access access, int condition, const int o
     sf_access one = access;
     one.offset = (sf_index){offsets[side], SF_UNIFORM};
     one.validity.lanes = sf_ir_both(l->ir, access.validity.lanes, side ? others : lanes);
-    values[side] = sf_load(l, one, scope);
+    values[side] = sf_emit_load(l, one, scope);
   }
   return sf_ir_select(l->ir, condition, values[0], values[1]);
 }
@@ -103,7 +103,7 @@ static int phase_of(sf_ir *ir, int offset) {
   return sf_ir_apply(ir, at.op, (int[]){first, second, 0}, false);
 }
 
-int sf_load(sf_lowering *l, sf_access access, int scope) {
+int sf_emit_load(sf_lowering *l, sf_access access, int scope) {
   const int *two = sf_ir_two_values(l->ir, access.offset.value);
   if (two) return load_two(l, access, two[0], (int[]){two[1], two[2]}, scope);
   sf_instruction load = describe(l->ir, SF_IR_LOAD, access);

@@ -200,7 +200,7 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
     sf_access access = exchange_access(l, point, t, partial, part);
     access.validity.whole = exists;
     other.parts[part] =
-        sf_ir_cast(ir, sf_load(l, access, ir->scope), l->storages[t->stage].dtypes[part]);
+        sf_ir_cast(ir, sf_emit_load(l, access, ir->scope), l->storages[t->stage].dtypes[part]);
   }
   other = sf_state_where(l, t->stage, exists, other);
   sf_write_slot(l, point, t->stage,

@@ -104,7 +104,7 @@ sf_validity sf_restricted(sf_lowering *l, sf_validity validity, int condition);
 int sf_validity_mask(sf_lowering *l, sf_validity validity);
 sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
                          uint32_t roots);
-int sf_load(sf_lowering *l, sf_access access, int scope);
+int sf_emit_load(sf_lowering *l, sf_access access, int scope);
 void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine);
 void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage);
 /* False if this copy to shared memory cannot bypass the registers. */

@@ -217,7 +217,7 @@ sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id) {
   sf_state state = {{0}};
   for (int part = 0; part < storage->part_count; part++) {
     if (!is_own_launch || !storage->variables[part]) {
-      state.parts[part] = sf_load(l, sf_storage_access(l, point, id, part), scope);
+      state.parts[part] = sf_emit_load(l, sf_storage_access(l, point, id, part), scope);
       continue;
     }
     sf_instruction read = reading(l, point, id, part);

@@ -26,15 +26,14 @@ static int by_beginning(const void *a, const void *b) {
   return (first > second) - (first < second);
 }
 
-sf_status sf_find_overlap(const sf_program *program, const sf_datum *arguments, bool *out_overlaps,
+sf_status sf_find_overlap(const sf_image *image, const sf_datum *arguments, bool *out_overlaps,
                           sf_error *err) {
-  int total = program->graph->parameters.count, count = 0;
+  int total = image->binder->arguments.count, count = 0;
   extent few[FEW], *all = total <= FEW ? few : sf_heap_alloc(sizeof *all * (size_t)total);
   if (!all) return sf_out_of_memory(err);
   for (int i = 0; i < total; i++)
     if (arguments[i].kind == SF_DATUM_TENSOR)
-      all[count++] =
-          extent_of(&arguments[i].tensor, program->graph->parameters.items[i].write_back);
+      all[count++] = extent_of(&arguments[i].tensor, image->binder->arguments.items[i].is_updated);
   qsort(all, (size_t)count, sizeof *all, by_beginning);
   intptr_t end = 0, written_end = 0;
   *out_overlaps = false;

@@ -8,10 +8,10 @@
 enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4 };
 
 /* Writes only the axes that the window has: this is on the path of every call. */
-static void describe(const sf_running *run, const sf_window *window, sf_tensor *out) {
+static void describe(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
   out->data = out->owner = NULL;
   out->dtype = window->dtype;
-  out->device = run->program->options.device;
+  out->device = run->program->machine->device;
   out->rank = window->rank;
   for (int axis = 0; axis < window->rank; axis++) {
     out->sizes[axis] = window->sizes[axis] < 0 ? -1 : run->slots[window->sizes[axis]];
@@ -23,17 +23,23 @@ static void *moved(void *data, int64_t elements, sf_dtype dtype) {
   return data ? (char *)data + elements * sf_dtype_bytes(dtype) : NULL;
 }
 
-static void locate(const sf_running *run, const sf_window *window, sf_tensor *out) {
+static void locate(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
   describe(run, window, out);
   out->data = moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
   out->owner = run->blocks[window->buffer].owner;
 }
 
-static sf_status allocate(const sf_running *run, int buffer, sf_error *err) {
+static sf_status allocate(const sf_running *run, int id, sf_error *err) {
+  const sf_image_buffer *buffer = &run->image->buffers.items[id];
+  if (buffer->workspace) {
+    run->blocks[id].data =
+        moved(run->blocks[buffer->workspace].data, run->slots[buffer->offset], SF_UINT8);
+    return SF_OK;
+  }
   sf_tensor tensor;
-  describe(run, &run->program->buffers[buffer], &tensor);
+  describe(run, &buffer->whole, &tensor);
   SF_TRY(run->host->allocate(run->host->context, &tensor, err));
-  run->blocks[buffer] = (sf_memory_block){tensor.data, tensor.owner, true};
+  run->blocks[id] = (sf_memory_block){tensor.data, tensor.owner, true};
   return SF_OK;
 }
 
@@ -43,7 +49,7 @@ static void release(const sf_running *run, int buffer) {
   run->blocks[buffer].is_held = false;
 }
 
-static sf_status read_item(const sf_running *run, const sf_run_step *step, sf_error *err) {
+static sf_status read_item(const sf_running *run, const sf_image_step *step, sf_error *err) {
   sf_tensor item;
   int64_t bits = 0;
   locate(run, step->operands, &item);
@@ -53,37 +59,36 @@ static sf_status read_item(const sf_running *run, const sf_run_step *step, sf_er
   sf_set_blocking(run, false);
   SF_TRY(sf_take_fault(run, err));
   SF_TRY(status);
-  return sf_bind_item(run->program->binder, step->stage, sf_scalar_load(&bits, item.dtype).integer,
+  return sf_bind_item(run->image->binder, step->stage, sf_scalar_load(&bits, item.dtype).integer,
                       run->slots, err);
 }
 
-static sf_status check_results(const sf_running *run, const sf_run_step *step,
-                               const sf_call_spec *call, const sf_tensor *results, sf_error *err) {
+static sf_status check_results(const sf_running *run, const sf_image_step *step,
+                               const sf_tensor *results, sf_error *err) {
   if (step->stage)
-    SF_TRY(sf_bind_results(run->program->binder, step->stage, results, run->slots, err));
-  for (int i = 0; i < call->result_count; i++) {
+    SF_TRY(sf_bind_results(run->image->binder, step->stage, results, run->slots, err));
+  for (int i = 0; i < step->result_count; i++) {
     sf_tensor declared;
     describe(run, &step->results[i], &declared);
-    SF_TRY(sf_check_result(call, i, &declared, &results[i], err));
+    SF_TRY(sf_check_result(step->name, i, &declared, &results[i], err));
   }
   return SF_OK;
 }
 
-static sf_status make_call(const sf_running *run, const sf_run_step *step, const sf_node *node,
-                           sf_tensor *operands, sf_error *err) {
-  const sf_call_spec *call = node->call;
-  sf_tensor *results = operands + node->operand_count;
-  int64_t *sizes = (int64_t *)(operands + run->program->most_tensors);
-  for (int i = 0; i < node->operand_count; i++) locate(run, &step->operands[i], &operands[i]);
-  for (int i = 0; i < call->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
-  for (int i = 0; i < call->result_count; i++) describe(run, &step->described[i], &results[i]);
-  if (node->library_call)
-    SF_TRY(sf_call_library(run->host, node->library_call, operands, results, err));
+static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_tensor *operands,
+                           sf_error *err) {
+  sf_tensor *results = operands + step->operand_count;
+  int64_t *sizes = (int64_t *)(operands + run->image->most_tensors);
+  for (int i = 0; i < step->operand_count; i++) locate(run, &step->operands[i], &operands[i]);
+  for (int i = 0; i < step->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
+  for (int i = 0; i < step->result_count; i++) describe(run, &step->described[i], &results[i]);
+  if (step->kind == SF_RUN_PRODUCT)
+    SF_TRY(sf_call_library(run->host, &step->product, operands, results, err));
   else
-    SF_TRY(sf_call_host(run->host, call->token, node->operand_count, operands, call->size_count,
-                        sizes, call->result_count, results, err));
-  sf_status status = check_results(run, step, call, results, err);
-  for (int i = 0; i < call->result_count; i++) {
+    SF_TRY(sf_call_host(run->host, step->token, step->operand_count, operands, step->size_count,
+                        sizes, step->result_count, results, err));
+  sf_status status = check_results(run, step, results, err);
+  for (int i = 0; i < step->result_count; i++) {
     if (step->results[i].buffer)
       run->blocks[step->results[i].buffer] =
           (sf_memory_block){results[i].data, results[i].owner, true};
@@ -93,47 +98,55 @@ static sf_status make_call(const sf_running *run, const sf_run_step *step, const
   return status;
 }
 
-static sf_status run_step(const sf_running *run, int number, sf_tensor *room, sf_error *err) {
+/* The caller numbers its arguments without the weights. */
+static void report_finished(const sf_running *run, int argument) {
   const sf_program *program = run->program;
-  const sf_run_step *step = &program->steps.items[number];
-  const sf_node *node = sf_node_of(program->graph, step->planned->node);
+  int earlier = 0;
+  for (; earlier < program->weight_count && program->weights[earlier].argument <= argument;
+       earlier++)
+    if (program->weights[earlier].argument == argument) return;
+  run->host->finished(run->host->context, argument - earlier);
+}
+
+static sf_status run_step(const sf_running *run, int number, sf_tensor *room, sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[number];
   for (int i = 0; i < step->allocated.count; i++)
     SF_TRY(allocate(run, step->allocated.items[i], err));
-  if (step->family)
-    SF_TRY(sf_run_kernels(run, number, err));
-  else
-    SF_TRY(node->op == SF_OP_ITEM ? read_item(run, step, err)
-                                  : make_call(run, step, node, room, err));
+  switch (step->kind) {
+  case SF_RUN_KERNELS: SF_TRY(sf_run_kernels(run, number, err)); break;
+  case SF_RUN_PRODUCT:
+  case SF_RUN_CALL: SF_TRY(make_call(run, step, room, err)); break;
+  case SF_RUN_ITEM: SF_TRY(read_item(run, step, err)); break;
+  }
   for (int i = 0; i < step->released.count; i++) {
-    int buffer = step->released.items[i];
+    int buffer = step->released.items[i], argument = run->image->buffers.items[buffer].argument;
     release(run, buffer);
-    if (program->arguments[buffer] >= 0 && run->host->finished)
-      run->host->finished(run->host->context, program->arguments[buffer]);
+    if (argument >= 0 && run->host->finished) report_finished(run, argument);
   }
   return SF_OK;
 }
 
 static sf_status make_result(const sf_running *run, int position, sf_datum *results,
                              sf_error *err) {
-  const sf_program *program = run->program;
-  const sf_outcome *outcome = &program->graph->outcomes.items[position];
-  const sf_window *window = &program->outputs[position];
+  const sf_image_output *output = &run->image->outputs.items[position];
+  const sf_tensor_slots *window = &output->tensor;
   sf_datum *result = &results[position];
-  result->kind = outcome->kind == SF_OUT_SIZE ? SF_DATUM_INTEGER : SF_DATUM_TENSOR;
+  result->kind = output->kind == SF_RESULT_SIZE ? SF_DATUM_INTEGER : SF_DATUM_TENSOR;
   result->scalar.integer = run->slots[window->offset];
-  if (outcome->kind == SF_OUT_SIZE) return SF_OK;
+  if (output->kind == SF_RESULT_SIZE) return SF_OK;
   locate(run, window, &result->tensor);
-  sf_tensor whole;
-  const sf_tensor *base = &whole;
-  if (outcome->kind != SF_OUT_TENSOR) {
-    base = &(outcome->kind == SF_OUT_INPUT_VIEW ? run->arguments : results)[outcome->base].tensor;
-    result->tensor.dtype = base->dtype;
-    result->tensor.data = moved(base->data, run->slots[window->offset], base->dtype);
-  } else if (program->plan.buffers.items[window->buffer].node.id == outcome->value.id) {
+  if (output->kind == SF_RESULT_BUFFER) {
     run->blocks[window->buffer].is_held = false;
     return SF_OK;
+  }
+  sf_tensor whole;
+  const sf_tensor *base = &whole;
+  if (output->kind == SF_RESULT_BUFFER_VIEW) {
+    locate(run, &run->image->buffers.items[window->buffer].whole, &whole);
   } else {
-    locate(run, &program->buffers[window->buffer], &whole);
+    base = &(output->kind == SF_RESULT_INPUT_VIEW ? run->arguments : results)[output->base].tensor;
+    result->tensor.dtype = base->dtype;
+    result->tensor.data = moved(base->data, run->slots[window->offset], base->dtype);
   }
   if (!run->host->view)
     return sf_fail(err, SF_ERR_HOST, "an output is a view, but the host has no `view` function");
@@ -141,7 +154,7 @@ static sf_status make_result(const sf_running *run, int position, sf_datum *resu
 }
 
 static sf_status make_results(const sf_running *run, sf_datum *results, sf_error *err) {
-  for (int made = 0; made < run->program->graph->outcomes.count; made++) {
+  for (int made = 0; made < run->image->outputs.count; made++) {
     sf_status status = make_result(run, made, results, err);
     if (status == SF_OK) continue;
     for (int i = 0; i <= made; i++) {
@@ -155,65 +168,103 @@ static sf_status make_results(const sf_running *run, sf_datum *results, sf_error
 }
 
 static inline void take_arguments(const sf_running *run) {
-  const sf_program *program = run->program;
-  for (int id = 0; id < program->plan.buffers.count; id++) {
-    const sf_tensor *given =
-        program->arguments[id] < 0 ? NULL : &run->arguments[program->arguments[id]].tensor;
-    run->blocks[id] =
-        given ? (sf_memory_block){given->data, given->owner, false} : (sf_memory_block){0};
+  for (int id = 0; id < run->image->buffers.count; id++) {
+    int argument = run->image->buffers.items[id].argument;
+    if (argument < 0) continue;
+    const sf_tensor *given = &run->arguments[argument].tensor;
+    run->blocks[id] = (sf_memory_block){given->data, given->owner, false};
   }
 }
 
-sf_status sf_start_dry_run(sf_arena *arena, sf_program *program, int argument_count,
-                           const sf_datum *arguments, sf_running *out_run, sf_error *err) {
+sf_status sf_start_dry_run(sf_arena *arena, const sf_program *program, const sf_image *image,
+                           int argument_count, const sf_datum *arguments, sf_running *out_run,
+                           sf_error *err) {
   *out_run = (sf_running){.program = program,
+                          .image = image,
                           .arguments = arguments,
-                          .slots = SF_NEW(arena, int64_t, sf_sym_code_size(program->code)),
-                          .blocks = SF_NEW(arena, sf_memory_block, program->plan.buffers.count),
+                          .slots = SF_NEW(arena, int64_t, sf_sym_code_size(image->binder->code)),
+                          .blocks = SF_NEW(arena, sf_memory_block, image->buffers.count),
                           .workers = sf_workers_of(program)};
-  SF_TRY(sf_bind_arguments(program->binder, program->options.device, argument_count, arguments,
+  SF_TRY(sf_bind_arguments(image->binder, program->machine->device, argument_count, arguments,
                            out_run->slots, err));
   take_arguments(out_run);
   return SF_OK;
 }
 
 static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, sf_error *err) {
-  const sf_program *program = run->program;
+  const sf_machine *machine = run->program->machine;
   take_arguments(run);
-  if (program->machine->device.kind == SF_DEVICE_CUDA)
-    SF_TRY(sf_fault_record(program->machine, &run->faults, err));
+  if (machine->device.kind == SF_DEVICE_CUDA) SF_TRY(sf_fault_record(machine, &run->faults, err));
   sf_status status = sf_take_fault(run, err);
-  for (int step = 0; step < program->steps.count && status == SF_OK; step++)
+  for (int step = 0; step < run->image->steps.count && status == SF_OK; step++)
     status = run_step(run, step, room, err);
   if (status == SF_OK) status = make_results(run, results, err);
-  for (int id = 1; id < program->plan.buffers.count; id++) release(run, id);
+  for (int id = 1; id < run->image->buffers.count; id++) release(run, id);
+  return status;
+}
+
+static sf_status run_image(const sf_program *program, const sf_image *image, const sf_host *host,
+                           int argument_count, const sf_datum *arguments, sf_datum *results,
+                           sf_error *err) {
+  size_t slot_count = (size_t)sf_sym_code_size(image->binder->code),
+         buffers = (size_t)image->buffers.count;
+  size_t bytes = sizeof(int64_t) * (slot_count + (size_t)image->most_sizes) +
+                 sizeof(sf_memory_block) * buffers +
+                 sizeof(sf_tensor) * (size_t)image->most_tensors;
+  int64_t on_stack[WORDS_ON_STACK], faults[FAULT_WORDS] = {0};
+  int64_t *slots = bytes <= sizeof on_stack ? memset(on_stack, 0, bytes) : sf_heap_alloc(bytes);
+  if (!slots) return sf_out_of_memory(err);
+  sf_running run = {program,
+                    image,
+                    host,
+                    arguments,
+                    slots,
+                    (sf_memory_block *)(slots + slot_count),
+                    sf_workers_of(program),
+                    faults};
+  bool overlaps = false;
+  sf_status status = sf_bind_arguments(image->binder, program->machine->device, argument_count,
+                                       arguments, slots, err);
+  if (status == SF_OK && image->careful) status = sf_find_overlap(image, arguments, &overlaps, err);
+  if (status == SF_OK)
+    status = overlaps
+                 ? run_image(program, image->careful, host, argument_count, arguments, results, err)
+                 : run_bound(&run, (sf_tensor *)(run.blocks + buffers), results, err);
+  if (slots != on_stack) free(slots);
+  return status;
+}
+
+static sf_status run_with_weights(const sf_program *program, const sf_host *host, int count,
+                                  const sf_datum *arguments, sf_datum *results, sf_error *err) {
+  int total = program->image->binder->arguments.count;
+  if (count != total - program->weight_count)
+    return sf_fail(err, SF_ERR_INVALID,
+                   "the program takes %d arguments besides its weights, but was given %d",
+                   total - program->weight_count, count);
+  sf_datum *all = sf_heap_alloc(sizeof *all * (size_t)total);
+  if (!all) return sf_out_of_memory(err);
+  for (int i = 0, weights = 0; i < total; i++)
+    if (weights < program->weight_count && program->weights[weights].argument == i)
+      all[i].tensor = program->weights[weights++].tensor;
+    else
+      all[i] = arguments[i - weights]; /* NOLINT(clang-analyzer-core.NullDereference) */
+  sf_status status = run_image(program, program->image, host, total, all, results, err);
+  free(all);
   return status;
 }
 
 sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
                  const sf_datum *arguments, sf_datum *results, sf_error *err) {
-  if (!program || (argument_count && !arguments) || (program->graph->outcomes.count && !results))
+  if (!program || (argument_count && !arguments) || (program->image->outputs.count && !results))
     return sf_fail(err, SF_ERR_INVALID,
                    "sf_run got NULL. Pass a program, its arguments and room for its results.");
-  size_t slot_count = (size_t)sf_sym_code_size(program->code),
-         buffers = (size_t)program->plan.buffers.count;
-  size_t bytes = sizeof(int64_t) * (slot_count + (size_t)program->most_sizes) +
-                 sizeof(sf_memory_block) * buffers +
-                 sizeof(sf_tensor) * (size_t)program->most_tensors;
-  int64_t on_stack[WORDS_ON_STACK], faults[FAULT_WORDS] = {0};
-  int64_t *slots = bytes <= sizeof on_stack ? memset(on_stack, 0, bytes) : sf_heap_alloc(bytes);
-  if (!slots) return sf_out_of_memory(err);
-  sf_running run = {program, host ? host : sf_default_host(),         arguments,
-                    slots,   (sf_memory_block *)(slots + slot_count), sf_workers_of(program),
-                    faults};
-  bool overlaps = false;
-  sf_status status = sf_bind_arguments(program->binder, program->options.device, argument_count,
-                                       arguments, slots, err);
-  if (status == SF_OK && program->careful)
-    status = sf_find_overlap(program, arguments, &overlaps, err);
-  if (status == SF_OK)
-    status = overlaps ? sf_run(program->careful, host, argument_count, arguments, results, err)
-                      : run_bound(&run, (sf_tensor *)(run.blocks + buffers), results, err);
-  if (slots != on_stack) free(slots);
-  return status;
+  if (!host) host = sf_default_host();
+  SF_TRY(SF_CHECK_SIZE(sf_host, host, err));
+  if (program->weight_count)
+    return run_with_weights(program, host, argument_count, arguments, results, err);
+  return run_image(program, program->image, host, argument_count, arguments, results, err);
+}
+
+void sf_program_destroy(sf_program *program) {
+  if (program) program->destroy(program);
 }

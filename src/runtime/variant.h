@@ -2,8 +2,10 @@
 #ifndef SF_VARIANT_H
 #define SF_VARIANT_H
 
-#include "device/target.h"
-#include "lower/lower.h"
+#include "device/backend.h"
+#include "kernel/argument.h"
+#include "kernel/geometry.h"
+#include "sym/flat.h"
 
 /* Its sizes, and each argument's `size.id`, are slots of the variant's code. */
 typedef struct {
@@ -15,49 +17,31 @@ typedef struct {
 } sf_entry;
 
 typedef struct sf_variant {
-  sf_arena arena;
   struct sf_variant *next;
   sf_class class;
-  sf_sym_code *code; /* over the extents of the dimensions, and then the CPU's workers */
+  sf_sym_code *code; /* over the slots that sf_bind_dimensions fills */
   int scratch_bytes;
   int limit_count;
   int *limits; /* slots that must not be 0 */
   int entry_count;
   sf_entry *entries;
+  sf_digest key;               /* of its module */
+  sf_blob binary;              /* that module's */
+  _Atomic(sf_module *) module; /* NULL until the entries have their functions */
 } sf_variant;
 
-/* A kernel, and the variants that have been built for it. */
+/* A kernel, and the table from its classes to their variants. */
 typedef struct {
   const sf_kernel *kernel;
   const char *name;
   bool may_fault;
   _Atomic(sf_variant *) variants;
-  _Atomic(const sf_variant *) general; /* after sf_precompile: stands in for any that is missing */
+  _Atomic bool is_complete; /* its general variant stands in for any that is missing */
 } sf_family;
 
-/* A variant on its way, with what is dropped once it is built. Start with all zeros. */
-typedef struct {
-  sf_family *family;
-  sf_variant *variant;
-  sf_arena arena;
-  sf_env *env;
-  sf_schedule schedule;
-  sf_order order;
-  sf_lowered lowered;
-  const char *source;
-  size_t prelude_length;
-} sf_draft;
-
-const sf_variant *sf_find_variant(const sf_family *family, const sf_class *class);
-
-/* Schedules, lowers and renders. Whatever it returns, the draft is to be discarded in the end. */
-sf_status sf_draft_variant(sf_draft *draft, sf_family *family, const sf_machine *machine,
-                           const sf_class *class, sf_error *err);
-/* Builds the drafts side by side, and gives their variants to their families. */
-sf_status sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, int count,
-                          sf_error *err);
-void sf_discard_draft(sf_draft *draft);
-void sf_free_variants(sf_family *family);
+sf_variant *sf_find_variant(const sf_family *family, const sf_class *class);
+/* Gives the entries their functions, from a module with the variant's key. */
+sf_status sf_link_variant(sf_variant *variant, sf_module *module, sf_error *err);
 
 /* launch.c */
 

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "shapefuse/sym.h"
+#include "sym/flat.h"
 
 /* An independent environment in which every handle keeps its meaning. NULL when out of memory. */
 sf_env *sf_env_clone(const sf_env *env);
@@ -24,11 +25,6 @@ bool sf_sym_equal(sf_env *env, sf_sym a, sf_sym b);
 bool sf_sym_quotient(sf_env *env, sf_sym a, sf_sym b, sf_sym *out_quotient);
 
 sf_sym sf_sym_product(sf_env *env, int count, const sf_sym *factors);
-
-/* Inclusive, with SF_NO_MIN and SF_NO_MAX for an open end. */
-typedef struct {
-  int64_t min, max;
-} sf_range;
 
 sf_range sf_sym_range(sf_env *env, sf_sym a);
 /* The value at the hints, taking a middling size for a symbol without one. It may steer a choice
@@ -77,18 +73,10 @@ sf_condition sf_env_condition(const sf_env *env, int position);
 /* Adds a check or guard that was saved earlier, whatever the hints say. */
 sf_status sf_env_restore(sf_env *env, sf_condition condition, sf_error *err);
 
-/* Expressions as a flat program over an array of int64 slots. Slot i, below the environment's
- * symbol count at creation, is symbol i, which the caller sets. Each step fills one later slot. A
- * finished program no longer refers to the environment, and any number of threads may run it. */
-typedef struct sf_sym_code sf_sym_code;
-
+/* A flat program whose symbols are those that the environment has now. */
 sf_sym_code *sf_sym_code_create(sf_arena *arena, sf_env *env);
-/* The slot that holds `a`, appending the steps that are missing. */
+/* The slot that holds `a`, or this step's result, appending the steps that are missing. */
 int sf_sym_code_slot(sf_sym_code *code, sf_sym a);
-/* Slots so far, symbols included: a mark at which a run can pause for more symbols. */
-int sf_sym_code_size(const sf_sym_code *code);
-/* Fills the slots from `begin` up to `end`, leaving the symbols alone. Division by zero gives 0,
- * since an empty tensor makes it harmless. Returns false on overflow. */
-bool sf_sym_code_run(const sf_sym_code *code, int64_t *slots, int begin, int end);
+int sf_sym_code_emit(sf_sym_code *code, sf_code_step step);
 
 #endif

@@ -23,3 +23,8 @@ foreach(program IN LISTS programs)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77
                        ENVIRONMENT SHAPEFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache)
 endforeach()
+
+add_executable(run_bundle bundle/run_bundle.c)
+target_link_libraries(run_bundle PRIVATE shapefuse_rt m)
+add_dependencies(test_bundle run_bundle)
+target_compile_definitions(test_bundle PRIVATE RUN_BUNDLE="$<TARGET_FILE:run_bundle>")

@@ -51,7 +51,8 @@ int main(void) {
   test_target("cuda-emulated");
 #endif
   /* No kernel was built twice. */
-  CHECK(sf_get_stats().builds == count_files(temporary_path("cache/kernels")) - 1);
+  sf_cache_info cache;
+  CHECK(sf_cache_describe(&cache, NULL) == SF_OK && sf_get_stats().builds == cache.entries);
   CHECK(sf_get_stats().cache_hits == 0);
   return check_status();
 }

@@ -115,6 +115,16 @@ static void test_missing_nvrtc(void) {
               "");
 }
 
+/* A second process finds the kernel by its class. Nothing could have built it. */
+static void runs_without_a_compiler(void) {
+  setenv("PATH", temporary_path(""), 1);
+  sf_program *program = compiled();
+  sf_reset_stats();
+  CHECK_OK(run(program), err);
+  CHECK(sf_get_stats().cache_hits == 1 && count_files(temporary_path("cache/kernels")) == 3);
+  sf_program_destroy(program);
+}
+
 int main(void) {
   const char *temporary = temporary_path("temporary");
   CHECK(!mkdir(temporary, 0700));
@@ -132,6 +142,8 @@ int main(void) {
   signal(SIGCHLD, SIG_IGN); /* as some servers do; the compiler's status is then lost */
   CHECK_OK(run(program), err);
   CHECK(count_files(temporary) == 0);
+  signal(SIGCHLD, SIG_DFL);
+  CHECK_CHILD(runs_without_a_compiler);
   sf_program_destroy(program);
   sf_arena_free(&arena);
   return check_status();

@@ -2,8 +2,8 @@
 
 #include "base/map.h"
 #include "base/text.h"
+#include "compile/variant.h"
 #include "device/backend.h"
-#include "runtime/variant.h"
 
 /* What is known of one draft's source. Its functions have no handles until it is built. */
 typedef struct {
@@ -34,7 +34,7 @@ static struct {
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 sf_status __real_sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, int count,
-                                 sf_error *err);
+                                 sf_module **out_modules, sf_error *err);
 sf_status __real_sf_cache_modules(const sf_machine *machine, int count, const char *const *sources,
                                   sf_module **out_modules, sf_error *err);
 /* NOLINTEND(bugprone-reserved-identifier) */
@@ -77,8 +77,8 @@ static void collect(const sf_machine *machine, const sf_draft *draft) {
   sf_map_put(&known.numbers, &known.arena, &key, sizeof key, added->number);
   unit *u = unit_for(machine, draft);
   SF_PUSH(&batch.arena, u->variants, added);
-  for (int i = 0; i < draft->variant->entry_count; i++) {
-    const char *name = draft->variant->entries[i].name, *own = numbered(added, name);
+  for (int i = 0; i < draft->variant.entry_count; i++) {
+    const char *name = draft->variant.entries[i].name, *own = numbered(added, name);
     sf_function *function = sf_arena_alloc(&known.arena, sizeof *function + strlen(name) + 1);
     *function = (sf_function){added->module.target, .next = added->module.functions};
     memcpy(function->name, name, strlen(name) + 1);
@@ -122,8 +122,8 @@ static sf_module *built_module(const char *source) {
 
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 sf_status __wrap_sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, int count,
-                                 sf_error *err) {
-  if (!collects) return __real_sf_build_drafts(machine, drafts, count, err);
+                                 sf_module **out_modules, sf_error *err) {
+  if (!collects) return __real_sf_build_drafts(machine, drafts, count, out_modules, err);
   for (int i = 0; i < count; i++) collect(machine, drafts[i]);
   return sf_fail(err, SF_ERR_TOOLCHAIN, "the kernels are left for a batch");
 }

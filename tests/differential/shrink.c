@@ -1,6 +1,6 @@
 #include "shrink.h"
 
-#include "graph/bind.h"
+#include "graph/bind_plan.h"
 
 #include <ctype.h>
 #include <fcntl.h>
@@ -65,9 +65,8 @@ static const char *joined(const shrinker *s, int count) {
 /* An edit may leave a name undefined, or a symbol that nothing binds. */
 static bool is_sound(sf_arena *arena, const char *text) {
   sf_graph *graph = parse_literally(text, NULL);
-  sf_binder *binder;
-  bool binds = graph && sf_binder_create(arena, graph, sf_sym_code_create(arena, graph->env),
-                                         &binder, NULL) == SF_OK;
+  sf_bind_plan plan;
+  bool binds = graph && sf_start_bind_plan(arena, graph, &plan, NULL) == SF_OK;
   sf_graph_destroy(graph);
   return binds;
 }

@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
   sf_arena arena;
   const sf_running *run;
-  const sf_run_step *step;
+  const sf_image_step *step;
   const sf_kernel *kernel;
   cell **tables; /* for each term, over the axes that it varies along */
   bool has_fault;
@@ -68,9 +68,9 @@ static char *address_of(const evaluation *e, int form, const point *p, int64_t o
 }
 
 static sf_scalar scalar_of(const evaluation *e, int number) {
-  if (e->step->scalars[number] >= 0) return (sf_scalar){e->run->slots[e->step->scalars[number]]};
-  sf_value input = e->step->planned->group->scalars.items[number].input;
-  return e->run->arguments[sf_node_of(e->run->program->graph, input)->memory.position].scalar;
+  sf_scalar_slot source = e->step->scalars[number];
+  return source.slot >= 0 ? (sf_scalar){e->run->slots[source.slot]}
+                          : e->run->arguments[source.argument].scalar;
 }
 
 static sf_scalar value_at(evaluation *e, int id, const point *p);
@@ -183,8 +183,8 @@ sf_status __real_sf_run_kernels(const sf_running *run, int step, sf_error *err);
 sf_status __wrap_sf_run_kernels(const sf_running *run, int step, sf_error *err) {
   if (!evaluates) return __real_sf_run_kernels(run, step, err);
   /* NOLINTEND(bugprone-reserved-identifier) */
-  evaluation e = {.run = run, .step = &run->program->steps.items[step]};
-  e.kernel = &e.step->planned->group->kernel;
+  evaluation e = {.run = run, .step = &run->image->steps.items[step]};
+  e.kernel = sf_family_of(run->image, e.step)->kernel;
   e.tables = SF_NEW(&e.arena, cell *, e.kernel->terms.count);
   for (sf_role span = SF_KEPT; span <= SF_BOTH_ROLES; span++) store_over(&e, span);
   sf_arena_free(&e.arena);

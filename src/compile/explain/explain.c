@@ -1,7 +1,8 @@
 /* A run that goes as far as each variant's source, and reports instead of launching. */
+#include "compile/compilation.h"
 #include "compile/explain/report.h"
+#include "compile/variant.h"
 #include "kernel/classes/classes.h"
-#include "runtime/program.h"
 
 typedef struct {
   sf_arena arena;
@@ -26,7 +27,7 @@ static int64_t times(int64_t a, int64_t b) {
 
 static int64_t buffer_bytes(explainer *self, int buffer) {
   const sf_node *node =
-      sf_node_of(&self->graph, self->run.program->plan.buffers.items[buffer].node);
+      sf_node_of(&self->graph, sf_compilation_of(self->run.image)->plan.buffers.items[buffer].node);
   int64_t bytes = sf_dtype_bytes(node->dtype);
   for (int axis = 0; axis < node->rank; axis++) {
     int64_t size = sf_report_value(self->report, node->sizes[axis]);
@@ -133,19 +134,21 @@ static int threads_of(const sized_step *step, const sf_entry *entry, const int64
   return (int)(slots[entry->threads[0]] * slots[entry->threads[1]] * slots[entry->threads[2]]);
 }
 
-static sf_status add_kernels(explainer *self, const sf_run_step *running, sf_error *err) {
-  sized_step step = {.group = running->planned->group, .is_known = true};
+static sf_status add_kernels(explainer *self, const sf_image_step *running, const sf_group *group,
+                             sf_error *err) {
+  sized_step step = {.group = group, .is_known = true};
   for (int axis = 0; axis < step.group->kernel.axis_count; axis++)
     step.is_known &= sf_report_value(self->report, step.group->extents[axis]) != SF_UNKNOWN;
   if (!sf_classify_step(&self->run, running, &step.geometry, &step.class)) return SF_OK;
   sf_draft *draft = &self->draft;
   sf_discard_draft(draft);
   *draft = (sf_draft){0};
-  SF_TRY(sf_draft_variant(draft, running->family, self->run.program->machine, &step.class, err));
+  SF_TRY(sf_draft_variant(draft, sf_family_of(self->run.image, running), self->run.program->machine,
+                          &step.class, err));
   sf_variant_sizes sizes;
-  SF_TRY(sf_size_variant(draft->variant, &step.geometry, &sizes, err));
-  for (int i = 0; i < draft->variant->entry_count; i++) {
-    const sf_entry *entry = &draft->variant->entries[i];
+  SF_TRY(sf_size_variant(&draft->variant, &step.geometry, &sizes, err));
+  for (int i = 0; i < draft->variant.entry_count; i++) {
+    const sf_entry *entry = &draft->variant.entries[i];
     if (!sizes.slots[entry->blocks]) continue;
     sf_report_add_kernel(
         self->report,
@@ -163,10 +166,10 @@ static sf_status add_kernels(explainer *self, const sf_run_step *running, sf_err
 }
 
 static sf_status add_steps(explainer *self, sf_error *err) {
-  const sf_program *program = self->run.program;
+  const sf_compilation *compilation = sf_compilation_of(self->run.image);
   bool has_group = false;
-  for (int i = 0; i < program->steps.count; i++) {
-    const sf_plan_step *planned = program->steps.items[i].planned;
+  for (int i = 0; i < compilation->planned.count; i++) {
+    const sf_plan_step *planned = compilation->planned.items[i];
     if (!planned->group) {
       bool is_read = sf_node_of(&self->graph, planned->node)->op == SF_OP_ITEM;
       sf_report_add_step(self->report, is_read ? SF_STEP_READ : SF_STEP_CALL, 1, &planned->node,
@@ -174,12 +177,12 @@ static sf_status add_steps(explainer *self, sf_error *err) {
       continue;
     }
     const char *unfused = planned->unfused;
-    if (!unfused && has_group && !program->steps.items[i - 1].planned->group)
+    if (!unfused && has_group && !compilation->planned.items[i - 1]->group)
       unfused = sf_format(&self->arena, "step %d lies between them, and is not a kernel", i);
     has_group = true;
     sf_report_add_step(self->report, SF_STEP_KERNELS, planned->group->nodes.count,
                        planned->group->nodes.items, unfused);
-    SF_TRY(add_kernels(self, &program->steps.items[i], err));
+    SF_TRY(add_kernels(self, &compilation->image.steps.items[i], planned->group, err));
   }
   return SF_OK;
 }
@@ -190,27 +193,29 @@ static void stand_in_for_data(explainer *self) {
   for (int i = 0; i < sf_env_symbol_count(env); i++)
     if (sources[i] > SF_BY_ARGUMENT)
       self->run.slots[i] = sf_sym_estimate(env, sf_env_symbol(env, i).symbol);
-  const sf_sym_code *code = self->run.program->code;
+  const sf_sym_code *code = self->run.image->binder->code;
   sf_sym_code_run(code, self->run.slots, 0, sf_sym_code_size(code));
 }
 
-static sf_status explain(explainer *self, sf_program *program, int argument_count,
-                         const sf_datum *arguments, sf_error *err) {
-  SF_TRY(sf_start_dry_run(&self->arena, program, argument_count, arguments, &self->run, err));
+static sf_status explain(explainer *self, const sf_program *program, const sf_image *image,
+                         int argument_count, const sf_datum *arguments, sf_error *err) {
+  const sf_compilation *compilation = sf_compilation_of(image);
+  SF_TRY(
+      sf_start_dry_run(&self->arena, program, image, argument_count, arguments, &self->run, err));
   bool overlaps = false, has_memory = true;
-  for (int id = 0; id < program->plan.buffers.count; id++)
-    has_memory &= program->arguments[id] < 0 || self->run.blocks[id].data;
-  if (program->careful && has_memory) SF_TRY(sf_find_overlap(program, arguments, &overlaps, err));
-  if (overlaps) return explain(self, program->careful, argument_count, arguments, err);
+  for (int id = 0; id < compilation->plan.buffers.count; id++)
+    has_memory &= image->buffers.items[id].argument < 0 || self->run.blocks[id].data;
+  if (image->careful && has_memory) SF_TRY(sf_find_overlap(image, arguments, &overlaps, err));
+  if (overlaps) return explain(self, program, image->careful, argument_count, arguments, err);
 
-  self->graph = *program->graph;
-  self->graph.env = sf_env_clone(program->graph->env);
+  self->graph = *compilation->graph;
+  self->graph.env = sf_env_clone(compilation->graph->env);
   if (!self->graph.env) return sf_out_of_memory(err);
   sf_report_add_graph(self->report, &self->graph, program->machine, self->run.slots);
   stand_in_for_data(self);
   SF_TRY(add_steps(self, err));
-  for (int id = 1; id < program->plan.buffers.count; id++) {
-    const sf_buffer *buffer = &program->plan.buffers.items[id];
+  for (int id = 1; id < compilation->plan.buffers.count; id++) {
+    const sf_buffer *buffer = &compilation->plan.buffers.items[id];
     if (buffer->is_padded) sf_report_add_padding(self->report, buffer->node, buffer->strides);
   }
   return sf_env_status(self->graph.env, NULL) == SF_ERR_MEMORY ? sf_out_of_memory(err) : SF_OK;
@@ -219,7 +224,8 @@ static sf_status explain(explainer *self, sf_program *program, int argument_coun
 static sf_status rescued_explain(explainer *self, sf_program *program, int argument_count,
                                  const sf_datum *arguments, sf_error *err) {
   sf_status status;
-  SF_RESCUED(status, explain(self, program, argument_count, arguments, err), sf_out_of_memory(err));
+  SF_RESCUED(status, explain(self, program, program->image, argument_count, arguments, err),
+             sf_out_of_memory(err));
   return status;
 }
 
@@ -229,6 +235,8 @@ sf_status sf_explain(sf_program *program, int argument_count, const sf_datum *ar
     return sf_fail(
         err, SF_ERR_INVALID,
         "sf_explain got NULL. Pass a program, its arguments and a place for the report.");
+  *out_report = NULL;
+  SF_TRY(sf_require_compiled(program, "sf_explain", err));
   explainer self = {.report = sf_report_create()};
   sf_status status = self.report ? rescued_explain(&self, program, argument_count, arguments, err)
                                  : sf_out_of_memory(err);

@@ -5,7 +5,7 @@
 #define SF_ASSUMPTIONS_H
 
 #include "kernel/geometry.h"
-#include "sym/sym.h"
+#include "sym/flat.h"
 
 enum { SF_MAX_REQUIREMENT_SLOTS = 1024 };
 

@@ -1,6 +1,7 @@
 /* bind.c: running a stage. Everything that makes a message is out of the way of a good call. */
+#include "runtime/bind.h"
+
 #include "base/scalar.h"
-#include "graph/binder.h"
 
 #include <stdio.h>
 
@@ -27,19 +28,19 @@ static bool stride_matters(const void *data, const sf_field *field) {
 }
 
 static const char *input_name(const sf_binder *binder, int position) {
-  return binder->graph->parameters.items[position].name;
+  return binder->arguments.items[position].name;
 }
 
 /* Such as "input 'x' has size 65 on axis 0". */
-static phrase describe(const sf_binder *binder, const sf_stage *stage, const sf_field *field,
-                       int64_t value) {
+static phrase describe(const sf_binder *binder, const sf_binding_stage *stage,
+                       const sf_field *field, int64_t value) {
   char owner[128];
-  if (!stage->node)
+  if (stage == binder->stages.items)
     snprintf(owner, sizeof owner, "input '%.100s'", input_name(binder, field->position));
-  else if (stage->node->op == SF_OP_ITEM)
+  else if (!stage->call)
     snprintf(owner, sizeof owner, "a size read from a tensor");
   else
-    snprintf(owner, sizeof owner, "result %d of %.100s", field->position, stage->node->call->name);
+    snprintf(owner, sizeof owner, "result %d of %.100s", field->position, stage->call);
   phrase said;
   if (field->kind == SF_FIELD_VALUE)
     snprintf(said.text, sizeof said.text, "%s is %" PRId64, owner, value);
@@ -52,7 +53,7 @@ static phrase describe(const sf_binder *binder, const sf_stage *stage, const sf_
 /* What set a slot, or nothing if it is not a symbol that a size or a value set. */
 static phrase describe_source(const sf_binder *binder, int slot, const int64_t *slots) {
   for (int i = 0; i < binder->stages.count; i++) {
-    const sf_stage *stage = &binder->stages.items[i];
+    const sf_binding_stage *stage = &binder->stages.items[i];
     for (int k = 0; k < stage->sets.count; k++)
       if (stage->sets.items[k].slot == slot)
         return describe(binder, stage, &stage->sets.items[k], slots[slot]);
@@ -60,7 +61,7 @@ static phrase describe_source(const sf_binder *binder, int slot, const int64_t *
   return (phrase){""};
 }
 
-COLD static sf_status out_of_bounds(const sf_binder *binder, const sf_stage *stage,
+COLD static sf_status out_of_bounds(const sf_binder *binder, const sf_binding_stage *stage,
                                     const sf_field *field, int64_t value, sf_error *err) {
   bool is_low = value < field->bounds.min;
   return sf_fail(err, SF_ERR_SHAPE,
@@ -70,7 +71,7 @@ COLD static sf_status out_of_bounds(const sf_binder *binder, const sf_stage *sta
                  is_low ? "minimum" : "maximum", is_low ? field->bounds.min : field->bounds.max);
 }
 
-COLD static sf_status mismatch(const sf_binder *binder, const sf_stage *stage,
+COLD static sf_status mismatch(const sf_binder *binder, const sf_binding_stage *stage,
                                const sf_field *field, int64_t value, const int64_t *slots,
                                sf_error *err) {
   phrase found = describe(binder, stage, field, value);
@@ -98,7 +99,7 @@ COLD static sf_status failed_test(const sf_binder *binder, const sf_test *test,
     int slot = test->symbols.items[i];
     phrase source = describe_source(binder, slot, slots);
     used += (size_t)snprintf(values + used, sizeof values - used, "%s%s = %" PRId64 "%s%s%s",
-                             i ? ", " : " for ", binder->symbols[slot].name, slots[slot],
+                             i ? ", " : " for ", binder->symbols.items[slot], slots[slot],
                              *source.text ? " (" : "", source.text, *source.text ? ")" : "");
   }
   if (test->is_guard)
@@ -110,8 +111,8 @@ COLD static sf_status failed_test(const sf_binder *binder, const sf_test *test,
                  test->text, values);
 }
 
-static sf_status set_symbols(const sf_binder *binder, const sf_stage *stage, const void *data,
-                             int64_t *slots, sf_error *err) {
+static sf_status set_symbols(const sf_binder *binder, const sf_binding_stage *stage,
+                             const void *data, int64_t *slots, sf_error *err) {
   for (int i = 0; i < stage->sets.count; i++) {
     const sf_field *field = &stage->sets.items[i];
     int64_t value = slots[field->slot] = read_field(data, field);
@@ -131,7 +132,7 @@ static sf_status set_symbols(const sf_binder *binder, const sf_stage *stage, con
 
 static sf_status run_stage(const sf_binder *binder, int number, const void *data, int64_t *slots,
                            sf_error *err) {
-  const sf_stage *stage = &binder->stages.items[number];
+  const sf_binding_stage *stage = &binder->stages.items[number];
   SF_TRY(set_symbols(binder, stage, data, slots, err));
   int end = number + 1 < binder->stages.count ? stage[1].begin : sf_sym_code_size(binder->code);
   if (!sf_sym_code_run(binder->code, slots, stage->begin, end))
@@ -145,7 +146,7 @@ static sf_status run_stage(const sf_binder *binder, int number, const void *data
       return mismatch(binder, stage, field, value, slots, err);
   }
   for (int i = 0; i < stage->tests.count; i++) {
-    const sf_test *test = &binder->tests[stage->tests.items[i]];
+    const sf_test *test = &binder->tests.items[stage->tests.items[i]];
     if (!slots[test->slot]) return failed_test(binder, test, slots, err);
   }
   return SF_OK;
@@ -162,7 +163,7 @@ static phrase device_name(sf_device device) {
 }
 
 static bool fits(const sf_expected *expected, sf_device device, const sf_datum *argument) {
-  if (expected->kind != SF_PORT_TENSOR)
+  if (!expected->is_tensor)
     return argument->kind == SF_DATUM_INTEGER ||
            (argument->kind == SF_DATUM_REAL && sf_is_float(expected->dtype));
   const sf_tensor *tensor = &argument->tensor;
@@ -174,7 +175,7 @@ COLD static sf_status misfit(const char *name, const sf_expected *expected, sf_d
                              const sf_datum *argument, sf_error *err) {
   const sf_tensor *tensor = &argument->tensor;
   const char *dtype = sf_dtype_name(expected->dtype);
-  if (expected->kind != SF_PORT_TENSOR)
+  if (!expected->is_tensor)
     return sf_fail(err, SF_ERR_DTYPE, "input '%s' is a %s, but the program takes %s. Pass one.",
                    name, argument->kind == SF_DATUM_REAL ? "float" : "tensor",
                    sf_is_float(expected->dtype) ? "a number" : "an integer");
@@ -208,7 +209,7 @@ static sf_status check_writable(const char *name, const sf_tensor *tensor, sf_er
 }
 
 static bool holds(const sf_number_test *test, const sf_datum *arguments, const int64_t *slots) {
-  sf_scalar values[SF_MAX_NUMBER_NODES], last = {0};
+  sf_scalar values[SF_MAX_NUMBER_STEPS], last = {0};
   for (int i = 0; i < test->steps.count; values[i++] = last) {
     const sf_number_step *step = &test->steps.items[i];
     sf_scalar operands[3] = {{0}};
@@ -226,12 +227,12 @@ static bool holds(const sf_number_test *test, const sf_datum *arguments, const i
 
 sf_status sf_bind_arguments(const sf_binder *binder, sf_device device, int count,
                             const sf_datum *arguments, int64_t *slots, sf_error *err) {
-  int wanted = binder->graph->parameters.count;
+  int wanted = binder->arguments.count;
   if (count != wanted)
     return sf_fail(err, SF_ERR_INVALID, "the program takes %d argument%s, but was given %d", wanted,
                    wanted == 1 ? "" : "s", count);
   for (int i = 0; i < count; i++) {
-    const sf_expected *expected = &binder->arguments[i];
+    const sf_expected *expected = &binder->arguments.items[i];
     if (!fits(expected, device, &arguments[i]))
       return misfit(input_name(binder, i), expected, device, &arguments[i], err);
     if (expected->is_updated)
@@ -254,7 +255,7 @@ sf_status sf_bind_results(const sf_binder *binder, int stage, const sf_tensor *r
   return run_stage(binder, stage, results, slots, err);
 }
 
-sf_status sf_check_result(const sf_call_spec *call, int position, const sf_tensor *declared,
+sf_status sf_check_result(const char *call, int position, const sf_tensor *declared,
                           const sf_tensor *result, sf_error *err) {
   bool matches = result->dtype == declared->dtype && result->rank == declared->rank;
   for (int axis = 0; matches && axis < declared->rank; axis++)
@@ -265,7 +266,7 @@ sf_status sf_check_result(const sf_call_spec *call, int position, const sf_tenso
   return sf_fail(
       err, SF_ERR_HOST,
       "result %d of %s does not have the dtype, sizes and strides that its call declares", position,
-      call->name);
+      call);
 }
 
 sf_scalar sf_scalar_argument(const sf_datum *argument, sf_dtype dtype) {

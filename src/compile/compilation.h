@@ -1,0 +1,35 @@
+/* compilation.h: an image together with what it was made from, which can add its variants. */
+#ifndef SF_COMPILATION_H
+#define SF_COMPILATION_H
+
+#include "fuse/plan.h"
+#include "runtime/program.h"
+
+typedef struct {
+  sf_image image; /* first, so that it leads here */
+  sf_arena arena;
+  sf_graph *graph;
+  sf_plan plan;
+  SF_LIST(const sf_plan_step *) planned; /* for each of the image's steps */
+} sf_compilation;
+
+/* For the image of a program that sf_compile made, or its careful twin. */
+static inline const sf_compilation *sf_compilation_of(const sf_image *image) {
+  return (const sf_compilation *)image;
+}
+
+/* Fails for NULL, and for a program that sf_load made. `who` names the caller. */
+sf_status sf_require_compiled(const sf_program *program, const char *who, sf_error *err);
+
+/* assemble.c: the image of a compilation whose plan is made. */
+sf_status sf_assemble(sf_compilation *compilation, sf_error *err);
+
+/* workspace.c: puts the buffers that only the kernels from step `first` on use, and that these
+ * steps also release, in one workspace. `last_uses` has each buffer's last step. */
+void sf_share_workspace(sf_compilation *compilation, int first, const int *last_uses);
+
+/* precompile.c: sf_precompile, for calls in which these inputs are always the same. */
+sf_status sf_precompile_with(const sf_program *program, int weight_count,
+                             const sf_bound_weight *weights, sf_error *err);
+
+#endif

@@ -1,0 +1,142 @@
+/* Giving families their variants. The cache keeps each under its kernel and class, so that a warm
+ * start neither schedules nor renders. */
+#include "compile/variant.h"
+
+#include "base/log.h"
+#include "codegen/cache.h"
+#include "codegen/cache_disk.h"
+#include "compile/pack.h"
+#include "kernel/classes/classes.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+typedef struct {
+  const sf_machine *machine;
+  sf_arena arena;
+  sf_disk disk;
+  SF_LIST(sf_draft *) drafts;
+} supply;
+
+static sf_digest key_of(supply *s, const sf_family *family, const sf_class *class) {
+  const sf_machine *machine = s->machine;
+  const int64_t figures[] = {machine->processors, machine->vector_bytes, machine->max_cluster,
+                             machine->shared_per_block};
+  size_t bytes = 0;
+  const void *kernel = sf_kernel_key(family->kernel, &s->arena, &bytes);
+  sf_hasher hasher = sf_start_cache_key(machine);
+  sf_hasher_add_string(&hasher, sf_build_id);
+  sf_hasher_add(&hasher, figures, sizeof figures);
+  sf_hasher_add(&hasher, kernel, bytes);
+  sf_hasher_add(&hasher, class, sf_class_bytes(family->kernel));
+  return sf_hasher_finish(&hasher);
+}
+
+/* Takes the variant, which is one block of the heap. Two threads may both add a class, which only
+ * wastes a little memory. */
+static sf_status publish(sf_family *family, sf_variant *variant, sf_module *module, sf_error *err) {
+  sf_status status = sf_link_variant(variant, module, err);
+  if (status != SF_OK) return free(variant), status;
+  variant->binary = module->binary;
+  variant->next = family->variants;
+  while (!atomic_compare_exchange_weak(&family->variants, &variant->next, variant)) continue;
+  return SF_OK;
+}
+
+static bool is_cacheable(const sf_family *family) {
+  return !family->kernel->assumptions && !sf_is_logged(SF_LOG_IR);
+}
+
+static bool recall(supply *s, const sf_wanted_variant *wanted) {
+  sf_digest key = key_of(s, wanted->family, &wanted->class);
+  sf_blob stored;
+  if (!is_cacheable(wanted->family) || !sf_disk_get(&s->disk, SF_DISK_VARIANT, &key, &stored))
+    return false;
+  sf_variant *variant = sf_unpack(stored);
+  sf_module *module = variant ? sf_cached_module(s->machine, &variant->key) : NULL;
+  if (!module) return free(stored.data), false;
+  return publish(wanted->family, variant, module, NULL) == SF_OK;
+}
+
+static sf_status keep(supply *s, sf_draft *draft, sf_module *module, sf_error *err) {
+  sf_archive archive = {.arena = &draft->arena};
+  draft->variant.key = module->key;
+  sf_pack_variant(sf_pack_root(&archive, &draft->variant, sizeof draft->variant));
+  sf_blob packed = sf_finish_archive(&archive);
+  sf_digest key = key_of(s, draft->family, &draft->variant.class);
+  if (is_cacheable(draft->family)) sf_disk_put(&s->disk, SF_DISK_VARIANT, &key, packed);
+  char *own = sf_heap_alloc(packed.size);
+  if (!own) return sf_out_of_memory(err);
+  sf_unpack((sf_blob){memcpy(own, packed.data, packed.size), packed.size});
+  return publish(draft->family, (sf_variant *)own, module, err);
+}
+
+static sf_status provide(supply *s, const sf_wanted_variant *wanted, int count, sf_error *err) {
+  for (int i = 0; i < count; i++) {
+    if (recall(s, &wanted[i])) continue;
+    sf_draft *draft = SF_NEW(&s->arena, sf_draft, 1);
+    SF_PUSH(&s->arena, s->drafts, draft);
+    SF_TRY(sf_draft_variant(draft, wanted[i].family, s->machine, &wanted[i].class, err));
+  }
+  sf_module **modules = SF_NEW(&s->arena, sf_module *, s->drafts.count);
+  SF_TRY(sf_build_drafts(s->machine, s->drafts.items, s->drafts.count, modules, err));
+  for (int i = 0; i < s->drafts.count; i++) SF_TRY(keep(s, s->drafts.items[i], modules[i], err));
+  return SF_OK;
+}
+
+static sf_status rescued_provide(supply *s, const sf_wanted_variant *wanted, int count,
+                                 sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, provide(s, wanted, count, err), sf_out_of_memory(err));
+  return status;
+}
+
+sf_status sf_provide_variants(const sf_machine *machine, const sf_wanted_variant *wanted, int count,
+                              sf_error *err) {
+  supply s = {.machine = machine};
+  sf_disk_open(&s.disk, NULL); /* building reports a wrong setting */
+  sf_status status = rescued_provide(&s, wanted, count, err);
+  for (int i = 0; i < s.drafts.count; i++) sf_discard_draft(s.drafts.items[i]);
+  sf_disk_close(&s.disk);
+  sf_arena_free(&s.arena);
+  return status;
+}
+
+static bool is_among(const sf_wanted_variant *all, int count, const sf_wanted_variant *one) {
+  for (int i = 0; i < count; i++)
+    if (all[i].family == one->family &&
+        !memcmp(&all[i].class, &one->class, sf_class_bytes(one->family->kernel)))
+      return true;
+  return false;
+}
+
+/* Looks ahead as far as the sizes are known, so that a graph's kernels build side by side. */
+sf_status sf_add_variants(const sf_running *run, int first, sf_error *err) {
+  const sf_image *image = run->image;
+  sf_wanted_variant *wanted = sf_heap_alloc(sizeof *wanted * (size_t)(image->steps.count - first));
+  if (!wanted) return sf_out_of_memory(err);
+  int count = 0;
+  for (int i = first; i < image->steps.count && !image->steps.items[i].stage; i++) {
+    sf_wanted_variant *next = &wanted[count];
+    sf_geometry geometry;
+    if (image->steps.items[i].kind != SF_RUN_KERNELS) continue;
+    next->family = sf_family_of(image, &image->steps.items[i]);
+    if (!sf_classify_step(run, &image->steps.items[i], &geometry, &next->class) ||
+        sf_find_variant(next->family, &next->class) || is_among(wanted, count, next))
+      continue;
+    sf_log(SF_LOG_BUILD, "%s needs a new %s variant, for %" PRId64 " by %" PRId64 " elements",
+           next->family->name, sf_scheduler_name(&next->class), geometry.outer_size,
+           geometry.inner_size);
+    count++;
+  }
+  sf_status status = sf_provide_variants(run->program->machine, wanted, count, err);
+  free(wanted);
+  return status;
+}
+
+void sf_free_variants(sf_family *family) {
+  for (sf_variant *variant = family->variants, *next = NULL; variant; variant = next) {
+    next = variant->next;
+    free(variant);
+  }
+}

@@ -1,0 +1,43 @@
+/* variant.h: making the variants that a program's calls need. */
+#ifndef SF_COMPILE_VARIANT_H
+#define SF_COMPILE_VARIANT_H
+
+#include "lower/lower.h"
+#include "runtime/program.h"
+
+/* A variant on its way, with what is dropped once it is built. Start with all zeros. */
+typedef struct {
+  sf_family *family;
+  sf_variant variant;
+  sf_arena arena;
+  sf_env *env;
+  sf_schedule schedule;
+  sf_order order;
+  sf_lowered lowered;
+  const char *source;
+  size_t prelude_length;
+} sf_draft;
+
+/* Schedules, lowers and renders. Whatever it returns, the draft is to be discarded in the end. */
+sf_status sf_draft_variant(sf_draft *draft, sf_family *family, const sf_machine *machine,
+                           const sf_class *class, sf_error *err);
+/* Gets each draft's module. */
+sf_status sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, int count,
+                          sf_module **out_modules, sf_error *err);
+void sf_discard_draft(sf_draft *draft);
+
+/* provide.c */
+
+typedef struct {
+  sf_family *family;
+  sf_class class;
+} sf_wanted_variant;
+
+/* Gives each family that variant: from the cache, or else drafted and built, side by side. */
+sf_status sf_provide_variants(const sf_machine *machine, const sf_wanted_variant *wanted, int count,
+                              sf_error *err);
+/* An sf_program's `add_variants`. */
+sf_status sf_add_variants(const sf_running *run, int first, sf_error *err);
+void sf_free_variants(sf_family *family);
+
+#endif
