@@ -27,6 +27,7 @@ typedef struct {
   const char *grid_expression; /* of the symbols; valid C and Python, given ceildiv, min and max */
   int threads;                 /* CUDA: in a block. CPU: the most that it uses */
   int64_t bytes_read, bytes_written;
+  const char *schedule; /* its step's primitives, as sf_sched_read takes them */
 } sf_report_kernel;
 
 typedef enum {

@@ -1,4 +1,7 @@
-/* schedule.h: saying how a graph's tensors are laid over loops, threads and memories.
+/* schedule.h: saying how a graph's work is laid over loops, threads and memories.
+ *
+ * A kernel's schedule is a list of primitives. Record them directly, or give loops to the graph's
+ * tensors, which become primitives once the graph is fused. One schedule does not do both.
  *
  * A tensor starts with one serial loop for each of its axes, and a reduction with one for each axis
  * of its operand. A schedule never changes a result but for the order in which a reduction rounds.
@@ -8,6 +11,7 @@
 #ifndef SHAPEFUSE_SCHEDULE_H
 #define SHAPEFUSE_SCHEDULE_H
 
+#include "shapefuse/primitives.h"
 #include "shapefuse/program.h"
 
 #define SF_MAX_TENSOR_LOOPS 24
@@ -122,19 +126,25 @@ SF_API sf_status sf_sched_inline_most(sf_sched *sched, sf_selection selection, s
 SF_API sf_status sf_sched_compute_at(sf_sched *sched, sf_sched_tensor tensor,
                                      sf_sched_tensor consumer, int position, sf_error *err);
 
-/* Validates the schedule, and gives each tensor's loops with their resolved types, one tensor a
- * line. The caller frees the text with free(). */
+/* A kernel's primitives. What needs the kernel itself is checked in sf_compile_scheduled. */
+
+/* Appends one, and fills in its results. */
+SF_API sf_status sf_sched_record(sf_sched *sched, sf_primitive *primitive, sf_error *err);
+/* Appends those in text such as sf_automatic_schedule gives. Its variables last for later text. */
+SF_API sf_status sf_sched_read(sf_sched *sched, const char *text, sf_error *err);
+
+/* Validates the schedule, and gives its primitives or else each tensor's loops with their resolved
+ * types, one a line. The caller frees the text with free(). */
 SF_API sf_status sf_sched_text(sf_sched *sched, char **out_text, sf_error *err);
 
-/* sf_compile for the schedule's graph. A kernel none of whose tensors was scheduled is scheduled
+/* sf_compile for the schedule's graph. A kernel that it says nothing of is scheduled
  * automatically. */
 SF_API sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options,
                                       sf_program **out_program, sf_error *err);
 
-/* The calls that lay the schedule's untouched tensors out as the automatic scheduler would for
- * these arguments, in the spelling of shapefuse.nvfuser. The first line is a comment that names the
- * scheduler. `program` comes from sf_compile_scheduled, and must be one kernel. Arguments count as
- * in sf_explain. The caller frees the text with free(). */
+/* The primitives of the variants that the program runs for these arguments, which count as in
+ * sf_explain. The text is also Python for shapefuse.nvfuser. Each kernel's begins with a comment
+ * that names its kind. The caller frees it with free(). */
 SF_API sf_status sf_automatic_schedule(sf_program *program, int argument_count,
                                        const sf_datum *arguments, char **out_text, sf_error *err);
 

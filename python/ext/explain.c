@@ -72,9 +72,10 @@ static PyObject *describe_step(const sf_report *report, const sf_report_step *st
   for (int i = 0; names && kernels && i < step->kernel_count; i++) {
     const sf_report_kernel *kernel = &step->kernels[i];
     sf_py_append(&kernels,
-                 Py_BuildValue("(sssNsiNN)", kernel->name, kernel->variant, kernel->source,
+                 Py_BuildValue("(sssNsiNNs)", kernel->name, kernel->variant, kernel->source,
                                figure(kernel->grid), kernel->grid_expression, kernel->threads,
-                               figure(kernel->bytes_read), figure(kernel->bytes_written)));
+                               figure(kernel->bytes_read), figure(kernel->bytes_written),
+                               kernel->schedule));
   }
   return Py_BuildValue("(iNzN)", step->kind, names, step->unfused, kernels);
 }

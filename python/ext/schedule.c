@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "graph.h"
-#include "program.h"
 #include "sym.h"
 
 typedef struct {
@@ -201,6 +200,13 @@ static PyObject *schedule_compute_at(schedule_object *self, PyObject *args) {
                              &err);
 }
 
+static PyObject *schedule_read(schedule_object *self, PyObject *args) {
+  const char *text = NULL;
+  sf_error err;
+  if (!PyArg_ParseTuple(args, "s", &text)) return NULL;
+  return sf_py_none_or_raise(sf_sched_read(self->sched, text, &err), &err);
+}
+
 static PyObject *schedule_text(schedule_object *self, PyObject *Py_UNUSED(args)) {
   char *text = NULL;
   sf_error err;
@@ -232,11 +238,11 @@ static void schedule_dealloc(PyObject *object) {
   { #name, SF_PY_METHOD(schedule_##name), METH_VARARGS, NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(add),       METHOD(tensor_count),  METHOD(describe),     METHOD(split),
-    METHOD(merge),     METHOD(reorder),       METHOD(parallelize),  METHOD(set_memory),
-    METHOD(rfactor),   METHOD(cache_after),   METHOD(cache_before), METHOD(transform_like),
-    METHOD(inline_at), METHOD(inline_most),   METHOD(compute_at),   METHOD(parallelize_like),
-    METHOD(text),      {NULL, NULL, 0, NULL},
+    METHOD(add),       METHOD(tensor_count), METHOD(describe),      METHOD(split),
+    METHOD(merge),     METHOD(reorder),      METHOD(parallelize),   METHOD(set_memory),
+    METHOD(rfactor),   METHOD(cache_after),  METHOD(cache_before),  METHOD(transform_like),
+    METHOD(inline_at), METHOD(inline_most),  METHOD(compute_at),    METHOD(parallelize_like),
+    METHOD(read),      METHOD(text),         {NULL, NULL, 0, NULL},
 };
 
 static PyTypeObject schedule_type = {
@@ -249,22 +255,4 @@ static PyTypeObject schedule_type = {
     .tp_methods = methods,
 };
 
-static PyObject *write_calls(sf_program *program, int count, const sf_datum *arguments) {
-  char *text = NULL;
-  sf_error err;
-  return taken_text(sf_automatic_schedule(program, count, arguments, &text, &err), &text, &err);
-}
-
-static PyObject *automatic_schedule(PyObject *Py_UNUSED(module), PyObject *args) {
-  return sf_py_program_inspect(args, write_calls);
-}
-
-int sf_py_add_schedule(PyObject *module) {
-  static PyMethodDef functions[] = {
-      {"automatic_schedule", automatic_schedule, METH_VARARGS,
-       "The calls that write a program's automatic schedule for a list of arguments."},
-      {NULL, NULL, 0, NULL},
-  };
-  if (PyModule_AddFunctions(module, functions) < 0) return -1;
-  return PyModule_AddType(module, &schedule_type);
-}
+int sf_py_add_schedule(PyObject *module) { return PyModule_AddType(module, &schedule_type); }

@@ -28,6 +28,7 @@ class Kernel:
     threads: int
     bytes_read: int | None
     bytes_written: int | None
+    schedule: str = field(repr=False)  # the primitives of its step
 
 
 @dataclass(frozen=True)

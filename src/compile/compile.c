@@ -2,6 +2,7 @@
  * is in variant.c. */
 #include "compile/compilation.h"
 
+#include "compile/by_hand.h"
 #include "compile/inspect.h"
 #include "compile/variant.h"
 #include "device/gemm.h"
@@ -17,18 +18,6 @@ typedef struct {
   sf_options options;
   const sf_machine *machine;
 } request;
-
-/* The program's own copy of a user's schedule, and the values in it that name graph nodes. */
-static sf_status copy_schedule(sf_compilation *self, sf_sched *sched, sf_blueprint **out_blueprint,
-                               sf_followed *out_followed, sf_error *err) {
-  sf_blueprint *all = *out_blueprint = SF_NEW(&self->arena, sf_blueprint, 1);
-  sf_catch_up(sched);
-  SF_TRY(sf_resolve(sched, &self->arena, all, err));
-  out_followed->values = SF_NEW(&self->arena, sf_value *, all->tensors.count);
-  for (; out_followed->count < all->tensors.count; out_followed->count++)
-    out_followed->values[out_followed->count] = &sf_tensor_of(all, out_followed->count)->value;
-  return SF_OK;
-}
 
 static sf_value recast_deterministically(sf_graph *graph, sf_value value) {
   return sf_order_scatter(graph, sf_split_long_scan(graph, value));
@@ -58,24 +47,22 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
                                    bool may_update_early, sf_error *err) {
   const sf_graph *graph = asked->graph;
   sf_sched *sched = asked->sched;
-  sf_blueprint *blueprint = NULL;
   sf_library_choice choice;
-  SF_TRY(choose_library(graph, &asked->options, sched, &choice, err));
   sf_followed followed = {.lower_product = sf_lower_product, .context = &choice};
-  if (sched) SF_TRY(copy_schedule(self, sched, &blueprint, &followed, err));
-  if (!sched && asked->machine->is_cuda)
+  if (sched) SF_TRY(sf_prepare_tensors(sched, &followed, err));
+  bool schedules_tensors = followed.count;
+  SF_TRY(choose_library(graph, &asked->options, schedules_tensors, &choice, err));
+  if (!schedules_tensors && asked->machine->is_cuda)
     followed.recast =
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
   SF_TRY(sf_graph_simplified(graph, followed, &self->graph, err));
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
-                       blueprint, &self->plan, err));
+                       schedules_tensors, &self->plan, err));
   SF_TRY(sf_inspect_plan(&self->arena, self->graph, &self->plan, err));
-  for (int i = 0; i < self->plan.steps.count; i++) {
-    const sf_group *group = self->plan.steps.items[i].group;
-    if (group && group->kernel.directions)
-      SF_TRY(sf_state_assumptions(&self->arena, asked->machine, &group->kernel, err));
-  }
+  if (sched)
+    SF_TRY(sf_attach_schedules(&self->arena, sched, asked->machine, self->graph->env, &self->plan,
+                               err));
   return sf_assemble(self, err);
 }
 
@@ -137,7 +124,7 @@ sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options, sf_pr
     return sf_fail(err, SF_ERR_INVALID,
                    "sf_compile_scheduled got NULL. Pass a schedule, and a place for the program.");
   *out_program = NULL;
-  return compile(sched->graph, sched, options, out_program, err);
+  return compile(sf_scheduled_graph(sched), sched, options, out_program, err);
 }
 
 sf_status sf_require_compiled(const sf_program *program, const char *who, sf_error *err) {

@@ -45,6 +45,7 @@ sf_status sf_inspect_plan(sf_arena *arena, const sf_graph *graph, const sf_plan 
 sf_status sf_inspect_schedule(const sf_schedule *s, const sf_order *order, sf_error *err) {
   if (sf_is_logged(SF_LOG_IR)) {
     sf_text text = titled(s, "schedule");
+    sf_text_add(&text, "%s", sf_schedule_text(s, 0));
     sf_print_loops(&text, s, order);
     sf_log_line(SF_LOG_IR, text.chars);
   }

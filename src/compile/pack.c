@@ -43,7 +43,7 @@ static void pack_kernel(sf_packed packed) {
   SF_DROP(packed, kernel->reducers);
   SF_DROP(packed, kernel->formulas);
   SF_DROP(packed, kernel->interned);
-  SF_DROP(packed, kernel->directions);
+  SF_DROP(packed, kernel->schedule);
   pack_assumptions(SF_PACK(packed, kernel->assumptions, 1));
 }
 

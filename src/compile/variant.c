@@ -33,8 +33,7 @@ static sf_status describe_launches(sf_draft *draft, const char *const *names, sf
   variant->limits = SF_NEW(&draft->arena, int, s->limits.count);
   for (; variant->limit_count < s->limits.count; variant->limit_count++) {
     sf_limit limit = s->limits.items[variant->limit_count];
-    variant->limits[variant->limit_count] =
-        sf_sym_code_slot(variant->code, sf_sym_le(s->env, limit.size, limit.most));
+    variant->limits[variant->limit_count] = sf_sym_code_slot(variant->code, limit.holds);
   }
   variant->entry_count = draft->lowered.launches.count;
   variant->entries = SF_NEW(&draft->arena, sf_entry, variant->entry_count);
@@ -61,12 +60,11 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
 
   const char **names = SF_NEW(&draft->arena, const char *, draft->lowered.launches.count);
   for (int i = 0; i < draft->lowered.launches.count; i++)
-    names[i] =
-        sf_format(&draft->arena, "%s_%s_%d", sf_scheduler_name(class), draft->family->name, i);
+    names[i] = sf_format(&draft->arena, "%s_%s_%d", draft->schedule.name, draft->family->name, i);
   draft->source = sf_render_source(&draft->arena, &draft->lowered, names, &draft->prelude_length);
-  if (draft->schedule.notes)
+  if (*draft->schedule.comments)
     draft->source = sf_format(&draft->arena, "%.*s%s%s", (int)draft->prelude_length, draft->source,
-                              draft->schedule.notes, draft->source + draft->prelude_length);
+                              draft->schedule.comments, draft->source + draft->prelude_length);
   return describe_launches(draft, names, err);
 }
 

@@ -14,7 +14,7 @@ void sf_note_mapping(sf_expression *e, sf_map *ids, sf_mapping mapping) {
 
 void sf_note_occurrence(sf_expression *e, sf_occurrence occurrence, int rank,
                         const sf_position *position) {
-  if (!e->p->blueprint || sf_has_stopped(e)) return;
+  if (!e->p->schedules_tensors || sf_has_stopped(e)) return;
   for (int axis = 0; axis < rank; axis++)
     occurrence.axes[axis] = sf_axes_of(e, position->axes[axis]);
   SF_PUSH(e->arena, e->group->occurrences, occurrence);

@@ -88,7 +88,7 @@ static const sf_sym *strides_for_operand(sf_planner *p, sf_value value, const sf
   const sf_node *node = sf_planned(p, value);
   if (node->op == SF_OP_LAYOUT) return strides;
   /* A user's loops are over the axes of the very value that is stored. */
-  if (p->nodes[value.id].is_root || p->blueprint) return NULL;
+  if (p->nodes[value.id].is_root || p->schedules_tensors) return NULL;
   if (node->op == SF_OP_RESHAPE)
     return sf_restride(p, node, strides, sf_planned(p, node->operands[0]));
   if (node->op != SF_OP_PERMUTE) return NULL;

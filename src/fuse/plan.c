@@ -187,9 +187,6 @@ static sf_status finish_groups(sf_planner *p, sf_error *err) {
     if (!group) return sf_fail(err, SF_ERR_INTERNAL, "a planned kernel no longer fits: %s", reason);
     sf_mark_approximations(&group->kernel, p->arena);
     sf_write_reducers(&group->kernel, p->arena);
-    if (p->blueprint)
-      SF_TRY(sf_place_tensors(p->arena, p->blueprint, p->env, &group->kernel, group->extents,
-                              &group->occurrences, &group->directions, err));
     if (group->kernel.stores.count) p->plan->steps.items[step].group = group;
   }
   return SF_OK;
@@ -229,7 +226,7 @@ static sf_status rescued_plan(sf_planner *p, sf_error *err) {
 }
 
 sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding *padding,
-                        bool may_update_early, const sf_blueprint *blueprint, sf_plan *out_plan,
+                        bool may_update_early, bool schedules_tensors, sf_plan *out_plan,
                         sf_error *err) {
   *out_plan = (sf_plan){0};
   sf_planner p = {.arena = arena,
@@ -237,7 +234,7 @@ sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding
                   .env = graph->env,
                   .padding = padding,
                   .may_update_early = may_update_early,
-                  .blueprint = blueprint,
+                  .schedules_tensors = schedules_tensors,
                   .plan = out_plan,
                   .last_barrier = -1,
                   .zero = sf_sym_int(graph->env, 0),

@@ -3,7 +3,7 @@
 #define SF_PLAN_H
 
 #include "graph/graph.h"
-#include "schedule/user/directions.h"
+#include "schedule/user/user.h"
 
 typedef struct {
   enum { SF_BUFFER_OWN, SF_BUFFER_ARGUMENT, SF_BUFFER_RESULT } kind;
@@ -39,15 +39,13 @@ typedef struct {
   SF_LIST(sf_form_sizes) forms;
   SF_LIST(sf_scalar_source) scalars;
   SF_LIST(sf_value) nodes;
-  /* Only under a user's schedule. */
-  sf_occurrences occurrences;
-  const sf_directions *directions;
+  sf_occurrences occurrences; /* only if tensors are scheduled */
 } sf_group;
 
 typedef struct {
   sf_value node;         /* a call or an item; null for a group */
   sf_location *operands; /* that node's */
-  const sf_group *group; /* NULL too if nothing that it computes is needed */
+  sf_group *group;       /* NULL too if nothing that it computes is needed */
   const char *unfused;
 } sf_plan_step;
 
@@ -59,9 +57,10 @@ typedef struct {
 } sf_plan;
 
 /* With `may_update_early`, an input can be written before the other inputs have been read.
- * `blueprint` is a user's schedule, or NULL. */
+ * With
+ * `schedules_tensors`, a user has given loops to the graph's values. */
 sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding *padding,
-                        bool may_update_early, const sf_blueprint *blueprint, sf_plan *out_plan,
+                        bool may_update_early, bool schedules_tensors, sf_plan *out_plan,
                         sf_error *err);
 
 void sf_print_plan(sf_text *text, const sf_graph *graph, const sf_plan *plan);

@@ -48,7 +48,7 @@ typedef struct {
   sf_env *env;
   const sf_padding *padding;
   bool may_update_early;
-  const sf_blueprint *blueprint;
+  bool schedules_tensors;
   sf_plan *plan;
   sf_node_plan *nodes;
   const int *symbol_sources;

@@ -146,6 +146,16 @@ void sf_classify_strides(const sf_geometry *g, sf_class *class) {
   }
 }
 
+void sf_move_dimension(sf_geometry *g, int from, int to) {
+  sf_dimension moved = g->dimensions[from];
+  for (int d = from; d < to; d++) g->dimensions[d] = g->dimensions[d + 1];
+  g->dimensions[to] = moved;
+}
+
+bool sf_is_flat(const sf_class *class, int form) {
+  return class->first_inner && sf_is_linear(&class->forms[form], 0, class->count - 1);
+}
+
 bool sf_is_linear(const sf_form_class *form, int first, int last) {
   uint32_t joints = (1U << last) - (1U << first);
   return (form->chained & joints) == joints;
@@ -170,8 +180,7 @@ uint64_t sf_origin_in_elements(const sf_geometry *g, int form) {
          __builtin_ctz((unsigned)sf_dtype_bytes(form_at(g, form)->dtype));
 }
 
-/* Whether a form's vectors start where those of `anchor` do; -1 is a form that is always zero. */
-static bool is_in_phase(const sf_geometry *g, int form, int anchor, int along, int lanes) {
+bool sf_is_in_phase(const sf_geometry *g, int form, int anchor, int along, int lanes) {
   uint64_t bits =
       sf_origin_in_elements(g, form) ^ (anchor < 0 ? 0 : sf_origin_in_elements(g, anchor));
   for (int d = 0; d < g->count; d++) {
@@ -183,7 +192,7 @@ static bool is_in_phase(const sf_geometry *g, int form, int anchor, int along, i
 }
 
 bool sf_is_aligned(const sf_geometry *g, int form, int along, int lanes) {
-  return is_in_phase(g, form, -1, along, lanes);
+  return sf_is_in_phase(g, form, -1, along, lanes);
 }
 
 /* The contiguous access that gains most from alignment, or -1. A misaligned store costs more than a
@@ -255,7 +264,7 @@ static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, 
   if (class->is_peeled) class->anchor = (uint8_t)anchor;
   for (int f = 0; f < g->kernel->forms.count; f++)
     class->forms[f].aligned =
-        class->forms[f].unit && is_in_phase(g, f, class->is_peeled ? anchor : -1, last, lanes);
+        class->forms[f].unit && sf_is_in_phase(g, f, class->is_peeled ? anchor : -1, last, lanes);
 }
 
 void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {

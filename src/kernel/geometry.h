@@ -69,6 +69,9 @@ static inline size_t sf_class_bytes(const sf_kernel *kernel) {
  * without a gap. Starts the class, with one lane. */
 void sf_collapse(sf_geometry *geometry, sf_class *out_class);
 
+/* Moves a dimension inwards. */
+void sf_move_dimension(sf_geometry *geometry, int from, int to);
+
 /* Fills in what the strides say about each form, after any change to the dimensions' order. */
 void sf_classify_strides(const sf_geometry *geometry, sf_class *class);
 
@@ -84,6 +87,10 @@ bool sf_is_chained(const sf_dimension *outer, const sf_dimension *inner, int for
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);
 
+/* Whether it is so over both roles. Such a form is `aligned` along the flat index, not row by row.
+ */
+bool sf_is_flat(const sf_class *class, int form);
+
 /* Whether most of what is read lies at places that vary from lane to lane in any other way than
  * by one element. Neighbouring threads must then take neighbouring elements. */
 bool sf_is_mostly_scattered(const sf_geometry *geometry, const sf_class *class);
@@ -98,6 +105,8 @@ void sf_choose_scattered_vectors(const sf_geometry *geometry, sf_class *class);
 
 uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
 
+/* Whether a form's vectors start where those of `anchor` do; -1 is a form that is always zero. */
+bool sf_is_in_phase(const sf_geometry *geometry, int form, int anchor, int along, int lanes);
 /* Whether a form's vectors along dimension `along` all start on their natural boundary. */
 bool sf_is_aligned(const sf_geometry *geometry, int form, int along, int lanes);
 

@@ -91,11 +91,12 @@ void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena) {
 const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes) {
   const int head[] = {kernel->axis_count, (int)kernel->reduced, kernel->terms.count,
                       kernel->forms.count};
+  const char *schedule = kernel->schedule ? kernel->schedule : "";
   const struct {
     const void *data;
     size_t bytes;
   } parts[] = {{head, sizeof head},
-               {&kernel->directions, sizeof(void *)},
+               {schedule, strlen(schedule) + 1},
                {kernel->terms.items, sizeof(sf_term) * (size_t)kernel->terms.count},
                {kernel->forms.items, sizeof(sf_form) * (size_t)kernel->forms.count},
                {kernel->stores.items, sizeof(sf_store) * (size_t)kernel->stores.count}};

@@ -72,7 +72,7 @@ typedef struct {
   SF_LIST(sf_reducer) reducers; /* 0 stands for none */
   SF_LIST(sf_formula) formulas;
   sf_map interned;
-  const struct sf_directions *directions;   /* a user's schedule, or NULL */
+  const char *schedule;                     /* a user's primitives as text, or NULL */
   const struct sf_assumptions *assumptions; /* what a call needs to know of that */
 } sf_kernel;
 

@@ -115,14 +115,6 @@ sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id) {
   return (sf_index){sf_ir_index(l->ir, 0), SF_UNIFORM};
 }
 
-/* Whether an axis is the row-major index over neighbouring dimensions. */
-static bool is_flat(const sf_lowering *l, int id) {
-  const sf_axis *axis = axis_of(l, id);
-  if (axis->origin != SF_AXIS_MERGED) return axis->origin == SF_AXIS_ROOT;
-  uint32_t outer = axis_of(l, axis->parent)->roots, inner = axis_of(l, axis->other)->roots;
-  return is_flat(l, axis->parent) && is_flat(l, axis->other) && outer < inner && outer << 1 & inner;
-}
-
 /* The widest known axis that ends at dimension `last`, and that the form walks in equal steps. */
 static int widest_linear_axis(const sf_lowering *l, const sf_point *point, int form, int last,
                               uint32_t roots) {
@@ -130,7 +122,7 @@ static int widest_linear_axis(const sf_lowering *l, const sf_point *point, int f
   for (int id = l->s->class->count; id < l->s->axes.count; id++) {
     uint32_t own = axis_of(l, id)->roots;
     if (point->places[id].index.value && own >> last == 1 && !(own & ~roots) &&
-        own > axis_of(l, widest)->roots && is_flat(l, id) &&
+        own > axis_of(l, widest)->roots && sf_is_row_major(l->s, id) &&
         sf_is_linear(&l->s->class->forms[form], __builtin_ctz(own), last))
       widest = id;
   }

@@ -1,8 +1,6 @@
 /* Walking the ordered stages: opening the loops that they share, and doing each one's work. */
 #include "lower/lowering.h"
 
-enum { MOST_BLOCK_THREADS = 1024 };
-
 /* Neighbouring steps that are all inside `depth` open loops. */
 typedef struct {
   const sf_step *steps;
@@ -184,11 +182,11 @@ static void shape_launch(sf_lowering *l, span *steps) {
   ir->blocks = sf_sym_mul(l->env, ir->blocks, ir->cluster);
   ir->shared_bytes = sf_sym_int(l->env, 0);
 
-  int64_t threads = s->most_threads ? s->most_threads : MOST_BLOCK_THREADS;
+  int64_t threads = s->most_threads ? s->most_threads : SF_MOST_BLOCK_THREADS;
   sf_sym_is_int(l->env, sf_sym_product(l->env, SF_COUNT(ir->threads), ir->threads), &threads);
-  int resident = s->resident_threads ? s->resident_threads : MOST_BLOCK_THREADS;
+  int resident = s->resident_threads ? s->resident_threads : SF_MOST_BLOCK_THREADS;
   if (sf_is_large(s->kernel)) resident /= 2;
-  ir->most_threads = (int)sf_min(threads, MOST_BLOCK_THREADS);
+  ir->most_threads = (int)sf_min(threads, SF_MOST_BLOCK_THREADS);
   ir->least_resident = (int)sf_max(sf_min(resident / ir->most_threads, 16), 1);
 }
 

@@ -1,12 +1,10 @@
-/* The primitives that transform loops. */
-#include "schedule/schedule.h"
+/* Nests, and the primitives that make and bind loops. */
+#include "schedule/apply.h"
 
-static int wrap(const sf_nest *nest, int position) {
-  return position < 0 ? position + nest->count : position;
-}
+#include "shapefuse/schedule.h"
 
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position) {
-  return sf_axis_of(s, nest->axes[wrap(nest, position)])->extent;
+  return sf_axis_of(s, nest->axes[sf_wrap(nest, position)])->extent;
 }
 
 sf_nest sf_root_nest(uint32_t roots) {
@@ -23,6 +21,29 @@ int sf_position_of(const sf_nest *nest, int axis) {
 
 bool sf_same_nest(const sf_nest *a, const sf_nest *b) {
   return a->count == b->count && !memcmp(a->axes, b->axes, sizeof(int) * (size_t)a->count);
+}
+
+void sf_move(sf_nest *nest, int from, int to) {
+  from = sf_wrap(nest, from);
+  to = sf_wrap(nest, to);
+  int axis = nest->axes[from], step = from < to ? 1 : -1;
+  for (; from != to; from += step) nest->axes[from] = nest->axes[from + step];
+  nest->axes[to] = axis;
+}
+
+sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots) {
+  sf_nest found = {0};
+  for (int i = 0; i < nest->count; i++)
+    if (sf_axis_of(s, nest->axes[i])->roots & roots) found.axes[found.count++] = nest->axes[i];
+  return found;
+}
+
+bool sf_is_row_major(const sf_schedule *s, int id) {
+  const sf_axis *axis = sf_axis_of(s, id);
+  if (axis->origin != SF_AXIS_MERGED) return axis->origin == SF_AXIS_ROOT;
+  uint32_t outer = sf_axis_of(s, axis->parent)->roots, inner = sf_axis_of(s, axis->other)->roots;
+  return sf_is_row_major(s, axis->parent) && sf_is_row_major(s, axis->other) && outer < inner &&
+         outer << 1 & inner;
 }
 
 static int intern(sf_schedule *s, sf_axis axis) {
@@ -57,88 +78,97 @@ static int split_axis(sf_schedule *s, int parent, sf_sym factor, bool is_single)
   return add_halves(s, parent, factor, is_single);
 }
 
-void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor) {
-  int at = wrap(nest, position), outer = split_axis(s, nest->axes[at], factor, false);
-  nest->axes[at] = outer;
-  nest->axes[nest->count++] = outer + 1;
-  sf_move(nest, -1, at + 1);
+static const char *split(sf_schedule *s, int axis, sf_sym factor, int out_halves[2]) {
+  if (!factor.id || sf_sym_range(s->env, factor).max < 1) return "the factor must be positive";
+  out_halves[0] = split_axis(s, axis, factor, false);
+  out_halves[1] = out_halves[0] + 1;
+  return NULL;
 }
 
-void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts) {
-  sf_sym one = sf_sym_int(s->env, 1);
-  sf_sym each =
-      sf_sym_ceildiv(s->env, sf_extent(s, nest, position), sf_sym_max(s->env, parts, one));
-  sf_split(s, nest, position, sf_sym_max(s->env, each, one));
+static sf_sym share_of(sf_env *env, sf_sym extent, sf_sym parts) {
+  sf_sym one = sf_sym_int(env, 1);
+  return sf_sym_max(env, sf_sym_ceildiv(env, extent, sf_sym_max(env, parts, one)), one);
 }
 
-void sf_fit(sf_schedule *s, sf_nest *nest, int position, int least, int most) {
-  sf_limit limit = {sf_extent(s, nest, position), sf_sym_int(s->env, most)};
-  SF_PUSH(s->arena, s->limits, limit);
-  if (least) SF_PUSH(s->arena, s->limits, (sf_limit){sf_sym_int(s->env, least), limit.size});
-  int *axis = &nest->axes[wrap(nest, position)];
-  *axis = split_axis(s, *axis, limit.most, true) + 1;
-  sf_axis_of(s, *axis)->least = least;
+static const char *fit(sf_schedule *s, int axis, int least, int most, int *out_fitted) {
+  if (!most || least > most) return "`most` must be positive, and at least `least`";
+  sf_sym extent = sf_axis_of(s, axis)->extent, fitted = sf_sym_int(s->env, most);
+  sf_add_limit(s, (sf_limit){.holds = sf_sym_le(s->env, extent, fitted)});
+  if (least)
+    sf_add_limit(s, (sf_limit){.holds = sf_sym_le(s->env, sf_sym_int(s->env, least), extent)});
+  *out_fitted = split_axis(s, axis, fitted, true) + 1;
+  sf_axis_of(s, *out_fitted)->least = least;
+  return NULL;
 }
 
-void sf_alias(sf_schedule *s, sf_nest *nest, int position) {
-  int *axis = &nest->axes[wrap(nest, position)];
-  *axis = add_halves(s, *axis, sf_axis_of(s, *axis)->extent, true) + 1;
+static int merged(sf_schedule *s, int outer, int inner) {
+  const sf_axis *a = sf_axis_of(s, outer), *b = sf_axis_of(s, inner);
+  return intern(s, (sf_axis){.origin = SF_AXIS_MERGED,
+                             .parent = outer,
+                             .other = inner,
+                             .extent = sf_sym_mul(s->env, a->extent, b->extent),
+                             .roots = a->roots | b->roots});
 }
 
-void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count) {
-  int at = wrap(nest, position);
-  for (; count > 1; count--) {
-    const sf_axis *outer = sf_axis_of(s, nest->axes[at]),
-                  *inner = sf_axis_of(s, nest->axes[at + 1]);
-    nest->axes[at] = intern(s, (sf_axis){.origin = SF_AXIS_MERGED,
-                                         .parent = nest->axes[at],
-                                         .other = nest->axes[at + 1],
-                                         .extent = sf_sym_mul(s->env, outer->extent, inner->extent),
-                                         .roots = outer->roots | inner->roots});
-    sf_move(nest, at + 1, -1);
-    nest->count--;
-  }
+static const char *flatten(sf_schedule *s, int half, int next, int *out_run) {
+  const sf_axis *inner = sf_axis_of(s, half);
+  if (inner->origin != SF_AXIS_INNER || inner[-1].is_single)
+    return "the first loop must be the inner half of a split";
+  sf_sym extent = sf_sym_mul(s->env, inner->extent, sf_axis_of(s, next)->extent);
+  int whole = merged(s, inner->parent, next);
+  *out_run = intern(s, (sf_axis){.origin = SF_AXIS_RUN,
+                                 .parent = whole,
+                                 .other = half,
+                                 .extent = extent,
+                                 .roots = sf_axis_of(s, whole)->roots});
+  return NULL;
 }
 
-void sf_flatten(sf_schedule *s, sf_nest *nest, int position) {
-  int at = wrap(nest, position), half = nest->axes[at];
-  sf_sym extent = sf_sym_mul(s->env, sf_extent(s, nest, at), sf_extent(s, nest, at + 1));
-  nest->axes[at] = sf_axis_of(s, half)->parent;
-  sf_merge(s, nest, at, 2);
-  nest->axes[at] = intern(s, (sf_axis){.origin = SF_AXIS_RUN,
-                                       .parent = nest->axes[at],
-                                       .other = half,
-                                       .extent = extent,
-                                       .roots = sf_axis_of(s, nest->axes[at])->roots});
-}
-
-void sf_trim(sf_schedule *s, const sf_nest *nest, int position) {
-  sf_axis_of(s, nest->axes[wrap(nest, position)])->is_trimmed = true;
-}
-
-void sf_move(sf_nest *nest, int from, int to) {
-  from = wrap(nest, from);
-  to = wrap(nest, to);
-  int axis = nest->axes[from], step = from < to ? 1 : -1;
-  for (; from != to; from += step) nest->axes[from] = nest->axes[from + step];
-  nest->axes[to] = axis;
-}
-
-void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parallel type) {
-  int id = nest->axes[wrap(nest, position)];
-  sf_axis *axis = sf_axis_of(s, id);
-  if (axis->parallel != SF_SERIAL && axis->parallel != type && !s->error.status)
-    sf_describe_error(&s->error, SF_ERR_SCHEDULE, "loop %d is given two parallel types", id);
-  axis->parallel = type;
-}
-
-void sf_align(sf_schedule *s, sf_nest *nest, int position, int row) {
-  int *axis = &nest->axes[wrap(nest, position)];
-  const sf_axis *parent = sf_axis_of(s, *axis);
+static int peeled(sf_schedule *s, int axis, int phase) {
+  const sf_axis *parent = sf_axis_of(s, axis);
   sf_sym extent = sf_sym_add(s->env, parent->extent, sf_sym_int(s->env, s->class->lanes - 1));
-  *axis = intern(s, (sf_axis){.origin = SF_AXIS_ALIGNED,
-                              .parent = *axis,
-                              .other = row,
-                              .extent = extent,
-                              .roots = parent->roots});
+  return intern(s, (sf_axis){.origin = SF_AXIS_ALIGNED,
+                             .parent = axis,
+                             .other = phase,
+                             .extent = extent,
+                             .roots = parent->roots});
+}
+
+static const char *bind(sf_axis *axis, sf_parallel type) {
+  if (axis->parallel != SF_SERIAL && axis->parallel != type)
+    return "the loop has another parallel type already. Bind an alias of it";
+  axis->parallel = type;
+  return NULL;
+}
+
+const char *sf_apply_to_loops(sf_schedule *s, sf_primitive *p, sf_sym size) {
+  static const sf_parallel types[SF_LOOP_TYPE_COUNT] = {
+      [SF_LOOP_GRID_X] = SF_BLOCK,      [SF_LOOP_GRID_Y] = SF_BLOCK,
+      [SF_LOOP_GRID_Z] = SF_BLOCK,      [SF_LOOP_THREAD_X] = SF_THREAD_X,
+      [SF_LOOP_THREAD_Y] = SF_THREAD_Y, [SF_LOOP_THREAD_Z] = SF_THREAD_Z,
+      [SF_LOOP_VECTOR] = SF_VECTOR,     [SF_LOOP_UNROLL] = SF_UNROLL};
+  int axis = p->arguments[0], *made = p->results;
+  switch (p->kind) {
+  case SF_PRIMITIVE_DIMENSION:
+    *made = axis;
+    return axis < s->class->count ? NULL : "there is no such dimension";
+  case SF_PRIMITIVE_SPLIT: return split(s, axis, size, made);
+  case SF_PRIMITIVE_DIVIDE:
+    return split(s, axis, share_of(s->env, sf_axis_of(s, axis)->extent, size), made);
+  case SF_PRIMITIVE_FIT: return fit(s, axis, p->arguments[1], p->arguments[2], made);
+  case SF_PRIMITIVE_ALIAS:
+    *made = add_halves(s, axis, sf_axis_of(s, axis)->extent, true) + 1;
+    return NULL;
+  case SF_PRIMITIVE_MERGE:
+    *made = p->loops[0];
+    for (int i = 1; i < p->loop_count; i++) *made = merged(s, *made, p->loops[i]);
+    return p->loop_count ? NULL : "there is no loop to merge";
+  case SF_PRIMITIVE_FLATTEN: return flatten(s, axis, p->arguments[1], made);
+  case SF_PRIMITIVE_PEEL:
+    *made = peeled(s, axis, p->loop_count ? p->loops[0] : -1);
+    return p->loop_count > 1 ? "the phase is at most one loop" : NULL;
+  case SF_PRIMITIVE_PARALLELIZE: return bind(sf_axis_of(s, axis), types[p->arguments[1]]);
+  case SF_PRIMITIVE_CLUSTER: return bind(sf_axis_of(s, axis), SF_CLUSTER);
+  default: sf_axis_of(s, axis)->is_trimmed = true; return NULL;
+  }
 }

@@ -19,7 +19,8 @@ static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool
     mark_reads(s, read->operands[i], own, seen, reads);
 }
 
-void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
+/* Returns the terms that it came upon. */
+static const bool *find_reads(const sf_schedule *s, int id, bool *out_reads) {
   const sf_stage *stage = sf_stage_of(s, id);
   bool *seen = SF_NEW(s->arena, bool, s->kernel->terms.count);
   if (stage->partial >= 0) {
@@ -37,6 +38,21 @@ void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) {
   } else if (stage->kind == SF_STAGE_CACHE) {
     mark_reads(s, stage->term, stage->term, seen, out_reads);
   }
+  return seen;
+}
+
+void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) { find_reads(s, id, out_reads); }
+
+bool sf_stage_needs(const sf_schedule *s, int id, int term) {
+  return find_reads(s, id, SF_NEW(s->arena, bool, s->stages.count))[term];
+}
+
+const char *sf_stage_name(const sf_schedule *s, const sf_stage *stage) {
+  const char *kind = stage->kind == SF_STAGE_STORE   ? "store"
+                     : stage->kind == SF_STAGE_CACHE ? "the cache of term"
+                     : stage->partial >= 0           ? "the finish of term"
+                                                     : "the reduction of term";
+  return sf_format(s->arena, "%s %d", kind, stage->term);
 }
 
 typedef struct {
@@ -150,9 +166,9 @@ static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error 
   if (shared < blocks) shared = -1;
   if (shared < needed)
     return sf_fail(err, SF_ERR_SCHEDULE,
-                   "stage %d reads a result from outside the loops that it shares with it; keep "
-                   "that result in global memory, or compute it further out",
-                   steps[at].stage);
+                   "%s reads a result from outside the loops that it shares with it; keep "
+                   "that result in global memory, or compute it further out.",
+                   sf_stage_name(s, stage));
   steps[at].shared_loops = shared;
   steps[at].starts_launch = shared < 0;
   return SF_OK;
@@ -160,6 +176,10 @@ static sf_status place_step(const ordering *o, sf_step *steps, int at, sf_error 
 
 static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
   const sf_stage *stage = sf_stage_of(s, id);
+  if (s->is_arranged && stage->source >= 0)
+    return sf_fail(err, SF_ERR_SCHEDULE,
+                   "%s copies a cache, which arrange might drop. Leave out one or the other.",
+                   sf_stage_name(s, stage));
   for (int i = 0; i < stage->nest.count; i++) {
     const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
     int64_t extent = 0;
@@ -171,9 +191,10 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
       fault = "reduces across blocks without an rfactor through global memory";
     if (axis->parallel == SF_UNROLL && !is_constant) fault = "is unrolled, but is not constant";
     if (axis->parallel == SF_VECTOR && (i != stage->nest.count - 1 || extent != s->class->lanes))
-      fault = "is a vector, but is not innermost with the class's lanes";
+      fault = "is a vector, but is not innermost with the lanes that are assumed";
     if (axis->parallel >= SF_THREAD_X && !s->machine->is_cuda) fault = "needs a GPU's threads";
-    if (fault) return sf_fail(err, SF_ERR_SCHEDULE, "loop %d of stage %d %s", i, id, fault);
+    if (fault)
+      return sf_fail(err, SF_ERR_SCHEDULE, "loop %d of %s %s.", i, sf_stage_name(s, stage), fault);
   }
   return SF_OK;
 }
@@ -181,8 +202,12 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
   if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
   SF_TRY(sf_env_status(s->env, err));
-  *out_order = s->order;
-  if (s->order.count) return SF_OK;
+  for (int id = 0; id < s->stages.count; id++)
+    if (sf_stage_of(s, id)->kind != SF_STAGE_DROPPED) SF_TRY(check_loops(s, id, err));
+  if (s->is_arranged) {
+    *out_order = sf_arrange_stages(s);
+    return SF_OK;
+  }
   int stages = s->stages.count, count = 0;
   ordering o = {s, SF_NEW(s->arena, bool *, stages), SF_NEW(s->arena, int, stages)};
   for (int id = 0; id < stages; id++)
@@ -191,7 +216,6 @@ sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
   sf_step *steps = SF_NEW(s->arena, sf_step, stages);
   for (int id = 0; id < stages; id++) {
     if (sf_stage_of(s, id)->kind == SF_STAGE_DROPPED) continue;
-    SF_TRY(check_loops(s, id, err));
     int at = count++;
     for (; at && rank_of(&o, steps[at - 1].stage) > rank_of(&o, id); at--)
       steps[at] = steps[at - 1];
@@ -200,8 +224,9 @@ sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
   for (int at = 0; at < count; at++)
     for (int later = at + 1; later < count; later++)
       if (o.reads[steps[at].stage][steps[later].stage])
-        return sf_fail(err, SF_ERR_INTERNAL, "stage %d would run before stage %d, which it reads",
-                       steps[at].stage, steps[later].stage);
+        return sf_fail(err, SF_ERR_SCHEDULE, "%s would run before %s, which it reads.",
+                       sf_stage_name(s, sf_stage_of(s, steps[at].stage)),
+                       sf_stage_name(s, sf_stage_of(s, steps[later].stage)));
   for (int at = 1; at < count; at++) SF_TRY(place_step(&o, steps, at, err));
   *out_order = (sf_order){steps, count};
   return SF_OK;

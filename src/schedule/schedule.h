@@ -2,14 +2,19 @@
  *
  * A stage is something that is computed in a loop nest of its own: a store, a reduction or a cached
  * term. Every other term is recomputed where it is used. Axes are interned, so two stages that were
- * transformed alike hold the very same axes, and a parallel type belongs to that shared loop. */
+ * transformed alike hold the very same axes, and a parallel type belongs to that shared loop.
+ *
+ * Axes and stages change only through sf_apply_primitive, which keeps the list of the primitives
+ * that made them. Automatic schedulers write that list through record.h, and users through the
+ * public API. */
 #ifndef SF_SCHEDULE_H
 #define SF_SCHEDULE_H
 
 #include "kernel/classes/classes.h"
+#include "schedule/list.h"
 #include "sym/sym.h"
 
-enum { SF_MAX_LOOPS = SF_MAX_AXES + 8 };
+enum { SF_MOST_BLOCK_THREADS = 1024, SF_MOST_THREADS_Z = 64, SF_LONGEST_UNROLL = 64 };
 
 typedef enum {
   SF_SERIAL,
@@ -42,7 +47,7 @@ typedef struct {
   int least;      /* of a fitted loop: the extent that it stands for is at least this */
 } sf_axis;
 
-/* Loops, outermost first. In the primitives, a negative position counts from the end. */
+/* Loops, outermost first. */
 typedef struct {
   int count;
   int axes[SF_MAX_LOOPS];
@@ -70,8 +75,11 @@ typedef struct {
   bool prefetches_loads, prefetches_stores;
 } sf_stage;
 
+/* A condition on a call's extents. */
 typedef struct {
-  sf_sym size, most;
+  sf_sym holds;
+  const char *message; /* may be NULL; each {} stands for the next value */
+  sf_sym values[4];
 } sf_limit;
 
 /* The stages in the order in which they run. */
@@ -93,6 +101,7 @@ typedef struct {
   const sf_kernel *kernel;
   const sf_machine *machine;
   const sf_class *class;
+  SF_LIST(sf_primitive) primitives; /* whose loops and stages are positions in the next two */
   SF_LIST(sf_axis) axes;
   SF_LIST(sf_stage) stages;
   SF_LIST(sf_limit) limits; /* what the class promised, tested again at every launch */
@@ -100,8 +109,9 @@ typedef struct {
   uint32_t *term_roots;
   int most_threads;     /* bounds a block whose size is known only at run time */
   int resident_threads; /* how many should fit a multiprocessor, which caps their registers */
-  sf_order order;       /* if the scheduler has settled that too */
-  const char *notes;    /* comments for the source, or NULL */
+  bool is_arranged;     /* see sf_arrange_stages */
+  const char *name;     /* that the kernel's starts with */
+  const char *comments; /* for the source */
   sf_error error;       /* the first illegal request */
 } sf_schedule;
 
@@ -109,73 +119,47 @@ typedef struct {
 void sf_schedule_start(sf_schedule *s, sf_arena *arena, sf_env *env, const sf_kernel *kernel,
                        const sf_machine *machine, const sf_class *class);
 
+/* Applies and records a primitive, whose text must last. Fills in its results, and returns the
+ * first. After an error it changes nothing more. */
+int sf_apply_primitive(sf_schedule *s, sf_primitive *primitive);
+/* The same for all of a list's primitives that are for this kernel of a program. */
+void sf_apply_list(sf_schedule *s, const sf_primitive_list *list, int kernel);
+/* The class that those primitives assume. */
+sf_status sf_stated_class(const sf_primitive_list *list, int number, const sf_kernel *kernel,
+                          const sf_machine *machine, sf_class *out_class, sf_error *err);
+/* The primitives so far, as sf_read_primitives reads them, for this kernel of a program. */
+const char *sf_schedule_text(const sf_schedule *s, int kernel);
+void sf_add_limit(sf_schedule *s, sf_limit limit);
+
 static inline sf_axis *sf_axis_of(const sf_schedule *s, int axis) { return &s->axes.items[axis]; }
 static inline sf_stage *sf_stage_of(const sf_schedule *s, int stage) {
   return &s->stages.items[stage];
 }
+/* A negative position counts from the end. */
+static inline int sf_wrap(const sf_nest *nest, int position) {
+  return position < 0 ? position + nest->count : position;
+}
+void sf_move(sf_nest *nest, int from, int to);
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
-uint32_t sf_role_roots(const sf_schedule *s, sf_role role);
+uint32_t sf_role_dimensions(const sf_class *class, sf_role role);
+static inline uint32_t sf_role_roots(const sf_schedule *s, sf_role role) {
+  return sf_role_dimensions(s->class, role);
+}
+/* Those of a nest's loops that run over any of these dimensions. */
+sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots);
 sf_nest sf_root_nest(uint32_t roots);
 /* -1 if the nest has no such loop. */
 int sf_position_of(const sf_nest *nest, int axis);
 static inline bool sf_nest_has(const sf_nest *nest, int axis) {
   return sf_position_of(nest, axis) >= 0;
 }
+/* Whether an axis is the row-major index over neighbouring dimensions. */
+bool sf_is_row_major(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
 bool sf_same_nest(const sf_nest *a, const sf_nest *b);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
 /* The position of a stage's outermost reduction loop. */
 int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
-
-/* The primitives on loops. */
-
-/* n becomes [ceil(n / factor), factor]. */
-void sf_split(sf_schedule *s, sf_nest *nest, int position, sf_sym factor);
-/* n becomes [at most `parts`, ceil(n / parts)]. */
-void sf_divide(sf_schedule *s, sf_nest *nest, int position, sf_sym parts);
-/* n, which the class keeps from `least` to `most`, becomes the constant `most`. */
-void sf_fit(sf_schedule *s, sf_nest *nest, int position, int least, int most);
-/* n becomes a loop of its own over the same range, which can have another parallel type. */
-void sf_alias(sf_schedule *s, sf_nest *nest, int position);
-/* Joins `count` neighbours. */
-void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
-/* Joins the inner half of a split with the next loop. An access that walks the whole of both in
- * equal steps then needs no division. */
-void sf_flatten(sf_schedule *s, sf_nest *nest, int position);
-/* Lets each of a GPU's threads leave a serial loop at the domain's edge. No reduction may finish
- * inside it. */
-void sf_trim(sf_schedule *s, const sf_nest *nest, int position);
-void sf_move(sf_nest *nest, int from, int to);
-void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parallel type);
-/* Shifts a loop, row by row, to the anchor's alignment. If `row` is not -1, that axis of the outer
- * role alone decides the shift. */
-void sf_align(sf_schedule *s, sf_nest *nest, int position, int row);
-
-/* The primitives on stages. */
-
-/* Gives a stage those of the reference's loops that run over its own dimensions. */
-void sf_transform_like(sf_schedule *s, int stage, const sf_nest *reference);
-void sf_compute_at(sf_schedule *s, int stage, int position);
-/* Returns a new stage, from which every user of the term now reads it. It copies the term's earlier
- * cache, if there is one. */
-int sf_cache(sf_schedule *s, int term, sf_memory memory);
-/* Returns a new stage, which computes a store's values into shared memory. Both run last. */
-int sf_cache_store(sf_schedule *s, int store);
-/* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
- * starts from plain loops over the partial results, in a launch of its own. */
-int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);
-/* Fills a local cache one iteration early, in the serial loop just outside its position. Only a
- * plain load can be: any other term would read its operands of the wrong iteration. */
-void sf_pipeline(sf_schedule *s, int stage);
-/* Makes a CPU's stage ask the cache for the contiguous accesses further along a dimension. */
-void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);
-/* The same, with one stage asking for the loads and another for the stores. */
-void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
-                       sf_sym distance);
-/* Makes each sum(exp(x - max(x))) find its maximum in the same pass. */
-void sf_fold_softmax(sf_schedule *s);
-/* Makes each sum((x - mean(x))^2) run in the same pass as its mean. */
-void sf_fold_variance(sf_schedule *s);
 
 /* The axes that index a stage's shared or global storage, outermost first. */
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
@@ -183,10 +167,37 @@ sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
 /* Marks the stages that one stage reads, in an array with a place for each. */
 void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads);
 
+/* Whether a stage needs a term, and does not get it by way of another stage's results. */
+bool sf_stage_needs(const sf_schedule *s, int id, int term);
+
 /* Orders the stages, fuses their loops as far as is legal, and refuses an illegal schedule. */
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err);
 
 void sf_print_loops(sf_text *text, const sf_schedule *s, const sf_order *order);
 sf_status sf_verify_schedule(const sf_schedule *s, const sf_order *order, sf_error *err);
+
+/* arrange.c */
+
+enum { SF_MOST_CACHE_SLOTS = 256, SF_MOST_REDUCTION_SLOTS = 64 };
+
+/* Another order, for any loops that cover their stages: each stage stands just before its reader. A
+ * cache that its readers could not reach is dropped, so that they compute its term again, and such
+ * a reduction goes through global memory to a later launch. */
+sf_order sf_arrange_stages(sf_schedule *s);
+/* The stage that ends a reduction across blocks, if it is this one or this one stores what it
+ * found; otherwise -1. */
+int sf_finish_of(const sf_schedule *s, int id);
+/* Whether the reader's thread, and lane, is the one that computed what it reads. */
+bool sf_reaches_registers(const sf_schedule *s, const sf_stage *stage, const sf_stage *reader);
+/* A set with bit 1 << type for each. */
+unsigned sf_parallel_types(const sf_schedule *s, const sf_nest *nest);
+
+/* legality.c */
+
+/* Refuses an ordered schedule that the lowering could turn into a wrong result, and adds the limits
+ * that depend on a call. The schedulers keep these rules by construction. */
+sf_status sf_check_legality(sf_schedule *s, const sf_order *order, sf_error *err);
+/* Such as "store 0", for errors. */
+const char *sf_stage_name(const sf_schedule *s, const sf_stage *stage);
 
 #endif

@@ -1,31 +1,17 @@
-/* A schedule's starting point, and the primitives that add and place stages. */
-#include "schedule/schedule.h"
+/* The stages that a kernel starts with, and the primitives that add and place others. */
+#include "schedule/apply.h"
 
-uint32_t sf_role_roots(const sf_schedule *s, sf_role role) {
-  uint32_t all = (1U << s->class->count) - 1, outer = (1U << s->class->first_inner) - 1;
-  sf_role inner_role = s->class->inner_role;
+uint32_t sf_role_dimensions(const sf_class *class, sf_role role) {
+  uint32_t all = (1U << class->count) - 1, outer = (1U << class->first_inner) - 1;
+  sf_role inner_role = class->inner_role;
   return (role & inner_role ? all & ~outer : 0) | (role & ~inner_role ? outer : 0);
 }
 
 static int add_stage(sf_schedule *s, sf_stage stage) {
   stage.nest = sf_root_nest(stage.roots);
   stage.partial = stage.source = -1;
+  if (stage.kind == SF_STAGE_REDUCE) stage.at = sf_first_reduced(s, &stage);
   return SF_PUSH(s->arena, s->stages, stage);
-}
-
-static void add_roots(sf_schedule *s) {
-  for (int d = 0; d < s->class->count; d++) {
-    const char *name = sf_format(s->arena, "n%d", d);
-    int64_t least =
-        s->class->is_long && d == s->class->count - 1 ? s->class->lanes : !s->class->is_empty;
-    sf_sym extent = sf_sym_symbol(s->env, name, least, SF_NO_MAX, NULL);
-    SF_PUSH(s->arena, s->axes, (sf_axis){.parent = d, .extent = extent, .roots = 1U << d});
-  }
-  s->workers = sf_sym_symbol(s->env, "workers", 1, SF_NO_MAX, NULL);
-  SF_EACH_BIT (d, s->class->divisible) {
-    sf_sym rest = sf_sym_mod(s->env, sf_axis_of(s, d)->extent, sf_sym_int(s->env, s->class->lanes));
-    sf_env_check(s->env, sf_sym_eq(s->env, rest, sf_sym_int(s->env, 0)), NULL, &s->error);
-  }
 }
 
 static uint32_t roots_of_term(const sf_schedule *s, const sf_term *term) {
@@ -36,13 +22,10 @@ static uint32_t roots_of_term(const sf_schedule *s, const sf_term *term) {
   return roots;
 }
 
-void sf_schedule_start(sf_schedule *s, sf_arena *arena, sf_env *env, const sf_kernel *kernel,
-                       const sf_machine *machine, const sf_class *class) {
-  *s = (sf_schedule){
-      .arena = arena, .env = env, .kernel = kernel, .machine = machine, .class = class};
-  add_roots(s);
-  s->providers = SF_NEW(arena, int, kernel->terms.count);
-  s->term_roots = SF_NEW(arena, uint32_t, kernel->terms.count);
+void sf_add_first_stages(sf_schedule *s) {
+  const sf_kernel *kernel = s->kernel;
+  s->providers = SF_NEW(s->arena, int, kernel->terms.count);
+  s->term_roots = SF_NEW(s->arena, uint32_t, kernel->terms.count);
   for (int id = 0; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
     s->term_roots[id] = roots_of_term(s, term);
@@ -70,38 +53,6 @@ int sf_first_reduced(const sf_schedule *s, const sf_stage *stage) {
   while (position < stage->nest.count && !sf_reduces_over(s, stage, stage->nest.axes[position]))
     position++;
   return position;
-}
-
-void sf_transform_like(sf_schedule *s, int stage, const sf_nest *reference) {
-  sf_stage *changed = sf_stage_of(s, stage);
-  changed->nest.count = 0;
-  for (int i = 0; i < reference->count; i++)
-    if (sf_axis_of(s, reference->axes[i])->roots & changed->roots)
-      changed->nest.axes[changed->nest.count++] = reference->axes[i];
-  if (changed->kind == SF_STAGE_REDUCE) changed->at = sf_first_reduced(s, changed);
-}
-
-void sf_compute_at(sf_schedule *s, int stage, int position) {
-  sf_stage_of(s, stage)->at = position;
-}
-
-static int add_cache(sf_schedule *s, int term, sf_memory memory) {
-  int id = add_stage(s, (sf_stage){.kind = SF_STAGE_CACHE,
-                                   .term = term,
-                                   .roots = sf_role_roots(s, SF_BOTH_ROLES),
-                                   .memory = memory});
-  sf_stage_of(s, id)->source = s->providers[term];
-  return id;
-}
-
-int sf_cache(sf_schedule *s, int term, sf_memory memory) {
-  return s->providers[term] = add_cache(s, term, memory);
-}
-
-int sf_cache_store(sf_schedule *s, int store) {
-  int id = add_cache(s, s->kernel->stores.items[sf_stage_of(s, store)->term].value, SF_SHARED);
-  sf_stage_of(s, id)->is_outgoing = true;
-  return sf_stage_of(s, store)->source = id;
 }
 
 /* Replaces both halves of a split by the whole, wherever the nest has both. */
@@ -139,10 +90,63 @@ sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage) {
   return storage;
 }
 
-int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory) {
+static const char *find_stage(const sf_schedule *s, bool is_store, int term, int *out_stage) {
+  for (*out_stage = 0; *out_stage < s->stages.count; ++*out_stage) {
+    const sf_stage *stage = sf_stage_of(s, *out_stage);
+    if (stage->term == term && stage->kind != SF_STAGE_CACHE &&
+        (stage->kind == SF_STAGE_STORE) == is_store)
+      return NULL;
+  }
+  return is_store ? "the kernel has no such store" : "that term is no reduction";
+}
+
+static void set_loops(const sf_schedule *s, sf_stage *stage, sf_nest nest) {
+  stage->nest = nest;
+  if (stage->kind == SF_STAGE_REDUCE) stage->at = sf_first_reduced(s, stage);
+}
+
+static int add_cache(sf_schedule *s, int term, sf_memory memory, uint32_t roots) {
+  int id = add_stage(
+      s, (sf_stage){.kind = SF_STAGE_CACHE, .term = term, .roots = roots, .memory = memory});
+  sf_stage_of(s, id)->source = s->providers[term];
+  return id;
+}
+
+static const char *cache(sf_schedule *s, int term, sf_memory memory, uint32_t roots,
+                         int *out_stage) {
+  if (!term || term >= s->kernel->terms.count) return "the kernel has no such term";
+  if (sf_is_reduction(sf_term_of(s->kernel, term))) return "a reduction is a stage already";
+  if (roots >> s->class->count) return "there is no such dimension";
+  *out_stage = s->providers[term] = add_cache(s, term, memory, roots);
+  return NULL;
+}
+
+static const char *cache_store(sf_schedule *s, int id, int *out_stage) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  if (stage->kind != SF_STAGE_STORE || stage->source >= 0)
+    return "the stage must be a store without a cache";
+  const sf_store *store = &s->kernel->stores.items[stage->term];
+  if (store->mask || store->offset || store->span != SF_BOTH_ROLES)
+    return "the store must be one element for each point of all the dimensions";
+  *out_stage = add_cache(s, store->value, SF_SHARED, stage->roots);
+  sf_stage_of(s, *out_stage)->is_outgoing = true;
+  sf_stage_of(s, id)->source = *out_stage;
+  return NULL;
+}
+
+static const char *rfactor(sf_schedule *s, int stage, sf_nest left, sf_memory memory,
+                           int *out_stage) {
   sf_stage *first = sf_stage_of(s, stage), rest = *first;
-  for (int i = 0; i < left->count; i++)
-    first->unreduced.axes[first->unreduced.count++] = left->axes[i];
+  if (first->kind != SF_STAGE_REDUCE || first->unreduced.count || s->kernel->is_scan)
+    return "the stage must be a reduction that is no scan, and that no fold or rfactor has "
+           "replaced";
+  if (!left.count || memory == SF_SHARED)
+    return "some loop must be left, in local or global memory";
+  for (int i = 0; i < left.count; i++)
+    if (!sf_nest_has(&first->nest, left.axes[i]) || !sf_reduces_over(s, first, left.axes[i]) ||
+        sf_position_of(&left, left.axes[i]) != i)
+      return "each loop must be one that the stage reduces, and be named once";
+  first->unreduced = left;
   first->memory = memory;
   first->at = sf_first_reduced(s, first);
 
@@ -155,31 +159,16 @@ int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory)
   if (memory == SF_GLOBAL) rest.nest = sf_storage_axes(s, first);
   rest.at = sf_first_reduced(s, &rest);
 
-  int added = SF_PUSH(s->arena, s->stages, rest);
+  *out_stage = SF_PUSH(s->arena, s->stages, rest);
   for (int term = 0; term < s->kernel->terms.count; term++)
-    if (s->providers[term] == stage) s->providers[term] = added;
-  return added;
-}
-
-void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance) {
-  sf_prefetch_apart(s, stage, stage, dimension, distance);
-}
-
-void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
-                       sf_sym distance) {
-  sf_stage *loads = sf_stage_of(s, for_loads), *stores = sf_stage_of(s, for_stores);
-  loads->ahead = stores->ahead = distance;
-  loads->ahead_dimension = stores->ahead_dimension = dimension;
-  loads->prefetches_loads = stores->prefetches_stores = true;
-}
-
-void sf_pipeline(sf_schedule *s, int stage) {
-  sf_stage *cache = sf_stage_of(s, stage);
-  cache->is_pipelined = sf_is_plain_load(sf_term_of(s->kernel, cache->term));
+    if (s->providers[term] == stage) s->providers[term] = *out_stage;
+  return NULL;
 }
 
 /* The stage of each reducer's first result finds the others too. */
-static void use_reducers(sf_schedule *s, sf_reducer_kind kind) {
+static const char *fold(sf_schedule *s, sf_reducer_kind kind) {
+  for (int id = 0; id < s->stages.count; id++)
+    if (sf_stage_of(s, id)->partial >= 0) return "it must come before any rfactor";
   for (int id = 1; id < s->kernel->reducers.count; id++) {
     const sf_reducer *reducer = sf_reducer_of(s->kernel, id);
     if (reducer->kind != kind) continue;
@@ -192,7 +181,70 @@ static void use_reducers(sf_schedule *s, sf_reducer_kind kind) {
       s->providers[term] = stage;
     }
   }
+  return NULL;
 }
 
-void sf_fold_softmax(sf_schedule *s) { use_reducers(s, SF_REDUCER_SOFTMAX); }
-void sf_fold_variance(sf_schedule *s) { use_reducers(s, SF_REDUCER_VARIANCE); }
+static const char *prefetch(const sf_schedule *s, sf_stage *stage, const int *arguments,
+                            sf_sym distance) {
+  if (s->machine->is_cuda) return "only a CPU prefetches";
+  stage->ahead = distance;
+  stage->ahead_dimension = arguments[1];
+  stage->prefetches_loads |= arguments[2];
+  stage->prefetches_stores |= arguments[3];
+  return arguments[1] < s->class->count ? NULL : "there is no such dimension";
+}
+
+static sf_nest listed_loops(const sf_primitive *p) {
+  sf_nest nest = {.count = p->loop_count};
+  memcpy(nest.axes, p->loops, sizeof nest.axes);
+  return nest;
+}
+
+/* For the primitives that only set a stage's fields. */
+static const char *change(const sf_schedule *s, sf_stage *stage, const sf_primitive *p,
+                          sf_sym size) {
+  bool is_cache = stage->kind == SF_STAGE_CACHE;
+  int operand = p->arguments[1];
+  switch (p->kind) {
+  case SF_PRIMITIVE_SET_LOOPS: set_loops(s, stage, listed_loops(p)); return NULL;
+  case SF_PRIMITIVE_TRANSFORM_LIKE:
+    set_loops(s, stage, sf_loops_over(s, &sf_stage_of(s, operand)->nest, stage->roots));
+    return NULL;
+  case SF_PRIMITIVE_COMPUTE_AT:
+    stage->at = operand;
+    return is_cache && operand <= SF_MAX_LOOPS ? NULL
+                                               : "the stage must be a cache with that many loops";
+  case SF_PRIMITIVE_SET_LAYOUT:
+    stage->layout = (sf_nest){1, {operand}};
+    return is_cache && stage->memory == SF_SHARED && sf_axis_of(s, operand)->origin == SF_AXIS_RUN
+               ? NULL
+               : "the stage must be a shared cache, and the loop come from flatten";
+  case SF_PRIMITIVE_PIPELINE:
+    stage->is_pipelined = true;
+    return is_cache && stage->memory == SF_LOCAL && stage->source < 0 && s->machine->is_cuda &&
+                   sf_is_plain_load(sf_term_of(s->kernel, stage->term))
+               ? NULL
+               : "the stage must be a GPU's local cache of a load without a mask or an index";
+  case SF_PRIMITIVE_KEEP_GLOBAL:
+    stage->memory = SF_GLOBAL;
+    return stage->kind == SF_STAGE_REDUCE ? NULL : "the stage must be a reduction";
+  default: return prefetch(s, stage, p->arguments, size);
+  }
+}
+
+const char *sf_apply_to_stages(sf_schedule *s, sf_primitive *p, sf_sym size) {
+  const int *given = p->arguments;
+  switch (p->kind) {
+  case SF_PRIMITIVE_REDUCTION:
+  case SF_PRIMITIVE_STORE:
+    return find_stage(s, p->kind == SF_PRIMITIVE_STORE, given[0], p->results);
+  case SF_PRIMITIVE_CACHE:
+    return cache(s, given[0], (sf_memory)given[1], (uint32_t)given[2], p->results);
+  case SF_PRIMITIVE_CACHE_STORE: return cache_store(s, given[0], p->results);
+  case SF_PRIMITIVE_RFACTOR:
+    return rfactor(s, given[0], listed_loops(p), (sf_memory)given[1], p->results);
+  case SF_PRIMITIVE_FOLD_SOFTMAX: return fold(s, SF_REDUCER_SOFTMAX);
+  case SF_PRIMITIVE_FOLD_VARIANCE: return fold(s, SF_REDUCER_VARIANCE);
+  default: return change(s, sf_stage_of(s, given[0]), p, size);
+  }
+}

@@ -3,6 +3,7 @@
 #include "base/base.h"
 #include "support/programs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { ROWS = 6, COLUMNS = 37 };
@@ -65,25 +66,78 @@ static void test_positions(sf_loop_type across) {
   sf_status status = sf_compile_scheduled(sched, NULL, &program, &err);
   sf_sched_destroy(sched);
   if (CHECK_OK(status, err)) compare_with_interpreter(graph, program);
-  char *text = NULL;
-  sf_datum x = TENSOR(data, SF_FLOAT32, 2, 2);
-  CHECK_FAILS(sf_automatic_schedule(program, 1, &x, &text, &err), err, SF_ERR_INVALID,
-              "before any scheduling call");
   sf_program_destroy(program);
   sf_graph_destroy(graph);
 }
 
-static void test_automatic_schedule(void) {
-  sf_graph *graph = graph_of("input x: f32[m, n]; output x + x");
+/* The first kernel's source, for the caller to free. */
+static char *first_kernel(sf_program *program, const sf_datum *x, const char **out_variant) {
+  static char variant[256];
+  sf_report *report = NULL;
+  *out_variant = variant;
+  if (!CHECK_OK(sf_explain(program, 1, x, &report, &err), err)) return strdup("");
+  snprintf(variant, sizeof variant, "%s", report->steps->kernels->variant);
+  char *source = strdup(report->steps->kernels->source);
+  sf_report_destroy(report);
+  return source;
+}
+
+static void test_replaying_the_automatic_schedule(void) {
+  sf_graph *graph = graph_with_positions();
   sf_sched *sched = sf_sched_create(graph);
-  sf_program *program = NULL;
+  sf_program *automatic = NULL, *replayed = NULL;
   sf_datum x = TENSOR(data, SF_FLOAT32, ROWS, COLUMNS);
   char *text = NULL;
-  if (CHECK_OK(sf_compile_scheduled(sched, NULL, &program, &err), err) &&
-      CHECK_OK(sf_automatic_schedule(program, 1, &x, &text, &err), err))
-    CHECK_THAT(strstr(text, "# pointwise\n") == text && strstr(text, "output0.merge(0, 1)\n"), "%s",
-               text);
+  if (CHECK_OK(sf_compile(graph, NULL, &automatic, &err), err) &&
+      CHECK_OK(sf_automatic_schedule(automatic, 1, &x, &text, &err), err) &&
+      CHECK_OK(sf_sched_read(sched, text, &err), err) &&
+      CHECK_OK(sf_compile_scheduled(sched, NULL, &replayed, &err), err)) {
+    const char *variant = NULL;
+    char *wanted = first_kernel(automatic, &x, &variant),
+         *got = first_kernel(replayed, &x, &variant);
+    CHECK_THAT(!strcmp(got, wanted) && !strncmp(variant, "user ", 5), "%s\n%s", variant, text);
+    compare_with_interpreter(graph, replayed);
+    free(wanted);
+    free(got);
+  }
   free(text);
+  sf_program_destroy(automatic);
+  sf_program_destroy(replayed);
+  sf_sched_destroy(sched);
+  sf_graph_destroy(graph);
+}
+
+static const int *record(sf_sched *sched, sf_primitive *primitive) {
+  CHECK_OK(sf_sched_record(sched, primitive, &err), err);
+  return primitive->results;
+}
+
+#define RECORD(name, ...) record(sched, &(sf_primitive){.kind = SF_PRIMITIVE_##name, __VA_ARGS__})
+
+static void test_primitives_as_data(void) {
+  sf_graph *graph = graph_of("input x: f32[m, n]; output x + x");
+  sf_sched *sched = sf_sched_create(graph);
+  RECORD(ASSUME_DIMENSIONS, .arguments = {0, 1});
+  int all_of_it = *RECORD(DIMENSION), store = *RECORD(STORE);
+  const int *halves = RECORD(DIVIDE, .arguments = {all_of_it}, .text = "min(n0, 5)");
+  RECORD(PARALLELIZE, .arguments = {halves[0], SF_LOOP_GRID_X});
+  RECORD(SET_LOOPS, .arguments = {store}, .loop_count = 2, .loops = {halves[0], halves[1]});
+  sf_primitive wrong = {SF_PRIMITIVE_TRIM, .arguments = {store}};
+  CHECK_FAILS(sf_sched_record(sched, &wrong, &err), err, SF_ERR_SCHEDULE, "must be a loop");
+  wrong = (sf_primitive){SF_PRIMITIVE_TRIM, .kernel = 1, .arguments = {all_of_it}};
+  CHECK_FAILS(sf_sched_record(sched, &wrong, &err), err, SF_ERR_SCHEDULE, "of its kernel");
+  wrong.kind = SF_PRIMITIVE_COUNT;
+  CHECK_FAILS(sf_sched_record(sched, &wrong, &err), err, SF_ERR_INVALID, "sf_primitive_kind");
+  CHECK_FAILS(sf_sched_read(sched, "k.assume_dimensions(0, 2, False)\nk.spin()", &err), err,
+              SF_ERR_SCHEDULE, "`k.spin()`");
+
+  sf_program *program = NULL;
+  sf_report *report = NULL;
+  sf_datum x = TENSOR(data, SF_FLOAT32, ROWS, COLUMNS);
+  if (CHECK_OK(sf_compile_scheduled(sched, NULL, &program, &err), err) &&
+      CHECK_OK(sf_explain(program, 1, &x, &report, &err), err))
+    CHECK(report->steps->kernels->grid == 5);
+  sf_report_destroy(report);
   sf_program_destroy(program);
   sf_sched_destroy(sched);
   sf_graph_destroy(graph);
@@ -122,7 +176,8 @@ int main(void) {
     setenv("SHAPEFUSE_TARGET", targets[i], 1);
     test_positions(SF_LOOP_THREAD_X);
     test_positions(SF_LOOP_GRID_X);
-    test_automatic_schedule();
+    test_replaying_the_automatic_schedule();
+    test_primitives_as_data();
   }
   test_wrong_arguments();
   return check_status();

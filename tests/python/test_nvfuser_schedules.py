@@ -403,8 +403,7 @@ def test_an_automatic_schedule_is_printed_edited_and_run(kind, target, device):
         automatic.add_output(function(automatic.from_pytorch(x)))
     theirs = sf.explain(FusionDefinition.execute, automatic, [x]).kernels[0]
     ours = kernels(fd, x)[0]
-    assert ours.name.startswith("user_")
-    assert target == "cpu" or (ours.grid, ours.threads) == (theirs.grid, theirs.threads)
+    assert ours.variant.startswith("user ") and ours.source == theirs.source
     assert automatic.fec.get_scheduled_ir([x]) == source
     assert automatic.fec.is_compiled([x]) and theirs.source == automatic.fec.get_cuda_kernel([x])
 
@@ -442,7 +441,7 @@ def test_schedulers_say_what_they_take(target):
         with pytest.raises(sf.ScheduleError, match="cannot schedule"):
             fd.sched.compute_heuristics(fd.fusion, SchedulerType.pointwise, [x])
         chosen = nvfuser.schedule.schedule(fd.fusion, SchedulerType.inner_persistent, [x])
-    assert "block reduction on thread x" in fd.sched.user_schedule_ir()
+    assert "ParallelType.block_x)" in fd.sched.user_schedule_ir()
     assert_close(fd.manual_execute([x], chosen), [x.softmax(1)])
 
     for function, wanted in (

@@ -17,7 +17,7 @@ from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import Val
 from shapefuse.nvfuser._inputs import ScalarInput, TensorInput
 from shapefuse.nvfuser._items import Item, Lowering
-from shapefuse.nvfuser._loops import Call, Replay
+from shapefuse.nvfuser._loops import Call, Replay, kernel_schedule, schedules_tensors
 from shapefuse.nvfuser._storage import from_stored, is_native, packed, stored_strides, to_stored
 
 Device = int | str | torch.device | None
@@ -135,8 +135,10 @@ class Executable:
         self._fusion, self._device = fusion, device
         lowering = Lowering(is_dry=False, on_gpu=device.type == "cuda", parameters=len(examples))
         options: dict[str, Any] = {"reference": True} if on_interpreter else {}
-        if calls is None:
+        if calls is None or not schedules_tensors(calls):
             returns = add_outputs(fusion, lowering, fusion.lower(lowering, examples))
+            if calls is not None:
+                options["schedule"] = kernel_schedule(lowering, calls)
         else:
             replay = Replay(fusion, lowering, examples)
             replay.complete(calls)

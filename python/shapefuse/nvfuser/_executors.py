@@ -64,8 +64,5 @@ class FusionExecutorCache:
         return kernel_source(*compiled(self._fusion, inputs, self.calls, device))
 
     def get_scheduled_ir(self, inputs: Sequence[Any], device: Device = None) -> str:
-        """The automatic schedule as calls or, if it is not one kernel, the report on its steps."""
-        try:
-            return as_function(automatic_calls(self._fusion, inputs))
-        except _C.ScheduleError:
-            return report(*compiled(self._fusion, inputs, self.calls, device)).text()
+        """The automatic schedule of each kernel, as the calls that record it."""
+        return as_function(automatic_calls(self._fusion, inputs, device))

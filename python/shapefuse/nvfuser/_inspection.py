@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shapefuse import _C
-from shapefuse._explain import Report
+from shapefuse._explain import Report, Step
 from shapefuse.nvfuser._enums import SchedulerType
 from shapefuse.nvfuser._executable import Device, Executable, add_outputs, choose_device, flattened
 from shapefuse.nvfuser._fusion import Fusion
@@ -76,18 +76,22 @@ def schedule_text(fusion: Fusion) -> str:
     return replay.schedule.text()
 
 
-def automatic_calls(fusion: Fusion, inputs: Sequence[Any]) -> str:
-    executable, flat = compiled(fusion, inputs, ())
-    return _C.automatic_schedule(executable.program, executable.arguments(flat, _NO_SEED))
+def _automatic_steps(fusion: Fusion, inputs: Sequence[Any], device: Device = None) -> list[Step]:
+    return report(*compiled(fusion, inputs, (), device)).steps
+
+
+def automatic_calls(fusion: Fusion, inputs: Sequence[Any], device: Device = None) -> str:
+    """The primitives of each kernel that `manual_execute` would run if it had no schedule."""
+    steps = _automatic_steps(fusion, inputs, device)
+    return "".join(step.kernels[0].schedule for step in steps if step.kernels)
 
 
 def scheduler_type(fusion: Fusion, inputs: Sequence[Any]) -> tuple[SchedulerType, str]:
     """The one that takes the whole fusion, or else `none` and the reason."""
-    steps = report(*compiled(fusion, inputs, ())).steps
+    steps = _automatic_steps(fusion, inputs)
     if not any(step.kernels for step in steps):
         is_called = any(step.kind == "call" for step in steps)
         return SchedulerType.expr_eval if is_called else SchedulerType.no_op, ""
-    try:
-        return SchedulerType[automatic_calls(fusion, inputs).split()[1]], ""
-    except _C.ScheduleError as error:
-        return SchedulerType.none, str(error)
+    if len(steps) > 1:
+        return SchedulerType.none, f"the program has {len(steps)} steps, and not one kernel."
+    return SchedulerType[steps[0].kernels[0].schedule.split()[1]], ""

@@ -59,6 +59,18 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]  # a frozenset of Named is a selection
 
 
+def schedules_tensors(calls: Iterable[Call]) -> bool:
+    return any(call.method != "read" for call in calls)
+
+
+def kernel_schedule(lowering: Lowering, calls: Iterable[Call]) -> _C.Schedule:
+    """For calls that name no tensor, so that the kernels are those of an unscheduled definition."""
+    schedule = _C.Schedule(lowering.graph)
+    for call in calls:
+        schedule.read(*call.arguments)
+    return schedule
+
+
 class Lowerable(Protocol):
     """What a replay needs of a `Fusion`. Its values are keys here, and their reprs names."""
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shapefuse import _C
-from shapefuse.nvfuser._enums import DataType, MemoryType, ParallelType, SchedulerType
+from shapefuse.nvfuser._enums import DataType, ParallelType, SchedulerType
 from shapefuse.nvfuser._fusion import Fusion
 from shapefuse.nvfuser._handles import TensorView
 from shapefuse.nvfuser._inspection import automatic_calls, schedule_text, scheduler_type
 from shapefuse.nvfuser._loops import Named, loop_type_code
+from shapefuse.nvfuser._primitives import KernelSchedule
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Scheduler:
 
     def _record(self, method: str, *arguments: Any) -> None:
         self._fusion().schedule().record(method, *arguments)
+
+    def kernel(self, number: int = 0) -> KernelSchedule:
+        """The primitives of one fused kernel. They are numbered in the order in which they run."""
+        return KernelSchedule(self._fusion().schedule(), number)
 
     def transform_like(
         self, reference_tv: TensorView, selected_tensors: Iterable[TensorView] = ()
@@ -121,11 +126,11 @@ class Scheduler:
         return [self.tensor(name) for name in names if name not in inputs]
 
     def user_schedule_ir(self) -> str:
-        """Validates the schedule, and returns every tensor's loops with their resolved types."""
+        """Validates the schedule, and returns its primitives or every tensor's resolved loops."""
         return schedule_text(self._fusion())
 
     def automatic(self, inputs: Sequence[Any]) -> str:
-        """The source of `nvfuser_schedule(fd)`, which makes the calls that amount to the automatic
+        """The source of `nvfuser_schedule(fd)`, which records the primitives of the automatic
         schedule for these inputs. It needs the names ParallelType and MemoryType."""
         return as_function(automatic_calls(self._fusion(), inputs))
 
@@ -156,27 +161,15 @@ class Scheduler:
         can, reason = self.can_schedule(fusion, wanted, inputs)
         if not can:
             raise _C.ScheduleError(f"{wanted} cannot schedule this fusion: {reason}")
-        has_kernel = wanted not in (SchedulerType.expr_eval, SchedulerType.no_op)
-        return HeuristicParams(wanted, as_function(automatic_calls(fusion, inputs) * has_kernel))
+        return HeuristicParams(wanted, as_function(automatic_calls(fusion, inputs)))
 
     def schedule(self, *arguments: Any) -> HeuristicParams:
         """`(fusion, scheduler_type, inputs)`. Makes the automatic schedule's calls."""
-        fusion = self._problem(arguments, 1)[0]
+        fusion, _, inputs = self._problem(arguments, 1)
         chosen = self.compute_heuristics(*arguments)
-        names: dict[str, Any] = {"ParallelType": ParallelType, "MemoryType": MemoryType}
-        exec(chosen.calls, names)
-        names["nvfuser_schedule"](_Holder(Scheduler(lambda: fusion)))
+        fusion.schedule().record("read", automatic_calls(fusion, inputs))
         return chosen
 
 
-@dataclass
-class _Holder:
-    sched: Scheduler
-
-
 def as_function(calls: str) -> str:
-    made = set(re.findall(r"^(\w+) = ", calls, re.MULTILINE))
-    used = dict.fromkeys(re.findall(r"\b\w+(?=\.[a-z_]+\()|(?<=_like\()\w+", calls))
-    lines = calls.splitlines() or ["pass"]
-    lines[1:1] = (f'{x} = fd.sched.tensor("{x}")' for x in used if x not in made and x != "sched")
-    return "def nvfuser_schedule(fd):\n" + "".join(f"    {line}\n" for line in lines)
+    return "def nvfuser_schedule(fd):\n" + textwrap.indent(calls or "pass\n", "    ")

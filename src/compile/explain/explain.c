@@ -10,6 +10,7 @@ typedef struct {
   sf_running run;
   sf_graph graph; /* the program's, in an environment of its own that printing may change */
   sf_draft draft;
+  int groups; /* so far */
 } explainer;
 
 /* One step's numbers. A size that depends on data has a stand-in, which no figure may rest on. */
@@ -124,6 +125,10 @@ static const char *variant_text(explainer *self, const sized_step *step) {
   if (step->geometry.machine->is_cuda)
     sf_text_add(&text, ", %d-bit indices", class->is_wide ? 64 : 32);
   if (!step->is_known) sf_text_add(&text, ", if the data gives a middling size");
+  sf_error reason;
+  if (sf_breaks_assumptions(&step->geometry, class, &reason))
+    sf_text_add(&text, "; not by hand, since %.*s", (int)strlen(reason.message) - 1,
+                reason.message);
   return text.chars;
 }
 
@@ -155,6 +160,7 @@ static sf_status add_kernels(explainer *self, const sf_image_step *running, cons
         (sf_report_kernel){.name = entry->name,
                            .variant = variant_text(self, &step),
                            .source = draft->source + draft->prelude_length,
+                           .schedule = sf_schedule_text(&draft->schedule, self->groups),
                            .grid = step.is_known ? sizes.slots[entry->blocks] : SF_UNKNOWN,
                            .grid_expression = in_program_terms(
                                self, &step, draft->lowered.launches.items[i]->blocks),
@@ -183,6 +189,7 @@ static sf_status add_steps(explainer *self, sf_error *err) {
     sf_report_add_step(self->report, SF_STEP_KERNELS, planned->group->nodes.count,
                        planned->group->nodes.items, unfused);
     SF_TRY(add_kernels(self, &compilation->image.steps.items[i], planned->group, err));
+    self->groups++;
   }
   return SF_OK;
 }

@@ -37,6 +37,7 @@ static void put_kernel(sf_text *out, const sf_report_kernel *kernel) {
   PUT(out, " (%s)<br>", kernel->variant);
   PUT(out, "%s<br>", sf_launch_phrase(out->arena, kernel));
   PUT(out, "%s</p>", sf_traffic_phrase(out->arena, kernel));
+  PUT(out, "<details><summary>Schedule</summary><pre>%s</pre></details>", kernel->schedule);
   PUT(out, "<details><summary>Source</summary><pre>%s</pre></details>", kernel->source);
 }
 

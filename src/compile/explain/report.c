@@ -204,6 +204,7 @@ void sf_report_add_kernel(sf_report *report, sf_report_kernel kernel) {
   kernel.name = kept(self, kernel.name);
   kernel.variant = kept(self, kernel.variant);
   kernel.source = kept(self, kernel.source);
+  kernel.schedule = kept(self, kernel.schedule);
   kernel.grid_expression = kept(self, kernel.grid_expression);
   SF_PUSH(&self->arena, self->kernels, kernel);
   report->steps[report->step_count - 1].kernels = self->kernels.items;

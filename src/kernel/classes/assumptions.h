@@ -27,13 +27,21 @@ typedef struct {
 
 typedef struct sf_assumptions {
   struct {
-    sf_class class; /* what holds of every call */
-    int points;     /* the slot that holds how far the longest nest counts */
+    /* Primitives state the very class, and a call outside it is scheduled automatically or refused.
+     * For tensors' loops it is what holds of every call, and each call's class adds to it. */
+    sf_class class;
+    bool is_stated, refuses_others;
+    int points; /* unless it is stated: the slot that holds how far the longest nest counts */
   } head;
   sf_sym_code *code; /* over the slots that sf_bind_dimensions fills */
   SF_LIST(sf_requirement) requirements;
   SF_LIST(sf_vector_use) vectors;
 } sf_assumptions;
+
+/* Arranges a call's dimensions as the stated class has them, or says how the call differs. */
+sf_status sf_fit_stated_class(sf_geometry *g, sf_error *err);
+/* Whether a call fell in this class because it differs from one that was stated. */
+bool sf_breaks_assumptions(const sf_geometry *g, const sf_class *class, sf_error *out_reason);
 
 /* For a call of a kernel that has assumptions: fails on what only its numbers show. */
 sf_status sf_check_assumptions(const sf_geometry *g, const sf_class *class, sf_error *err);

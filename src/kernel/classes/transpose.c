@@ -37,9 +37,7 @@ bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
     return false;
   int found = find_cross_dimension(g);
   if (found < 0) return false;
-  sf_dimension moved = g->dimensions[found];
-  for (int d = found; d < cross; d++) g->dimensions[d] = g->dimensions[d + 1];
-  g->dimensions[cross] = moved;
+  sf_move_dimension(g, found, cross);
   sf_classify_strides(g, class);
   sf_choose_vectors(g, last, false, class);
   if (g->machine->is_cuda && !class->divisible) use_one_lane(g, class);

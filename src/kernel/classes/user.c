@@ -1,5 +1,6 @@
-/* Calls of a kernel whose tensors are scheduled by hand. Its dimensions are the kernel's axes, kept
- * ones first, and whatever the class says of them only makes the code faster. */
+/* Calls of a kernel that is scheduled by hand. Under tensors' loops, the dimensions are the
+ * kernel's axes, kept ones first, and whatever the class says of them only makes the code faster.
+ */
 #include "kernel/classes/assumptions.h"
 #include "kernel/classes/classes.h"
 
@@ -56,11 +57,21 @@ static bool counts_far(const sf_geometry *g) {
          slots[assumed->head.points] > SF_NARROW_LIMIT;
 }
 
+static bool take_stated_class(sf_geometry *g, sf_class *class) {
+  bool fits = sf_fit_stated_class(g, NULL) == SF_OK;
+  if (fits)
+    memcpy(class, &g->kernel->assumptions->head.class, sf_class_bytes(g->kernel));
+  else
+    sf_collapse(g, class);
+  return fits;
+}
+
 /* With no element to visit, a schedule makes no difference. */
 bool sf_classify_user(sf_geometry *g, sf_class *class) {
   const sf_assumptions *assumed = g->kernel->assumptions;
   if (!assumed || class->is_empty) return false;
   const sf_class *least = &assumed->head.class;
+  if (assumed->head.is_stated) return take_stated_class(g, class);
   bool is_wide = class->is_wide;
   memcpy(class, least, offsetof(sf_class, forms));
   list_axes(g, class);

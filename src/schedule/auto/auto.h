@@ -3,7 +3,7 @@
 #ifndef SF_AUTO_H
 #define SF_AUTO_H
 
-#include "schedule/schedule.h"
+#include "schedule/record.h"
 
 /* Runs the scheduler that the class names. */
 void sf_run_scheduler(sf_schedule *s);
@@ -22,7 +22,7 @@ bool sf_fold_passes(sf_schedule *s);
 /* Splits off an inner loop of a constant extent and gives it a type. */
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type);
 /* Peels the last loop if the class says so, and splits off its lanes. Returns where the rest is. */
-int sf_vectorize(sf_schedule *s, sf_nest *nest, int row);
+int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase);
 /* [outer role, inner role]. On a CPU, the innermost dimension stays a loop of its own. */
 sf_nest sf_role_nest(sf_schedule *s);
 /* Divides a loop among at most `blocks` blocks of a cluster. */

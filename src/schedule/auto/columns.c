@@ -56,7 +56,7 @@ static void hold_rows(sf_schedule *s) {
   sf_transform_all_like(s, &nest);
   sf_batch_loads(s, &nest, 1, sf_role_roots(s, SF_REDUCED));
   sf_hold_in(s, SF_LOCAL, &nest, 1);
-  s->resident_threads = class->unroll > 2 ? 2 * SF_BLOCK_THREADS : 0;
+  if (class->unroll > 2) sf_launch_bounds(s, 0, 2 * SF_BLOCK_THREADS);
 }
 
 void sf_schedule_columns(sf_schedule *s) {

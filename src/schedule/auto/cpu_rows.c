@@ -63,7 +63,11 @@ static void place_prefetches(sf_schedule *s) {
 void sf_schedule_cpu_rows(sf_schedule *s) {
   sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
-  if (s->class->mode == SF_MANY_RUNS) sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
+  if (s->class->mode == SF_MANY_RUNS)
+    sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
+  else
+    sf_require_of_calls(
+        s, sf_sym_le(s->env, sf_extent(s, &nest, columns), sf_sym_int(s->env, SF_CPU_RUN)));
   sf_split_short_runs(s, &nest, 1);
   if (s->kernel->reduces & SF_KEPT) {
     sf_split_off(s, &nest, 0, ROWS_PER_RUN, SF_SERIAL);
@@ -87,8 +91,6 @@ void sf_schedule_cpu_rows(sf_schedule *s) {
   sf_held held;
   sf_find_held(s->kernel, true, &held);
   for (int i = 0; i < held.count; i++) {
-    int stage = sf_cache(s, held.terms[i], SF_SHARED);
-    sf_transform_like(s, stage, &nest);
-    sf_compute_at(s, stage, row_loops);
+    sf_cache(s, held.terms[i], SF_SHARED, &nest, row_loops);
   }
 }

@@ -13,9 +13,9 @@ void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_pa
   sf_parallelize(s, nest, position < 0 ? position : position + 1, type);
 }
 
-int sf_vectorize(sf_schedule *s, sf_nest *nest, int row) {
+int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase) {
   int rest = nest->count - 1;
-  if (s->class->is_peeled) sf_align(s, nest, rest, row);
+  if (s->class->is_peeled) sf_peel(s, nest, rest, phase);
   if (s->class->lanes > 1) sf_split_off(s, nest, rest, s->class->lanes, SF_VECTOR);
   return rest;
 }

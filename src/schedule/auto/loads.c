@@ -8,23 +8,22 @@ void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t 
     /* A scan's results arrive within the pass, so a load that follows an index may need one. */
     bool may_wait = term->pass || (s->kernel->is_scan && !sf_is_plain_load(term));
     if (term->kind != SF_TERM_LOAD || may_wait || !streams || s->providers[id] >= 0) continue;
-    int stage = sf_cache(s, id, SF_LOCAL);
-    sf_transform_like(s, stage, nest);
-    sf_compute_at(s, stage, position);
+    sf_cache(s, id, SF_LOCAL, nest, position);
   }
 }
 
 void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position) {
   int stage = s->stages.count;
   sf_batch_loads(s, nest, position, ~0U);
-  for (; stage < s->stages.count; stage++) sf_pipeline(s, stage);
+  for (; stage < s->stages.count; stage++)
+    if (sf_is_plain_load(sf_term_of(s->kernel, sf_stage_of(s, stage)->term))) sf_pipeline(s, stage);
 }
 
-static bool is_read_when_finishing(const sf_schedule *s, int cache) {
-  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+static bool is_needed_when_finishing(const sf_schedule *s, int term) {
   for (int id = 0; id < s->stages.count; id++)
-    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED)) sf_stage_reads(s, id, reads);
-  return reads[cache];
+    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED) && sf_stage_needs(s, id, term))
+      return true;
+  return false;
 }
 
 void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
@@ -36,14 +35,9 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_plain_load(term) || !s->term_roots[id] || s->term_roots[id] & rows ||
-        s->providers[id] >= 0)
+        s->providers[id] >= 0 || is_needed_when_finishing(s, id))
       continue;
-    int stage = sf_cache(s, id, SF_LOCAL);
-    sf_transform_like(s, stage, &columns);
-    sf_compute_at(s, stage, sf_leading_blocks(s, nest));
-    if (!is_read_when_finishing(s, stage)) continue;
-    s->providers[id] = -1;
-    s->stages.count--;
+    sf_cache(s, id, SF_LOCAL, &columns, sf_leading_blocks(s, nest));
   }
 }
 
@@ -52,8 +46,6 @@ void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int posit
   sf_find_held(s->kernel, false, &held);
   for (int i = 0; i < held.count; i++) {
     if (s->providers[held.terms[i]] >= 0) continue;
-    int stage = sf_cache(s, held.terms[i], memory);
-    sf_transform_like(s, stage, nest);
-    sf_compute_at(s, stage, position);
+    sf_cache(s, held.terms[i], memory, nest, position);
   }
 }

@@ -36,7 +36,7 @@ static void spread_teams(sf_schedule *s, sf_nest *rows, sf_sym steps) {
 static void place_tile(sf_schedule *s, int stage, const sf_nest *nest, int run) {
   sf_transform_like(s, stage, nest);
   sf_compute_at(s, stage, 1);
-  sf_stage_of(s, stage)->layout = (sf_nest){1, {run}};
+  sf_set_layout(s, stage, run);
 }
 
 void sf_schedule_narrow_rows(sf_schedule *s) {
@@ -64,10 +64,8 @@ void sf_schedule_narrow_rows(sf_schedule *s) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_plain_load(term) || !class->forms[term->ref].aligned) continue;
-    place_tile(s, sf_cache(s, id, SF_SHARED), &flat, run);
-    int held = sf_cache(s, id, SF_LOCAL);
-    sf_transform_like(s, held, &rows);
-    sf_compute_at(s, held, LOOPS_OUTSIDE_STEP);
+    place_tile(s, sf_cache_over(s, id, SF_SHARED, sf_role_roots(s, SF_BOTH_ROLES)), &flat, run);
+    sf_cache(s, id, SF_LOCAL, &rows, LOOPS_OUTSIDE_STEP);
   }
   sf_batch_loads(s, &rows, LOOPS_OUTSIDE_STEP, sf_role_roots(s, SF_KEPT));
   sf_load_columns_once(s, &rows);

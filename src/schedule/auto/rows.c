@@ -73,8 +73,7 @@ static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_plain_load(term) || !(s->term_roots[id] & rows)) continue;
     if (!(s->term_roots[id] & ~rows)) {
-      int stage = sf_cache(s, id, SF_LOCAL);
-      sf_stage_of(s, stage)->roots = rows;
+      int stage = sf_cache_over(s, id, SF_LOCAL, rows);
       sf_transform_like(s, stage, nest);
       sf_compute_at(s, stage, position);
     }
@@ -85,11 +84,12 @@ static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
 void sf_schedule_rows(sf_schedule *s) {
   const sf_class *class = s->class;
   bool has_columns = sf_also_reduces_columns(s->kernel);
-  s->most_threads = sf_most_row_threads(s->kernel);
+  int resident = 0;
   if (has_columns)
-    s->resident_threads = class->mode == SF_IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
+    resident = class->mode == SF_IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
   else if (class->mode == SF_IN_WARP && sf_shifts_loads(s->kernel, class))
-    s->resident_threads = SHIFTING_THREADS;
+    resident = SHIFTING_THREADS;
+  sf_launch_bounds(s, sf_most_row_threads(s->kernel), resident);
   sf_nest nest = sf_role_nest(s);
   int phase = -1, outer_loops = 1;
   if (has_columns && class->is_peeled) {

@@ -76,7 +76,7 @@ void sf_schedule_split(sf_schedule *s) {
       else
         sf_prefetch_rows(s, id, sf_axis_of(s, s->class->count - 1)->extent);
       int rest = sf_finish_later(s, sf_cascade(s, id), &parts[role], &finishes[role]);
-      if (is_read_later && role == SF_REDUCED) sf_stage_of(s, rest)->memory = SF_GLOBAL;
+      if (is_read_later && role == SF_REDUCED) sf_keep_global(s, rest);
     } else if (stage->kind == SF_STAGE_STORE) {
       sf_role span = kernel->stores.items[stage->term].span;
       sf_transform_like(

@@ -31,9 +31,7 @@ void sf_schedule_transpose(sf_schedule *s) {
     if (term->kind != SF_TERM_LOAD || term->operands[1] ||
         s->class->forms[term->ref].unit != 1U << (blocks - 2))
       continue;
-    int stage = sf_cache(s, id, SF_SHARED);
-    sf_transform_like(s, stage, &loads);
-    sf_compute_at(s, stage, blocks);
+    int stage = sf_cache(s, id, SF_SHARED, &loads, blocks);
     if (!s->machine->is_cuda) sf_prefetch(s, stage, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE));
   }
   if (s->machine->is_cuda)

@@ -1,12 +1,10 @@
 /* A tensor's loops as a schedule's axes. */
-#include "schedule/user/directions.h"
-
-enum { LONGEST_UNROLL = 64 };
+#include "schedule/user/placement.h"
 
 /* -1 for a loop over nothing but axes of size 1. */
 static int translate(sf_translation *t, const sf_placement *placement, int id) {
   sf_schedule *s = t->s;
-  const sf_user_axis *axis = sf_user_axis_of(t->directions->all, id);
+  const sf_user_axis *axis = sf_user_axis_of(t->sched, id);
   sf_nest nest = {0};
   if (axis->origin == SF_AXIS_ROOT) {
     nest = sf_root_nest(placement->dimensions[id]);
@@ -30,13 +28,13 @@ static int translate(sf_translation *t, const sf_placement *placement, int id) {
 }
 
 /* The last tensor of an rfactor's chain that still has the loop. */
-static int level_of(const sf_blueprint *all, int first, int axis) {
+static int level_of(const sf_sched *sched, int first, int axis) {
   int level = 0, depth = 0;
-  for (int id = sf_next_partial(all, first); id; id = sf_next_partial(all, id)) {
-    const sf_nest *base = &sf_tensor_of(all, id)->base;
+  for (int id = sf_next_partial(sched, first); id; id = sf_next_partial(sched, id)) {
+    const sf_nest *base = &sf_tensor_of(sched, id)->base;
     depth++;
     for (int i = 0; i < base->count; i++)
-      if (sf_descends(all, axis, base->axes[i]) || sf_descends(all, base->axes[i], axis))
+      if (sf_descends(sched, axis, base->axes[i]) || sf_descends(sched, base->axes[i], axis))
         level = depth;
   }
   return level;
@@ -46,37 +44,36 @@ static int level_of(const sf_blueprint *all, int first, int axis) {
 static sf_loop_type feasible_type(const sf_schedule *s, int axis, sf_loop_type type, int width) {
   int64_t extent = 0;
   if (type < SF_LOOP_VECTOR) return type;
-  if (!sf_sym_is_int(s->env, sf_axis_of(s, axis)->extent, &extent) || extent > LONGEST_UNROLL)
+  if (!sf_sym_is_int(s->env, sf_axis_of(s, axis)->extent, &extent) || extent > SF_LONGEST_UNROLL)
     return SF_LOOP_SERIAL;
   bool has_lanes = extent == s->class->lanes && extent == width && extent > 1;
   return type == SF_LOOP_VECTOR && has_lanes ? SF_LOOP_VECTOR : SF_LOOP_UNROLL;
 }
 
 static sf_typed_nest translate_tensor(sf_translation *t, const sf_placement *placement) {
-  const sf_blueprint *all = t->directions->all;
-  const sf_user_tensor *tensor = sf_tensor_of(all, placement->tensor);
+  const sf_sched *sched = t->sched;
+  const sf_user_tensor *tensor = sf_tensor_of(sched, placement->tensor);
   sf_typed_nest nest = {0};
   for (int i = 0; i < tensor->loops.count; i++) {
     int own = tensor->loops.axes[i], axis = translate(t, placement, own);
     if (axis < 0) continue;
-    bool is_reduced = sf_user_axis_of(all, own)->roots & tensor->reduced;
+    bool is_reduced = sf_user_axis_of(sched, own)->roots & tensor->reduced;
     nest.loops[nest.count++] =
-        (sf_typed_loop){axis, feasible_type(t->s, axis, tensor->types[i], tensor->vector_width),
-                        is_reduced ? level_of(all, placement->tensor, own) : SF_KEPT_LOOP};
+        (sf_typed_loop){axis, feasible_type(t->s, axis, tensor->resolved[i], tensor->vector_width),
+                        is_reduced ? level_of(sched, placement->tensor, own) : SF_KEPT_LOOP};
     nest.shared += i < tensor->at;
   }
   return nest;
 }
 
 void sf_translate_loops(sf_translation *t) {
-  const sf_directions *directions = t->directions;
-  t->nests = SF_NEW(t->s->arena, sf_typed_nest, directions->placements.count);
-  for (int i = 0; i < directions->placements.count; i++)
-    t->nests[i] = translate_tensor(t, &directions->placements.items[i]);
+  t->nests = SF_NEW(t->s->arena, sf_typed_nest, t->placements.count);
+  for (int i = 0; i < t->placements.count; i++)
+    t->nests[i] = translate_tensor(t, &t->placements.items[i]);
 }
 
 static bool is_given_anywhere(const sf_translation *t, int axis, sf_loop_type type) {
-  for (int i = 0; i < t->directions->placements.count; i++)
+  for (int i = 0; i < t->placements.count; i++)
     for (int k = 0; k < t->nests[i].count; k++)
       if (t->nests[i].loops[k].axis == axis && t->nests[i].loops[k].type == type) return true;
   return false;

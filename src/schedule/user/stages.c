@@ -1,16 +1,29 @@
 /* Giving a kernel's stores and reductions their tensors' loops, and making the caches. */
-#include "schedule/auto/auto.h"
-#include "schedule/user/directions.h"
+#include "schedule/user/placement.h"
 
 enum { AFTER_THE_GRID = SF_KEPT_LOOP - 1, FINISHING_THREADS = 128 };
+
+static const sf_placement *find_placement(const sf_translation *t, sf_occurrence_kind kind,
+                                          int term) {
+  for (int i = 0; i < t->placements.count; i++)
+    if (t->placements.items[i].kind == kind && t->placements.items[i].term == term)
+      return &t->placements.items[i];
+  return NULL;
+}
+
+static sf_nest give_loops(sf_translation *t, int stage, const sf_typed_nest *typed) {
+  sf_nest nest = sf_claim_loops(t, typed);
+  sf_set_loops(t->s, stage, &nest);
+  return nest;
+}
 
 /* The loops of the stage's tensor, or one serial loop a dimension if it has none. */
 static sf_typed_nest loops_for(const sf_translation *t, const sf_stage *stage) {
   bool is_store = stage->kind == SF_STAGE_STORE;
-  const sf_placement *placement = sf_find_placement(
-      t->directions, is_store ? SF_OCCURS_AS_STORE : SF_OCCURS_AS_REDUCTION, stage->term);
+  const sf_placement *placement =
+      find_placement(t, is_store ? SF_OCCURS_AS_STORE : SF_OCCURS_AS_REDUCTION, stage->term);
   if (placement && placement->roots == stage->roots)
-    return sf_ordered(t, t->nests[placement - t->directions->placements.items]);
+    return sf_ordered(t, t->nests[placement - t->placements.items]);
   sf_typed_nest nest = {0};
   SF_EACH_BIT (root, stage->roots)
     nest.loops[nest.count++] =
@@ -40,7 +53,7 @@ static int later_steps_outside(const sf_typed_loop *loop) {
 /* One block for each result, whose threads share the partial results. */
 static void shape_finish(sf_translation *t, int id) {
   sf_schedule *s = t->s;
-  sf_stage *stage = sf_stage_of(s, id);
+  const sf_stage *stage = sf_stage_of(s, id);
   sf_nest parts = {0};
   sf_typed_nest nest = {0};
   for (int i = 0; i < stage->nest.count; i++)
@@ -52,11 +65,10 @@ static void shape_finish(sf_translation *t, int id) {
   sf_split(s, &parts, 0, sf_sym_int(s->env, FINISHING_THREADS));
   nest.loops[nest.count++] = (sf_typed_loop){parts.axes[0], SF_LOOP_SERIAL, 0};
   nest.loops[nest.count++] = (sf_typed_loop){parts.axes[1], SF_LOOP_THREAD_X, 0};
-  stage->nest = sf_claim_loops(t, &nest);
+  give_loops(t, id, &nest);
 }
 
-/* Returns the stage that finishes a reduction across blocks, or -1. */
-static int shape_reduction(sf_translation *t, int id) {
+static void shape_reduction(sf_translation *t, int id) {
   sf_schedule *s = t->s;
   sf_typed_nest typed = loops_for(t, sf_stage_of(s, id));
   for (int i = 0; i < typed.count; i++)
@@ -64,10 +76,10 @@ static int shape_reduction(sf_translation *t, int id) {
       typed.loops[i].level = AFTER_THE_GRID;
   if (s->machine->is_cuda && overfills_registers(s, &typed))
     sf_sort_loops(&typed, later_steps_outside);
-  sf_nest nest = sf_stage_of(s, id)->nest = sf_claim_loops(t, &typed);
+  sf_nest nest = give_loops(t, id, &typed);
   int level = AFTER_THE_GRID - 1;
   for (int i = 0; i < typed.count; i++) level = (int)sf_min(level, typed.loops[i].level);
-  for (;;) {
+  while (level != AFTER_THE_GRID) {
     sf_nest left = {0};
     int next = SF_KEPT_LOOP;
     for (int i = 0; i < typed.count; i++) {
@@ -75,36 +87,28 @@ static int shape_reduction(sf_translation *t, int id) {
       left.axes[left.count++] = nest.axes[i];
       next = (int)sf_min(next, typed.loops[i].level);
     }
-    if (!left.count) return -1;
+    if (!left.count) return;
     id = sf_rfactor(s, id, &left, next == AFTER_THE_GRID ? SF_GLOBAL : SF_LOCAL);
-    if (next == AFTER_THE_GRID) return shape_finish(t, id), id;
     level = next;
   }
+  shape_finish(t, id);
 }
 
 /* A store of what a reduction across blocks found joins the launch that finishes it. */
-static void shape_store(sf_translation *t, int id, bool *is_finishing) {
-  sf_schedule *s = t->s;
-  sf_stage *store = sf_stage_of(s, id);
-  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
-  sf_stage_reads(s, id, reads);
-  for (int other = 0; other < s->stages.count; other++) {
-    const sf_stage *read = sf_stage_of(s, other);
-    if (!reads[other] || !is_finishing[other] || store->roots & read->reduced_roots) continue;
-    sf_transform_like(s, id, &read->nest);
-    is_finishing[id] = true;
-    return;
-  }
-  sf_typed_nest typed = loops_for(t, store);
-  store->nest = sf_claim_loops(t, &typed);
+static void shape_store(sf_translation *t, int id) {
+  int finish = sf_finish_of(t->s, id);
+  sf_typed_nest typed = loops_for(t, sf_stage_of(t->s, id));
+  if (finish >= 0)
+    sf_transform_like(t->s, id, &sf_stage_of(t->s, finish)->nest);
+  else
+    give_loops(t, id, &typed);
 }
 
 static void add_cache(sf_schedule *s, int term, sf_memory memory, const sf_nest *nest, int at,
                       uint32_t roots) {
-  sf_stage *stage = sf_stage_of(s, sf_cache(s, term, memory));
-  stage->nest = *nest;
-  stage->roots = roots;
-  sf_compute_at(s, s->providers[term], at);
+  int stage = sf_cache_over(s, term, memory, roots);
+  sf_set_loops(s, stage, nest);
+  sf_compute_at(s, stage, at);
 }
 
 static uint32_t roots_of(const sf_schedule *s, const sf_nest *nest, int position) {
@@ -169,23 +173,14 @@ static bool cache_in_shared(sf_translation *t, const sf_placement *placement,
   return true;
 }
 
-static bool reads_term(const sf_schedule *s, int id, int term) {
-  /* Any stage would do to stand for the cache. */
-  int stand_in = s->providers[term] = id;
-  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
-  sf_stage_reads(s, id, reads);
-  s->providers[term] = -1;
-  return reads[stand_in];
-}
-
 static void make_cache(sf_translation *t, const sf_placement *placement) {
   sf_schedule *s = t->s;
-  const sf_user_tensor *tensor = sf_placed_tensor(t->directions, placement);
-  const sf_typed_nest *own = &t->nests[placement - t->directions->placements.items];
+  const sf_user_tensor *tensor = sf_placed_tensor(t, placement);
+  const sf_typed_nest *own = &t->nests[placement - t->placements.items];
   int term = placement->term;
   if (!s->term_roots[term] || s->term_roots[term] & ~placement->roots) return;
   for (int id = 0; id < s->stages.count && s->providers[term] < 0; id++) {
-    if (!reads_term(s, id, term)) continue;
+    if (!sf_stage_needs(s, id, term)) continue;
     sf_nest reader = sf_stage_of(s, id)->nest;
     if (tensor->memory == SF_MEMORY_LOCAL) {
       cache_locally(t, term, own, &reader);
@@ -201,52 +196,36 @@ static void make_cache(sf_translation *t, const sf_placement *placement) {
 
 /* Readers come first. Of several tensors that are copies of one term, the most widely seen wins. */
 static void make_caches(sf_translation *t) {
-  const sf_directions *directions = t->directions;
   for (int term = t->s->kernel->terms.count - 1; term > 0; term--)
     for (int memory = SF_MEMORY_GLOBAL; memory >= SF_MEMORY_LOCAL; memory--)
-      for (int i = 0; i < directions->placements.count; i++) {
-        const sf_placement *placement = &directions->placements.items[i];
-        const sf_user_tensor *tensor = sf_placed_tensor(directions, placement);
+      for (int i = 0; i < t->placements.count; i++) {
+        const sf_placement *placement = &t->placements.items[i];
+        const sf_user_tensor *tensor = sf_placed_tensor(t, placement);
         if (placement->kind == SF_OCCURS_AS_ELEMENT && placement->term == term &&
             !tensor->is_output && (int)tensor->memory == memory)
           make_cache(t, placement);
       }
 }
 
-static void state_extents(sf_schedule *s, const sf_directions *directions) {
-  for (int d = 0; d < directions->count; d++)
-    if (directions->literals[d])
-      sf_axis_of(s, d)->extent = sf_sym_int(s->env, directions->literals[d]);
-}
-
-static const char *notes_on(sf_arena *arena, const sf_directions *directions) {
-  const sf_blueprint *all = directions->all;
-  bool *is_noted = SF_NEW(arena, bool, all->tensors.count);
-  sf_text notes = {.arena = arena};
-  for (int i = 0; i < directions->placements.count; i++)
-    for (int id = directions->placements.items[i].tensor; id && !is_noted[id];
-         id = sf_next_partial(all, id)) {
-      is_noted[id] = true;
-      if (sf_tensor_of(all, id)->text && !sf_tensor_of(all, id)->is_input)
-        sf_text_add(&notes, "// %s\n", sf_tensor_of(all, id)->text);
+static void comment_on_tensors(const sf_translation *t) {
+  bool *is_done = SF_NEW(t->s->arena, bool, t->sched->tensors.count);
+  for (int i = 0; i < t->placements.count; i++)
+    for (int id = t->placements.items[i].tensor; id && !is_done[id];
+         id = sf_next_partial(t->sched, id)) {
+      const sf_user_tensor *tensor = sf_tensor_of(t->sched, id);
+      is_done[id] = true;
+      if (tensor->text && !tensor->is_input) sf_comment(t->s, tensor->text);
     }
-  return sf_text_string(&notes);
 }
 
-void sf_schedule_user(sf_schedule *s) {
-  sf_translation t = {.s = s, .directions = s->kernel->directions};
+void sf_shape_stages(sf_translation *t) {
+  sf_schedule *s = t->s;
   int given = s->stages.count;
-  /* Room for every step of every reduction, and a cache of every term. */
-  bool *is_finishing = SF_NEW(s->arena, bool, given *(SF_MAX_LOOPS + 1) + s->kernel->terms.count);
-  state_extents(s, t.directions);
-  sf_translate_loops(&t);
-  for (int id = 0; id < given; id++) {
-    int finish = sf_stage_of(s, id)->kind == SF_STAGE_REDUCE ? shape_reduction(&t, id) : -1;
-    if (finish >= 0) is_finishing[finish] = true;
-  }
   for (int id = 0; id < given; id++)
-    if (sf_stage_of(s, id)->kind == SF_STAGE_STORE) shape_store(&t, id, is_finishing);
-  make_caches(&t);
-  sf_arrange_stages(s, is_finishing);
-  s->notes = notes_on(s->arena, t.directions);
+    if (sf_stage_of(s, id)->kind == SF_STAGE_REDUCE) shape_reduction(t, id);
+  for (int id = 0; id < given; id++)
+    if (sf_stage_of(s, id)->kind == SF_STAGE_STORE) shape_store(t, id);
+  make_caches(t);
+  sf_arrange(s);
+  comment_on_tensors(t);
 }

@@ -6,9 +6,10 @@
 #include <stdlib.h>
 
 static sf_status start(sf_sched *sched) {
+  sched->recorded.arena = &sched->arena;
   for (int root = 0; root < SF_MAX_RANK; root++)
-    SF_PUSH(&sched->arena, sched->all.axes, (sf_user_axis){.parent = root, .roots = 1U << root});
-  SF_PUSH(&sched->arena, sched->all.tensors, (sf_user_tensor){0});
+    SF_PUSH(&sched->arena, sched->axes, (sf_user_axis){.parent = root, .roots = 1U << root});
+  SF_PUSH(&sched->arena, sched->tensors, (sf_user_tensor){0});
   return SF_OK;
 }
 
@@ -31,6 +32,8 @@ void sf_sched_destroy(sf_sched *sched) {
   if (sched) sf_arena_free(&sched->arena);
   free(sched);
 }
+
+sf_graph *sf_scheduled_graph(const sf_sched *sched) { return sched->graph; }
 
 void sf_start_loops(sf_env *env, sf_user_tensor *tensor) {
   tensor->base = tensor->loops = sf_root_nest((1U << tensor->rank) - 1);
@@ -118,7 +121,7 @@ static void find_reads(sf_sched *sched, sf_user_tensor *tensor, sf_value top, sf
     for (int root = 0; root < tensor->rank && producer; root++)
       if (at.map.roots[root] >= 0)
         at.map.roots[root] =
-            (signed char)root_of_axis(sf_tensor_of(&sched->all, producer), at.map.roots[root]);
+            (signed char)root_of_axis(sf_tensor_of(sched, producer), at.map.roots[root]);
     if (producer) SF_PUSH(&sched->arena, tensor->reads, (sf_edge){producer, at.map});
     for (int k = 0; k < node->operand_count && !producer; k++) {
       sf_root_map step = step_down(sched->graph, node, k);
@@ -146,14 +149,14 @@ static int add_tensor(sf_sched *sched, sf_value value, const char *name) {
   tensor.memory = tensor.is_input ? SF_MEMORY_GLOBAL : SF_MEMORY_LOCAL;
   sf_start_loops(sched->graph->env, &tensor);
   find_reads(sched, &tensor, top, value);
-  return sched->owners.items[value.id] = SF_PUSH(&sched->arena, sched->all.tensors, tensor);
+  return sched->owners.items[value.id] = SF_PUSH(&sched->arena, sched->tensors, tensor);
 }
 
 static void note_output(sf_sched *sched, sf_value value, int position) {
   int id = sched->owners.items[value.id];
   if (!id) id = add_tensor(sched, value, sf_format(&sched->arena, "output%d", position));
-  sf_tensor_of(&sched->all, id)->is_output = true;
-  sf_tensor_of(&sched->all, id)->memory = SF_MEMORY_GLOBAL;
+  sf_tensor_of(sched, id)->is_output = true;
+  sf_tensor_of(sched, id)->memory = SF_MEMORY_GLOBAL;
 }
 
 void sf_catch_up(sf_sched *sched) {
@@ -197,10 +200,10 @@ static sf_status add(sf_sched *sched, const char *name, sf_value *x, sf_sched_te
                    name);
   }
   int id = sched->owners.items[x->id];
-  bool is_fresh = id && !sf_tensor_of(&sched->all, id)->is_named;
+  bool is_fresh = id && !sf_tensor_of(sched, id)->is_named;
   if (!is_fresh) id = add_tensor(sched, *x = add_marker(sched, *x), NULL);
-  sf_tensor_of(&sched->all, id)->name = sf_arena_string(&sched->arena, name);
-  sf_tensor_of(&sched->all, id)->is_named = true;
+  sf_tensor_of(sched, id)->name = sf_arena_string(&sched->arena, name);
+  sf_tensor_of(sched, id)->is_named = true;
   out_tensor->id = (uint32_t)id;
   return SF_OK;
 }
@@ -212,27 +215,27 @@ sf_status sf_sched_add(sf_sched *sched, const char *name, sf_value *x, sf_sched_
 
 sf_status sf_find_tensor(sf_sched *sched, sf_sched_tensor handle, sf_user_tensor **out_tensor,
                          sf_error *err) {
-  if (!handle.id || handle.id >= (uint32_t)sched->all.tensors.count)
+  if (!handle.id || handle.id >= (uint32_t)sched->tensors.count)
     return sf_fail(err, SF_ERR_INVALID, "the schedule has no tensor %" PRIu32 ". Add it first.",
                    handle.id);
-  *out_tensor = sf_tensor_of(&sched->all, (int)handle.id);
+  *out_tensor = sf_tensor_of(sched, (int)handle.id);
   return SF_OK;
 }
 
-int sf_next_partial(const sf_blueprint *all, int tensor) {
-  for (int id = 1; id < all->tensors.count; id++)
-    if (sf_tensor_of(all, id)->partial == tensor) return id;
+int sf_next_partial(const sf_sched *sched, int tensor) {
+  for (int id = 1; id < sched->tensors.count; id++)
+    if (sf_tensor_of(sched, id)->partial == tensor) return id;
   return 0;
 }
 
-bool *sf_related_tensors(sf_arena *arena, const sf_blueprint *all, int from, bool is_down) {
-  bool *is_related = SF_NEW(arena, bool, all->tensors.count);
+bool *sf_related_tensors(sf_arena *arena, const sf_sched *sched, int from, bool is_down) {
+  bool *is_related = SF_NEW(arena, bool, sched->tensors.count);
   is_related[from] = true;
   for (bool grew = true; grew;) {
     grew = false;
-    for (int step = 1; step < all->tensors.count; step++) {
-      int consumer = is_down ? step : all->tensors.count - step;
-      const sf_user_tensor *tensor = sf_tensor_of(all, consumer);
+    for (int step = 1; step < sched->tensors.count; step++) {
+      int consumer = is_down ? step : sched->tensors.count - step;
+      const sf_user_tensor *tensor = sf_tensor_of(sched, consumer);
       for (int i = 0; i < tensor->reads.count; i++) {
         int producer = tensor->reads.items[i].producer;
         int near = is_down ? producer : consumer, far = is_down ? consumer : producer;
@@ -247,8 +250,7 @@ static sf_loop_info describe_loop(const sf_sched *sched, const sf_user_tensor *t
   int place = sf_position_of(&tensor->loops, axis);
   return (sf_loop_info){(uint32_t)axis, sf_loop_extent(sched, tensor, axis),
                         place < 0 ? SF_LOOP_SERIAL : tensor->types[place],
-                        sf_is_reducing(&sched->all, tensor, axis),
-                        sf_is_broadcast(&sched->all, tensor, axis)};
+                        sf_is_reducing(sched, tensor, axis), sf_is_broadcast(sched, tensor, axis)};
 }
 
 static sf_status describe(sf_sched *sched, sf_sched_tensor handle, sf_sched_info *out,
@@ -273,5 +275,5 @@ sf_status sf_sched_describe(sf_sched *sched, sf_sched_tensor tensor, sf_sched_in
 }
 
 sf_status sf_sched_tensor_count(sf_sched *sched, int *out_count, sf_error *err) {
-  SF_SCHEDULING(sched, err, (*out_count = sched->all.tensors.count - 1, SF_OK));
+  SF_SCHEDULING(sched, err, (*out_count = sched->tensors.count - 1, SF_OK));
 }

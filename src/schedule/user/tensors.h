@@ -1,4 +1,7 @@
-/* tensors.h: a user's schedule, as loops on each of the graph's tensors.
+/* tensors.h: nvFuser's way to schedule: loops on each of the graph's tensors.
+ *
+ * These calls are checked and can be read back before the graph is fused. Once it is, placement.h
+ * turns them into primitives.
  *
  * A tensor's roots are its axes or, for a reduction, its operand's. Its loops are made from them by
  * splits and merges. These are interned, with root i as number i in every tensor, so two loops are
@@ -6,10 +9,7 @@
 #ifndef SF_USER_TENSORS_H
 #define SF_USER_TENSORS_H
 
-#include "base/text.h"
-#include "graph/graph.h"
-#include "schedule/schedule.h"
-#include "shapefuse/schedule.h"
+#include "schedule/user/user.h"
 
 enum { SF_WIDEST_VECTOR = 16 };
 
@@ -48,28 +48,27 @@ typedef struct {
   bool is_input, is_output, is_named;
   SF_LIST(sf_edge) reads;
   /* Once it is validated: */
+  sf_loop_type resolved[SF_MAX_LOOPS]; /* with the types that shared loops inherit */
+  sf_value simplified;                 /* its value in the graph that is being compiled */
   const char *text;
   int vector_width;
 } sf_user_tensor;
 
-typedef struct sf_blueprint {
-  SF_LIST(sf_user_axis) axes;
-  SF_LIST(sf_user_tensor) tensors; /* position 0 stands for none */
-} sf_blueprint;
-
 struct sf_sched {
   sf_arena arena;
   sf_graph *graph;
-  sf_blueprint all;
+  SF_LIST(sf_user_axis) axes;
+  SF_LIST(sf_user_tensor) tensors; /* position 0 stands for none */
   int reduction_count;
   SF_LIST(int) owners; /* for each node seen so far: its tensor, or 0 */
+  sf_primitive_list recorded;
 };
 
-static inline const sf_user_axis *sf_user_axis_of(const sf_blueprint *all, int axis) {
-  return &all->axes.items[axis];
+static inline const sf_user_axis *sf_user_axis_of(const sf_sched *sched, int axis) {
+  return &sched->axes.items[axis];
 }
-static inline sf_user_tensor *sf_tensor_of(const sf_blueprint *all, int tensor) {
-  return &all->tensors.items[tensor];
+static inline sf_user_tensor *sf_tensor_of(const sf_sched *sched, int tensor) {
+  return &sched->tensors.items[tensor];
 }
 /* For a half of a split: whether the factor is its extent. */
 static inline bool sf_has_factor(const sf_user_axis *half) {
@@ -101,31 +100,31 @@ sf_status sf_check_name(const char *name, sf_error *err);
 /* Gives a tensor of known rank and sizes one serial loop for each root. */
 void sf_start_loops(sf_env *env, sf_user_tensor *tensor);
 /* The tensor that combines this one's partial results, or 0. */
-int sf_next_partial(const sf_blueprint *all, int tensor);
+int sf_next_partial(const sf_sched *sched, int tensor);
 /* For each tensor, whether `from` is computed from it (or, `is_down`, it from `from`), or is it. */
-bool *sf_related_tensors(sf_arena *arena, const sf_blueprint *all, int from, bool is_down);
+bool *sf_related_tensors(sf_arena *arena, const sf_sched *sched, int from, bool is_down);
 
 /* axes.c */
 
 /* Gives the outer half. The inner one is the next axis. */
-int sf_user_split(sf_arena *arena, sf_blueprint *all, int parent, int64_t factor,
-                  bool is_factor_outer);
-int sf_user_merge(sf_arena *arena, sf_blueprint *all, int outer, int inner);
+int sf_user_split(sf_sched *sched, int parent, int64_t factor, bool is_factor_outer);
+int sf_user_merge(sf_sched *sched, int outer, int inner);
 /* The same loop on another tensor's roots, less the roots that it lacks; -1 if it lacks all. */
-int sf_project(sf_arena *arena, sf_blueprint *all, int id, const sf_root_map *map);
+int sf_project(sf_sched *sched, int id, const sf_root_map *map);
 /* The places in the tensor's base that a loop is made from; 0 unless it is made only from those. */
-uint32_t sf_base_places(const sf_blueprint *all, const sf_user_tensor *tensor, int id);
-bool sf_is_reducing(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
-bool sf_is_broadcast(const sf_blueprint *all, const sf_user_tensor *tensor, int axis);
+uint32_t sf_base_places(const sf_sched *sched, const sf_user_tensor *tensor, int id);
+bool sf_is_reducing(const sf_sched *sched, const sf_user_tensor *tensor, int axis);
+bool sf_is_broadcast(const sf_sched *sched, const sf_user_tensor *tensor, int axis);
 /* The position of an inner loop that keeps the loop at `position` from being a vector, or -1. */
-int sf_vector_obstacle(const sf_blueprint *all, const sf_user_tensor *tensor, int position);
-bool sf_descends(const sf_blueprint *all, int id, int ancestor);
+int sf_vector_obstacle(const sf_sched *sched, const sf_user_tensor *tensor,
+                       const sf_loop_type *types, int position);
+bool sf_descends(const sf_sched *sched, int id, int ancestor);
 /* Whether the loops visit each point of the base once. */
-bool sf_covers(const sf_blueprint *all, const sf_nest *base, sf_nest loops);
+bool sf_covers(const sf_sched *sched, const sf_nest *base, sf_nest loops);
 /* The extent of a loop over roots of these sizes. */
-sf_sym sf_user_extent(sf_env *env, const sf_blueprint *all, const sf_sym *sizes, int id);
+sf_sym sf_user_extent(sf_env *env, const sf_sched *sched, const sf_sym *sizes, int id);
 static inline sf_sym sf_loop_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id) {
-  return sf_user_extent(sched->graph->env, &sched->all, tensor->sizes, id);
+  return sf_user_extent(sched->graph->env, sched, tensor->sizes, id);
 }
 const char *sf_loop_type_name(sf_loop_type type);
 
@@ -138,7 +137,7 @@ int sf_match_loops(sf_sched *sched, const sf_nest *loops, int count, const sf_ro
 /* The outer loops that a tensor shares with a producer or a consumer. */
 int sf_shared_loop_count(sf_sched *sched, const sf_user_tensor *tensor);
 
-/* replay.c */
+/* propagate.c */
 
 /* For each tensor, where the reference's roots are found in it. */
 sf_root_map *sf_follow_roots(sf_sched *sched, sf_arena *arena, int reference);
@@ -149,7 +148,7 @@ sf_nest sf_replayed(sf_sched *sched, const sf_user_tensor *reference, sf_root_ma
 sf_status sf_check_replay(sf_sched *sched, const sf_user_tensor *tensor, const sf_nest *loops,
                           sf_error *err);
 /* A loop that stays keeps its type. */
-void sf_set_loops(sf_user_tensor *tensor, const sf_nest *loops);
+void sf_replace_loops(sf_user_tensor *tensor, const sf_nest *loops);
 sf_status sf_select_tensors(sf_sched *sched, sf_selection selection, bool **out_selected,
                             sf_error *err);
 
@@ -164,9 +163,9 @@ typedef struct {
 sf_status sf_start_spread(sf_sched *sched, sf_sched_tensor reference, int position,
                           sf_selection selection, sf_spread *out_spread, sf_error *err);
 
-/* validate.c */
+/* place.c */
 
-/* A copy in `arena`, in which each loop has its resolved type and each tensor its text. */
-sf_status sf_resolve(sf_sched *sched, sf_arena *arena, sf_blueprint *out_resolved, sf_error *err);
+/* Whether a call has changed its loops or memory. */
+bool sf_is_touched(const sf_user_tensor *tensor);
 
 #endif

@@ -43,10 +43,10 @@ static sf_status split(sf_sched *sched, sf_sched_tensor handle, int loop, int64_
   if (loops.count == SF_MAX_TENSOR_LOOPS)
     return sf_fail(err, SF_ERR_SCHEDULE, "axis %d of %s cannot be split: the limit is %d loops.",
                    loop, tensor->name, SF_MAX_TENSOR_LOOPS);
-  loops.axes[loop] = sf_user_split(&sched->arena, &sched->all, loops.axes[loop], factor, !is_inner);
+  loops.axes[loop] = sf_user_split(sched, loops.axes[loop], factor, !is_inner);
   loops.axes[loops.count++] = loops.axes[loop] + 1;
   sf_move(&loops, -1, loop + 1);
-  sf_set_loops(tensor, &loops);
+  sf_replace_loops(tensor, &loops);
   return SF_OK;
 }
 
@@ -65,16 +65,15 @@ static sf_status merge(sf_sched *sched, sf_sched_tensor handle, int outer, int i
   if (outer == inner)
     return sf_fail(err, SF_ERR_SCHEDULE, "axis %d of %s cannot be merged with itself.", outer,
                    tensor->name);
-  if (sf_is_reducing(&sched->all, tensor, loops.axes[outer]) !=
-      sf_is_reducing(&sched->all, tensor, loops.axes[inner]))
+  if (sf_is_reducing(sched, tensor, loops.axes[outer]) !=
+      sf_is_reducing(sched, tensor, loops.axes[inner]))
     return sf_fail(err, SF_ERR_SCHEDULE,
                    "axis %d of %s cannot be merged with axis %d: only one of them is reduced.",
                    outer, tensor->name, inner);
-  loops.axes[sf_min(outer, inner)] =
-      sf_user_merge(&sched->arena, &sched->all, loops.axes[outer], loops.axes[inner]);
+  loops.axes[sf_min(outer, inner)] = sf_user_merge(sched, loops.axes[outer], loops.axes[inner]);
   sf_move(&loops, (int)sf_max(outer, inner), -1);
   loops.count--;
-  sf_set_loops(tensor, &loops);
+  sf_replace_loops(tensor, &loops);
   return SF_OK;
 }
 
@@ -112,7 +111,7 @@ static sf_status reorder(sf_sched *sched, sf_sched_tensor handle, int count, con
     loops.axes[place++] = tensor->loops.axes[old];
   }
   SF_TRY(sf_check_replay(sched, tensor, &loops, err));
-  sf_set_loops(tensor, &loops);
+  sf_replace_loops(tensor, &loops);
   return SF_OK;
 }
 
@@ -208,7 +207,7 @@ static sf_status rfactor(sf_sched *sched, sf_sched_tensor handle, int count, con
   for (int i = 0; i < count; i++) {
     int loop = loops[i];
     SF_TRY(take_loop(tensor, &loop, &first.base_reduced, err));
-    if (!sf_is_reducing(&sched->all, tensor, tensor->loops.axes[loop]))
+    if (!sf_is_reducing(sched, tensor, tensor->loops.axes[loop]))
       return sf_fail(err, SF_ERR_SCHEDULE,
                      "axis %d of %s is not reduced, so rfactor cannot take it.", loop,
                      tensor->name);
@@ -217,8 +216,7 @@ static sf_status rfactor(sf_sched *sched, sf_sched_tensor handle, int count, con
   uint32_t rest_reduced = 0;
   for (int i = 0; i < first.loops.count; i++) {
     if (first.base_reduced >> i & 1) continue;
-    rest_reduced |= (uint32_t)sf_is_reducing(&sched->all, tensor, first.loops.axes[i])
-                    << rest.count;
+    rest_reduced |= (uint32_t)sf_is_reducing(sched, tensor, first.loops.axes[i]) << rest.count;
     rest.axes[rest.count++] = first.loops.axes[i];
   }
   if (!first.base_reduced || !rest_reduced)
@@ -226,12 +224,12 @@ static sf_status rfactor(sf_sched *sched, sf_sched_tensor handle, int count, con
         err, SF_ERR_SCHEDULE,
         "rfactor must take a reduced axis of %s, and leave it one. Split the axis first.",
         tensor->name);
-  sf_set_loops(tensor, &rest);
+  sf_replace_loops(tensor, &rest);
   tensor->base = rest;
   tensor->base_reduced = rest_reduced;
-  tensor->partial = sched->all.tensors.count;
+  tensor->partial = sched->tensors.count;
   read_only(sched, tensor, tensor->partial, kept_roots(tensor->rank, 0));
-  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->all.tensors, first);
+  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->tensors, first);
   return SF_OK;
 }
 
@@ -248,8 +246,8 @@ static sf_root_map become_copy(sf_sched *sched, sf_user_tensor *tensor, int sour
   const sf_node *node = sf_node_of(sched->graph, tensor->value);
   for (int root = 0; root < node->rank; root++)
     renumbered.roots[kept.roots[root]] = (signed char)root;
-  for (int id = 1; id < sched->all.tensors.count; id++) {
-    const sf_user_tensor *reader = sf_tensor_of(&sched->all, id);
+  for (int id = 1; id < sched->tensors.count; id++) {
+    const sf_user_tensor *reader = sf_tensor_of(sched, id);
     for (int i = 0; i < reader->reads.count; i++) {
       sf_edge *edge = &reader->reads.items[i];
       if (edge->producer != read) continue;
@@ -270,7 +268,7 @@ static sf_root_map become_copy(sf_sched *sched, sf_user_tensor *tensor, int sour
 
 static sf_status check_whole(const sf_sched *sched, const sf_user_tensor *tensor, int id,
                              sf_error *err) {
-  if (!sf_next_partial(&sched->all, id)) return SF_OK;
+  if (!sf_next_partial(sched, id)) return SF_OK;
   return sf_fail(err, SF_ERR_SCHEDULE, "%s holds partial results. Cache before the rfactor.",
                  tensor->name);
 }
@@ -281,13 +279,13 @@ static sf_status cache_after(sf_sched *sched, sf_sched_tensor handle, const char
   int id = (int)handle.id, readers = -1;
   SF_TRY(start_copy(sched, handle, name, &tensor, &copy, err));
   SF_TRY(check_whole(sched, tensor, id, err));
-  const bool *is_later = sf_related_tensors(&sched->arena, &sched->all, id, true);
-  for (int other = 1; other < sched->all.tensors.count; other++) readers += is_later[other];
+  const bool *is_later = sf_related_tensors(&sched->arena, sched, id, true);
+  for (int other = 1; other < sched->tensors.count; other++) readers += is_later[other];
   if (!readers)
     return sf_fail(err, SF_ERR_SCHEDULE, "nothing reads %s. Use cache_before on an output.",
                    tensor->name);
-  become_copy(sched, &copy, id, id, sched->all.tensors.count);
-  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->all.tensors, copy);
+  become_copy(sched, &copy, id, id, sched->tensors.count);
+  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->tensors, copy);
   return SF_OK;
 }
 
@@ -304,15 +302,15 @@ static sf_status cache_before(sf_sched *sched, sf_sched_tensor handle, const cha
   SF_TRY(check_whole(sched, tensor, id, err));
   if (tensor->is_input)
     return sf_fail(err, SF_ERR_SCHEDULE, "%s is an input. Use cache_after on it.", tensor->name);
-  sf_root_map map = become_copy(sched, tensor, sched->all.tensors.count, id, id);
+  sf_root_map map = become_copy(sched, tensor, sched->tensors.count, id, id);
   tensor->loops.count = 0;
   for (int i = 0; i < producer.loops.count; i++) {
-    int axis = sf_project(&sched->arena, &sched->all, producer.loops.axes[i], &map);
+    int axis = sf_project(sched, producer.loops.axes[i], &map);
     if (axis < 0) continue;
     tensor->types[tensor->loops.count] = producer.types[i];
     tensor->loops.axes[tensor->loops.count++] = axis;
   }
-  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->all.tensors, producer);
+  out_tensor->id = (uint32_t)SF_PUSH(&sched->arena, sched->tensors, producer);
   return SF_OK;
 }
 

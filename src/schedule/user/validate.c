@@ -5,8 +5,6 @@
  * one that was given a type if any was. */
 typedef struct {
   sf_sched *sched;
-  sf_arena *arena;
-  sf_blueprint *all; /* the copy */
   int *leaders;
 } resolver;
 
@@ -16,7 +14,7 @@ static int leader_of(const resolver *r, int loop) {
 }
 
 static const sf_user_tensor *owner_of(const resolver *r, int loop) {
-  return sf_tensor_of(&r->sched->all, loop / SF_MAX_LOOPS);
+  return sf_tensor_of(r->sched, loop / SF_MAX_LOOPS);
 }
 
 static sf_loop_type given_type(const resolver *r, int loop) {
@@ -40,8 +38,8 @@ static sf_status share(const resolver *r, int a, int b, sf_error *err) {
 }
 
 static sf_status share_loops(const resolver *r, int id, const sf_edge *edge, sf_error *err) {
-  const sf_user_tensor *consumer = sf_tensor_of(r->all, id);
-  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  const sf_user_tensor *consumer = sf_tensor_of(r->sched, id);
+  const sf_user_tensor *producer = sf_tensor_of(r->sched, edge->producer);
   int places[SF_MAX_LOOPS];
   int matched = sf_match_loops(r->sched, &consumer->loops, consumer->loops.count, &edge->map,
                                producer, places);
@@ -55,15 +53,16 @@ static sf_status share_loops(const resolver *r, int id, const sf_edge *edge, sf_
   return SF_OK;
 }
 
-static sf_status check_types(const sf_blueprint *all, const sf_user_tensor *tensor, sf_error *err) {
+static sf_status check_types(const sf_sched *sched, const sf_user_tensor *tensor, sf_error *err) {
   for (int i = 0; i < tensor->loops.count; i++) {
-    sf_loop_type type = tensor->types[i];
+    sf_loop_type type = tensor->resolved[i];
     for (int k = i + 1; k < tensor->loops.count && type && type != SF_LOOP_UNROLL; k++)
-      if (tensor->types[k] == type)
+      if (tensor->resolved[k] == type)
         return sf_fail(err, SF_ERR_SCHEDULE,
                        "axis %d and axis %d of %s are both bound to %s. Merge them, or bind one.",
                        i, k, tensor->name, sf_loop_type_name(type));
-    int inner = type == SF_LOOP_VECTOR ? sf_vector_obstacle(all, tensor, i) : -1;
+    int inner =
+        type == SF_LOOP_VECTOR ? sf_vector_obstacle(sched, tensor, tensor->resolved, i) : -1;
     if (inner >= 0)
       return sf_fail(err, SF_ERR_SCHEDULE,
                      "axis %d of %s is a vector, but axis %d lies inside it. Move it innermost.", i,
@@ -77,29 +76,29 @@ static sf_status check_types(const sf_blueprint *all, const sf_user_tensor *tens
 static bool stays_in_place(const resolver *r, const sf_user_tensor *consumer, const sf_edge *edge,
                            int loop) {
   sf_sched *sched = r->sched;
-  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  const sf_user_tensor *producer = sf_tensor_of(r->sched, edge->producer);
   int axis = producer->loops.axes[loop];
   uint32_t mapped = 0;
   for (int root = 0; root < consumer->rank; root++)
     if (edge->map.roots[root] >= 0) mapped |= 1U << edge->map.roots[root];
-  if (sf_user_axis_of(r->all, axis)->roots & ~mapped) return true;
+  if (sf_user_axis_of(r->sched, axis)->roots & ~mapped) return true;
   for (int i = 0; i < consumer->loops.count; i++)
-    if (consumer->types[i] == producer->types[loop] &&
-        sf_project(&sched->arena, &sched->all, consumer->loops.axes[i], &edge->map) == axis)
+    if (consumer->resolved[i] == producer->resolved[loop] &&
+        sf_project(sched, consumer->loops.axes[i], &edge->map) == axis)
       return true;
   return false;
 }
 
 static sf_status check_crossing(const resolver *r, const sf_user_tensor *consumer,
                                 const sf_edge *edge, sf_error *err) {
-  const sf_user_tensor *producer = sf_tensor_of(r->all, edge->producer);
+  const sf_user_tensor *producer = sf_tensor_of(r->sched, edge->producer);
   for (int i = producer->at; i < producer->loops.count; i++) {
-    sf_loop_type type = producer->types[i];
+    sf_loop_type type = producer->resolved[i];
     bool is_grid = sf_is_grid_type(type);
     int axis = producer->loops.axes[i];
     if (!(is_grid || sf_is_thread_type(type)) ||
         producer->memory >= (is_grid ? SF_MEMORY_GLOBAL : SF_MEMORY_SHARED) ||
-        sf_is_reducing(r->all, producer, axis) || sf_is_broadcast(r->all, producer, axis) ||
+        sf_is_reducing(r->sched, producer, axis) || sf_is_broadcast(r->sched, producer, axis) ||
         stays_in_place(r, consumer, edge, i))
       continue;
     return sf_fail(err, SF_ERR_SCHEDULE,
@@ -113,11 +112,11 @@ static sf_status check_crossing(const resolver *r, const sf_user_tensor *consume
 
 /* Whether the tensor is computed from a reduction across a loop of this type. */
 static bool follows_reduction(const resolver *r, int id, sf_loop_type type) {
-  const bool *is_before = sf_related_tensors(r->arena, r->all, id, false);
-  for (int other = 1; other < r->all->tensors.count; other++) {
-    const sf_user_tensor *tensor = sf_tensor_of(r->all, other);
+  const bool *is_before = sf_related_tensors(&r->sched->arena, r->sched, id, false);
+  for (int other = 1; other < r->sched->tensors.count; other++) {
+    const sf_user_tensor *tensor = sf_tensor_of(r->sched, other);
     for (int i = 0; i < tensor->loops.count && is_before[other] && other != id; i++)
-      if (tensor->types[i] == type && sf_is_reducing(r->all, tensor, tensor->loops.axes[i]))
+      if (tensor->resolved[i] == type && sf_is_reducing(r->sched, tensor, tensor->loops.axes[i]))
         return true;
   }
   return false;
@@ -125,17 +124,17 @@ static bool follows_reduction(const resolver *r, int id, sf_loop_type type) {
 
 static const char *text_of(const resolver *r, int id) {
   static const char *const memories[] = {"local", "shared", "global"};
-  const sf_user_tensor *tensor = sf_tensor_of(r->all, id);
-  sf_text text = {.arena = r->arena};
+  const sf_user_tensor *tensor = sf_tensor_of(r->sched, id);
+  sf_text text = {.arena = &r->sched->arena};
   sf_text_add(&text, "%s %s [", tensor->name, memories[tensor->memory]);
   for (int i = 0; i < tensor->loops.count; i++) {
     int axis = tensor->loops.axes[i];
-    sf_loop_type type = tensor->types[i];
+    sf_loop_type type = tensor->resolved[i];
     const char *scope = sf_is_thread_type(type) ? "block " : sf_is_grid_type(type) ? "grid " : "";
     sf_text_add(&text, "%s", !i ? "" : i == tensor->at ? " | " : ", ");
-    if (sf_is_reducing(r->all, tensor, axis))
+    if (sf_is_reducing(r->sched, tensor, axis))
       sf_text_add(&text, "%sreduction on ", scope);
-    else if (*scope && sf_is_broadcast(r->all, tensor, axis) && follows_reduction(r, id, type))
+    else if (*scope && sf_is_broadcast(r->sched, tensor, axis) && follows_reduction(r, id, type))
       sf_text_add(&text, "%sbroadcast on ", scope);
     sf_text_add(&text, "%s(%s)", sf_loop_type_name(type),
                 sf_sym_text(r->sched->graph->env, sf_loop_extent(r->sched, tensor, axis)));
@@ -144,32 +143,19 @@ static const char *text_of(const resolver *r, int id) {
   return sf_text_string(&text);
 }
 
-static void copy_blueprint(sf_arena *arena, const sf_blueprint *from, sf_blueprint *to) {
-  *to = (sf_blueprint){0};
-  for (int id = 0; id < from->axes.count; id++) SF_PUSH(arena, to->axes, from->axes.items[id]);
-  SF_PUSH(arena, to->tensors, (sf_user_tensor){0});
-  for (int id = 1; id < from->tensors.count; id++) {
-    sf_user_tensor tensor = from->tensors.items[id];
-    tensor.name = sf_arena_string(arena, tensor.name);
-    tensor.sizes = SF_COPY(arena, tensor.sizes, tensor.rank);
-    tensor.reads.items = SF_COPY(arena, tensor.reads.items, tensor.reads.count);
-    SF_PUSH(arena, to->tensors, tensor);
-  }
-}
-
 static sf_status resolve_types(const resolver *r, const bool *is_live, sf_error *err) {
-  for (int id = 1; id < r->all->tensors.count; id++) {
-    const sf_user_tensor *tensor = sf_tensor_of(r->all, id);
+  for (int id = 1; id < r->sched->tensors.count; id++) {
+    const sf_user_tensor *tensor = sf_tensor_of(r->sched, id);
     for (int i = 0; i < tensor->reads.count && is_live[tensor->value.id]; i++)
       SF_TRY(share_loops(r, id, &tensor->reads.items[i], err));
   }
-  for (int id = 1; id < r->all->tensors.count; id++) {
-    sf_user_tensor *tensor = sf_tensor_of(r->all, id);
+  for (int id = 1; id < r->sched->tensors.count; id++) {
+    sf_user_tensor *tensor = sf_tensor_of(r->sched, id);
     for (int i = 0; i < tensor->loops.count; i++) {
       int leader = leader_of(r, id * SF_MAX_LOOPS + i);
       const sf_user_tensor *giver = owner_of(r, leader);
-      tensor->types[i] = tensor->is_input ? SF_LOOP_SERIAL : given_type(r, leader);
-      if (tensor->types[i] != SF_LOOP_VECTOR) continue;
+      tensor->resolved[i] = tensor->is_input ? SF_LOOP_SERIAL : given_type(r, leader);
+      if (tensor->resolved[i] != SF_LOOP_VECTOR) continue;
       int64_t width = 1;
       sf_sym extent = sf_loop_extent(r->sched, giver, giver->loops.axes[leader % SF_MAX_LOOPS]);
       sf_sym_is_int(r->sched->graph->env, extent, &width);
@@ -179,18 +165,19 @@ static sf_status resolve_types(const resolver *r, const bool *is_live, sf_error 
   return SF_OK;
 }
 
-sf_status sf_resolve(sf_sched *sched, sf_arena *arena, sf_blueprint *out_resolved, sf_error *err) {
+static sf_status resolve(sf_sched *sched, sf_error *err) {
+  sf_arena *arena = &sched->arena;
   SF_TRY(sf_graph_usable(sched->graph, err));
-  copy_blueprint(arena, &sched->all, out_resolved);
-  int count = sched->all.tensors.count;
-  resolver r = {sched, arena, out_resolved, SF_NEW(arena, int, count *SF_MAX_LOOPS)};
+  int count = sched->tensors.count;
+  resolver r = {sched, SF_NEW(arena, int, count *SF_MAX_LOOPS)};
   for (int loop = 0; loop < count * SF_MAX_LOOPS; loop++) r.leaders[loop] = loop;
   const bool *is_live = sf_live_nodes(arena, sched->graph);
   SF_TRY(resolve_types(&r, is_live, err));
   for (int id = 1; id < count; id++) {
-    sf_user_tensor *tensor = sf_tensor_of(r.all, id);
+    sf_user_tensor *tensor = sf_tensor_of(sched, id);
+    tensor->text = NULL;
     if (!is_live[tensor->value.id]) continue;
-    SF_TRY(check_types(r.all, tensor, err));
+    SF_TRY(check_types(sched, tensor, err));
     for (int i = 0; i < tensor->reads.count; i++)
       SF_TRY(check_crossing(&r, tensor, &tensor->reads.items[i], err));
     tensor->text = text_of(&r, id);
@@ -198,22 +185,48 @@ sf_status sf_resolve(sf_sched *sched, sf_arena *arena, sf_blueprint *out_resolve
   return sf_env_status(sched->graph->env, err);
 }
 
+sf_status sf_prepare_tensors(sf_sched *sched, sf_followed *out_followed, sf_error *err) {
+  sf_catch_up(sched);
+  SF_TRY(resolve(sched, err));
+  out_followed->values = SF_NEW(&sched->arena, sf_value *, sched->tensors.count);
+  for (int id = 0; id < sched->tensors.count; id++) {
+    sf_user_tensor *tensor = sf_tensor_of(sched, id);
+    tensor->simplified = tensor->value;
+    out_followed->values[id] = &tensor->simplified;
+    if (!id || !sf_is_touched(tensor)) continue;
+    if (sched->recorded.primitives.count)
+      return sf_fail(err, SF_ERR_SCHEDULE,
+                     "%s has loops of its own, and kernels have primitives. Schedule the tensors "
+                     "or the kernels.",
+                     tensor->name);
+    out_followed->count = sched->tensors.count;
+  }
+  return SF_OK;
+}
+
 /* Producers come first. */
-static void add_text(const sf_blueprint *all, int id, bool *is_added, sf_text *text) {
-  const sf_user_tensor *tensor = sf_tensor_of(all, id);
+static void add_text(const sf_sched *sched, int id, bool *is_added, sf_text *text) {
+  const sf_user_tensor *tensor = sf_tensor_of(sched, id);
   if (is_added[id] || !tensor->text) return;
   is_added[id] = true;
   for (int i = 0; i < tensor->reads.count; i++)
-    add_text(all, tensor->reads.items[i].producer, is_added, text);
+    add_text(sched, tensor->reads.items[i].producer, is_added, text);
   sf_text_add(text, "%s\n", tensor->text);
 }
 
 static sf_status write_text(sf_sched *sched, char **out_text, sf_error *err) {
-  sf_blueprint all;
   sf_text text = {.arena = &sched->arena};
-  SF_TRY(sf_resolve(sched, &sched->arena, &all, err));
-  bool *is_added = SF_NEW(&sched->arena, bool, all.tensors.count);
-  for (int id = 1; id < all.tensors.count; id++) add_text(&all, id, is_added, &text);
+  SF_TRY(resolve(sched, err));
+  bool *is_added = SF_NEW(&sched->arena, bool, sched->tensors.count);
+  const sf_primitive *recorded = sched->recorded.primitives.items;
+  for (int id = 1; id < sched->tensors.count && !recorded; id++)
+    add_text(sched, id, is_added, &text);
+  for (int i = 0; i < sched->recorded.primitives.count; i++) {
+    if (!i || recorded[i].kernel != recorded[i - 1].kernel)
+      sf_print_kernel_choice(&text, recorded[i].kernel);
+    sf_print_primitive(&text, &recorded[i]);
+    sf_text_add(&text, "\n");
+  }
   return sf_text_to_heap(&text, out_text, err);
 }
 

@@ -1,5 +1,5 @@
-/* Putting a user's stages in order, so that every result is found where it was left. */
-#include "schedule/user/directions.h"
+/* Putting any stages in order, so that every result is found where it was left. */
+#include "schedule/schedule.h"
 
 typedef struct {
   sf_schedule *s;
@@ -80,8 +80,7 @@ static bool fits_registers(const sf_schedule *s, const sf_stage *stage) {
   return slots <= most;
 }
 
-/* Whether the reader's thread, and lane, is the one that computed what it reads. */
-static bool reaches_registers(const sf_schedule *s, const sf_stage *stage, const sf_stage *reader) {
+bool sf_reaches_registers(const sf_schedule *s, const sf_stage *stage, const sf_stage *reader) {
   for (int i = 0; i < stage->nest.count; i++)
     if (!sf_reduces_over(s, stage, stage->nest.axes[i]) &&
         !sf_nest_has(&reader->nest, stage->nest.axes[i]))
@@ -89,7 +88,7 @@ static bool reaches_registers(const sf_schedule *s, const sf_stage *stage, const
   return true;
 }
 
-static unsigned parallel_types(const sf_schedule *s, const sf_nest *nest) {
+unsigned sf_parallel_types(const sf_schedule *s, const sf_nest *nest) {
   unsigned types = 0;
   for (int i = 0; i < nest->count; i++) types |= 1U << sf_axis_of(s, nest->axes[i])->parallel;
   return types;
@@ -99,7 +98,8 @@ static unsigned parallel_types(const sf_schedule *s, const sf_nest *nest) {
 static bool reaches_shared(const arrangement *a, const sf_stage *stage, const sf_stage *reader) {
   unsigned others = 0;
   for (int step = 0; step < a->count && sf_same_nest(&stage->nest, &reader->nest); step++)
-    others |= parallel_types(a->s, &stage_at(a, step)->nest) & ~parallel_types(a->s, &stage->nest);
+    others |=
+        sf_parallel_types(a->s, &stage_at(a, step)->nest) & ~sf_parallel_types(a->s, &stage->nest);
   return !(stage->roots & ~reader->roots) && others < 1U << SF_THREAD_X;
 }
 
@@ -115,7 +115,7 @@ static bool is_reachable(const arrangement *a, int step) {
   for (int later = step + 1; later < a->count; later++) {
     const sf_stage *reader = stage_at(a, later);
     if (!a->reads[a->steps[later].stage][id]) continue;
-    if (stage->memory == SF_LOCAL && !reaches_registers(s, stage, reader)) return false;
+    if (stage->memory == SF_LOCAL && !sf_reaches_registers(s, stage, reader)) return false;
     if (stage->memory == SF_SHARED && !reaches_shared(a, stage, reader)) return false;
     if (stage->kind == SF_STAGE_CACHE && stage->roots & ~reader->roots) return false;
   }
@@ -151,11 +151,31 @@ static sf_stage *find_unreachable(const arrangement *a) {
   return found;
 }
 
-void sf_arrange_stages(sf_schedule *s, const bool *is_finishing) {
+static int finish_read_by(const sf_schedule *s, int id, uint32_t roots) {
+  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+  sf_stage_reads(s, id, reads);
+  int found = -1;
+  for (int other = 0; other < s->stages.count && found < 0; other++) {
+    const sf_stage *read = sf_stage_of(s, other);
+    if (!reads[other] || roots & read->reduced_roots) continue;
+    found = read->kind == SF_STAGE_CACHE ? finish_read_by(s, other, roots) : sf_finish_of(s, other);
+  }
+  return found;
+}
+
+int sf_finish_of(const sf_schedule *s, int id) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  if (stage->kind == SF_STAGE_STORE) return finish_read_by(s, id, stage->roots);
+  return stage->partial >= 0 && sf_stage_of(s, stage->partial)->memory == SF_GLOBAL ? id : -1;
+}
+
+sf_order sf_arrange_stages(sf_schedule *s) {
+  bool *is_finishing = SF_NEW(s->arena, bool, s->stages.count);
   int stages = s->stages.count, *wanted = SF_NEW(s->arena, int, stages);
   for (int id = 0; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
     int blocks = sf_leading_blocks(s, &stage->nest);
+    is_finishing[id] = sf_finish_of(s, id) >= 0;
     wanted[id] = (int)sf_max(
         stage->kind == SF_STAGE_REDUCE ? sf_first_reduced(s, stage) : stage->at, blocks);
   }
@@ -175,5 +195,5 @@ void sf_arrange_stages(sf_schedule *s, const bool *is_finishing) {
   }
   for (int step = 0; step < a.count; step++)
     a.steps[step].starts_launch = a.steps[step].shared_loops < 0;
-  s->order = (sf_order){a.steps, a.count};
+  return (sf_order){a.steps, a.count};
 }

@@ -25,16 +25,15 @@ static bool cross(const sf_edge *edge, sf_root_map *consumer, sf_root_map *produ
 }
 
 sf_root_map *sf_follow_roots(sf_sched *sched, sf_arena *arena, int reference) {
-  const sf_blueprint *all = &sched->all;
-  sf_root_map *maps = SF_NEW(arena, sf_root_map, all->tensors.count);
-  memset(maps, -1, sizeof *maps * (size_t)all->tensors.count);
-  for (int root = 0; root < sf_tensor_of(all, reference)->rank; root++)
+  sf_root_map *maps = SF_NEW(arena, sf_root_map, sched->tensors.count);
+  memset(maps, -1, sizeof *maps * (size_t)sched->tensors.count);
+  for (int root = 0; root < sf_tensor_of(sched, reference)->rank; root++)
     maps[reference].roots[root] = (signed char)root;
   for (int sweep = 0, quiet = 0; quiet < 2; sweep++) {
     quiet++;
-    for (int step = 1; step < all->tensors.count; step++) {
-      int id = sweep % 2 ? step : all->tensors.count - step;
-      const sf_user_tensor *tensor = sf_tensor_of(all, id);
+    for (int step = 1; step < sched->tensors.count; step++) {
+      int id = sweep % 2 ? step : sched->tensors.count - step;
+      const sf_user_tensor *tensor = sf_tensor_of(sched, id);
       for (int i = 0; i < tensor->reads.count; i++)
         if (cross(&tensor->reads.items[i], &maps[id], &maps[tensor->reads.items[i].producer]))
           quiet = 0;
@@ -43,32 +42,31 @@ sf_root_map *sf_follow_roots(sf_sched *sched, sf_arena *arena, int reference) {
   return maps;
 }
 
-static void append_outside(const sf_blueprint *all, const sf_nest *from, uint32_t covered,
+static void append_outside(const sf_sched *sched, const sf_nest *from, uint32_t covered,
                            sf_nest *to) {
   for (int i = 0; i < from->count && to->count < SF_MAX_LOOPS; i++)
-    if (!(sf_user_axis_of(all, from->axes[i])->roots & covered))
+    if (!(sf_user_axis_of(sched, from->axes[i])->roots & covered))
       to->axes[to->count++] = from->axes[i];
 }
 
 /* The reference's loops come first. The roots that it lacks keep their own loops if they can. */
 static bool try_replay(sf_sched *sched, const sf_user_tensor *reference, const sf_root_map *map,
                        const sf_user_tensor *tensor, sf_nest *out_loops) {
-  sf_blueprint *all = &sched->all;
   sf_nest copied = {0};
   uint32_t covered = 0;
   for (int i = 0; i < reference->loops.count; i++) {
-    int axis = sf_project(&sched->arena, all, reference->loops.axes[i], map);
-    uint32_t places = axis < 0 ? 0 : sf_base_places(all, tensor, axis);
+    int axis = sf_project(sched, reference->loops.axes[i], map);
+    uint32_t places = axis < 0 ? 0 : sf_base_places(sched, tensor, axis);
     if (!places) continue;
     if (places & tensor->base_reduced && places & ~tensor->base_reduced) return false;
-    covered |= sf_user_axis_of(all, axis)->roots;
+    covered |= sf_user_axis_of(sched, axis)->roots;
     copied.axes[copied.count++] = axis;
   }
   const sf_nest *rests[] = {&tensor->loops, &tensor->base};
   for (int i = 0; i < SF_COUNT(rests); i++) {
     *out_loops = copied;
-    append_outside(all, rests[i], covered, out_loops);
-    if (out_loops->count <= SF_MAX_TENSOR_LOOPS && sf_covers(all, &tensor->base, *out_loops))
+    append_outside(sched, rests[i], covered, out_loops);
+    if (out_loops->count <= SF_MAX_TENSOR_LOOPS && sf_covers(sched, &tensor->base, *out_loops))
       return true;
   }
   return false;
@@ -97,7 +95,7 @@ sf_status sf_check_replay(sf_sched *sched, const sf_user_tensor *tensor, const s
   return SF_OK;
 }
 
-void sf_set_loops(sf_user_tensor *tensor, const sf_nest *loops) {
+void sf_replace_loops(sf_user_tensor *tensor, const sf_nest *loops) {
   sf_loop_type types[SF_MAX_LOOPS] = {0};
   for (int i = 0; i < loops->count; i++) {
     int old = sf_position_of(&tensor->loops, loops->axes[i]);
@@ -109,8 +107,8 @@ void sf_set_loops(sf_user_tensor *tensor, const sf_nest *loops) {
 
 sf_status sf_select_tensors(sf_sched *sched, sf_selection selection, bool **out_selected,
                             sf_error *err) {
-  bool *selected = *out_selected = SF_NEW(&sched->arena, bool, sched->all.tensors.count);
-  for (int id = 1; id < sched->all.tensors.count; id++) selected[id] = selection.count <= 0;
+  bool *selected = *out_selected = SF_NEW(&sched->arena, bool, sched->tensors.count);
+  for (int id = 1; id < sched->tensors.count; id++) selected[id] = selection.count <= 0;
   for (int i = 0; i < selection.count; i++) {
     sf_user_tensor *tensor = NULL;
     SF_TRY(sf_find_tensor(sched, selection.tensors[i], &tensor, err));
@@ -136,16 +134,16 @@ static sf_status transform_like(sf_sched *sched, sf_sched_tensor handle, sf_sele
                                 sf_error *err) {
   sf_spread spread;
   SF_TRY(sf_start_spread(sched, handle, -1, selection, &spread, err));
-  int count = sched->all.tensors.count;
+  int count = sched->tensors.count;
   sf_nest *replays = SF_NEW(&sched->arena, sf_nest, count);
   for (int id = 1; id < count; id++) {
-    const sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
+    const sf_user_tensor *tensor = sf_tensor_of(sched, id);
     replays[id] = spread.selected[id]
                       ? sf_replayed(sched, spread.reference, spread.maps[id], tensor)
                       : tensor->loops;
     SF_TRY(sf_check_replay(sched, tensor, &replays[id], err));
   }
-  for (int id = 1; id < count; id++) sf_set_loops(sf_tensor_of(&sched->all, id), &replays[id]);
+  for (int id = 1; id < count; id++) sf_replace_loops(sf_tensor_of(sched, id), &replays[id]);
   return SF_OK;
 }
 
@@ -158,17 +156,16 @@ static sf_status parallelize_like(sf_sched *sched, sf_sched_tensor handle, int p
                                   sf_selection selection, unsigned types, sf_error *err) {
   sf_spread spread;
   SF_TRY(sf_start_spread(sched, handle, position, selection, &spread, err));
-  for (int id = 1; id < sched->all.tensors.count; id++) {
-    sf_user_tensor *tensor = sf_tensor_of(&sched->all, id);
+  for (int id = 1; id < sched->tensors.count; id++) {
+    sf_user_tensor *tensor = sf_tensor_of(sched, id);
     if (!spread.selected[id] || tensor->is_input) continue;
     /* Innermost first: whether a loop can be a vector depends on the types inside it. */
     for (int i = spread.position - 1; i >= 0; i--) {
       sf_loop_type type = spread.reference->types[i];
-      int axis =
-          sf_project(&sched->arena, &sched->all, spread.reference->loops.axes[i], &spread.maps[id]);
+      int axis = sf_project(sched, spread.reference->loops.axes[i], &spread.maps[id]);
       int place = sf_position_of(&tensor->loops, axis);
       if (place < 0 || (types && !(types >> type & 1))) continue;
-      if (type != SF_LOOP_VECTOR || sf_vector_obstacle(&sched->all, tensor, place) < 0)
+      if (type != SF_LOOP_VECTOR || sf_vector_obstacle(sched, tensor, tensor->types, place) < 0)
         tensor->types[place] = type;
     }
   }

@@ -1,0 +1,185 @@
+/* What the lowering takes for granted of a stage's loops. */
+#include "schedule/legality.h"
+
+/* Replaces the loop at `at` by what it was made from, if the nest has all that this takes. */
+static bool undo(const sf_schedule *s, sf_nest *nest, int at, bool keeps_order) {
+  int id = nest->axes[at];
+  const sf_axis *axis = sf_axis_of(s, id);
+  if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_OUTER) return false;
+  if (axis->origin == SF_AXIS_ALIGNED && keeps_order) return false;
+  if (axis->origin == SF_AXIS_MERGED && nest->count == SF_MAX_LOOPS) return false;
+  bool has_outer =
+      axis->origin == SF_AXIS_RUN || (axis->origin == SF_AXIS_INNER && !axis[-1].is_single);
+  int outer =
+      has_outer ? sf_position_of(nest, (axis->origin == SF_AXIS_RUN ? axis->other : id) - 1) : 0;
+  if (has_outer && (outer < 0 || (keeps_order && outer != at - 1))) return false;
+  nest->axes[at] = axis->parent;
+  if (has_outer) {
+    sf_move(nest, outer, -1);
+    nest->count--;
+  } else if (axis->origin == SF_AXIS_MERGED) {
+    nest->axes[nest->count++] = axis->other;
+    sf_move(nest, -1, at + 1);
+  }
+  return true;
+}
+
+static sf_nest undone(const sf_schedule *s, sf_nest nest, bool keeps_order) {
+  for (int at = 0; at < nest.count; at++)
+    if (undo(s, &nest, at, keeps_order)) at = -1;
+  return nest;
+}
+
+/* The dimensions that a nest visits in full. */
+static uint32_t whole_roots(const sf_schedule *s, sf_nest nest) {
+  uint32_t roots = 0;
+  nest = undone(s, nest, false);
+  for (int i = 0; i < nest.count; i++)
+    if (nest.axes[i] < s->class->count) roots |= 1U << nest.axes[i];
+  return roots;
+}
+
+bool sf_cover_alike(const sf_schedule *s, sf_nest a, sf_nest b) {
+  a = undone(s, a, false);
+  b = undone(s, b, false);
+  for (int i = 0; i < a.count; i++)
+    if (sf_position_of(&a, a.axes[i]) != i || !sf_nest_has(&b, a.axes[i])) return false;
+  return a.count == b.count;
+}
+
+bool sf_runs_in_order(const sf_schedule *s, sf_nest nest) {
+  sf_nest found = undone(s, nest, true), ascending = sf_root_nest(whole_roots(s, nest));
+  return sf_same_nest(&found, &ascending);
+}
+
+static bool covers(const sf_schedule *s, const sf_stage *stage) {
+  if (stage->partial >= 0) {
+    const sf_stage *partial = sf_stage_of(s, stage->partial);
+    sf_nest left = {0};
+    for (int i = 0; i < partial->nest.count; i++)
+      if (!sf_reduces_over(s, partial, partial->nest.axes[i]))
+        left.axes[left.count++] = partial->nest.axes[i];
+    return sf_cover_alike(s, stage->nest, left);
+  }
+  if (stage->kind != SF_STAGE_CACHE)
+    return sf_cover_alike(s, stage->nest, sf_root_nest(stage->roots));
+  /* Registers are indexed by loops that the reader has too, so they need no whole dimensions. */
+  uint32_t roots = whole_roots(s, stage->nest);
+  return !(s->term_roots[stage->term] & ~roots) &&
+         sf_cover_alike(s, stage->nest,
+                        stage->memory == SF_LOCAL ? stage->nest : sf_root_nest(roots));
+}
+
+/* The peeled axis that a loop comes from, or -1. */
+static int peeled_under(const sf_schedule *s, int id) {
+  const sf_axis *axis = sf_axis_of(s, id);
+  if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_ALIGNED)
+    return axis->origin == SF_AXIS_ALIGNED ? id : -1;
+  int found = axis->origin == SF_AXIS_MERGED ? peeled_under(s, axis->other) : -1;
+  return found < 0 ? peeled_under(s, axis->parent) : found;
+}
+
+bool sf_is_peeled(const sf_schedule *s, const sf_nest *nest) {
+  for (int i = 0; i < nest->count; i++)
+    if (peeled_under(s, nest->axes[i]) >= 0) return true;
+  return false;
+}
+
+static bool holds_whole_vectors(const sf_schedule *s, sf_sym extent) {
+  sf_sym rest = sf_sym_mod(s->env, extent, sf_sym_int(s->env, s->class->lanes));
+  return sf_sym_equal(s->env, rest, sf_sym_int(s->env, 0));
+}
+
+/* A phase is the remainder of the one outer dimension by a multiple of the lanes. */
+static bool is_phase(const sf_schedule *s, const sf_axis *peeled) {
+  const sf_axis *phase = sf_axis_of(s, peeled->other);
+  return phase->origin == SF_AXIS_INNER && !phase->parent &&
+         holds_whole_vectors(s, phase->extent) && peeled->roots == (1U << s->class->count) - 2;
+}
+
+static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
+                                 const sf_axis *vector) {
+  const sf_axis *peeled =
+      vector && vector->origin == SF_AXIS_INNER ? sf_axis_of(s, vector->parent) : NULL;
+  if (!peeled || peeled->origin != SF_AXIS_ALIGNED || !s->machine->is_cuda)
+    return "must end in a GPU's vector, split straight from a peeled loop, since the kernel peels";
+  for (int i = 0; i < stage->nest.count; i++) {
+    int found = peeled_under(s, stage->nest.axes[i]);
+    if (found >= 0 && found != vector->parent) return "has two peeled loops";
+  }
+  const sf_form_class *anchor = &s->class->forms[s->class->anchor];
+  int last = s->class->count - 1;
+  if (!sf_is_row_major(s, peeled->parent) || !(peeled->roots >> last) ||
+      anchor->unit != 1U << last || !sf_is_linear(anchor, __builtin_ctz(peeled->roots), last))
+    return "peels a loop other than the innermost dimensions, along which the anchor is contiguous";
+  if (peeled->other >= 0 && (!is_phase(s, peeled) || !sf_nest_has(&stage->nest, peeled->other)))
+    return "needs its phase among its loops, split by the lanes from the only outer dimension";
+  /* A register must stay with its column. */
+  bool mixes_rows = anchor->moves & stage->reduced_roots && !(peeled->roots & stage->reduced_roots);
+  if (mixes_rows && (peeled->other < 0 || sf_reduces_over(s, stage, peeled->other)))
+    return "reduces across rows that are peeled differently. Leave their phase to an rfactor";
+  return NULL;
+}
+
+/* Whether every vector starts at a multiple of the lanes, in each index that it steps along. */
+static bool is_regular(const sf_schedule *s, const sf_axis *axis, bool *out_spans_all) {
+  for (; axis->origin != SF_AXIS_ROOT && axis->origin != SF_AXIS_OUTER;
+       axis = sf_axis_of(s, axis->origin == SF_AXIS_MERGED ? axis->other : axis->parent)) {
+    bool is_piece =
+        axis->origin == SF_AXIS_RUN || (axis->origin == SF_AXIS_INNER && !axis[-1].is_single);
+    if (is_piece && !holds_whole_vectors(s, axis->extent)) return false;
+    *out_spans_all |= axis->origin == SF_AXIS_MERGED && axis->roots + 1 == 1U << s->class->count &&
+                      sf_is_row_major(s, (int)(axis - s->axes.items));
+  }
+  return true;
+}
+
+static const char *check_alignment(const sf_schedule *s, const sf_axis *vector) {
+  bool spans_all = false, is_even = is_regular(s, vector, &spans_all);
+  for (int f = 0; f < s->kernel->forms.count; f++) {
+    if (!s->class->forms[f].aligned) continue;
+    if (!is_even)
+      return "has vectors that start between multiples of the lanes, and a form is assumed aligned";
+    if (sf_is_flat(s->class, f) && !spans_all)
+      return "has vectors within rows, but a form is aligned only along the flat index";
+  }
+  return NULL;
+}
+
+static void limit_extents(sf_schedule *s, const sf_nest *nest) {
+  sf_env *env = s->env;
+  sf_sym one = sf_sym_int(env, 1), points = one;
+  for (int i = 0; i < nest->count; i++) points = sf_sym_mul(env, points, sf_extent(s, nest, i));
+  sf_sym most = sf_sym_int(env, s->class->is_wide ? INT64_C(1) << 60 : INT32_MAX);
+  sf_add_limit(s, (sf_limit){sf_sym_le(env, points, most),
+                             "the loops would count to {}, which overflows the indices.",
+                             {points}});
+}
+
+const char *sf_check_nest(sf_schedule *s, const sf_stage *stage) {
+  const sf_axis *vector = NULL;
+  unsigned types = 0;
+  for (int i = 0; i < stage->nest.count; i++) {
+    const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
+    if (axis->parallel >= SF_THREAD_X && types >> axis->parallel & 1)
+      return "has two loops of one parallel type";
+    if (axis->parallel == SF_UNROLL && sf_sym_range(s->env, axis->extent).max > SF_LONGEST_UNROLL)
+      return "unrolls more than 64 iterations";
+    if (axis->is_trimmed && (axis->parallel != SF_SERIAL || s->kernel->is_scan))
+      return "has a trimmed loop that is parallel, or a scan's";
+    if (axis->parallel == SF_VECTOR) vector = axis;
+    types |= 1U << axis->parallel;
+  }
+  if (!covers(s, stage)) return "has loops that do not visit each of its elements once";
+  limit_extents(s, &stage->nest);
+  /* Partial results that are no elements any more are only counted by such loops. */
+  if (stage->partial >= 0 && sf_is_peeled(s, &stage->nest)) {
+    bool has_elements = whole_roots(s, stage->nest) >> (s->class->count - 1);
+    if (!has_elements && !vector) return NULL;
+    if (sf_stage_of(s, stage->partial)->memory == SF_GLOBAL)
+      return "takes peeled vectors from global memory. Leave it fewer loops";
+  }
+  if (sf_is_peeled(s, &stage->nest) || (vector && s->class->is_peeled))
+    return check_peeling(s, stage, vector);
+  return vector ? check_alignment(s, vector) : NULL;
+}

@@ -1,0 +1,176 @@
+/* What the lowering takes for granted of a schedule: here of each stage and of what it reads, and
+ * in legal_loops.c of its loops. */
+#include "schedule/legality.h"
+
+typedef struct {
+  sf_schedule *s;
+  const sf_order *order;
+  int step;
+} check;
+
+static const sf_stage *stage_at(const check *c, int step) {
+  return sf_stage_of(c->s, c->order->steps[step].stage);
+}
+
+/* The loop of this type, or NULL. */
+static const sf_axis *loop_of(const sf_schedule *s, const sf_nest *nest, sf_parallel type) {
+  for (int i = 0; i < nest->count; i++)
+    if (sf_axis_of(s, nest->axes[i])->parallel == type) return sf_axis_of(s, nest->axes[i]);
+  return NULL;
+}
+
+static bool reduces_across(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
+  const sf_axis *loop = loop_of(s, &stage->nest, type);
+  return loop && sf_reduces_over(s, stage, (int)(loop - s->axes.items));
+}
+
+/* The parallel types in the step's launch, and whether its threads along x are one warp. */
+static unsigned survey_launch(const check *c, bool *out_is_warp) {
+  unsigned types = 0;
+  int step = c->step;
+  while (!c->order->steps[step].starts_launch) step--;
+  *out_is_warp = true;
+  do {
+    const sf_axis *x = loop_of(c->s, &stage_at(c, step)->nest, SF_THREAD_X);
+    *out_is_warp &= !x || sf_sym_is(c->s->env, x->extent, SF_WARP);
+    types |= sf_parallel_types(c->s, &stage_at(c, step)->nest);
+  } while (++step < c->order->count && !c->order->steps[step].starts_launch);
+  return types;
+}
+
+static bool reduces_by_warp(const check *c, const sf_stage *stage) {
+  bool is_warp = false;
+  survey_launch(c, &is_warp);
+  return is_warp && reduces_across(c->s, stage, SF_THREAD_X);
+}
+
+/* Each of the following returns NULL, or what is wrong with the stage. */
+
+static const char *check_scan(const check *c, const sf_stage *stage) {
+  const sf_schedule *s = c->s;
+  sf_nest along = sf_loops_over(s, &stage->nest, stage->reduced_roots);
+  if (stage->at + along.count != stage->nest.count || !sf_runs_in_order(s, along) ||
+      stage->memory != SF_LOCAL)
+    return "is a scan, so its loops must take the elements in order, inside all kept loops";
+  int serial = along.count - !!loop_of(s, &along, SF_VECTOR) - 1;
+  if (sf_parallel_types(s, &along) < 1U << SF_VECTOR) return NULL;
+  bool ends_in_warp = serial >= 0 && sf_axis_of(s, along.axes[serial])->parallel == SF_THREAD_X;
+  along.count = serial;
+  if (ends_in_warp && reduces_by_warp(c, stage) && sf_parallel_types(s, &along) < 1U << SF_VECTOR)
+    return NULL;
+  return "is a scan, which only 32 threads along x and then a vector may share, as its innermost "
+         "loops";
+}
+
+static const char *check_reduction(const check *c, const sf_stage *stage) {
+  const sf_schedule *s = c->s;
+  for (int i = 0; i < stage->nest.count; i++) {
+    const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
+    if (axis->roots & stage->reduced_roots && axis->roots & ~stage->reduced_roots)
+      return "has a loop over both reduced and kept dimensions";
+    if (axis->is_trimmed && !sf_reduces_over(s, stage, stage->nest.axes[i]))
+      return "has a trimmed loop that it does not reduce";
+  }
+  for (int i = 0; i < stage->unreduced.count; i++)
+    if (!sf_nest_has(&stage->nest, stage->unreduced.axes[i]))
+      return "has lost a loop that its rfactor leaves";
+  bool keeps_lanes = loop_of(s, &stage->nest, SF_VECTOR) && !reduces_across(s, stage, SF_VECTOR);
+  if (reduces_across(s, stage, SF_CLUSTER) && (keeps_lanes || !reduces_by_warp(c, stage)))
+    return "reduces across a cluster, so it must across its vector and 32 threads along x too";
+  return s->kernel->is_scan ? check_scan(c, stage) : NULL;
+}
+
+static const char *check_cache(const check *c, const sf_stage *stage) {
+  const sf_schedule *s = c->s;
+  if (stage->at > stage->nest.count) return "is computed at more loops than it has";
+  sf_nest outer = stage->nest;
+  outer.count = stage->at;
+  unsigned types = sf_parallel_types(s, &outer);
+  if (types >> SF_VECTOR & 1) return "is computed inside a vector";
+  if (stage->memory == SF_SHARED &&
+      types & (1U << SF_THREAD_X | 1U << SF_THREAD_Y | 1U << SF_THREAD_Z))
+    return "is shared among threads, but is computed inside a loop over them";
+  for (int i = 0; i < outer.count && stage->memory == SF_SHARED; i++)
+    if (sf_axis_of(s, outer.axes[i])->is_trimmed) return "needs a barrier inside a trimmed loop";
+  if (stage->is_pipelined &&
+      (!outer.count || sf_axis_of(s, outer.axes[outer.count - 1])->parallel != SF_SERIAL))
+    return "is pipelined, but is not computed just inside a serial loop";
+  if (!stage->layout.count) return NULL;
+  if (outer.count < SF_MAX_LOOPS) outer.axes[outer.count++] = stage->layout.axes[0];
+  return sf_cover_alike(s, outer, stage->nest) ? NULL
+                                               : "has a layout that does not cover its inner loops";
+}
+
+static const char *check_scatter(const sf_schedule *s, const sf_stage *stage) {
+  if (s->machine->is_cuda)
+    return s->class->lanes > 1 ? "scatters, which a GPU does with one lane" : NULL;
+  if (sf_leading_blocks(s, &stage->nest) || !sf_runs_in_order(s, stage->nest) ||
+      (s->class->lanes > 1 && !loop_of(s, &stage->nest, SF_VECTOR)))
+    return "scatters, which one of a CPU's threads does in order, with all of the lanes";
+  return NULL;
+}
+
+static bool crosses_threads(const check *c, const sf_stage *cache, const sf_stage *reader) {
+  bool is_warp = false;
+  unsigned others =
+      survey_launch(c, &is_warp) & ~sf_parallel_types(c->s, &cache->nest) & ~(1U << SF_CLUSTER);
+  const sf_axis *cluster = loop_of(c->s, &cache->nest, SF_CLUSTER);
+  if (cluster && cluster != loop_of(c->s, &reader->nest, SF_CLUSTER)) return true;
+  /* Equal loops get no barrier, and unequal ones would take peeled vectors in another order. */
+  return sf_same_nest(&cache->nest, &reader->nest) ? others >= 1U << SF_THREAD_X
+                                                   : sf_is_peeled(c->s, &cache->nest);
+}
+
+static const char *check_read(const check *c, int id) {
+  const sf_schedule *s = c->s;
+  const sf_stage *reader = stage_at(c, c->step), *read = sf_stage_of(s, id);
+  int open = SF_MAX_LOOPS, step = c->step;
+  for (; step >= 0 && c->order->steps[step].stage != id; step--)
+    open = (int)sf_min(open, c->order->steps[step].shared_loops);
+  if (step < 0) return "which does not run before it";
+  if (open < 0)
+    return read->memory == SF_GLOBAL ? NULL
+                                     : "which is gone by its launch. Keep that in global memory";
+  if (read->kind == SF_STAGE_CACHE && read->memory == SF_GLOBAL)
+    return "from global memory in the same launch. Call arrange";
+  if (read->kind == SF_STAGE_REDUCE && s->kernel->is_scan)
+    return open == read->nest.count && open == reader->nest.count
+               ? NULL
+               : "a scan, but does not share all its loops";
+  if (read->memory == SF_SHARED)
+    return crosses_threads(c, read, reader)
+               ? "from threads that it cannot wait for. Give the two the same loops"
+               : NULL;
+  return sf_reaches_registers(s, read, reader) ? NULL
+                                               : "from registers, but lacks one of its loops";
+}
+
+static sf_status check_stage(const check *c, sf_error *err) {
+  sf_schedule *s = c->s;
+  const sf_stage *stage = stage_at(c, c->step);
+  const char *fault = sf_check_nest(s, stage);
+  if (!fault && stage->kind == SF_STAGE_REDUCE) fault = check_reduction(c, stage);
+  if (!fault && stage->kind == SF_STAGE_CACHE) fault = check_cache(c, stage);
+  if (!fault && stage->kind == SF_STAGE_STORE && s->kernel->is_scatter)
+    fault = check_scatter(s, stage);
+  if (fault) return sf_fail(err, SF_ERR_SCHEDULE, "%s %s.", sf_stage_name(s, stage), fault);
+  bool *reads = SF_NEW(s->arena, bool, s->stages.count);
+  sf_stage_reads(s, c->order->steps[c->step].stage, reads);
+  for (int id = 0; id < s->stages.count; id++) {
+    fault = reads[id] ? check_read(c, id) : NULL;
+    if (fault)
+      return sf_fail(err, SF_ERR_SCHEDULE, "%s reads %s, %s.", sf_stage_name(s, stage),
+                     sf_stage_name(s, sf_stage_of(s, id)), fault);
+  }
+  return SF_OK;
+}
+
+sf_status sf_check_legality(sf_schedule *s, const sf_order *order, sf_error *err) {
+  for (const sf_axis *axis = s->axes.items; axis < s->axes.items + s->axes.count; axis++)
+    if (axis->origin == SF_AXIS_INNER)
+      sf_add_limit(s, (sf_limit){sf_sym_le(s->env, sf_sym_int(s->env, 1), axis->extent),
+                                 "a loop would be split by {}.",
+                                 {axis->extent}});
+  for (check c = {s, order, 0}; c.step < order->count; c.step++) SF_TRY(check_stage(&c, err));
+  return sf_env_status(s->env, err);
+}

@@ -1,0 +1,123 @@
+/* A class as the primitives that state its assumptions, and back. */
+#include "schedule/apply.h"
+
+enum { NARROW_BITS = 32, WIDE_BITS = 64, MOST_CUDA_LANES = 8, NARROWEST_LANE_BYTES = 4 };
+
+void sf_record_class(sf_schedule *s) {
+  const sf_class *class = s->class;
+  const sf_primitive stated[] = {
+      {SF_PRIMITIVE_ASSUME_MACHINE,
+       .arguments = {s->machine->is_cuda, class->is_wide ? WIDE_BITS : NARROW_BITS}},
+      {SF_PRIMITIVE_ASSUME_DIMENSIONS,
+       .arguments = {class->first_inner, class->count - class->first_inner,
+                     class->inner_role == SF_REDUCED}},
+      {SF_PRIMITIVE_ASSUME_VECTORS,
+       .arguments = {class->lanes, (int)class->divisible, class->is_long}}};
+  for (int i = 0; i < SF_COUNT(stated); i++) SF_PUSH(s->arena, s->primitives, stated[i]);
+  for (int f = 0; f < s->kernel->forms.count; f++) {
+    const sf_form_class *form = &class->forms[f];
+    SF_PUSH(s->arena, s->primitives,
+            (sf_primitive){SF_PRIMITIVE_ASSUME_ACCESS,
+                           .arguments = {f, (int)form->moves, (int)form->chained, (int)form->unit,
+                                         (int)form->aligned}});
+  }
+}
+
+typedef struct {
+  const sf_kernel *kernel;
+  const sf_machine *machine;
+  sf_class *class;
+} statement;
+
+/* Each of the following returns NULL, or else what is wrong. */
+
+static uint32_t possible_moves(const statement *st, int form) {
+  uint32_t moves = 0;
+  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
+    if (st->kernel->forms.items[form].axes & sf_role_axes(st->kernel, role))
+      moves |= sf_role_dimensions(st->class, role);
+  return moves;
+}
+
+static const char *assume_dimensions(const statement *st, int outer, int inner,
+                                     bool reduces_inner) {
+  sf_class *class = st->class;
+  if (class->count) return "the dimensions are stated twice";
+  if (!inner || outer > SF_MAX_AXES || inner > SF_MAX_AXES + 1 - outer)
+    return "there are no inner dimensions, or too many in all";
+  if (!st->kernel->reduces && (outer || reduces_inner))
+    return "a kernel without a reduction has only inner, kept dimensions";
+  if (st->kernel->reduces && !outer) return "a kernel with a reduction has an outer dimension";
+  class->count = (uint8_t)(outer + inner);
+  class->first_inner = (uint8_t)outer;
+  class->inner_role = reduces_inner ? SF_REDUCED : SF_KEPT;
+  for (int f = 0; f < st->kernel->forms.count; f++) class->forms[f].moves = possible_moves(st, f);
+  return NULL;
+}
+
+static const char *assume_vectors(const statement *st, int lanes, uint32_t divisible,
+                                  bool is_long) {
+  int most =
+      st->machine->is_cuda ? MOST_CUDA_LANES : st->machine->vector_bytes / NARROWEST_LANE_BYTES;
+  if (!lanes || lanes & (lanes - 1) || lanes > most)
+    return "the lanes are not a power of two that this machine's vectors hold";
+  if (divisible >> st->class->count) return "there is no such dimension";
+  st->class->lanes = (uint8_t)lanes;
+  st->class->divisible = divisible;
+  st->class->is_long = is_long;
+  return NULL;
+}
+
+static const char *assume_access(const statement *st, int form, sf_form_class stated) {
+  if (form >= st->kernel->forms.count) return "the kernel has no such form";
+  if ((stated.moves | stated.unit) & ~possible_moves(st, form))
+    return "the form cannot move along such a dimension";
+  if (stated.chained >> (st->class->count - 1))
+    return "a dimension is chained to the next, and the last has none";
+  st->class->forms[form] = stated;
+  return NULL;
+}
+
+static const char *assume_anchor(const statement *st, int form) {
+  sf_class *class = st->class;
+  if (form >= st->kernel->forms.count) return "the kernel has no such form";
+  if (class->is_peeled && class->anchor != form) return "all loops are peeled for one anchor";
+  class->is_peeled = true;
+  class->anchor = (uint8_t)form;
+  return NULL;
+}
+
+static const char *assume(const statement *st, const sf_primitive *p) {
+  const int *given = p->arguments;
+  if (p->kind == SF_PRIMITIVE_ASSUME_DIMENSIONS)
+    return assume_dimensions(st, given[0], given[1], given[2]);
+  if (p->kind == SF_PRIMITIVE_ASSUME_MACHINE) {
+    st->class->is_wide = given[1] == WIDE_BITS || !st->machine->is_cuda;
+    return given[1] == WIDE_BITS || given[1] == NARROW_BITS ? NULL : "indices have 32 or 64 bits";
+  }
+  if (p->kind != SF_PRIMITIVE_ASSUME_VECTORS && p->kind != SF_PRIMITIVE_ASSUME_ACCESS &&
+      p->kind != SF_PRIMITIVE_PEEL)
+    return NULL;
+  if (!st->class->count) return "assume_dimensions must come first";
+  if (p->kind == SF_PRIMITIVE_PEEL) return assume_anchor(st, given[1]);
+  if (p->kind == SF_PRIMITIVE_ASSUME_VECTORS)
+    return assume_vectors(st, given[0], (uint32_t)given[1], given[2]);
+  return assume_access(st, given[0],
+                       (sf_form_class){(uint32_t)given[1], (uint32_t)given[2], (uint32_t)given[3],
+                                       (uint32_t)given[4]});
+}
+
+sf_status sf_stated_class(const sf_primitive_list *list, int number, const sf_kernel *kernel,
+                          const sf_machine *machine, sf_class *out_class, sf_error *err) {
+  *out_class = (sf_class){.scheduler = SF_SCHEDULER_USER, .is_wide = true, .lanes = 1};
+  for (int i = 0; i < list->primitives.count; i++) {
+    const sf_primitive *p = &list->primitives.items[i];
+    const char *fault =
+        p->kernel == number ? assume(&(statement){kernel, machine, out_class}, p) : NULL;
+    if (fault)
+      return sf_fail(err, SF_ERR_SCHEDULE, "%s cannot be applied: %s.", sf_signatures[p->kind].name,
+                     fault);
+  }
+  if (out_class->count) return SF_OK;
+  return sf_fail(err, SF_ERR_SCHEDULE, "the dimensions are not stated. Call assume_dimensions.");
+}

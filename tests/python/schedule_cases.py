@@ -1,0 +1,109 @@
+"""Definitions and inputs that between them reach every mode of every automatic scheduler."""
+
+from typing import NamedTuple
+
+import torch
+
+from shapefuse.nvfuser import DataType, FusionDefinition, MemoryType, ParallelType, ops
+
+
+def softmax(x, axis=-1):
+    weights = ops.exp(x - ops.max(x, [axis], keepdim=True))
+    return weights / ops.sum(weights, [axis], keepdim=True) * 1000
+
+
+def centred(x, weight):
+    return (x - ops.max(x, [-1], keepdim=True)) * weight
+
+
+def rows_and_columns(x, weight):
+    scaled = x * weight
+    return scaled - ops.sum(scaled, [1], keepdim=True), ops.sum(x, [0])
+
+
+def variance(x):
+    return ops.var(x, [1], 0)
+
+
+def scatter(x, index, updates):
+    return ops.scatter(x, ops.cast(ops.abs(index), DataType.Int), updates, 1)
+
+
+def transposed(x, y):
+    return y + ops.permute(x, [1, 0])
+
+
+def gathered_planes(x, index):
+    return ops.index_select(x, ops.cast(ops.abs(index), DataType.Int), 1)
+
+
+class Case(NamedTuple):
+    function: object
+    shapes: list
+    on_cpu: str  # the scheduler, and then what must be in its schedule
+    on_gpu: str
+
+
+CASES = {
+    "flat": Case(lambda x: x * 2 + 1, [(40, 64)], "pointwise prefetch", "pointwise cache"),
+    "flat, peeled": Case(lambda x: x * 2, [(33, 77)], "pointwise", "pointwise peel"),
+    "by row": Case(ops.add, [(9, 301), (301,)], "pointwise", "pointwise peel"),
+    "by plane": Case(gathered_planes, [(40, 50), (64,)], "pointwise", "pointwise divide"),
+    "scatter": Case(scatter, [(20, 9), (20, 1), (20, 1)], "pointwise", "pointwise"),
+    "transpose": Case(transposed, [(72, 136), (136, 72)], "transpose", "transpose shared"),
+    "odd transpose": Case(transposed, [(77, 131), (131, 77)], "transpose", "transpose shared"),
+    "scan by warp": Case(lambda x: ops.cumsum(x, 1), [(7, 300)], "scan", "scan pipeline block_y"),
+    "scan by thread": Case(lambda x: ops.cumsum(x, 0), [(70, 5)], "scan", "scan pipeline"),
+    "narrow rows": Case(
+        centred, [(700, 33), (33,)], "rows require", "narrow_rows flatten cache_store"
+    ),
+    "narrow teams": Case(softmax, [(70, 101)], "rows shared", "narrow_rows set_layout"),
+    "warp rows": Case(centred, [(33, 64), (64,)], "rows", "rows fit"),
+    "peeled warp rows": Case(centred, [(9, 301), (301,)], "rows", "rows peel fit"),
+    "block rows": Case(softmax, [(6, 5000)], "rows rfactor", "rows launch_bounds"),
+    "rows and columns": Case(
+        rows_and_columns, [(301, 32), (32,)], "rows global_", "rows pipeline global_"
+    ),
+    "peeled rows and columns": Case(
+        rows_and_columns, [(70, 1027), (1027,)], "rows", "rows phase=[i"
+    ),
+    "cluster rows and columns": Case(
+        rows_and_columns, [(6, 8192), (8192,)], "rows", "rows cluster"
+    ),
+    "staged rows": Case(softmax, [(4, 9001)], "rows", "long_rows fold_softmax shared trim"),
+    "2 x 200003 softmax": Case(
+        softmax, [(2, 200003)], "rows", "long_rows peel cluster fold_softmax"
+    ),
+    "streamed rows": Case(variance, [(30, 9001)], "rows", "long_rows fold_variance pipeline"),
+    "held columns": Case(lambda x: softmax(x, 0), [(7, 4100)], "columns", "columns fit"),
+    "streamed columns": Case(lambda x: ops.sum(x, [0]), [(100, 64)], "columns rfactor", "columns"),
+    "split columns": Case(
+        lambda x: ops.sum(x, [0]), [(3001, 24)], "split global_", "split global_"
+    ),
+    "split rows": Case(softmax, [(1, 1200001)], "split keep_global", "split keep_global trim"),
+}
+
+
+def inputs_of(shapes, device):
+    """Small integers, whose sums are the same in any order."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(-3, 4, shape, generator=generator).float().to(device) for shape in shapes]
+
+
+def defined(function, inputs):
+    with FusionDefinition() as fd:
+        results = function(*map(fd.from_pytorch, inputs))
+        for result in results if isinstance(results, tuple) else [results]:
+            fd.add_output(result)
+    return fd
+
+
+def replayed(function, inputs, source, strictly=True):
+    """Unless it refuses other calls, a schedule that was not used would look like one that was."""
+    fd, names = defined(function, inputs), {"ParallelType": ParallelType, "MemoryType": MemoryType}
+    exec(source, names)
+    names["nvfuser_schedule"](fd)
+    for line in source.splitlines():
+        if strictly and "fd.sched.kernel(" in line:
+            fd.sched.kernel(int(line.split("(")[1][:-1])).refuse_other_calls()
+    return fd
