@@ -29,9 +29,10 @@ static sf_value by_system(const sf_library_choice *choice, sf_graph *graph, sf_v
 
 static sf_value bare_product(const sf_library_choice *choice, sf_graph *graph, sf_value a,
                              sf_value b, bool is_final) {
-  return choice->library == SF_LIBRARY_SYSTEM && sf_is_float(sf_value_dtype(graph, a))
-             ? by_system(choice, graph, a, b, is_final)
-             : sf_expand_matmul(graph, a, b);
+  if (choice->library == SF_LIBRARY_SYSTEM && sf_is_float(sf_value_dtype(graph, a)))
+    return by_system(choice, graph, a, b, is_final);
+  a = sf_stored_matrices(graph, a);
+  return sf_expand_matmul(graph, a, sf_stored_matrices(graph, b));
 }
 
 static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a, sf_value b) {

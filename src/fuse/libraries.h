@@ -14,7 +14,11 @@ typedef struct {
 void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
                       bool is_returned, sf_value *out_results);
 
-/* matmul_calls.c: a matmul as a call of the chosen library. */
+/* matmuls.c */
+
+/* x as a window on memory, so that a generated matmul does not compute it for every term. */
+sf_value sf_stored_matrices(sf_graph *graph, sf_value x);
+/* A matmul as a call of the chosen library. */
 sf_value sf_call_matmul(const sf_library_choice *choice, sf_graph *graph, sf_product_parts parts,
                         bool is_returned);
 

@@ -86,6 +86,40 @@ static void check_dtype(const char *dtype, sf_device device) {
   sf_release(&memory);
 }
 
+/* Odd sizes are extended, and the bias is added before the one rounding. */
+static void check_extended(const char *dtype, sf_device device) {
+  enum { M = 256, K = 257, N = 259 };
+  static double values[K * N];
+  for (int i = 0; i < K * N; i++) values[i] = source(i) + 2;
+  char body[300];
+  snprintf(body, sizeof body,
+           "input x: f64[n]; w = layout(%s(reshape(x, [%d, %d])), [%d, 1]);"
+           "output matmul(narrow(w, 0, 0, %d) + 1, permute(w, [1, 0]), reshape(narrow(w, 1, 0, 1), "
+           "[%d]))",
+           dtype, N, K, K, M, N);
+  sf_graph *graph = graph_of(body);
+  sf_options options = sf_default_options(device);
+  options.padding.pad_all_matmuls = true;
+  options.padding.padding_stride_threshold = 0;
+  sf_datum given = TENSOR(values, SF_FLOAT64, (int64_t)K * N), there = given, wanted, got;
+  there.tensor.device = device;
+  sf_program *program;
+  if (!CHECK_OK(sf_allocate(&there.tensor, NULL, &err), err) ||
+      !CHECK_OK(sf_copy(&there.tensor, &given.tensor, NULL, &err), err) ||
+      !CHECK_OK(sf_interpret(graph, NULL, 1, &given, &wanted, &err), err) ||
+      !CHECK_OK(sf_compile(graph, &options, &program, &err), err) ||
+      !CHECK_OK(sf_run(program, NULL, 1, &there, &got, &err), err))
+    exit(1);
+  got.tensor = moved(got.tensor, cpu);
+  int64_t wrong = 0;
+  for (int at = 0; at < M * N; at++)
+    wrong += element_value(&got.tensor, at) != element_value(&wanted.tensor, at);
+  CHECK_THAT(!wrong, "%s, extended", dtype);
+  sf_release(&got.tensor), sf_release(&wanted.tensor), sf_release(&there.tensor);
+  sf_program_destroy(program);
+  sf_graph_destroy(graph);
+}
+
 static bool is_usable(sf_part part) {
   sf_diagnosis diagnosis;
   sf_diagnose(part, &diagnosis);
@@ -95,10 +129,14 @@ static bool is_usable(sf_part part) {
 
 static void by_libraries(void) {
   static const char *const dtypes[] = {"f32", "f64", "bf16", "f16"};
-  if (is_usable(SF_PART_CBLAS))
+  if (is_usable(SF_PART_CBLAS)) {
     for (int i = 0; i < 3; i++) check_dtype(dtypes[i], cpu);
-  if (is_usable(SF_PART_DRIVER) && CHECK(is_usable(SF_PART_CUBLAS)))
+    check_extended("bf16", cpu);
+  }
+  if (is_usable(SF_PART_DRIVER) && CHECK(is_usable(SF_PART_CUBLAS))) {
     for (int i = 0; i < 4; i++) check_dtype(dtypes[i], gpu);
+    check_extended("bf16", gpu);
+  }
 }
 
 static void by_kernels(void) {

@@ -106,14 +106,21 @@ static double loss_of(const sf_graph *graph) {
   return sum;
 }
 
-static void check_program(const char *program) {
-  sf_graph *graph = graph_of(program), *forward = graph_of(program);
+/* With the gradient of that loss for each input, as further outputs. */
+static sf_graph *with_gradients(const char *program) {
+  sf_graph *graph = graph_of(program);
   int count = sf_graph_input_count(graph);
   sf_value y = graph->outcomes.items[0].value, seed = sf_unary(graph, SF_OP_COS, y);
   sf_value xs[MOST], gradients[MOST];
   for (int i = 0; i < count; i++) xs[i] = graph->parameters.items[i].value;
   CHECK_OK(sf_gradients(graph, 1, &y, &seed, count, xs, NULL, gradients, &err), err);
   for (int i = 0; i < count; i++) sf_output(graph, gradients[i], NULL);
+  return graph;
+}
+
+static void check_program(const char *program) {
+  sf_graph *graph = with_gradients(program), *forward = graph_of(program);
+  int count = sf_graph_input_count(graph);
   sf_datum results[MOST];
   interpret(graph, results);
   int64_t wrong = 0;
@@ -132,6 +139,50 @@ static void check_program(const char *program) {
   release_results(graph, results);
   check_other_forms(graph, program);
   sf_graph_destroy(graph), sf_graph_destroy(forward);
+}
+
+static int any_below(int limit) {
+  static uint64_t state;
+  state = state * 6364136223846793005U + 1442695040888963407U;
+  return (int)((state >> 33) % (uint64_t)limit);
+}
+
+/* Sizes are symbols, so that the expansion is the general one. Some are 0 or 1. */
+static void check_any_convolution(void) {
+  int groups = 1 + any_below(3), is_transposed = any_below(2), batch = any_below(3);
+  int first = groups * (1 + any_below(2)), second = 1 + any_below(2), h = any_below(6);
+  int taps = 1 + any_below(3), stride = 1 + any_below(3), padding = any_below(4);
+  int dilation = 1 + any_below(2), extra = any_below(3), reach = (taps - 1) * dilation + 1;
+  if (is_transposed ? (h - 1) * stride + reach + extra < 2 * padding : h + 2 * padding < reach)
+    return;
+  char body[600];
+  snprintf(body, sizeof body,
+           "symbol n hint=%d; symbol h hint=%d; symbol t hint=%d; input x: f64[n, %d, h, 3];"
+           "input w: f64[%d, %d, t, 2]; output convolution(x, w, stride=[%d, 2], padding=[%d, 1], "
+           "dilation=[%d, 1], output_padding=[%d, 0], groups=%d, transposed=%d)",
+           batch, h, taps, is_transposed ? first : second * groups, first, second, stride, padding,
+           dilation, extra, groups, is_transposed);
+  sf_graph *graph = with_gradients(body);
+  check_other_forms(graph, body);
+  sf_graph_destroy(graph);
+}
+
+static void check_any_attention(void) {
+  static const char *const masks[] = {"", ", m", ", m > 0", ", select(m > 0, m, -inf)"};
+  int sizes[5], heads = 1 + any_below(2), mask = any_below(SF_COUNT(masks)),
+                is_causal = any_below(2);
+  for (int i = 0; i < SF_COUNT(sizes); i++) sizes[i] = any_below(4);
+  char body[600];
+  snprintf(
+      body, sizeof body,
+      "symbol h hint=%d; symbol g hint=%d; symbol l hint=%d; symbol s hint=%d; symbol e hint=%d;"
+      "symbol f hint=%d; input q: f64[2, h, l, e]; input k: f64[2, g, s, e];"
+      "input v: f64[1, g, s, f]; input m: f64[l, s];"
+      "output attention(q, k, v%s, causal=%d) + sum(m)",
+      heads * sizes[0], heads, sizes[1], sizes[2], sizes[3], sizes[4], masks[mask], is_causal);
+  sf_graph *graph = with_gradients(body);
+  check_other_forms(graph, body);
+  sf_graph_destroy(graph);
 }
 
 static void test_known_values(void) {
@@ -209,6 +260,7 @@ static void test_kernels_alone(void) {
 int main(void) {
   for (int i = 0; i < MOST * ROOM; i++) memory[i / ROOM][i % ROOM] = sin(i * (i + 0.5));
   for (int i = 0; i < SF_COUNT(programs); i++) check_program(programs[i]);
+  for (int i = 0; i < 150; i++) check_any_convolution(), check_any_attention();
   test_known_values();
   test_errors();
   test_kernels_alone();

@@ -10,6 +10,8 @@ from shapefuse._torch.precision import widened
 aten = torch.ops.aten
 
 _FLASH_HEAD_SIZES = range(8, 257, 8)
+_SEED_STEP = 0x9E3779B97F4A7C15 - (1 << 64)
+_MIXING = (30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64))
 
 
 def _suits_flash(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> bool:
@@ -38,13 +40,18 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, scale: float) -> Tensor
     return scores.masked_fill(later, -math.inf)
 
 
+def _uniform(seed: Tensor, shape: torch.Size) -> Tensor:
+    """SplitMix64. A torch.Generator would need the seed on the host, which a CUDA graph forbids."""
+    bits = torch.arange(shape.numel(), device=seed.device).mul_(_SEED_STEP).add_(seed)
+    for shift, factor in _MIXING:
+        bits = (bits ^ (bits >> shift & (1 << 64 - shift) - 1)) * factor
+    return (bits >> 40 & 0xFFFFFF).view(shape) / (1 << 24)
+
+
 def _dropped(weights: Tensor, chance: float, seed: Tensor) -> Tensor:
     if not chance:
         return weights
-    generator = torch.Generator(weights.device).manual_seed(
-        int(seed.view(torch.int64).flatten()[0])
-    )
-    kept = torch.rand(weights.shape, generator=generator, device=weights.device) >= chance
+    kept = _uniform(seed.view(torch.int64).flatten()[0], weights.shape) >= chance
     return weights * kept * (0 if chance == 1 else 1 / (1 - chance))
 
 

@@ -22,14 +22,15 @@ static const struct {
     {"%", SF_OP_MOD, 7, false},
 };
 
-static sf_value converted(sf_graph *graph, sf_term term, sf_dtype dtype) {
+static sf_value converted(sf_graph *graph, sf_text_operand term, sf_dtype dtype) {
   if (term.value.id) return sf_cast(graph, term.value, dtype);
   if (term.size.id) return sf_cast(graph, sf_size_value(graph, term.size), dtype);
   if (term.number.is_real) return sf_real(graph, dtype, term.number.value.real);
   return sf_integer(graph, dtype, term.number.value.integer);
 }
 
-sf_status sf_term_value(sf_reader *in, sf_term term, sf_dtype dtype, sf_value *out_value) {
+sf_status sf_operand_value(sf_reader *in, sf_text_operand term, sf_dtype dtype,
+                           sf_value *out_value) {
   *out_value = term.value;
   if (term.value.id) return SF_OK;
   sf_number number = term.number;
@@ -45,7 +46,8 @@ sf_status sf_term_value(sf_reader *in, sf_term term, sf_dtype dtype, sf_value *o
   return sf_check_built(in, term.where);
 }
 
-static sf_dtype shared_dtype(const sf_reader *in, sf_op op, int count, const sf_term *terms) {
+static sf_dtype shared_dtype(const sf_reader *in, sf_op op, int count,
+                             const sf_text_operand *terms) {
   bool is_real = op == SF_OP_DIV || sf_op_describe(op)->kinds == SF_KIND_FLOAT;
   for (int i = op == SF_OP_SELECT; i < count; i++) {
     if (terms[i].value.id) return sf_value_dtype(in->graph, terms[i].value);
@@ -54,30 +56,31 @@ static sf_dtype shared_dtype(const sf_reader *in, sf_op op, int count, const sf_
   return is_real ? SF_FLOAT32 : SF_INT64;
 }
 
-static sf_status apply(sf_reader *in, const char *where, sf_op op, int count, const sf_term *terms,
-                       sf_term *out_term) {
+static sf_status apply(sf_reader *in, const char *where, sf_op op, int count,
+                       const sf_text_operand *terms, sf_text_operand *out_term) {
   sf_dtype dtype = shared_dtype(in, op, count, terms);
   sf_value *values = SF_NEW(in->arena, sf_value, count);
   for (int i = 0; i < count; i++)
-    SF_TRY(sf_term_value(in, terms[i], op == SF_OP_SELECT && !i ? SF_BOOL : dtype, &values[i]));
-  *out_term = (sf_term){.where = where, .value = sf_apply(in->graph, op, count, values)};
+    SF_TRY(sf_operand_value(in, terms[i], op == SF_OP_SELECT && !i ? SF_BOOL : dtype, &values[i]));
+  *out_term = (sf_text_operand){.where = where, .value = sf_apply(in->graph, op, count, values)};
   return sf_check_built(in, where);
 }
 
-typedef SF_LIST(sf_term) term_list;
+typedef SF_LIST(sf_text_operand) term_list;
 
 static sf_status read_listed_term(sf_reader *in, void *list) {
-  sf_term term;
-  SF_TRY(sf_read_term(in, &term));
+  sf_text_operand term;
+  SF_TRY(sf_read_operand(in, &term));
   SF_PUSH(in->arena, *(term_list *)list, term);
   return SF_OK;
 }
 
-static sf_status read_call(sf_reader *in, sf_name name, sf_term *out_term) {
+static sf_status read_call(sf_reader *in, sf_name name, sf_text_operand *out_term) {
   sf_dtype dtype;
   if (sf_dtype_named(name, &dtype)) {
-    SF_TRY(sf_read_term(in, out_term));
-    *out_term = (sf_term){.where = name.chars, .value = converted(in->graph, *out_term, dtype)};
+    SF_TRY(sf_read_operand(in, out_term));
+    *out_term =
+        (sf_text_operand){.where = name.chars, .value = converted(in->graph, *out_term, dtype)};
     SF_TRY(sf_check_built(in, name.chars));
     return sf_expect(in, ")");
   }
@@ -93,7 +96,7 @@ static sf_status read_call(sf_reader *in, sf_name name, sf_term *out_term) {
   return sf_read_function(in, name, &out_term->value);
 }
 
-static sf_status read_named(sf_reader *in, sf_term *out_term) {
+static sf_status read_named(sf_reader *in, sf_text_operand *out_term) {
   sf_name name = sf_accept_name(in);
   if (!name.length) return sf_unexpected(in, "a value");
   if (sf_accept(in, "(")) return read_call(in, name, out_term);
@@ -109,19 +112,19 @@ static sf_status read_named(sf_reader *in, sf_term *out_term) {
                     "unknown name '%.100s'. Define it on an earlier line.", text);
 }
 
-static sf_status climb(sf_reader *in, int least, sf_term *out_term);
+static sf_status climb(sf_reader *in, int least, sf_text_operand *out_term);
 
-static sf_status read_operand(sf_reader *in, sf_term *out_term) {
+static sf_status read_operand(sf_reader *in, sf_text_operand *out_term) {
   const char *start = sf_next_token(in);
-  *out_term = (sf_term){.where = start};
+  *out_term = (sf_text_operand){.where = start};
   if (sf_at_number(in)) return sf_read_number(in, &out_term->number);
   if (sf_accept(in, "(")) {
-    SF_TRY(sf_read_term(in, out_term));
+    SF_TRY(sf_read_operand(in, out_term));
     return sf_expect(in, ")");
   }
   bool negates = sf_accept(in, "-");
   if (!negates && !sf_accept(in, "~")) return read_named(in, out_term);
-  sf_term operand;
+  sf_text_operand operand;
   SF_TRY(climb(in, PREFIX, &operand));
   return apply(in, start, negates ? SF_OP_NEG : SF_OP_NOT, 1, &operand, out_term);
 }
@@ -135,7 +138,7 @@ static int next_infix(const sf_reader *in) {
   return -1;
 }
 
-static sf_status climb(sf_reader *in, int least, sf_term *out_term) {
+static sf_status climb(sf_reader *in, int least, sf_text_operand *out_term) {
   if (++in->nesting > MAX_NESTING)
     return sf_fail(in->err, SF_ERR_LIMIT, "an expression nests deeper than %d. Name its parts.",
                    MAX_NESTING);
@@ -148,7 +151,7 @@ static sf_status climb(sf_reader *in, int least, sf_term *out_term) {
       return sf_fail(in->err, SF_ERR_INVALID, "comparisons do not chain. Write (a < b) & (b < c).");
     has_compared = infixes[found].strength == COMPARISON;
     sf_accept(in, infixes[found].token);
-    sf_term pair[2];
+    sf_text_operand pair[2];
     pair[infixes[found].swaps] = *out_term;
     SF_TRY(climb(in, infixes[found].strength + 1, &pair[!infixes[found].swaps]));
     SF_TRY(apply(in, where, infixes[found].op, 2, pair, out_term));
@@ -157,12 +160,14 @@ static sf_status climb(sf_reader *in, int least, sf_term *out_term) {
   return SF_OK;
 }
 
-sf_status sf_read_term(sf_reader *in, sf_term *out_term) { return climb(in, 0, out_term); }
+sf_status sf_read_operand(sf_reader *in, sf_text_operand *out_term) {
+  return climb(in, 0, out_term);
+}
 
 sf_status sf_read_value(sf_reader *in, sf_value *out_value) {
-  sf_term term;
-  SF_TRY(sf_read_term(in, &term));
-  return sf_term_value(in, term, SF_DTYPE_COUNT, out_value);
+  sf_text_operand term;
+  SF_TRY(sf_read_operand(in, &term));
+  return sf_operand_value(in, term, SF_DTYPE_COUNT, out_value);
 }
 
 sf_status sf_read_listed_value(sf_reader *in, void *list) {

@@ -69,7 +69,7 @@ typedef struct {
   int number;
   const char *text;
   sf_sym size;
-  sf_term term;
+  sf_text_operand term;
   axis_list axes;
   sf_size_list sizes;
   sf_value_list values;
@@ -124,7 +124,7 @@ static sf_status read_typed(sf_reader *in, parameter which, argument *into) {
   case TENSOR:
   case CONDITION: return sf_read_value(in, &into->term.value);
   case UPDATES:
-  case FILL: return sf_read_term(in, &into->term);
+  case FILL: return sf_read_operand(in, &into->term);
   case REASON: return sf_read_string(in, &into->text);
   case PARTS: return read_list(in, sf_read_listed_value, &into->values);
   case AT: return read_list(in, read_subscript, &into->subscripts);
@@ -269,9 +269,9 @@ sf_status sf_read_function(sf_reader *in, sf_name name, sf_value *out_value) {
   SF_TRY(check_lists(in, given));
   sf_value other = {0};
   if (by->op == SF_OP_PAD || by->op == SF_OP_SCATTER) {
-    sf_term term = given[by->op == SF_OP_PAD ? FILL : UPDATES].term;
+    sf_text_operand term = given[by->op == SF_OP_PAD ? FILL : UPDATES].term;
     if (!term.where) term.where = name.chars;
-    SF_TRY(sf_term_value(in, term, sf_value_dtype(in->graph, given[TENSOR].term.value), &other));
+    SF_TRY(sf_operand_value(in, term, sf_value_dtype(in->graph, given[TENSOR].term.value), &other));
   }
   *out_value = build(in, by, given, other);
   return sf_check_built(in, name.chars);

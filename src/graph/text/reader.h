@@ -78,11 +78,12 @@ typedef struct {
   sf_value value;
   sf_sym size;
   sf_number number;
-} sf_term;
+} sf_text_operand;
 
-sf_status sf_read_term(sf_reader *in, sf_term *out_term);
+sf_status sf_read_operand(sf_reader *in, sf_text_operand *out_term);
 /* A term that has no dtype of its own gets `dtype`, or with SF_DTYPE_COUNT int64 or float32. */
-sf_status sf_term_value(sf_reader *in, sf_term term, sf_dtype dtype, sf_value *out_value);
+sf_status sf_operand_value(sf_reader *in, sf_text_operand term, sf_dtype dtype,
+                           sf_value *out_value);
 sf_status sf_read_value(sf_reader *in, sf_value *out_value);
 /* An sf_item_reader that appends to an sf_value_list. */
 sf_status sf_read_listed_value(sf_reader *in, void *list);

@@ -141,12 +141,12 @@ static sf_status read_input_name(sf_reader *in, int *out_position) {
 static sf_status read_update(sf_reader *in) {
   const char *start = sf_next_token(in);
   int position = 0;
-  sf_term term;
+  sf_text_operand term;
   SF_TRY(read_input_name(in, &position));
   SF_TRY(sf_expect(in, "="));
-  SF_TRY(sf_read_term(in, &term));
+  SF_TRY(sf_read_operand(in, &term));
   sf_value input = in->graph->parameters.items[position].value, value;
-  SF_TRY(sf_term_value(in, term, sf_value_dtype(in->graph, input), &value));
+  SF_TRY(sf_operand_value(in, term, sf_value_dtype(in->graph, input), &value));
   sf_update(in->graph, input, value);
   return sf_check_built(in, start);
 }

@@ -1,4 +1,4 @@
-/* matmul_calls.c: giving a library the matrices that it can read, and is quick on.
+/* matmuls.c: giving a library the matrices that it can read, and is quick on.
  *
  * cuBLAS takes its quick kernels only if every matrix's rows are whole multiples of 16 bytes, in
  * length as well as in stride. So an odd size is extended with zeros, and the result is cut back.
@@ -143,6 +143,15 @@ static sf_value extended(sf_graph *graph, sf_value x, sf_sym rows, sf_sym column
   sf_sym strides[SF_MAX_RANK];
   sf_row_major(graph, rank, sf_value_sizes(graph, x), strides);
   return sf_layout(graph, x, strides);
+}
+
+sf_value sf_stored_matrices(sf_graph *graph, sf_value x) {
+  sf_sym strides[SF_MAX_RANK], zero = sf_literal(graph, 0);
+  if (!x.id || find_strides(graph, x, FARTHEST_LOOK, strides)) return x;
+  const sf_node node = *sf_node_of(graph, x);
+  if (node.op == SF_OP_EXPAND)
+    return sf_expand(graph, sf_stored_matrices(graph, node.operands[0]), node.rank, node.sizes);
+  return extended(graph, x, zero, zero, is_column_major(graph, x), true);
 }
 
 /* Replaces the operand, or else returns its copy for the runs that need one. */
