@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from against_eager import assert_same, fresh_compiler, with_gradients  # noqa: F401
+from against_eager import assert_same, compiled, fresh_compiler, with_gradients  # noqa: F401
 
 import shapefuse as sf
 
@@ -240,3 +240,48 @@ def test_other_back_ends_keep_pytorchs_graph():
     sf.compile(lambda: None)
     torch.compile(lambda x, t: x * (t % 1), backend=record, dynamic=True)(torch.ones(2), 2.5)
     assert "<built-in function mod>" in targets
+
+
+@on_interpreter
+def test_min_and_max_return_one_of_their_numbers(target):
+    def fn(x, t):
+        return x * max(x.shape[0], t), x * min(1, t, 2.5), max(t, 0.5), min(x.shape[0], 4)
+
+    fast = compiled(fn)
+    for length, t in (3, 7.5), (5, 0.25), (2, 2.0):
+        assert_same(fast(torch.arange(length), t), fn(torch.arange(length), t))
+
+
+@on_interpreter
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_min_and_max_return_one_of_their_tensors(fullgraph, target):
+    def fn(a, b):
+        return max(a, b) * 2, min([a, b]) + max(b * 3, 1e-3) * a
+
+    fast = sf.compile(fn, fullgraph=fullgraph)
+    for pair in (1.0, 1.0), (1.0, float("nan")), (2.0, -1.0):
+        a, b = (torch.tensor(x, requires_grad=True) for x in pair)
+        assert_same(with_gradients(fast, [a, b]), with_gradients(fn, [a, b]))
+
+
+@on_interpreter
+def test_max_of_a_tensor_and_a_number_keeps_the_type_of_the_larger(target):
+    def fn(x, small):
+        return x * max(x.sum(), 0.5), 1 / max(small, 1e-9)
+
+    arguments = torch.arange(3), torch.zeros((), dtype=torch.half)
+    assert_same(sf.compile(fn)(*arguments), fn(*arguments))
+
+
+@on_interpreter
+def test_numpy_calls_have_numpys_dtypes(target):
+    def elementwise(x):
+        a = x.numpy()
+        return a / 3, np.arctan2(a, a + 1), a.reshape(-1, 1) * 2, np.sqrt(a)
+
+    def others(x):
+        return np.square(x.numpy()), x.numpy().cumprod(), np.identity(2) * x.numpy().mean()
+
+    x = torch.arange(1, 5, dtype=torch.int32) * 1001
+    for fast, fn in (compiled(elementwise), elementwise), (sf.compile(others), others):
+        assert_same(*([torch.from_numpy(a) for a in run(x)] for run in (fast, fn)))

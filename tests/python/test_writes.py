@@ -377,3 +377,83 @@ def test_a_window_on_a_written_input(calls, falls_back, target):
         return (x.as_strided((3,), (2,), 40) * 2,)
 
     check(fn, calls, fallbacks=["aten.as_strided.default"] * falls_back)
+
+
+# The first two axes can be joined in the second alone.
+BOXES = [lambda b: [b.view(4, 4, 12)[:, :3, :5]], lambda b: [b.view(4, 4, 12)[:3, :, :5]]]
+
+
+def write_through_a_reshape(x):
+    x.reshape(-1, x.shape[2]).add_(1)
+    return ()
+
+
+def write_before_a_reshape_is_read(x):
+    flat = x.flatten(0, 1)
+    x.neg_()
+    return (flat * 1,)
+
+
+def return_a_reshape(x):
+    return (torch.flatten(x, 0, 1),)
+
+
+@on_interpreter
+@pytest.mark.parametrize(
+    "fn", [write_through_a_reshape, write_before_a_reshape_is_read, return_a_reshape]
+)
+def test_a_copy_that_is_a_view_at_other_strides(fn, target):
+    check(fn, BOXES)
+
+
+@on_interpreter
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_copy_that_nothing_tells_from_a_view_needs_no_guard(mode, target):
+    with mode():
+        check(lambda x: ((x.flatten(0, 1) * 2).relu_(), x.sum()), BOXES)
+    assert sf.stats()["traces"] == 1
+
+
+@on_interpreter
+def test_a_write_that_an_unbacked_size_would_lose_is_refused(target):
+    fast = sf.compile(lambda x: x.t().contiguous().add_(1))
+    many, one = numbers(5, 4), numbers(1, 4)
+    for x in many, one:
+        sf.mark_unbacked(x, 0)
+    fast(many)
+    assert_same(many, numbers(5, 4))
+    with pytest.raises(sf.ShapeError, match="contiguous gives a view"):
+        fast(one)
+
+
+@on_interpreter
+def test_an_intermediate_and_its_view_as_another_dtype_share_memory(target):
+    def fn(x):
+        y = x * 2
+        return y, y.view(torch.int32)[1:], y.view(torch.int16)
+
+    check(fn, LAYOUTS[:1])
+
+
+def fill_a_detached_input(x, w):
+    alias = x.detach()
+    alias[1:] = w * 2
+    return alias, alias.t()[1:], x * 3
+
+
+def scale_a_detached_intermediate(x, w):
+    y = x + 1
+    return y.detach().mul_(w)[1:], y
+
+
+@on_interpreter
+@pytest.mark.parametrize("fn", [fill_a_detached_input, scale_a_detached_intermediate])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_gradients_through_a_write_to_a_detached_alias(fn, needs_gradient, target):
+    found = []
+    for run in sf.compile(fn), fn:
+        x, w = numbers(4, 3).requires_grad_(needs_gradient), numbers(3).requires_grad_()
+        results, gradients = with_gradients(run, [x, w])
+        found.append([results, gradients, x, sharing([x, *results])])
+        found[-1].append([y.requires_grad for y in (x, *results)])
+    assert_same(*found)

@@ -16,6 +16,7 @@ from shapefuse._torch import bounds, effects, floats, subclass_versions, wrapper
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.decompositions import decompositions
+from shapefuse._torch.extremes import record_extremes
 from shapefuse._torch.grad_mode import lower_keeping_gradients
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
@@ -110,5 +111,6 @@ wrappers.claim(backend)
 bounds.tell_the_tracer()
 effects.keep_alive()
 floats.start_attributes_constant()
+record_extremes()
 record_scalar_calls()
 record_stand_ins()

@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 import torch._dynamo
 import torch.fx.experimental._config
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError
 from torch._dynamo.source import TensorProperty, TensorPropertySource
@@ -22,6 +23,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from shapefuse._torch import patches
+from shapefuse._torch.writes import visible_copies
 
 _ORDINARY_SIZE = sympy.Integer(3)
 
@@ -33,7 +35,8 @@ class _Attempt:
         self.captures_data = captures_data  # whether sizes that depend on data stay in the graph
         self.generalises_ones = generalises_ones  # whether a leading size of 1 becomes a symbol
         self.assumed_not_one = False
-        self.misled = False  # such a size turned out to be a broadcast
+        self.misled = False  # such a size turned out to be a broadcast, or to make a copy a view
+        self.guards_everything = False
 
     def shape_env(self, **settings: Any) -> ShapeEnv:
         return _SmallSizesToo(self, **settings)
@@ -65,6 +68,8 @@ class _SmallSizesToo(ShapeEnv):
         return symbol
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.attempt.guards_everything:
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
         general = kwargs.get("fallback_value")
         if general is not None and _is_asked_by_squeeze(sym_node.expr):
             kwargs["fallback_value"] = general = None
@@ -105,10 +110,18 @@ def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
     return frame is not None and frame.f_code.co_name == "squeeze"
 
 
-def is_misled() -> bool:
-    """Whether the graph that is being handed to the back end is about to be thrown away."""
+def is_misled(graph: torch.fx.Graph) -> bool:
+    """Whether the graph that is being handed to the back end is about to be thrown away. Guards
+    the copies in it that could be told from views."""
     shape_env = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
-    return isinstance(shape_env, _SmallSizesToo) and shape_env.attempt.misled
+    if not isinstance(shape_env, _SmallSizesToo):
+        return False
+    attempt = shape_env.attempt
+    attempt.guards_everything = True
+    with enable_python_dispatcher():
+        attempt.misled |= any(visible_copies.is_a_view(x) for x, _ in visible_copies.find(graph))
+    attempt.guards_everything = False
+    return attempt.misled
 
 
 @contextlib.contextmanager

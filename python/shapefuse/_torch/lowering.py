@@ -38,6 +38,7 @@ _ALREADY_KNOWN = {
     aten.sym_constrain_range_for_size.default,
     aten._assert_tensor_metadata.default,
 }
+_ASSERT, _PYTORCHS_REASON = aten._assert_scalar.default, "Runtime assertion failed"
 _ON_MEMORY = {aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default}
 
 
@@ -77,6 +78,10 @@ class GraphLowering:
         self._on_host = self._scalars_needed_on_host()
 
     def compile(self) -> Boxed:
+        asserts = self.module.graph.find_nodes(op="call_function", target=_ASSERT)
+        for condition, message in (node.args for node in asserts):
+            if isinstance(condition, torch.fx.Node) and not message.startswith(_PYTORCHS_REASON):
+                self.sizes.reasons[expression(traced(condition))] = message
         self._declare_inputs()
         for node in self.nodes:
             if node.op == "get_attr":
@@ -256,7 +261,7 @@ class GraphLowering:
             return None if isinstance(x, SYMBOLIC) else x
         if op in _ALREADY_KNOWN:
             return None
-        if op is aten._assert_scalar.default:
+        if op is _ASSERT:
             condition, message = node.args
             holds = traced(condition) if isinstance(condition, torch.fx.Node) else condition
             return self.builder.check(self.sizes.of(holds), str(message))

@@ -37,7 +37,7 @@ _NUMBER_METHODS = {
 PATCHES: dict[str, Patch] = {
     **_NUMBER_METHODS,
     "torch._dynamo.output_graph:SubgraphTracer.create_proxy": Patch(
-        "arithmetic on Python numbers, and some functions, are traced with another meaning"
+        "arithmetic on numbers, NumPy's promotion and some functions are traced wrongly"
     ),
     "torch.utils._sympy.reference:PythonReferenceAnalysis": Patch(
         "it cannot evaluate the exact arithmetic that is traced instead"
@@ -50,6 +50,9 @@ PATCHES: dict[str, Patch] = {
     ),
     "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function": Patch(
         "addcdiv, full and two _foreach functions are spelt out in the wrong dtype"
+    ),
+    "torch._dynamo.variables:BuiltinVariable._call_min_max_binary": Patch(
+        "Python's min and max promote their operands"
     ),
     "torch._dynamo.variables.builder:wrap_to_fake_tensor_and_record": Patch(
         "the bounds of a marked axis are unknown to the tracer"

@@ -93,6 +93,7 @@ class Sizes:
         self.on_demand: dict[sympy.Basic, Callable[[], Size]] = {}
         # Evaluates what needs floats before the run, if it can. A kernel would make the host wait.
         self.from_arguments: Callable[[sympy.Basic], Size | None] = lambda _: None
+        self.reasons: dict[sympy.Basic, str] = {}  # of the assertions that give their own
         self._known: dict[sympy.Basic, Size] = {}
         self._reals: dict[sympy.Basic, Value] = {}
         self._symbols: set[sympy.Basic] = set()
@@ -173,7 +174,8 @@ class Sizes:
         deferred = self.shape_env.deferred_runtime_asserts if self.shape_env else {}
         for symbol in deferred if symbols is None else symbols:
             for check in deferred.get(symbol, ()):
-                self._assume(check.expr, f"torch._check({check.expr})", cheap=False)
+                reason = self.reasons.get(check.expr, f"torch._check({check.expr})")
+                self._assume(check.expr, reason, cheap=False)
 
     def _assume(self, condition: sympy.Basic, reason: str, cheap: bool) -> None:
         condition = self.shape_env.replace(condition)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shapefuse import _C
 from shapefuse._torch import patches, wrappers
 from shapefuse._torch.exact_numbers import exact_operator
+from shapefuse._torch.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
 
 _CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
@@ -29,7 +31,10 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
     operands = list(map(_example, (*args, *kwargs.values())))
     if found:
         return None if any(map(is_traceable_wrapper_subclass, operands)) else found
-    return exact_operator(target, operands) if kind.startswith("call") and not kwargs else None
+    if not kind.startswith("call"):
+        return None
+    exact = None if kwargs else exact_operator(target, operands)
+    return exact or with_numpys_dtype(target, *map_aggregate((args, kwargs), _example))
 
 
 def _recording_stand_ins(create: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,7 +29,9 @@ class _Backend:
         self._options = options
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return module.forward if is_misled() else backend(module, inputs, options=self._options)
+        if is_misled(module.graph):
+            return module.forward
+        return backend(module, inputs, options=self._options)
 
 
 def _marks_in(held: Any, path: Path) -> Iterator[tuple[Path, int, Mark]]:

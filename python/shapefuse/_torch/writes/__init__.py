@@ -11,7 +11,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from shapefuse._torch.writes import as_strided, functional, lists, overlap, returned_views
+from shapefuse._torch.writes import (
+    as_strided,
+    functional,
+    lists,
+    overlap,
+    returned_views,
+    visible_copies,
+)
 from shapefuse._torch.writes.aliases import Aliases
 from shapefuse._torch.writes.captured import Captured
 
@@ -27,6 +34,7 @@ def lower_with_writes(
     if not (aliases.written or aliases.retyped or aliases.untracked):
         return lower(module, inputs)
     aliases = lists.separate(module.graph, aliases)
+    visible_copies.refuse_unguarded_writes(module.graph)
     members = {node: lists.members(node) for node in module.graph.nodes}
     captured, strided = Captured(module), as_strided.find(aliases)
     with_views = returned_views.split_off(module, aliases)

@@ -1,5 +1,6 @@
 """Which nodes of a captured graph share memory, read from the tensors that they were traced as."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,15 @@ Run = Callable[..., Any]  # from the inputs of a graph to its results
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def _call_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    is_method = node.op == "call_method"
+    return functools.partial(_call_method, node.target) if is_method else node.target
 
 
 def changes_a_setting(node: Node) -> bool:
@@ -51,7 +61,7 @@ def memory_of(x: torch.Tensor) -> int:
     return int(x.untyped_storage()._cdata) if torch._C._has_storage(x) else id(x)
 
 
-def _memory(node: Node) -> set[int]:
+def memory(node: Node) -> set[int]:
     return {memory_of(x) for each in leaves(example(node)) for x in plain_parts(each).values()}
 
 
@@ -78,6 +88,23 @@ def may_write_unseen(node: Node) -> bool:
     )
 
 
+def written_memory(graph: Graph) -> set[int]:
+    """All that may be written at some time."""
+    written = set[int]()
+    for node in graph.nodes:
+        if any(x.is_inference() or x._version for x in _tensors(node)):
+            written |= memory(node)
+        if may_write_unseen(node):
+            written.update(*map(memory, node.all_input_nodes))
+    return written
+
+
+def is_reattached(node: Node, viewed: Node) -> bool:
+    """Whether an alias was detached, and has gradients of its own since."""
+    x = example(node)
+    return is_plain(x) and x is not example(viewed) and x._base is None and x.grad_fn is not None
+
+
 def _views_as_a_dtype(node: Node) -> bool:
     has_dtype = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
     return has_dtype and torch.ops.aten.view.dtype in overloads(node)
@@ -91,19 +118,15 @@ class Aliases:
         self.modes = modes_of_nodes(graph)
         self.retyped = set(filter(_views_as_a_dtype, graph.nodes))  # and the views of those
         self.untracked: set[Node] = set()  # views taken with gradients off, and the views of those
-        changed = set[int]()
-        for node in graph.nodes:
-            if any(x.is_inference() or x._version for x in _tensors(node)):
-                changed |= _memory(node)
-            if may_write_unseen(node):
-                changed.update(*map(_memory, node.all_input_nodes))
+        self.reattached: set[Node] = set()  # detached, then given gradients by a write; and views
+        changed = written_memory(graph)
         self._roots: dict[Node, Node] = {}
         self._owners: dict[Node, set[Node]] = {}
         for node in graph.nodes if changed or self.retyped or self.modes else ():
-            memory = _memory(node)
-            if memory & changed:
+            own = memory(node)
+            if own & changed:
                 self.written.add(node)
-            sharing = [each for each in node.all_input_nodes if _memory(each) & memory]
+            sharing = [each for each in node.all_input_nodes if memory(each) & own]
             if any(map(_is_wrapped, [node, *sharing])):
                 # A shared part, such as the offsets of a nested tensor, does not make a view.
                 self._owners[node] = {node}.union(*map(self.owners, sharing))
@@ -117,6 +140,8 @@ class Aliases:
         viewed, x = self.viewed[node], example(node)
         if viewed in self.retyped:
             self.retyped.add(node)
+        if viewed in self.reattached or is_reattached(node, viewed):
+            self.reattached.add(node)
         is_off = bool(self.modes) and not self.modes.get(node, torch.is_grad_enabled())
         cuts = is_off and x is not example(viewed) and any(t.requires_grad for t in _tensors(node))
         if cuts or viewed in self.untracked:

@@ -1,7 +1,6 @@
 """Spelling each write so that PyTorch's functional form of it is right."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,14 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapefuse._torch.storage import Node, leaves
-from shapefuse._torch.writes.aliases import Aliases, example, is_plain, may_write_unseen, memory_of
+from shapefuse._torch.writes.aliases import (
+    Aliases,
+    example,
+    function_of,
+    is_plain,
+    may_write_unseen,
+    memory_of,
+)
 from shapefuse._torch.writes.copies import Copies
 from shapefuse._torch.writes.unfolded import Unfolded, WritesUnfolded
 
@@ -83,10 +89,6 @@ def _keeping_layouts(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> 
     return copies.take_out(made)
 
 
-def _call_method(name: str, receiver: Any, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
-
-
 def _versions(values: Sequence[Any]) -> list[list[int]]:
     return [[x._version for x in leaves(each) if isinstance(x, Tensor)] for each in values]
 
@@ -101,9 +103,11 @@ def _watched(
     node: Node, mode: _ExactWrites, written: set[Node], is_view: bool
 ) -> Callable[..., Any]:
     """Runs the node, given the values of its operands. Adds those that it writes to `written`."""
-    function, operands, arguments = node.target, node.all_input_nodes, (node.args, node.kwargs)
-    if node.op == "call_method":
-        function = functools.partial(_call_method, function)
+    function, operands, arguments = (
+        function_of(node),
+        node.all_input_nodes,
+        (node.args, node.kwargs),
+    )
     has_own_rules = isinstance(function, torch._ops.HigherOrderOperator) or any(
         isinstance(x, Tensor) and not is_plain(x)
         for each in operands

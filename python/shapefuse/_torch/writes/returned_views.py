@@ -1,8 +1,8 @@
 """Results that PyTorch would rebuild wrongly are taken as views again, after the run.
 
 It places a view of a written input by the strides of the input's new value, which is a dense copy.
-It counts a view as another dtype in the input's elements. And it passes gradients through a view
-that was taken with them off.
+It counts a view as another dtype in the input's elements. It passes gradients through a view that
+was taken with them off, and none through a detached alias that a write has given some.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,25 @@ from torch.fx import Graph, GraphModule
 
 from shapefuse._torch.sizes import SYMBOLIC
 from shapefuse._torch.storage import Node
-from shapefuse._torch.writes.aliases import Aliases, Run, example, is_plain, overloads
+from shapefuse._torch.writes.aliases import (
+    Aliases,
+    Run,
+    example,
+    is_plain,
+    is_reattached,
+    overloads,
+)
 
 
 def _reshapes_in_place(node: Node) -> bool:
     """As `t_` and `squeeze_` do."""
     return any(torch.Tag.inplace_view in op.tags for op in overloads(node))
+
+
+def _with_gradients_of(alias: torch.Tensor, final: torch.Tensor) -> torch.Tensor:
+    """The two hold the same values already."""
+    with torch.enable_grad():
+        return alias.copy_(final)
 
 
 class _Replay:
@@ -35,7 +48,7 @@ class _Replay:
         return self.graph.call_method("__getitem__", (self._made, len(self.kept) - 1))
 
     def _setting(self, node: Node, user: Node) -> Node:
-        """A size or an index, as it was when the view was taken."""
+        """A size, an index or other tensor, as it was when `user` ran."""
         if isinstance(example(node), torch.Tensor):
             with self.main.inserting_before(user):
                 return self.from_main(self.main.call_method("clone", (node,)))
@@ -52,9 +65,13 @@ class _Replay:
             return self.from_main(node)
         if example(node) is example(viewed) and not _reshapes_in_place(node):
             return self._copies[viewed]
-        return self.graph.node_copy(
+        view = self.graph.node_copy(
             node, lambda each: self._copies[each] if each is viewed else self._setting(each, node)
         )
+        if not is_reattached(node, viewed):
+            return view
+        final = self._setting(node, self.main.output_node())
+        return self.graph.call_function(_with_gradients_of, (view, final))
 
     def views(self, wanted: list[Node]) -> dict[Node, Node]:
         roots = set(map(self.aliases.root, wanted))
@@ -83,9 +100,12 @@ def split_off(module: GraphModule, aliases: Aliases) -> Callable[[Run], Run]:
         root = aliases.root(node)
         if root is node or not is_plain(example(root)) or example(node) is example(root):
             return False
+        is_lost = any(
+            node in kind for kind in (aliases.retyped, aliases.untracked, aliases.reattached)
+        )
         if root.op != "placeholder":
-            return node in aliases.untracked and root not in turned
-        return root in aliases.written or node in aliases.retyped or node in aliases.untracked
+            return is_lost and root not in turned
+        return is_lost or root in aliases.written
 
     output = module.graph.output_node()
     results: Any = output.args[0]
