@@ -1,14 +1,13 @@
-"""Two Gloo ranks on loopback give one process's result."""
+"""Two Gloo ranks on loopback, and one NCCL rank, give one process's result."""
 
-import os
 import pickle
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
 from kmeans_reference import blobs
+from ranks import run_ranks
 
 import shapefuse as sf
 from shapefuse import kmeans
@@ -51,22 +50,16 @@ def run_rank(rank, device, folder):
     torch.distributed.destroy_process_group()
 
 
+def run_nccl_rank(device, folder):
+    torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+    torch.save(fit_every_way(device, slice(None), torch.distributed.group.WORLD), f"{folder}/0.pt")
+    torch.distributed.destroy_process_group()
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
 def test_two_ranks_give_one_process_s_bits(device, tmp_path):
     wanted = fit_every_way(device, slice(None), None)
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONFAULTHANDLER": "1",  # a rank that aborts says where
-    }
-    commands = [[sys.executable, __file__, str(rank), device, tmp_path] for rank in range(2)]
-    ranks = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks(__file__, 2, device, tmp_path)
     for first, second in zip(*(torch.load(tmp_path / f"{n}.pt") for n in range(2)), strict=True):
         for name, (labels, centroids, *inertia) in wanted.items():
             assert torch.equal(torch.cat([first[name][0], second[name][0]], -1), labels), name
@@ -76,5 +69,15 @@ def test_two_ranks_give_one_process_s_bits(device, tmp_path):
             np.testing.assert_allclose(first[name][2:], inertia, rtol=1e-13)
 
 
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_one_nccl_rank_gives_one_process_s_bits(device, tmp_path):
+    run_ranks(__file__, 1, device, tmp_path)
+    got, want = torch.load(tmp_path / "0.pt"), fit_every_way(device, slice(None), None)
+    for name, (labels, centroids, *inertia) in want.items():
+        assert torch.equal(got[name][0], labels) and torch.equal(got[name][1], centroids), name
+        np.testing.assert_allclose(got[name][2:], inertia, rtol=1e-13)
+
+
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), *sys.argv[2:])
+    rank, count = map(int, sys.argv[1:3])
+    run_rank(rank, *sys.argv[3:]) if count > 1 else run_nccl_rank(*sys.argv[3:])

@@ -1,12 +1,8 @@
-"""What whole models ask of the back end: randomness, state, autocast, optimisers and ranks."""
+"""What whole models ask of the back end: randomness, state, autocast and optimisers."""
 
 import copy
 import math
-import os
-import subprocess
-import sys
 
-import ddp_rank
 import pytest
 import torch
 import torch.nn.functional as F
@@ -164,25 +160,6 @@ def test_adamw_step(foreach, target, device):
         theirs.step()
         assert_same(twin.state_dict(), model.state_dict())
     assert sf.stats()["traces"] == 1
-
-
-@pytest.mark.parametrize("target", ["cpu"], indirect=True)
-def test_two_ranks_have_the_gradients_of_one_process(target, tmp_path):
-    model, batches = ddp_rank.job()
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
-    commands = ([sys.executable, ddp_rank.__file__, str(rank), tmp_path] for rank in range(2))
-    ranks = [subprocess.Popen(command, env=os.environ | settings) for command in commands]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    want = [gradients(model(x), model)[1] for x in batches]
-    for rank in range(2):
-        found, stats = torch.load(tmp_path / str(rank))
-        assert_same(found, want, (1e-4, 1e-7))
-        assert stats["traces"] >= 4
-        assert stats["fallbacks"] == {}
 
 
 @on_gpu

@@ -6,9 +6,11 @@ works on the graph as it was captured, where tensors still share memory as they 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from shapefuse._torch.writes import (
@@ -45,5 +47,9 @@ def lower_with_writes(
     in_parts = functools.cache(lambda: captured.in_parts(writes, aliases, retrace))
     in_pytorch = functools.cache(lambda: captured.in_pytorch("aten.as_strided.default"))
     times = overlap.times_of_inputs(module.graph, aliases, writes, members)
-    run = overlap.checked(run, in_parts, times)
-    return as_strided.checked(run, strided, in_pytorch)
+    checked = as_strided.checked(overlap.checked(run, in_parts, times), strided, in_pytorch)
+    if not getattr(TracingContext.try_get(), "fakify_first_call", False):
+        return checked
+    # DistributedDataParallel first makes a call on fake tensors, which have no addresses.
+    runs = itertools.chain([run], itertools.repeat(checked))
+    return lambda *given: next(runs)(*given)
