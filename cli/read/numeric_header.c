@@ -13,10 +13,16 @@ static bool has_even_steps(const double *row, int64_t count) {
   return true;
 }
 
-/* Three even steps happen by chance in a few rows of small integers. */
+/* 0, 1, ... or 1, 2, ... */
+static bool is_numbering(const table *self) {
+  const double *row = self->values;
+  return (row[0] == 0 || row[0] == 1) && row[1] == row[0] + 1 && has_even_steps(row, self->used);
+}
+
+/* Three numbers have even steps by chance, and many a small example starts with 1, 2, 3. */
 static bool is_only_scale(const table *self) {
   if (self->used < 3 || !has_even_steps(self->values, self->used)) return false;
-  if (self->used == 3 && self->rows < 8 && (self->values[0] != 0 || self->values[1] != 1))
+  if (self->used == 3 && (!is_numbering(self) || (self->rows < 8 && self->values[0] == 1)))
     return false;
   int64_t alike = 0;
   for (int64_t row = 1; row < self->rows; row++)
@@ -28,6 +34,7 @@ static bool is_only_scale(const table *self) {
 typedef struct {
   int64_t rises, falls, whole;
   int64_t over_fractions; /* where most other values have a fraction */
+  int64_t alone_whole;    /* where nearly all do */
   int64_t far, years;     /* where it is far outside the others' range; or alone a year */
   bool has_label_name;
 } contrast;
@@ -45,6 +52,7 @@ static void compare_column(const table *self, int64_t at, contrast *found) {
   found->rises += at > 0 && first > values[-1];
   found->falls += at > 0 && first < values[-1];
   found->over_fractions += 2 * fractions >= self->rows;
+  found->alone_whole += 50 * fractions >= 49 * (self->rows - 1);
   found->far += self->rows > 3 && high > low && fmax(first - high, low - first) > 3 * (high - low);
   found->years += is_year(first) && 4 * years < self->rows;
 }
@@ -66,7 +74,8 @@ static bool may_be_header(const table *self) {
   if (used == 1) return found.has_label_name || (found.far && (is_over_fractions || are_years));
   if (found.rises + found.falls < used - 1) return false; /* names differ */
   bool is_ordered = !found.rises || !found.falls;
-  return is_over_fractions || found.has_label_name ||
+  bool is_telling = used > 3 || 2 * found.alone_whole > used || is_numbering(self);
+  return (is_over_fractions && is_telling) || found.has_label_name ||
          (is_ordered && (are_years || found.far == used || is_only_scale(self)));
 }
 

@@ -29,7 +29,7 @@ typedef struct {
   record row, header, comment; /* the last is a comment that may name the columns */
   column *columns;
   bool has_short_header; /* which names all columns but the first */
-  int64_t used, rows;
+  int64_t used, rows, room;
   double *values;    /* [rows, used] */
   int64_t *integers; /* the same, if they are wanted */
   running_sum *sums;
@@ -66,6 +66,20 @@ const char *column_text(const table *self, int64_t position);
 void note_line(table *self, int64_t line, const char *what);
 /* Ends the notes on lines, and adds those on columns. */
 void finish_notes(table *self);
+
+/* preamble.c */
+
+/* How many of the used columns hold this row's numbers, and how many its text. */
+typedef struct {
+  int64_t numbers, words;
+} tally;
+
+tally tally_row(const table *self);
+/* Whether `row` has something past the table's width. */
+bool has_long_row(const table *self);
+bool is_comment(const table *self);
+/* Names the columns, and leaves the cursor before the first row of data. */
+sf_status read_preamble(table *self);
 
 /* identifiers.c */
 

@@ -206,6 +206,8 @@ def test_a_header_of_numbers_over_integers(read, header):
         [[0, 0], [10, 10], [20, 20], [30, 30]],
         [[1, 5, 3], [2, 9, 4], [3, 1, 8], [4, 2, 2], [5, 7, 7]],
         [*POINTS, [500, 700]],
+        [[5, 3], [4.9, 3], [4.7, 3.2], [6, 3.1], [5.4, 3.6]],
+        [[4, 6, 8], *np.random.default_rng(0).integers(0, 9, (9, 3)).tolist()],
         [[1990, 2000], [1985, 2011], [2003, 2004], [1970, 1999]],
         np.arange(20).reshape(5, 4).tolist(),
         np.arange(4).reshape(4, 1).tolist(),
