@@ -211,7 +211,8 @@ def test_explain_needs_no_data_and_builds_nothing(shapefuse, monkeypatch):
     assert "d = 3000000000" in text
     assert "SF_KERNEL" in text
     shapefuse("explain", BLOCK, "-o", "page.html")
-    assert Path("page.html").read_text().count("<h3>Step") >= 6
+    steps = shapefuse("explain", BLOCK).stdout.count("\nStep ")  # more with a BLAS than without
+    assert Path("page.html").read_text().count("<h3>Step") == steps >= 4
 
 
 def test_bench_counts_the_bytes(shapefuse, device):
