@@ -91,7 +91,7 @@ static const sf_tensor *open_call(call *self, PyObject *data, PyObject *centroid
   self->data.context = self;
   self->data.progress = progress;
   self->data.report_every_step = self->progress != Py_None;
-  self->data.all_reduce = all_reduce;
+  self->data.all_reduce = self->all_reduce == Py_None ? NULL : all_reduce;
   const sf_tensor *tensor = tensor_of(self, centroids, writes);
   if (tensor) sf_py_current_stream(Py_TYPE(centroids), tensor->device, &self->host.stream);
   return tensor;

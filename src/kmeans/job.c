@@ -55,7 +55,8 @@ static sf_status check_data(const sf_kmeans_data *data, const sf_tensor *centroi
                    sf_dtype_name(points->dtype), sf_dtype_name(centroids->dtype));
   if (data->metric > SF_KMEANS_DOT)
     return sf_fail(err, SF_ERR_INVALID, "k-means: there is no metric %d", (int)data->metric);
-  if (data->ranks > 1 && (!data->all_reduce || data->rank < 0 || data->rank >= data->ranks))
+  if ((data->ranks > 1 && !data->all_reduce) ||
+      (data->ranks > 0 && data->all_reduce && (data->rank < 0 || data->rank >= data->ranks)))
     return sf_fail(err, SF_ERR_INVALID, "k-means: %d ranks need all_reduce, and a rank below that",
                    data->ranks);
   const int64_t *sizes = points->sizes, clusters = centroids->sizes[1];

@@ -70,8 +70,11 @@ sf_status sf_km_fill(const km_job *job, void *words, int64_t count, int64_t valu
 sf_status sf_km_read(const km_job *job, void *to, const void *from, int64_t bytes);
 sf_status sf_km_report(const km_job *job, sf_kmeans_progress progress);
 
-static inline bool sf_km_is_sharded(const km_job *job) { return job->data->ranks > 1; }
-/* Does nothing without other ranks. The words are in the job's scratch. */
+/* A group of one rank takes the same path as a larger one. */
+static inline bool sf_km_is_sharded(const km_job *job) {
+  return job->data->ranks > 0 && job->data->all_reduce;
+}
+/* Does nothing unless the job is sharded. The words are in the job's scratch. */
 sf_status sf_km_all_reduce(const km_job *job, void *words, int64_t count, bool maximum);
 /* Gives each rank's eight-byte `value`, in the job's arena. */
 sf_status sf_km_gather(km_job *job, const void *value, void **out_values);

@@ -60,7 +60,7 @@ class Data:
             self.window_points,
             self.place.spare_bytes() if on_host and revisited else 0,
             progress,
-            self.ranks.all_reduce,
+            None if self.ranks.group is None else self.ranks.all_reduce,
             self.ranks.rank,
             self.ranks.count,
         )

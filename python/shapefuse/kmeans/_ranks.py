@@ -25,7 +25,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, in order."""
         values = [value] * self.count
-        if self.count > 1:
+        if self.group is not None:
             self._distributed.all_gather_object(values, value, self.group)
         return values
 
