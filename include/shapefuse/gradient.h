@@ -42,8 +42,11 @@ typedef struct {
 /* Divides a graph that holds gradients into two that run at different times. The forward graph has
  * the first `input_count` inputs, every update, and the first `output_count` outputs followed by
  * what the backward graph needs. The backward graph has the other outputs. What is cheaper to
- * compute again than to store and load, it computes again. */
+ * compute again than to store and load, it computes again.
+ *
+ * `stays` says, for each of those inputs and then each of those outputs, whether the caller keeps
+ * it unchanged until the backward pass, which reads no other. NULL stands for the inputs alone. */
 SF_API sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
-                                 sf_passes *out_passes, sf_error *err);
+                                 const bool *stays, sf_passes *out_passes, sf_error *err);
 
 #endif

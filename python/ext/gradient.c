@@ -92,12 +92,15 @@ static PyObject *list_sources(const sf_passes *passes) {
 
 static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
-  int input_count = 0, output_count = 0;
-  if (!PyArg_ParseTuple(args, "O!ii", &sf_py_graph_type, &graph, &input_count, &output_count))
+  const bool *stays = NULL;
+  Py_ssize_t count = 0;
+  int input_count = 0;
+  if (!PyArg_ParseTuple(args, "O!iy#", &sf_py_graph_type, &graph, &input_count, &stays, &count))
     return NULL;
+  int output_count = (int)count - input_count;
   sf_passes passes;
   sf_error err;
-  if (sf_split_passes(graph->graph, input_count, output_count, &passes, &err) != SF_OK)
+  if (sf_split_passes(graph->graph, input_count, output_count, stays, &passes, &err) != SF_OK)
     return sf_py_raise(&err);
   PyObject *sources = list_sources(&passes);
   free(passes.sources);

@@ -1,7 +1,9 @@
 /* gradient_passes.c: dividing a graph into a forward and a backward pass.
  *
  * The backward pass computes again what it needs, down to the values that it loads: inputs, results
- * of work that is not cheap, and values that would take more loads to compute than to store. */
+ * of work that is not cheap, and values that would take more loads to compute than to store. Of
+ * an input that the caller may overwrite it loads a copy, or something smaller that is made of it.
+ */
 #include "graph/copy.h"
 #include "shapefuse/gradient.h"
 
@@ -18,6 +20,7 @@ typedef struct {
 typedef struct {
   const sf_graph *whole;
   int input_count, output_count;
+  const bool *stays;
   sf_arena arena;
   sf_passes passes;
   bool *in_forward, *in_backward, *is_loaded;
@@ -81,6 +84,34 @@ static bool add_loads(loads *to, const loads *more) {
   return true;
 }
 
+static bool may_change(const division *work, const sf_node *node) {
+  return node->op == SF_OP_INPUT && work->stays && node->memory.position < work->input_count &&
+         !work->stays[node->memory.position];
+}
+
+/* The position of an output that holds the value and stays, or -1. */
+static int staying_output(const division *work, uint32_t id) {
+  for (int i = 0; work->stays && i < work->output_count; i++) {
+    const sf_outcome *outcome = &work->whole->outcomes.items[i];
+    if (work->stays[work->input_count + i] && outcome->kind == SF_OUT_TENSOR &&
+        outcome->value.id == id)
+      return i;
+  }
+  return -1;
+}
+
+/* Whether to load a value, so as not to copy the inputs that it is computed from. */
+static bool spares_copies(const division *work, uint32_t id, const loads *needs) {
+  const sf_graph *graph = work->whole;
+  double copied = 0;
+  for (int i = 0; i < needs->count; i++)
+    if (may_change(work, &graph->nodes.items[needs->ids[i]]))
+      copied += sf_estimated_bytes(graph, (sf_value){needs->ids[i]});
+  return copied > 0 &&
+         (graph->nodes.items[id].op == SF_OP_STRIDED ||
+          sf_estimated_bytes(graph, (sf_value){id}) < copied || staying_output(work, id) >= 0);
+}
+
 /* Storing a value costs a write and a read, so computing it may read as much as two like it. A
  * larger source is read only in part. */
 static bool is_cheap(const sf_graph *graph, uint32_t id, loads *needs) {
@@ -107,8 +138,9 @@ static void find_backward(division *work) {
   work->is_loaded = SF_NEW(&work->arena, bool, count);
   work->in_backward = SF_NEW(&work->arena, bool, count);
   for (uint32_t i = 1; i < (uint32_t)count; i++) {
-    work->is_loaded[i] =
-        work->in_forward[i] ? !is_cheap(whole, i, needs) : is_input(&whole->nodes.items[i]);
+    work->is_loaded[i] = work->in_forward[i]
+                             ? !is_cheap(whole, i, needs) || spares_copies(work, i, &needs[i])
+                             : is_input(&whole->nodes.items[i]);
     if (work->is_loaded[i]) needs[i] = (loads){1, {i}};
   }
   for (int i = work->output_count; i < whole->outcomes.count; i++)
@@ -135,12 +167,13 @@ static void add_source(division *work, bool is_result, int position) {
   SF_PUSH(&work->arena, work->sources, (sf_backward_source){is_result, position});
 }
 
-/* Declares an input of the backward pass. An input that is updated is kept as a copy. */
-static sf_value load(division *work, const sf_node *node, sf_value in_forward) {
+/* Declares an input of the backward pass. An input that changes is kept as a copy. */
+static sf_value load(division *work, uint32_t id, sf_value in_forward) {
+  const sf_node *node = &work->whole->nodes.items[id];
   sf_graph *backward = work->passes.backward;
   const sf_parameter *given =
       is_input(node) ? &work->whole->parameters.items[node->memory.position] : NULL;
-  if (given && !given->write_back) {
+  if (given && !given->write_back && !may_change(work, node)) {
     add_source(work, false, node->memory.position);
     if (node->op == SF_OP_SCALAR) return sf_scalar_input(backward, given->name, node->dtype);
     return sf_input(backward, given->name, node->dtype, node->rank, node->sizes,
@@ -150,7 +183,12 @@ static sf_value load(division *work, const sf_node *node, sf_value in_forward) {
   sf_row_major(backward, node->rank, node->sizes, dense);
   bool keeps_strides = sf_is_stored(node) && !given;
   const sf_sym *strides = keeps_strides ? node->memory.strides : dense;
-  add_source(work, true, sf_output(work->passes.forward, in_forward, strides));
+  int position = staying_output(work, id);
+  if (position >= 0)
+    strides = work->whole->outcomes.items[position].strides;
+  else
+    position = sf_output(work->passes.forward, in_forward, strides);
+  add_source(work, true, position);
   const char *name = sf_format(&work->arena, "saved%d", work->sources.count - 1);
   return sf_input(backward, name, node->dtype, node->rank, node->sizes, strides);
 }
@@ -189,10 +227,11 @@ static sf_status build_backward(division *work, const sf_value *in_forward, sf_e
   sf_value *values = SF_NEW(&work->arena, sf_value, whole->nodes.count);
   for (int i = 1; i < whole->nodes.count; i++) {
     const sf_node *node = &whole->nodes.items[i];
-    if (work->in_backward[i] && work->is_loaded[i]) values[i] = load(work, node, in_forward[i]);
+    if (work->in_backward[i] && work->is_loaded[i])
+      values[i] = load(work, (uint32_t)i, in_forward[i]);
     const sf_node *base =
         node->op == SF_OP_STRIDED ? sf_node_of(whole, node->operands[0]) : &whole->nodes.items[0];
-    if (work->in_backward[i] && is_input(base) &&
+    if (work->in_backward[i] && !work->is_loaded[i] && is_input(base) &&
         whole->parameters.items[base->memory.position].write_back)
       return sf_fail(err, SF_ERR_INVALID,
                      "the backward pass needs a strided window on an input that is updated. Take "
@@ -234,7 +273,7 @@ static sf_status rescued_division(division *work, sf_error *err) {
 }
 
 sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
-                          sf_passes *out_passes, sf_error *err) {
+                          const bool *stays, sf_passes *out_passes, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   if (input_count < 0 || input_count > graph->parameters.count || output_count < 0 ||
       output_count > graph->outcomes.count)
@@ -244,6 +283,7 @@ sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_cou
   division work = {.whole = graph,
                    .input_count = input_count,
                    .output_count = output_count,
+                   .stays = stays,
                    .passes = {sf_graph_create(graph->env), sf_graph_create(graph->env), NULL}};
   sf_status status = rescued_division(&work, err);
   sf_arena_free(&work.arena);

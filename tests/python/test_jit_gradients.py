@@ -234,8 +234,8 @@ def test_a_backward_pass_is_fused_and_saves_no_large_tensor(name, most, device):
         x.requires_grad_(x.is_floating_point())
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        y = tree_leaves(sf.jit(WORKLOADS[name].fn)(*inputs))[0]
-    given = {x.data_ptr() for x in inputs}
+        results = tree_leaves(sf.jit(WORKLOADS[name].fn)(*inputs))
+    y, given = results[0], {x.data_ptr() for x in (*inputs, *results)}
     assert all(x.data_ptr() in given or x.numel() <= len(inputs[0]) for x in saved)
     sf.reset_stats()
     y.backward(torch.ones_like(y))
@@ -302,6 +302,50 @@ class TestAutograd:
         y += 1
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             result.sum().backward()
+
+    @pytest.mark.parametrize(
+        "fn",
+        [
+            lambda x, w: x.clone() @ w,
+            lambda x, w: (x - 1).t().contiguous().t() @ w,
+            lambda x, w: (x + w[0]).sin(),
+            lambda x, w: x.float().square() * w[0],
+            lambda x, w: (x * 2).exp() + x.softmax(0) + x.relu() + w,
+            lambda x, w: x.as_strided((2, 2), (1, 2)).clone() * w[0, 0],
+        ],
+    )
+    @pytest.mark.parametrize("requires_grad", [False, True])
+    def test_an_input_that_eager_does_not_keep_may_be_overwritten(self, fn, requires_grad):
+        def reusing(fn):
+            def run(x, w):
+                given = x.clone() if requires_grad else x.detach().clone()
+                y = fn(given, w)
+                given.detach().zero_()
+                return y
+
+            return run
+
+        args = leaf(3, 3), leaf(3, 3)
+        assert_same(
+            gradients(reusing(sf.jit(fn)), args), gradients(reusing(fn), args), (1e-6, 1e-6)
+        )
+
+    def test_a_result_that_eager_keeps_is_checked(self):
+        y = sf.jit(torch.exp)(leaf(3))
+        y.detach().zero_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+    def test_a_detached_alias_has_a_history_of_its_own(self):
+        def fn(x, y):
+            z = x * 2
+            alias = z.detach()
+            alias[1:].mul_(y[1:])
+            before = alias.sin()
+            z[0] = y[0] * 3
+            return z * 1, before, alias * 2, alias
+
+        assert_same_gradients(fn, (leaf(3), leaf(3)), (leaf(5), leaf(5)))
 
     def test_requires_grad_and_grad_mode_are_guarded(self):
         fast, x = sf.jit(torch.sin), leaf(3)

@@ -54,7 +54,7 @@ class Storage(History):
         self.first_write = self.last_write = self.last_use = 0  # times; 0 is never
         self.guesses: list[Guess] = []  # one list for all that may turn out to be one memory
         self.is_saved = False  # whether eager would keep it for the backward pass
-        self.is_cloned = False
+        self.logits: Storage | None = None  # what it is a cast or a log-softmax of
 
 
 class View:

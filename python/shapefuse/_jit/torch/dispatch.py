@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shapefuse import _C
 from shapefuse._builder import Number, Value
 from shapefuse._dtypes import BOOL, DType
+from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, order_like
@@ -45,17 +46,13 @@ from shapefuse._torch.host import OUR_DTYPES
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_FUNCTIONAL_NAMES = {"normal": "normal_functional"}
+_FUNCTIONAL_NAMES = {"normal_.default": "normal_functional"}
 _STATISTICS = ("running_mean", "running_var")  # which are written to, and have no gradient
 
 
 def _look_up(table: dict[str, Any], op: Any) -> Any:
     name = op.__name__ if op.namespace == "aten" else ""
     return table.get(name) or table.get(name.partition(".")[0])
-
-
-def _out_names(op: Any) -> list[str]:
-    return [each.name for each in op._schema.arguments if each.is_out]
 
 
 def _kind(dtype: DType) -> int:
@@ -122,7 +119,7 @@ class Dispatch(TorchDispatchMode):
         if op._can_decompose():
             with self._autocast_within(op):
                 return self._decompose(op.decompose, args, kwargs)
-        writes_result = op.overloadpacket.__name__.endswith("_") or _out_names(op)
+        writes_result = op.overloadpacket.__name__.endswith("_") or eager.out_names(op)
         if op._schema.is_mutable and op.namespace == "aten" and writes_result:
             return self._mutate(op, args, kwargs)
         lowering = None if op._schema.is_mutable else find_lowering(str(op))
@@ -137,7 +134,7 @@ class Dispatch(TorchDispatchMode):
 
     def _check(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """An out= operator is checked when it comes back as the one that computes its result."""
-        if op.namespace != "aten" or _out_names(op):
+        if op.namespace != "aten" or eager.out_names(op):
             return
         for check in CHECKS.get(op.__name__, []) + CHECKS.get(op.overloadpacket.__name__, []):
             operands, options = each(self._tensors.operand, (args, kwargs))
@@ -219,6 +216,8 @@ class Dispatch(TorchDispatchMode):
         if not self._tensors.tracks(args[:1]) and x.tracked and self._tensors.differentiates:
             x, again = x.detached(is_closed=True), torch.no_grad()(again)
         taken = take(self._trace, x, *each(plain, args[1:]), **each(plain, kwargs))
+        if op is aten.view.default and taken.strides is None and not self._is_in_kernel:
+            _refuse_view(x)
         if taken is x:
             return args[0]
         recipe = Recipe(again, args)
@@ -242,6 +241,9 @@ class Dispatch(TorchDispatchMode):
         if tracks:
             for view in answer.saved if answer else map(self._view, tensors_in(args, kwargs)):
                 view.storage.is_saved = True
+            logits = self._view(args[0]).storage if op.__name__.startswith("nll_loss") else None
+            while logits:  # which are too large to copy
+                logits.is_saved, logits = True, logits.logits
         return answer
 
     def _lower(self, op: Any, lowering: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -257,9 +259,11 @@ class Dispatch(TorchDispatchMode):
         made = lowering(*operands, **options)
         if tracks and (subgradient := _look_up(SUBGRADIENTS, op)):
             made = subgradient(made, *operands, **options)
-        if name in ("clone", "_to_copy") and made.dtype is operands[0].dtype:
-            self._view(args[0]).storage.is_cloned |= not self._is_in_kernel
-        return self._results(op, made, tensors, kwargs, tracks, self._ask(op, args, kwargs, tracks))
+        answer = self._ask(op, args, kwargs, tracks)
+        results = self._results(op, made, tensors, kwargs, tracks, answer)
+        if name in ("_log_softmax", "_to_copy") and tensors:
+            self._view(results).storage.logits = self._view(args[0]).storage
+        return results
 
     def _results(
         self,
@@ -290,7 +294,7 @@ class Dispatch(TorchDispatchMode):
             if may_reach_inputs and not tracked:
                 x = self._builder.without_gradient(x)
             view = View.fresh(x, order)
-            view.storage.tracked = tracked
+            view.storage.tracked, view.storage.is_saved = tracked, bool(known and known.is_saved)
             return self._tensors.wrap(view, device)
 
         results = each(wrapped, values)
@@ -300,11 +304,11 @@ class Dispatch(TorchDispatchMode):
 
     def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Computes the result of an in-place or out= operator afresh, and writes that."""
-        outs = _out_names(op)
+        outs = eager.out_names(op)
         name = op.overloadpacket.__name__
         if not outs:
             name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-        functional = getattr(aten, _FUNCTIONAL_NAMES.get(name, name), None)
+        functional = getattr(aten, _FUNCTIONAL_NAMES.get(op.__name__, name), None)
         changes_shape = torch.Tag.inplace_view in op.tags
         if functional is None or changes_shape or (functional is op.overloadpacket and not outs):
             raise untraceable(f"the operator {op}")
@@ -312,7 +316,7 @@ class Dispatch(TorchDispatchMode):
             functional = getattr(functional, op._overloadname, functional)
         targets = [kwargs[out] for out in outs] or [args[0]]
         options = {key: x for key, x in kwargs.items() if key not in outs}
-        if len(outs) == 1 and options.get("dtype") is None and _takes_dtype(functional):
+        if len(outs) == 1 and _leaves_dtype_open(op, functional, args, options):
             options["dtype"] = targets[0].dtype
         with self._in_kernel(), self:
             made = functional(*args, **options)
@@ -322,10 +326,7 @@ class Dispatch(TorchDispatchMode):
             raise _C.ArgumentError(f"{op} has no gradient, as out= is given. Use copy_.")
         for target, x in zip(tensors_in(targets), tensors_in(made), strict=True):
             self._write(target, x, is_out=bool(outs))
-        self._ask(op, args, kwargs, 0)
-        for view in map(self._view, tensors):
-            view.storage.is_cloned |= name == "copy" and not self._is_in_kernel
-            view.storage.is_saved |= name != "copy" and bool(tracks)
+        self._ask(op, args, kwargs, tracks)
         if len(op._schema.returns) == 1:
             return targets[0]
         return tuple(targets) if op._schema.returns else None
@@ -378,14 +379,25 @@ class Dispatch(TorchDispatchMode):
         return self._trace.guard(self._view(x).value.to(BOOL).item() != 0)
 
 
+def _refuse_view(x: View) -> None:
+    """Only an input's strides are known well enough for this."""
+    if x.storage.place is not None and all(map(hint, x.shape)):
+        raise _C.ShapeError(
+            "view cannot give this shape, since an axis would span a gap in memory. Use reshape."
+        )
+
+
 def _attention_by_steps(*args: Any, **kwargs: Any) -> torch.Tensor:
     return aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
-def _takes_dtype(functional: Any) -> bool:
-    """Such an operator computes in the dtype of its `out`."""
+def _leaves_dtype_open(op: Any, functional: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Such a call computes in the dtype of its `out`. A factory has the argument only without."""
+    names = [each.name for each in op._schema.arguments]
+    if "dtype" in names:
+        return names.index("dtype") >= len(args) and kwargs.get("dtype") is None
     schemas = functional._schemas.values()
-    return any(each.name == "dtype" for schema in schemas for each in schema.arguments)
+    return all(any(each.name == "dtype" for each in schema.arguments) for schema in schemas)
 
 
 def _as_number(builder: Any, x: Any) -> Value:

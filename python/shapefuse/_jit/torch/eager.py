@@ -11,13 +11,13 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from shapefuse import _C
-from shapefuse._builder import Size
+from shapefuse._builder import Size, dense_strides
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.views import View
@@ -36,6 +36,7 @@ class Result(NamedTuple):
     layout: Layout
     is_view: bool  # of an operand
     requires_grad: bool
+    is_saved: bool  # by autograd
 
 
 class Answer(NamedTuple):
@@ -48,11 +49,28 @@ class _Operand(Layout):
     view: View
     requires_grad: bool
 
+    def filled(self, fill: int, device: torch.device) -> torch.Tensor:
+        """Never a leaf, which autograd would not let be written."""
+        memory: Any = dataclasses.replace(self, device=device).zeros()._base
+        if fill or self.requires_grad:
+            memory += memory.new_full((), fill, requires_grad=self.requires_grad)
+        return memory.as_strided(self.sizes, self.strides)
+
+
+def out_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.is_out]
+
+
+def _dense(out: _Operand) -> _Operand:
+    """Some kernels write past the end of an `out` in another order."""
+    return dataclasses.replace(out, strides=tuple(dense_strides(out.sizes)))
+
 
 class _Question:
     def __init__(self, tensors: Tensors, op: Any, arguments: Any, differentiates: bool) -> None:
         self._tensors, self._builder, self._op = tensors, tensors.trace.builder, op
         self._arguments, self._differentiates = arguments, differentiates
+        self._outs = out_names(op)
         self.is_exact = not _TURNS_ON_DATA.intersection(op.tags)  # so that a refusal is final
 
     def _size(self, size: Size, is_general: bool) -> int:
@@ -88,7 +106,8 @@ class _Question:
                 return self._operand(x, is_general)
             return self._number(number) if isinstance(number := scalar_in(x), Scalar) else x
 
-        return each(convert, self._arguments)
+        args, kwargs = each(convert, self._arguments)
+        return args, tuple((key, each(_dense, x) if key in self._outs else x) for key, x in kwargs)
 
     def run(self, arguments: Any, on_cpu: bool, fill: int = 0) -> Answer:
         made: dict[View, torch.Tensor] = {}
@@ -97,29 +116,23 @@ class _Question:
             if not isinstance(x, _Operand):
                 return _CPU if on_cpu and isinstance(x, torch.device) else x
             if x.view not in made:
-                tensor = made[x.view] = (
-                    dataclasses.replace(x, device=_CPU) if on_cpu else x
-                ).zeros()
-                if fill:
-                    tensor.new_empty(0).set_(tensor.untyped_storage()).fill_(fill)
-                tensor.requires_grad_(x.requires_grad)
+                made[x.view] = x.filled(fill, _CPU if on_cpu else x.device)
             return made[x.view]
 
-        def owners(x: torch.Tensor) -> list[View]:
-            return [view for view, given in made.items() if torch._C._is_alias_of(x, given)]
+        def is_among(x: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
+            return any(torch._C._is_alias_of(x, other) for other in others)
 
         args, kwargs = each(real, arguments)
-        saved: list[View] = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.extend(owners(x)), id):
+        saved: list[torch.Tensor] = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), id):
             results = tensors_in(self._op(*args, **dict(kwargs)))
-        layouts = (Layout(x.shape, x.stride(), x.dtype, x.device) for x in results)
-        return Answer(
-            [
-                Result(layout, bool(owners(x)), x.requires_grad)
-                for layout, x in zip(layouts, results, strict=True)
-            ],
-            saved,
-        )
+        answer = Answer([], [view for view, x in made.items() if is_among(x, saved)])
+        for x in results:
+            layout = Layout(x.shape, x.stride(), x.dtype, x.device)
+            flags = is_among(x, made.values()), x.requires_grad, is_among(x, saved)
+            answer.results.append(Result(layout, *flags))
+        saved.clear()  # which the results' history refers to
+        return answer
 
 
 @contextlib.contextmanager

@@ -24,27 +24,16 @@ class _Passes:
     backward: _C.Program
     output_count: int
     saved_end: int
-    unshared: tuple[int, ...]  # the inputs among those to save, of which a copy is kept
     constants: tuple[int, ...]  # the outputs that have no gradient
-
-
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """With the same strides, which the programs may have guards on."""
-    if x.is_contiguous():
-        return x.clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
 
 
 class SfJit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, slots: Sequence[Any], *_differentiated: Any) -> Any:
         made = passes.forward(*slots)
-        ctx.passes, ctx.numbers = passes, made[passes.saved_end :]
-        saved = made[passes.output_count : passes.saved_end]
-        if passes.unshared:
-            saved = [_copy(x) if i in passes.unshared else x for i, x in enumerate(saved)]
-        ctx.save_for_backward(*saved)
+        ctx.passes = passes
+        ctx.numbers = [x.item() if torch.is_tensor(x) else x for x in made[passes.saved_end :]]
+        ctx.save_for_backward(*made[passes.output_count : passes.saved_end])
         if passes.constants:
             constants = (made[position] for position in passes.constants)
             ctx.mark_non_differentiable(*(x for x in constants if isinstance(x, torch.Tensor)))
@@ -63,15 +52,6 @@ class SfJit(torch.autograd.Function):
 def _slot(storage: Storage) -> int:
     assert storage.place is not None
     return storage.place.slot
-
-
-def _may_be_reused(storage: Storage) -> bool:
-    """Whether the caller may count on overwriting an input before the backward pass. Eager allows
-    that for any which it does not keep, but a copy of every activation would cost too much."""
-    assert storage.place is not None
-    x = storage.place.value
-    is_data = not (x.requires_grad or isinstance(x, torch.nn.Parameter))
-    return (is_data or storage.is_cloned) and not (storage.is_saved or storage.has_tracked_write)
 
 
 def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled | None:
@@ -104,7 +84,16 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
         if storage.first_write and not storage.has_tracked_write:
             builder.update(storage.first_value, storage.value)
 
-    passes = _differentiate(trace, outputs, ys, inputs, options)
+    # The caller may overwrite whatever eager would not keep. Autograd checks the rest.
+    changing = {
+        parameter(_slot(storage))
+        for storage in trace.inputs
+        if not (storage.is_saved or storage.has_tracked_write)
+    }
+    kept = {source for source, view in made if view and view.storage.is_saved}
+    stays = [Source(*source[:2]) not in changing for source in builder.sources]
+    stays += [result(position) in kept for position in range(builder.output_count)]
+    passes = _differentiate(trace, outputs, ys, inputs, stays, options)
     differentiated = list(map(_slot, inputs))
     positions = {source: position for position, source in enumerate(outputs)}
     slot_count, assemble = len(trace.pattern.places), results.assemble
@@ -132,10 +121,11 @@ def _differentiate(
     outputs: list[Source],
     ys: dict[Source, Value],
     inputs: list[Storage],
+    stays: list[bool],
     options: Mapping[str, Any],
 ) -> _Passes:
     builder, framework = trace.builder, trace.host.framework
-    input_count, output_count = len(builder.sources), builder.output_count
+    input_count = len(builder.sources)
     seeds = [
         builder.seed(parameter(outputs.index(source)), f"grad{i}", y)
         for i, (source, y) in enumerate(ys.items())
@@ -146,7 +136,7 @@ def _differentiate(
         g = builder.full(x.shape, 0, x.dtype) if g is None else g
         builder.output(g, strides_in_order(x.shape, x.order))
     returns = [result(position) for position in range(len(inputs))]
-    forward, backward, needs = _C.split_passes(builder.whole, input_count, output_count)
+    forward, backward, needs = _C.split_passes(builder.whole, input_count, bytes(stays))
 
     def origin(is_result: bool, position: int) -> Source:
         return result(position) if is_result else Source(*builder.sources[position][:2])
@@ -164,7 +154,6 @@ def _differentiate(
         sources.append((*source, AS_TENSOR if need[2] else AS_NUMBER))
     kept = [*outputs, *(origin(*need[:2]) for need in saved)]
     slot_count = len(trace.pattern.places)
-    reused = {parameter(_slot(storage)) for storage in trace.inputs if _may_be_reused(storage)}
     return _Passes(
         builder.compile_part(
             forward, builder.sources[:input_count], framework, slot_count, kept, options
@@ -172,6 +161,5 @@ def _differentiate(
         builder.compile_part(backward, sources, framework, len(kept), returns, options),
         output_count=len(outputs),
         saved_end=len(outputs) + sum(need[2] for need in saved),
-        unshared=tuple(i for i, source in enumerate(kept[len(outputs) :]) if source in reused),
         constants=tuple(i for i, source in enumerate(outputs) if source not in ys),
     )

@@ -8,7 +8,6 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Shape, Size
 from shapefuse._dtypes import DType
-from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.tensors import order_of
@@ -91,17 +90,6 @@ def _contiguous(_trace: Trace, x: View, *, memory_format: Any = None) -> View:
     return x.contiguous(order_of(memory_format, x.rank))
 
 
-def _view(_trace: Trace, x: View, shape: Shape) -> View:
-    """Only an input's strides are known well enough to refuse by."""
-    made = x.reshape(shape, always_view=True)
-    is_known = all(hint(size) for size in x.shape) and x.storage.place is not None
-    if made.strides is None and is_known:
-        raise _C.ShapeError(
-            "view cannot give this shape, since an axis would span a gap in memory. Use reshape."
-        )
-    return made
-
-
 def _as_strided(_trace: Trace, x: View, shape: Shape, strides: Shape, offset: Size = None) -> View:
     """An input's place in its storage is not known, nor what lies in the gaps between its own
     elements."""
@@ -166,7 +154,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "unsafe_chunk": _chunk,
     "unsafe_split.Tensor": _split,
     "unsqueeze": _method(View.unsqueeze),
-    "view.default": _view,
+    "view.default": _method(View.reshape, always_view=True),
     "view.dtype": _view_as_dtype,
     "_unsafe_view": _method(View.reshape, always_view=True),
 }
