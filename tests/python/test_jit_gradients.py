@@ -84,10 +84,14 @@ PRIMITIVES = {
     },
     "reduce": lambda x, y: (x.sum(0), y.sum(), x.prod(1), x.amax(1), y.amin((0, 1))),
     "scan": lambda x, y: (x.cumsum(1), y.cumprod(0)),
-    "call": lambda x, y: x @ y.t(),
+    "call": lambda x, y: x.sort().values,
+    "checked": lambda x, y: F.binary_cross_entropy(x, y),
+    "matmul": lambda x, y: x @ y.t(),
+    "attention": lambda x, y: F.scaled_dot_product_attention(x[None], y[None], (x * y)[None]),
+    "convolution": lambda x, y: F.conv1d(x[None], y[None, :, :2]),
 }
 NO_GRADIENT = """input scalar constant size iota copy bitcast not and or xor shift_left shift_right
-    random_bits eq ne lt le arg_reduce item result"""
+    random_bits eq ne lt le arg_reduce item result attention_backward convolution_backward"""
 
 
 @pytest.mark.parametrize("target", ["interpreter"], indirect=True)
@@ -341,7 +345,7 @@ class TestAutograd:
             z = x * 2
             alias = z.detach()
             alias[1:].mul_(y[1:])
-            before = alias.sin()
+            before = alias * 3
             z[0] = y[0] * 3
             return z * 1, before, alias * 2, alias
 
