@@ -125,9 +125,8 @@ class TestInside:
     )
     def test_what_later_calls_would_not_do_is_refused(self, change, name):
         torch.manual_seed(0)
-        with default_dtype(torch.float32), torch.enable_grad():
-            with pytest.raises(sf.Error, match=name):
-                sf.jit(lambda x: (change(), torch.rand_like(x))[1])(r(2))
+        with default_dtype(torch.float32), torch.enable_grad(), pytest.raises(sf.Error, match=name):
+            sf.jit(lambda x: (change(), torch.rand_like(x))[1])(r(2))
 
 
 @traced_only
