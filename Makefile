@@ -59,6 +59,7 @@ lint-python: $(call packages,test) $(call packages,lint)
 	$(interpreter) -m ruff format --check .
 	$(interpreter) -m ruff check .
 	$(interpreter) -m mypy
+	$(interpreter) .ci/check_imports.py
 
 lint-c: lint-c-style lint-c-analysis
 

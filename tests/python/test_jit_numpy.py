@@ -1,5 +1,6 @@
 """sf.jit on NumPy functions, and on other libraries' arrays through DLPack."""
 
+import contextvars
 import itertools
 import os
 import subprocess
@@ -203,6 +204,98 @@ def test_a_row_reduction_that_loads_no_row():
 def test_reductions_along_and_across_rows_in_one_kernel():
     assert_serves(lambda x: (x.sum((0, 2)), x.sum((1, 3))), [(r(2, 3, 2, 4),)])
     assert_serves(lambda x: (x.prod(0), x.mean(1), x.sum(0)), [(r(3, 4),)])
+
+
+def assigned(x, key, value):
+    x[key] = value
+    return x
+
+
+def through_a_row(x, k, n):
+    row = x[k[0, 1]]
+    row += 1
+    return x[n + np.int64(-1)]
+
+
+def outcome(fn):
+    x, k = np.arange(24.0).reshape(2, 3, 4), (np.arange(12).reshape(3, 4) % 5).astype(np.int8)
+    made = fn(x, k, 2)
+    array = np.asarray(made)
+    strides = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    sharing = np.shares_memory(array, x), np.shares_memory(array, k), array.flags.writeable
+    return type(made), array.dtype, array.tolist(), strides, sharing, x.tolist(), k.tolist()
+
+
+@traced_only
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, k, n: x.T + x.T.copy(),
+        lambda x, k, n: x.T * x.T.sum(0, keepdims=True),
+        lambda x, k, n: x.transpose(1, 2, 0).max(1),
+        lambda x, k, n: np.cumsum(x.T, 0),
+        lambda x, k, n: np.concatenate([k.T, k.T]),
+        lambda x, k, n: np.stack([k.T, k.T]),
+        lambda x, k, n: np.pad(np.sort(np.roll(k.T, 1, 0)), 1),
+        lambda x, k, n: np.diff(x.T),
+        lambda x, k, n: np.diff(x, 0),
+        lambda x, k, n: np.zeros_like(k.T, shape=(2, 3)),
+        lambda x, k, n: np.broadcast_to(k, (2, 3, 4)),
+        lambda x, k, n: np.ascontiguousarray(x.sum()),
+        lambda x, k, n: x.sum().T.copy(),
+        through_a_row,
+        lambda x, k, n: k * np.ceil(n / 4),
+        lambda x, k, n: x.astype(np.float32) * np.prod(x.shape),
+        lambda x, k, n: x.reshape(np.prod(x.shape) // 2, 2)[: int(np.ceil(n / 4))],
+        lambda x, k, n: np.sum(k * 25, out=np.zeros(())),
+        lambda x, k, n: assigned(k, 0, n * 1.7),
+    ],
+)
+def test_types_layouts_and_sharing_are_numpy_s(fn):
+    assert outcome(sf.jit(fn)) == outcome(fn)
+
+
+@traced_only
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, k, n: assigned(k, 0, n * 100),
+        lambda x, k, n: assigned(k, 0, [300, 1, 1, 1]),
+        lambda x, k, n: assigned(k, 0, n * np.inf),
+        lambda x, k, n: assigned(x, (0, 0, 0), x[0, 0, :1]),
+        lambda x, k, n: np.full(3, n * 100, np.int8),
+        lambda x, k, n: np.pad(k, 1, constant_values=300),
+        lambda x, k, n: np.clip(k, 300, 400),
+        lambda x, k, n: k ** (k - 3),
+        lambda x, k, n: x[k[0, 3]],
+        lambda x, k, n: np.take(x, x),
+        lambda x, k, n: np.sum(x, 0, out=x),
+        lambda x, k, n: np.concatenate([x, x], dtype=np.int32),
+        lambda x, k, n: np.array(k.T, copy=False, order="C"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(fn):
+    for each in (fn, sf.jit(fn)):
+        with pytest.raises((sf.Error, OverflowError, TypeError, ValueError, IndexError)):
+            outcome(each)
+
+
+@traced_only
+def test_a_request_to_raise_at_faults_is_not_ignored():
+    fast, x = sf.jit(lambda x: 1 / x), np.zeros(2)
+    for context in (contextvars.Context(), contextvars.copy_context()):
+        assert context.run(fast, x).tolist() == [np.inf] * 2
+    with np.errstate(divide="raise"), pytest.raises(sf.Error, match="errstate"):
+        fast(x)
+
+
+@traced_only
+def test_numpy_s_roundings_of_a_size_are_floats_beside_tensors():
+    torch = pytest.importorskip("torch")
+    fast = sf.jit(lambda i: i * np.ceil(i.shape[0] / 2))
+    for n in (3, 6):
+        torch.testing.assert_close(fast(torch.arange(n)), torch.arange(n) * np.ceil(n / 2))
+    assert sf.stats()["traces"] == 1
 
 
 @traced_only

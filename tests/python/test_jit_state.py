@@ -78,7 +78,12 @@ class Computed(Plain):
     def double(self):
         return self.inner["scale"] * 2
 
+    def __array__(self, dtype=None, copy=None):
+        return self.inner
+
     def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
         return self.inner[name.removeprefix("get_")]
 
     def __getitem__(self, key):
@@ -191,6 +196,11 @@ CHANGES = {
         lambda s: s["a"].fill(2),
     ),
     "arrays mapped": (lambda: [np.ones(3)], lambda s: next(map(np.exp, s)), lambda s: s[0].fill(2)),
+    "__array__": (
+        lambda: Computed(inner=np.ones(3)),
+        lambda s: X * s + np.asarray(s),
+        lambda s: s.inner.fill(2),
+    ),
     "shadowed": (Plain, lambda s: s.scale, attribute()),
     "slots": (lambda: made(Slotted, scale=1.0), lambda s: s.scale, attribute()),
     "empty slot": (Slotted, lambda s: hasattr(s, "scale"), attribute()),
@@ -311,6 +321,14 @@ def imports(x):
 )
 def test_a_global_is_followed_however_it_is_reached(function, monkeypatch):
     assert_follows(function, lambda: monkeypatch.setitem(globals(), "SCALE", 2.0))
+
+
+def test_a_captured_container_that_is_returned_is_followed():
+    settings = {"sizes": [1]}
+    fast = sf.jit(lambda x: (x + 1, settings))
+    fast(X)
+    settings["sizes"].append(2)
+    assert fast(X)[1] == settings
 
 
 def test_a_built_in_may_be_shadowed_later(monkeypatch):
@@ -529,11 +547,11 @@ def test_a_counter_that_is_not_read_counts_traces():
 
 def test_captured_arrays_are_inputs_wherever_they_are():
     arrays = [np.ones(3) for _ in range(3)]
-    state = collections.UserDict(a=Plain(total=np.zeros(3)))
+    state = collections.UserDict(a=Plain(total=np.zeros(3)), b=arrays[0])
 
     def function(x, first=arrays[0]):
         state["a"].total += x
-        stacked = np.stack(arrays).sum(0) + np.concatenate([first, first])[:3]
+        stacked = np.stack(arrays).sum(0) + np.concatenate([first, state["b"]])[:3]
         return stacked + sum(each for each in arrays) + sum(arrays) + np.exp(*arrays[:1])
 
     fast = sf.jit(function)

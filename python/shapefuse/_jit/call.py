@@ -14,7 +14,7 @@ from shapefuse import _C, _stats
 from shapefuse._arguments import is_tensor, positional_names
 from shapefuse._jit.core import foreign, results, updates
 from shapefuse._jit.core.code import users_line
-from shapefuse._jit.core.kinds import package_of
+from shapefuse._jit.core.kinds import Effect, package_of
 from shapefuse._jit.core.observer import Observer
 from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array, parts_of, rebuilder
 from shapefuse._jit.core.state import State
@@ -197,6 +197,7 @@ def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
         with _running(trace):
             returned = call.invoke(functools.partial(observer.run, call.function), stand_ins)
         observer.readings.refuse([returned])
+        state.read_within(returned, Effect.ENTRIES, refuses=False)
     finally:
         changes = list(state.writes.changes())
         stored = _undo_traced_stores(trace, changes)

@@ -59,6 +59,7 @@ class Observer:
         self.readings = Readings()
         self.missed_some = False
         self._frames: dict[FrameType, dict[int, Instruction]] = {}  # those that are followed
+        self._eager: set[FrameType] = set()  # those of them that must make real arrays
         self._new_code: set[int] = set()  # of functions that are made during the trace
         self._originals: dict[int, Any] = {}  # of captured arrays' stand-ins, by id
         self._awaited: dict[FrameType, tuple[Instruction, str]] = {}  # results from a clock
@@ -76,6 +77,7 @@ class Observer:
                 return sys.call_tracing(call, ())  # which works at a debugger's prompt too
         finally:
             self._frames.clear()
+            self._eager.clear()
             self._awaited.clear()
             if self._raised is not None:  # the function may have caught it
                 raise self._raised
@@ -95,12 +97,16 @@ class Observer:
             return not self._is_paused
         code, function, state = frame.f_code, _C.frame_function(frame), self._state
         is_new = id(code) in self._new_code and id(function) not in state.objects
-        if not (frame.f_back in self._frames or is_new or id(function) in state.objects):
+        first = _C.frame_variable(frame, 0) if code.co_argcount and _is_users(frame) else None
+        is_known = is_new or id(function) in state.objects or id(first) in state.objects
+        if not (is_known or frame.f_back in self._frames):
             return False
         self._frames[frame] = instructions(code)
+        if code.co_name == "__array__" or frame.f_back in self._eager:
+            self._eager.add(frame)
         if not is_new and code.co_name != "<module>":
-            if code.co_argcount and _is_users(frame) and id(function) not in state.objects:
-                state.read_special_method(type(_C.frame_variable(frame, 0)), function)
+            if first is not None and id(function) not in state.objects:
+                state.read_special_method(type(first), function)
             state.enter(function, _is_users(frame))
         return True
 
@@ -116,6 +122,9 @@ class Observer:
             raise
 
     # Stand-ins
+
+    def _has_stand_ins(self, frame: FrameType) -> bool:
+        return _is_users(frame) and frame not in self._eager
 
     def _traced(self, x: Any, depth: int = 3) -> Any:
         """With stand-ins for the captured arrays in it."""
@@ -136,7 +145,7 @@ class Observer:
     def _substitute(
         self, frame: FrameType, first: int, operands: Sequence[Any], depth: int = 0
     ) -> list[Any]:
-        if not _is_users(frame):
+        if not self._has_stand_ins(frame):
             return list(operands)
         made = [self._traced(x, depth) for x in operands]
         for position, x in enumerate(made):
@@ -184,7 +193,7 @@ class Observer:
 
     def load_attribute(self, frame: FrameType, at: Instruction, x: Any) -> None:
         if issubclass(type(x), types.ModuleType):
-            if _is_users(frame) and (other := self._trace.dialect.stand_in(x)) is not x:
+            if self._has_stand_ins(frame) and (other := self._trace.dialect.stand_in(x)) is not x:
                 _C.replace_operand(frame, at.first, x := other)
         elif hasattr(type(x), "__dlpack__"):
             (x,) = self._substitute(frame, at.first, [x])
@@ -289,7 +298,9 @@ class Observer:
     def hand_over(self, frame: FrameType, at: Instruction, x: Any) -> None:
         """Code in C may be what receives it, as in `sum(w for w in weights)`."""
         if id(x) in self._state.arrays and type(x) is np.ndarray:
-            self.unpack(frame, at, x)
+            if frame not in self._eager:
+                _C.replace_operand(frame, at.first, x := self._traced(x))
+            self._state.read_within(x, Effect.ENTRIES)
 
     # Calls
 
@@ -311,7 +322,9 @@ class Observer:
         callee, bound, keywords = _unbound(operands[0])
         function = _python_function(callee)
         owner = Owner.OPAQUE if function is None else owner_of(function.__code__.co_filename)
-        is_replaced = _is_users(frame) and self._trace.dialect.stand_in(callee) is not callee
+        is_replaced = (
+            self._has_stand_ins(frame) and self._trace.dialect.stand_in(callee) is not callee
+        )
         if owner is Owner.SILENT or (owner < Owner.OPAQUE and not is_replaced):
             return
 
@@ -338,7 +351,7 @@ class Observer:
                 self._state.read_within(x, depth)
             if depth is Effect.ARGUMENTS:
                 self._follow_clock(frame, at, given)
-        if other is callee and _is_users(frame):
+        if other is callee and self._has_stand_ins(frame):
             other = self._trace.dialect.stand_in(stand_in(callee, given))
         if other is not callee:
             _C.replace_operand(frame, slot, functools.partial(other, *bound, **keywords))

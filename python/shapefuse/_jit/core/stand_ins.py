@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from shapefuse._jit.core.numbers import MATH_FUNCTIONS, Scalar, combine, scalar_in
 
 
@@ -17,10 +19,20 @@ def _on_any_number(function: Callable[..., Any], x: Any, *more: Any, **options: 
     return number.trace.dialect.wrap_number(combine(function.__name__, number))
 
 
+def _rounded(function: Any, x: Any, *more: Any, **options: Any) -> Any:
+    """NumPy's roundings keep a float a float."""
+    number = scalar_in(x)
+    if more or options or not (isinstance(number, Scalar) and number.kind is float):
+        return function(x, *more, **options)
+    op = "round" if function is np.rint else function.__name__
+    return number.trace.dialect.wrap_number(combine("float", combine(op, number)))
+
+
 def number_functions(module: types.ModuleType) -> dict[int, Any]:
     """By the id of the original. With these, math.sqrt(x.shape[-1]) stays a run-time number."""
     functions = (getattr(module, name, None) for name in MATH_FUNCTIONS)
-    return {
+    roundings = (np.ceil, np.floor, np.trunc, np.rint, np.round) if module is np else ()
+    return {id(function): functools.partial(_rounded, function) for function in roundings} | {
         id(function): functools.partial(_on_any_number, function)
         for function in functions
         if function is not None and function.__name__ in MATH_FUNCTIONS

@@ -418,6 +418,8 @@ class State:
             if id(x) in seen or is_value(x):
                 continue
             seen.add(id(x))
+            if self._is_container(x) and not self.is_first_read(x, (WHOLE, depth, refuses)):
+                continue
             holds_more = issubclass(type(x), (*CONTAINERS, tuple, *kinds.WINDOWS))
             if holds_more or is_operand or depth is Effect.ARGUMENTS:
                 is_instance = is_plain_class(type(x))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,13 +13,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from shapefuse import _C
 from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, DTYPES, INT64, DType
+from shapefuse._jit.core.builder import GuardingBuilder
 from shapefuse._jit.core.numbers import Scalar, size_of
-from shapefuse._jit.core.trace import untraceable
+from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import View
 from shapefuse._operators import indexing
-
-if TYPE_CHECKING:
-    from shapefuse._jit.numpy.dialect import NumpyDialect
 
 _OURS = {np.dtype(dtype.name): dtype for dtype in DTYPES if dtype.name != "bfloat16"}
 # The methods that are NumPy's functions of the same name.
@@ -56,12 +54,29 @@ def _is_integer(x: Any) -> bool:
     return type(x) is int or isinstance(x, np.integer) or (type(x) is Scalar and x.kind is int)
 
 
+class Dialect(Protocol):
+    """What arrays and functions need of the dialect."""
+
+    trace: Trace
+    builder: GuardingBuilder
+    rebinds: bool
+
+    def view(self, x: Any) -> View: ...
+    def value(self, x: Any, dtype: DType | None = None) -> Value: ...
+    def element(self, x: Any, dtype: DType) -> Value: ...
+    def result(self, x: Value, like: Sequence[Any] = (), is_scalar: bool = True) -> TracedArray: ...
+    def common_dtype(self, operands: Sequence[Any], weak: bool = True) -> DType: ...
+    def apply_function(self, function: Any, args: Any, kwargs: Any) -> Any: ...
+    def apply_ufunc(self, ufunc: Any, method: str, inputs: Any, options: Any) -> Any: ...
+
+
 class TracedArray(NDArrayOperatorsMixin):
     __array_priority__ = 100.0
 
-    def __init__(self, dialect: NumpyDialect, view: View, is_scalar: bool = False) -> None:
+    def __init__(self, dialect: Dialect, view: View, is_scalar: bool = False) -> None:
         self.dialect, self.traced = dialect, view
         self.is_scalar = is_scalar  # NumPy's scalars, unlike its arrays of rank 0, never change
+        self.number: Callable[[], Any] | None = None  # for a scalar made from Python's numbers
 
     def __repr__(self) -> str:
         return f"traced {self.traced.dtype}{list(self.traced.shape)}"
@@ -112,7 +127,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self._call(np.reshape, shape[0] if len(shape) == 1 else shape, **options)
 
     def copy(self, order: str = "C") -> Any:
-        return self._call(np.copy, order)
+        return self if self.is_scalar else self._call(np.copy, order)
 
     def flatten(self) -> Any:
         return self._call(np.ravel).copy()
@@ -124,9 +139,13 @@ class TracedArray(NDArrayOperatorsMixin):
         return TracedArray(self.dialect, view, self.is_scalar)
 
     def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise _C.ShapeError("an array is filled with one number. Assign an array with [...].")
         self[...] = value
 
     def item(self) -> Any:
+        if self.number is not None:
+            return self.number()
         return self.dialect.trace.item(self.dialect.value(self))
 
     def eager_type(self) -> type:
@@ -161,18 +180,30 @@ class TracedArray(NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self.astype(bool).item())
+        return bool(self.number() if self.number else self.astype(bool).item())
 
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.traced.dtype.is_float:
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self)
+
     def __float__(self) -> float:
         return float(self.item())
+
+    def _indexes_as_integer(self) -> bool:
+        """So that the result is a view. In the libraries that run on a GPU it is a copy."""
+        is_known = self.number is not None or self.dialect.trace.host.cuda_index < 0
+        return self.is_scalar and self.dtype.kind in "iu" and is_known
 
     def _subscripts(self, key: Any) -> list[Any]:
         """An int, slice, None or Value for each part of a key, with the ellipsis spelled out."""
         parts = []
         for part in key if isinstance(key, tuple) else (key,):
+            if isinstance(part, TracedArray) and part._indexes_as_integer():
+                part = part.item()
             if not (part is None or part is ... or isinstance(part, slice) or _is_integer(part)):
                 part = self.dialect.value(
                     part, INT64 if isinstance(part, list) and not part else None
@@ -227,7 +258,11 @@ class TracedArray(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, source: Any) -> None:
         view, indices = self._locate(key)
-        x = self.dialect.value(source, view.dtype)
+        x = self.dialect.element(source, view.dtype)
+        if self.is_scalar:
+            raise TypeError("a NumPy scalar does not support item assignment")
+        if x.rank and not view.rank and key is not ...:
+            raise _C.ShapeError("one element cannot be set to an array. Index the array too.")
         view.write(indexing.index_put(view.value, indices, x) if indices else x)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -16,14 +17,16 @@ from shapefuse import _C, _numpy_host
 from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
 from shapefuse._jit.core import foreign
+from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.builder import GuardingBuilder
-from shapefuse._jit.core.numbers import Scalar, kind_of, operand_of
-from shapefuse._jit.core.pattern import Place, is_array
+from shapefuse._jit.core.numbers import Scalar, combine, kind_of, operand_of
+from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array
 from shapefuse._jit.core.results import Compiled, Results
 from shapefuse._jit.core.trace import Trace, untraceable
-from shapefuse._jit.core.views import View, order_like
+from shapefuse._jit.core.views import View
 from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
 from shapefuse._jit.numpy.functions import FUNCTIONS
+from shapefuse._jit.numpy.layouts import order_like
 from shapefuse._jit.numpy.ufuncs import UFUNCS
 from shapefuse._operators import Unsupported, pointwise
 
@@ -35,6 +38,19 @@ _MAKERS = (
     *_ALWAYS_TRACED,
     *("arange", "linspace", "eye", "array", "asarray", "asanyarray", "ascontiguousarray"),
 )
+_OF_SHAPES = ("prod", "sum", "mean", "max", "min")  # NumPy does not look for stand-ins in a tuple
+# Python's operators that agree with a ufunc on 64-bit numbers.
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
+    **{"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod},
+    **{"less": operator.lt, "less_equal": operator.le, "equal": operator.eq},
+    **{"greater": operator.gt, "greater_equal": operator.ge, "not_equal": operator.ne},
+    **{"ceil": math.ceil, "floor": math.floor, "trunc": math.trunc},
+    **{name: functools.partial(combine, name) for name in ("minimum", "maximum", "sqrt")},
+}
+_SUMS = ("sum", "prod", "cumsum", "cumprod")  # which widen to the dtype of `out`
+_ARITHMETIC = (*_SUMS, "mean", "var", "std", "norm", "matmul", "dot", "diff")
+_NEGATIVE_POWER = "an integer cannot have a negative power. Convert it to a float."
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _REDUCTIONS = {
     "reduce": {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
@@ -78,13 +94,47 @@ def _is_weak(x: Any) -> bool:
     return type(x) in (bool, int, float, Scalar)
 
 
+def _number_of(x: Any) -> Callable[[], Any] | None:
+    return (lambda: x) if _is_weak(x) else getattr(x, "number", None)
+
+
+def _keep_number(made: TracedArray, compute: Callable[..., Any], operands: Sequence[Any]) -> None:
+    """Lets a scalar that comes from sizes serve as a size, as `np.prod(x.shape)` does."""
+    numbers = [number for x in operands if (number := _number_of(x))]
+    dtype = made.traced.dtype
+    if made.is_scalar and len(numbers) == len(operands) and dtype in (BOOL, INT64, FLOAT64):
+        finish = functools.partial(combine, "float") if dtype is FLOAT64 else lambda x: x
+        made.number = lambda: finish(compute(*[number() for number in numbers]))
+
+
+def _stops_at_faults() -> bool:
+    return not {"raise", "call"}.isdisjoint(np.geterr().values())
+
+
+def _guard_error_state(pattern: Pattern) -> None:
+    """np.geterr is slow, so while nothing has been set a call tests only for that."""
+    variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
+    if variable is not None and variable.get(None) is None:
+        place = pattern.add(variable.get(), "np.errstate", Fetch.CALL, None, variable.get)
+        place.require(Test.IDENTICAL, place.value)
+    else:
+        pattern.setting(_stops_at_faults, "np.errstate")
+
+
+def _read_only(x: Any) -> Any:
+    x.flags.writeable = False
+    return x
+
+
 class NumpyDialect:
     def __init__(self, trace: Trace, rebinds: bool = False) -> None:
         """With `rebinds`, `x += 1` makes a new array, as in JAX."""
         self.trace, self.builder, self.rebinds = trace, trace.builder, rebinds
         self._makers = {
-            id(getattr(np, name)): functools.partial(self._make, name) for name in _MAKERS
+            id(getattr(np, name)): functools.partial(self._make, name)
+            for name in (*_MAKERS, *_OF_SHAPES)
         }
+        _guard_error_state(trace.pattern)
         self._captured: dict[int, TracedArray] = {}
 
     # What the rest of sf.jit asks
@@ -96,7 +146,10 @@ class NumpyDialect:
         if is_array(place.value):
             return TracedArray(self, self.trace.array_input(place))
         if isinstance(place.value, np.generic):
-            return self.result(self.trace.scalar_input(place, our_dtype(place.value.dtype)))
+            made = self.result(self.trace.scalar_input(place, our_dtype(place.value.dtype)))
+            if isinstance(place.value, np.integer):
+                made.number = functools.cache(lambda: self.trace.number_argument(place))
+            return made
         return self.trace.number_argument(place)
 
     def stand_in(self, x: Any) -> Any:
@@ -128,12 +181,9 @@ class NumpyDialect:
         """NumPy's views need only strides."""
 
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
-        is_scalar = isinstance(x, TracedArray) and x.is_scalar
-        return (
-            operator.itemgetter(())
-            if is_scalar and isinstance(self.trace.host, NumpyHost)
-            else None
-        )
+        if not (isinstance(x, TracedArray) and isinstance(self.trace.host, NumpyHost)):
+            return None
+        return operator.itemgetter(()) if x.is_scalar else _read_only if x.traced.repeats else None
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -164,6 +214,15 @@ class NumpyDialect:
             made = self.trace.constant(np.array(x))
         return made.to(dtype or made.dtype)
 
+    def element(self, x: Any, dtype: DType) -> Value:
+        """As `value`, where NumPy refuses a Python number that the dtype cannot hold."""
+        if isinstance(x, list | tuple) and not _holds_traced(x):
+            x = np.array(x, numpy_dtype(dtype))
+        elif _is_weak(x) and not dtype.is_float and dtype is not BOOL:
+            x = x if kind_of(x) is bool else math.trunc(x)
+            self._require_fit(x, dtype)
+        return self.value(x, dtype)
+
     def result(self, x: Value, like: Sequence[Any] = (), is_scalar: bool = True) -> TracedArray:
         """A new array, laid out like the operands `like`. One of rank 0 is a scalar."""
         operands = [each.traced for each in like if isinstance(each, TracedArray)]
@@ -190,9 +249,25 @@ class NumpyDialect:
 
     def _make(self, name: str, *args: Any, **kwargs: Any) -> Any:
         is_traced = name in _ALWAYS_TRACED or _holds_traced([args, kwargs])
-        if is_traced:
-            return self.apply_function(getattr(np, name), args, kwargs)
-        return getattr(np, name)(*args, **kwargs)
+        if not is_traced:
+            return getattr(np, name)(*args, **kwargs)
+        made = self.apply_function(getattr(np, name), args, kwargs)
+        if (
+            name in ("prod", "sum")
+            and not kwargs
+            and len(args) == 1
+            and type(*args) in (list, tuple)
+        ):
+            total: Any = math.prod if name == "prod" else sum
+            _keep_number(made, lambda *numbers: total(numbers), *args)
+        return made
+
+    def _require_quiet_faults(self) -> None:
+        if _stops_at_faults():
+            raise untraceable(
+                "arithmetic while np.errstate asks to raise or call at a floating-point fault",
+                "np.errstate(all='ignore') inside the function, and test its results",
+            )
 
     def apply_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         return self._apply(function.__name__, args, kwargs)
@@ -203,6 +278,10 @@ class NumpyDialect:
         if ours is None:
             raise untraceable(f"numpy.{name}", _ELSEWHERE)
         out = kwargs.pop("out", None)
+        if name in _ARITHMETIC:
+            self._require_quiet_faults()
+        if name in _SUMS and isinstance(out, TracedArray) and len(args) < 3:
+            kwargs["dtype"] = kwargs.get("dtype") or np.result_type(out.dtype, self._dtype(args[0]))
         try:
             inspect.signature(ours).bind(self, *args, **kwargs)
         except TypeError as error:
@@ -211,11 +290,17 @@ class NumpyDialect:
             made = ours(self, *args, **kwargs)
         except Unsupported:
             raise untraceable(f"numpy.{name} with these arguments", _ELSEWHERE) from None
-        return made if out is None else self._write(out, made.traced.value, True, "same_kind")
+        if out is None:
+            return made
+        (out,) = out if isinstance(out, tuple) else (out,)
+        if isinstance(out, TracedArray) and name not in ("clip", "matmul"):  # which broadcast
+            fits = (a == b for a, b in zip(made.traced.shape, out.traced.shape, strict=True))
+            error = _C.ShapeError(f"`out` of another shape than the result of numpy.{name}")
+            self.trace.expect_or_raise(made.ndim == out.ndim and all_of(fits), error)
+        return self._write(out, made.traced.value, True, "same_kind")
 
     def _write(self, out: Any, x: Value, where: Any, casting: Any) -> TracedArray:
-        (out,) = out if isinstance(out, tuple) else (out,)
-        if not isinstance(out, TracedArray):
+        if not isinstance(out, TracedArray) or out.is_scalar:
             raise untraceable("a write to an array that is not traced", "np.zeros to make it")
         if not np.can_cast(numpy_dtype(x.dtype), out.dtype, casting):
             raise _C.DTypeError(f"a {x.dtype} result cannot be written to a {out.dtype} array.")
@@ -250,6 +335,8 @@ class NumpyDialect:
             self.result(x, like=inputs) if out is None else self._write(out, x, where, casting)
             for x, out in zip(made, outs, strict=True)
         ]
+        if name in _IN_PYTHON and not options:
+            _keep_number(results[0], _IN_PYTHON[name], inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _compute(self, ufunc: Any, inputs: Any, dtype: Any, casting: Any) -> Sequence[Value]:
@@ -262,6 +349,8 @@ class NumpyDialect:
             (*given, *[None] * ufunc.nout), signature=signature, casting=casting
         )
         dtypes = list(map(our_dtype, loop))
+        if dtypes[-1].is_float or name in ("floor_divide", "remainder", "fmod", "divmod"):
+            self._require_quiet_faults()
         if name in _COMPARISONS and not dtypes[0].is_float and any(kind is int for kind in given):
             dtypes[:2] = INT64, INT64  # an int that the array's dtype cannot hold still compares
         operands = []
@@ -270,11 +359,11 @@ class NumpyDialect:
             operands.append(self.value(x, wanted))
         exponent = inputs[-1]
         if name == "power" and _is_weak(exponent) and not dtypes[0].is_float and exponent < 0:
-            raise _C.ArgumentError(
-                "an integer cannot have a negative power. Convert it to a float."
-            )
+            raise _C.DomainError(_NEGATIVE_POWER)
         if name == "power" and type(exponent) in (int, float):
             return [pointwise.power(operands[0], exponent).to(dtypes[-1])]
+        if name == "power" and not _is_weak(exponent) and not dtypes[0].is_float:
+            operands[1] = operands[1].checked(operands[1] >= 0, _NEGATIVE_POWER)
         made = UFUNCS[name](*operands)
         results = made if isinstance(made, tuple) else (made,)
         return [x.to(wanted) for x, wanted in zip(results, dtypes[ufunc.nin :], strict=True)]

@@ -6,22 +6,21 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shapefuse import _C
 from shapefuse._builder import Shape, Value, dense_strides
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
-from shapefuse._jit.core.numbers import kind_of, operand_of, size_of
+from shapefuse._jit.core.aliasing import all_of
+from shapefuse._jit.core.numbers import Scalar, kind_of, operand_of, size_of
 from shapefuse._jit.core.views import View
-from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
+from shapefuse._jit.numpy.array import Dialect, TracedArray, numpy_dtype, our_dtype
+from shapefuse._jit.numpy.layouts import order_without
 from shapefuse._operators import Unsupported, indexing, pointwise, reductions, views
 from shapefuse._operators.axes import replaced, wrap_axis
 from shapefuse._operators.products import Request, matmul
-
-if TYPE_CHECKING:
-    from shapefuse._jit.numpy.dialect import NumpyDialect as Dialect
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -63,6 +62,12 @@ def _as_float(x: Value, dtype: Any = None) -> Value:
 # Reductions
 
 
+def _reduced(d: Dialect, made: Value, a: Any, axes: Sequence[int]) -> TracedArray:
+    if not isinstance(a, TracedArray) or made.rank in (0, 1, a.ndim):
+        return d.result(made, like=[a] * (made.rank > 1))
+    return TracedArray(d, View.fresh(made, order_without(a.traced, axes)))
+
+
 def _accumulated(x: Value, dtype: Any) -> Value:
     return x.to(our_dtype(dtype or np.zeros(1, numpy_dtype(x.dtype)).sum().dtype))
 
@@ -71,12 +76,13 @@ def _total(
     op: str, d: Dialect, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Any:
     x = _accumulated(d.value(a), dtype)
-    return d.result(x.reduce(op, _axes(x.rank, axis), keepdims))
+    axes = _axes(x.rank, axis)
+    return _reduced(d, x.reduce(op, axes, keepdims), a, axes)
 
 
 def _running(op: str, d: Dialect, a: Any, axis: Any = None, dtype: Any = None) -> Any:
     x, axis = _flat_unless(d, a, axis)
-    return d.result(_accumulated(x, dtype).scan(op, axis))
+    return d.result(_accumulated(x, dtype).scan(op, axis), like=[a] * (x.rank > 1))
 
 
 def _extreme(
@@ -85,8 +91,10 @@ def _extreme(
     x = d.value(a)
     axes = _axes(x.rank, axis)
     if initial is not None:
-        return d.result(x.reduce(op, axes, keepdims).apply(op, d.value(initial, x.dtype)))
-    return d.result(reductions.extreme_value(op, x, axes, keepdims) if axes else x)
+        return _reduced(
+            d, x.reduce(op, axes, keepdims).apply(op, d.element(initial, x.dtype)), a, axes
+        )
+    return _reduced(d, reductions.extreme_value(op, x, axes, keepdims) if axes else x, a, axes)
 
 
 def _extreme_place(op: str, d: Dialect, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -96,7 +104,8 @@ def _extreme_place(op: str, d: Dialect, a: Any, axis: Any = None, *, keepdims: b
 
 def _truth(op: str, d: Dialect, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     x = d.value(a, BOOL)
-    return d.result(x.reduce(op, _axes(x.rank, axis), keepdims))
+    axes = _axes(x.rank, axis)
+    return _reduced(d, x.reduce(op, axes, keepdims), a, axes)
 
 
 for _op, _names in {"add": ("sum", "cumsum"), "mul": ("prod", "cumprod")}.items():
@@ -114,7 +123,7 @@ def _mean(
 ) -> Any:
     x = _as_float(d.value(a), dtype)
     axes = _axes(x.rank, axis)
-    return d.result(reductions.mean(x, axes, keepdims) if axes else x)
+    return _reduced(d, reductions.mean(x, axes, keepdims) if axes else x, a, axes)
 
 
 def _spread(
@@ -131,7 +140,7 @@ def _spread(
     axes = _axes(x.rank, axis)
     if x.rank and not axes:
         raise Unsupported
-    return d.result(of(x, axes, correction=operand_of(ddof), keepdim=keepdims)[0])
+    return _reduced(d, of(x, axes, correction=operand_of(ddof), keepdim=keepdims)[0], a, axes)
 
 
 _is("var")(partial(_spread, reductions.var_mean))
@@ -140,16 +149,16 @@ _is("std")(partial(_spread, reductions.std_mean))
 
 @_is("count_nonzero")
 def _count_nonzero(d: Dialect, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _total("add", d, d.result(d.value(a, BOOL)), axis, keepdims=keepdims)
+    return _total("add", d, d.result(d.value(a, BOOL), like=[a]), axis, keepdims=keepdims)
 
 
 @_is("norm")
 def _norm(d: Dialect, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = _as_float(d.value(x))
-    axes, order = _axes(x.rank, axis), 2 if ord in (None, "fro") else float(ord)
-    if len(axes) > 1 and ord not in (None, "fro"):  # a matrix norm
+    y = _as_float(d.value(x))
+    axes, order = _axes(y.rank, axis), 2 if ord in (None, "fro") else float(ord)
+    if ord is not None and (ord == "fro") != (len(axes) > 1):  # such as a matrix norm
         raise Unsupported
-    return d.result(reductions.vector_norm(x, order, axes, keepdims))
+    return _reduced(d, reductions.vector_norm(y, order, axes, keepdims), x, axes)
 
 
 # Elementwise
@@ -170,10 +179,13 @@ def _clip(
 ) -> Any:
     bounds = [a_min if min is None else min, a_max if max is None else max]
     dtype = d.common_dtype([a, *(bound for bound in bounds if bound is not None)])
+    for bound, sign in zip(bounds, (1, -1), strict=True):
+        if type(bound) is int and bound * sign > 0:  # one that cannot bind need not fit
+            d.element(bound, dtype)
     given = (
         bound if bound is None or type(bound) is int else d.value(bound, dtype) for bound in bounds
     )
-    return d.result(pointwise.clamp(d.value(a, dtype), *given), like=[a])
+    return d.result(pointwise.clamp(d.value(a, dtype), *given), like=[a, *bounds])
 
 
 @_is("round", "around")
@@ -220,7 +232,11 @@ _is("triu")(partial(_triangle, views.triu))
 
 
 def _view(function: Callable[..., View]) -> Callable[..., Any]:
-    return lambda d, a, *args, **kwargs: TracedArray(d, function(d.view(a), *args, **kwargs))
+    def take(d: Dialect, a: Any, *args: Any, **kwargs: Any) -> TracedArray:
+        made = function(d.view(a), *args, **kwargs)
+        return TracedArray(d, made, getattr(a, "is_scalar", False) and not made.rank)
+
+    return take
 
 
 def _reshape(x: View, shape: Any = None, order: str = "C", *, newshape: Any = None) -> View:
@@ -269,7 +285,13 @@ _is("moveaxis")(_view(_moveaxis))
 _is("expand_dims")(_view(_expand_dims))
 _is("squeeze")(_view(_squeeze))
 _is("flip")(_view(_flip))
-_is("broadcast_to")(_view(lambda x, shape: x.expand(_shape(shape))))
+
+
+@_is("broadcast_to")
+def _broadcast_to(d: Dialect, array: Any, shape: Any) -> TracedArray:
+    sizes = _shape(shape)
+    d.trace.expect_or_raise(all_of(n >= 0 for n in sizes), ValueError("negative size in a shape"))
+    return TracedArray(d, d.view(array).expand(sizes))
 
 
 @_is("split")
@@ -293,7 +315,10 @@ def _split(d: Dialect, ary: Any, indices_or_sections: Any, axis: int = 0) -> lis
 def _concatenate(d: Dialect, arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     common = our_dtype(dtype) if dtype else d.common_dtype(arrays, weak=False)
     parts, axes = zip(*(_flat_unless(d, each, axis) for each in arrays), strict=True)
-    return d.result(d.builder.cat([part.to(common) for part in parts], axes[0]))
+    if not all(np.can_cast(*map(numpy_dtype, (x.dtype, common)), "same_kind") for x in parts):
+        raise _C.DTypeError(f"the arrays cannot be joined as {common}. Convert them first.")
+    made = d.builder.cat([part.to(common) for part in parts], axes[0])
+    return d.result(made, like=() if axis is None else arrays)
 
 
 @_is("stack")
@@ -343,7 +368,7 @@ def _roll(d: Dialect, a: Any, shift: Any, axis: Any = None) -> Any:
         x = d.builder.cat([x.slice(each, cut, None), x.slice(each, None, cut)], each).reshape(
             x.shape
         )
-    return d.result(x.reshape(whole.shape))
+    return d.result(x.reshape(whole.shape), like=() if axis is None else [a])
 
 
 @_is("pad")
@@ -358,31 +383,45 @@ def _pad(
     )
     pairs = pairs * x.rank if len(pairs) == 1 else pairs
     for pair in pairs:
+        if len(pair) > 2:
+            raise _C.ShapeError("a pad has two widths for each axis.")
         d.builder.check(_C.sym_min(pair[0], pair[-1]) >= 0, "a pad's widths must not be negative")
     before, after = [pair[0] for pair in pairs], [pair[-1] for pair in pairs]
-    return d.result(x.pad(before, after, d.value(constant_values, x.dtype)))
+    is_fortran = d.view(array).order == list(range(x.rank))[::-1]
+    made = x.pad(before, after, d.element(constant_values, x.dtype))
+    return d.result(made, like=[array] * is_fortran)
 
 
 @_is("diff")
 def _diff(d: Dialect, a: Any, n: int = 1, axis: int = -1) -> Any:
+    if n < 0:
+        raise _C.ArgumentError(f"a difference cannot have order {n}.")
+    if n == 0:
+        return a
     x, axis = _flat_unless(d, a, axis)
     for _ in range(n):
         x = x.slice(axis, 1, None).apply(
             "ne" if x.dtype is BOOL else "sub", x.slice(axis, None, -1)
         )
-    return d.result(x)
+    return d.result(x, like=[a])
+
+
+def _indices(d: Dialect, indices: Any) -> Value:
+    if isinstance(indices, TracedArray) and indices.traced.dtype.is_float:
+        raise _C.DTypeError("indices must be integers. Convert them with astype.")
+    return d.value(indices, INT64)
 
 
 @_is("take")
 def _take(d: Dialect, a: Any, indices: Any, axis: Any = None) -> Any:
     x, axis = _flat_unless(d, a, axis)
-    return d.result(indexing.index(x, [*[None] * axis, d.value(indices, INT64)]))
+    return d.result(indexing.index(x, [*[None] * axis, _indices(d, indices)]))
 
 
 @_is("take_along_axis")
 def _take_along_axis(d: Dialect, arr: Any, indices: Any, axis: Any = -1) -> Any:
     x, axis = _flat_unless(d, arr, axis)
-    places = d.value(indices, INT64)
+    places = _indices(d, indices)
     if places.rank != x.rank:
         raise _C.ShapeError(f"the indices have rank {places.rank}, and the array {x.rank}.")
     shape = d.builder.broadcast_shape([places.shape, replaced(x.shape, axis, 1)])
@@ -392,6 +431,8 @@ def _take_along_axis(d: Dialect, arr: Any, indices: Any, axis: Any = -1) -> Any:
 
 @_is("nonzero")
 def _nonzero(d: Dialect, a: Any) -> Any:
+    if not d.view(a).rank:
+        raise _C.ShapeError("nonzero needs an array with an axis. Reshape it.")
     places = d.value(a).nonzero()
     return tuple(d.result(views.select(places, 1, axis)) for axis in range(places.shape[1]))
 
@@ -438,7 +479,8 @@ def _argsort(d: Dialect, a: Any, axis: Any = -1, kind: Any = None, *, stable: An
 
 @_is("sort")
 def _sort(d: Dialect, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return _take_along_axis(d, a, _argsort(d, a, axis), axis)
+    made = _take_along_axis(d, a, _argsort(d, a, axis), axis)
+    return made if axis is None else d.result(made.traced.value, like=[a])
 
 
 # Making arrays
@@ -448,9 +490,14 @@ def _order(x: View, order: str | None) -> Sequence[int]:
     return {"C": range(x.rank), "F": range(x.rank)[::-1]}.get(order or "K", x.order)
 
 
+def _filling(d: Dialect, x: Any, dtype: DType | None) -> Value:
+    is_integer = type(x) in (int, Scalar) and kind_of(x) is int
+    return d.element(x, dtype) if dtype and is_integer else d.value(x, dtype)
+
+
 @_is("full")
 def _full(d: Dialect, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
-    x = d.value(fill_value, our_dtype(dtype) if dtype else None).expand(_shape(shape))
+    x = _filling(d, fill_value, our_dtype(dtype) if dtype else None).expand(_shape(shape))
     return TracedArray(d, View.fresh(x, range(x.rank)[:: -1 if order == "F" else 1]))
 
 
@@ -458,8 +505,11 @@ def _full(d: Dialect, shape: Any, fill_value: Any, dtype: Any = None, order: str
 def _full_like(d: Dialect, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     like = d.view(a)
     if shape is not None:
-        return _full(d, shape, fill_value, dtype or numpy_dtype(like.dtype))
-    x = d.value(fill_value, our_dtype(dtype) if dtype else like.dtype).expand(like.shape)
+        made = _full(d, shape, fill_value, dtype or numpy_dtype(like.dtype))
+        return (
+            made if made.ndim != like.rank else TracedArray(d, made.traced.copied(order=like.order))
+        )
+    x = _filling(d, fill_value, our_dtype(dtype) if dtype else like.dtype).expand(like.shape)
     return TracedArray(d, View.fresh(x, like.order))
 
 
@@ -517,6 +567,10 @@ def _array(
 ) -> Any:
     x = d.view(object)
     wanted: DType = our_dtype(dtype) if dtype else x.dtype
+    if copy is False:
+        dense = x.density(_order(x, order)) if order in ("C", "F") else []
+        is_kept = isinstance(object, TracedArray) and wanted is x.dtype and all_of(dense)
+        d.trace.expect_or_raise(is_kept, ValueError("need for a copy, with copy=False"))
     if wanted is x.dtype and not copy:
         if not isinstance(object, TracedArray) or object.is_scalar:
             return TracedArray(d, x.copied())
@@ -527,10 +581,15 @@ def _array(
 
 @_is("asarray", "asanyarray")
 def _asarray(d: Dialect, a: Any, dtype: Any = None, order: Any = None) -> Any:
-    return _array(d, a, dtype, copy=False, order=order)
+    return _array(d, a, dtype, copy=None, order=order)
 
 
-_is("ascontiguousarray")(lambda d, a, dtype=None: _asarray(d, a, dtype, "C"))
+@_is("ascontiguousarray")
+def _ascontiguousarray(d: Dialect, a: Any, dtype: Any = None) -> Any:
+    made = _asarray(d, a, dtype, "C")
+    return made if made.ndim else made.reshape(1)
+
+
 _is("copy")(lambda d, a, order="K": _array(d, a, order=order))
 _is("astype")(lambda d, x, dtype, copy=True: x.astype(dtype, copy=copy))
 _is("shape")(lambda d, a: tuple(d.trace.numbers(d.view(a).shape)))
