@@ -73,4 +73,6 @@ def violations(root):
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(violations(Path(__file__).resolve().parents[1] / "python" / PACKAGE)) or None)
+    sys.exit(
+        "\n".join(violations(Path(__file__).resolve().parents[1] / "python" / PACKAGE)) or None
+    )

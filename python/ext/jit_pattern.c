@@ -16,7 +16,19 @@ typedef enum {
   DICT,
   CELL
 } fetch_kind;
-typedef enum { ANY, IDENTICAL, EQUAL, TYPE, LENGTH, KEYS, SAME_AS, ARRAY, CODE, ABSENT } test_kind;
+typedef enum {
+  ANY,
+  IDENTICAL,
+  EQUAL,
+  TYPE,
+  LENGTH,
+  KEYS,
+  SAME_AS,
+  ARRAY,
+  CODE,
+  ABSENT,
+  TRUE
+} test_kind;
 
 /* Bounds are inclusive. Axes of one `group` from 0 up have one size in a call. */
 typedef struct {
@@ -213,6 +225,7 @@ static int passes(const sf_py_pattern *pattern, const sf_py_step *step, PyObject
     return PyFunction_Check(object) && PyFunction_GET_CODE(object) == step->expected &&
            PyFunction_GET_GLOBALS(object) == step->globals;
   case ABSENT: return 0;
+  case TRUE: return PyObject_IsTrue(object);
   }
   return 0;
 }
@@ -304,6 +317,7 @@ static bool parse_test(sf_py_step *step, Py_ssize_t slot) {
   case ANY:
   case IDENTICAL:
   case ABSENT:
+  case TRUE:
   case EQUAL: return true;
   case CODE: return PyArg_Parse(given, "(OO)", &step->expected, &step->globals);
   case TYPE: return PyArg_Parse(given, "O!", &PyType_Type, &step->type);

@@ -281,6 +281,16 @@ def test_what_numpy_refuses_is_refused(fn):
 
 
 @traced_only
+@pytest.mark.parametrize("zero", [0, 0.0])
+def test_python_s_numbers_do_not_divide_by_zero(zero):
+    fast = sf.jit(lambda x, by: x * (1 / by))
+    assert [fast(np.ones(()), zero + by) for by in (2, 4)] == [0.5, 0.25]
+    assert sf.stats()["traces"] == 1
+    with pytest.raises(ZeroDivisionError):
+        fast(np.ones(()), zero)
+
+
+@traced_only
 def test_a_request_to_raise_at_faults_is_not_ignored():
     fast, x = sf.jit(lambda x: 1 / x), np.zeros(2)
     for context in (contextvars.Context(), contextvars.copy_context()):

@@ -165,6 +165,18 @@ class Scalar:
         read = self._reader()
         return None if read is None else self.kind(read(self.trace.pattern.slots()))
 
+    def is_zero_divisor(self) -> bool:
+        """Guards that a size or a float argument is not 0, or finds that it is. Any other number
+        could be tested only in Python, or by waiting for the data."""
+        if self._size is not None:
+            return not self.trace.expect(self._size != 0, "a divisor must not be 0")
+        if self._place is None or type(self._place.value) is not float:
+            return False
+        if not self._place.value:
+            return float(self) == 0
+        self.trace.pattern.again(self._place).require(Test.TRUE)
+        return False
+
     def size(self) -> Size:
         if self.kind is float:
             raise TypeError("'float' object cannot be interpreted as an integer")

@@ -33,6 +33,7 @@ _EMPTY = object()  # for a slot of the stack that holds nothing
 _BY_NAME = ("getattr", "hasattr", "__getattribute__")
 _BY_KEY = ("get", "__getitem__", "__contains__")
 _STORES_BY_NAME = ("setattr", "delattr", "__setattr__", "__delattr__")
+_DIVISIONS = ("/", "/=", "//", "//=", "%", "%=")
 _ADDS = ("append", "appendleft", "add", "insert")
 
 
@@ -45,6 +46,14 @@ def _python_function(callee: Any) -> types.FunctionType | None:
         found += (member_of(callee, name) for name in ("__init__", "__new__"))
     functions = (getattr(each, "__func__", each) for each in found)
     return next((each for each in functions if type(each) is types.FunctionType), None)
+
+
+def _divides_by_zero(a: Any, b: Any) -> bool:
+    a, b = scalar_in(a), scalar_in(b)
+    given = {type(a), type(b)}
+    if Scalar not in given or not given <= {Scalar, int, float}:
+        return False
+    return b.is_zero_divisor() if type(b) is Scalar else b == 0
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -262,6 +271,9 @@ class Observer:
 
     def operate(self, frame: FrameType, at: Instruction, *operands: Any) -> None:
         state, first = self._state, operands[0]
+        if at.name in _DIVISIONS and _is_users(frame) and _divides_by_zero(*operands):
+            for depth in (at.first, at.first + 1):  # so that Python raises its error
+                _C.replace_operand(frame, depth, 0)
         if not all(map(is_value, operands)):
             # Lists are only joined or compared, unless they meet an array.
             meets_array = any(is_traced(self._trace, x) or id(x) in state.arrays for x in operands)

@@ -19,7 +19,7 @@ Fetch = enum.IntEnum(
     "Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL", start=0
 )
 Test = enum.IntEnum(
-    "Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY CODE ABSENT", start=0
+    "Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY CODE ABSENT TRUE", start=0
 )
 
 MISSING = object()
@@ -110,6 +110,10 @@ class Pattern:
     def attribute(self, parent: Place, key: str, name: str | None = None) -> Place:
         name = f"{parent.name}.{key}" if name is None else name
         return self.add(getattr(parent.value, key), name, Fetch.ATTRIBUTE, parent, key)
+
+    def again(self, place: Place) -> Place:
+        """Another place with the same object, for a second test."""
+        return self.add(place.value, place.name, place.fetch, place.parent, place.key)
 
     def setting(self, read: Callable[[], Any], name: str) -> None:
         """Requires that a function keeps giving the answer that it gives now."""

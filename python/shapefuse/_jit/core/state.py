@@ -85,7 +85,7 @@ class State:
         known = self.arrays if is_array(x) else self.objects
         if known.setdefault(id(x), place) is not place:
             if known[id(x)].slot > place.slot:  # a step can refer only to an earlier one
-                place = pattern.add(x, place.name, place.fetch, place.parent, place.key)
+                place = pattern.again(place)
             return place.require(Test.SAME_AS, known[id(x)].slot)
         inner: list[Place] = []
         if kind is types.FunctionType:  # a lambda that is made again for each call will do
