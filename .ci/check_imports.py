@@ -18,6 +18,7 @@ LAYERS = [
     "_torch _jit.core",
     "_jit.numpy _jit.torch",
     "_compile _jit kmeans nvfuser",
+    "_front_ends",
     "__init__",
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}

@@ -22,7 +22,7 @@ from shapefuse._C import (
     sym_select,
 )
 from shapefuse._compile import compile
-from shapefuse._explain import explain
+from shapefuse._front_ends import explain
 from shapefuse._jit import jit
 from shapefuse._marks import check, mark_dynamic, mark_static, mark_unbacked
 from shapefuse._padding import padded_strides

@@ -1,4 +1,4 @@
-"""`sf.explain`, and the report that it returns."""
+"""The report that `sf.explain` returns."""
 
 import contextlib
 import html
@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import shapefuse
 from shapefuse import _C, _log
 
 _STEP_KINDS = ("kernels", "call", "fallback", "read")
@@ -78,43 +77,13 @@ class Report:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:640px;border:0"></iframe>'
 
 
-def _is_compiled(function: Any) -> bool:
-    entry = getattr(function, "forward", function)
-    code = getattr(entry, "__code__", None)
-    return (
-        hasattr(entry, "_torchdynamo_orig_callable")
-        or getattr(function, "_compiled_call_impl", None) is not None
-        or type(function).__module__.startswith("shapefuse.")
-        or (code is not None and Path(code.co_filename).is_relative_to(Path(__file__).parent))
-    )
-
-
-def _holds_torch(held: Any) -> bool:
-    if isinstance(held, list | tuple | dict):
-        return any(map(_holds_torch, held.values() if isinstance(held, dict) else held))
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(held, torch.Tensor | torch.nn.Module)
-
-
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     function = getattr(function, "_orig_mod", function)
     return getattr(function, "__name__", type(function).__name__)
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Calls a function or module once, and reports on every compiled program that the call runs.
-
-    One that is not compiled yet goes through `sf.compile` if it is given PyTorch tensors, and
-    through `sf.jit` otherwise.
-    """
-    if not callable(function):
-        raise _C.ArgumentError(
-            f"sf.explain takes a function and its arguments, not a {type(function).__name__}."
-        )
-    name = _name_of(function)
-    if not _is_compiled(function):
-        front_end = "compile" if _holds_torch((function, args, kwargs)) else "jit"
-        function = getattr(shapefuse, front_end)(function)
+def report_on(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Report:
+    """Calls a compiled function once."""
     programs: list[object] = []
     start = _log.next_serial()
     with contextlib.ExitStack() as stack:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shapefuse import _C, _log
-from shapefuse._explain import Report, explain
+from shapefuse._explain import Report, name_of, report_on
 from shapefuse._jit.adapter import Adapter
 from shapefuse._jit.call import Call, Foreignness, Traced, trace_call
 from shapefuse._padding import check_options
@@ -64,7 +64,7 @@ class Function(_C.Dispatcher):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """The report of `sf.explain` for these arguments."""
-        return explain(self, *args, **kwargs)
+        return report_on(self, name_of(self), args, kwargs)
 
     def _lock(self) -> threading.RLock:
         """So that threads which make the same first call share one trace."""

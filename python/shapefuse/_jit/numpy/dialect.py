@@ -95,7 +95,7 @@ def _is_weak(x: Any) -> bool:
 
 
 def _number_of(x: Any) -> Callable[[], Any] | None:
-    return (lambda: x) if _is_weak(x) else getattr(x, "number", None)
+    return x.number if isinstance(x, TracedArray) else (lambda: x) if _is_weak(x) else None
 
 
 def _keep_number(made: TracedArray, compute: Callable[..., Any], operands: Sequence[Any]) -> None:

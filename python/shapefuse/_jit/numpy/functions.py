@@ -234,7 +234,7 @@ _is("triu")(partial(_triangle, views.triu))
 def _view(function: Callable[..., View]) -> Callable[..., Any]:
     def take(d: Dialect, a: Any, *args: Any, **kwargs: Any) -> TracedArray:
         made = function(d.view(a), *args, **kwargs)
-        return TracedArray(d, made, getattr(a, "is_scalar", False) and not made.rank)
+        return TracedArray(d, made, isinstance(a, TracedArray) and a.is_scalar and not made.rank)
 
     return take
 
