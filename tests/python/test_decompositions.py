@@ -8,6 +8,8 @@ from jit_targets import traced_or_on_gpu
 
 import shapefuse as sf
 
+aten = torch.ops.aten
+
 pytestmark = [traced_or_on_gpu, pytest.mark.parametrize("front", [sf.jit, sf.compile, compiled])]
 
 
@@ -45,3 +47,54 @@ def test_each_element_of_a_vector_has_its_own_weight_norm(front, device):
 def test_index_fill_counts_from_the_end(front, device):
     calls = [(torch.randn(3, 4), [-1, 0]), (torch.randn(2, 5), [-5, 2, -3])]
     assert_as_eager(front, lambda x, places: (x.index_fill(1, places, 7),), calls, device)
+
+
+def test_operators_called_by_their_aten_names(front, device):
+    def fn(x, labels):
+        first = labels[:, 0]
+        return aten.multilabel_margin_loss(x, labels), aten.multi_margin_loss(x[0], first[0])
+
+    assert_as_eager(front, fn, [(torch.randn(2, 4), [[3, 0, -1, 1], [1, -1, 0, 0]])], device)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [("nearest", 1), ("nearest", 2), ("nearest-exact", 2), ("linear", 1), ("bilinear", 2)],
+)
+def test_a_scale_that_adds_no_element(mode, rank, front, device):
+    def fn(x):
+        return [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (1.24, 2.24)]
+
+    fast = front(fn)
+    for sizes in ((4, 9), (4, 4), (9, 4), (4, 130)):
+        x = torch.randn(2, 3, *sizes[:rank], device=device)
+        assert_same(fast(x), fn(x), (1e-4, 1e-4))
+
+
+def test_ldexp_and_threshold_keep_to_their_dtypes(front, device):
+    def fn(x, exponents):
+        tiny = torch.ldexp(x.double() * 1e300, exponents * -60)
+        return torch.ldexp(x.half(), exponents), tiny * 1e90, F.threshold(exponents, -0.5, 9)
+
+    x, exponents = (torch.tensor(each, device=device) for each in ([1e-3, 0, 3], [20, 22, 0]))
+    assert_same(front(fn)(x, exponents), fn(x, exponents))
+
+
+def test_adaptive_max_pooling_finds_eagers_places(front, device):
+    def fn(x):
+        return F.adaptive_max_pool2d(x, (3, 2), return_indices=True)
+
+    ties = torch.randint(3, (2, 2, 7, 5)).float()
+    holed = ties.masked_fill(ties == 0, torch.nan)
+    assert_as_eager(front, fn, [(ties,), (holed,), (torch.randn(2, 3, 2, 8),)], device)
+
+
+def test_a_reduction_takes_the_dtype_of_its_out(front, device):
+    def fn(x, totals):
+        torch.cumsum(x, 0, out=totals[:3])
+        torch.var(x, 0, out=totals[3])
+        aten.sum.IntList_out(x, [0], out=totals[4])
+        return totals
+
+    x = torch.tensor([[6e4, 1], [6e4, 2], [-900, 3]], device=device).half()
+    assert_same(*(call(x, torch.zeros(5, 2, device=device)) for call in (front(fn), fn)))

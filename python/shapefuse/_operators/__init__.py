@@ -9,12 +9,14 @@ front ends to call.
 from shapefuse._operators import (  # noqa: F401 (importing a family enters it in the table)
     activations,
     creation,
+    domains,
     foreach,
     indexing,
     norms,
     pointwise,
     pooling,
     reductions,
+    scalar_ranges,
     views,
 )
 from shapefuse._operators.table import LIBRARY_CALLS, Lowering, Unsupported, find_lowering

@@ -3,7 +3,8 @@
 import math
 
 from shapefuse._builder import Operand, Value
-from shapefuse._operators.promotion import composite
+from shapefuse._dtypes import math_type
+from shapefuse._operators.promotion import composite, is_literal
 from shapefuse._operators.table import lowers
 
 # The tanh form of GELU is x (1 + tanh u) / 2 = x sigmoid(2u), with 2u = x (LINEAR + CUBIC x^2).
@@ -24,9 +25,20 @@ def relu(x: Value) -> Value:
     return x.maximum(0)
 
 
+def _is_cut_off(x: Value, level: Operand) -> Value:
+    """The level takes x's dtype, but for a 16-bit float on the CPU."""
+    dtype = x.dtype if x.builder.on_gpu or is_literal(level, 0) else math_type(x.dtype)
+    return x.to(dtype) <= x.builder.constant(level, dtype)
+
+
+@lowers("threshold")
+def threshold(x: Value, level: Operand, fill: Operand) -> Value:
+    return _is_cut_off(x, level).select(x.builder.constant(fill, x.dtype), x)
+
+
 @lowers("threshold_backward")
-def threshold_backward(grad: Value, x: Value, threshold: Operand) -> Value:
-    return (x <= x.builder.constant(threshold, x.dtype)).select(0, grad)
+def threshold_backward(grad: Value, x: Value, level: Operand) -> Value:
+    return _is_cut_off(x, level).select(0, grad)
 
 
 @lowers("leaky_relu")

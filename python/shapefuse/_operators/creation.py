@@ -11,7 +11,7 @@ from shapefuse import _C
 from shapefuse._builder import Builder, Operand, Shape, Size, Value
 from shapefuse._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, math_type
 from shapefuse._operators.pointwise import mul
-from shapefuse._operators.promotion import is_literal, number_type
+from shapefuse._operators.promotion import builder_of, is_literal, number_type, result_type, widened
 from shapefuse._operators.table import Unsupported, creates, lowers
 
 _SIGNIFICANT_BITS = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
@@ -105,8 +105,12 @@ def linspace(
     first, last = (builder.constant(x, dtype).to(wide) for x in (start, end))
     place = builder.iota(count)
     step = (last - first) / builder.constant(_C.sym_max(count - 1, 1), wide)
-    rising, falling = first + step * place.to(wide), last - step * ((-place) + (count - 1)).to(wide)
-    return (place < _C.sym_max(count // 2, 1)).select(rising, falling).to(dtype)
+    # A GPU fuses the multiplication and the addition. Float64 holds such a product exactly.
+    fused = wide if dtype.is_float else FLOAT64
+    first, last, step = (x.to(fused) for x in (first, last, step))
+    rising = first + step * place.to(wide).to(fused)
+    falling = last - step * ((-place) + (count - 1)).to(wide).to(fused)
+    return (place < _C.sym_max(count // 2, 1)).select(rising, falling).to(wide).to(dtype)
 
 
 @creates("prims.iota")
@@ -171,12 +175,24 @@ lowers("randint_like.default", "randint_like.low_dtype")(partial(_random_like, r
 @lowers("uniform")
 def uniform(x: Value, low: float = 0, high: float = 1, **options: Any) -> Value:
     draw = rand(x.builder, x.shape, dtype=x.dtype, **options).to(math_type(x.dtype))
-    return (draw * (high - low) + low).to(x.dtype)
+    drawn = (draw * (high - low) + low).to(x.dtype)
+    return (drawn < high).select(drawn, low)  # what rounds up to the open end goes to the other
 
 
 @lowers("normal_functional")
 def normal(x: Value, mean: float = 0, std: float = 1, **options: Any) -> Value:
     return (randn(x.builder, x.shape, dtype=math_type(x.dtype), **options) * std + mean).to(x.dtype)
+
+
+@lowers("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
+def normal_around(mean: Operand, std: Operand = 1, **options: Any) -> Value:
+    """PyTorch gives the draw no gradient."""
+    builder, dtype = builder_of(mean, std), result_type(mean, std)
+    mean, std = widened(dtype, mean, std)
+    draw = randn(
+        builder, builder.broadcast_shape([mean.shape, std.shape]), dtype=std.dtype, **options
+    )
+    return builder.detach(draw * std + mean).to(dtype)
 
 
 @lowers("bernoulli")

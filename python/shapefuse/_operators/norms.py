@@ -1,4 +1,4 @@
-"""Softmax, normalisation layers and the likelihood loss, with their gradients.
+"""Softmax, normalisation layers and the likelihood losses, with their gradients.
 
 The compiler recognises softmax and variance by the shapes in which they are written here.
 """
@@ -180,3 +180,17 @@ def nll_loss_backward(
     spread = every_class.eq(classes.to(every_class.dtype).reshape(column)).select(share, 0)
     x.builder.sums[spread.id, axis] = share
     return spread
+
+
+@lowers("binary_cross_entropy")
+@composite
+def binary_cross_entropy(
+    x: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
+) -> Value:
+    for_zero, for_one = (log.maximum(-100) for log in ((-x).apply("log1p"), x.apply("log")))
+    losses = (target - 1) * for_zero - target * for_one
+    losses = losses if weight is None else losses * weight
+    if reduction == NO_REDUCTION:
+        return losses
+    axes = list(range(losses.rank))
+    return average(losses, axes, keep=False) if reduction == MEAN else losses.reduce("add", axes)

@@ -1,11 +1,11 @@
 """Arithmetic, comparisons, logic and elementary functions."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
-from shapefuse._builder import Builder, Operand, Value
-from shapefuse._dtypes import BOOL, DTYPES, UINT8, DType, extreme, math_type
+from shapefuse._builder import Builder, Number, Operand, Value
+from shapefuse._dtypes import BOOL, DTYPES, FLOAT64, INT32, INT64, UINT8, DType, extreme, math_type
 from shapefuse._operators.promotion import (
     arithmetic,
     builder_of,
@@ -140,6 +140,9 @@ def power(base: Operand, exponent: Operand) -> Value:
         return power(*converted(UINT8, base, exponent)).to(BOOL)
     if dtype.is_float and is_literal(base, 2):
         return _float_function("exp2", exponent.to(dtype))
+    if isinstance(exponent, Number) and exponent.dtype.is_float:  # eager takes a root for a half
+        is_root = exponent.apply("abs").eq(0.5) & base.to(dtype).eq(-math.inf)
+        return is_root.select(math.nan, arithmetic("pow", dtype, base, exponent))
     if not isinstance(exponent, int | float):
         return arithmetic("pow", dtype, base, exponent)
     x = base.to(dtype)
@@ -154,6 +157,23 @@ def power(base: Operand, exponent: Operand) -> Value:
     if dtype.is_float and exponent == -2:
         return _product(x.to(math_type(dtype)), 2).apply("reciprocal").to(dtype)
     return arithmetic("pow", dtype, x, exponent)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """Exactly, as a normal float64."""
+    return (exponent + 1023).apply("shift_left", 52).bitcast(FLOAT64)
+
+
+@lowers("ldexp")
+def ldexp(x: Value, exponent: Value) -> Value:
+    """With an integer exponent, the power itself need not fit the dtype."""
+    if exponent.dtype.is_float or not x.dtype.is_float:
+        return mul(x, power(2.0, exponent))
+    left, factors = exponent.to(INT32).to(INT64), []
+    for _ in range(3 if x.dtype is FLOAT64 else 1):
+        step = left.maximum(-1022).minimum(1022)
+        left, factors = left - step, [_power_of_two(step), *factors]
+    return reduce(Value.__mul__, factors, x.to(FLOAT64)).to(x.dtype)
 
 
 @lowers("abs")

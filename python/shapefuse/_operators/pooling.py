@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from shapefuse import _C
 from shapefuse._builder import Builder, Size, Value
-from shapefuse._dtypes import extreme, math_type
+from shapefuse._dtypes import INT64, extreme, math_type
 from shapefuse._operators.axes import replaced
-from shapefuse._operators.promotion import composite
+from shapefuse._operators.promotion import composite, is_literal
 from shapefuse._operators.table import Unsupported, lowers
 
 _MOST_TAPS = 512  # a window is unrolled into one slice for each of its elements
@@ -182,17 +182,24 @@ for _rank in (2, 3):
     lowers(f"avg_pool{_rank}d_backward")(partial(avg_pool_backward, _rank))
 
 
+def _divides(builder: Builder, count: Size, size: Size) -> bool:
+    return not is_literal(count, 0) and builder.proves(size % count == 0)
+
+
+def _bin_edges(bins: Value, size: Size, count: Size) -> tuple[Value, Value]:
+    return bins * size / count, ((bins + 1) * size + (count - 1)) / count
+
+
 def _adaptive_bins(builder: Builder, size: Size, count: Size) -> tuple[Value, Value]:
     """Which of `size` elements each of `count` bins holds, and how many."""
-    bins, place = builder.iota(count, 1), builder.iota(size)
-    start, end = bins * size / count, ((bins + 1) * size + (count - 1)) / count
+    (start, end), place = _bin_edges(builder.iota(count, 1), size, count), builder.iota(size)
     return (place >= start) & (place < end), end - start
 
 
 def _adaptive_step(x: Value, axis: int, size: Size, count: Size, forward: bool) -> Value:
     """Averages one axis from `size` to `count` elements, or spreads gradients back."""
     builder, ones = x.builder, [1] * (x.rank - 1 - axis)
-    if builder.proves(size % count == 0):
+    if _divides(builder, count, size):
         binned = replaced(x.shape, axis, count, size // count)
         if forward:
             return x.reshape(binned).reduce("add", [axis + 1]) / (size // count)
@@ -219,5 +226,27 @@ def adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
     return grad
 
 
+def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Value, Value]:
+    """The first maximum wins, or the last NaN. A short bin repeats its last element."""
+    builder, lead = x.builder, x.rank - rank
+    builder.check(len(counts) == rank and lead in (1, 2), "adaptive pooling takes images")
+    places, widths, flat = [], [], builder.constant(0, INT64)
+    for i, (size, count) in enumerate(zip(x.shape[lead:], counts, strict=True)):
+        builder.check(size >= 1, "adaptive pooling needs an element along each axis")
+        is_even = _divides(builder, count, size)
+        widths.append(size // count if is_even else _C.ceildiv(size, _C.sym_max(count, 1)) + 1)
+        start, end = _bin_edges(builder.iota(count, 2 * rank - 1 - i), size, count)
+        places.append((start + builder.iota(widths[i], rank - 1 - i)).minimum(end - 1))
+        flat = flat * size + places[i]
+    bins = x.gather([*range(lead), *places], [*x.shape[:lead], *counts, *widths])
+    axes = list(range(x.rank, bins.rank))
+    best = bins.reduce("maximum", axes, keep=True)
+    last_nan = bins.ne(bins).select(flat, -1).reduce("maximum", axes)
+    first = bins.eq(best).select(flat, extreme(INT64, highest=True)).reduce("minimum", axes)
+    return best.reshape(first.shape), (last_nan < 0).select(first, last_nan)
+
+
 for _rank in (2, 3):
+    lowers(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, _rank))
+    lowers(f"adaptive_max_pool{_rank}d_backward")(partial(max_pool_backward, _rank))
     lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(adaptive_avg_pool_backward, _rank))

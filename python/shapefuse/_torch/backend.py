@@ -15,7 +15,6 @@ from shapefuse._padding import check_options
 from shapefuse._torch import bounds, effects, floats, subclass_versions, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
-from shapefuse._torch.decompositions import decompositions
 from shapefuse._torch.extremes import record_extremes
 from shapefuse._torch.grad_mode import lower_keeping_gradients
 from shapefuse._torch.handover import operator_name
@@ -25,6 +24,7 @@ from shapefuse._torch.scalar_calls import record_scalar_calls
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
 from shapefuse._torch.substitutes import record_stand_ins, require_corrections
+from shapefuse._torch.traced_layouts import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.writes import lower_with_writes
 
 
@@ -65,7 +65,7 @@ def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> C
     subclasses = set[int]()
     run = aot_autograd(
         fw_compiler=compiler,
-        decompositions=decompositions(),
+        decompositions=corrected_decompositions(),
         partition_fn=functools.partial(partition, subclasses=subclasses),
         keep_inference_input_mutations=True,
     )(module, inputs)
@@ -114,3 +114,4 @@ floats.start_attributes_constant()
 record_extremes()
 record_scalar_calls()
 record_stand_ins()
+correct_the_tracer()

@@ -1,6 +1,7 @@
 """PyTorch's own decompositions, for the operators that the table lacks."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +19,10 @@ _BEYOND_THE_CORE = """
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bilinear2d upsample_bicubic2d
-    upsample_linear1d upsample_trilinear3d ldexp
+    upsample_linear1d upsample_trilinear3d
     grid_sampler_2d bucketize dist log_normal exponential cauchy geometric normal
     narrow_copy permute_copy view_copy unbind_copy as_strided_copy tril_indices triu_indices
-    special_ndtr addmv adaptive_max_pool2d
+    special_ndtr addmv
 """
 
 
@@ -41,12 +42,23 @@ def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
     return (wide * (g / norms)).to(v.dtype), norms
 
 
+def _max_unpool(x: torch.Tensor, places: torch.Tensor, sizes: Any, *_window: Any) -> Any:
+    """PyTorch's lets a place that is out of range fall into another plane."""
+    lead = x.dim() - len(sizes)
+    torch._check(lead in (1, 2), lambda: "max_unpool takes images, and a size for each axis")
+    torch._check(x.shape == places.shape, lambda: "max_unpool needs a place for each element")
+    planes = x.new_zeros([*x.shape[:lead], math.prod(sizes)])
+    planes = planes.scatter(lead, places.flatten(lead), x.flatten(lead))
+    return planes.view(*x.shape[:lead], *sizes)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
     offered[aten.bucketize.Tensor] = offered[aten.bucketize.Scalar] = _bucketize
     offered[aten._weight_norm_interface.default] = _weight_norm
+    offered[aten.max_unpool2d.default] = offered[aten.max_unpool3d.default] = _max_unpool
     return {
         op: decompose
         for op, decompose in offered.items()

@@ -7,6 +7,7 @@ between devices and releases.
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 Order = tuple[int, ...]  # a tensor's axes, from the outermost in memory
 
+_CPU = torch.device("cpu")
 _LARGEST_AXIS = 8  # an integer up to this may name an axis, and is never shrunk
 
 
@@ -42,7 +44,9 @@ class Layout:
         """With the same order, broadcasts and gaps."""
         strides, old_span, span = [0] * len(sizes), 1, 1
         for axis in reversed(self.order):
-            if stride := self.strides[axis]:
+            if (stride := self.strides[axis]) and sizes[axis] == 1:
+                strides[axis] = span
+            elif stride:
                 strides[axis] = span if stride == old_span else 2 * span
                 old_span, span = stride * self.sizes[axis], strides[axis] * sizes[axis]
         return replace(self, sizes=tuple(sizes), strides=tuple(strides))
@@ -89,14 +93,17 @@ def _run(op: Any, arguments: Any) -> list[Order | None]:
     ]
 
 
+def _outside_the_trace(function: Callable[..., Any], *arguments: Any) -> Any:
+    """PyTorch's modes belong to a thread. None if PyTorch refuses the arguments."""
+    refusals = RuntimeError, ValueError, IndexError, TypeError
+    with contextlib.suppress(*refusals), ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+    return None
+
+
 @functools.lru_cache(maxsize=4096)
 def _ask(op: Any, arguments: Any) -> list[Order | None] | None:
-    with (
-        contextlib.suppress(RuntimeError, ValueError, IndexError, TypeError),
-        ThreadPoolExecutor(1) as outside_the_trace,  # PyTorch's modes belong to a thread
-    ):
-        return outside_the_trace.submit(_run, op, arguments).result()
-    return None
+    return _outside_the_trace(_run, op, arguments)
 
 
 def result_orders(
@@ -119,3 +126,25 @@ def result_orders(
         return None
     # Where one size must divide another, only the real ones will do.
     return _ask(op, miniature(arguments)) or _ask(op, arguments)
+
+
+def refusal_of_out(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], concrete: Callable[[Any], Any]
+) -> Exception | None:
+    """Eager's error, if it takes a call but for the dtype of its `out`."""
+
+    def call(args: Any, kwargs: Any) -> Exception | None:
+        def real(x: Any) -> Any:
+            return replace(x, device=_CPU).zeros() if isinstance(x, Layout) else x
+
+        options = dict(_each(real, kwargs))
+        out = _each(lambda x: x.new_empty(0), options.pop("out"))
+        with torch.random.fork_rng([]):
+            function(*_each(real, args), **options)
+            try:
+                function(*_each(real, args), **options, out=out)
+            except RuntimeError as refusal:
+                return refusal if re.search("type|cast", str(refusal)) else None
+        return None
+
+    return _outside_the_trace(call, *miniature(_each(concrete, (args, tuple(kwargs.items())))))

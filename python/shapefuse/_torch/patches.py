@@ -57,6 +57,13 @@ PATCHES: dict[str, Patch] = {
     "torch._dynamo.variables.builder:wrap_to_fake_tensor_and_record": Patch(
         "the bounds of a marked axis are unknown to the tracer"
     ),
+    "torch._subclasses:FakeTensorMode.dispatch": Patch(
+        "some results are traced with other strides than eager's, or as views where it copies"
+    ),
+    "torch._ops:OpOverload.py_impl": Patch(
+        "the Python kernels that it gives dropout, interpolation and the margin losses differ "
+        "from eager"
+    ),
     "torch._subclasses.fake_impls:_unique": Patch(
         "the inverse and the counts of unique are traced with the dtype of the values", "2.11"
     ),
@@ -124,6 +131,14 @@ def applied(name: str, wrap: Wrap) -> Iterator[None]:
         yield
     finally:
         install(name, lambda _: usual)
+
+
+def install_kernels(op: Any, wrap: Wrap) -> None:
+    """Wraps the Python kernels by which PyTorch takes an operator apart above autograd."""
+    _find("torch._ops:OpOverload.py_impl")
+    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+        if key in op.py_kernels:
+            op.py_impl(key)(wrap(op.py_kernels.pop(key)))
 
 
 def add_method(name: str, method: str, function: Callable[..., Any]) -> None:

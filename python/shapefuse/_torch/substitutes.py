@@ -14,6 +14,7 @@ from shapefuse._torch import patches, wrappers
 from shapefuse._torch.exact_numbers import exact_operator
 from shapefuse._torch.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
+from shapefuse._torch.traced_layouts import refusing_out
 
 _CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
 _corrected = weakref.WeakSet[Any]()  # the contexts of such traces
@@ -27,6 +28,10 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
     """A subclass such as DTensor has rules for PyTorch's operators, and maybe not for ours."""
     if kind == "call_method" and isinstance(_example(args[0]), torch.Tensor):
         target = getattr(torch.Tensor, target, None)
+    if kwargs.get("out") is not None and (
+        refuse := refusing_out(target, *map_aggregate((args, kwargs), _example))
+    ):
+        return refuse
     found = next((each for original, each in STAND_INS.items() if original is target), None)
     operands = list(map(_example, (*args, *kwargs.values())))
     if found:

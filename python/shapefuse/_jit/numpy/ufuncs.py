@@ -10,7 +10,7 @@ from shapefuse._operators.promotion import composite
 
 
 def _from_table(name: str, *operands: Value) -> Value:
-    lowering = find_lowering(f"aten.{name}.default")
+    lowering = find_lowering(f"aten.{name}.default", checked=False)
     assert lowering is not None
     return lowering(operands[0].builder, *operands)
 

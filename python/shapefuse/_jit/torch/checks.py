@@ -12,7 +12,7 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Builder, Operand, Shape, Value
 from shapefuse._dtypes import BOOL, UINT8, DType
-from shapefuse._operators import creation, views
+from shapefuse._operators import views
 from shapefuse._operators.axes import replaced, wrap_axis
 
 Check = Callable[..., None]
@@ -53,31 +53,6 @@ def _gelu(_builder: Builder, _x: Value, *, approximate: str = "none") -> None:
 def _div(_builder: Builder, *_operands: Operand, rounding_mode: str | None = None) -> None:
     known = rounding_mode in (None, "floor", "trunc")
     _require(known, f"div has no rounding mode {rounding_mode!r}. Use None, 'floor' or 'trunc'.")
-
-
-@_checks("arange")
-def _arange(builder: Builder, *bounds: Operand, **_: Any) -> None:
-    start, end, step = creation.arange_bounds(bounds)
-    is_finite = all(math.isfinite(x) for x in (start, end) if isinstance(x, float))
-    _require(is_finite, "the start and end of arange must be finite.")
-    if any(all(isinstance(x, int | kind) for x in bounds) for kind in (float, _C.Expr)):
-        rises, falls = (step > 0) & (start <= end), (step < 0) & (start >= end)
-        builder.check(rises | falls, "the step of arange must lead from its start to its end")
-
-
-@_checks("uniform")
-def _uniform(_builder: Builder, _x: Value, low: float = 0, high: float = 1, **_: Any) -> None:
-    _require(low <= high, f"uniform needs its lower bound first, not {low} and {high}.")
-
-
-@_checks("normal_functional")
-def _normal(_builder: Builder, _x: Value, _mean: float = 0, std: float = 1, **_: Any) -> None:
-    _require(std >= 0, f"a standard deviation must not be negative, as {std} is.")
-
-
-@_checks("bernoulli.p")
-def _bernoulli(_builder: Builder, _x: Value, chance: float, **_: Any) -> None:
-    _require(0 <= chance <= 1, f"a probability must be from 0 to 1, not {chance}.")
 
 
 @_checks("empty_permuted")

@@ -18,7 +18,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapefuse import _C
-from shapefuse._builder import Number, Value
+from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, DType
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
@@ -42,6 +42,7 @@ from shapefuse._jit.torch.tensors import (
 )
 from shapefuse._jit.torch.views import VIEWS
 from shapefuse._operators import Unsupported, find_lowering
+from shapefuse._torch.composites import COMPOSITES
 from shapefuse._torch.host import OUR_DTYPES
 
 aten = torch.ops.aten
@@ -114,8 +115,8 @@ class Dispatch(TorchDispatchMode):
                 return self._lower(op, functools.partial(call, self._trace), args, kwargs)
         if op.__name__.startswith("scaled_dot_product_attention"):
             return self._substitute(op, _attention_by_steps, args, kwargs)
-        if _COMPOSITE in op.py_kernels:
-            return self._substitute(op, op.decompose, args, kwargs)
+        if op in COMPOSITES or _COMPOSITE in op.py_kernels:
+            return self._substitute(op, COMPOSITES.get(op, op.decompose), args, kwargs)
         if op._can_decompose():
             with self._autocast_within(op):
                 return self._decompose(op.decompose, args, kwargs)
@@ -254,8 +255,6 @@ class Dispatch(TorchDispatchMode):
         self._modes.apply_to(builder)
         builder.differentiates = bool(tracks)
         operands, options = each(self._tensors.operand, (args, kwargs))
-        if not tensors and args and op._schema.arguments[0].type == torch.TensorType.get():
-            operands = (_as_number(builder, operands[0]), *operands[1:])
         made = lowering(*operands, **options)
         if tracks and (subgradient := _look_up(SUBGRADIENTS, op)):
             made = subgradient(made, *operands, **options)
@@ -398,13 +397,6 @@ def _leaves_dtype_open(op: Any, functional: Any, args: Any, kwargs: dict[str, An
         return names.index("dtype") >= len(args) and kwargs.get("dtype") is None
     schemas = functional._schemas.values()
     return all(any(each.name == "dtype" for each in schema.arguments) for schema in schemas)
-
-
-def _as_number(builder: Any, x: Any) -> Value:
-    kind = (
-        BOOL if type(x) is bool else OUR_DTYPES[torch.float64 if type(x) is float else torch.long]
-    )
-    return x if isinstance(x, Value) else Number.of(builder.constant(x, kind))
 
 
 def _likely_order(x: Value, sources: Sequence[View], kwargs: dict[str, Any]) -> Sequence[int]:

@@ -34,13 +34,8 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
     ]
 
 
-def _dropout(x: Tensor, chance: float, train: bool) -> Tensor:
-    return aten.native_dropout(x, chance, train)[0] if train and chance != 0 else x
-
-
 REWRITES: dict[str, Callable[..., Any]] = {
     "adaptive_avg_pool2d.default": _average_pool,
     "batch_norm": _batch_norm,
-    "dropout": _dropout,
     "index_fill.int_Tensor": _index_fill,
 }

@@ -168,4 +168,5 @@ SUBGRADIENTS: dict[str, Callable[..., Any]] = {
     "std_mean.correction": _std_mean,
     "xlogy": partial(_x_log_y, "log"),
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
+    **{f"adaptive_max_pool{rank}d": partial(_max_pool, rank) for rank in (2, 3)},
 }

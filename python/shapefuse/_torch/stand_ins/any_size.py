@@ -13,6 +13,8 @@ from torch import Tensor
 from shapefuse._torch.precision import under_autocast, widened
 from shapefuse._torch.stand_ins.table import REDUCTIONS, stands_in_for
 
+aten = torch.ops.aten
+
 _NUMBER = int | float | torch.SymInt | torch.SymFloat
 
 
@@ -52,7 +54,7 @@ def new_tensor(x: Tensor, data: Any, *, dtype: Any = None, device: Any = None) -
     return torch.stack(made) if items is data else made[0]
 
 
-@stands_in_for(F.one_hot)
+@stands_in_for(F.one_hot, aten.one_hot, aten.one_hot.default)
 def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     """PyTorch also traces no test of the classes' range. Here a gather makes one."""
     if input.dtype is not torch.int64:
@@ -104,9 +106,7 @@ def kron(input: Tensor, other: Tensor) -> Any:
     outer, inner = ((1,) * (rank - x.dim()) + tuple(x.shape) for x in (input, other))
     blocks = input.reshape([n for size in outer for n in (size, 1)])
     places = other.reshape([n for size in inner for n in (1, size)])
-    return (
-        (blocks * places).reshape([a * b for a, b in zip(outer, inner, strict=True)]).contiguous()
-    )
+    return (blocks * places).reshape([a * b for a, b in zip(outer, inner, strict=True)])
 
 
 @stands_in_for(torch.quantile, Tensor.quantile)
@@ -193,4 +193,4 @@ def binary_cross_entropy(
     if target.shape != input.shape:
         return None
     code = REDUCTIONS.index(reduction)
-    return torch.ops.aten.binary_cross_entropy(input, target, weight.expand_as(target), code)
+    return aten.binary_cross_entropy(input, target, weight.expand_as(target), code)

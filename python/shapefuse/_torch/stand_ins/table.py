@@ -3,7 +3,6 @@
 A stand-in returns None for arguments that it leaves to PyTorch, the wrong ones among them.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +23,6 @@ def stands_in_for(*originals: Any) -> Callable[[Callable[..., Any]], None]:
 def _before(original: Any, rewritten: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(rewritten)
 
-    @functools.wraps(rewritten)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         try:
             signature.bind(*args, **kwargs)
@@ -33,4 +31,5 @@ def _before(original: Any, rewritten: Callable[..., Any]) -> Callable[..., Any]:
         made = rewritten(*args, **kwargs)
         return original(*args, **kwargs) if made is None else made
 
+    stand_in.__name__ = original.__name__.partition(".")[0]  # which names it in a graph
     return stand_in

@@ -1,0 +1,45 @@
+"""Stand-ins for the calls whose meaning depends on the dtype of the tensor that they write."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shapefuse._torch.stand_ins.table import stands_in_for
+
+aten = torch.ops.aten
+
+
+def _spellings(name: str) -> list[Any]:
+    packet = getattr(aten, name)
+    return [getattr(torch, name), packet, *(getattr(packet, each) for each in packet.overloads())]
+
+
+def _accumulated_as_out(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("out") is None or kwargs.get("dtype") is not None:
+        return None
+    return original(*args, **{**kwargs, "dtype": kwargs["out"].dtype})
+
+
+def _converted_to_out(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    out = kwargs.get("out")
+    if out is None or not (out.is_floating_point() and input.is_floating_point()):
+        return None
+    return original(input.to(out.dtype), *args, **kwargs)
+
+
+for _rewrite, _names in (
+    (_accumulated_as_out, ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod")),
+    (_converted_to_out, ("var", "std")),
+):
+    for _name in _names:
+        for _original in _spellings(_name):
+            stands_in_for(_original)(functools.partial(_rewrite, _original))
+
+
+@stands_in_for(Tensor.true_divide_, Tensor.ldexp_, torch.ldexp_, Tensor.logit_, torch.logit_)
+def _makes_floats(input: Tensor, *_args: Any, **_kwargs: Any) -> None:
+    """PyTorch's trace would truncate them."""
+    holds_floats = input.is_floating_point() or input.is_complex()
+    torch._check(holds_floats, lambda: f"a float result cannot be written to {input.dtype}")

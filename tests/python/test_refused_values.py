@@ -1,0 +1,130 @@
+"""A call raises exactly where eager's does: scalars beyond a dtype, values outside a domain."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import assert_same, fresh_compiler  # noqa: F401
+from jit_targets import traced_or_on_gpu
+
+import shapefuse as sf
+
+aten = torch.ops.aten
+
+
+def mask(x):
+    return places(x) > 0
+
+
+def places(x):
+    return torch.arange(2, device=x.device)
+
+
+WITH_A_SCALAR = {
+    "fill": lambda x, s: x.clone().fill_(s),
+    "full": lambda x, s: torch.full((2,), s, dtype=x.dtype, device=x.device),
+    "full of one": lambda x, s: x.new_full((), s),
+    "full_like": lambda x, s: torch.full_like(x, s),
+    "masked_fill": lambda x, s: x.masked_fill(mask(x), s),
+    "index_fill": lambda x, s: x.index_fill(0, places(x), s),
+    "scatter": lambda x, s: x.scatter(0, places(x), s),
+    "where": lambda x, s: torch.where(mask(x), x, s),
+    "pad": lambda x, s: torch.constant_pad_nd(x, (1, 1), s),
+    "crop": lambda x, s: torch.constant_pad_nd(x, (0, -1), s),
+    "clamp": lambda x, s: x.clamp(max=s),
+    "clamp_min": lambda x, s: x.clamp_min(s),
+    "threshold": lambda x, s: F.threshold(x, 1, s),
+    "threshold's level": lambda x, s: F.threshold(x, s, 5),
+    "add": lambda x, s: x.add(x, alpha=s),
+    "sub": lambda x, s: x.sub(x, alpha=s),
+    "addcmul": lambda x, s: x.addcmul(x, x, value=s),
+    "index_add": lambda x, s: x.index_add(0, places(x), x, alpha=s),
+    "pow": lambda x, s: x**s,
+    "mul": lambda x, s: x * s,
+}
+SCALARS = {
+    torch.int8: [2, 127, 128, -128, -129],
+    torch.uint8: [2, 255, 256, -255, -256],
+    torch.int32: [2, 2**31 - 1, 2**31],
+    torch.float16: [2.5, 65504.0, 7e4, -1e9, -math.inf],
+    torch.float32: [2.5, 3e38, 1e39, math.inf],
+}
+
+
+def assert_raises_as_eager(fast, fn, *args):
+    try:
+        want = fn(*args)
+    except (RuntimeError, ValueError, IndexError):
+        with pytest.raises((RuntimeError, ValueError, IndexError)):
+            fast(*args)
+    else:
+        assert_same({str(args): fast(*args)}, {str(args): want})
+
+
+@traced_or_on_gpu
+@pytest.mark.parametrize("name", WITH_A_SCALAR)
+def test_a_scalar_must_fit_its_dtype(name, device):
+    fn = WITH_A_SCALAR[name]
+    for dtype, scalars in SCALARS.items():
+        x, fast = torch.tensor([0, 1], dtype=dtype, device=device), sf.jit(fn)
+        for scalar in scalars:
+            assert_raises_as_eager(fast, fn, x, scalar)
+            constant = functools.partial(fn, s=scalar)
+            assert_raises_as_eager(sf.jit(constant), constant, x)
+
+
+@traced_or_on_gpu
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
+@pytest.mark.parametrize("name", ["fill", "masked_fill", "where", "clamp", "add", "threshold"])
+def test_a_compiled_scalar_must_fit_its_dtype(name, dtype, device):
+    fn = WITH_A_SCALAR[name]
+    x, fast = torch.tensor([0, 1], dtype=dtype, device=device), sf.compile(fn)
+    for scalar in SCALARS[dtype]:
+        assert_raises_as_eager(fast, fn, x, scalar)
+
+
+def unpool(places):
+    return F.max_unpool1d(torch.ones(1, 2, 1), places.view(1, 2, 1), 2)
+
+
+# A function, an argument that it takes, and some that it refuses.
+DOMAINS = {
+    "floor_divide": (lambda b: 7 // b, [1, 2], [[0, 2]]),
+    "remainder": (lambda b: (b + 5) % b, [1, 2], [[2, 0]]),
+    "fmod": (lambda b: (b + 5).fmod(b), [1, 2], [[2, 0]]),
+    "truncated": (lambda b: (b + 5).div(b, rounding_mode="trunc"), [1, 2], [[2, 0]]),
+    "wrapped divisor": (lambda b: b.to(torch.int8) // b[0], [3, 2], [[256, 2]]),
+    "chance": (lambda p: F.binary_cross_entropy(p, p * 0), [0.0, 1.0], [[1.5, 0], [math.nan, 0]]),
+    "target": (lambda t: F.binary_cross_entropy(t * 0 + 0.5, t), [0.0, 1.0], [[-1.0, 0]]),
+    "bernoulli": (lambda p: p.bernoulli(), [0.0, 1.0], [[0, 1.5]]),
+    "deviation": (lambda std: torch.normal(1.0, std), [0.0, 0.0], [[1, -1.0]]),
+    "one_hot": (lambda c: aten.one_hot(c, 3), [0, 2], [[0, 3], [-1, 0]]),
+    "class": (lambda c: F.nll_loss(torch.ones(2, 3), c), [0, 2], [[0, 3], [-1, 0]]),
+    "repeats": (lambda n: n.repeat_interleave(n, output_size=3), [1, 2], [[1, 1], [-1, 4]]),
+    "unpool": (unpool, [0, 1], [[2, 0], [0, -1]]),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize("name", DOMAINS)
+def test_a_value_must_lie_in_its_domain(name, front, target):
+    fn, valid, invalid = DOMAINS[name]
+    fast = front(fn)
+    for values in invalid:
+        with pytest.raises((RuntimeError, IndexError)):
+            fn(torch.tensor(values))
+        with pytest.raises(sf.Error):
+            fast(torch.tensor(values))
+    assert_same(fast(torch.tensor(valid)), fn(torch.tensor(valid)))
+
+
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize("fn", [lambda x, n: x % n, lambda x, n: x**n, lambda x, n: x[:0] // n])
+def test_a_number_must_lie_in_its_domain(fn, front, target):
+    fast = front(fn)
+    for n in (3, 0, -2):
+        assert_raises_as_eager(fast, fn, torch.arange(4), n)
