@@ -73,6 +73,7 @@ SF_API sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_
 /* alpha * x y + beta * bias, where both are 1 by default. */
 typedef struct {
   sf_factor alpha, beta;
+  int64_t host_kernel; /* as for attention. A matmul that names one is not extended. */
   /* Advice from the compiler: the result's rows have an odd length, and cannot be padded. */
   bool has_odd_rows;
 } sf_matmul_attributes;

@@ -92,14 +92,13 @@ static sf_sym is_readable(sf_graph *graph, sf_shape shape, const sf_sym *strides
   return shape.rank == 2 ? either : sf_sym_and(env, either, sf_sym_le(env, zero, strides[0]));
 }
 
-/* What to add to the rows, depth and columns. False if that is always nothing. */
+/* Sets what to add to the rows, depth or columns, where that may be something. False if nowhere. */
 static bool find_extensions(const sf_library_choice *choice, sf_graph *graph,
                             const sf_value *operands, const bool *column_major, sf_sym *out_extra) {
   sf_env *env = graph->env;
   sf_sym zero = sf_literal(graph, 0);
   sf_dtype dtype = sf_value_dtype(graph, operands[SF_LEFT]);
   int rank = sf_value_rank(graph, operands[SF_LEFT]), bytes = sf_dtype_bytes(dtype);
-  out_extra[ROWS] = out_extra[DEPTH] = out_extra[COLUMNS] = zero;
   if (!choice->padding ||
       !(choice->padding->pad_all_matmuls || (choice->is_on_gpu && sf_is_half(dtype))))
     return false;
@@ -189,8 +188,9 @@ sf_value sf_call_matmul(const sf_library_choice *choice, sf_graph *graph, sf_pro
   const bool column_major[] = {is_column_major(graph, operands[SF_LEFT]),
                                is_column_major(graph, operands[SF_RIGHT])};
   const sf_shape result = parts.shapes[0];
-  sf_sym extra[3], zero = sf_literal(graph, 0);
-  bool extends = find_extensions(choice, graph, operands, column_major, extra);
+  sf_sym zero = sf_literal(graph, 0), extra[] = {zero, zero, zero};
+  bool extends = !parts.product.matmul.host_kernel &&
+                 find_extensions(choice, graph, operands, column_major, extra);
   /* To cut back a linear layer's result that is returned would copy it. */
   if (extends && is_returned && result.rank == 2 && !operands[SF_BIAS].id &&
       !column_major[SF_LEFT] && column_major[SF_RIGHT] && sf_sym_same(extra[DEPTH], zero)) {

@@ -23,7 +23,7 @@ HEADS = (2, 4, 5, 8)
 CASES = {
     "stacks": (torch.matmul, (2, 1, 3, 4), (3, 4, 5)),
     "linear": (F.linear, (2, 3, 4), (5, 4), (5,)),
-    "scaled": (partial(torch.baddbmm, alpha=0.5, beta=-2), (3, 1), (2, 3, 4), (2, 4, 5)),
+    "scaled": (lambda *xs: torch.baddbmm(*xs, alpha=0.5, beta=-2), (3, 1), (2, 3, 4), (2, 4, 5)),
     "vector": (torch.addmv, (3,), (3, 4), (4,)),
     "causal": (partial(attend, is_causal=True, scale=0.3), HEADS, HEADS, HEADS),
     "grouped": (partial(attend, enable_gqa=True), HEADS, (2, 2, 7, 8), (2, 2, 7, 8)),
@@ -160,6 +160,17 @@ def test_nvfuser_multiplies_a_stack_where_it_lies(target, device):
     assert_same(fd.execute([x, weight])[0], F.linear(x, weight))
     assert sf.stats()["launches"] == 0
     assert_same(fd.execute([x[:, :3], weight])[0], F.linear(x[:, :3], weight))
+
+
+@on_interpreter
+@front_ends
+def test_a_matrix_times_a_vector_runs_the_kernel_for_that(front_end, target):
+    args, fast = draw([(3, 4), (4,)], "cpu"), front_end(lambda a, v: a @ v)
+    with torch.no_grad():
+        assert_same(fast(*args), torch.mv(*args))
+        with torch.profiler.profile(acc_events=True) as profile:
+            fast(*args)
+    assert "aten::mv" in {event.name for event in profile.events()}
 
 
 @on_interpreter

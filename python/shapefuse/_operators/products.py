@@ -23,13 +23,14 @@ _EFFICIENT_ROWS = 32  # that kernel's log-sum-exp has a multiple of this many
 
 
 class Kernel(enum.IntEnum):
-    """Which of PyTorch's attention kernels a trace has chosen."""
+    """Which of PyTorch's kernels eager would run."""
 
     ANY = 0
     FLASH_FOR_CPU = enum.auto()
     FLASH = enum.auto()
     EFFICIENT = enum.auto()
     CUDNN = enum.auto()
+    MATRIX_VECTOR = enum.auto()
 
 
 class Request(NamedTuple):
@@ -85,7 +86,9 @@ def matmul(
         whole = bias.expand(shape)  # which also settles the axes that broadcast
         if min(a.rank, b.rank) == 1 and bias.rank:
             bias = whole.reshape([*left.shape[:-1], right.shape[-1]])
-    product = _add(Request(request.name), "matmul", [left, right, bias], **factors)[0]
+    kernel = Kernel.MATRIX_VECTOR if a.rank > b.rank == 1 else Kernel.ANY
+    operands = left, right, bias
+    product = _add(Request(request.name), "matmul", operands, host_kernel=kernel, **factors)[0]
     assert product is not None
     return product.reshape(shape)
 
@@ -113,6 +116,9 @@ def linear(request: Request, x: Value, weight: Value, bias: Value | None = None)
             f"linear takes a matrix of weights, not rank {weight.rank}. Use matmul."
         )
     return matmul(request, x, transpose(weight), bias)
+
+
+MATMULS = tuple(PRODUCTS)
 
 
 # Convolutions
@@ -183,7 +189,7 @@ def attention(
         causal=is_causal,
         dropout=dropout,
         log_sum_exp_multiple=_EFFICIENT_ROWS if kernel is Kernel.EFFICIENT else 1,
-        host_kernel=kernel.value,
+        host_kernel=kernel,
     )
 
 

@@ -43,21 +43,28 @@ def _interleaved_mm(a: Tensor, b: Tensor) -> Tensor:
     return made
 
 
+def _addmv(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    return torch.addmv(bias.reshape(-1), a, b[:, 0], **factors)[:, None]
+
+
 def matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
     alpha: float | None,
     beta: float | None,
+    is_vector: int,
     has_odd_rows: bool,
     _wanted: int,
 ) -> Tensor:
     rank = a.ndim
     if bias is None:
+        if is_vector:
+            return torch.mv(a, b[:, 0])[:, None]
         if has_odd_rows:
             return _interleaved_mm(a, b)
         return torch.mm(a, b) if rank == 2 else torch.bmm(a, b) if rank == 3 else a @ b
-    add_product = torch.addmm if rank == 2 else torch.baddbmm
+    add_product = _addmv if is_vector else torch.addmm if rank == 2 else torch.baddbmm
     if alpha is None and beta is None:
         return add_product(bias, a, b)
     alpha, beta = (1 if each is None else each for each in (alpha, beta))

@@ -4,10 +4,12 @@
 #define ATTRIBUTE(name, type, member, least)                                                       \
   { name, SF_ATTRIBUTE_##type, offsetof(sf_product, member), least }
 
-static const sf_attribute_info of_matmul[] = {ATTRIBUTE("alpha", FACTOR, matmul.alpha, 0),
-                                              ATTRIBUTE("beta", FACTOR, matmul.beta, 0),
-                                              ATTRIBUTE("odd_rows", BOOL, matmul.has_odd_rows, 0),
-                                              {0}};
+static const sf_attribute_info of_matmul[] = {
+    ATTRIBUTE("alpha", FACTOR, matmul.alpha, 0),
+    ATTRIBUTE("beta", FACTOR, matmul.beta, 0),
+    ATTRIBUTE("host_kernel", INTEGER, matmul.host_kernel, 0),
+    ATTRIBUTE("odd_rows", BOOL, matmul.has_odd_rows, 0),
+    {0}};
 
 static const sf_attribute_info of_attention[] = {
     ATTRIBUTE("scale", FACTOR, attention.scale, 0),

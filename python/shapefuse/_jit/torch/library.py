@@ -14,13 +14,11 @@ from shapefuse._dtypes import INT64
 from shapefuse._jit.core.trace import Trace
 from shapefuse._operators import Unsupported, indexing
 from shapefuse._operators.axes import replaced, wrap_axis
-from shapefuse._operators.products import PRODUCTS, Request
-
-_MATMULS = "addmm", "addmv", "baddbmm", "bmm", "dot", "linear", "matmul", "mm", "mv"
+from shapefuse._operators.products import MATMULS, PRODUCTS, Request
 
 
 def _product(name: str, trace: Trace, *args: Any, **kwargs: Any) -> Any:
-    return PRODUCTS[f"aten.{name}"](Request(), *args, **kwargs)
+    return PRODUCTS[name](Request(), *args, **kwargs)
 
 
 def _convolution(trace: Trace, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Any:
@@ -29,13 +27,13 @@ def _convolution(trace: Trace, x: Value, weight: Value, bias: Value | None, *set
             return [trace.pin(each) for each in given]
         return given if isinstance(given, int) else trace.pin(given)
 
-    return _product("convolution.default", trace, x, weight, bias, *map(pinned, settings))
+    return _product("aten.convolution.default", trace, x, weight, bias, *map(pinned, settings))
 
 
 def _attention(trace: Trace, *args: Any, **kwargs: Any) -> Any:
     if any(args[4:5]) and trace.builder.differentiates:  # dropout has no gradient
         raise Unsupported
-    return _product("scaled_dot_product_attention.default", trace, *args, **kwargs)
+    return _product("aten.scaled_dot_product_attention.default", trace, *args, **kwargs)
 
 
 def _ordered(
@@ -65,7 +63,7 @@ def _topk(
 
 
 LIBRARY: dict[str, Callable[..., Any]] = {
-    **{f"{name}.default": partial(_product, f"{name}.default") for name in _MATMULS},
+    **{name.removeprefix("aten."): partial(_product, name) for name in MATMULS},
     "convolution.default": _convolution,
     "scaled_dot_product_attention.default": _attention,
     "sort.default": _sort,
