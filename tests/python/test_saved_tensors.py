@@ -142,3 +142,35 @@ def test_results_in_one_memory_share_a_version(target):
         loss.backward()
     with torch.inference_mode():
         assert_same(sf.compile(fn)(torch.ones(3, 4)), fn(torch.ones(3, 4)))
+
+
+@on_interpreter
+def test_a_write_in_the_graph_to_an_alias_of_what_it_saves(target):
+    def fn(x, alias, w):
+        y = x * w
+        alias.add_(1)
+        return y
+
+    fast, x, w = compiled(fn), torch.ones(4), torch.ones(4, requires_grad=True)
+    fast(x, torch.ones(3), w).sum().backward()
+    assert_same(w.grad, x)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        fast(x, x[1:], w).sum().backward()
+
+
+@on_interpreter
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.t()[1:].mul_(2),
+        lambda w: torch._foreach_add_([w], 1),
+        lambda w: w.unfold(1, 2, 3).zero_(),
+    ],
+)
+def test_a_compiled_write_is_seen_by_an_earlier_forward(write, target):
+    w = torch.ones(3, 5, requires_grad=True)
+    loss = w.sin().sum()
+    with torch.no_grad():
+        compiled(write)(w)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()

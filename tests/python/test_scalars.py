@@ -274,6 +274,17 @@ def test_max_of_a_tensor_and_a_number_keeps_the_type_of_the_larger(target):
 
 
 @on_interpreter
+def test_min_and_max_of_numbers_from_data_keep_the_first_beside_nan(target):
+    def fn(x):
+        t, ones = x.item(), x.new_ones(2)
+        return ones * max(0, t), ones * max(t, 0.5), ones * min(2.0, t)
+
+    fast = sf.compile(fn, fullgraph=True)
+    for t in (3.0, -1.0, math.nan):
+        assert_same(fast(torch.tensor(t)), fn(torch.tensor(t)))
+
+
+@on_interpreter
 def test_numpy_calls_have_numpys_dtypes(target):
     def elementwise(x):
         a = x.numpy()

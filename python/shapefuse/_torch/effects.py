@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import must_recompute
+from torch._higher_order_ops.effects import has_effects
 from torch._library.utils import is_builtin
 from torch.fx import Graph
 
@@ -19,6 +20,11 @@ def is_custom(op: Any) -> bool:
     """Whether it is an operator that may do anything."""
     is_operator = isinstance(op, torch._ops.OpOverload)
     return is_operator and not is_builtin(op) and op.namespace not in _WELL_KNOWN
+
+
+def is_declared(op: Any) -> bool:
+    """Whether PyTorch has been told, in either of its ways, that the operator has an effect."""
+    return op in torch.fx.node._side_effectful_functions or has_effects(op)
 
 
 class _WithCustomEffects(set[Any]):

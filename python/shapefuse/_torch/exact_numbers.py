@@ -43,7 +43,7 @@ class _Opaque(sympy.Function):  # type: ignore[misc]
     def _torch_sympystr(self, printer: Any) -> str:
         """As Python source, for guards."""
         a, b = (_source(x, printer) for x in self.args)
-        return f"(({a}) {self.sign} ({b}))"
+        return f"{self.sign}({a}, {b})" if self.sign.isalpha() else f"(({a}) {self.sign} ({b}))"
 
 
 def _source(x: sympy.Expr, printer: Any) -> str:
@@ -74,6 +74,14 @@ class RealFloorDiv(_Opaque):
 
 class RealPow(_Opaque):
     sign, compute = "**", operator.pow
+
+
+class RealMax(_Opaque):
+    sign, compute = "max", max
+
+
+class RealMin(_Opaque):
+    sign, compute = "min", min
 
 
 class SignedFloorDiv(_Opaque):
@@ -137,6 +145,8 @@ _ON_REALS = {
     each.compute: _operator(each) for each in (RealAdd, RealSub, RealMul, RealMod, RealFloorDiv)
 }
 _POW, _SIGNED = _operator(RealPow), _operator(SignedFloorDiv)
+# Python keeps the first operand if either is NaN, which only a number from data can be.
+_EXTREMES = {torch.sym_max: _operator(RealMax), torch.sym_min: _operator(RealMin)}
 _PLAIN = {
     operator.iadd: operator.add,
     operator.isub: operator.sub,
@@ -151,7 +161,7 @@ _PLAIN = {
 }
 
 ORIGINALS: dict[Any, Any] = {
-    **{exact: original for original, exact in (_ON_REALS | _SHIFTS).items()},
+    **{exact: original for original, exact in (_ON_REALS | _SHIFTS | _EXTREMES).items()},
     _POW: operator.pow,
     _SIGNED: operator.floordiv,
     _round_whole: round,
@@ -193,6 +203,9 @@ def _binary(target: Any, a: Any, b: Any) -> Callable[..., Any] | None:
     target = _PLAIN.get(target, target)
     if target is operator.pow:
         return _POW if _is_real_power_of_any_sign(a, b) else None
+    if target in _EXTREMES:
+        from_data = any(isinstance(x, torch.SymFloat) and x.node.hint is None for x in (a, b))
+        return _EXTREMES[target] if from_data else None
     if isinstance(a, _REAL) or isinstance(b, _REAL):
         is_exact = target is operator.mul and _is_share_of_a_size(a, b)
         return None if is_exact else _ON_REALS.get(target)

@@ -1,7 +1,8 @@
 """Python's `min` and `max`, which return one of their operands as it is.
 
 PyTorch's tracer promotes the two, passes NaN on, and shares a tie's gradient. Where that could
-show, the comparison is traced as a branch: a guard on numbers, and a graph break on tensors.
+show, the comparison is traced as a branch: a guard on numbers, and a graph break on data.
+Where no break is allowed, it is a choice between two values of one type.
 """
 
 import functools
@@ -12,6 +13,7 @@ import torch
 from torch._dynamo.variables import SymNodeVariable, VariableTracker
 
 from shapefuse._torch import patches, wrappers
+from shapefuse._torch.sizes import SYMBOLIC
 
 
 def _branch(a: Any, b: Any, is_max: bool) -> Any:
@@ -34,14 +36,19 @@ def _holds(x: Any, other: Any) -> bool:
     return bool(alike and tensor.numel() == 1)
 
 
+def _is_symbolic(x: Any) -> bool:
+    return isinstance(x, SymNodeVariable) and isinstance(x.sym_num, SYMBOLIC)
+
+
 def _spelling(tracer: Any, a: Any, b: Any) -> Callable[..., Any] | None:
     if any(hasattr(x, "raw_value") for x in (a, b)):  # a number that is traced as a tensor
         return None
+    may_break = not (tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
     if hasattr(a, "dtype") or hasattr(b, "dtype"):
-        may_break = not (tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
         return _select if not may_break and (_holds(a, b) or _holds(b, a)) else _branch
-    is_traced = isinstance(a, SymNodeVariable) or isinstance(b, SymNodeVariable)
-    return _branch if is_traced and a.python_type() is not b.python_type() else None
+    hints = [x.sym_num.node.hint for x in (a, b) if _is_symbolic(x)]
+    is_mixed = hints and a.python_type() is not b.python_type()
+    return _branch if is_mixed and (may_break or None not in hints) else None
 
 
 def _as_in_python(usual: Callable[..., Any]) -> Callable[..., Any]:

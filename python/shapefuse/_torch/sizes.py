@@ -52,6 +52,8 @@ _ON_VALUES: dict[str, Callable[[Value, Value], Value]] = {
     "IntTrueDiv": operator.truediv,
     "Min": Value.minimum,
     "Max": Value.maximum,
+    "RealMin": lambda a, b: (b < a).select(b, a),
+    "RealMax": lambda a, b: (b > a).select(b, a),
     **dict.fromkeys(("Pow", "FloatPow", "PowByNatural", "RealPow"), lambda a, b: a.apply("pow", b)),
     **dict.fromkeys(("Mod", "PythonMod", "RealMod"), lambda a, b: a.apply("mod", b)),
     "RealFloorDiv": lambda a, b: a.apply("floor_div", b),

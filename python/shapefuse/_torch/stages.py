@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-from torch._library.utils import is_impure
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
-from shapefuse._torch.effects import is_custom
+from shapefuse._torch.effects import is_custom, is_declared
 from shapefuse._torch.handover import count_fallback, operator_name
 from shapefuse._torch.sizes import SYMBOLIC, expression
 from shapefuse._torch.storage import Node
@@ -45,10 +44,10 @@ def _has_an_effect(node: Node, follows_a_write: bool) -> bool:
     if not node.op.startswith("call"):
         return False
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return is_impure(target)
+        return is_declared(target)
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return target in _PRINTS or any(
-            follows_a_write or (not op._schema.is_mutable and (is_impure(op) or not node.users))
+            follows_a_write or is_declared(op) or not (op._schema.is_mutable or node.users)
             for op in filter(is_custom, overloads(node))
         )
     is_on_streams = operator_name(target).endswith(_ON_STREAMS)

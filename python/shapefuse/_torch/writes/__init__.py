@@ -47,6 +47,7 @@ def lower_with_writes(
     in_parts = functools.cache(lambda: captured.in_parts(writes, aliases, retrace))
     in_pytorch = functools.cache(lambda: captured.in_pytorch("aten.as_strided.default"))
     times = overlap.times_of_inputs(module.graph, aliases, writes, members)
+    run = overlap.seen_by_autograd(run, times)
     checked = as_strided.checked(overlap.checked(run, in_parts, times), strided, in_pytorch)
     if not getattr(TracingContext.try_get(), "fakify_first_call", False):
         return checked

@@ -58,6 +58,22 @@ def times_of_inputs(
     return {x: Times(first_writes.get(x, 0), last_uses.get(x, 0)) for x in aliases.inputs}
 
 
+def seen_by_autograd(run: Run, inputs: Mapping[Node, Times]) -> Run:
+    """PyTorch raises the versions of written inputs before the run. That hides the write from a
+    backward that has saved the same memory as another input."""
+    needs_gradients = any(getattr(example(node), "requires_grad", False) for node in inputs)
+    places = [place for place, times in enumerate(inputs.values()) if times.first_write > 1]
+    if not (places and needs_gradients and torch.is_grad_enabled()):
+        return run
+
+    def run_and_count(*given: Any) -> Any:
+        results = run(*given)
+        torch.autograd.graph.increment_version([given[place] for place in places])
+        return results
+
+    return run_and_count
+
+
 def _is_readable(x: torch.Tensor) -> bool:
     return Place(x.device).holds(x) and not x.is_neg()
 
