@@ -38,8 +38,7 @@ def claim(compiler: Any) -> None:
 
 def is_tracing_for_us() -> bool:
     compilers = _compilers(getattr(current_output(), "compiler_fn", None))
-    ours = set(map(id, _OURS))
-    return any(id(each) in ours for each in compilers)
+    return any(each in _OURS for each in compilers)
 
 
 def trace_again() -> NoReturn:
