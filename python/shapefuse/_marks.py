@@ -73,7 +73,7 @@ def _mark(x: Any, dim: int | Sequence[int] | None, mark: Mark) -> None:
 
 
 def _tell_pytorch(x: Any, axis: int, mark: Mark) -> None:
-    """Makes the mark count under a plain torch.compile too. `_torch/bounds.py` adds its bounds."""
+    """Makes the mark count under a plain torch.compile too. The back end adds its bounds."""
     if not is_tensor(x):
         return
     from torch._dynamo import decorators

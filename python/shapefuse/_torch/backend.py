@@ -12,19 +12,21 @@ from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
 from shapefuse._padding import check_options
-from shapefuse._torch import bounds, effects, floats, subclass_versions, wrappers
+from shapefuse._torch import effects, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
-from shapefuse._torch.extremes import record_extremes
-from shapefuse._torch.grad_mode import lower_keeping_gradients
+from shapefuse._torch.corrections import bounds, floats
+from shapefuse._torch.corrections.extremes import record_extremes
+from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
+from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
-from shapefuse._torch.partition import partition
-from shapefuse._torch.scalar_calls import record_scalar_calls
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
-from shapefuse._torch.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.traced_layouts import correct_the_tracer, corrected_decompositions
+from shapefuse._torch.training import subclass_versions
+from shapefuse._torch.training.grad_mode import lower_keeping_gradients
+from shapefuse._torch.training.partition import partition
 from shapefuse._torch.writes import lower_with_writes
 
 

@@ -23,11 +23,11 @@ from shapefuse._torch.boundary import Boundary, Boxed, Foreign
 from shapefuse._torch.calls import is_note_operand
 from shapefuse._torch.handover import Handover, count_fallback, operator_name
 from shapefuse._torch.host import OUR_DTYPES, Place, framework, new_builder
-from shapefuse._torch.partition import FIRST_SAVED, new_seed, with_seed
-from shapefuse._torch.saved import private_copy
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression, is_ragged
 from shapefuse._torch.storage import Node, Storage, leaves, root, traced
 from shapefuse._torch.traced_products import lower_product
+from shapefuse._torch.training.partition import FIRST_SAVED, new_seed, with_seed
+from shapefuse._torch.training.saved import private_copy
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from shapefuse._torch.grad_mode import modes_of_nodes
 from shapefuse._torch.storage import Node, leaves
+from shapefuse._torch.training.grad_mode import modes_of_nodes
 
 Run = Callable[..., Any]  # from the inputs of a graph to its results
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from shapefuse._torch.exact_numbers import ORIGINALS
+from shapefuse._torch.corrections.exact_numbers import ORIGINALS
 from shapefuse._torch.handover import count_fallback
 from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.storage import Node

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from shapefuse import _C
 from shapefuse._operators import find_lowering
-from shapefuse._torch import effects, saved
+from shapefuse._torch import effects
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
+from shapefuse._torch.training import saved
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shapefuse import _C
 from shapefuse._torch import patches, wrappers
-from shapefuse._torch.exact_numbers import exact_operator
-from shapefuse._torch.numpy_dtypes import with_numpys_dtype
+from shapefuse._torch.corrections.exact_numbers import exact_operator
+from shapefuse._torch.corrections.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
 from shapefuse._torch.traced_layouts import refusing_out
 

@@ -1,0 +1,1 @@
+"""What replaces the parts of PyTorch's tracer that `patches.py` lists."""

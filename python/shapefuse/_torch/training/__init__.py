@@ -1,0 +1,1 @@
+"""Graphs with a backward: where they are split, and what is saved between the two."""
