@@ -27,6 +27,14 @@ SF_API sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys,
                               const sf_value *seeds, int x_count, const sf_value *xs,
                               const sf_call_rule *rule, sf_value *out_gradients, sf_error *err);
 
+/* The same, for seeds that a run may go without. Such a seed is zero, and `are_given` has a false
+ * bool of rank 0 for it. It then adds nothing to the others, even through an infinite slope. The
+ * gradient of an x that only such seeds reach is of no use. */
+SF_API sf_status sf_optional_gradients(sf_graph *graph, int y_count, const sf_value *ys,
+                                       const sf_value *seeds, const sf_value *are_given,
+                                       int x_count, const sf_value *xs, const sf_call_rule *rule,
+                                       sf_value *out_gradients, sf_error *err);
+
 /* Where the backward graph finds one of its inputs. */
 typedef struct {
   bool is_result; /* a result of the forward graph; if not, an input of the whole graph */
@@ -42,11 +50,13 @@ typedef struct {
 /* Divides a graph that holds gradients into two that run at different times. The forward graph has
  * the first `input_count` inputs, every update, and the first `output_count` outputs followed by
  * what the backward graph needs. The backward graph has the other outputs. What is cheaper to
- * compute again than to store and load, it computes again.
- *
- * `stays` says, for each of those inputs and then each of those outputs, whether the caller keeps
- * it unchanged until the backward pass, which reads no other. NULL stands for the inputs alone. */
+ * compute again than to store and load, it computes again. */
 SF_API sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
-                                 const bool *stays, sf_passes *out_passes, sf_error *err);
+                                 sf_passes *out_passes, sf_error *err);
+
+/* The same, for a caller that may overwrite tensors between the passes. `stays` says of each of
+ * those inputs, and then of each of those outputs, whether the backward pass may still read it. */
+SF_API sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int output_count,
+                                         const bool *stays, sf_passes *out_passes, sf_error *err);
 
 #endif

@@ -42,13 +42,15 @@ static sf_status differentiate_call(void *rule, int64_t token, int operand_count
 }
 
 static PyObject *gradient_values(sf_graph *graph, sf_py_values ys, sf_py_values seeds,
-                                 sf_py_values xs, PyObject *rule) {
-  if (seeds.count != ys.count) return sf_py_fail(SF_ERR_INVALID, "give one seed for each value.");
+                                 sf_py_values are_given, sf_py_values xs, PyObject *rule) {
+  if (seeds.count != ys.count || (are_given.count && are_given.count != ys.count))
+    return sf_py_fail(SF_ERR_INVALID, "give one seed for each value.");
   sf_value *found = PyMem_Calloc((size_t)xs.count + 1, sizeof *found);
   if (!found) return PyErr_NoMemory();
   sf_error err;
-  sf_status status = sf_gradients(graph, ys.count, ys.items, seeds.items, xs.count, xs.items,
-                                  &(sf_call_rule){rule, differentiate_call}, found, &err);
+  sf_status status = sf_optional_gradients(
+      graph, ys.count, ys.items, seeds.items, are_given.count ? are_given.items : NULL, xs.count,
+      xs.items, &(sf_call_rule){rule, differentiate_call}, found, &err);
   PyObject *result = status == SF_OK ? list_of(xs.count, found, NULL) : sf_py_raise(&err);
   PyMem_Free(found);
   return result;
@@ -57,12 +59,14 @@ static PyObject *gradient_values(sf_graph *graph, sf_py_values ys, sf_py_values 
 static PyObject *gradients(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
   PyObject *rule = NULL;
-  sf_py_values ys = {0}, seeds = {0}, xs = {0};
-  bool parsed = PyArg_ParseTuple(args, "O!O&O&O&O", &sf_py_graph_type, &graph, sf_py_parse_values,
-                                 &ys, sf_py_parse_values, &seeds, sf_py_parse_values, &xs, &rule);
-  PyObject *result = parsed ? gradient_values(graph->graph, ys, seeds, xs, rule) : NULL;
+  sf_py_values ys = {0}, seeds = {0}, are_given = {0}, xs = {0};
+  bool parsed = PyArg_ParseTuple(args, "O!O&O&O&O&O", &sf_py_graph_type, &graph, sf_py_parse_values,
+                                 &ys, sf_py_parse_values, &seeds, sf_py_parse_values, &are_given,
+                                 sf_py_parse_values, &xs, &rule);
+  PyObject *result = parsed ? gradient_values(graph->graph, ys, seeds, are_given, xs, rule) : NULL;
   PyMem_Free(ys.items);
   PyMem_Free(seeds.items);
+  PyMem_Free(are_given.items);
   PyMem_Free(xs.items);
   return result;
 }
@@ -100,7 +104,8 @@ static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
   int output_count = (int)count - input_count;
   sf_passes passes;
   sf_error err;
-  if (sf_split_passes(graph->graph, input_count, output_count, stays, &passes, &err) != SF_OK)
+  if (sf_split_passes_keeping(graph->graph, input_count, output_count, stays, &passes, &err) !=
+      SF_OK)
     return sf_py_raise(&err);
   PyObject *sources = list_sources(&passes);
   free(passes.sources);
@@ -111,8 +116,8 @@ static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
 int sf_py_add_gradient(PyObject *module) {
   static PyMethodDef functions[] = {
       {"detach", detach, METH_VARARGS, "sf_detach."},
-      {"gradients", gradients, METH_VARARGS, "sf_gradients."},
-      {"split_passes", split_passes, METH_VARARGS, "sf_split_passes."},
+      {"gradients", gradients, METH_VARARGS, "sf_optional_gradients."},
+      {"split_passes", split_passes, METH_VARARGS, "sf_split_passes_keeping."},
       {NULL, NULL, 0, NULL},
   };
   return PyModule_AddFunctions(module, functions);

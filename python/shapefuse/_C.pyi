@@ -263,6 +263,7 @@ def gradients(
     graph: Graph,
     ys: list[int],
     seeds: list[int],
+    are_given: list[int],
     xs: list[int],
     rule: Callable[[int, list[int], list[int]], list[int]],  # (token, wanted, results' gradients)
     /,

@@ -36,7 +36,7 @@ class _Addresses:
         }
 
 
-def _share_an_element(a: Any, b: Any) -> bool:
+def share_an_element(a: Any, b: Any) -> bool:
     return a is b or np.shares_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b)))
 
 
@@ -53,7 +53,7 @@ def hazard_finder(times: Mapping[int, Times]) -> Callable[[Any], tuple[int, int]
 
     def find(arrays: tuple[Any, ...]) -> tuple[int, int] | None:
         for a, b in _C.overlaps(arrays, places) if places else ():
-            if is_hazard(times[a], times[b]) and _share_an_element(arrays[a], arrays[b]):
+            if is_hazard(times[a], times[b]) and share_an_element(arrays[a], arrays[b]):
                 return a, b
         return None
 

@@ -50,7 +50,7 @@ static sf_status check_values(const sf_graph *graph, const char *what, int count
 
 typedef struct {
   int y_count, x_count;
-  const sf_value *ys, *seeds, *xs;
+  const sf_value *ys, *seeds, *are_given, *xs;
   const sf_call_rule *rule;
 } request;
 
@@ -59,19 +59,29 @@ static sf_value unmasked(sf_graph *graph, sf_adjoint adjoint) {
   return sf_select(graph, adjoint.mask, adjoint.value, sf_number_like(graph, adjoint.value, 0));
 }
 
+static sf_value either(sf_graph *graph, sf_value a, sf_value b) {
+  return a.id && b.id ? sf_binary(graph, SF_OP_OR, a, b) : sf_no_value();
+}
+
 void sf_add_gradient(sf_differentiation *state, sf_value x, sf_adjoint adjoint) {
   if (!state->varies[x.id] || !adjoint.value.id) return;
   sf_graph *graph = state->graph;
   sf_adjoint *sum = &state->adjoints[x.id];
   adjoint.value = sf_cast(graph, adjoint.value, sf_wide_dtype(sf_value_dtype(graph, x)));
+  sf_value *reached = &state->reached[x.id];
+  if (sum->value.id && reached->id != state->is_reached.id) {
+    sum->value = unmasked(graph, (sf_adjoint){sum->value, *reached});
+    adjoint.value = unmasked(graph, (sf_adjoint){adjoint.value, state->is_reached});
+    *reached = either(graph, *reached, state->is_reached);
+  }
   if (!sum->value.id) {
     *sum = adjoint;
+    *reached = state->is_reached;
   } else if (sum->mask.id == adjoint.mask.id) {
     sum->value = sf_binary(graph, SF_OP_ADD, sum->value, adjoint.value);
   } else {
     sum->value = sf_binary(graph, SF_OP_ADD, unmasked(graph, *sum), unmasked(graph, adjoint));
-    bool both = sum->mask.id && adjoint.mask.id;
-    sum->mask = both ? sf_binary(graph, SF_OP_OR, sum->mask, adjoint.mask) : sf_no_value();
+    sum->mask = either(graph, sum->mask, adjoint.mask);
   }
 }
 
@@ -145,16 +155,19 @@ static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *aske
   sf_differentiation state = {.graph = graph,
                               .arena = arena,
                               .varies = varying_nodes(arena, graph, asked->x_count, asked->xs),
-                              .adjoints = SF_NEW(arena, sf_adjoint, count)};
+                              .adjoints = SF_NEW(arena, sf_adjoint, count),
+                              .reached = SF_NEW(arena, sf_value, count)};
   results *made = find_results(arena, graph);
   for (int i = 0; i < asked->y_count; i++) {
     const sf_node *y = sf_node_of(graph, asked->ys[i]);
     sf_value seed = sf_broadcast(graph, "a gradient's seed", asked->seeds[i], y->rank, y->sizes);
+    if (asked->are_given) state.is_reached = asked->are_given[i];
     sf_add_gradient(&state, asked->ys[i], (sf_adjoint){seed, {0}});
   }
   for (sf_value y = {(uint32_t)count - 1}; y.id && graph->error.status == SF_OK; y.id--) {
     sf_node node = *sf_node_of(graph, y);
     sf_adjoint adjoint = state.adjoints[y.id];
+    state.is_reached = state.reached[y.id];
     if (made[y.id].gradients && sf_is_product(&node))
       differentiate_product(&state, &node, made[y.id]);
     else if (made[y.id].gradients)
@@ -163,6 +176,9 @@ static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *aske
     if (node.op == SF_OP_RESULT) {
       sf_value call = node.operands[0];
       if (!state.varies[call.id]) continue;
+      state.reached[call.id] = made[call.id].gradients
+                                   ? either(graph, state.reached[call.id], state.is_reached)
+                                   : state.is_reached;
       if (!made[call.id].gradients)
         made[call.id].gradients =
             SF_NEW(arena, sf_value, sf_node_of(graph, call)->call->result_count);
@@ -184,16 +200,25 @@ static sf_status rescued_walk(sf_arena *arena, sf_graph *graph, const request *a
   return status;
 }
 
-sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys, const sf_value *seeds,
-                       int x_count, const sf_value *xs, const sf_call_rule *rule,
-                       sf_value *out_gradients, sf_error *err) {
-  request asked = {y_count, x_count, ys, seeds, xs, rule};
+sf_status sf_optional_gradients(sf_graph *graph, int y_count, const sf_value *ys,
+                                const sf_value *seeds, const sf_value *are_given, int x_count,
+                                const sf_value *xs, const sf_call_rule *rule,
+                                sf_value *out_gradients, sf_error *err) {
+  request asked = {y_count, x_count, ys, seeds, are_given, xs, rule};
   SF_TRY(sf_graph_usable(graph, err));
   SF_TRY(check_values(graph, "ys", y_count, ys, false, err));
   SF_TRY(check_values(graph, "xs", x_count, xs, true, err));
   SF_TRY(check_values(graph, "seeds", y_count, seeds, true, err));
+  if (are_given) SF_TRY(check_values(graph, "are_given", y_count, are_given, false, err));
   sf_arena arena = {0};
   sf_status status = rescued_walk(&arena, graph, &asked, out_gradients, err);
   sf_arena_free(&arena);
   return status;
+}
+
+sf_status sf_gradients(sf_graph *graph, int y_count, const sf_value *ys, const sf_value *seeds,
+                       int x_count, const sf_value *xs, const sf_call_rule *rule,
+                       sf_value *out_gradients, sf_error *err) {
+  return sf_optional_gradients(graph, y_count, ys, seeds, NULL, x_count, xs, rule, out_gradients,
+                               err);
 }

@@ -22,6 +22,8 @@ typedef struct {
   sf_arena *arena;
   const bool *varies; /* for each node, whether it depends on what is differentiated by */
   sf_adjoint *adjoints;
+  /* Whether a seed that was given reaches each node, and the node at hand. Null for always. */
+  sf_value *reached, is_reached;
   SF_LIST(sf_pick) picks;
 } sf_differentiation;
 

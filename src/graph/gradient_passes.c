@@ -272,8 +272,8 @@ static sf_status rescued_division(division *work, sf_error *err) {
   return status;
 }
 
-sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
-                          const bool *stays, sf_passes *out_passes, sf_error *err) {
+sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int output_count,
+                                  const bool *stays, sf_passes *out_passes, sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   if (input_count < 0 || input_count > graph->parameters.count || output_count < 0 ||
       output_count > graph->outcomes.count)
@@ -294,4 +294,9 @@ sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_cou
     sf_graph_destroy(work.passes.backward);
   }
   return status;
+}
+
+sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
+                          sf_passes *out_passes, sf_error *err) {
+  return sf_split_passes_keeping(graph, input_count, output_count, NULL, out_passes, err);
 }

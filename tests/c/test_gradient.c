@@ -73,11 +73,9 @@ static void test_two_passes(void) {
   sf_graph *graph = joint_graph();
   sf_passes passes;
   sf_error err;
-  CHECK_FAILS(sf_split_passes(graph, 1, 2, NULL, &passes, &err), err, SF_ERR_INVALID,
-              "after the first");
-  CHECK_FAILS(sf_split_passes(graph, 3, 1, NULL, &passes, &err), err, SF_ERR_INVALID,
-              "cannot have 3");
-  if (CHECK_OK(sf_split_passes(graph, 1, 1, NULL, &passes, &err), err)) {
+  CHECK_FAILS(sf_split_passes(graph, 1, 2, &passes, &err), err, SF_ERR_INVALID, "after the first");
+  CHECK_FAILS(sf_split_passes(graph, 3, 1, &passes, &err), err, SF_ERR_INVALID, "cannot have 3");
+  if (CHECK_OK(sf_split_passes(graph, 1, 1, &passes, &err), err)) {
     run_passes(&passes);
     sf_graph_destroy(passes.forward);
     sf_graph_destroy(passes.backward);

@@ -101,3 +101,47 @@ def test_sizes_are_tested_by_later_calls(fn, fitting, unfitting):
     with pytest.raises(sf.Error):
         fast(*bad)
     assert_same(fast(*good), fn(*good))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.lerp(x.double(), 0.5),
+        lambda x: x.long().softmax(0),
+        lambda x: (x > 0) - (x < 0),
+        lambda x: F.layer_norm(x, (4,), x[0, 0].double()),
+        lambda x: x.gather(0, places(2, 3, 4).float()),
+        lambda x: torch.cumsum(x, 0, dtype=x.dtype, out=x.double()),
+        lambda x: x[:, :0].amax(1),
+    ],
+)
+def test_eager_is_asked_about_the_rest(fn):
+    x = r(2, 3, 4)
+    with pytest.raises((RuntimeError, IndexError)):
+        fn(x)
+    with pytest.raises(sf.Error):
+        sf.jit(fn)(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, out: torch.sum(x, 1, out=out),
+        lambda x, out: torch.cumsum(x[:, 0], 0, out=out),
+        lambda x, out: torch.full(x.shape[:1], 0.1, out=out),
+        lambda x, out: torch.add(x[:, 0], x[:, 1], out=out),
+    ],
+)
+def test_an_out_of_another_dtype(fn):
+    x = torch.full((3, 5), 6e4).half()
+    assert_same(*(each(x, torch.zeros(3).double()) for each in (sf.jit(fn), fn)))
+
+
+def test_an_out_must_have_the_result_s_shape_and_memory_of_its_own():
+    fast = sf.jit(lambda x, out: torch.neg(x, out=out))
+    fast(r(1), r(1))
+    with pytest.raises(sf.Error, match="resized"):
+        fast(r(1), r(3))
+    x = r(4)
+    with pytest.raises(sf.Error, match="share memory"):
+        sf.jit(lambda x, out: torch.cumsum(x, 0, out=out))(x[1:], x[:-1])

@@ -183,6 +183,10 @@ AT_KINKS = {
         F.binary_cross_entropy((x * 20).sigmoid(), torch.eye(3, 4), weight, reduction=reduction)
         for weight, reduction in ((None, "mean"), (x[1].detach() + 2, "sum"), (None, "none"))
     ],
+    "borders": lambda x: [
+        F.grid_sample(x[None, None], x.view(1, 2, 3, 2), "bilinear", padding, True)
+        for padding in ("border", "reflection")
+    ],
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 
@@ -351,6 +355,21 @@ class TestAutograd:
 
         assert_same_gradients(fn, (leaf(3), leaf(3)), (leaf(5), leaf(5)))
 
+    @pytest.mark.parametrize("used", [(0,), (1,), (0, 1), (1, 2)])
+    def test_a_result_that_is_not_used_adds_nothing(self, used):
+        def fn(x, w):
+            y = x * 2
+            return y, (y.sqrt() @ w).sum(0).log(), w.exp()
+
+        def found(fn):
+            leaves = torch.zeros(3, 3, requires_grad=True), torch.ones(3, 3, requires_grad=True)
+            results = fn(*leaves)
+            return torch.autograd.grad(
+                sum(results[i].sum() for i in used), leaves, allow_unused=True
+            )
+
+        assert_same(found(sf.jit(fn)), found(fn), strides=False)
+
     def test_requires_grad_and_grad_mode_are_guarded(self):
         fast, x = sf.jit(torch.sin), leaf(3)
         for _ in range(2):
@@ -394,6 +413,8 @@ class TestAutograd:
 
         with pytest.raises(sf.Error, match=r"autograd\.Function"):
             sf.jit(lambda x: Reverse.apply(x))(leaf(2))
+        with pytest.raises(sf.Error, match="is_leaf"):
+            sf.jit(lambda x: (x * 2).is_leaf)(leaf(2))
         with pytest.raises(sf.Error, match="first derivatives"):
             torch.autograd.grad(sf.jit(torch.sin)(x := leaf()), x, create_graph=True)
 

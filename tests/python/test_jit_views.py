@@ -158,7 +158,41 @@ def test_a_write_to_a_returned_view_reaches_autograd():
     assert_same(gradient(sf.jit(split)), gradient(split))
 
 
+@traced_only
+class TestRepeatedElements:
+    @pytest.mark.parametrize(
+        "write",
+        [
+            lambda x: x.unfold(0, 2, 1)[0].add_(1),
+            lambda x: x.unfold(0, 2, 1).zero_(),
+            lambda x: x.expand(2, -1).t()[1:, 1].mul_(3),
+            lambda x: x.as_strided((2, 3), (1, 1))[1].neg_(),
+        ],
+    )
+    def test_a_write_that_has_one_meaning_is_made(self, write):
+        assert_as_eager(write, lambda: [r(5)], lambda: [r(7)])
+
+    def test_any_other_is_refused(self):
+        with pytest.raises(sf.ShapeError, match="share memory"):
+            sf.jit(lambda x: x.unfold(0, 2, 1).add_(1))(r(5))
+        with pytest.raises(sf.ShapeError, match="share memory"):
+            sf.jit(lambda x: x[0].add_(1))(r(5).unfold(0, 3, 1))
+
+
+@traced_only
+def test_a_write_to_a_captured_numpy_array_is_refused():
+    table = np.zeros(3, np.float32)
+    assert_as_eager(lambda x: torch.from_numpy(table + 1).add_(x), lambda: [r(3)])
+    with pytest.raises(sf.Error, match="captured NumPy array"):
+        sf.jit(lambda x: torch.from_numpy(table[1:]).add_(x))(r(2))
+
+
 LAID_OUT = {
+    "asked for": lambda x: (
+        x.new_empty_strided(x.shape, x.stride()).zero_(),
+        torch.empty_permuted(x.shape, (2, 0, 3, 1), device=x.device).zero_(),
+        x.clone(memory_format=torch.contiguous_format),
+    ),
     "pointwise": lambda x: (2.5**x, x[:1, :, :1, :1] + x, x.where(x > 0, 0), torch.ones_like(x)),
     "moved": lambda x: (x.roll(1, 2), F.pad(x, (1, 1)), x.flip(1), torch.cat([x, x], 1), x.tril()),
     "images": lambda x: (F.max_pool2d(x, 2), F.interpolate(x, scale_factor=2), F.group_norm(x, 2)),

@@ -125,7 +125,11 @@ class GuardingBuilder(Builder):
         return self.input(source, name, y.dtype, shape, None)
 
     def gradients(
-        self, ys: Sequence[Value], seeds: Sequence[Value], xs: Sequence[Value]
+        self,
+        ys: Sequence[Value],
+        seeds: Sequence[Value],
+        xs: Sequence[Value],
+        are_given: Sequence[Value] = (),
     ) -> list[Value | None]:
         def values(ids: list[int]) -> list[Value | None]:
             return [Value(self, id) if id else None for id in ids]
@@ -134,8 +138,8 @@ class GuardingBuilder(Builder):
             found = self._rules[token](values(given), list(map(bool, wanted)))
             return [0 if x is None else x.id for x in found]
 
-        ids = [[x.id for x in listed] for listed in (ys, seeds, xs)]
-        return values(_C.gradients(self.whole, ids[0], ids[1], ids[2], through_call))
+        ids = [[x.id for x in listed] for listed in (ys, seeds, are_given, xs)]
+        return values(_C.gradients(self.whole, ids[0], ids[1], ids[2], ids[3], through_call))
 
     @property
     def sources(self) -> list[tuple[int, int, int]]:

@@ -6,6 +6,7 @@ their inverses. Strides decide only what is a view and how results are laid out.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -136,18 +137,51 @@ class View:
         self.storage.last_use = next(_clock)
         return self._current()
 
-    def write(self, x: Value) -> None:
+    def require_distinct_elements(self) -> None:
+        """Each axis must step past all that lies inside it."""
+        apart, span = [], 1
+        for axis in reversed(self.order) if self.strides is not None else ():
+            size, stride = self.shape[axis], abs(cast(Shape, self.strides)[axis])
+            apart.append((size <= 1) | (stride >= span))
+            span += (size - 1) * stride
+        self.builder.check(
+            all_of(apart) | (math.prod(self.shape) == 0),
+            "a broadcast view, or another whose elements share memory, cannot be written to: "
+            "copy it first",
+        )
+
+    def _way_back(self) -> tuple[View, Inverse]:
+        """The view that a write goes to next. It passes over any that repeats elements, whose other
+        places would still hold the old values."""
+        parent, steps = cast(View, self._parent), [self._step]
+        if not parent.repeats or self.starts_history:
+            return parent, self._inverse
+        while parent.repeats and parent._parent is not None:
+            if parent.starts_history:
+                raise _C.ArgumentError(
+                    "a part of a broadcast or overlapping view cannot be written to after that was "
+                    "detached. Detach its base instead."
+                )
+            steps, parent = [parent._step, *steps], parent._parent
+        return parent, functools.partial(_scatter_through, steps)
+
+    def write(self, x: Value, is_uniform: bool = False) -> None:
         """Converts and broadcasts x into the view."""
         self.note_use(writes=True)
         view, storage, now = self, self.storage, next(_clock)
+        if self.repeats and not is_uniform:
+            self.require_distinct_elements()
+        if not storage.root.is_dense(storage.root.order):
+            storage.root.require_distinct_elements()
         x = copy(view._value, x)
-        while (parent := view._parent) is not None:
+        while view._parent is not None:
+            parent, inverse = view._way_back()
             old = parent._current()
             if storage.place is not None:
                 self.builder.updated.add(old.id)
             if view.tracked and view.starts_history:
                 view._value, view._read_at = x, now
-            view, x = parent, copy(old, view._inverse(old, x))
+            view, x = parent, copy(old, inverse(old, x))
         storage.value = x
         storage.last_write = storage.last_use = now
         storage.first_write = storage.first_write or now
@@ -196,7 +230,7 @@ class View:
         )
         view._parent, view._step, view._guesses = self, step, self._guesses
         view.history = self.history
-        view._inverse = inverse or (lambda old, new: _scatter_through(step, old, new))
+        view._inverse = inverse or functools.partial(_scatter_through, [step])
         return view
 
     def _order_without(self, axis: int) -> list[int]:
@@ -347,21 +381,13 @@ class View:
             raise _C.ShapeError("a new axis has no size for -1 to keep. Give its size.")
         shape = views.expand(self._value, shape).shape
         kept = [i >= added and proves(n == self.shape[i - added]) for i, n in enumerate(shape)]
-
-        def inverse(old: Value, new: Value) -> Value:
-            if not all(keeps or holds(size == 1) for keeps, size in zip(kept, shape, strict=True)):
-                raise _C.ArgumentError(
-                    "a broadcast view cannot be written to, since its elements share memory. "
-                    "Copy it first."
-                )
-            return new.reshape(old.shape)
-
+        repeats = not all(keeps or proves(n == 1) for keeps, n in zip(kept, shape, strict=True))
         return self._derive(
             lambda x: x.expand(shape),
-            inverse,
+            None if repeats else lambda old, new: new.reshape(old.shape),
             lambda own: [own[i - added] if keeps else 0 for i, keeps in enumerate(kept)],
             [*range(added), *(axis + added for axis in self.order)],
-            repeats=not all(keeps or proves(n == 1) for keeps, n in zip(kept, shape, strict=True)),
+            repeats=repeats,
         )
 
     def _run(self, axis: int, read: Step, start: Size, step: Size) -> View:
@@ -475,10 +501,12 @@ def _with_gradient_of(path: Value, x: Value) -> Value:
     return x - nothing.eq(0).select(nothing, 0)
 
 
-def _scatter_through(step: Step, old: Value, new: Value) -> Value:
+def _scatter_through(steps: Sequence[Step], old: Value, new: Value) -> Value:
     """Writes through a view by taking the same view of the elements' positions."""
     count = math.prod(old.shape)
-    places = step(old.builder.iota(count).reshape(old.shape))
+    places = old.builder.iota(count).reshape(old.shape)
+    for step in steps:
+        places = step(places)
     return old.reshape([count]).scatter("copy", [places], new).reshape(old.shape)
 
 

@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,15 +23,15 @@ from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL, DType
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
-from shapefuse._jit.core.trace import untraceable
-from shapefuse._jit.core.views import View, order_like
+from shapefuse._jit.core.trace import layout_of, untraceable
+from shapefuse._jit.core.views import Storage, View, order_like
 from shapefuse._jit.torch import eager
 from shapefuse._jit.torch import numbers as torch_numbers
 from shapefuse._jit.torch.checks import CHECKS
 from shapefuse._jit.torch.library import LIBRARY
 from shapefuse._jit.torch.modes import Modes
 from shapefuse._jit.torch.rewrites import REWRITES
-from shapefuse._jit.torch.subgradients import SUBGRADIENTS
+from shapefuse._jit.torch.subgradients import SUBGRADIENTS, WITHIN
 from shapefuse._jit.torch.tensors import (
     Tensors,
     TracedTensor,
@@ -42,6 +43,7 @@ from shapefuse._jit.torch.tensors import (
 )
 from shapefuse._jit.torch.views import VIEWS
 from shapefuse._operators import Unsupported, find_lowering
+from shapefuse._overlap import share_an_element
 from shapefuse._torch.composites import COMPOSITES
 from shapefuse._torch.host import OUR_DTYPES
 
@@ -65,12 +67,16 @@ class Dispatch(TorchDispatchMode):
         super().__init__()
         self._tensors, self._modes, self._view = tensors, modes, tensors.view
         self._trace, self._builder = tensors.trace, tensors.trace.builder
-        self._is_in_kernel = False  # among operators that stand for one of eager's kernels
+        self._kernel: Any = None  # that of eager's which the operators at hand stand for
+        self._borrowed: set[Storage] = set()  # the memory of captured NumPy arrays
         self._is_below_autocast = False
         pin = self._trace.pin
         # An operator that PyTorch wrote for fixed sizes asks for numel, size and stride.
         self._special: dict[str, Callable[..., Any]] = {
             "detach_": self._detach_in_place,
+            "empty_permuted": self._empty_permuted,
+            "empty_strided.default": self._empty_strided,
+            "new_empty_strided.default": self._new_empty_strided,
             "lift_fresh": self._lift_fresh,
             "_local_scalar_dense": self._item,
             "item": self._item,
@@ -149,7 +155,7 @@ class Dispatch(TorchDispatchMode):
         key = f"Autocast{self._tensors.device.type.upper()}"
         was_below = self._is_below_autocast
         self._is_below_autocast |= torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-        is_below = self._is_below_autocast or self._is_in_kernel
+        is_below = self._is_below_autocast or self._kernel is not None
         try:
             with contextlib.nullcontext() if is_below else torch._C._RestorePythonTLSSnapshot():
                 yield
@@ -157,12 +163,12 @@ class Dispatch(TorchDispatchMode):
             self._is_below_autocast = was_below
 
     @contextlib.contextmanager
-    def _in_kernel(self) -> Iterator[None]:
-        was_in_kernel, self._is_in_kernel = self._is_in_kernel, True
+    def _in_kernel(self, op: Any) -> Iterator[None]:
+        outer, self._kernel = self._kernel, self._kernel or op
         try:
             yield
         finally:
-            self._is_in_kernel = was_in_kernel
+            self._kernel = outer
 
     def _decompose(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """First for any sizes. If that fails, as when a size of 1 must broadcast, for these."""
@@ -189,7 +195,7 @@ class Dispatch(TorchDispatchMode):
         self, op: Any, decomposition: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Takes the values of a decomposition that eager does not run, and nothing else."""
-        with self._in_kernel():
+        with self._in_kernel(op):
             with self:
                 given = [
                     x.detach() if x is not None and formal.name in _STATISTICS else x
@@ -217,7 +223,7 @@ class Dispatch(TorchDispatchMode):
         if not self._tensors.tracks(args[:1]) and x.tracked and self._tensors.differentiates:
             x, again = x.detached(is_closed=True), torch.no_grad()(again)
         taken = take(self._trace, x, *each(plain, args[1:]), **each(plain, kwargs))
-        if op is aten.view.default and taken.strides is None and not self._is_in_kernel:
+        if op is aten.view.default and taken.strides is None and self._kernel is None:
             _refuse_view(x)
         if taken is x:
             return args[0]
@@ -236,7 +242,7 @@ class Dispatch(TorchDispatchMode):
     # Kernels
 
     def _ask(self, op: Any, args: Any, kwargs: dict[str, Any], tracks: int) -> eager.Answer | None:
-        if self._is_in_kernel:
+        if self._kernel is not None:
             return None
         answer = eager.ask(self._tensors, op, args, kwargs, bool(tracks))
         if tracks:
@@ -256,7 +262,8 @@ class Dispatch(TorchDispatchMode):
         builder.differentiates = bool(tracks)
         operands, options = each(self._tensors.operand, (args, kwargs))
         made = lowering(*operands, **options)
-        if tracks and (subgradient := _look_up(SUBGRADIENTS, op)):
+        within = (self._kernel and _look_up(WITHIN, self._kernel)) or {}
+        if tracks and (subgradient := _look_up(within, op) or _look_up(SUBGRADIENTS, op)):
             made = subgradient(made, *operands, **options)
         answer = self._ask(op, args, kwargs, tracks)
         results = self._results(op, made, tensors, kwargs, tracks, answer)
@@ -282,17 +289,20 @@ class Dispatch(TorchDispatchMode):
         def wrapped(x: Any) -> Any:
             if not isinstance(x, Value):
                 return x
-            known, tracked = next(answers, None), tracks
+            known, tracked, strides = next(answers, None), tracks, None
             if known is None or len(known.layout.sizes) != x.rank:
                 order = _likely_order(x, sources, kwargs)
             else:
                 order, tracked = known.layout.order, tracks * known.requires_grad
                 x = x.to(OUR_DTYPES[known.layout.dtype]) if known.layout.device == device else x
+                if known.keeps_gaps:
+                    sources[0].guard_strides()
+                    strides = sources[0].strides
                 for source in sources if list(order) != sorted(order) else ():
                     source.guard_order()
             if may_reach_inputs and not tracked:
                 x = self._builder.without_gradient(x)
-            view = View.fresh(x, order)
+            view = View.fresh(x, order, strides=strides)
             view.storage.tracked, view.storage.is_saved = tracked, bool(known and known.is_saved)
             return self._tensors.wrap(view, device)
 
@@ -311,33 +321,38 @@ class Dispatch(TorchDispatchMode):
         changes_shape = torch.Tag.inplace_view in op.tags
         if functional is None or changes_shape or (functional is op.overloadpacket and not outs):
             raise untraceable(f"the operator {op}")
-        if not outs:
+        if not outs and op._overloadname != "default":
             functional = getattr(functional, op._overloadname, functional)
         targets = [kwargs[out] for out in outs] or [args[0]]
         options = {key: x for key, x in kwargs.items() if key not in outs}
         if len(outs) == 1 and _leaves_dtype_open(op, functional, args, options):
             options["dtype"] = targets[0].dtype
-        with self._in_kernel(), self:
+        with self._in_kernel(op), self:
             made = functional(*args, **options)
         tensors = tensors_in(args, kwargs)
         tracks = self._tensors.tracks(tensors)
         if outs and tracks:
             raise _C.ArgumentError(f"{op} has no gradient, as out= is given. Use copy_.")
         for target, x in zip(tensors_in(targets), tensors_in(made), strict=True):
-            self._write(target, x, is_out=bool(outs))
+            if outs:
+                self._require_shape(self._view(target), self._view(x))
+            self._write(target, x, is_uniform=name in ("fill", "zero") and len(tensors) == 1)
+        if outs and torch.Tag.pointwise not in op.tags:  # it reads its operands while it writes
+            for x in tensors_in(args):
+                self._tensors.operand(x)
         self._ask(op, args, kwargs, tracks)
         if len(op._schema.returns) == 1:
             return targets[0]
         return tuple(targets) if op._schema.returns else None
 
-    def _write(self, target: torch.Tensor, x: torch.Tensor, is_out: bool) -> None:
+    def _write(self, target: torch.Tensor, x: torch.Tensor, is_uniform: bool) -> None:
         view, source = self._view(target), self._view(x)
+        if view.storage in self._borrowed:
+            raise untraceable("a write to a captured NumPy array", "a tensor made of it outside")
         if _kind(source.dtype) > _kind(view.dtype):
             raise _C.DTypeError(
                 f"a {source.dtype} result cannot be written to a {view.dtype} tensor."
             )
-        if is_out:
-            self._require_shape(view, source)
         if source.rank > view.rank:
             raise _C.ShapeError(
                 f"a result of rank {source.rank} cannot be written to rank {view.rank}."
@@ -348,7 +363,7 @@ class Dispatch(TorchDispatchMode):
             view.history.tracked, view.history.has_tracked_write = tracks, True
         elif view.tracked and self._tensors.differentiates:
             view = view.detached()
-        view.write(source.value)
+        view.write(source.value, is_uniform)
 
     def _require_shape(self, out: View, result: View) -> None:
         reason = "out must have the result's shape"
@@ -356,7 +371,7 @@ class Dispatch(TorchDispatchMode):
         if out.rank != result.rank or not all(self._trace.expect(a == b, reason) for a, b in sizes):
             raise untraceable("an out= tensor that must be resized", "one of the result's shape")
 
-    # Operators that return no new tensor
+    # Operators that are neither views nor kernels
 
     def _item(self, x: torch.Tensor) -> Any:
         view = self._view(x)
@@ -367,7 +382,27 @@ class Dispatch(TorchDispatchMode):
         if isinstance(x, TracedTensor):
             return x
         is_borrowed = not x.untyped_storage().resizable()  # as from_numpy does
-        return self._tensors.wrap(View.fresh(self._trace.constant(x, is_borrowed)), x.device)
+        view = View.fresh(self._trace.constant(x, is_borrowed), layout_of(x).order)
+        captured = [place.value for place in self._trace.state.arrays.values() if is_borrowed]
+        if any(isinstance(each, np.ndarray) and share_an_element(x, each) for each in captured):
+            self._borrowed.add(view.storage)
+        return self._tensors.wrap(view, x.device)
+
+    def _empty_strided(self, shape: Any, strides: Any, **options: Any) -> torch.Tensor:
+        with self:
+            x = torch.empty(shape, **options)
+        view = View.fresh(self._view(x).value, strides=each(plain, strides))
+        view.require_distinct_elements()
+        return self._tensors.wrap(view, x.device)
+
+    def _new_empty_strided(self, x: Any, shape: Any, strides: Any, **options: Any) -> torch.Tensor:
+        given = {key: value for key, value in options.items() if value is not None}
+        return self._empty_strided(shape, strides, **{"dtype": x.dtype, "device": x.device} | given)
+
+    def _empty_permuted(self, shape: Any, order: Sequence[int], **options: Any) -> torch.Tensor:
+        with self:
+            x = torch.empty(shape, **options)
+        return self._tensors.wrap(View.fresh(self._view(x).value, order), x.device)
 
     def _detach_in_place(self, x: torch.Tensor) -> torch.Tensor:
         if self._view(x).tracked:
@@ -396,7 +431,7 @@ def _leaves_dtype_open(op: Any, functional: Any, args: Any, kwargs: dict[str, An
     if "dtype" in names:
         return names.index("dtype") >= len(args) and kwargs.get("dtype") is None
     schemas = functional._schemas.values()
-    return all(any(each.name == "dtype" for each in schema.arguments) for schema in schemas)
+    return any(each.name == "layout" for schema in schemas for each in schema.arguments)
 
 
 def _likely_order(x: Value, sources: Sequence[View], kwargs: dict[str, Any]) -> Sequence[int]:

@@ -27,7 +27,8 @@ from shapefuse._torch.eager_layouts import Layout, miniature
 _CPU = torch.device("cpu")
 _KEYS = torch._C.DispatchKey
 _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, OverflowError)
-_TURNS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# Whether the sizes of their operands fit depends on the values.
+_TURNS_ON_DATA = ("aten::index_put", "aten::repeat_interleave")
 _PLAIN_INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
 _PLAIN_EXCLUDED = torch._C.DispatchKeySet(_KEYS.AutocastCPU).add(_KEYS.AutocastCUDA)
 
@@ -37,6 +38,7 @@ class Result(NamedTuple):
     is_view: bool  # of an operand
     requires_grad: bool
     is_saved: bool  # by autograd
+    keeps_gaps: bool  # those of the first operand
 
 
 class Answer(NamedTuple):
@@ -71,7 +73,7 @@ class _Question:
         self._tensors, self._builder, self._op = tensors, tensors.trace.builder, op
         self._arguments, self._differentiates = arguments, differentiates
         self._outs = out_names(op)
-        self.is_exact = not _TURNS_ON_DATA.intersection(op.tags)  # so that a refusal is final
+        self.is_exact = not op.name().startswith(_TURNS_ON_DATA)  # so that a refusal is final
 
     def _size(self, size: Size, is_general: bool) -> int:
         """An axis of size 0 or 1 has no place in the order, so a general one is longer."""
@@ -130,7 +132,9 @@ class _Question:
         for x in results:
             layout = Layout(x.shape, x.stride(), x.dtype, x.device)
             flags = is_among(x, made.values()), x.requires_grad, is_among(x, saved)
-            answer.results.append(Result(layout, *flags))
+            has_gaps = x.numel() > 0 and not x.permute(layout.order).is_contiguous()
+            keeps_gaps = has_gaps and x.stride() == next(iter(made.values())).stride()
+            answer.results.append(Result(layout, *flags, keeps_gaps))
         saved.clear()  # which the results' history refers to
         return answer
 
@@ -169,12 +173,13 @@ def ask(
     device, small = tensors.device, miniature(general)
     if not operands or (device != _CPU and torch.cuda.is_current_stream_capturing()):
         return None
-    has_masks = op._schema.name.startswith("aten::index_put")
-    is_exact = question.is_exact and not has_masks
+    is_exact = question.is_exact
     is_empty = any(math.prod(x.sizes) == 0 for x in operands)
     # Bad values would stop a GPU for good. Ones are for divisors, whose zeros only a CPU refuses.
     attempts = [(small, True, 0), (small, True, 1)]
-    if device == _CPU:
+    if device == _CPU and is_exact and is_empty:  # kernels have rules of their own for these
+        attempts = [(actual, True, 0), (actual, True, 1)]
+    elif device == _CPU:
         attempts += itertools.product((general, actual), [True], (0, 1))
     elif is_exact and not is_empty:
         attempts += [(general, False, 0), (actual, False, 0)]

@@ -9,9 +9,12 @@ from torch.overrides import TorchFunctionMode
 from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
+from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.modes import Modes
 from shapefuse._jit.torch.tensors import FORMAT_RANKS, Tensors, TracedTensor, order_of
 from shapefuse._torch.stand_ins import STAND_INS
+
+_OF_AUTOGRAD = {"requires_grad": False, "is_leaf": True, "grad_fn": None}  # without a gradient
 
 
 class FunctionMode(TorchFunctionMode):
@@ -37,9 +40,8 @@ class FunctionMode(TorchFunctionMode):
                 return args[0].detach()
             if attribute == "grad" or name == "__set__":
                 raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
-            if attribute == "requires_grad" and isinstance(args[0], TracedTensor):
-                self._tensors.guard_requires_grad()
-                return bool(args[0].traced.tracked)
+            if attribute in _OF_AUTOGRAD and isinstance(args[0], TracedTensor):
+                return self._ask_autograd(args[0].traced, attribute)
         if name == "is_contiguous":
             return self._is_contiguous(*args, **(kwargs or {}))
         if name == "stride":
@@ -53,6 +55,12 @@ class FunctionMode(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
             return torch.full((), *args, **(kwargs or {}))
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))
+
+    def _ask_autograd(self, view: View, attribute: str) -> bool | None:
+        self._tensors.guard_requires_grad()
+        if view.tracked and attribute != "requires_grad":
+            raise untraceable(f"Tensor.{attribute} of a tensor that needs a gradient")
+        return bool(view.tracked) or _OF_AUTOGRAD[attribute]
 
     def _is_contiguous(self, x: torch.Tensor, memory_format: Any = None) -> bool:
         view = self._tensors.view(x)

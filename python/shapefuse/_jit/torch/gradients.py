@@ -10,6 +10,7 @@ import torch
 
 from shapefuse import _C
 from shapefuse._builder import AS_NUMBER, AS_TENSOR, Source, Value, parameter, result
+from shapefuse._dtypes import BOOL
 from shapefuse._jit.core.results import Compiled, Results
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import Storage, strides_in_order
@@ -18,13 +19,15 @@ from shapefuse._jit.core.views import Storage, strides_in_order
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Passes:
     """The forward program returns the outputs, then the tensors and then the numbers to save. The
-    backward program takes a gradient for each output, and then what was saved."""
+    backward program takes a gradient for each output, what was saved, and whether each gradient was
+    given."""
 
     forward: _C.Program
     backward: _C.Program
     output_count: int
     saved_end: int
     constants: tuple[int, ...]  # the outputs that have no gradient
+    feeds: tuple[tuple[int, ...], ...]  # for each input, the outputs that it has a gradient from
 
 
 class SfJit(torch.autograd.Function):
@@ -37,6 +40,12 @@ class SfJit(torch.autograd.Function):
         if passes.constants:
             constants = (made[position] for position in passes.constants)
             ctx.mark_non_differentiable(*(x for x in constants if isinstance(x, torch.Tensor)))
+        if passes.output_count - len(passes.constants) > 1:
+            ctx.set_materialize_grads(False)
+            ctx.outputs = [
+                None if i in passes.constants else (x.shape, x.dtype, x.device)
+                for i, x in enumerate(made[: passes.output_count])
+            ]
         return made[: passes.output_count]
 
     @staticmethod
@@ -46,7 +55,20 @@ class SfJit(torch.autograd.Function):
                 "sf.jit gives first derivatives only, and create_graph=True asks for more. Call "
                 "the function without sf.jit for those."
             )
-        return None, None, *ctx.passes.backward(*gradients, *ctx.saved_tensors, *ctx.numbers)
+        passes, are_given = ctx.passes, [g is not None for g in gradients]
+        is_partial = not all(given or i in passes.constants for i, given in enumerate(are_given))
+        if is_partial:
+            gradients = tuple(
+                torch.zeros(kind[0], dtype=kind[1], device=kind[2]) if g is None and kind else g
+                for g, kind in zip(gradients, ctx.outputs, strict=True)
+            )
+        found = passes.backward(*gradients, *ctx.saved_tensors, *ctx.numbers, *are_given)
+        if is_partial:
+            found = [
+                g if any(are_given[i] for i in outputs) else None
+                for g, outputs in zip(found, passes.feeds, strict=True)
+            ]
+        return None, None, *found
 
 
 def _slot(storage: Storage) -> int:
@@ -75,11 +97,11 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
     if not tracked:
         return None
     ys = {source: view.value for source, view in tracked.items()}
-    inputs = [
-        storage
+    feeds = {
+        storage: tuple(outputs.index(y) for y, view in tracked.items() if view.tracked >> bit & 1)
         for bit, storage in enumerate(trace.inputs)
-        if any(view.tracked >> bit & 1 for view in tracked.values())
-    ]
+    }
+    inputs = {storage: fed for storage, fed in feeds.items() if fed}
     for storage in trace.inputs:
         if storage.first_write and not storage.has_tracked_write:
             builder.update(storage.first_value, storage.value)
@@ -120,7 +142,7 @@ def _differentiate(
     trace: Trace,
     outputs: list[Source],
     ys: dict[Source, Value],
-    inputs: list[Storage],
+    inputs: dict[Storage, tuple[int, ...]],
     stays: list[bool],
     options: Mapping[str, Any],
 ) -> _Passes:
@@ -130,7 +152,13 @@ def _differentiate(
         builder.seed(parameter(outputs.index(source)), f"grad{i}", y)
         for i, (source, y) in enumerate(ys.items())
     ]
-    found = builder.gradients(list(ys.values()), seeds, [x.first_value for x in inputs])
+    # A flag comes last among the arguments, so its place is counted from the end.
+    are_given = [
+        builder.scalar_input(parameter(outputs.index(source) - len(outputs)), f"has_grad{i}", BOOL)
+        for i, source in enumerate(ys)
+        if len(ys) > 1
+    ]
+    found = builder.gradients(list(ys.values()), seeds, [x.first_value for x in inputs], are_given)
     for storage, g in zip(inputs, found, strict=True):
         x = storage.root
         g = builder.full(x.shape, 0, x.dtype) if g is None else g
@@ -146,11 +174,10 @@ def _differentiate(
 
     saved = [need for need in needs if not is_seed(*need[:2])]
     saved.sort(key=lambda need: not need[2])  # tensors first
-    sources = []
+    sources, count = [], 2 * len(outputs) + len(saved)
     for need in needs:
-        source = origin(*need[:2])
-        if not is_seed(*need[:2]):
-            source = parameter(len(outputs) + saved.index(need))
+        place = origin(*need[:2]).place if is_seed(*need[:2]) else len(outputs) + saved.index(need)
+        source = parameter(place % count)
         sources.append((*source, AS_TENSOR if need[2] else AS_NUMBER))
     kept = [*outputs, *(origin(*need[:2]) for need in saved)]
     slot_count = len(trace.pattern.places)
@@ -158,8 +185,9 @@ def _differentiate(
         builder.compile_part(
             forward, builder.sources[:input_count], framework, slot_count, kept, options
         ),
-        builder.compile_part(backward, sources, framework, len(kept), returns, options),
+        builder.compile_part(backward, sources, framework, count, returns, options),
         output_count=len(outputs),
         saved_end=len(outputs) + sum(need[2] for need in saved),
         constants=tuple(i for i, source in enumerate(outputs) if source not in ys),
+        feeds=tuple(inputs.values()),
     )

@@ -170,3 +170,8 @@ SUBGRADIENTS: dict[str, Callable[..., Any]] = {
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
     **{f"adaptive_max_pool{rank}d": partial(_max_pool, rank) for rank in (2, 3)},
 }
+
+# Where a decomposition uses an operator with another slope than its own.
+WITHIN: dict[str, dict[str, Callable[..., Any]]] = {
+    f"grid_sampler_{rank}d": {"clamp": _hardtanh} for rank in (2, 3)
+}
