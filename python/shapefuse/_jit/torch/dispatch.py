@@ -70,6 +70,7 @@ class Dispatch(TorchDispatchMode):
         self._kernel: Any = None  # that of eager's which the operators at hand stand for
         self._borrowed: set[Storage] = set()  # the memory of captured NumPy arrays
         self._is_below_autocast = False
+        self._dtype_error: _C.DTypeError | None = None  # of the last operator
         pin = self._trace.pin
         # An operator that PyTorch wrote for fixed sizes asks for numel, size and stride.
         self._special: dict[str, Callable[..., Any]] = {
@@ -97,13 +98,21 @@ class Dispatch(TorchDispatchMode):
         torch._C._push_on_torch_dispatch_stack(self)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        """Python's operators on tensors turn a TypeError into one that names no cause."""
         torch._C._pop_torch_dispatch_stack(None)
+        if type(error) is TypeError and "TracedTensor" in str(error) and self._dtype_error:
+            raise self._dtype_error.with_traceback(error.__traceback__) from None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trace.require_active()
-        with torch._C.DisableTorchFunction():
-            return self._dispatch(op, args, kwargs or {})
+        self._dtype_error = None
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._dispatch(op, args, kwargs or {})
+        except _C.DTypeError as error:
+            self._dtype_error = error
+            raise
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, torch.Generator) for x in leaves_in(args, kwargs)):
