@@ -182,6 +182,19 @@ def test_a_product_that_nothing_uses_is_not_counted(target):
 @on_interpreter
 @front_ends
 def test_a_bias_that_counts_for_nothing_may_hold_nan(front_end, target):
-    fn = lambda bias, x: torch.addmm(bias, x, x, beta=0, alpha=2)  # noqa: E731
-    args = torch.full((2,), torch.nan), torch.ones(2, 2)
+    def fn(bias, x, alpha):
+        return torch.addmm(bias, x, x, beta=0, alpha=2), torch.addmm(
+            bias, x, x, beta=0, alpha=alpha
+        )
+
+    args = torch.full((2,), torch.nan), torch.ones(2, 2), 0.5
     assert_same(front_end(fn)(*args), fn(*args))
+
+
+@on_interpreter
+def test_run_time_factors_of_an_integer_product_are_truncated(target):
+    def fn(x, alpha, beta):
+        return torch.baddbmm(x, x, x, alpha=alpha, beta=beta)
+
+    args = torch.arange(8).view(2, 2, 2), 2.6, 0.6
+    assert_same(sf.jit(fn)(*args), fn(*args))

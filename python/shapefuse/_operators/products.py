@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shapefuse import _C
-from shapefuse._builder import Operand, Shape, Size, Value
-from shapefuse._dtypes import FLOAT64
+from shapefuse._builder import Number, Operand, Shape, Size, Value
+from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._operators import pointwise
 from shapefuse._operators.promotion import is_literal
 from shapefuse._operators.table import Function, Unsupported
@@ -93,6 +93,12 @@ def matmul(
     return product.reshape(shape)
 
 
+def _truncated(x: Operand) -> Operand:
+    if isinstance(x, Value):
+        return Number.of(x.to(INT64))
+    return int(x) if isinstance(x, float) else x
+
+
 @_enters("addmm", "addmv", "baddbmm")
 def _add_product(
     request: Request, bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1
@@ -102,10 +108,12 @@ def _add_product(
     if not factors or (a.dtype.is_float and all(isinstance(x, int | float) for x in (alpha, beta))):
         return matmul(request, a, b, bias, **factors)
     if not a.dtype.is_float:
-        alpha, beta = (int(x) if isinstance(x, float) else x for x in (alpha, beta))
-    product = pointwise.mul(matmul(request, a, b), alpha)
-    if not isinstance(beta, int | float):  # a bias that counts for nothing may hold NaN
+        alpha, beta = map(_truncated, (alpha, beta))
+    elif not isinstance(beta, int | float):  # a bias that counts for nothing may hold NaN
         bias = a.builder.constant(beta, FLOAT64).eq(0).select(0, bias)
+    product = pointwise.mul(matmul(request, a, b), alpha)
+    if is_literal(beta, 0):
+        return product
     return pointwise.add(product, bias, beta).expand(product.shape)
 
 
