@@ -56,7 +56,7 @@ static bool find_strides(sf_graph *graph, sf_value x, int look, sf_sym *out_stri
     memcpy(out_strides, node->memory.strides, sizeof *out_strides * (size_t)node->rank);
     return true;
   }
-  sf_sym inner[SF_MAX_RANK];
+  sf_sym inner[SF_MAX_RANK] = {0};
   if (!look || !(sf_op_describe(node->op)->flags & SF_VIEW) ||
       !find_strides(graph, node->operands[0], look - 1, inner))
     return false;
@@ -158,7 +158,7 @@ static sf_value prepare(sf_graph *graph, sf_value *x, sf_sym rows, sf_sym column
                         bool column_major, bool is_for_blas) {
   sf_env *env = graph->env;
   sf_shape shape = sf_shape_of(graph, *x);
-  sf_sym strides[SF_MAX_RANK], zero = sf_literal(graph, 0);
+  sf_sym strides[SF_MAX_RANK] = {0}, zero = sf_literal(graph, 0);
   sf_sym stays = sf_sym_eq(env, sf_sym_add(env, rows, columns), zero);
   bool is_there =
       is_for_blas ? find_strides(graph, *x, FARTHEST_LOOK, strides) : is_in_memory(graph, *x);

@@ -183,9 +183,7 @@ def test_a_product_that_nothing_uses_is_not_counted(target):
 @front_ends
 def test_a_bias_that_counts_for_nothing_may_hold_nan(front_end, target):
     def fn(bias, x, alpha):
-        return torch.addmm(bias, x, x, beta=0, alpha=2), torch.addmm(
-            bias, x, x, beta=0, alpha=alpha
-        )
+        return [torch.addmm(bias, x, x, beta=0, alpha=each) for each in (2, alpha)]
 
     args = torch.full((2,), torch.nan), torch.ones(2, 2), 0.5
     assert_same(front_end(fn)(*args), fn(*args))

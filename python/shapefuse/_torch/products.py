@@ -97,6 +97,7 @@ def _any_attention(
 def attention(*given: Any) -> Any:
     query, key, value, mask, scale, is_causal, dropout, _, kernel, wanted = given
     operands, settings, sums = (query, key, value), (dropout, is_causal), wanted > 1
+    made: Any
     if kernel == Kernel.FLASH_FOR_CPU:
         made = torch._scaled_dot_product_flash_attention_for_cpu(
             *operands, *settings, attn_mask=mask, scale=scale
@@ -120,7 +121,7 @@ def attention(*given: Any) -> Any:
 
 
 @functools.cache
-def _idle_state(kernel: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _idle_state(kernel: int, device: torch.device) -> tuple[Tensor, ...]:
     """The random state that a backward kernel takes, and without dropout does not read."""
     if kernel in (Kernel.FLASH, Kernel.ANY):
         return tuple(torch.empty(shape, dtype=torch.uint64, device=device) for shape in (2, ()))

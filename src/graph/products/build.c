@@ -85,8 +85,9 @@ static bool take_product(sf_graph *graph, const sf_product *given, const sf_valu
   if (!info) return sf_reject(graph, SF_ERR_INVALID, "%s is not a product", who);
   product->operands = 0;
   for (int slot = 0; info->operands[slot]; slot++) {
+    parts->operands[slot] = operands[slot];
     if (!operands[slot].id && !(info->required >> slot & 1)) continue;
-    if (!sf_operand(graph, who, parts->operands[slot] = operands[slot])) return false;
+    if (!sf_operand(graph, who, operands[slot])) return false;
     product->operands |= 1U << slot;
   }
   int result_count = 0;
@@ -170,12 +171,14 @@ static sf_value first_result(sf_graph *graph, sf_product product, const sf_value
 }
 
 sf_value sf_matmul(sf_graph *graph, sf_value a, sf_value b) {
-  return first_result(graph, (sf_product){.op = SF_OP_MATMUL}, (sf_value[]){a, b, {0}}, NULL);
+  return first_result(graph, (sf_product){.op = SF_OP_MATMUL},
+                      (sf_value[SF_MAX_PRODUCT_OPERANDS]){a, b}, NULL);
 }
 
 sf_value sf_matmul_add(sf_graph *graph, sf_value a, sf_value b, sf_value bias) {
   if (!sf_operand(graph, "matmul", bias)) return sf_no_value();
-  return first_result(graph, (sf_product){.op = SF_OP_MATMUL}, (sf_value[]){a, b, bias}, NULL);
+  return first_result(graph, (sf_product){.op = SF_OP_MATMUL},
+                      (sf_value[SF_MAX_PRODUCT_OPERANDS]){a, b, bias}, NULL);
 }
 
 sf_value sf_attention(sf_graph *graph, sf_value query, sf_value key, sf_value value, sf_value mask,
@@ -183,7 +186,8 @@ sf_value sf_attention(sf_graph *graph, sf_value query, sf_value key, sf_value va
   sf_product product = {.op = SF_OP_ATTENTION};
   if (!read_sized(graph, attributes, sizeof product.attention, &product.attention))
     query = sf_no_value();
-  return first_result(graph, product, (sf_value[]){query, key, value, mask}, out_log_sum_exp);
+  return first_result(graph, product, (sf_value[SF_MAX_PRODUCT_OPERANDS]){query, key, value, mask},
+                      out_log_sum_exp);
 }
 
 sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_value bias,
@@ -191,7 +195,7 @@ sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_value b
   sf_product product = {.op = SF_OP_CONVOLUTION};
   if (!read_sized(graph, attributes, sizeof product.convolution, &product.convolution))
     return sf_no_value();
-  return first_result(graph, product, (sf_value[]){x, weight, bias}, NULL);
+  return first_result(graph, product, (sf_value[SF_MAX_PRODUCT_OPERANDS]){x, weight, bias}, NULL);
 }
 
 static sf_status visit_products(sf_arena *arena, const sf_graph *graph, sf_product_visitor *visit,

@@ -150,7 +150,7 @@ def linear(lowering: Lowering, arg1: Tensor, arg2: Tensor, bias: MaybeTensor = N
             0
         ]
     _join_rows(lowering, arg1)
-    added = bias and lowering.fit(bias.real, shape)
+    added = lowering.fit(bias.real, shape) if bias else None
     return Item(arg1.dtype, (products.linear(Request("aten.linear"), arg1.real, arg2.real, added),))
 
 
@@ -217,9 +217,9 @@ def _one_mask(
     lowering: Lowering, query: Item, key: Item, bias: Item | None, mask: Item | None
 ) -> Item | None:
     scores, wide = [*query.shape[:-1], key.shape[-2]], types.widened(query.dtype)
-    seen = mask and lowering.fit(mask.real, scores)
+    seen = lowering.fit(mask.real, scores) if mask else None
     if not bias:
-        return seen and Item(DataType.Bool, (seen,))
+        return Item(DataType.Bool, (seen,)) if seen else None
     dtype = query.dtype if bias.dtype is query.dtype else wide
     added = lowering.fit(lowering.value(bias, dtype), scores)
     return Item(dtype, (seen.select(added, -math.inf) if seen else added,))
@@ -256,7 +256,7 @@ def sdpfa_fwd(
     ]
     name, scalars = "aten.scaled_dot_product_attention", [dropout_p, is_causal, scale]
     tensors = [query, key, value, _one_mask(lowering, query, key, bias, mask)]
-    made = _attention_node(name, 2, [x and x.real for x in tensors], *scalars)
+    made = _attention_node(name, 2, [x.real if x else None for x in tensors], *scalars)
     if made is None:
         arguments = [*tensors, *scalars]
         return _call(lowering, name, attention.forward, arguments, results, dropout_p is not None)
