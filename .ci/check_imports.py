@@ -16,7 +16,7 @@ LAYERS = [
     "_builder _explain _marks _overlap",
     "_operators",
     "_torch _jit.core",
-    "_jit.numpy _jit.torch",
+    "_jit.capture _jit.numpy _jit.torch",
     "_compile _jit kmeans nvfuser",
     "_front_ends",
     "__init__",

@@ -40,7 +40,7 @@ import numpy as np
 import pytest
 
 import shapefuse as sf
-from shapefuse._jit.core.bytecode import stack_depths
+from shapefuse._jit.capture.bytecode import stack_depths
 
 pytestmark = [
     pytest.mark.usefixtures("target"),
@@ -272,6 +272,11 @@ CHANGES = {
     "context": (lambda: contextvars.ContextVar("v"), lambda s: s.get(1.0), lambda s: s.set(2.0)),
     "weakref": (referred(weakref.ref), lambda s: s[0]().scale, second(attribute())),
     "weak proxy": (referred(weakref.proxy), lambda s: s[0].scale, second(attribute())),
+    "level of a logger": (
+        lambda: logging.Logger("any", logging.INFO),
+        lambda s: 1 + s.isEnabledFor(logging.INFO),
+        attribute("disabled", True),
+    ),
     "identity": (
         lambda: [Plain(), Plain()],
         lambda s: s[0] is s[1],
@@ -305,7 +310,7 @@ def test_a_change_is_followed(name):
 def imports(x):
     from test_jit_state import SCALE as scale
 
-    return x * scale
+    return (lambda: x * scale)()
 
 
 @pytest.mark.parametrize(
@@ -411,6 +416,8 @@ QUEUE = queue.SimpleQueue()
         (lambda: np.array([time.time()]), "clock"),
         (lambda: 1 + (time.time() > 0), "clock"),
         (lambda: datetime.datetime.now().second, "clock"),
+        (lambda: float(f"{time.time()}"), "clock"),
+        (lambda: np.datetime64("now").astype(int), "clock"),
         (lambda: next(iter(time.time, 0)), "time.time"),
         (lambda: float(STREAM.readline()), "StringIO 'STREAM'"),
         (lambda: len(pathlib.Path(__file__).read_text()), "open"),
@@ -422,6 +429,12 @@ QUEUE = queue.SimpleQueue()
 def test_what_cannot_be_tested_again_is_refused(read, message):
     with pytest.raises(sf.ArgumentError, match=message):
         sf.jit(lambda x: x * read())(X)
+
+
+def test_a_library_s_own_generator_is_refused():
+    stats = pytest.importorskip("scipy.stats")
+    with pytest.raises(sf.ArgumentError, match="random generator"):
+        sf.jit(lambda x: x * stats.norm.rvs())(X)
 
 
 def test_a_time_is_not_returned():
@@ -528,6 +541,25 @@ def test_a_counter_that_is_read_counts_every_call():
         assert [fast(X)[0] for _ in range(3)] == [1, 2, 3]
 
 
+@pytest.mark.parametrize("name", ["class", "masked array", "buffer", "list"])
+def test_other_ways_of_counting_calls(name):
+    holder, masked, buffer, calls = subclass()(), np.ma.zeros(1), bytearray(), []
+
+    def count():
+        if name == "class":
+            type(holder).scale += 1
+            return holder.scale - 1
+        if name == "masked array":
+            masked[0] += 1
+            return masked[0]
+        (buffer if name == "buffer" else calls).append(0)
+        return len(buffer) + len(calls)
+
+    fast = sf.jit(lambda x: x * count())
+    with pytest.warns(UserWarning, match="traced again for each call"):
+        assert [fast(X)[0] for _ in range(3)] == [1, 2, 3]
+
+
 def test_a_counter_that_is_not_read_counts_traces():
     state, counts, total = Plain(step=0), [0], 0
 
@@ -604,6 +636,23 @@ def test_another_tracing_function_is_put_back():
     try:
         sf.jit(lambda x: x * SCALE)(X)
         assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+
+
+def test_a_debugger_that_takes_over_leaves_nothing_stale():
+    state, before = Plain(), sys.gettrace()
+
+    def function(x):
+        sys.settrace(lambda *_: None)
+        return x * state.scale
+
+    fast = sf.jit(function)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            fast(X)
+            state.scale = 2.0
+            assert fast(X)[0] == 2
     finally:
         sys.settrace(before)
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from shapefuse import _C, _stats
 from shapefuse._arguments import is_tensor, positional_names
+from shapefuse._jit.capture.observer import Observer
+from shapefuse._jit.capture.reach import read_within
 from shapefuse._jit.core import foreign, results, updates
 from shapefuse._jit.core.code import users_line
 from shapefuse._jit.core.kinds import Effect, package_of
-from shapefuse._jit.core.observer import Observer
 from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array, parts_of, rebuilder
 from shapefuse._jit.core.state import State
 from shapefuse._jit.core.trace import Trace
@@ -197,7 +198,7 @@ def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
         with _running(trace):
             returned = call.invoke(functools.partial(observer.run, call.function), stand_ins)
         observer.readings.refuse([returned])
-        state.read_within(returned, Effect.ENTRIES, refuses=False)
+        read_within(state, returned, Effect.ENTRIES, refuses=False)
     finally:
         changes = list(state.writes.changes())
         stored = _undo_traced_stores(trace, changes)
@@ -207,11 +208,11 @@ def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
             "is traced would do. Return the value, update an array in place, or use sf.compile."
         )
     call.refuse_changed_containers()
-    observer.require_settings()
+    observer.calls.require_settings()
     if observer.missed_some:
         return returned, "a debugger stopped in it"
-    for change in filter(state.was_read, changes):
-        return returned, f"it both reads and changes '{change.name}'"
+    if name := next(state.read_and_changed(changes), None):
+        return returned, f"it both reads and changes '{name}'"
     for change in changes:
         warnings.warn(
             f"the function changed '{change.name}' while sf.jit traced it. Later calls do not run "

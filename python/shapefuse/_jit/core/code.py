@@ -18,11 +18,13 @@ class Owner(enum.IntEnum):
 
 
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_PACKAGES = ("shapefuse", "torch", "numpy", "scipy", "cupy", "jax", "jaxlib")
-# By module or package. The opaque ones fill caches, or only pass a call on to the tracer.
+_PACKAGES = ("shapefuse", "torch", "numpy", "scipy", "cupy", "jax", "jaxlib", "tqdm")
+# By module or package. The opaque ones fill caches, show progress, or lead to the tracer.
 _OWNERS = {
     **dict.fromkeys(_PACKAGES, Owner.LIBRARY),
-    **dict.fromkeys(("shapefuse", "re", "enum", "typing", "numpy._core.getlimits"), Owner.OPAQUE),
+    **dict.fromkeys(
+        ("shapefuse", "tqdm", "re", "enum", "typing", "numpy._core.getlimits"), Owner.OPAQUE
+    ),
     **dict.fromkeys(("torch.overrides", "torch.nn.functional", "torch._ops"), Owner.OPAQUE),
     **dict.fromkeys(("torch._tensor", "torch._jit_internal", "torch.functional"), Owner.OPAQUE),
     **dict.fromkeys(("logging", "warnings", "_py_warnings", "traceback", "pdb"), Owner.SILENT),

@@ -9,16 +9,24 @@ import re
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from shapefuse._jit.core.pattern import MISSING
 
 CONTAINERS = (dict, list, set, collections.deque)  # those that can change
 CACHED_FUNCTION = type(functools.cache(int))
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 BOUND_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 # Each shows one container, which the collector can name.
-WINDOWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+WINDOWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _VALUES = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype)
 _CODE = (type, types.ModuleType, types.FunctionType, types.CodeType, np.ufunc, *C_METHODS)
 _INERT = (
@@ -51,8 +59,14 @@ def is_code(x: Any) -> bool:
     return issubclass(kind, _CODE) or (kind in BOUND_C_METHODS and bound_object(x) is None)
 
 
-@functools.lru_cache(maxsize=1024)
-def is_plain_class(kind: type) -> bool:
+def member_of(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return MISSING
+
+
+def _is_plain_class(kind: type) -> bool:
     """Whether its objects hold nothing but their attributes."""
     return not any(
         isinstance(member, C_METHODS) and member.__objclass__ is base
@@ -60,6 +74,9 @@ def is_plain_class(kind: type) -> bool:
         if base not in (object, types.SimpleNamespace) and base.__module__ != "typing"
         for member in vars(base).values()
     ) and bool(kind.__flags__ & (1 << 9) or kind is types.SimpleNamespace)  # on the heap
+
+
+is_plain_class: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_plain_class)
 
 
 def is_inert(x: Any) -> bool:
@@ -117,7 +134,8 @@ class Effect(enum.Enum):
 _EFFECTS = {
     Effect.NOTHING: """object type super method isinstance issubclass callable __build_class__
         print breakpoint warnings.warn time.sleep os.putenv os.unsetenv sys._getframe sys.exc_info
-        functools.partial weakref.ReferenceType weakref.proxy thread.allocate_lock thread.RLock""",
+        functools.partial weakref.ReferenceType weakref.proxy thread.allocate_lock thread.RLock
+        sys.gettrace sys.settrace""",
     Effect.ENTRIES: """len bool iter next reversed enumerate zip list tuple dict any all
         collections.OrderedDict collections.deque itertools.chain itertools.islice""",
     Effect.ARGUMENTS: """sys.intern os.fspath os._path_normpath os._path_splitroot_ex io.StringIO

@@ -4,7 +4,6 @@ An object is *captured* once a place holds it. Reading an attribute or entry of 
 adds a place, and so captures what is found there. All other objects were made by the function.
 """
 
-import collections
 import contextlib
 import contextvars
 import functools
@@ -21,12 +20,15 @@ from shapefuse import _C
 from shapefuse._jit.core import kinds
 from shapefuse._jit.core.code import is_users_class, is_users_namespace
 from shapefuse._jit.core.foreign import is_foreign
-from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_code, is_plain_class, is_value
+from shapefuse._jit.core.kinds import CONTAINERS, is_code, is_plain_class, is_value, member_of
 from shapefuse._jit.core.pattern import MISSING, Fetch, Pattern, Place, Test, is_array
 from shapefuse._jit.core.writes import WHOLE, Change, Writes, is_same
 
+_BOUND = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+}
 _C_ATTRIBUTES = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_RUNNING_CODE = (types.GeneratorType, types.CoroutineType, types.FrameType, types.TracebackType)
 
 
 def cannot_guard(what: str) -> _C.Error:
@@ -34,13 +36,6 @@ def cannot_guard(what: str) -> _C.Error:
         f"sf.jit cannot trace {what}, since later calls would keep what this one got. Get it "
         "outside the function, and pass it as an argument."
     )
-
-
-def member_of(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in (members := vars(base)):
-            return members[name]
-    return MISSING
 
 
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
@@ -52,7 +47,7 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
 def _contents(x: Any) -> tuple[Any, ...]:
     array = np.asarray(x)
     if array.dtype.hasobject:
-        return array.shape, tuple(array.flat)
+        return array.shape, tuple((id(each), each) for each in array.flat)
     return array.shape, array.dtype, array.tobytes(), np.ma.getmask(x).tobytes()
 
 
@@ -69,6 +64,7 @@ class State:
         self._prefixes: dict[int, tuple[dict[str, Any], str]] = {}  # of the names in a namespace
         self._dicts: dict[int, dict[str, Any] | None] = {}  # by the id of the object
         self._cells: dict[int, tuple[Any, Place, int]] = {}  # with a function, and its position
+        self._compared: list[tuple[Place, Place]] = []  # arrays, and their contents
         self._pinned: set[int] = set()
         self._context = contextvars.copy_context()
 
@@ -92,11 +88,9 @@ class State:
             place.require(Test.CODE, (x.__code__, x.__globals__))
         elif issubclass(kind, tuple):
             inner = pattern.unpack(place)
-        elif kind is types.MethodType or kind is functools.partial:
+        elif kind in _BOUND:
             place.require(Test.TYPE, kind)
-            keys = ("__self__", "__func__") if kind is types.MethodType else ("func", "args")
-            keys += ("keywords",) if kind is functools.partial else ()
-            inner = [pattern.attribute(place, key) for key in keys]
+            inner = [pattern.attribute(place, key) for key in _BOUND[kind]]
         elif issubclass(kind, CONTAINERS) or is_plain_class(kind) or is_foreign(x):
             place.require(Test.TYPE, kind)  # so that objects alike share a trace
         elif known is self.objects:
@@ -232,8 +226,9 @@ class State:
     def _capture_from_library(self, x: Any, prefix: str, key: str) -> None:
         is_table = issubclass(type(x), (*CONTAINERS, tuple, frozenset, np.ndarray))
         is_private = key.startswith("_") and not key.endswith("_hooks")
-        is_callable = callable(x) and type(x) not in (types.MethodType, *kinds.BOUND_C_METHODS)
-        if not (is_code(x) or is_callable or (is_table and is_private)):
+        is_bound = type(x) in (types.MethodType, *kinds.BOUND_C_METHODS)
+        has_state = is_bound or (is_plain_class(type(x)) and kinds.package_of(x) != "torch")
+        if not (is_code(x) or (callable(x) and not has_state) or (is_table and is_private)):
             self.capture(x, prefix + key)
 
     def write_global(
@@ -304,7 +299,7 @@ class State:
             for key in [key for key, member in vars(base).items() if member is function]:
                 self.read_member(kind, key)
 
-    def _dict_of(self, place: Place) -> dict[str, Any] | None:
+    def dict_of(self, place: Place) -> dict[str, Any] | None:
         x = place.value
         if id(x) not in self._dicts:
             own, fetch = None, Fetch.DICT
@@ -346,7 +341,7 @@ class State:
         x, kind = place.value, type(place.value)
         member = member_of(kind, key)
         if key == "__dict__":
-            self._dict_of(place)
+            self.dict_of(place)
         elif id(x) in self.arrays and member is not MISSING:
             if key == "requires_grad":
                 self._read_slot(place, key, False)
@@ -355,7 +350,7 @@ class State:
                 self._read_slot(place, key, is_augmented)
         elif hasattr(type(member), "__set__"):
             self.read_member(kind, key)
-        elif (own := self._dict_of(place)) is None:
+        elif (own := self.dict_of(place)) is None:
             self.read_member(kind, key)
             if member is MISSING and not is_plain_class(kind):
                 self._read_slot(place, key, is_augmented)
@@ -378,16 +373,16 @@ class State:
         kind, place = type(x), self.place_of(x)
         if issubclass(kind, types.ModuleType):
             self.write_global(vars(x), key, f"{x.__name__}.", is_augmented)
-        elif issubclass(kind, type) and place is not None:
+        elif issubclass(kind, type):
             self._write_slot(x, key, f"{x.__name__}.{key}", is_augmented)
         elif place is not None:
             member = member_of(kind, key)
             if isinstance(member, types.MemberDescriptorType):
                 self._write_slot(x, key, f"{place.name}.{key}", is_augmented)
-            elif not hasattr(type(member), "__set__") and (own := self._dict_of(place)) is not None:
+            elif not hasattr(type(member), "__set__") and (own := self.dict_of(place)) is not None:
                 self.write_entry(own, key, is_augmented)
 
-    # What code in C may read
+    # Objects in C that hold another
 
     def referent(self, reference: Any) -> Any:
         """Of a weak reference or proxy."""
@@ -408,65 +403,10 @@ class State:
         """Of an array or buffer that is not traced. Every call compares them."""
         if self.is_first_read(place.value, WHOLE):
             slot = place.slot
+            if place.test is Test.ANY:
+                place.require(Test.TYPE, type(place.value))
             self.pattern.require_answer(lambda *slots: _contents(slots[slot]), place.name)
-
-    def read_within(self, x: Any, depth: Effect, refuses: bool = True) -> None:
-        """Tests as much of an operand as code in C could read, or refuses it."""
-        pending, seen = collections.deque([(x, refuses, True)]), set()
-        while pending:
-            x, refuses, is_operand = pending.popleft()
-            if id(x) in seen or is_value(x):
-                continue
-            seen.add(id(x))
-            if self._is_container(x) and not self.is_first_read(x, (WHOLE, depth, refuses)):
-                continue
-            holds_more = issubclass(type(x), (*CONTAINERS, tuple, *kinds.WINDOWS))
-            if holds_more or is_operand or depth is Effect.ARGUMENTS:
-                is_instance = is_plain_class(type(x))
-                inner = self._within(x, depth, refuses)
-                pending += ((each, refuses and not is_instance, False) for each in inner)
-
-    def _within(self, x: Any, depth: Effect, refuses: bool) -> Iterator[Any]:
-        kind, place = type(x), self.place_of(x)
-        if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
-            self.read_entries(x)
-            yield from dict.values(x) if issubclass(kind, dict) else gc.get_referents(x)
-        elif is_array(x):
-            if place is not None and isinstance(x, np.ndarray):
-                if place.test is Test.ANY:
-                    place.require(Test.TYPE, kind)
-                self.read_contents(place)
-        elif is_plain_class(kind):
-            if depth is Effect.ARGUMENTS and kinds.package_of(kind) not in ("shapefuse", "logging"):
-                yield from self._attributes(x, place)
-        elif is_code(x) or kind is kinds.CACHED_FUNCTION:
-            is_in_c = kind is types.BuiltinFunctionType or kind is kinds.CACHED_FUNCTION
-            if refuses and is_in_c and kinds.effect_of(x) in (Effect.CLOCK, Effect.UNKNOWN):
-                raise cannot_guard(f"a call of {kinds.name_of(x)} from code in C")
-        elif place is None or kind in (types.MethodType, functools.partial, *kinds.WINDOWS):
-            if not issubclass(kind, _RUNNING_CODE) and kind is not types.MethodType:
-                yield from gc.get_referents(x)
-        elif kind in kinds.BOUND_C_METHODS:
-            yield x.__self__
-        elif _is_buffer(x):
-            self.read_contents(place)
-        elif refuses and not kinds.is_inert(x):
-            is_random = "random" in kind.__module__ or "Random" in kind.__name__
-            what = "random generator" if is_random else kind.__name__
-            raise cannot_guard(f"a use of the {what} '{place.name}'")
-
-    def _attributes(self, x: Any, place: Place | None) -> Iterator[Any]:
-        if place is None:
-            yield from (each for each in gc.get_referents(x) if not is_code(each))
-            return
-        self.pin(x)
-        for base in filter(is_users_class, type(x).__mro__):
-            for key, member in list(vars(base).items()):
-                is_data = not (key.startswith("__") or hasattr(type(member), "__get__"))
-                if is_data or key == "__call__" or isinstance(member, types.MemberDescriptorType):
-                    self.read_attribute(x, key)
-                    yield self.writes.first_attribute(x, key)
-        yield self._dict_of(place)
+            self._compared.append((place, self.pattern.places[-1]))
 
     # After the function has run
 
@@ -478,11 +418,11 @@ class State:
         for held in (self._prefixes, self._dicts, self._cells, self._read):
             held.clear()
 
-    def was_read(self, change: Change) -> bool:
-        return not self._read.isdisjoint((id(change.holder), key) for key in (change.key, WHOLE))
-
-
-def _is_buffer(x: Any) -> bool:
-    with contextlib.suppress(TypeError, ValueError), memoryview(x):
-        return True
-    return False
+    def read_and_changed(self, changes: list[Change]) -> Iterator[str]:
+        """The names of such places."""
+        for change in changes:
+            if not self._read.isdisjoint((id(change.holder), key) for key in (change.key, WHOLE)):
+                yield change.name
+        for array, contents in self._compared:
+            if _contents(array.value) != contents.value:
+                yield array.name

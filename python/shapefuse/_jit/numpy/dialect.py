@@ -295,8 +295,8 @@ class NumpyDialect:
         (out,) = out if isinstance(out, tuple) else (out,)
         if isinstance(out, TracedArray) and name not in ("clip", "matmul"):  # which broadcast
             fits = (a == b for a, b in zip(made.traced.shape, out.traced.shape, strict=True))
-            error = _C.ShapeError(f"`out` of another shape than the result of numpy.{name}")
-            self.trace.expect_or_raise(made.ndim == out.ndim and all_of(fits), error)
+            misfit = _C.ShapeError(f"`out` of another shape than the result of numpy.{name}")
+            self.trace.expect_or_raise(made.ndim == out.ndim and all_of(fits), misfit)
         return self._write(out, made.traced.value, True, "same_kind")
 
     def _write(self, out: Any, x: Value, where: Any, casting: Any) -> TracedArray:

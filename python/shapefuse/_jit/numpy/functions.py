@@ -315,7 +315,7 @@ def _split(d: Dialect, ary: Any, indices_or_sections: Any, axis: int = 0) -> lis
 def _concatenate(d: Dialect, arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     common = our_dtype(dtype) if dtype else d.common_dtype(arrays, weak=False)
     parts, axes = zip(*(_flat_unless(d, each, axis) for each in arrays), strict=True)
-    if not all(np.can_cast(*map(numpy_dtype, (x.dtype, common)), "same_kind") for x in parts):
+    if not all(np.can_cast(x.dtype.name, common.name, "same_kind") for x in parts):
         raise _C.DTypeError(f"the arrays cannot be joined as {common}. Convert them first.")
     made = d.builder.cat([part.to(common) for part in parts], axes[0])
     return d.result(made, like=() if axis is None else arrays)

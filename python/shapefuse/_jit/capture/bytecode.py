@@ -10,7 +10,7 @@ from typing import NamedTuple
 class Instruction(NamedTuple):
     action: str  # the method of Observer that deals with it
     first: int  # the depth on the stack of its first operand, and so of its result
-    count: int  # of operands
+    width: int  # the number of operands
     argument: int
     name: str  # of a variable, attribute or operator
     following: int  # the offset of the next instruction
@@ -97,17 +97,23 @@ def _action(each: dis.Instruction) -> tuple[str, int] | None:
     return _ACTIONS.get(each.argrepr if each.opname == "CALL_INTRINSIC_1" else each.opname)
 
 
+def _augmented_targets(listed: list[dis.Instruction]) -> set[dis.Positions]:
+    """The spans of the source that assignments such as += both load and store."""
+    plain = [each for each in listed if each.opname not in ("SWAP", "EXTENDED_ARG")]
+    return {
+        store.positions
+        for operator, store in itertools.pairwise(plain)
+        if operator.opname == "BINARY_OP" and operator.argrepr.endswith("=")
+        if store.positions and store.positions.col_offset is not None
+    }
+
+
 @functools.lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> dict[int, Instruction]:
     """By offset."""
     listed = list(dis.get_instructions(code))
     depths, found = stack_depths(code, listed), {}
-    # An augmented assignment loads and stores at one span of the source.
-    loads, stores = (
-        {each.positions for each in listed if (_action(each) or [""])[0].startswith(verb)}
-        for verb in ("load", "store")
-    )
-    targets = {span for span in loads & stores if span and span.col_offset is not None}
+    targets = _augmented_targets(listed)
     start = None  # an instruction is reported at its first prefix
     for position, each in enumerate(listed):
         start = each.offset if start is None else start

@@ -1,0 +1,1 @@
+"""Following a function while it is traced, to learn what it reads and changes."""

@@ -1,0 +1,101 @@
+"""What an sf.jit function reads from PyTorch's modules, tensors and settings."""
+
+import concurrent.futures
+import functools
+import threading
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.usefixtures("target")
+on_cpu = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+X = torch.arange(1.0, 4.0)
+
+
+def layers():
+    return nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+
+
+def with_gain():
+    x = torch.ones(3)
+    x.gain = 2.0
+    return x
+
+
+# How to make the state, compute with it, and change it.
+CHANGES = {
+    "cached tensor": (
+        lambda: functools.cache(lambda n: torch.ones(n)),
+        lambda s, x: x * s(x.shape[0]),
+        lambda s: s(3).mul_(2),
+    ),
+    "tensor's attribute": (with_gain, lambda s, x: x * s.gain, lambda s: setattr(s, "gain", 3.0)),
+    "requires_grad": (with_gain, lambda s, x: x + s.requires_grad, torch.Tensor.requires_grad_),
+    "parameters": (
+        layers,
+        lambda s, x: x + sum(each.sum() for each in s.parameters()),
+        lambda s: s.append(nn.Linear(3, 3)),
+    ),
+    "forward": (layers, lambda s, x: s(x), lambda s: setattr(s[0], "forward", torch.neg)),
+    "list as an argument": (lambda: [0, 1], lambda s, x: F.pad(x, s), list.reverse),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_a_change_is_followed(name):
+    make, compute, change = CHANGES[name]
+    function = functools.partial(compute, state := make())
+    fast = sf.jit(function)
+    sf.reset_stats()
+    before = [fast(X), fast(X)]
+    torch.testing.assert_close(before, [function(X)] * 2)
+    assert sf.stats()["traces"] == 1
+    change(state)
+    assert not torch.equal(function(X), before[0])
+    torch.testing.assert_close(fast(X), function(X))
+
+
+@on_cpu
+def test_global_hooks_and_flags_are_followed(monkeypatch):
+    act = nn.ReLU()
+    fast = sf.jit(lambda x: act(x) * (1 + torch.backends.cudnn.benchmark))
+    assert fast(X)[0] == 1
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert fast(X)[0] == 2
+    with nn.modules.module.register_module_forward_hook(lambda _, __, y: y + 1):
+        assert fast(X)[0] == 4
+
+
+@on_cpu
+def test_the_clock_does_not_reach_an_operator():
+    with pytest.raises(sf.ArgumentError, match="clock"):
+        sf.jit(lambda x: F.leaky_relu(x, negative_slope=time.time() % 1))(X)
+
+
+@on_cpu
+def test_two_threads_trace_at_once():
+    barrier = threading.Barrier(2, timeout=20)
+    wait = functools.cache(lambda _thread: barrier.wait() * 0)  # which the tracer does not enter
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        calls = [
+            pool.submit(sf.jit(lambda x, thread: x.exp() + wait(thread)), X, name) for name in "ab"
+        ]
+    torch.testing.assert_close([each.result() for each in calls], [X.exp()] * 2)
+    assert not is_in_torch_dispatch_mode()
+
+
+@pytest.mark.parametrize("target", ["interpreter", "cuda"], indirect=True)
+def test_without_tensor_arguments_captured_ones_choose_the_device(device):
+    weight, calls = torch.ones(3, device=device), []
+    with pytest.warns(UserWarning, match="changed 'calls'"):
+        made = sf.jit(lambda scale: calls.append(1) or weight * scale)(2.0)
+    torch.testing.assert_close(made, weight * 2)
+    assert calls == [1]
