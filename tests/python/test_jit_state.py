@@ -431,6 +431,7 @@ def test_what_cannot_be_tested_again_is_refused(read, message):
         sf.jit(lambda x: x * read())(X)
 
 
+@pytest.mark.slow
 def test_a_library_s_own_generator_is_refused():
     stats = pytest.importorskip("scipy.stats")
     with pytest.raises(sf.ArgumentError, match="random generator"):
@@ -629,24 +630,29 @@ def test_two_threads_trace_at_once_and_a_third_sees_nothing():
 
 def test_another_tracing_function_is_put_back():
     def tracer(*_):
-        return None
+        return tracer
 
-    before = sys.gettrace()
+    before, state = sys.gettrace(), Plain()
     sys.settrace(tracer)
     try:
-        sf.jit(lambda x: x * SCALE)(X)
+        assert_follows(lambda x: x * state.scale, lambda: attribute()(state))
         assert sys.gettrace() is tracer
     finally:
         sys.settrace(before)
 
 
-def test_a_debugger_that_takes_over_leaves_nothing_stale():
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_debugger_that_takes_over_leaves_nothing_stale(leaves):
     state, before = Plain(), sys.gettrace()
 
     def function(x):
         sys.settrace(lambda *_: None)
-        return x * state.scale
+        scale = state.scale
+        if leaves:
+            sys.settrace(None)
+        return x * scale
 
+    function.__code__ = function.__code__.replace()  # which no tool has seen
     fast = sf.jit(function)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 from shapefuse import _C
@@ -13,7 +13,7 @@ from shapefuse._jit.core.code import Owner, owner_of
 
 
 class Listener(Protocol):
-    missed_some: bool  # set if a debugger took the reports over
+    missed_some: bool  # set if the reports stopped, as when a debugger starts
 
     def enter(self, frame: FrameType) -> bool:
         """Whether to report the instructions of a frame that starts."""
@@ -38,8 +38,9 @@ if sys.version_info >= (3, 12):
             _count(code, 1)
         return None
 
-    def _on_instruction(_code: CodeType, offset: int) -> None:
+    def _on_instruction(code: CodeType, offset: int) -> None:
         if listener := getattr(_thread, "listener", None):
+            _thread.latest = code
             listener.step(sys._getframe(1), offset)
 
     def _claim_tool() -> int:
@@ -62,12 +63,21 @@ if sys.version_info >= (3, 12):
             else:
                 sys.monitoring.set_local_events(_tools[0], code, _EVENTS.INSTRUCTION * is_used)
 
-    @contextlib.contextmanager
-    def reporting(listener: Listener) -> Iterator[None]:
+    def _witness(listener: Listener, function: Callable[[], Any]) -> Any:
+        """When another tool first asks for a code's lines, CPython stops reporting its
+        instructions. That happens to a new copy of this code too, which can tell."""
+        result = sys.call_tracing(function, ())  # which works at a debugger's prompt too
+        _thread.latest = None
+        listener.missed_some = _thread.latest is None
+        return result
+
+    def run(listener: Listener, function: Callable[[], Any]) -> Any:
+        witness = _witness.__code__.replace()
         _count(None, 1)
-        _thread.codes, _thread.listener = {}, listener
+        _count(witness, 1)
+        _thread.codes, _thread.listener = {id(witness): witness}, listener
         try:
-            yield
+            return FunctionType(witness, globals())(listener, function)
         finally:
             _thread.listener = None
             for code in (*_thread.codes.values(), None):
@@ -76,8 +86,7 @@ if sys.version_info >= (3, 12):
 
 else:
 
-    @contextlib.contextmanager
-    def reporting(listener: Listener) -> Iterator[None]:
+    def run(listener: Listener, function: Callable[[], Any]) -> Any:
         def on_call(frame: FrameType, _event: str, _argument: Any) -> Any:
             if owner_of(frame.f_code.co_filename) >= Owner.OPAQUE or not listener.enter(frame):
                 return None
@@ -91,7 +100,7 @@ else:
         previous = sys.gettrace()
         sys.settrace(on_call)
         try:
-            yield
+            return sys.call_tracing(function, ())
         finally:
             listener.missed_some = sys.gettrace() is not on_call
             sys.settrace(sys.gettrace() or previous if listener.missed_some else previous)

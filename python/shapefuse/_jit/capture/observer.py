@@ -66,8 +66,7 @@ class Observer:
             return function(*args, **kwargs)
 
         try:
-            with monitor.reporting(self):
-                return sys.call_tracing(call, ())  # which works at a debugger's prompt too
+            return monitor.run(self, call)
         finally:
             self._frames.clear()
             self._eager.clear()
