@@ -257,6 +257,35 @@ static void test_kernels_alone(void) {
   sf_graph_destroy(graph);
 }
 
+/* The kernel between the matmuls is the user's, whatever computes them. */
+static void test_beside_a_schedule(void) {
+  sf_graph *graph =
+      graph_of("symbol m hint=5; symbol n hint=6; input x: f64[m, n]; input w: f64[n, n]");
+  sf_value w = graph->parameters.items[1].value;
+  sf_value y = sf_unary(graph, SF_OP_SIN, sf_matmul(graph, graph->parameters.items[0].value, w));
+  sf_sched *sched = sf_sched_create(graph);
+  sf_sched_tensor sines, sums;
+  CHECK_OK(sf_sched_add(sched, "sines", &y, &sines, &err), err);
+  sf_value total = sf_reduce(graph, SF_OP_ADD, y, 1, (int[]){1});
+  CHECK_OK(sf_sched_add(sched, "sums", &total, &sums, &err), err);
+  sf_output(graph, total, NULL);
+  sf_output(graph, sf_matmul(graph, y, w), NULL);
+  CHECK_OK(sf_sched_split(sched, sums, 1, 4, true, &err), err);
+  CHECK_OK(sf_sched_transform_like(sched, sums, (sf_selection){0}, &err), err);
+  CHECK_OK(sf_sched_inline_most(sched, (sf_selection){0}, &err), err);
+  sf_options options = sf_default_options((sf_device){SF_DEVICE_CPU, 0});
+  options.library = SF_LIBRARY_NONE;
+  sf_datum arguments[MOST], got[MOST];
+  int count = make_arguments(graph, arguments);
+  sf_program *program;
+  if (CHECK_OK(sf_compile_scheduled(sched, &options, &program, &err), err) &&
+      CHECK_OK(sf_run(program, NULL, count, arguments, got, &err), err))
+    check_same(graph, got, "the kernels", "a schedule");
+  sf_program_destroy(program);
+  sf_sched_destroy(sched);
+  sf_graph_destroy(graph);
+}
+
 int main(void) {
   for (int i = 0; i < MOST * ROOM; i++) memory[i / ROOM][i % ROOM] = sin(i * (i + 0.5));
   for (int i = 0; i < SF_COUNT(programs); i++) check_program(programs[i]);
@@ -264,5 +293,6 @@ int main(void) {
   test_known_values();
   test_errors();
   test_kernels_alone();
+  test_beside_a_schedule();
   return check_status();
 }
