@@ -127,6 +127,19 @@ def test_effects_keep_their_place(fn, target):
 
 
 @on_interpreter
+def test_numbers_pass_over_an_effect(target):
+    def fn(x, scale):
+        y, half, total = x * scale, scale / 2, x.sum().item()
+        torch.cpu.synchronize()
+        return y * half + total, half
+
+    fast = sf.compile(fn, fullgraph=True)
+    for length, scale in (3, 0.5), (5, 1.5):
+        assert_same(fast(torch.ones(length), scale), fn(torch.ones(length), scale))
+    assert sf.stats()["traces"] == 2
+
+
+@on_interpreter
 def test_prints_come_in_order(target, capfd):
     def fn(x):
         torch._higher_order_ops.print("before {}", x)

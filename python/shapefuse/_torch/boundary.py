@@ -30,8 +30,8 @@ class Boundary:
     derived: list[Callable[[list[Any]], int]] = field(default_factory=list)
     # A position among the results, and its final value given what C returned and the slots.
     finishes: dict[int, Callable[[Any, list[Any]], Any]] = field(default_factory=dict)
-    # A position among the results, and the tensor whose memory it shares, given them and the slots.
-    aliases: dict[int, Callable[[list[Any], list[Any]], Any]] = field(default_factory=dict)
+    # A position among the results, and the slot or earlier position of what it shares memory with.
+    aliases: dict[int, Foreign | int] = field(default_factory=dict)
 
     def new_foreign(self) -> Foreign:
         self.slots += 1
@@ -65,9 +65,11 @@ class Boundary:
                 current.slots = outer
             for position, finish in finishes:
                 results[position] = finish(results[position], slots)
-            for position, find in aliases:
+            for position, other in aliases:
                 # Autograd sees a write to one through the other only if they share a version.
-                alias = find(results, slots).detach()
+                alias = (
+                    slots[other.slot] if isinstance(other, Foreign) else results[other]
+                ).detach()
                 alias.data, results[position] = results[position], alias
             return results
 

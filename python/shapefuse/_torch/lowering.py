@@ -408,10 +408,9 @@ class GraphLowering:
             if base not in self.parameters:
                 first = firsts.setdefault(base, position)
                 if first < self._first_saved and results[first] is not node:
-                    aliases[position] = lambda made, _, first=first: made[first]
+                    aliases[position] = first
             elif position >= self._first_saved and node is not base:
-                slot = self.boundary.load(self.parameters[base]).slot
-                aliases[position] = lambda _, slots, slot=slot: slots[slot]
+                aliases[position] = self.boundary.load(self.parameters[base])
 
 
 def _is_same(a: Size, b: Size) -> bool:

@@ -19,7 +19,7 @@ from torch.fx.node import map_arg
 
 from shapefuse._torch.effects import is_custom, is_declared
 from shapefuse._torch.handover import count_fallback, operator_name
-from shapefuse._torch.sizes import SYMBOLIC, expression
+from shapefuse._torch.sizes import expression
 from shapefuse._torch.storage import Node
 from shapefuse._torch.writes.aliases import Aliases, Run, changes_a_setting, example, overloads
 
@@ -90,8 +90,15 @@ class _Stage(NamedTuple):
 
 
 def _is_repeated(node: Node) -> bool:
-    """Whether each stage that needs it makes it again, as it cannot be a graph's input."""
-    return node.op == "get_attr" or isinstance(example(node), torch.Size)
+    """Whether each stage that needs it makes it again. A graph cannot take the first two kinds,
+    and a float that a graph returns has to be waited for."""
+    x = example(node)
+    is_known_float = isinstance(x, torch.SymFloat) and x.node.hint is not None
+    return (
+        node.op == "get_attr"
+        or isinstance(x, torch.Size)
+        or (is_known_float and node.op != "placeholder")
+    )
 
 
 class _Cutter:
@@ -100,7 +107,7 @@ class _Cutter:
         self.given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._binders: dict[Any, Node] = {}
         for node in module.graph.nodes:
-            if isinstance(example(node), SYMBOLIC):
+            if isinstance(example(node), torch.SymInt) and expression(example(node)).is_Symbol:
                 self._binders.setdefault(expression(example(node)), node)
 
     def _sizes_of(self, node: Node) -> list[Node]:
@@ -132,12 +139,13 @@ class _Cutter:
                 copies[node] = graph.node_copy(node, copy)
                 copies[node].meta.pop("custom", None)
         inside, binders = set(nodes), set(self._binders.values())
+        output = self._module.graph.output_node()
         results = [
             node
             for node in nodes
             if node in binders
             or any(user not in inside or _is_repeated(user) for user in node.users)
-            if not _is_repeated(node)
+            if not _is_repeated(node) or output in node.users
         ]
         end.args = (tuple(map(copy, results)),)
         return GraphModule(self._module, graph), operands, results
@@ -186,18 +194,17 @@ def lower_in_stages(module: GraphModule, inputs: Sequence[Any], lower: Callable[
     return _in_turn(stages, list(cutter.given), graph.output_node().args[0])
 
 
+def _on_stream(index: int | None) -> Any:
+    return contextlib.nullcontext() if index is None else get_external_object_by_index(index)
+
+
 def _in_turn(stages: list[_Stage], inputs: list[Node], results: Any) -> Run:
     """Values live to the end of the call, as locals do, since another stream may use them."""
 
     def run(*given: Any) -> Any:
         values = dict(zip(inputs, given, strict=True))
         for stage in stages:
-            is_current = stage.stream is None
-            with (
-                contextlib.nullcontext()
-                if is_current
-                else get_external_object_by_index(stage.stream)
-            ):
+            with _on_stream(stage.stream):
                 made = stage.run(*map(values.__getitem__, stage.operands))
             values.update(zip(stage.results, made, strict=True))
         return map_arg(results, values.__getitem__)

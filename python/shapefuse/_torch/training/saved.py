@@ -15,6 +15,7 @@ from torch._functorch._aot_autograd.descriptors import (
 )
 from torch._functorch.partitioners import must_recompute
 from torch.fx import Graph, GraphModule
+from torch.utils._pytree import tree_leaves
 
 from shapefuse._torch.storage import Node, leaves, root, traced
 
@@ -70,14 +71,15 @@ def _subclass_around(description: Any) -> Any:
 
 def saved_subclasses(forward: GraphModule, first_saved: int) -> set[int]:
     """The places of the inputs that have a saved tensor inside."""
-    saved = map(root, forward.graph.output_node().args[0][first_saved:])  # type: ignore[index]
+    output: Node = forward.graph.output_node()
+    saved = map(root, output.args[0][first_saved:])
     around = (_subclass_around(node.meta.get("desc")) for node in saved)
     return {each.idx for each in around if isinstance(each, PlainAOTInput)}
 
 
 def copy_the_unchecked(forward: GraphModule, first_saved: int, checked: set[str]) -> None:
     graph, output = forward.graph, forward.graph.output_node()
-    returned = list(output.args[0])  # type: ignore[arg-type]
+    returned: list[Node] = tree_leaves(output.args)
     described = zip(returned[:first_saved], output.meta["desc"], strict=False)
     results = {x: each for x, each in described if isinstance(x, torch.fx.Node)}
     inputs = set(graph.find_nodes(op="placeholder"))
