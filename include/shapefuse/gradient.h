@@ -6,6 +6,8 @@
 
 /* The elements of x, through which no gradient flows. */
 SF_API sf_value sf_detach(sf_graph *graph, sf_value x);
+/* The elements of x, whose gradient goes to `path` instead. The two have one shape and dtype. */
+SF_API sf_value sf_redirect_gradient(sf_graph *graph, sf_value x, sf_value path);
 
 /* Differentiates an sf_call, by building in the same graph. A result that no gradient reaches has
  * the null value. For each operand that is `wanted`, it may set a gradient of the operand's shape

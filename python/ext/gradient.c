@@ -15,10 +15,10 @@ static PyObject *list_of(int count, const sf_value *values, const bool *kept) {
 
 static PyObject *detach(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
-  sf_value x;
-  if (!PyArg_ParseTuple(args, "O!I", &sf_py_graph_type, &graph, &x.id)) return NULL;
+  sf_value x, path;
+  if (!PyArg_ParseTuple(args, "O!II", &sf_py_graph_type, &graph, &x.id, &path.id)) return NULL;
   sf_error err;
-  x = sf_detach(graph->graph, x);
+  x = path.id ? sf_redirect_gradient(graph->graph, x, path) : sf_detach(graph->graph, x);
   return sf_graph_status(graph->graph, &err) == SF_OK ? PyLong_FromUnsignedLong(x.id)
                                                       : sf_py_raise(&err);
 }
@@ -115,7 +115,7 @@ static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
 
 int sf_py_add_gradient(PyObject *module) {
   static PyMethodDef functions[] = {
-      {"detach", detach, METH_VARARGS, "sf_detach."},
+      {"detach", detach, METH_VARARGS, "sf_redirect_gradient, or sf_detach for a path of 0."},
       {"gradients", gradients, METH_VARARGS, "sf_optional_gradients."},
       {"split_passes", split_passes, METH_VARARGS, "sf_split_passes_keeping."},
       {NULL, NULL, 0, NULL},

@@ -2,17 +2,31 @@
 #include "graph/gradient.h"
 #include "graph/products/products.h"
 
-sf_value sf_detach(sf_graph *graph, sf_value x) {
-  const sf_node *from = sf_operand(graph, "detach", x);
-  if (!from) return sf_no_value();
-  if (from->op == SF_OP_COPY || !sf_is_float(from->dtype)) return x;
+static sf_value cut(sf_graph *graph, sf_value x, sf_value path) {
+  const sf_node *from = sf_node_of(graph, x);
   sf_node node = sf_node_on(graph, SF_OP_COPY, &x, from->rank, from->sizes);
+  node.path = path;
   /* The copy is the barrier. Only when the graph is compiled may the rewrites remove it. */
   bool was_literal = graph->is_literal;
   graph->is_literal = true;
   sf_value copy = sf_add_node(graph, &node);
   graph->is_literal = was_literal;
   return copy;
+}
+
+sf_value sf_detach(sf_graph *graph, sf_value x) {
+  const sf_node *from = sf_operand(graph, "detach", x);
+  if (!from) return sf_no_value();
+  bool is_detached = (from->op == SF_OP_COPY && !from->path.id) || !sf_is_float(from->dtype);
+  return is_detached ? x : cut(graph, x, sf_no_value());
+}
+
+sf_value sf_redirect_gradient(sf_graph *graph, sf_value x, sf_value path) {
+  const char *who = "a gradient's path";
+  const sf_node *from = sf_operand(graph, who, x), *to = sf_operand(graph, who, path);
+  if (!from || !to || !sf_same_dtype(graph, who, from->dtype, to->dtype)) return sf_no_value();
+  path = sf_broadcast(graph, who, path, from->rank, from->sizes);
+  return path.id ? cut(graph, x, path) : path;
 }
 
 static bool passes_gradients(const sf_node *node) {
@@ -25,6 +39,7 @@ static bool *varying_nodes(sf_arena *arena, const sf_graph *graph, int count, co
   for (int i = 0; i < count; i++) varies[xs[i].id] = true;
   for (int i = 1; i < graph->nodes.count; i++) {
     const sf_node *node = &graph->nodes.items[i];
+    if (node->op == SF_OP_COPY) varies[i] |= varies[node->path.id];
     for (int k = 0; passes_gradients(node) && k < node->operand_count; k++)
       varies[i] |= varies[node->operands[k].id];
   }
@@ -172,6 +187,7 @@ static sf_status walk_back(sf_arena *arena, sf_graph *graph, const request *aske
       differentiate_product(&state, &node, made[y.id]);
     else if (made[y.id].gradients)
       SF_TRY(differentiate_call(&state, &node, made[y.id].gradients, asked->rule, err));
+    if (node.op == SF_OP_COPY) sf_add_gradient(&state, node.path, adjoint);
     if (!adjoint.value.id || !node.operand_count || !passes_gradients(&node)) continue;
     if (node.op == SF_OP_RESULT) {
       sf_value call = node.operands[0];

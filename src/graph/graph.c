@@ -100,6 +100,7 @@ static void add_attribute_words(sf_graph *graph, const sf_node *node) {
   if (sf_has_results(node)) add_call_words(graph, node->call);
   if (sf_has_results(node) && node->library_call) add_product_words(graph, node->library_call);
   switch (node->op) {
+  case SF_OP_COPY: add_word(graph, node->path.id); break;
   case SF_OP_INPUT:
   case SF_OP_SCALAR:
   case SF_OP_RESULT: add_word(graph, node->memory.position); break;

@@ -26,6 +26,7 @@ typedef struct {
     sf_scalar constant; /* constant: already rounded to the dtype */
     sf_sym size;        /* size: the expression; item: the symbol that it binds */
     int axis;           /* cat */
+    sf_value path;      /* copy: what takes its gradient, or null */
     const int *order;   /* permute */
     /* pad (x, fill): index i reads x at i - before, where that exists */
     const sf_sym *before;

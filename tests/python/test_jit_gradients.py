@@ -187,6 +187,7 @@ AT_KINKS = {
         F.grid_sample(x[None, None], x.view(1, 2, 3, 2), "bilinear", padding, True)
         for padding in ("border", "reflection")
     ],
+    "unrecorded write": lambda x: (y := x - x.detach().mul(99).exp(), y.detach().clamp_(min=-5))[0],
     "padding row": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 

@@ -59,7 +59,10 @@ class GuardingBuilder(Builder):
         return self.whole.output_count()
 
     def without_gradient(self, x: Value) -> Value:
-        return type(x)(self, _C.detach(self.whole, x.id), x.dtype)
+        return type(x)(self, _C.detach(self.whole, x.id, 0), x.dtype)
+
+    def with_gradient_of(self, path: Value, x: Value) -> Value:
+        return Value(self, _C.detach(self.whole, x.id, path.id), x.dtype)
 
     def actual_value(self, size: Size) -> int | None:
         """In the call being traced."""

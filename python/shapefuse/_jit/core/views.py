@@ -179,8 +179,6 @@ class View:
             old = parent._current()
             if storage.place is not None:
                 self.builder.updated.add(old.id)
-            if view.tracked and view.starts_history:
-                view._value, view._read_at = x, now
             view, x = parent, copy(old, inverse(old, x))
         storage.value = x
         storage.last_write = storage.last_use = now
@@ -269,14 +267,14 @@ class View:
 
         def step(x: Value) -> Value:
             if written:
-                return _with_gradient_of(written[0], without(x))
+                return self.builder.with_gradient_of(written[0], x)
             return without(x) if self.tracked else x
 
         def inverse(old: Value, new: Value) -> Value:
             if history.tracked:
                 written[:] = [new]
             if self.tracked:
-                return _with_gradient_of(old, without(new))
+                return self.builder.with_gradient_of(old, new)
             return without(new) if written else new
 
         view = self._derive(step, inverse, list, self.order)
@@ -494,11 +492,6 @@ def guarded_order(shape: Shape, strides: Shape) -> list[int]:
     for axis, stride in enumerate(strides):
         guard(stride != 0 if axis in moving else stride == 0, axis)
     return [ordered.pop(0) if axis in moving else axis for axis in range(len(shape))]
-
-
-def _with_gradient_of(path: Value, x: Value) -> Value:
-    nothing = cast(GuardingBuilder, x.builder).without_gradient(path) - path
-    return x - nothing.eq(0).select(nothing, 0)
 
 
 def _scatter_through(steps: Sequence[Step], old: Value, new: Value) -> Value:

@@ -55,6 +55,7 @@ def _clamp(y: Value, x: Value, low: Operand = None, high: Operand = None) -> Val
 
 
 def _hardtanh(y: Value, x: Value, low: Operand = -1, high: Operand = 1) -> Value:
+    low, high = converted(x.dtype, x, low, high)[1:]
     return ((x <= low) | (x >= high)).select(y.builder.detach(y), x)
 
 
