@@ -9,6 +9,8 @@
 #include "products.h"
 #include "tensor.h"
 
+enum { MOST_PRODUCT_ARGUMENTS = 32 };
+
 static sf_status callback_failed(sf_error *err) {
   if (err) {
     err->status = SF_ERR_HOST;
@@ -193,11 +195,9 @@ static int take_results(sf_py_host *host, PyObject *function, PyObject *returned
   return 0;
 }
 
-/* Takes over the arguments, which are NULL after a failure. */
-static sf_status call_for_results(sf_py_host *host, PyObject *function, PyObject *arguments,
-                                  int count, sf_tensor *results, sf_error *err) {
-  PyObject *returned = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
-  Py_XDECREF(arguments);
+/* Drops what the function returned, which is NULL if it failed. */
+static sf_status finish_call(sf_py_host *host, PyObject *function, PyObject *returned, int count,
+                             sf_tensor *results, sf_error *err) {
   int status = returned ? take_results(host, function, returned, count, results) : -1;
   Py_XDECREF(returned);
   return status < 0 ? callback_failed(err) : SF_OK;
@@ -213,7 +213,9 @@ static sf_status call(void *context, int64_t token, int operand_count, const sf_
     sf_py_put(&arguments, i,
               i < operand_count ? window_on(host->framework, operands[i].owner, &operands[i], true)
                                 : PyLong_FromLongLong(sizes[i - operand_count]));
-  return call_for_results(host, function, arguments, result_count, results, err);
+  PyObject *returned = arguments ? PyObject_Call(function, arguments, NULL) : NULL;
+  Py_XDECREF(arguments);
+  return finish_call(host, function, returned, result_count, results, err);
 }
 
 /* The function takes an operand or None for each slot, the attributes, and the results' bits. */
@@ -221,23 +223,20 @@ static sf_status product(void *context, const sf_product *product, const sf_tens
                          sf_tensor *results, sf_error *err) {
   sf_py_host *host = context;
   const sf_product_info *info = sf_product_describe(product->op);
-  int slots = 0, attributes = 0;
-  while (info->operands[slots]) slots++;
-  while (info->attributes[attributes].name) attributes++;
   PyObject *function = PyTuple_GetItem(host->products, product->op - SF_OP_MATMUL);
-  PyObject *arguments = function ? PyTuple_New(slots + attributes + 1) : NULL;
-  for (int slot = 0; arguments && slot < slots; slot++) {
-    int at = sf_slot_position(product->operands, slot);
-    sf_py_put(&arguments, slot,
-              at < 0 ? Py_NewRef(Py_None)
-                     : window_on(host->framework, operands[at].owner, &operands[at], true));
+  if (!function) return callback_failed(err);
+  PyObject *arguments[MOST_PRODUCT_ARGUMENTS];
+  int count = 0;
+  for (; info->operands[count] && !PyErr_Occurred(); count++) {
+    int at = sf_slot_position(product->operands, count);
+    arguments[count] = at < 0 ? Py_NewRef(Py_None)
+                              : window_on(host->framework, operands[at].owner, &operands[at], true);
   }
-  for (int i = 0; arguments && i < attributes; i++)
-    sf_py_put(&arguments, slots + i,
-              sf_py_attribute(product, &info->attributes[i], operands->rank));
-  if (arguments) sf_py_put(&arguments, slots + attributes, PyLong_FromLong(product->results));
-  return call_for_results(host, function, arguments, __builtin_popcount(product->results), results,
-                          err);
+  for (const sf_attribute_info *each = info->attributes; each->name; each++)
+    arguments[count++] = sf_py_attribute(product, each, operands->rank);
+  arguments[count++] = PyLong_FromLong(product->results);
+  return finish_call(host, function, call_and_drop(function, count, arguments),
+                     __builtin_popcount(product->results), results, err);
 }
 
 static void blocking(void *context, bool starting) {
