@@ -43,14 +43,10 @@ static sf_status publish(sf_family *family, sf_variant *variant, sf_module *modu
   return SF_OK;
 }
 
-static bool is_cacheable(const sf_family *family) {
-  return !family->kernel->assumptions && !sf_is_logged(SF_LOG_IR);
-}
-
 static bool recall(supply *s, const sf_wanted_variant *wanted) {
   sf_digest key = key_of(s, wanted->family, &wanted->class);
   sf_blob stored;
-  if (!is_cacheable(wanted->family) || !sf_disk_get(&s->disk, SF_DISK_VARIANT, &key, &stored))
+  if (sf_is_logged(SF_LOG_IR) || !sf_disk_get(&s->disk, SF_DISK_VARIANT, &key, &stored))
     return false;
   sf_variant *variant = sf_unpack(stored);
   sf_module *module = variant ? sf_cached_module(s->machine, &variant->key) : NULL;
@@ -64,7 +60,7 @@ static sf_status keep(supply *s, sf_draft *draft, sf_module *module, sf_error *e
   sf_pack_variant(sf_pack_root(&archive, &draft->variant, sizeof draft->variant));
   sf_blob packed = sf_finish_archive(&archive);
   sf_digest key = key_of(s, draft->family, &draft->variant.class);
-  if (is_cacheable(draft->family)) sf_disk_put(&s->disk, SF_DISK_VARIANT, &key, packed);
+  sf_disk_put(&s->disk, SF_DISK_VARIANT, &key, packed);
   char *own = sf_heap_alloc(packed.size);
   if (!own) return sf_out_of_memory(err);
   sf_unpack((sf_blob){memcpy(own, packed.data, packed.size), packed.size});

@@ -169,9 +169,16 @@ static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
   return column;
 }
 
-static bool is_tiled_exactly(const sf_point *point, const sf_nest *axes) {
+/* Whether an index can leave its axis, or repeat another because a piece of it has left its own. */
+static bool may_stray(const sf_schedule *s, const sf_point *point, int axis) {
+  for (int id = axis; id < s->axes.count; id++)
+    if (point->places[id].may_pass && sf_comes_from(s, id, axis)) return true;
+  return false;
+}
+
+static bool is_tiled_exactly(const sf_schedule *s, const sf_point *point, const sf_nest *axes) {
   for (int i = 0; i < axes->count; i++)
-    if (point->places[axes->axes[i]].may_pass || !point->places[axes->axes[i]].index.value)
+    if (may_stray(s, point, axes->axes[i]) || !point->places[axes->axes[i]].index.value)
       return false;
   return true;
 }
@@ -179,7 +186,7 @@ static bool is_tiled_exactly(const sf_point *point, const sf_nest *axes) {
 /* A run has room for all its rows, even at the domain's edge. */
 static uint32_t roots_to_test(const sf_schedule *s, const sf_point *point, int id) {
   const sf_axis *axis = sf_axis_of(s, id);
-  if (axis->origin != SF_AXIS_RUN || point->places[axis->other].may_pass) return axis->roots;
+  if (axis->origin != SF_AXIS_RUN || may_stray(s, point, axis->other)) return axis->roots;
   return axis->roots & ~sf_axis_of(s, axis->other)->roots;
 }
 
@@ -200,7 +207,7 @@ sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int p
     roots |= roots_to_test(l->s, point, axes.axes[i]);
   }
   /* All of a tile exists, even at the domain's edge. */
-  if (!access.is_shared || !is_square_tile(l, &axes) || !is_tiled_exactly(point, &axes))
+  if (!access.is_shared || !is_square_tile(l, &axes) || !is_tiled_exactly(l->s, point, &axes))
     access.validity = sf_validity_at(l, point, roots);
   sf_argument scratch = {.kind = SF_ARG_SCRATCH, .size = storage->bases[part]};
   access.base =

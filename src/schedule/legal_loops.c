@@ -146,6 +146,12 @@ static const char *check_alignment(const sf_schedule *s, const sf_axis *vector) 
   return NULL;
 }
 
+/* The order of a row's peeled vectors depends on which loops are unrolled. */
+static bool keeps_peeled_order(const sf_schedule *s, const sf_stage *stage) {
+  sf_nest axes = sf_storage_axes(s, stage), kept = sf_loops_over(s, &axes, ~stage->reduced_roots);
+  return sf_is_peeled(s, &kept);
+}
+
 static void limit_extents(sf_schedule *s, const sf_nest *nest) {
   sf_env *env = s->env;
   sf_sym one = sf_sym_int(env, 1), points = one;
@@ -170,8 +176,14 @@ const char *sf_check_nest(sf_schedule *s, const sf_stage *stage) {
     if (axis->parallel == SF_VECTOR) vector = axis;
     types |= 1U << axis->parallel;
   }
+  for (int i = 0; i < stage->unreduced.count; i++)
+    if (!sf_nest_has(&stage->nest, stage->unreduced.axes[i]))
+      return "has lost a loop that its rfactor leaves";
   if (!covers(s, stage)) return "has loops that do not visit each of its elements once";
   limit_extents(s, &stage->nest);
+  if (stage->memory == SF_GLOBAL && keeps_peeled_order(s, stage))
+    return "would leave its results in the order of a peeled loop. Keep that loop's pieces "
+           "unmerged";
   /* Partial results that are no elements any more are only counted by such loops. */
   if (stage->partial >= 0 && sf_is_peeled(s, &stage->nest)) {
     bool has_elements = whole_roots(s, stage->nest) >> (s->class->count - 1);

@@ -38,6 +38,13 @@ sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots)
   return found;
 }
 
+bool sf_comes_from(const sf_schedule *s, int id, int ancestor) {
+  const sf_axis *axis = sf_axis_of(s, id);
+  if (id <= ancestor || axis->origin == SF_AXIS_ROOT) return id == ancestor;
+  return sf_comes_from(s, axis->parent, ancestor) ||
+         (axis->origin == SF_AXIS_MERGED && sf_comes_from(s, axis->other, ancestor));
+}
+
 bool sf_is_row_major(const sf_schedule *s, int id) {
   const sf_axis *axis = sf_axis_of(s, id);
   if (axis->origin != SF_AXIS_MERGED) return axis->origin == SF_AXIS_ROOT;

@@ -153,6 +153,8 @@ int sf_position_of(const sf_nest *nest, int axis);
 static inline bool sf_nest_has(const sf_nest *nest, int axis) {
   return sf_position_of(nest, axis) >= 0;
 }
+/* Whether an axis is another, or was made from it. */
+bool sf_comes_from(const sf_schedule *s, int id, int ancestor);
 /* Whether an axis is the row-major index over neighbouring dimensions. */
 bool sf_is_row_major(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);

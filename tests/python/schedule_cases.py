@@ -84,9 +84,9 @@ CASES = {
 }
 
 
-def inputs_of(shapes, device):
+def inputs_of(shapes, device, seed=0):
     """Small integers, whose sums are the same in any order."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     return [torch.randint(-3, 4, shape, generator=generator).float().to(device) for shape in shapes]
 
 

@@ -14,6 +14,7 @@ from shapefuse import nvfuser  # noqa: E402
 from shapefuse.nvfuser import (  # noqa: E402
     DataType,
     FusionDefinition,
+    FusionExecutorCache,
     MemoryType,
     ParallelType,
     SchedulerType,
@@ -487,5 +488,10 @@ def test_the_automatic_schedules_of_random_definitions_run(seeds, target, device
             inputs = Definition(fd, random.Random(seed), device).inputs
             for kind in fd.sched.find_compatible_schedulers(fd.fusion, inputs):
                 written += "split" in fd.sched.schedule(fd.fusion, kind, inputs).calls
+                if kind is not SchedulerType.no_op:
+                    fd.sched.kernel(0).refuse_other_calls()
+        assert fd.fusion.print_kernel(inputs) == FusionExecutorCache(fd.fusion).get_cuda_kernel(
+            inputs
+        )
         fd.manual_validate(inputs)
     assert written >= len(seeds) / 2
