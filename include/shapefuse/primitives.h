@@ -16,8 +16,9 @@ typedef enum {
   /* What the code assumes of a call. */
   SF_PRIMITIVE_ASSUME_MACHINE,    /* is_gpu, index_bits */
   SF_PRIMITIVE_ASSUME_DIMENSIONS, /* outer count, inner count, whether the inner are reduced */
-  SF_PRIMITIVE_ASSUME_VECTORS,    /* lanes, the set that they divide, is_long */
-  SF_PRIMITIVE_ASSUME_ACCESS,     /* form, the sets moves, chained and contiguous, is_aligned */
+  SF_PRIMITIVE_ASSUME_LEVELS,  /* or kept, reduced and nested counts, and which is inner: 0 to 2 */
+  SF_PRIMITIVE_ASSUME_VECTORS, /* lanes, the set that they divide, is_long */
+  SF_PRIMITIVE_ASSUME_ACCESS,  /* form, the sets moves, chained and contiguous, is_aligned */
   SF_PRIMITIVE_REFUSE_OTHER_CALLS,
   SF_PRIMITIVE_REQUIRE,    /* "condition" */
   SF_PRIMITIVE_SPECIALIZE, /* dimension, "constant extent" */

@@ -49,7 +49,10 @@ sf_status sf_inspect_schedule(const sf_schedule *s, const sf_order *order, sf_er
     sf_print_loops(&text, s, order);
     sf_log_line(SF_LOG_IR, text.chars);
   }
-  if (sf_is_verifying()) SF_TRY_AT(err, sf_verify_schedule(s, order, err), BLAME, "schedule");
+  if (!sf_is_verifying()) return SF_OK;
+  SF_TRY_AT(err, sf_verify_schedule(s, order, err), BLAME, "schedule");
+  sf_schedule copy = *s; /* takes the limits that the check adds */
+  SF_TRY_AT(err, sf_check_legality(&copy, order, err), BLAME, "schedule");
   return SF_OK;
 }
 

@@ -93,6 +93,7 @@ static bool refine(sf_expression *e, int axis, sf_sym step, sf_sym size) {
     domain->extents[moved] = domain->extents[moved - 1];
     domain->origins[moved] = domain->origins[moved - 1];
   }
+  domain->nested = (domain->nested & ((2U << axis) - 1)) | domain->nested >> axis << (axis + 1);
   domain->extents[axis] = outer;
   domain->extents[axis + 1] = inner;
   return e->starts_again = true;

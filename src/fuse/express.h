@@ -21,6 +21,7 @@ typedef struct {
   int count;
   sf_sym extents[SF_MAX_AXES];
   int origins[SF_MAX_AXES]; /* the axis of that shape */
+  uint32_t nested;          /* the axes of that level */
   bool swaps_roles;         /* the first reduction runs over the kept role */
 } sf_domain;
 
@@ -39,7 +40,8 @@ typedef struct sf_expression {
   int step, latest_producer, masked_terms;
   sf_group *group;
   sf_domain domain, refined;
-  bool starts_again; /* with the refined domain */
+  bool starts_again;        /* with the refined domain */
+  bool has_result_to_store; /* of a reduction, whatever else joins */
   const char *failure;
   SF_LIST(sf_affine) affines;
   SF_LIST(sf_mapping) mappings;
@@ -67,6 +69,12 @@ sf_truth sf_is_negative(const sf_expression *e, int index);
 /* The position in `to` of the element that has `position` in `from`. May refine the domain. */
 sf_position sf_reshaped(sf_expression *e, const sf_node *from, const sf_position *position,
                         const sf_node *to);
+
+/* levels.c */
+
+/* The level for a reduction over the axes `reduced`, of an operand that is mapped to `span`. 0 if
+ * there is none, or if the kernel starts again with other levels. */
+sf_role sf_choose_level(sf_expression *e, sf_role span, uint32_t reduced, uint32_t kept);
 
 /* forms.c */
 

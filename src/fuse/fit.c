@@ -1,5 +1,4 @@
-/* Fitting several tasks into one kernel: laying each over the kernel's axes, and giving those axes
- * their roles. */
+/* Fitting several tasks into one kernel: laying each over the kernel's axes. */
 #include "fuse/express.h"
 
 static const char other_shape[] = "their shapes do not line up";
@@ -23,7 +22,7 @@ static sf_domain domain_of(const sf_planner *p, const sf_node *node) {
 }
 
 static sf_mapping place_first(sf_expression *e, sf_value value) {
-  sf_mapping place = {.node = value, .span = SF_BOTH_ROLES};
+  sf_mapping place = {.node = value, .span = sf_levels_of(&e->group->kernel)};
   for (int axis = 0; axis < e->domain.count; axis++) {
     int *index = &place.position.axes[e->domain.origins[axis]];
     *index = sf_add_scaled(e, sf_axis_index(e, axis), *index, e->domain.extents[axis]);
@@ -39,9 +38,7 @@ static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_
   const sf_mapping *known = sf_mapping_in(e, &e->member_ids, value);
   if (!known) known = sf_mapping_in(e, &e->mapping_ids, value);
   if (known) return *out = *known, true;
-  bool keeps_elements = sf_op_describe(node->op)->flags & SF_POINTWISE ||
-                        node->op == SF_OP_PERMUTE || node->op == SF_OP_RESHAPE ||
-                        node->op == SF_OP_LAYOUT;
+  bool keeps_elements = sf_keeps_elements(node) || node->op == SF_OP_LAYOUT;
   if (!keeps_elements || (plan->is_root && !plan->is_alias && !is_top) ||
       sf_map_get(tried, &value, sizeof value))
     return false;
@@ -81,28 +78,13 @@ static bool place_later(sf_expression *e, const sf_task *task, sf_mapping *out) 
   unsigned reduces = e->group->kernel.reduces;
   bool is_own = task->kind == SF_TASK_ROOT && value.id == task->node.id;
   bool is_placed = place_by_operands(e, value, is_own, &(sf_map){0}, out) ||
+                   (e->domain.nested && place_by_count(e, value, SF_ALL_LEVELS, out)) ||
                    place_by_count(e, value, SF_BOTH_ROLES, out) ||
                    (reduces && place_by_count(e, value, SF_KEPT, out)) ||
                    (reduces & SF_KEPT && place_by_count(e, value, SF_REDUCED, out));
   for (int axis = 0; is_placed && axis < sf_planned(e->p, value)->rank; axis++)
     is_placed = !sf_affine_of(e, out->position.axes[axis])->term;
   return is_placed;
-}
-
-/* The role that a reduction runs over; 0 if it fits neither. */
-static sf_role choose_role(sf_expression *e, uint32_t reduced, uint32_t kept) {
-  sf_kernel *kernel = &e->group->kernel;
-  uint32_t all = sf_role_axes(kernel, SF_BOTH_ROLES);
-  if (reduced & kept || (reduced | kept) != all) return 0;
-  if (!kernel->reduces) kernel->reduced = e->domain.swaps_roles ? kept : reduced;
-  if (reduced == kernel->reduced) return SF_REDUCED;
-  if (kept != kernel->reduced || !reduced) return 0;
-  /* Only results along rows can be used again in the kernel, so rows get that role. */
-  if (!e->domain.swaps_roles && reduced >> (e->domain.count - 1) && !sf_has_stopped(e)) {
-    e->refined = e->domain;
-    e->starts_again = e->refined.swaps_roles = true;
-  }
-  return SF_KEPT;
 }
 
 static sf_dtype accumulator_for(const sf_node *node, sf_dtype dtype) {
@@ -126,19 +108,20 @@ static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
     else
       kept_axes |= sf_axes_of(e, kept.axes[rank++] = index);
   }
-  sf_role role =
-      place->span == SF_BOTH_ROLES ? choose_role(e, sf_axes_of(e, position), kept_axes) : 0;
+  sf_role role = sf_choose_level(e, place->span, sf_axes_of(e, position), kept_axes);
+  if (e->starts_again) return;
   if (!role || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count))
     sf_give_up(e, other_axes);
   kernel->reduces |= role;
   kernel->is_scan = node->op == SF_OP_SCAN;
+  e->has_result_to_store |= e->p->nodes[value.id].is_needed_whole;
 
   sf_term term = {.kind = SF_TERM_REDUCE,
                   .op = node->reduce.combine,
                   .dtype = accumulator_for(node, from->dtype),
                   .ref = (int)role};
   term.operands[0] = sf_cast_term(
-      e, sf_express(e, node->operands[0], &place->position, 0, SF_BOTH_ROLES), term.dtype);
+      e, sf_express(e, node->operands[0], &place->position, 0, place->span), term.dtype);
   if (node->op == SF_OP_ARG_REDUCE) {
     term.kind = SF_TERM_ARG_REDUCE;
     term.dtype = SF_INT64;
@@ -147,7 +130,7 @@ static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
   if (kernel->is_scan) term.kind = SF_TERM_SCAN;
   sf_occurrence occurrence = {SF_OCCURS_AS_REDUCTION, value, sf_add_term(e, term), {0}};
   sf_note_occurrence(e, occurrence, from->rank, &place->position);
-  if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = SF_BOTH_ROLES ^ role};
+  if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = sf_result_levels(role)};
   place->term = sf_cast_term(e, occurrence.term, node->dtype);
 }
 
@@ -173,7 +156,7 @@ static bool finishes_last(const sf_expression *e, int id) {
 static bool spares_memory(const sf_expression *e, int id) {
   const sf_kernel *kernel = &e->group->kernel;
   const sf_term *term = sf_term_of(kernel, id);
-  return sf_is_reduction(term) || term->axes == sf_role_axes(kernel, SF_BOTH_ROLES);
+  return sf_is_reduction(term) || term->axes == sf_role_axes(kernel, SF_ALL_LEVELS);
 }
 
 static sf_store express_task(sf_expression *e, const sf_task *task, sf_mapping *place) {
@@ -211,7 +194,7 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_mapping *
 /* The axis along which a form is likely to be contiguous; -1 unless it spans them all. */
 static int fastest_axis(const sf_expression *e, int form) {
   const sf_form *own = &e->group->kernel.forms.items[form];
-  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_BOTH_ROLES))
+  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_ALL_LEVELS))
     return -1;
   for (int axis = e->domain.count - 1; axis >= 0; axis--)
     if (sf_sym_is(e->env, e->group->forms.items[form].strides[axis], 1)) return axis;
@@ -278,6 +261,12 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
   sf_note_occurrence(e, occurrence, sf_planned(e->p, task->node)->rank, &out_place->position);
 }
 
+static void check_nesting(sf_expression *e) {
+  sf_write_reducers(&e->group->kernel, e->arena);
+  if (!sf_takes_one_sweep(&e->group->kernel))
+    sf_give_up(e, "it needs a product's results again, after a reduction of them");
+}
+
 static void add_tasks(sf_expression *e, const sf_tasks *tasks, int first, bool is_final) {
   const sf_kernel *kernel = &e->group->kernel;
   sf_mapping place = {0};
@@ -288,6 +277,7 @@ static void add_tasks(sf_expression *e, const sf_tasks *tasks, int first, bool i
   }
   for (int i = 0; i < kernel->stores.count && !sf_has_stopped(e); i++)
     check_overwrite(e, kernel->stores.items[i].form);
+  if (!sf_has_stopped(e) && kernel->nested) check_nesting(e);
   if (!sf_has_stopped(e) && !is_final && tasks->count > 1) judge_gain(e, tasks, &place, older);
 }
 
@@ -310,6 +300,7 @@ static sf_group *fit_tasks(sf_expression *e, const sf_tasks *tasks, bool is_fina
                          .group = SF_NEW(e->arena, sf_group, 1),
                          .domain = e->refined};
     e->group->kernel.axis_count = e->domain.count;
+    e->group->kernel.nested = e->domain.nested;
     memcpy(e->group->extents, e->domain.extents, sizeof e->group->extents);
     sf_intern_affine(e, (sf_affine){.constant = e->p->zero});
     add_tasks(e, tasks, 0, is_final);

@@ -19,10 +19,11 @@ typedef struct {
   int step; /* the one that finishes a root; -1 for an input */
   int uses;
   bool is_root;
-  bool is_spread;    /* it is broadcast or gathered, so that users repeat its work */
-  bool is_reshaped;  /* a user wants its axes joined or split */
-  bool binds_symbol; /* a call or an item that gives a symbol its value */
-  bool is_alias;     /* a layout that is found where its operand is */
+  bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
+  bool is_reshaped;     /* a user wants its axes joined or split */
+  bool is_needed_whole; /* its elements lead to more than reductions of them */
+  bool binds_symbol;    /* a call or an item that gives a symbol its value */
+  bool is_alias;        /* a layout that is found where its operand is */
   /* How far apart each axis's elements are likely to be; 0 if unknown. */
   const int64_t *stride_hints;
 } sf_node_plan;
@@ -77,6 +78,8 @@ static inline bool sf_is_unit(const sf_planner *p, sf_sym size) {
 void sf_find_roots(sf_planner *p);
 /* Whether a node combines elements along some axis that may have more than one. */
 bool sf_combines(const sf_planner *p, const sf_node *node);
+/* Whether a node has one element for each of its operands'. */
+bool sf_keeps_elements(const sf_node *node);
 /* Whether a node can be computed at any one index, in the kernel that uses it. */
 bool sf_can_inline(const sf_planner *p, const sf_node *node);
 

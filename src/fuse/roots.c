@@ -22,6 +22,11 @@ bool sf_combines(const sf_planner *p, const sf_node *node) {
   return false;
 }
 
+bool sf_keeps_elements(const sf_node *node) {
+  return sf_op_describe(node->op)->flags & SF_POINTWISE || node->op == SF_OP_PERMUTE ||
+         node->op == SF_OP_RESHAPE;
+}
+
 bool sf_can_inline(const sf_planner *p, const sf_node *node) {
   if (node->op == SF_OP_CAT) return node->operand_count <= MOST_INLINED_PARTS;
   return node->op != SF_OP_INPUT && node->op != SF_OP_RESULT && node->op != SF_OP_SCATTER &&
@@ -59,20 +64,27 @@ static bool moves_only_units(const sf_planner *p, const sf_node *reshape) {
   return true;
 }
 
+static void note_result(sf_planner *p, sf_value value) {
+  p->nodes[value.id].uses++;
+  p->nodes[value.id].is_needed_whole = true;
+}
+
 static void count_uses(sf_planner *p) {
   const sf_graph *graph = p->graph;
-  for (int i = 0; i < graph->outcomes.count; i++)
-    p->nodes[graph->outcomes.items[i].value.id].uses++;
+  for (int i = 0; i < graph->outcomes.count; i++) note_result(p, graph->outcomes.items[i].value);
   for (int i = 0; i < graph->write_backs.count; i++)
-    p->nodes[graph->write_backs.items[i].value.id].uses++;
+    note_result(p, graph->write_backs.items[i].value);
   for (int id = graph->nodes.count - 1; id > 0; id--) {
     const sf_node *node = &graph->nodes.items[id];
     const sf_node_plan *own = &p->nodes[id];
     bool is_view = sf_op_describe(node->op)->flags & SF_VIEW;
+    bool reduces = node->op != SF_OP_SCAN && sf_combines(p, node);
+    bool needs_whole = !reduces && (own->is_needed_whole || !sf_keeps_elements(node));
     for (int i = 0; i < node->operand_count; i++) {
       sf_node_plan *operand = &p->nodes[node->operands[i].id];
       bool is_repeat = i && node->operands[i].id == node->operands[i - 1].id;
       operand->uses += !is_repeat || node->op == SF_OP_SCATTER;
+      operand->is_needed_whole |= needs_whole;
       operand->is_spread |= node->op == SF_OP_EXPAND || (is_view && own->is_spread);
       operand->is_reshaped |= is_view && own->is_reshaped;
       operand->is_reshaped |= node->op == SF_OP_RESHAPE && !moves_only_units(p, node);

@@ -82,6 +82,19 @@ static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
          is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
 }
 
+/* The loads along the nested level that a dimension walks element by element, less those that it
+ * jumps through. One that would leave most lanes idle counts only by its length. */
+static int64_t merit_as_inner(const sf_geometry *g, const role_shape *shape) {
+  const sf_dimension *last = &shape->dimensions[shape->count - 1];
+  if (last->extent < MOST_CUDA_LANES) return last->extent - MOST_CUDA_LANES - SF_MAX_FORMS;
+  int64_t merit = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (form_at(g, f)->use == SF_FORM_LOAD && form_at(g, f)->axes & g->kernel->nested &&
+        last->strides[f])
+      merit += last->strides[f] == 1 ? 1 : -1;
+  return merit;
+}
+
 static bool needs_wide_indices(const sf_geometry *g) {
   if (!g->machine->is_cuda || g->outer_size > SF_NARROW_LIMIT || g->inner_size > SF_NARROW_LIMIT ||
       g->outer_size * g->inner_size > SF_NARROW_LIMIT)
@@ -100,26 +113,42 @@ static void append(sf_geometry *g, const role_shape *shape) {
   for (int i = 0; i < shape->count; i++) g->dimensions[g->count++] = shape->dimensions[i];
 }
 
+static sf_role choose_inner_role(const sf_geometry *g, const role_shape *shapes) {
+  if (!g->kernel->reduces) return SF_KEPT;
+  if (!g->kernel->nested)
+    return is_kept_inside(g, &shapes[SF_KEPT], &shapes[SF_REDUCED]) ? SF_KEPT : SF_REDUCED;
+  sf_role best = SF_REDUCED;
+  if (merit_as_inner(g, &shapes[SF_NESTED]) > merit_as_inner(g, &shapes[best])) best = SF_NESTED;
+  return merit_as_inner(g, &shapes[SF_KEPT]) > merit_as_inner(g, &shapes[best]) ? SF_KEPT : best;
+}
+
+uint32_t sf_role_dimensions(const sf_class *class, sf_role role) {
+  uint32_t all = (1U << class->count) - 1, outer = (1U << class->first_inner) - 1;
+  uint32_t first = class->first_middle ? (1U << class->first_middle) - 1 : outer;
+  unsigned others = SF_ALL_LEVELS & ~class->inner_role, first_role = others & -others;
+  return (role & class->inner_role ? all & ~outer : 0) | (role & first_role ? first : 0) |
+         (role & others & ~first_role ? outer & ~first : 0);
+}
+
 void sf_collapse(sf_geometry *g, sf_class *out_class) {
-  role_shape kept, reduced;
-  const role_shape *inner = &kept;
-  collapse_role(g, SF_KEPT, &kept);
-  g->count = 0;
+  role_shape shapes[SF_NESTED + 1]; /* by level */
+  unsigned levels = g->kernel->reduces ? sf_levels_of(g->kernel) : SF_KEPT;
+  SF_EACH_BIT (bit, levels) collapse_role(g, 1U << bit, &shapes[1 << bit]);
+  g->inner_role = choose_inner_role(g, shapes);
+  g->count = g->first_middle = 0;
   g->outer_size = 1;
-  if (g->kernel->reduces) {
-    collapse_role(g, SF_REDUCED, &reduced);
-    if (!is_kept_inside(g, &kept, &reduced)) inner = &reduced;
-    const role_shape *outer = inner == &kept ? &reduced : &kept;
-    append(g, outer);
-    g->outer_size = outer->size;
+  SF_EACH_BIT (bit, levels & ~g->inner_role) {
+    g->first_middle = g->count;
+    append(g, &shapes[1 << bit]);
+    g->outer_size *= shapes[1 << bit].size;
   }
   g->first_inner = g->count;
-  append(g, inner);
-  g->inner_size = inner->size;
-  g->inner_role = inner == &kept ? SF_KEPT : SF_REDUCED;
+  append(g, &shapes[g->inner_role]);
+  g->inner_size = shapes[g->inner_role].size;
 
   memset(out_class, 0, offsetof(sf_class, forms));
   out_class->count = (uint8_t)g->count;
+  out_class->first_middle = (uint8_t)g->first_middle;
   out_class->first_inner = (uint8_t)g->first_inner;
   out_class->inner_role = (uint8_t)g->inner_role;
   out_class->is_empty = !g->outer_size || !g->inner_size;
@@ -137,7 +166,7 @@ void sf_classify_strides(const sf_geometry *g, sf_class *class) {
       if (class->is_empty ? form_at(g, f)->axes & dimension->sources : dimension->strides[f] != 0)
         form.moves |= 1U << d;
       if (!class->is_empty && d + 1 < g->count && d + 1 != g->first_inner &&
-          sf_is_chained(dimension, dimension + 1, f))
+          d + 1 != g->first_middle && sf_is_chained(dimension, dimension + 1, f))
         form.chained |= 1U << d;
     }
     if (!class->is_empty && g->dimensions[g->count - 1].strides[f] == 1)
@@ -215,7 +244,9 @@ static int cpu_lanes(const sf_geometry *g) {
   bool is_plain = !g->kernel->reduces;
   for (int id = 1; id < g->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(g->kernel, id);
-    if ((term->axes & along) || sf_is_reduction(term))
+    /* The nested level is most of the work, so wider values outside it take several registers. */
+    if (g->kernel->nested ? term->axes & g->kernel->nested
+                          : (term->axes & along) || sf_is_reduction(term))
       widest = (int)sf_max(widest, sf_dtype_bytes(term->dtype));
     is_plain &= term->kind != SF_TERM_APPLY || !(sf_op_describe(term->op)->flags & SF_COSTLY);
   }

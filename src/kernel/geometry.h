@@ -31,9 +31,11 @@ typedef struct {
   sf_scalar scalars[SF_MAX_SCALARS];
 
   /* sf_collapse fills these. Dimensions run from outermost to innermost in memory, the outer role's
-   * first. A kernel without a reduction has only the inner role. */
+   * first. A kernel without a reduction has only the inner role. One with a nested level has two
+   * outer roles, in their own order, and the second starts at `first_middle`, which is otherwise 0.
+   */
   sf_dimension dimensions[SF_MAX_AXES + 1];
-  int count, first_inner;
+  int count, first_middle, first_inner;
   sf_role inner_role;
   int64_t outer_size, inner_size;
 } sf_geometry;
@@ -49,14 +51,14 @@ typedef struct {
 /* Everything that a variant's code depends on besides the kernel and the machine. */
 typedef struct {
   uint8_t scheduler, mode;
-  uint8_t count, first_inner, inner_role;
+  uint8_t count, first_middle, first_inner, inner_role;
   uint8_t is_wide, is_empty;
   uint8_t lanes;
   uint8_t is_peeled; /* vectors start where those of form `anchor` are aligned */
   uint8_t is_long;   /* no vector spans more than two runs of the innermost dimension */
   uint8_t anchor;
   uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
-  uint8_t unused[2];
+  uint8_t unused;
   uint32_t divisible; /* the dimensions whose extents the lanes are known to divide */
   sf_form_class forms[SF_MAX_FORMS];
 } sf_class;
@@ -64,6 +66,8 @@ typedef struct {
 static inline size_t sf_class_bytes(const sf_kernel *kernel) {
   return offsetof(sf_class, forms) + sizeof(sf_form_class) * (size_t)kernel->forms.count;
 }
+
+uint32_t sf_role_dimensions(const sf_class *class, sf_role role);
 
 /* Orders the axes by their strides, drops those of size 1 and joins those that every form walks
  * without a gap. Starts the class, with one lane. */

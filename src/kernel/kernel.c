@@ -3,23 +3,26 @@
 #include "kernel/patterns.h"
 
 uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
-  uint32_t all = (1U << kernel->axis_count) - 1;
-  return (role & SF_KEPT ? all & ~kernel->reduced : 0) | (role & SF_REDUCED ? kernel->reduced : 0);
+  uint32_t kept = ((1U << kernel->axis_count) - 1) & ~(kernel->reduced | kernel->nested);
+  return (role & SF_KEPT ? kept : 0) | (role & SF_REDUCED ? kernel->reduced : 0) |
+         (role & SF_NESTED ? kernel->nested : 0);
 }
 
 sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term) {
   term.axes = sf_has_form(&term) ? kernel->forms.items[term.ref].axes : 0;
+  term.follows = sf_is_reduction(&term) ? term.ref : 0;
   term.pass = 0;
   for (int i = 0; i < SF_COUNT(term.operands); i++) {
     const sf_term *operand = sf_term_of(kernel, term.operands[i]);
     term.axes |= operand->axes;
+    term.follows |= operand->follows;
     if (operand->pass > term.pass) term.pass = operand->pass;
   }
   if (term.kind == SF_TERM_SCAN) {
     term.axes |= kernel->reduced;
   } else if (sf_is_reduction(&term)) {
-    term.axes = sf_role_axes(kernel, SF_BOTH_ROLES ^ (sf_role)term.ref);
-    term.pass++;
+    term.axes = sf_role_axes(kernel, sf_result_levels(term.ref));
+    term.pass += term.ref != SF_NESTED;
   }
   return term;
 }
@@ -31,6 +34,33 @@ int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term) {
   if (known) return (int)*known;
   sf_map_put(&kernel->interned, arena, &term, sizeof term, kernel->terms.count);
   return SF_PUSH(arena, kernel->terms, term);
+}
+
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (sf_is_reduction(term) && term->pass > 1 && !(folds && term->fits_first_pass)) return true;
+  }
+  for (int i = 0; i < kernel->stores.count; i++) {
+    const sf_store *store = &kernel->stores.items[i];
+    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
+  }
+  return false;
+}
+
+bool sf_takes_one_sweep(const sf_kernel *kernel) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (term->axes & kernel->nested && term->follows) return false;
+    if (sf_is_reduction(term) && term->ref == SF_NESTED &&
+        sf_term_of(kernel, term->operands[0])->follows)
+      return false;
+  }
+  for (int i = 0; i < kernel->stores.count; i++) {
+    const sf_store *store = &kernel->stores.items[i];
+    if (store->span & SF_NESTED && sf_term_of(kernel, store->value)->follows) return false;
+  }
+  return !kernel->is_scan && !sf_has_later_pass(kernel, true);
 }
 
 /* How much error a term's users can take. */
@@ -89,8 +119,8 @@ void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena) {
 }
 
 const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes) {
-  const int head[] = {kernel->axis_count, (int)kernel->reduced, kernel->terms.count,
-                      kernel->forms.count};
+  const int head[] = {kernel->axis_count, (int)kernel->reduced, (int)kernel->nested,
+                      kernel->terms.count, kernel->forms.count};
   const char *schedule = kernel->schedule ? kernel->schedule : "";
   const struct {
     const void *data;

@@ -12,9 +12,27 @@
 
 enum { SF_MAX_AXES = 24, SF_MAX_FORMS = 64, SF_MAX_SCALARS = 64 };
 
-/* The kernel's first reduction divides the axes in two. Others run over the same axes or, if only
- * stores read them, over the kept ones. */
-typedef enum { SF_KEPT = 1, SF_REDUCED = 2, SF_BOTH_ROLES = 3 } sf_role;
+/* The axes are divided into levels, each inside the one before, and this is a set of those.
+ *
+ * A reduction runs over one level. Its operand may vary along that level and the ones outside it,
+ * and its result along the latter: so one over SF_NESTED, such as the sum of a product, gives the
+ * elements for one over SF_REDUCED. Without a nested level, a reduction that only stores read may
+ * also run over SF_KEPT, and gives a result for each point of SF_REDUCED. */
+typedef enum {
+  SF_KEPT = 1,
+  SF_REDUCED = 2,
+  SF_BOTH_ROLES = 3,
+  SF_NESTED = 4,
+  SF_ALL_LEVELS = 7
+} sf_role;
+
+static inline const char *sf_level_name(sf_role level) {
+  return level == SF_KEPT ? "kept" : level == SF_REDUCED ? "reduced" : "nested";
+}
+
+/* The levels that the operand, and the result, of a reduction over this level range over. */
+static inline sf_role sf_operand_levels(sf_role level) { return level | SF_BOTH_ROLES; }
+static inline sf_role sf_result_levels(sf_role level) { return SF_BOTH_ROLES & ~level; }
 
 typedef enum {
   SF_TERM_CONSTANT,
@@ -39,11 +57,12 @@ typedef struct {
   sf_dtype dtype;
   int operands[3];
   int ref;
-  uint32_t axes;       /* those that it varies along */
-  int pass;            /* how many reductions must finish, one after another, before it is known */
-  int approximate;     /* a few units of float32 error cannot show in any result */
-  int reducer;         /* of a reduction: its own */
-  int fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
+  uint32_t axes;   /* those that it varies along */
+  sf_role follows; /* the levels of the reductions that it is or needs */
+  int pass;        /* how many of those, but for nested ones, must finish one after another */
+  int reducer;     /* of a reduction: its own */
+  int16_t fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
+  int16_t approximate;     /* a few units of float32 error cannot show in any result */
 } sf_term;
 
 typedef struct {
@@ -62,10 +81,10 @@ typedef struct {
 
 typedef struct {
   int axis_count, scalar_count;
-  uint32_t reduced; /* the axes in the SF_REDUCED role */
-  unsigned reduces; /* the roles that are reduced or scanned over */
-  bool is_scan;     /* has a scan, and no reduction */
-  bool is_scatter;  /* may store twice to one place */
+  uint32_t reduced, nested; /* the axes of those levels; the rest are kept */
+  unsigned reduces;         /* the levels that are reduced or scanned over */
+  bool is_scan;             /* has a scan, and no reduction */
+  bool is_scatter;          /* may store twice to one place */
   SF_LIST(sf_term) terms;
   SF_LIST(sf_form) forms;
   SF_LIST(sf_store) stores;
@@ -113,9 +132,13 @@ static inline bool sf_has_form(const sf_term *term) {
   return term->kind == SF_TERM_FORM || term->kind == SF_TERM_NEGATIVE || term->kind == SF_TERM_LOAD;
 }
 
+static inline sf_role sf_levels_of(const sf_kernel *kernel) {
+  return kernel->nested ? SF_ALL_LEVELS : SF_BOTH_ROLES;
+}
+
 uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role);
 
-/* The term, with the `axes` and `pass` that follow from its form, operands and level. */
+/* The term, with the `axes`, `follows` and `pass` that follow from its form, operands and level. */
 sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term);
 /* Interns a term, with those. */
 int sf_kernel_add(sf_kernel *kernel, sf_arena *arena, sf_term term);
@@ -125,6 +148,12 @@ void sf_mark_approximations(sf_kernel *kernel, sf_arena *arena);
 
 /* Writes the reducers and their formulas afresh. They follow from the terms. */
 void sf_write_reducers(sf_kernel *kernel, sf_arena *arena);
+
+/* Whether anything that ranges over the top levels needs a finished reduction over them, with or
+ * without the reducers that find several in one pass. */
+bool sf_has_later_pass(const sf_kernel *kernel, bool folds);
+/* Whether one sweep computes a nested kernel, so that no nested result is needed twice. */
+bool sf_takes_one_sweep(const sf_kernel *kernel);
 
 /* Bytes that are equal for two kernels exactly when they compute the same. */
 const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_bytes);

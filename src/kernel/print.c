@@ -1,8 +1,6 @@
 /* A kernel as text. Axes are i0, i1, ...; forms are f, scalars s, terms t and reducers r. */
 #include "kernel/kernel.h"
 
-static const char *level_name(sf_role level) { return level == SF_KEPT ? "kept" : "reduced"; }
-
 static void print_axes(sf_text *text, uint32_t axes) {
   const char *gap = "";
   sf_text_add(text, "[");
@@ -45,7 +43,7 @@ static void print_term(sf_text *text, const sf_kernel *kernel, int id) {
   print_operation(text, term);
   print_operands(text, term->operands, SF_COUNT(term->operands));
   if (sf_is_reduction(term))
-    sf_text_add(text, " over %s by r%d", level_name((sf_role)term->ref), term->reducer);
+    sf_text_add(text, " over %s by r%d", sf_level_name((sf_role)term->ref), term->reducer);
   sf_text_add(text, "\n");
 }
 
@@ -128,7 +126,7 @@ static void print_reducer(sf_text *text, const sf_kernel *kernel, int id) {
 void sf_print_kernel(sf_text *text, const sf_kernel *kernel) {
   sf_text_add(text, "kernel %s", sf_kernel_name(kernel, text->arena));
   SF_EACH_BIT (bit, kernel->reduces | SF_KEPT) {
-    sf_text_add(text, ", %s ", level_name(1U << bit));
+    sf_text_add(text, ", %s ", sf_level_name(1U << bit));
     print_axes(text, sf_role_axes(kernel, 1U << bit));
   }
   sf_text_add(text, "\n");

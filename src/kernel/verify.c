@@ -30,6 +30,10 @@ static sf_status verify_reduction(const sf_kernel *kernel, int id, sf_error *err
   const sf_term *term = sf_term_of(kernel, id);
   SF_ENSURE(err, __builtin_popcount((unsigned)term->ref) == 1 && kernel->reduces & term->ref,
             "it runs over a level that the kernel does not reduce");
+  SF_ENSURE(err,
+            !(sf_term_of(kernel, term->operands[0])->axes &
+              ~sf_role_axes(kernel, sf_operand_levels(term->ref))),
+            "its operand varies along a level inside its own");
   SF_ENSURE(err, (term->kind == SF_TERM_SCAN) == kernel->is_scan,
             "scans and reductions share a kernel");
   SF_ENSURE(err,
@@ -77,7 +81,9 @@ static sf_status verify_term(const sf_kernel *kernel, int id, sf_error *err) {
               "operand %d does not come before it", i);
   SF_TRY(verify_operation(kernel, id, err));
   sf_term derived = sf_with_dependences(kernel, *term);
-  SF_ENSURE(err, term->axes == derived.axes && term->pass == derived.pass,
+  SF_ENSURE(err,
+            term->axes == derived.axes && term->pass == derived.pass &&
+                term->follows == derived.follows,
             "its axes or pass do not follow from its operands");
   return SF_OK;
 }
@@ -205,8 +211,13 @@ static sf_status verify_reducer(const sf_kernel *kernel, const sf_reducer *reduc
 static sf_status verify_levels(const sf_kernel *kernel, sf_error *err) {
   SF_ENSURE(err,
             kernel->axis_count >= 0 && kernel->axis_count <= SF_MAX_AXES &&
-                !(kernel->reduced >> kernel->axis_count),
-            "a level has an axis that the kernel lacks");
+                !((kernel->reduced | kernel->nested) >> kernel->axis_count) &&
+                !(kernel->reduced & kernel->nested),
+            "the levels do not divide the kernel's axes");
+  SF_ENSURE(err,
+            kernel->nested ? kernel->reduces == (SF_REDUCED | SF_NESTED)
+                           : !(kernel->reduces & SF_NESTED),
+            "a nested level does not lie inside a reduced one");
   return SF_OK;
 }
 
@@ -218,5 +229,6 @@ sf_status sf_verify_kernel(const sf_kernel *kernel, sf_error *err) {
     SF_TRY_AT(err, verify_reducer(kernel, sf_reducer_of(kernel, id), err), "reducer r%d", id);
   for (int id = 0; id < kernel->stores.count; id++)
     SF_TRY_AT(err, verify_store(kernel, &kernel->stores.items[id], err), "store %d", id);
+  SF_ENSURE(err, !kernel->nested || sf_takes_one_sweep(kernel), "a nested result is needed twice");
   return SF_OK;
 }

@@ -32,7 +32,7 @@ sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
 static int picks_anything(sf_lowering *l, const sf_term *test) {
   const sf_schedule *s = l->s;
   int condition = 0;
-  for (sf_role role = SF_KEPT; role <= SF_REDUCED && s->class->is_empty; role++) {
+  for (sf_role role = SF_KEPT; role <= SF_NESTED && s->class->is_empty; role <<= 1) {
     if (!(test->constant.integer & sf_role_axes(s->kernel, role))) continue;
     SF_EACH_BIT (root, sf_role_roots(s, role)) {
       int extent = sf_size_at(l, sf_axis_of(s, root)->extent);

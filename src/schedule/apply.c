@@ -101,6 +101,7 @@ static bool is_implicit(sf_primitive_kind kind) {
   switch (kind) {
   case SF_PRIMITIVE_ASSUME_MACHINE:
   case SF_PRIMITIVE_ASSUME_DIMENSIONS:
+  case SF_PRIMITIVE_ASSUME_LEVELS:
   case SF_PRIMITIVE_ASSUME_VECTORS:
   case SF_PRIMITIVE_ASSUME_ACCESS:
   case SF_PRIMITIVE_DIMENSION:

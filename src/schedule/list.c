@@ -10,6 +10,8 @@ const sf_signature sf_signatures[SF_PRIMITIVE_COUNT] = {
     SIGNATURE(ASSUME_MACHINE, "assume_machine", KERNEL, "bn", "", "is_gpu", "index_bits"),
     SIGNATURE(ASSUME_DIMENSIONS, "assume_dimensions", KERNEL, "nnb", "", "outer", "inner",
               "reduces_inner"),
+    SIGNATURE(ASSUME_LEVELS, "assume_levels", KERNEL, "nnnn", "", "kept", "reduced", "nested",
+              "inner"),
     SIGNATURE(ASSUME_VECTORS, "assume_vectors", KERNEL, "nDb", "", "lanes", "divisible", "is_long"),
     SIGNATURE(ASSUME_ACCESS, "assume_access", KERNEL, "nDDDb", "", "form", "moves", "chained",
               "contiguous", "is_aligned"),

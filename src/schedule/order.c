@@ -65,13 +65,17 @@ static bool is_scan(const sf_schedule *s, const sf_stage *stage) {
   return stage->kind == SF_STAGE_REDUCE && s->kernel->is_scan;
 }
 
+static bool is_nested(const sf_schedule *s, const sf_stage *stage) {
+  return stage->roots & sf_role_roots(s, SF_NESTED);
+}
+
 static int pass_of(const ordering *o, int id) {
   if (o->passes[id]) return o->passes[id] - 1;
   int pass = 0;
   for (int other = 0; other < o->s->stages.count; other++) {
     if (!o->reads[id][other]) continue;
     const sf_stage *read = sf_stage_of(o->s, other);
-    bool waits = read->kind == SF_STAGE_REDUCE && !is_scan(o->s, read) &&
+    bool waits = read->kind == SF_STAGE_REDUCE && !is_scan(o->s, read) && !is_nested(o->s, read) &&
                  sf_stage_of(o->s, id)->partial != other;
     pass = (int)sf_max(pass, pass_of(o, other) + waits);
   }
@@ -100,20 +104,21 @@ static bool rides_along(const sf_schedule *s, const sf_stage *stage) {
 
 /* Within a pass: caches, then the work on whole rows, then each step that combines partial results,
  * then the stores of what the pass found. Cached stores, and the finish of reductions over the kept
- * role, come after all else. */
+ * role, come after all else, and the nested level before all else. */
 static int64_t rank_of(const ordering *o, int id) {
   enum { LATE = SHRT_MAX };
   const sf_schedule *s = o->s;
   const sf_stage *stage = sf_stage_of(s, id);
-  int64_t pass = pass_of(o, id), place = 1 + chain_length(s, stage);
+  int64_t pass = is_nested(s, stage) ? 0 : 1 + pass_of(o, id), place = 1 + chain_length(s, stage);
   if (stage->is_outgoing) return ((int64_t)LATE << 40) + id;
   if (stage->kind == SF_STAGE_STORE && stage->source >= 0) pass = LATE;
   if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + ((int64_t)stage->at << 20) + stage->term;
+  if (is_nested(s, stage)) return (place << 32) + id;
   if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_role_roots(s, SF_REDUCED) &&
       !rides_along(s, stage))
     pass = LATE;
   if (stage->roots != sf_role_roots(s, SF_BOTH_ROLES)) {
-    pass = stage->roots == sf_role_roots(s, SF_KEPT) ? sf_max(pass - 1, 0) : LATE;
+    pass = stage->roots == sf_role_roots(s, SF_KEPT) ? sf_max(pass - 1, 1) : LATE;
     place = UCHAR_MAX;
   }
   return (pass << 40) + (place << 32) + id;

@@ -141,7 +141,6 @@ static inline int sf_wrap(const sf_nest *nest, int position) {
 }
 void sf_move(sf_nest *nest, int from, int to);
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
-uint32_t sf_role_dimensions(const sf_class *class, sf_role role);
 static inline uint32_t sf_role_roots(const sf_schedule *s, sf_role role) {
   return sf_role_dimensions(s->class, role);
 }

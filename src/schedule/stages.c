@@ -1,12 +1,6 @@
 /* The stages that a kernel starts with, and the primitives that add and place others. */
 #include "schedule/apply.h"
 
-uint32_t sf_role_dimensions(const sf_class *class, sf_role role) {
-  uint32_t all = (1U << class->count) - 1, outer = (1U << class->first_inner) - 1;
-  sf_role inner_role = class->inner_role;
-  return (role & inner_role ? all & ~outer : 0) | (role & ~inner_role ? outer : 0);
-}
-
 static int add_stage(sf_schedule *s, sf_stage stage) {
   stage.nest = sf_root_nest(stage.roots);
   stage.partial = stage.source = -1;
@@ -16,7 +10,7 @@ static int add_stage(sf_schedule *s, sf_stage stage) {
 
 static uint32_t roots_of_term(const sf_schedule *s, const sf_term *term) {
   if (term->kind == SF_TERM_SCAN) return sf_role_roots(s, SF_BOTH_ROLES);
-  if (sf_is_reduction(term)) return sf_role_roots(s, SF_BOTH_ROLES ^ (sf_role)term->ref);
+  if (sf_is_reduction(term)) return sf_role_roots(s, sf_result_levels(term->ref));
   uint32_t roots = sf_has_form(term) ? s->class->forms[term->ref].moves : 0;
   for (int i = 0; i < SF_COUNT(term->operands); i++) roots |= s->term_roots[term->operands[i]];
   return roots;
@@ -31,11 +25,12 @@ void sf_add_first_stages(sf_schedule *s) {
     s->term_roots[id] = roots_of_term(s, term);
     s->providers[id] = -1;
     if (sf_is_reduction(term))
-      s->providers[id] = add_stage(s, (sf_stage){.kind = SF_STAGE_REDUCE,
-                                                 .term = id,
-                                                 .reducer = term->reducer,
-                                                 .roots = sf_role_roots(s, SF_BOTH_ROLES),
-                                                 .reduced_roots = sf_role_roots(s, term->ref)});
+      s->providers[id] =
+          add_stage(s, (sf_stage){.kind = SF_STAGE_REDUCE,
+                                  .term = id,
+                                  .reducer = term->reducer,
+                                  .roots = sf_role_roots(s, sf_operand_levels(term->ref)),
+                                  .reduced_roots = sf_role_roots(s, term->ref)});
   }
   for (int i = 0; i < kernel->stores.count; i++)
     add_stage(s, (sf_stage){.kind = SF_STAGE_STORE,
@@ -115,7 +110,8 @@ static int add_cache(sf_schedule *s, int term, sf_memory memory, uint32_t roots)
 static const char *cache(sf_schedule *s, int term, sf_memory memory, uint32_t roots,
                          int *out_stage) {
   if (!term || term >= s->kernel->terms.count) return "the kernel has no such term";
-  if (sf_is_reduction(sf_term_of(s->kernel, term))) return "a reduction is a stage already";
+  const sf_term *cached = sf_term_of(s->kernel, term);
+  if (sf_is_reduction(cached) && cached->ref != SF_NESTED) return "a reduction is a stage already";
   if (roots >> s->class->count) return "there is no such dimension";
   *out_stage = s->providers[term] = add_cache(s, term, memory, roots);
   return NULL;

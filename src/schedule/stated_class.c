@@ -3,14 +3,24 @@
 
 enum { NARROW_BITS = 32, WIDE_BITS = 64, MOST_CUDA_LANES = 8, NARROWEST_LANE_BYTES = 4 };
 
+static sf_primitive stated_dimensions(const sf_class *class) {
+  if (!class->first_middle)
+    return (sf_primitive){SF_PRIMITIVE_ASSUME_DIMENSIONS,
+                          .arguments = {class->first_inner, class->count - class->first_inner,
+                                        class->inner_role == SF_REDUCED}};
+  sf_primitive levels = {SF_PRIMITIVE_ASSUME_LEVELS,
+                         .arguments = {[3] = __builtin_ctz(class->inner_role)}};
+  SF_EACH_BIT (bit, SF_ALL_LEVELS)
+    levels.arguments[bit] = __builtin_popcount(sf_role_dimensions(class, 1U << bit));
+  return levels;
+}
+
 void sf_record_class(sf_schedule *s) {
   const sf_class *class = s->class;
   const sf_primitive stated[] = {
       {SF_PRIMITIVE_ASSUME_MACHINE,
        .arguments = {s->machine->is_cuda, class->is_wide ? WIDE_BITS : NARROW_BITS}},
-      {SF_PRIMITIVE_ASSUME_DIMENSIONS,
-       .arguments = {class->first_inner, class->count - class->first_inner,
-                     class->inner_role == SF_REDUCED}},
+      stated_dimensions(class),
       {SF_PRIMITIVE_ASSUME_VECTORS,
        .arguments = {class->lanes, (int)class->divisible, class->is_long}}};
   for (int i = 0; i < SF_COUNT(stated); i++) SF_PUSH(s->arena, s->primitives, stated[i]);
@@ -33,26 +43,44 @@ typedef struct {
 
 static uint32_t possible_moves(const statement *st, int form) {
   uint32_t moves = 0;
-  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
+  for (sf_role role = SF_KEPT; role <= SF_NESTED; role <<= 1)
     if (st->kernel->forms.items[form].axes & sf_role_axes(st->kernel, role))
       moves |= sf_role_dimensions(st->class, role);
   return moves;
 }
 
-static const char *assume_dimensions(const statement *st, int outer, int inner,
-                                     bool reduces_inner) {
+static const char *set_dimensions(const statement *st, int first_middle, int first_inner, int count,
+                                  sf_role inner_role) {
   sf_class *class = st->class;
   if (class->count) return "the dimensions are stated twice";
+  class->count = (uint8_t)count;
+  class->first_middle = (uint8_t)first_middle;
+  class->first_inner = (uint8_t)first_inner;
+  class->inner_role = (uint8_t)inner_role;
+  for (int f = 0; f < st->kernel->forms.count; f++) class->forms[f].moves = possible_moves(st, f);
+  return NULL;
+}
+
+static const char *assume_dimensions(const statement *st, int outer, int inner,
+                                     bool reduces_inner) {
+  if (st->kernel->nested) return "the kernel has a nested level, so assume_levels must stand here";
   if (!inner || outer > SF_MAX_AXES || inner > SF_MAX_AXES + 1 - outer)
     return "there are no inner dimensions, or too many in all";
   if (!st->kernel->reduces && (outer || reduces_inner))
     return "a kernel without a reduction has only inner, kept dimensions";
   if (st->kernel->reduces && !outer) return "a kernel with a reduction has an outer dimension";
-  class->count = (uint8_t)(outer + inner);
-  class->first_inner = (uint8_t)outer;
-  class->inner_role = reduces_inner ? SF_REDUCED : SF_KEPT;
-  for (int f = 0; f < st->kernel->forms.count; f++) class->forms[f].moves = possible_moves(st, f);
-  return NULL;
+  return set_dimensions(st, 0, outer, outer + inner, reduces_inner ? SF_REDUCED : SF_KEPT);
+}
+
+/* `counts` has one for each level, and `inner` is a position among those. */
+static const char *assume_levels(const statement *st, const int counts[3], int inner) {
+  if (!st->kernel->nested) return "the kernel has no nested level";
+  if (inner > 2) return "the inner level is 0, 1 or 2";
+  int64_t total = (int64_t)counts[0] + counts[1] + counts[2];
+  if (!counts[0] || !counts[1] || !counts[2] || total > SF_MAX_AXES + 1)
+    return "a level has no dimension, or there are too many in all";
+  return set_dimensions(st, counts[inner ? 0 : 1], (int)total - counts[inner], (int)total,
+                        1U << inner);
 }
 
 static const char *assume_vectors(const statement *st, int lanes, uint32_t divisible,
@@ -91,6 +119,7 @@ static const char *assume(const statement *st, const sf_primitive *p) {
   const int *given = p->arguments;
   if (p->kind == SF_PRIMITIVE_ASSUME_DIMENSIONS)
     return assume_dimensions(st, given[0], given[1], given[2]);
+  if (p->kind == SF_PRIMITIVE_ASSUME_LEVELS) return assume_levels(st, given, given[3]);
   if (p->kind == SF_PRIMITIVE_ASSUME_MACHINE) {
     st->class->is_wide = given[1] == WIDE_BITS || !st->machine->is_cuda;
     return given[1] == WIDE_BITS || given[1] == NARROW_BITS ? NULL : "indices have 32 or 64 bits";

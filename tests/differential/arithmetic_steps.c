@@ -197,3 +197,28 @@ sf_value contract_step(generator *g, sf_value x) {
   sf_value product = sf_binary(g->graph, SF_OP_MUL, left, full_partner(g, dtype_of(g, x), wider));
   return sf_reduce(g->graph, SF_OP_ADD, product, 1, (int[]){below(g->d, of.rank)});
 }
+
+/* A product of two operands that each lack an axis of the other, summed over an old axis and then
+ * reduced again: a best match, or a loss. */
+sf_value reduced_product_step(generator *g, sf_value x) {
+  shape of = shape_of_value(g, x);
+  if (of.rank < 2) return sf_no_value();
+  int summed = percent(g->d, 70) ? of.rank - 1 : below(g->d, of.rank),
+      added = between(g->d, 0, of.rank);
+  int lacked = (summed + between(g->d, 1, of.rank - 1)) % of.rank;
+  shape left = {.rank = of.rank + 1};
+  for (int axis = 0; axis < left.rank; axis++)
+    left.sizes[axis] = axis == added ? number(g, 1) : of.sizes[axis - (axis > added)];
+  shape right = left;
+  right.sizes[added] = any_size(g);
+  right.sizes[lacked + (lacked >= added)] = number(g, 1);
+  sf_op op = percent(g->d, 70) ? SF_OP_MUL : any_op(g, 2, dtype_of(g, x));
+  sf_value pairs =
+      sf_binary(g->graph, op, reshape_to(g, x, left), full_partner(g, dtype_of(g, x), right));
+  axes inner = {1, {summed + (summed >= added)}};
+  sf_value y = percent(g->d, 80) ? sf_reduce(g->graph, SF_OP_ADD, pairs, 1, inner.items)
+                                 : any_reduction(g, pairs, inner);
+  if (y.id && percent(g->d, 40)) y = binary_step(g, y);
+  if (!y.id) return y;
+  return ONE_OF(g->d, 0, 0, 1) ? exponential_sum_step(g, y) : reduce_step(g, y);
+}

@@ -10,7 +10,7 @@
 void evaluate_terms(bool is_wanted);
 
 /* The variants for 2^31 elements and more, those that stand by after sf_precompile, and those for
- * rows that do not fit a GPU's registers. */
+ * rows that do not fit a GPU's registers and for levels that blocks share. */
 typedef enum { USUAL_VARIANTS, WIDE_VARIANTS, GENERAL_VARIANTS, LONG_VARIANTS } variants;
 void choose_variants(variants wanted);
 

@@ -9,12 +9,14 @@
 static const struct {
   step *take;
   int weight;
-} steps[] = {{unary_step, 10},  {binary_step, 16},  {select_step, 4},  {cast_step, 6},
-             {reduce_step, 10}, {centre_step, 7},   {scan_step, 4},    {softmax_step, 4},
-             {norm_step, 4},    {contract_step, 2}, {permute_step, 8}, {reshape_step, 9},
-             {expand_step, 2},  {slice_step, 7},    {pad_step, 4},     {cat_step, 5},
-             {window_step, 2},  {gather_step, 5},   {scatter_step, 4}, {item_step, 1},
-             {nonzero_step, 1}, {call_step, 3},     {lookup_step, 5},  {exponential_sum_step, 3}};
+} steps[] = {
+    {unary_step, 10},         {binary_step, 16},  {select_step, 4},  {cast_step, 6},
+    {reduce_step, 10},        {centre_step, 7},   {scan_step, 4},    {softmax_step, 4},
+    {norm_step, 4},           {contract_step, 2}, {permute_step, 8}, {reshape_step, 9},
+    {expand_step, 2},         {slice_step, 7},    {pad_step, 4},     {cat_step, 5},
+    {window_step, 2},         {gather_step, 5},   {scatter_step, 4}, {item_step, 1},
+    {nonzero_step, 1},        {call_step, 3},     {lookup_step, 5},  {reduced_product_step, 4},
+    {exponential_sum_step, 3}};
 
 static sf_sym new_extent(generator *g, const char *name) {
   if (percent(g->d, 20)) return number(g, ONE_OF(g->d, 2, 3, 4, 7, 8, 16, 33, 64, 128));

@@ -71,7 +71,7 @@ void bind_remaining_symbols(generator *g);
 typedef sf_value step(generator *g, sf_value x);
 
 step unary_step, binary_step, select_step, cast_step, reduce_step, centre_step, scan_step,
-    softmax_step, exponential_sum_step, norm_step, contract_step;
+    softmax_step, exponential_sum_step, norm_step, contract_step, reduced_product_step;
 step permute_step, reshape_step, expand_step, slice_step, pad_step, cat_step, window_step,
     item_step, nonzero_step, call_step;
 step gather_step, scatter_step, lookup_step;

@@ -186,7 +186,7 @@ sf_status __wrap_sf_run_kernels(const sf_running *run, int step, sf_error *err) 
   evaluation e = {.run = run, .step = &run->image->steps.items[step]};
   e.kernel = sf_family_of(run->image, e.step)->kernel;
   e.tables = SF_NEW(&e.arena, cell *, e.kernel->terms.count);
-  for (sf_role span = SF_KEPT; span <= SF_BOTH_ROLES; span++) store_over(&e, span);
+  for (sf_role span = SF_KEPT; span <= SF_ALL_LEVELS; span++) store_over(&e, span);
   sf_arena_free(&e.arena);
   return e.has_fault ? sf_fail(err, SF_ERR_INDEX, "an index is out of range") : SF_OK;
 }

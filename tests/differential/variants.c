@@ -14,6 +14,10 @@ void __wrap_sf_classify(sf_geometry *geometry, sf_class *out_class) {
   /* NOLINTEND(bugprone-reserved-identifier) */
   if (chosen == LONG_VARIANTS && out_class->scheduler == SF_SCHEDULER_ROWS)
     sf_classify_from(SF_SCHEDULER_ROWS + 1, geometry, out_class);
+  if (chosen == LONG_VARIANTS && out_class->scheduler == SF_SCHEDULER_NESTED &&
+      !out_class->is_empty)
+    out_class->mode |=
+        SF_LONG_NESTED | (geometry->outer_size % 3 ? SF_SHARES_REDUCED : SF_SHARES_NESTED);
   out_class->is_wide |= chosen == WIDE_VARIANTS;
   if (chosen != GENERAL_VARIANTS) return;
   sf_general_class(geometry->kernel, geometry->machine, out_class);

@@ -37,6 +37,11 @@ def gathered_planes(x, index):
     return ops.index_select(x, ops.cast(ops.abs(index), DataType.Int), 1)
 
 
+def best_match(x, y):
+    pairs = ops.broadcast(x, [False, True, False]) * ops.broadcast(y, [True, False, False])
+    return ops.max(ops.sum(pairs, [2]), [1])
+
+
 class Case(NamedTuple):
     function: object
     shapes: list
@@ -81,6 +86,11 @@ CASES = {
         lambda x: ops.sum(x, [0]), [(3001, 24)], "split global_", "split global_"
     ),
     "split rows": Case(softmax, [(1, 1200001)], "split keep_global", "split keep_global trim"),
+    "nested": Case(best_match, [(8, 70), (90, 70)], "nested assume_levels shared", "nested cache"),
+    "nested, across": Case(best_match, [(3, 3), (9000, 3)], "nested", "nested global_"),
+    "nested, shared out": Case(
+        best_match, [(3, 40000), (3, 40000)], "nested keep_global", "nested keep_global"
+    ),
 }
 
 

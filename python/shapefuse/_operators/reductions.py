@@ -91,10 +91,11 @@ def _moments(x: Value, dim: Axes, correction: Operand, keepdim: bool) -> tuple[V
     count = x.builder.constant(count_over(x, axes), x.dtype)
     centre = average(x, axes)
     centred = x - centre
+    squares = (centred * centred).reduce("add", axes, keepdim)
     # The mean was rounded, so the deviations do not sum to 0. Taking that out keeps the variance
     # accurate when the mean dwarfs the spread.
     drift = centred.reduce("add", axes, keepdim)
-    squares = (centred * centred).reduce("add", axes, keepdim) - drift * drift / count
+    squares = squares - drift * drift / count
     freedom = count - x.builder.constant(1 if correction is None else correction, x.dtype)
     return squares.maximum(0) / freedom.maximum(0), centre.reshape(drift.shape)
 

@@ -78,6 +78,10 @@ class KernelSchedule:
         """How many dimensions the axes join into, once they are in the order of memory."""
         self._record("assume_dimensions", outer, inner, reduces_inner)
 
+    def assume_levels(self, kept: int, reduced: int, nested: int, inner: int) -> None:
+        """The same for a kernel with a nested level. Level `inner`, from 0 to 2, comes last."""
+        self._record("assume_levels", kept, reduced, nested, inner)
+
     def assume_vectors(
         self, lanes: int, divisible: Iterable[int] = (), is_long: bool = False
     ) -> None:

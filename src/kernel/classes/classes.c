@@ -30,15 +30,3 @@ bool sf_is_worth_threads(const sf_geometry *g) {
   enum { LEAST_ELEMENTS = 1 << 15 };
   return g->workers > 1 && g->outer_size * g->inner_size >= LEAST_ELEMENTS;
 }
-
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
-  for (int id = 1; id < kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(kernel, id);
-    if (sf_is_reduction(term) && term->pass > 1 && !(folds && term->fits_first_pass)) return true;
-  }
-  for (int i = 0; i < kernel->stores.count; i++) {
-    const sf_store *store = &kernel->stores.items[i];
-    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
-  }
-  return false;
-}

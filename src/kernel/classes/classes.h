@@ -11,6 +11,7 @@
  *  id           stem         name in a kernel's */
 #define SF_SCHEDULERS(X)                                                                           \
   X(USER, user, "user")                                                                            \
+  X(NESTED, nested, "nested")                                                                      \
   X(SCAN, scan, "scan")                                                                            \
   X(TRANSPOSE, transpose, "transpose")                                                             \
   X(POINTWISE, pointwise, "pointwise")                                                             \
@@ -47,9 +48,6 @@ enum { SF_CPU_RUN = 256 };
 int sf_power_of_two_from(int64_t value);
 /* Whether a CPU would do this much work faster on several threads. */
 bool sf_is_worth_threads(const sf_geometry *geometry);
-/* Whether anything that ranges over both roles needs a finished reduction, with or without the
- * folds of softmax and variance. */
-bool sf_has_later_pass(const sf_kernel *kernel, bool folds);
 
 /* The terms that are best kept from one pass over a row for the later ones. */
 typedef struct {
@@ -60,6 +58,11 @@ typedef struct {
 void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
 
 /* Each scheduler's modes, and what both of its halves rely on. */
+
+/* nested.c. The mode is a set: whether the nested level is summed in runs, and which levels blocks
+ * share. A GPU wants SF_NESTED_BLOCKS for each multiprocessor, which is a few waves of them. */
+enum { SF_LONG_NESTED = 1, SF_SHARES_REDUCED = 2, SF_SHARES_NESTED = 4 };
+enum { SF_NESTED_THREADS = 128, SF_NESTED_BLOCKS = 32, SF_TILE_RESULTS = 64 };
 
 /* scan.c */
 enum { SF_BY_THREAD, SF_BY_WARP };

@@ -14,10 +14,14 @@ static int64_t append_role(sf_geometry *g, sf_role role) {
 }
 
 void sf_arrange_generally(sf_geometry *g) {
-  g->count = 0;
-  g->outer_size = g->kernel->reduces ? append_role(g, SF_KEPT) : 1;
+  g->inner_role = g->kernel->nested ? SF_NESTED : g->kernel->reduces ? SF_REDUCED : SF_KEPT;
+  g->count = g->first_middle = 0;
+  g->outer_size = 1;
+  for (sf_role role = SF_KEPT; role < g->inner_role; role <<= 1) {
+    g->first_middle = g->count;
+    g->outer_size *= append_role(g, role);
+  }
   g->first_inner = g->count;
-  g->inner_role = g->kernel->reduces ? SF_REDUCED : SF_KEPT;
   g->inner_size = append_role(g, g->inner_role);
 }
 
@@ -28,13 +32,16 @@ void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_cla
   sf_arrange_generally(&g);
   g.outer_size = g.inner_size = TYPICAL_EXTENT;
   *out_class = (sf_class){.count = (uint8_t)g.count,
+                          .first_middle = (uint8_t)g.first_middle,
                           .first_inner = (uint8_t)g.first_inner,
                           .inner_role = (uint8_t)g.inner_role,
                           .is_wide = true,
                           .is_empty = true,
                           .lanes = 1};
   sf_classify_strides(&g, out_class);
-  if (sf_classify_scan(&g, out_class))
+  if (sf_classify_nested(&g, out_class))
+    out_class->scheduler = SF_SCHEDULER_NESTED;
+  else if (sf_classify_scan(&g, out_class))
     out_class->scheduler = SF_SCHEDULER_SCAN;
   else if (sf_classify_pointwise(&g, out_class))
     out_class->scheduler = SF_SCHEDULER_POINTWISE;

@@ -55,6 +55,8 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);
 /* A row of several dimensions may be very many short runs, so a CPU takes the loop over them in
  * runs as well. */
 void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position);
+/* Whether a reduction's error grows with the length of a serial loop. */
+bool sf_drifts(const sf_schedule *s, int id);
 /* On a CPU, sums each serial loop by itself, from the innermost out, so that long sums do not
  * drift. Returns the stage that has the result. */
 int sf_cascade(sf_schedule *s, int id);

@@ -58,6 +58,11 @@ void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position) {
     sf_split_off(s, nest, position, SF_CPU_RUN, SF_SERIAL);
 }
 
+bool sf_drifts(const sf_schedule *s, int id) {
+  const sf_term *term = sf_term_of(s->kernel, sf_stage_of(s, id)->term);
+  return term->op == SF_OP_ADD && sf_is_float(term->dtype);
+}
+
 int sf_cascade(sf_schedule *s, int id) {
   const sf_stage *stage = sf_stage_of(s, id);
   int innermost = -1, serial_loops = 0;
@@ -69,9 +74,7 @@ int sf_cascade(sf_schedule *s, int id) {
   for (int i = 0; i < stage->nest.count; i++)
     if (i != innermost && sf_reduces_over(s, stage, stage->nest.axes[i]))
       left.axes[left.count++] = stage->nest.axes[i];
-  const sf_term *term = sf_term_of(s->kernel, stage->term);
-  bool drifts = term->op == SF_OP_ADD && sf_is_float(term->dtype);
-  if (!drifts || !left.count || s->machine->is_cuda) return id;
+  if (!sf_drifts(s, id) || !left.count || s->machine->is_cuda) return id;
   int rest = sf_rfactor(s, id, &left, SF_LOCAL);
   return serial_loops > 2 ? sf_cascade(s, rest) : rest;
 }

@@ -23,6 +23,7 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_acros
     return;
   }
 
+  sf_merge(s, nest, 0, results);
   if (!is_across) sf_split_off(s, nest, 1, SF_WARP, SF_THREAD_X);
   sf_split_off(s, nest, 1, is_across ? FINISH_ROWS : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
   sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
@@ -37,7 +38,8 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
   int rest = sf_rfactor(s, stage, parts, SF_GLOBAL);
   if (!finish->count) {
     *finish = sf_stage_of(s, rest)->nest;
-    bool is_across = sf_stage_of(s, rest)->reduced_roots != sf_role_roots(s, s->class->inner_role);
+    bool is_across = s->kernel->nested ||
+                     sf_stage_of(s, rest)->reduced_roots != sf_role_roots(s, s->class->inner_role);
     shape_finish(s, finish, parts->count, is_across);
   }
   sf_transform_like(s, rest, finish);
