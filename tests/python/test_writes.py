@@ -435,6 +435,14 @@ def test_an_intermediate_and_its_view_as_another_dtype_share_memory(target):
     check(fn, LAYOUTS[:1])
 
 
+@on_interpreter
+def test_results_that_are_the_given_destinations(target):
+    def fn(x, low, high):
+        return (*torch.aminmax(x, dim=0, out=(low, high)), high[1:])
+
+    check(fn, [lambda b: (b[:5], b[8], b[9])])
+
+
 def fill_a_detached_input(x, w):
     alias = x.detach()
     alias[1:] = w * 2

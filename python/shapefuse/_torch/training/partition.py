@@ -111,11 +111,14 @@ def partition(
 ) -> tuple[GraphModule, GraphModule]:
     """Adds to `subclasses` the places of the inputs that have a saved tensor inside."""
     graph, first_saved = module.graph, options["num_fwd_outputs"]
-    outputs = tree_leaves(graph.output_node().args)[:first_saved]
-    results = [x for x in outputs if isinstance(x, torch.fx.Node)]
+    outputs = tree_leaves(graph.output_node().args)
+    results, gradients = (
+        [x for x in part if isinstance(x, torch.fx.Node)]
+        for part in (outputs[:first_saved], outputs[first_saved:])
+    )
     _tag_the_whole_backward(graph, results)
     returned = set(map(root, results))
-    checked = saved.checked_by_autograd(graph, returned)
+    checked = saved.checked_by_autograd(graph, returned, gradients)
     if any(map(must_recompute, graph.nodes)):
         _seed_checkpointed_draws(module)
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):

@@ -48,15 +48,12 @@ def _logits(node: Node) -> Node:
     return x
 
 
-def checked_by_autograd(joint: Graph, returned: set[Node]) -> set[str]:
-    """The names of the memory that eager's backward reads, or a checkpoint's. Also the logits of a
-    loss, which are too large to copy."""
-    names = {
-        root(operand).name
-        for node in joint.nodes
-        if (_is_in_backward(node) or must_recompute(node)) and _has_a_tensor(node)
-        for operand in node.all_input_nodes
-    }
+def checked_by_autograd(joint: Graph, returned: set[Node], gradients: list[Node]) -> set[str]:
+    """The names of the memory that eager's backward reads or returns, or a checkpoint's. Also the
+    logits of a loss, which are too large to copy."""
+    readers = (node for node in joint.nodes if _is_in_backward(node) or must_recompute(node))
+    read = [x for node in filter(_has_a_tensor, readers) for x in node.all_input_nodes]
+    names = {root(node).name for node in read + gradients}
     softmaxes = joint.find_nodes(op="call_function", target=aten._log_softmax.default)
     return names | {_logits(node).name for node in softmaxes if node not in returned}
 

@@ -43,11 +43,11 @@ def lower_with_writes(
     writes = functional.watch(module.graph, aliases)
     module.recompile()
     with overlap.hidden_from_pytorch():
-        run = with_views(lower(module, inputs))
+        run = lower(module, inputs)
     in_parts = functools.cache(lambda: captured.in_parts(writes, aliases, retrace))
     in_pytorch = functools.cache(lambda: captured.in_pytorch("aten.as_strided.default"))
     times = overlap.times_of_inputs(module.graph, aliases, writes, members)
-    run = overlap.seen_by_autograd(run, times)
+    run = with_views(overlap.seen_by_autograd(run, times))
     checked = as_strided.checked(overlap.checked(run, in_parts, times), strided, in_pytorch)
     if not getattr(TracingContext.try_get(), "fakify_first_call", False):
         return checked

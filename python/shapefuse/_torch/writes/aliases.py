@@ -1,6 +1,7 @@
 """Which nodes of a captured graph share memory, read from the tensors that they were traced as."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -110,6 +111,14 @@ def _views_as_a_dtype(node: Node) -> bool:
     return has_dtype and torch.ops.aten.view.dtype in overloads(node)
 
 
+def _operands(node: Node) -> list[Node]:
+    """An item of a call's results may be one of its operands, as with `out=(a, b)`."""
+    call: Node = node.args[0] if node.target is operator.getitem else None
+    has_items = isinstance(call, torch.fx.Node) and isinstance(example(call), list | tuple)
+    given = [x for x in call.all_input_nodes if example(x) is example(node)] if has_items else []
+    return given or node.all_input_nodes
+
+
 class Aliases:
     def __init__(self, graph: Graph) -> None:
         self.inputs: list[Node] = list(graph.find_nodes(op="placeholder"))
@@ -126,7 +135,7 @@ class Aliases:
             own = memory(node)
             if own & changed:
                 self.written.add(node)
-            sharing = [each for each in node.all_input_nodes if memory(each) & own]
+            sharing = [each for each in _operands(node) if memory(each) & own]
             if any(map(_is_wrapped, [node, *sharing])):
                 # A shared part, such as the offsets of a nested tensor, does not make a view.
                 self._owners[node] = {node}.union(*map(self.owners, sharing))
