@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from against_eager import assert_same
 from jit_targets import traced_only, traced_or_on_gpu
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import shapefuse as sf
 
 pytestmark = pytest.mark.usefixtures("target")
 r = torch.randn
+STATE = torch.get_rng_state()
 
 
 @contextlib.contextmanager
@@ -68,6 +70,12 @@ class TestInside:
 
         assert_same(sf.jit(fn)(torch.arange(3)), fn(torch.arange(3)))
 
+    @pytest.mark.slow
+    def test_a_checkpoint(self):
+        x = r(3, requires_grad=True)
+        y = sf.jit(lambda x: checkpoint(torch.sin, x, use_reentrant=False))(x)
+        assert_same(torch.autograd.grad(y.sum(), x), x.cos())
+
     def test_inference_mode(self):
         def fn(x):
             with torch.inference_mode():
@@ -116,7 +124,8 @@ class TestInside:
         ("change", "name"),
         [
             (lambda: torch.manual_seed(0), "manual_seed"),
-            (lambda: torch.set_rng_state(torch.get_rng_state()), "set_state"),
+            (lambda: torch.get_rng_state(), "get_state"),
+            (lambda: torch.set_rng_state(STATE), "set_state"),
             (lambda: torch.rand(2, generator=torch.Generator()), "Generator"),
             (lambda: torch.set_default_dtype(torch.float64), "default_dtype"),
             (lambda: torch.set_grad_enabled(False), "grad_enabled"),

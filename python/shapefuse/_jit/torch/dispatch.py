@@ -215,7 +215,8 @@ class Dispatch(TorchDispatchMode):
         tracks = self._tensors.tracks(tensors)
         answer = self._ask(op, args, kwargs, tracks)
         subgradient = tracks and _look_up(SUBGRADIENTS, op)
-        if not subgradient and (answer is None or any(x.is_view for x in answer.results)):
+        may_be_view = op.is_view or op._can_decompose()
+        if not subgradient and (any(x.is_view for x in answer.results) if answer else may_be_view):
             return made
         values = each(lambda x: self._view(x).value if torch.is_tensor(x) else x, made)
         if subgradient:
@@ -330,14 +331,12 @@ class Dispatch(TorchDispatchMode):
         changes_shape = torch.Tag.inplace_view in op.tags
         if functional is None or changes_shape or (functional is op.overloadpacket and not outs):
             raise untraceable(f"the operator {op}")
-        if not outs and op._overloadname != "default":
-            functional = getattr(functional, op._overloadname, functional)
         targets = [kwargs[out] for out in outs] or [args[0]]
         options = {key: x for key, x in kwargs.items() if key not in outs}
         if len(outs) == 1 and _leaves_dtype_open(op, functional, args, options):
             options["dtype"] = targets[0].dtype
         with self._in_kernel(op), self:
-            made = functional(*args, **options)
+            made = _call_twin(op, functional, args, options)
         tensors = tensors_in(args, kwargs)
         tracks = self._tensors.tracks(tensors)
         if outs and tracks:
@@ -432,6 +431,20 @@ def _refuse_view(x: View) -> None:
 
 def _attention_by_steps(*args: Any, **kwargs: Any) -> torch.Tensor:
     return aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def _call_twin(op: Any, functional: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls the overload that has the arguments of one that writes, if maybe in another order."""
+
+    def signature(schema: Any) -> dict[str, str]:
+        return {each.name: str(each.type) for each in schema.arguments if not each.is_out}
+
+    wanted = signature(op._schema)
+    for name, schema in functional._schemas.items():
+        if signature(schema) == wanted and not schema.is_mutable and kwargs.keys() <= wanted.keys():
+            named = dict(zip(wanted, args, strict=False))
+            return getattr(functional, name or "default")(**named, **kwargs)
+    return functional(*args, **kwargs)
 
 
 def _leaves_dtype_open(op: Any, functional: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -167,6 +167,8 @@ def ask(
     tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any], differentiates: bool
 ) -> Answer | None:
     """Raises if eager refuses the call. None if that turns on values which are not known."""
+    if "_backward" in op.name():  # such kernels take the sizes of their operands on trust
+        return None
     question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
     general, actual = question.concrete(True), question.concrete(False)
     operands = [x for x in leaves_in(actual) if isinstance(x, Layout)]
@@ -176,13 +178,14 @@ def ask(
     is_exact = question.is_exact
     is_empty = any(math.prod(x.sizes) == 0 for x in operands)
     # Bad values would stop a GPU for good. Ones are for divisors, whose zeros only a CPU refuses.
-    attempts = [(small, True, 0), (small, True, 1)]
+    fills = (1, 0) if op is torch.ops.aten.nonzero.default else (0, 1)  # or it would be empty
+    attempts = [(small, True, fill) for fill in fills]
     if device == _CPU and is_exact and is_empty:  # kernels have rules of their own for these
         attempts = [(actual, True, 0), (actual, True, 1)]
     elif device == _CPU:
         attempts += itertools.product((general, actual), [True], (0, 1))
     elif is_exact and not is_empty:
-        attempts += [(general, False, 0), (actual, False, 0)]
+        attempts += itertools.product((small, general, actual), [False], [0])
     refusal = None
     with _outside_the_trace(op, device):
         for arguments, on_cpu, fill in attempts:

@@ -4,6 +4,7 @@ followed or refused."""
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -86,10 +87,20 @@ def guard_settings(pattern: Pattern) -> None:
         pattern.setting(is_in_use, name)
         if is_in_use():
             pattern.setting(_ALL[name], name)
+    if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
+        pattern.setting(torch.is_inference_mode_enabled, "torch.inference_mode")
     if forward_ad._current_level >= 0:
         raise untraceable("forward-mode differentiation", "the function without sf.jit")
     module = pattern.root(vars(forward_ad), "")
     pattern.add(-1, "", Fetch.ITEM, module, "_current_level").require(Test.EQUAL, -1)
+
+
+def _is_in_checkpoint() -> bool:
+    """It saves the generators' states for a second run, which a trace never makes."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    ours = ("shapefuse", "torch.random", "torch.cuda")
+    return next(name for name in modules if not name.startswith(ours)) == "torch.utils.checkpoint"
 
 
 class Modes:
@@ -119,10 +130,12 @@ class Modes:
     def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
         name, owner = getattr(function, "__name__", ""), next(iter(arguments), None)
         owner = getattr(function, "__self__", owner)
-        if isinstance(owner, torch.Generator) and name not in ("get_state", "get_offset"):
+        if isinstance(owner, torch.Generator) and not _is_in_checkpoint():
             raise untraceable(f"the random generator's {name}", _AROUND_THE_CALL)
         if isinstance(owner, torch.Stream | torch.Event | _C._CudaEventBase):
             raise untraceable(f"{type(owner).__name__}.{name}", _AROUND_THE_CALL)
+        if name.endswith("_setStream"):
+            raise untraceable("a change of stream", _AROUND_THE_CALL)
         self._sets_flags |= name.startswith("_set_") and getattr(_C, name, None) is function
 
     def require_no_autograd(self) -> None:

@@ -38,4 +38,5 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "adaptive_avg_pool2d.default": _average_pool,
     "batch_norm": _batch_norm,
     "index_fill.int_Tensor": _index_fill,
+    "max_pool1d.default": aten.max_pool1d.default.decompose,  # which has a kernel for plain tensors
 }
