@@ -64,7 +64,9 @@ class TestReshapes:
     def test_are_views_for_the_sizes_that_eager_s_are(self, copy, shapes, use):
         assert_as_eager(lambda x: use(x, copy(x.t())), *(lambda s=s: [r(s)] for s in shapes))
 
-    @pytest.mark.parametrize("shapes", [[(3, 4), (1, 4), (4, 1)], [(1, 1), (3, 4), (0, 2)]])
+    @pytest.mark.parametrize(
+        "shapes", [[(3, 4), (1, 4), (4, 1)], [(1, 1), (3, 4), (0, 2)], [(0, 0), (2, 3)]]
+    )
     def test_take_one_trace_where_nothing_could_tell(self, shapes):
         def fn(x):
             return (x * 2).t().reshape(-1).relu_(), x.t().contiguous() + 1, x.t().flatten().sum()

@@ -120,7 +120,7 @@ class Results:
             view.guard_strides()
             base = self._array(storage.root) if storage.place is None else storage.first_value
             return builder.output_view(base, view.shape, strides, view.offset)
-        if strides is None or view.is_guessed or not all(builder.proves(n >= 0) for n in strides):
+        if strides is None or view.is_guessed or not all(builder.holds(n >= 0) for n in strides):
             strides = strides_in_order(view.shape, view.order)
         return builder.output(view.value, strides)
 

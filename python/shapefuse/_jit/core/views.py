@@ -137,15 +137,18 @@ class View:
         self.storage.last_use = next(_clock)
         return self._current()
 
-    def require_distinct_elements(self) -> None:
-        """Each axis must step past all that lies inside it."""
+    def has_distinct_elements(self) -> Size:
+        """The condition that each axis steps past all that lies inside it."""
         apart, span = [], 1
         for axis in reversed(self.order) if self.strides is not None else ():
             size, stride = self.shape[axis], abs(cast(Shape, self.strides)[axis])
             apart.append((size <= 1) | (stride >= span))
             span += (size - 1) * stride
+        return all_of(apart) | (math.prod(self.shape) == 0)
+
+    def _require_distinct_elements(self) -> None:
         self.builder.check(
-            all_of(apart) | (math.prod(self.shape) == 0),
+            self.has_distinct_elements(),
             "a broadcast view, or another whose elements share memory, cannot be written to: "
             "copy it first",
         )
@@ -170,9 +173,9 @@ class View:
         self.note_use(writes=True)
         view, storage, now = self, self.storage, next(_clock)
         if self.repeats and not is_uniform:
-            self.require_distinct_elements()
+            self._require_distinct_elements()
         if not storage.root.is_dense(storage.root.order):
-            storage.root.require_distinct_elements()
+            storage.root._require_distinct_elements()
         x = copy(view._value, x)
         while view._parent is not None:
             parent, inverse = view._way_back()

@@ -400,7 +400,8 @@ class Dispatch(TorchDispatchMode):
         with self:
             x = torch.empty(shape, **options)
         view = View.fresh(self._view(x).value, strides=each(plain, strides))
-        view.require_distinct_elements()
+        if not self._trace.expect(view.has_distinct_elements(), "strides must not overlap"):
+            raise untraceable("a new tensor whose strides may overlap")
         return self._tensors.wrap(view, x.device)
 
     def _new_empty_strided(self, x: Any, shape: Any, strides: Any, **options: Any) -> torch.Tensor:

@@ -53,7 +53,8 @@ class _Operand(Layout):
 
     def filled(self, fill: int, device: torch.device) -> torch.Tensor:
         """Never a leaf, which autograd would not let be written."""
-        memory: Any = dataclasses.replace(self, device=device).zeros()._base
+        reach = sum(max(n - 1, 0) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        memory = torch.zeros(reach + 1, dtype=self.dtype, device=device)
         if fill or self.requires_grad:
             memory += memory.new_full((), fill, requires_grad=self.requires_grad)
         return memory.as_strided(self.sizes, self.strides)
