@@ -14,7 +14,8 @@ typedef enum {
   GLOBAL,
   MEMBER,
   DICT,
-  CELL
+  CELL,
+  CONTEXT
 } fetch_kind;
 typedef enum {
   ANY,
@@ -73,6 +74,11 @@ static PyObject *cell_contents(PyObject *function, Py_ssize_t place) {
   return cell ? PyCell_Get(cell) : NULL;
 }
 
+static PyObject *context_value(PyObject *variable) {
+  PyObject *value = NULL;
+  return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
+}
+
 /* A new reference, or NULL. */
 static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject *const *arguments) {
   switch (step->fetch) {
@@ -85,6 +91,7 @@ static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject 
   case GLOBAL: return Py_XNewRef(PyDict_GetItemWithError(step->holder, step->key));
   case MEMBER: return Py_XNewRef(_PyType_Lookup((PyTypeObject *)step->holder, step->key));
   case DICT: return PyObject_GenericGetDict(slots[step->parent], NULL);
+  case CONTEXT: return context_value(step->key);
   case CELL: return cell_contents(slots[step->parent], step->place);
   }
   return NULL;
@@ -341,6 +348,7 @@ static bool parse_fetch(sf_py_step *step, Py_ssize_t slot, Py_ssize_t argument_c
   case ARGUMENT:
     return PyArg_Parse(step->key, "n", &step->place) && step->place >= 0 &&
            step->place < argument_count;
+  case CONTEXT:
   case ROOT: return true;
   case CALL: return step->parent >= 0 && step->parent <= slot;
   case GLOBAL: return PyArg_Parse(step->key, "(O!O)", &PyDict_Type, &step->holder, &step->key);

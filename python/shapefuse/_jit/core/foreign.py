@@ -24,7 +24,7 @@ class Loan(NamedTuple):
 
 
 def is_foreign(x: Any) -> bool:
-    return hasattr(type(x), "__dlpack__") and not is_array(x)
+    return hasattr(type(x), "__dlpack__") and not (is_array(x) or isinstance(x, np.generic))
 
 
 def is_immutable(x: Any) -> bool:

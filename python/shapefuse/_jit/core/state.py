@@ -38,12 +38,6 @@ def cannot_guard(what: str) -> _C.Error:
     )
 
 
-def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
-    with contextlib.suppress(LookupError):
-        return variable.get()
-    return contextvars.Token.MISSING
-
-
 def _contents(x: Any) -> tuple[Any, ...]:
     array = np.asarray(x)
     if array.dtype.hasobject:
@@ -396,8 +390,10 @@ class State:
     def read_variable(self, variable: contextvars.ContextVar[Any]) -> None:
         """Tests what it holds outside the function, which may have set it since."""
         if (place := self.place_of(variable)) and self.is_first_read(variable, "get"):
-            ask = functools.partial(_value_of, variable)
-            self.ask_again(ask, self._context.run(ask), place.name)
+            found = MISSING
+            with contextlib.suppress(LookupError):
+                found = self._context.run(variable.get)
+            self._add(found, place.name, Fetch.CONTEXT, None, variable)
 
     def read_contents(self, place: Place) -> None:
         """Of an array or buffer that is not traced. Every call compares them."""

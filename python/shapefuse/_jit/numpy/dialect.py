@@ -115,7 +115,7 @@ def _guard_error_state(pattern: Pattern) -> None:
     """np.geterr is slow, so while nothing has been set a call tests only for that."""
     variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
     if variable is not None and variable.get(None) is None:
-        place = pattern.add(variable.get(), "np.errstate", Fetch.CALL, None, variable.get)
+        place = pattern.add(variable.get(), "np.errstate", Fetch.CONTEXT, None, variable)
         place.require(Test.IDENTICAL, place.value)
     else:
         pattern.setting(_stops_at_faults, "np.errstate")
