@@ -75,6 +75,15 @@ def test_global_hooks_and_flags_are_followed(monkeypatch):
 
 
 @on_cpu
+@pytest.mark.filterwarnings("error")
+def test_a_mode_as_a_decorator_is_no_side_effect():
+    fast = sf.jit(torch.autocast("cpu")(lambda x: x[None] @ x[:, None]))
+    sf.reset_stats()
+    assert [fast(X).dtype, fast(X).dtype] == [torch.bfloat16] * 2
+    assert sf.stats()["traces"] == 1
+
+
+@on_cpu
 def test_the_clock_does_not_reach_an_operator():
     with pytest.raises(sf.ArgumentError, match="clock"):
         sf.jit(lambda x: F.leaky_relu(x, negative_slope=time.time() % 1))(X)

@@ -63,6 +63,10 @@ if sys.version_info >= (3, 12):
             else:
                 sys.monitoring.set_local_events(_tools[0], code, _EVENTS.INSTRUCTION * is_used)
 
+    def unreported(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Marks a part of the tracer that calls none of the user's code."""
+        return function
+
     def _witness(listener: Listener, function: Callable[[], Any]) -> Any:
         """When another tool first asks for a code's lines, CPython stops reporting its
         instructions. That happens to a new copy of this code too, which can tell."""
@@ -85,6 +89,19 @@ if sys.version_info >= (3, 12):
             _thread.codes.clear()
 
 else:
+
+    def unreported(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Here all code runs at half speed while there is a trace function."""
+
+        def call(*args: Any) -> Any:
+            previous = sys.gettrace()
+            sys.settrace(None)
+            try:
+                return function(*args)
+            finally:
+                sys.settrace(previous)
+
+        return call
 
     def run(listener: Listener, function: Callable[[], Any]) -> Any:
         def on_call(frame: FrameType, _event: str, _argument: Any) -> Any:

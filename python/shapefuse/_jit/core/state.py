@@ -370,10 +370,12 @@ class State:
         elif issubclass(kind, type):
             self._write_slot(x, key, f"{x.__name__}.{key}", is_augmented)
         elif place is not None:
-            member = member_of(kind, key)
-            if isinstance(member, types.MemberDescriptorType):
+            member, own = member_of(kind, key), self.dict_of(place)
+            if hasattr(kind, "__exit__") and not is_users_class(kind) and not is_augmented:
+                self._assigned.add((id(own), key))  # as torch.autocast notes what to restore
+            elif isinstance(member, types.MemberDescriptorType):
                 self._write_slot(x, key, f"{place.name}.{key}", is_augmented)
-            elif not hasattr(type(member), "__set__") and (own := self.dict_of(place)) is not None:
+            elif not hasattr(type(member), "__set__") and own is not None:
                 self.write_entry(own, key, is_augmented)
 
     # Objects in C that hold another
