@@ -336,6 +336,15 @@ def test_a_captured_container_that_is_returned_is_followed():
     assert fast(X)[1] == settings
 
 
+def test_each_call_returns_objects_of_its_own():
+    fast = sf.jit(lambda x: (x + 1, {1}, Plain(sizes=[1])))
+    _, numbers, made = fast(X)
+    numbers.add(2), made.sizes.append(2)
+    assert (fast(X)[1], fast(X)[2].sizes) == ({1}, [1])
+    with pytest.raises(sf.DTypeError, match="captured values in a Plain"):
+        sf.jit(lambda x: (x + 1, Plain(table=TABLE)))(X)
+
+
 def test_a_built_in_may_be_shadowed_later(monkeypatch):
     assert_follows(lambda x: x * abs(-2), lambda: monkeypatch.setitem(globals(), "abs", float))
 

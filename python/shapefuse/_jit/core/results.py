@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from shapefuse import _C
 from shapefuse._builder import Source, parameter
 from shapefuse._dtypes import FLOAT64
+from shapefuse._jit.core.kinds import is_code, is_plain_class, is_value
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.pattern import is_array, parts_of, rebuilder
 from shapefuse._jit.core.trace import Host, Trace
@@ -103,7 +105,15 @@ class Results:
         number = scalar_in(x)
         is_converted = isinstance(number, Scalar) and number.kind is not int
         finish = number.kind if is_converted else dialect.finisher(x)
+        if finish is None and self._is_new_object(x):
+            finish = copy.deepcopy  # the caller may change it
         return pick if finish is None else self._step(x, finish, [pick])
+
+    def _is_new_object(self, x: Any) -> bool:
+        kind = type(x)
+        is_mutable = kind in (set, bytearray, collections.deque) or is_plain_class(kind)
+        is_old = is_value(x) or is_code(x) or self._trace.state.place_of(x) is not None
+        return is_mutable and not (is_old or is_traced(self._trace, x))
 
     def _array(self, view: View) -> Source:
         if view not in self._made:
@@ -130,22 +140,28 @@ class Results:
             if x.kind is float:
                 return builder.output(builder.constant(x.operand(), FLOAT64))
             return builder.output_size(x.size())
-        place = trace.state.arrays.get(id(x)) or trace.state.objects.get(id(x))
+        place = trace.state.place_of(x)
         if place is not None:
             return parameter(place.slot)
         if is_array(x):  # each call returns its own copy
             return builder.output(trace.constant(x))
-        inside = [*getattr(x, "__dict__", {}).values(), *(x if isinstance(x, set) else ())]
+        inside = [
+            *getattr(x, "__dict__", {}).values(),
+            *(x if isinstance(x, set | collections.deque) else ()),
+        ]
         if isinstance(x, collections.abc.Iterator) or any(map(self._holds_traced, inside)):
             raise _C.DTypeError(
-                f"an sf.jit function cannot return traced values in a {type(x).__name__}. Use "
-                "tuples, lists, dicts and dataclasses."
+                f"an sf.jit function cannot return traced or captured values in a "
+                f"{type(x).__name__}. Use tuples, lists, dicts and dataclasses."
             )
         return builder.capture(x)
 
     def _holds_traced(self, x: Any) -> bool:
-        return is_traced(self._trace, x) or any(
-            map(self._holds_traced, (parts_of(x) or {}).values())
+        is_captured = self._trace.state.place_of(x) is not None and not is_code(x)
+        return (
+            is_captured
+            or is_traced(self._trace, x)
+            or any(map(self._holds_traced, (parts_of(x) or {}).values()))
         )
 
     def compile(self, options: Mapping[str, Any]) -> Compiled:
