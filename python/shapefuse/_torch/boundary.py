@@ -54,7 +54,7 @@ class Boundary:
         loads, finishes, aliases = self.loads.items(), self.finishes.items(), self.aliases.items()
 
         def run(arguments: list[Any]) -> list[Any]:
-            slots = [None] * slot_count
+            slots: list[Any] = [None] * slot_count
             for slot, position in loads:
                 slots[slot] = arguments[position]
             arguments.extend([read(arguments) for read in derived])
