@@ -13,6 +13,7 @@ typedef struct {
   sf_scheduled_kernel scheduled;
 } trial;
 
+/* The kernel's first primitive of this kind, or of any for SF_PRIMITIVE_COUNT; or NULL. */
 static const sf_primitive *find_primitive(const trial *t, sf_primitive_kind kind) {
   const sf_primitive_list *list = sf_recorded_primitives(t->sched);
   for (const sf_primitive *p = list->primitives.items;
@@ -27,11 +28,9 @@ static bool is_for_other_machine(const trial *t) {
 }
 
 static void limit(sf_schedule *s, const char *what, sf_sym size, int64_t most) {
-  sf_add_limit(s,
-               (sf_limit){sf_sym_le(s->env, size, sf_sym_int(s->env, most)),
-                          sf_format(s->arena, "there would be {} %s, and the limit is %" PRId64 ".",
-                                    what, most),
-                          {size}});
+  sf_limit_size(
+      s, size, most,
+      sf_format(s->arena, "there would be {} %s, and the limit is %" PRId64 ".", what, most));
 }
 
 static void limit_launch(sf_schedule *s, const sf_ir *launch) {

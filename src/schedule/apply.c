@@ -49,6 +49,10 @@ void sf_add_limit(sf_schedule *s, sf_limit limit) {
   if (!sf_sym_is(s->env, limit.holds, 1)) SF_PUSH(s->arena, s->limits, limit);
 }
 
+void sf_limit_size(sf_schedule *s, sf_sym size, int64_t most, const char *message) {
+  sf_add_limit(s, (sf_limit){sf_sym_le(s->env, size, sf_sym_int(s->env, most)), message, {size}});
+}
+
 static const char *specialize(sf_schedule *s, int dimension, sf_sym extent) {
   int64_t value = 0;
   if (dimension >= s->class->count) return "there is no such dimension";

@@ -153,13 +153,10 @@ static bool keeps_peeled_order(const sf_schedule *s, const sf_stage *stage) {
 }
 
 static void limit_extents(sf_schedule *s, const sf_nest *nest) {
-  sf_env *env = s->env;
-  sf_sym one = sf_sym_int(env, 1), points = one;
-  for (int i = 0; i < nest->count; i++) points = sf_sym_mul(env, points, sf_extent(s, nest, i));
-  sf_sym most = sf_sym_int(env, s->class->is_wide ? INT64_C(1) << 60 : INT32_MAX);
-  sf_add_limit(s, (sf_limit){sf_sym_le(env, points, most),
-                             "the loops would count to {}, which overflows the indices.",
-                             {points}});
+  sf_sym points = sf_sym_int(s->env, 1);
+  for (int i = 0; i < nest->count; i++) points = sf_sym_mul(s->env, points, sf_extent(s, nest, i));
+  sf_limit_size(s, points, s->class->is_wide ? INT64_C(1) << 60 : INT32_MAX,
+                "the loops would count to {}, which overflows the indices.");
 }
 
 const char *sf_check_nest(sf_schedule *s, const sf_stage *stage) {

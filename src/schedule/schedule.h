@@ -130,6 +130,8 @@ sf_status sf_stated_class(const sf_primitive_list *list, int number, const sf_ke
 /* The primitives so far, as sf_read_primitives reads them, for this kernel of a program. */
 const char *sf_schedule_text(const sf_schedule *s, int kernel);
 void sf_add_limit(sf_schedule *s, sf_limit limit);
+/* A {} in the message stands for the size. */
+void sf_limit_size(sf_schedule *s, sf_sym size, int64_t most, const char *message);
 
 static inline sf_axis *sf_axis_of(const sf_schedule *s, int axis) { return &s->axes.items[axis]; }
 static inline sf_stage *sf_stage_of(const sf_schedule *s, int stage) {
@@ -196,7 +198,8 @@ unsigned sf_parallel_types(const sf_schedule *s, const sf_nest *nest);
 /* legality.c */
 
 /* Refuses an ordered schedule that the lowering could turn into a wrong result, and adds the limits
- * that depend on a call. The schedulers keep these rules by construction. */
+ * that depend on a call. The automatic schedulers keep these rules by construction, which only
+ * tests verify. */
 sf_status sf_check_legality(sf_schedule *s, const sf_order *order, sf_error *err);
 /* Such as "store 0", for errors. */
 const char *sf_stage_name(const sf_schedule *s, const sf_stage *stage);

@@ -152,7 +152,7 @@ static sf_nest loops_under(sf_sched *sched, const sf_user_tensor *consumer, int 
   for (int i = 0; i < position; i++) wanted += sf_project(sched, consumer->loops.axes[i], map) >= 0;
   if (sf_match_loops(sched, &consumer->loops, position, map, tensor, places) == wanted)
     return tensor->loops;
-  return sf_replayed(sched, consumer, *map, tensor);
+  return sf_loops_like(sched, consumer, *map, tensor);
 }
 
 static sf_status compute_at(sf_sched *sched, sf_sched_tensor handle, sf_sched_tensor target,
@@ -172,17 +172,17 @@ static sf_status compute_at(sf_sched *sched, sf_sched_tensor handle, sf_sched_te
   for (int id = 1; id < count; id++)
     is_between[id] &= is_later[id] && id != (int)target.id && !sf_tensor_of(sched, id)->is_input;
 
-  sf_nest *replays = SF_NEW(&sched->arena, sf_nest, count);
+  sf_nest *changed = SF_NEW(&sched->arena, sf_nest, count);
   for (int id = 1; id < count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(sched, id);
     bool shares = is_between[id]; /* other consumers run in the same loops too */
     for (int i = 0; i < tensor->reads.count; i++)
       shares |= is_between[tensor->reads.items[i].producer];
-    replays[id] = shares ? loops_under(sched, consumer, spread.position, &spread.maps[id], tensor)
+    changed[id] = shares ? loops_under(sched, consumer, spread.position, &spread.maps[id], tensor)
                          : tensor->loops;
-    SF_TRY(sf_check_replay(sched, tensor, &replays[id], err));
+    SF_TRY(sf_check_shared_loops(sched, tensor, &changed[id], err));
   }
-  for (int id = 1; id < count; id++) sf_replace_loops(sf_tensor_of(sched, id), &replays[id]);
+  for (int id = 1; id < count; id++) sf_replace_loops(sf_tensor_of(sched, id), &changed[id]);
   for (int id = 1; id < count; id++) {
     if (!is_between[id]) continue;
     sf_user_tensor *tensor = sf_tensor_of(sched, id);

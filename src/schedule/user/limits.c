@@ -33,13 +33,10 @@ static void limit_counts(const sf_translation *t) {
   for (int i = 0; i < t->placements.count; i++) {
     const sf_placement *placement = &t->placements.items[i];
     sf_sym points = points_of(t, placement, 0, true);
-    sf_add_limit(
-        t->s,
-        (sf_limit){at_most(t->s->env, points, INT64_C(1) << 60),
-                   sf_format(t->s->arena,
-                             "the axes of %s count beyond 64 bits. Split them by smaller factors.",
-                             sf_placed_tensor(t, placement)->name),
-                   {{0}}});
+    const char *message = sf_format(
+        t->s->arena, "the axes of %s count beyond 64 bits. Split them by smaller factors.",
+        sf_placed_tensor(t, placement)->name);
+    sf_limit_size(t->s, points, INT64_C(1) << 60, message);
     most = sf_sym_max(t->s->env, most, points);
   }
   t->scheduled->points = most;
@@ -74,17 +71,13 @@ static void limit_threads(const sf_translation *t) {
     sf_sym holds = sf_sym_or(env, fits, sf_sym_lt(env, loop->extent, longest));
     if (loop->type == SF_LOOP_THREAD_Z)
       holds = sf_sym_and(env, holds, at_most(env, loop->extent, SF_MOST_THREADS_Z));
-    sf_add_limit(
-        t->s,
-        (sf_limit){
-            holds,
-            sf_format(
-                t->s->arena,
-                "axis %d of %s is bound to %s and has the extent {}, which makes a block of "
-                "{} x {} x {} threads. The limit is %d in all, and %d along z. Split the axis.",
-                loop->position, loop->tensor, sf_loop_type_name(loop->type), SF_MOST_BLOCK_THREADS,
-                SF_MOST_THREADS_Z),
-            {loop->extent, block[0], block[1], block[2]}});
+    const char *message =
+        sf_format(t->s->arena,
+                  "axis %d of %s is bound to %s and has the extent {}, which makes a block of "
+                  "{} x {} x {} threads. The limit is %d in all, and %d along z. Split the axis.",
+                  loop->position, loop->tensor, sf_loop_type_name(loop->type),
+                  SF_MOST_BLOCK_THREADS, SF_MOST_THREADS_Z);
+    sf_add_limit(t->s, (sf_limit){holds, message, {loop->extent, block[0], block[1], block[2]}});
   }
 }
 
@@ -94,15 +87,13 @@ static void limit_shared_memory(const sf_translation *t, const sf_placement *pla
   int each = sf_dtype_bytes(sf_term_of(t->s->kernel, placement->term)->dtype);
   sf_sym bytes = sf_sym_mul(t->s->env, points_of(t, placement, tensor->at, false),
                             sf_sym_int(t->s->env, each));
-  sf_add_limit(
-      t->s,
-      (sf_limit){
-          at_most(t->s->env, bytes, t->s->machine->shared_per_block),
-          sf_format(t->s->arena,
-                    "from axis %d inwards, %s takes {} bytes of shared memory, and a block has "
-                    "%" PRId64 ". Inline it further in.",
-                    tensor->at, tensor->name, t->s->machine->shared_per_block),
-          {bytes}});
+  int64_t most = t->s->machine->shared_per_block;
+  sf_limit_size(
+      t->s, bytes, most,
+      sf_format(t->s->arena,
+                "from axis %d inwards, %s takes {} bytes of shared memory, and a block has "
+                "%" PRId64 ". Inline it further in.",
+                tensor->at, tensor->name, most));
 }
 
 void sf_limit_tensors(const sf_translation *t) {

@@ -49,14 +49,13 @@ static int stored_tensor(const sf_translation *t, sf_value node) {
 }
 
 static void place_occurrence(sf_translation *t, const sf_occurrence *occurrence) {
-  const sf_sched *sched = t->sched;
   if (occurrence->kind == SF_OCCURS_AS_STORE) {
     int id = stored_tensor(t, occurrence->node);
     if (id) place(t, occurrence, id);
     return;
   }
-  for (int id = 1; id < sched->tensors.count; id++) {
-    const sf_user_tensor *tensor = sf_tensor_of(sched, id);
+  for (int id = 1; id < t->sched->tensors.count; id++) {
+    const sf_user_tensor *tensor = sf_tensor_of(t->sched, id);
     bool reduces = tensor->reduction.id && !tensor->partial;
     bool is_wanted = occurrence->kind == SF_OCCURS_AS_REDUCTION ? reduces : !tensor->reduction.id;
     if (tensor->simplified.id == occurrence->node.id && is_wanted &&

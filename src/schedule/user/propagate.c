@@ -50,8 +50,8 @@ static void append_outside(const sf_sched *sched, const sf_nest *from, uint32_t 
 }
 
 /* The reference's loops come first. The roots that it lacks keep their own loops if they can. */
-static bool try_replay(sf_sched *sched, const sf_user_tensor *reference, const sf_root_map *map,
-                       const sf_user_tensor *tensor, sf_nest *out_loops) {
+static bool try_copying(sf_sched *sched, const sf_user_tensor *reference, const sf_root_map *map,
+                        const sf_user_tensor *tensor, sf_nest *out_loops) {
   sf_nest copied = {0};
   uint32_t covered = 0;
   for (int i = 0; i < reference->loops.count; i++) {
@@ -72,20 +72,20 @@ static bool try_replay(sf_sched *sched, const sf_user_tensor *reference, const s
   return false;
 }
 
-sf_nest sf_replayed(sf_sched *sched, const sf_user_tensor *reference, sf_root_map map,
-                    const sf_user_tensor *tensor) {
+sf_nest sf_loops_like(sf_sched *sched, const sf_user_tensor *reference, sf_root_map map,
+                      const sf_user_tensor *tensor) {
   sf_nest loops;
-  if (try_replay(sched, reference, &map, tensor, &loops)) return loops;
+  if (try_copying(sched, reference, &map, tensor, &loops)) return loops;
   /* An rfactor, or a merge across them, has made the reduced roots differ. */
   for (int root = 0; root < reference->rank; root++)
     if (reference->reduced >> root & 1 ||
         (map.roots[root] >= 0 && tensor->reduced >> map.roots[root] & 1))
       map.roots[root] = -1;
-  return try_replay(sched, reference, &map, tensor, &loops) ? loops : tensor->loops;
+  return try_copying(sched, reference, &map, tensor, &loops) ? loops : tensor->loops;
 }
 
-sf_status sf_check_replay(sf_sched *sched, const sf_user_tensor *tensor, const sf_nest *loops,
-                          sf_error *err) {
+sf_status sf_check_shared_loops(sf_sched *sched, const sf_user_tensor *tensor, const sf_nest *loops,
+                                sf_error *err) {
   int shared = sf_shared_loop_count(sched, tensor);
   for (int i = 0; i < shared; i++)
     if (i == loops->count || loops->axes[i] != tensor->loops.axes[i])
@@ -135,15 +135,15 @@ static sf_status transform_like(sf_sched *sched, sf_sched_tensor handle, sf_sele
   sf_spread spread;
   SF_TRY(sf_start_spread(sched, handle, -1, selection, &spread, err));
   int count = sched->tensors.count;
-  sf_nest *replays = SF_NEW(&sched->arena, sf_nest, count);
+  sf_nest *changed = SF_NEW(&sched->arena, sf_nest, count);
   for (int id = 1; id < count; id++) {
     const sf_user_tensor *tensor = sf_tensor_of(sched, id);
-    replays[id] = spread.selected[id]
-                      ? sf_replayed(sched, spread.reference, spread.maps[id], tensor)
+    changed[id] = spread.selected[id]
+                      ? sf_loops_like(sched, spread.reference, spread.maps[id], tensor)
                       : tensor->loops;
-    SF_TRY(sf_check_replay(sched, tensor, &replays[id], err));
+    SF_TRY(sf_check_shared_loops(sched, tensor, &changed[id], err));
   }
-  for (int id = 1; id < count; id++) sf_replace_loops(sf_tensor_of(sched, id), &replays[id]);
+  for (int id = 1; id < count; id++) sf_replace_loops(sf_tensor_of(sched, id), &changed[id]);
   return SF_OK;
 }
 

@@ -142,11 +142,11 @@ int sf_shared_loop_count(sf_sched *sched, const sf_user_tensor *tensor);
 /* For each tensor, where the reference's roots are found in it. */
 sf_root_map *sf_follow_roots(sf_sched *sched, sf_arena *arena, int reference);
 /* The loops that a tensor would have if it were transformed like the reference. */
-sf_nest sf_replayed(sf_sched *sched, const sf_user_tensor *reference, sf_root_map map,
-                    const sf_user_tensor *tensor);
+sf_nest sf_loops_like(sf_sched *sched, const sf_user_tensor *reference, sf_root_map map,
+                      const sf_user_tensor *tensor);
 /* Fails if the new loops would change one that is shared. */
-sf_status sf_check_replay(sf_sched *sched, const sf_user_tensor *tensor, const sf_nest *loops,
-                          sf_error *err);
+sf_status sf_check_shared_loops(sf_sched *sched, const sf_user_tensor *tensor, const sf_nest *loops,
+                                sf_error *err);
 /* A loop that stays keeps its type. */
 void sf_replace_loops(sf_user_tensor *tensor, const sf_nest *loops);
 sf_status sf_select_tensors(sf_sched *sched, sf_selection selection, bool **out_selected,

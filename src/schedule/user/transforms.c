@@ -110,7 +110,7 @@ static sf_status reorder(sf_sched *sched, sf_sched_tensor handle, int count, con
     while (filled >> place & 1) place++;
     loops.axes[place++] = tensor->loops.axes[old];
   }
-  SF_TRY(sf_check_replay(sched, tensor, &loops, err));
+  SF_TRY(sf_check_shared_loops(sched, tensor, &loops, err));
   sf_replace_loops(tensor, &loops);
   return SF_OK;
 }
