@@ -134,7 +134,7 @@ static int express_gather(sf_expression *e, const sf_node *node, const sf_positi
 }
 
 static int express_view(sf_expression *e, const sf_node *node, const sf_position *position,
-                        int mask, sf_role span) {
+                        int mask, sf_levels span) {
   const sf_node *from = sf_planned(e->p, node->operands[0]);
   sf_position moved = {{0}};
   for (int axis = 0; axis < node->rank; axis++) {
@@ -150,7 +150,7 @@ static int express_view(sf_expression *e, const sf_node *node, const sf_position
 }
 
 static int express_pointwise(sf_expression *e, const sf_node *node, const sf_position *position,
-                             int mask, sf_role span) {
+                             int mask, sf_levels span) {
   sf_term term = {.kind = SF_TERM_APPLY, .op = node->op, .dtype = node->dtype};
   for (int i = 0; i < node->operand_count; i++)
     term.operands[i] = sf_express(e, node->operands[i], position, mask, span);
@@ -159,7 +159,7 @@ static int express_pointwise(sf_expression *e, const sf_node *node, const sf_pos
 
 /* The select keeps the test alive. */
 static int express_checked(sf_expression *e, const sf_node *node, const sf_position *position,
-                           int mask, sf_role span) {
+                           int mask, sf_levels span) {
   int value = sf_express(e, node->operands[0], position, mask, span);
   int condition = sf_express(e, node->operands[1], position, mask, span);
   int passes =
@@ -179,7 +179,7 @@ static int express_scalar(sf_expression *e, sf_value value, sf_dtype dtype) {
 }
 
 static int express_reshape(sf_expression *e, const sf_node *node, const sf_position *position,
-                           int mask, sf_role span) {
+                           int mask, sf_levels span) {
   sf_position moved = sf_reshaped(e, node, position, sf_planned(e->p, node->operands[0]));
   return sf_express(e, node->operands[0], &moved, mask, span);
 }
@@ -197,7 +197,7 @@ static int express_strided(sf_expression *e, const sf_node *node, const sf_posit
 }
 
 int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask,
-                    sf_role span) {
+                    sf_levels span) {
   const sf_node *node = sf_planned(e->p, value);
   SF_PUSH(e->arena, e->group->nodes, value);
   switch (node->op) {
@@ -224,7 +224,7 @@ int sf_express_anew(sf_expression *e, sf_value value, const sf_position *positio
 }
 
 static int find_or_compute(sf_expression *e, sf_value value, const sf_position *position, int mask,
-                           sf_role span) {
+                           sf_levels span) {
   const sf_node *node = sf_planned(e->p, value);
   const sf_node_plan *plan = &e->p->nodes[value.id];
   int term =
@@ -238,7 +238,7 @@ static int find_or_compute(sf_expression *e, sf_value value, const sf_position *
 }
 
 int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask,
-               sf_role span) {
+               sf_levels span) {
   if (sf_has_stopped(e)) return 0;
   const sf_node *node = sf_planned(e->p, value);
   struct {

@@ -22,14 +22,14 @@ typedef struct {
   sf_sym extents[SF_MAX_AXES];
   int origins[SF_MAX_AXES]; /* the axis of that shape */
   uint32_t nested;          /* the axes of that level */
-  bool swaps_roles;         /* the first reduction runs over the kept role */
+  bool swaps_levels;        /* the first reduction runs over the kept level */
 } sf_domain;
 
 /* Lays a node over the axes of `span`, which visit each of its elements exactly once. */
 typedef struct {
   sf_value node;
   sf_position position;
-  sf_role span;
+  sf_levels span;
   int term; /* of a root that this kernel computes */
 } sf_mapping;
 
@@ -74,7 +74,7 @@ sf_position sf_reshaped(sf_expression *e, const sf_node *from, const sf_position
 
 /* The level for a reduction over the axes `reduced`, of an operand that is mapped to `span`. 0 if
  * there is none, or if the kernel starts again with other levels. */
-sf_role sf_choose_level(sf_expression *e, sf_role span, uint32_t reduced, uint32_t kept);
+sf_levels sf_choose_level(sf_expression *e, sf_levels span, uint32_t reduced, uint32_t kept);
 
 /* forms.c */
 
@@ -95,10 +95,10 @@ int sf_memory_form(sf_expression *e, const sf_node *node, sf_location location,
 
 /* A node's element, where `mask` holds. `span` is 0 unless the position is a mapping. */
 int sf_express(sf_expression *e, sf_value value, const sf_position *position, int mask,
-               sf_role span);
+               sf_levels span);
 /* The same, but computed even if it is a root. */
 int sf_express_anew(sf_expression *e, sf_value value, const sf_position *position, int mask,
-                    sf_role span);
+                    sf_levels span);
 int sf_load_term(sf_expression *e, const sf_node *node, sf_location location,
                  const sf_position *position, int mask);
 /* Where a gather or scatter finds its element for a point of its iteration. Narrows the mask. */

@@ -55,13 +55,13 @@ static bool place_by_operands(sf_expression *e, sf_value value, bool is_top, sf_
   return false;
 }
 
-/* Takes the node's elements in row-major order over the axes of a role. */
-static bool place_by_count(sf_expression *e, sf_value value, sf_role span, sf_mapping *out) {
+/* Takes the node's elements in row-major order over the axes of a level. */
+static bool place_by_count(sf_expression *e, sf_value value, sf_levels span, sf_mapping *out) {
   const sf_node *node = sf_planned(e->p, value);
   sf_sym sizes[SF_MAX_RANK];
   sf_node shape = {.sizes = sizes};
   sf_position position = {{0}};
-  SF_EACH_BIT (axis, sf_role_axes(&e->group->kernel, span)) {
+  SF_EACH_BIT (axis, sf_level_axes(&e->group->kernel, span)) {
     if (shape.rank == SF_MAX_RANK) return false;
     position.axes[shape.rank] = sf_axis_index(e, axis);
     sizes[shape.rank++] = e->domain.extents[axis];
@@ -79,7 +79,7 @@ static bool place_later(sf_expression *e, const sf_task *task, sf_mapping *out) 
   bool is_own = task->kind == SF_TASK_ROOT && value.id == task->node.id;
   bool is_placed = place_by_operands(e, value, is_own, &(sf_map){0}, out) ||
                    (e->domain.nested && place_by_count(e, value, SF_ALL_LEVELS, out)) ||
-                   place_by_count(e, value, SF_BOTH_ROLES, out) ||
+                   place_by_count(e, value, SF_TOP_LEVELS, out) ||
                    (reduces && place_by_count(e, value, SF_KEPT, out)) ||
                    (reduces & SF_KEPT && place_by_count(e, value, SF_REDUCED, out));
   for (int axis = 0; is_placed && axis < sf_planned(e->p, value)->rank; axis++)
@@ -108,18 +108,18 @@ static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
     else
       kept_axes |= sf_axes_of(e, kept.axes[rank++] = index);
   }
-  sf_role role = sf_choose_level(e, place->span, sf_axes_of(e, position), kept_axes);
+  sf_levels level = sf_choose_level(e, place->span, sf_axes_of(e, position), kept_axes);
   if (e->starts_again) return;
-  if (!role || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count))
+  if (!level || kernel->is_scan || (node->op == SF_OP_SCAN && kernel->terms.count))
     sf_give_up(e, other_axes);
-  kernel->reduces |= role;
+  kernel->reduces |= level;
   kernel->is_scan = node->op == SF_OP_SCAN;
   e->has_result_to_store |= e->p->nodes[value.id].is_needed_whole;
 
   sf_term term = {.kind = SF_TERM_REDUCE,
                   .op = node->reduce.combine,
                   .dtype = accumulator_for(node, from->dtype),
-                  .ref = (int)role};
+                  .ref = (int)level};
   term.operands[0] = sf_cast_term(
       e, sf_express(e, node->operands[0], &place->position, 0, place->span), term.dtype);
   if (node->op == SF_OP_ARG_REDUCE) {
@@ -130,7 +130,7 @@ static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
   if (kernel->is_scan) term.kind = SF_TERM_SCAN;
   sf_occurrence occurrence = {SF_OCCURS_AS_REDUCTION, value, sf_add_term(e, term), {0}};
   sf_note_occurrence(e, occurrence, from->rank, &place->position);
-  if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = sf_result_levels(role)};
+  if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = sf_result_levels(level)};
   place->term = sf_cast_term(e, occurrence.term, node->dtype);
 }
 
@@ -156,7 +156,7 @@ static bool finishes_last(const sf_expression *e, int id) {
 static bool spares_memory(const sf_expression *e, int id) {
   const sf_kernel *kernel = &e->group->kernel;
   const sf_term *term = sf_term_of(kernel, id);
-  return sf_is_reduction(term) || term->axes == sf_role_axes(kernel, SF_ALL_LEVELS);
+  return sf_is_reduction(term) || term->axes == sf_level_axes(kernel, SF_ALL_LEVELS);
 }
 
 static sf_store express_task(sf_expression *e, const sf_task *task, sf_mapping *place) {
@@ -194,7 +194,7 @@ static sf_store express_task(sf_expression *e, const sf_task *task, sf_mapping *
 /* The axis along which a form is likely to be contiguous; -1 unless it spans them all. */
 static int fastest_axis(const sf_expression *e, int form) {
   const sf_form *own = &e->group->kernel.forms.items[form];
-  if (own->use == SF_FORM_INDEX || own->axes != sf_role_axes(&e->group->kernel, SF_ALL_LEVELS))
+  if (own->use == SF_FORM_INDEX || own->axes != sf_level_axes(&e->group->kernel, SF_ALL_LEVELS))
     return -1;
   for (int axis = e->domain.count - 1; axis >= 0; axis--)
     if (sf_sym_is(e->env, e->group->forms.items[form].strides[axis], 1)) return axis;
@@ -246,7 +246,7 @@ static void add_task(sf_expression *e, const sf_tasks *tasks, int number, bool i
   if (!number)
     *out_place = place_first(e, visited(e->p, task));
   else if (!place_later(e, task, out_place) ||
-           (kernel->is_scan && out_place->span != SF_BOTH_ROLES))
+           (kernel->is_scan && out_place->span != SF_TOP_LEVELS))
     sf_give_up(e, other_shape);
   if (sf_has_stopped(e)) return;
   sf_store store = express_task(e, task, out_place);

@@ -37,18 +37,18 @@ typedef struct {
   sf_dimension dimensions[SF_MAX_AXES];
   int count;
   int64_t size;
-} role_shape;
+} level_shape;
 
-static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape) {
+static void collapse_level(const sf_geometry *g, sf_levels level, level_shape *shape) {
   bool keeps_order = g->kernel->is_scan || g->kernel->is_scatter;
   sf_dimension *list = shape->dimensions, single = {1, sf_no_strides, 0}, batch = {0};
   int count = 0;
   shape->size = 1;
-  SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
+  SF_EACH_BIT (axis, sf_level_axes(g->kernel, level)) {
     sf_dimension added = {g->extents[axis], g->strides[axis], 1U << axis};
     shape->size *= added.extent;
     /* A batch of one keeps its axis, and so the class of larger batches. */
-    bool is_batch = role == SF_KEPT && axis == sf_next_bit(sf_role_axes(g->kernel, role), 0);
+    bool is_batch = level == SF_KEPT && axis == sf_next_bit(sf_level_axes(g->kernel, level), 0);
     if (added.extent == 1) {
       if (is_batch) batch = added;
       single = added;
@@ -75,8 +75,8 @@ static void collapse_role(const sf_geometry *g, sf_role role, role_shape *shape)
   }
 }
 
-static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
-                           const role_shape *reduced) {
+static bool is_kept_inside(const sf_geometry *g, const level_shape *kept,
+                           const level_shape *reduced) {
   if (g->kernel->is_scan || kept->size <= 1 || !reduced->size) return false;
   return reduced->size == 1 ||
          is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
@@ -84,7 +84,7 @@ static bool is_kept_inside(const sf_geometry *g, const role_shape *kept,
 
 /* The loads along the nested level that a dimension walks element by element, less those that it
  * jumps through. One that would leave most lanes idle counts only by its length. */
-static int64_t merit_as_inner(const sf_geometry *g, const role_shape *shape) {
+static int64_t merit_as_inner(const sf_geometry *g, const level_shape *shape) {
   const sf_dimension *last = &shape->dimensions[shape->count - 1];
   if (last->extent < MOST_CUDA_LANES) return last->extent - MOST_CUDA_LANES - SF_MAX_FORMS;
   int64_t merit = 0;
@@ -109,48 +109,48 @@ static bool needs_wide_indices(const sf_geometry *g) {
   return false;
 }
 
-static void append(sf_geometry *g, const role_shape *shape) {
+static void append(sf_geometry *g, const level_shape *shape) {
   for (int i = 0; i < shape->count; i++) g->dimensions[g->count++] = shape->dimensions[i];
 }
 
-static sf_role choose_inner_role(const sf_geometry *g, const role_shape *shapes) {
+static sf_levels choose_inner_level(const sf_geometry *g, const level_shape *shapes) {
   if (!g->kernel->reduces) return SF_KEPT;
   if (!g->kernel->nested)
     return is_kept_inside(g, &shapes[SF_KEPT], &shapes[SF_REDUCED]) ? SF_KEPT : SF_REDUCED;
-  sf_role best = SF_REDUCED;
+  sf_levels best = SF_REDUCED;
   if (merit_as_inner(g, &shapes[SF_NESTED]) > merit_as_inner(g, &shapes[best])) best = SF_NESTED;
   return merit_as_inner(g, &shapes[SF_KEPT]) > merit_as_inner(g, &shapes[best]) ? SF_KEPT : best;
 }
 
-uint32_t sf_role_dimensions(const sf_class *class, sf_role role) {
+uint32_t sf_level_dimensions(const sf_class *class, sf_levels level) {
   uint32_t all = (1U << class->count) - 1, outer = (1U << class->first_inner) - 1;
   uint32_t first = class->first_middle ? (1U << class->first_middle) - 1 : outer;
-  unsigned others = SF_ALL_LEVELS & ~class->inner_role, first_role = others & -others;
-  return (role & class->inner_role ? all & ~outer : 0) | (role & first_role ? first : 0) |
-         (role & others & ~first_role ? outer & ~first : 0);
+  unsigned others = SF_ALL_LEVELS & ~class->inner_level, first_level = others & -others;
+  return (level & class->inner_level ? all & ~outer : 0) | (level & first_level ? first : 0) |
+         (level & others & ~first_level ? outer & ~first : 0);
 }
 
 void sf_collapse(sf_geometry *g, sf_class *out_class) {
-  role_shape shapes[SF_NESTED + 1]; /* by level */
+  level_shape shapes[SF_NESTED + 1];
   unsigned levels = g->kernel->reduces ? sf_levels_of(g->kernel) : SF_KEPT;
-  SF_EACH_BIT (bit, levels) collapse_role(g, 1U << bit, &shapes[1 << bit]);
-  g->inner_role = choose_inner_role(g, shapes);
+  SF_EACH_BIT (bit, levels) collapse_level(g, 1U << bit, &shapes[1 << bit]);
+  g->inner_level = choose_inner_level(g, shapes);
   g->count = g->first_middle = 0;
   g->outer_size = 1;
-  SF_EACH_BIT (bit, levels & ~g->inner_role) {
+  SF_EACH_BIT (bit, levels & ~g->inner_level) {
     g->first_middle = g->count;
     append(g, &shapes[1 << bit]);
     g->outer_size *= shapes[1 << bit].size;
   }
   g->first_inner = g->count;
-  append(g, &shapes[g->inner_role]);
-  g->inner_size = shapes[g->inner_role].size;
+  append(g, &shapes[g->inner_level]);
+  g->inner_size = shapes[g->inner_level].size;
 
   memset(out_class, 0, offsetof(sf_class, forms));
   out_class->count = (uint8_t)g->count;
   out_class->first_middle = (uint8_t)g->first_middle;
   out_class->first_inner = (uint8_t)g->first_inner;
-  out_class->inner_role = (uint8_t)g->inner_role;
+  out_class->inner_level = (uint8_t)g->inner_level;
   out_class->is_empty = !g->outer_size || !g->inner_size;
   out_class->is_wide = needs_wide_indices(g);
   out_class->lanes = 1;

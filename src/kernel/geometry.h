@@ -16,7 +16,7 @@ typedef struct {
   uint32_t sources;       /* the kernel's axes that it stands for */
 } sf_dimension;
 
-/* For a dimension that stands in for a role without axes. */
+/* For a dimension that stands in for a level without axes. */
 extern const int64_t sf_no_strides[SF_MAX_FORMS];
 
 typedef struct {
@@ -30,13 +30,13 @@ typedef struct {
   int64_t origins[SF_MAX_FORMS];
   sf_scalar scalars[SF_MAX_SCALARS];
 
-  /* sf_collapse fills these. Dimensions run from outermost to innermost in memory, the outer role's
-   * first. A kernel without a reduction has only the inner role. One with a nested level has two
-   * outer roles, in their own order, and the second starts at `first_middle`, which is otherwise 0.
-   */
+  /* sf_collapse fills these. Dimensions run from outermost to innermost in memory, level by level.
+   * The inner level is the one that memory has innermost, and the only one of a kernel without a
+   * reduction. A nested kernel's other two keep their order, and the second starts at
+   * `first_middle`, which is otherwise 0. */
   sf_dimension dimensions[SF_MAX_AXES + 1];
   int count, first_middle, first_inner;
-  sf_role inner_role;
+  sf_levels inner_level;
   int64_t outer_size, inner_size;
 } sf_geometry;
 
@@ -51,7 +51,7 @@ typedef struct {
 /* Everything that a variant's code depends on besides the kernel and the machine. */
 typedef struct {
   uint8_t scheduler, mode;
-  uint8_t count, first_middle, first_inner, inner_role;
+  uint8_t count, first_middle, first_inner, inner_level;
   uint8_t is_wide, is_empty;
   uint8_t lanes;
   uint8_t is_peeled; /* vectors start where those of form `anchor` are aligned */
@@ -67,7 +67,7 @@ static inline size_t sf_class_bytes(const sf_kernel *kernel) {
   return offsetof(sf_class, forms) + sizeof(sf_form_class) * (size_t)kernel->forms.count;
 }
 
-uint32_t sf_role_dimensions(const sf_class *class, sf_role role);
+uint32_t sf_level_dimensions(const sf_class *class, sf_levels level);
 
 /* Orders the axes by their strides, drops those of size 1 and joins those that every form walks
  * without a gap. Starts the class, with one lane. */
@@ -91,8 +91,7 @@ bool sf_is_chained(const sf_dimension *outer, const sf_dimension *inner, int for
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);
 
-/* Whether it is so over both roles. Such a form is `aligned` along the flat index, not row by row.
- */
+/* The same over all dimensions. Such a form is `aligned` along the flat index, not row by row. */
 bool sf_is_flat(const sf_class *class, int form);
 
 /* Whether most of what is read lies at places that vary from lane to lane in any other way than

@@ -2,10 +2,10 @@
 
 #include "kernel/patterns.h"
 
-uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role) {
+uint32_t sf_level_axes(const sf_kernel *kernel, sf_levels level) {
   uint32_t kept = ((1U << kernel->axis_count) - 1) & ~(kernel->reduced | kernel->nested);
-  return (role & SF_KEPT ? kept : 0) | (role & SF_REDUCED ? kernel->reduced : 0) |
-         (role & SF_NESTED ? kernel->nested : 0);
+  return (level & SF_KEPT ? kept : 0) | (level & SF_REDUCED ? kernel->reduced : 0) |
+         (level & SF_NESTED ? kernel->nested : 0);
 }
 
 sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term) {
@@ -21,7 +21,7 @@ sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term) {
   if (term.kind == SF_TERM_SCAN) {
     term.axes |= kernel->reduced;
   } else if (sf_is_reduction(&term)) {
-    term.axes = sf_role_axes(kernel, sf_result_levels(term.ref));
+    term.axes = sf_level_axes(kernel, sf_result_levels(term.ref));
     term.pass += term.ref != SF_NESTED;
   }
   return term;
@@ -43,7 +43,7 @@ bool sf_has_later_pass(const sf_kernel *kernel, bool folds) {
   }
   for (int i = 0; i < kernel->stores.count; i++) {
     const sf_store *store = &kernel->stores.items[i];
-    if (store->span == SF_BOTH_ROLES && sf_term_of(kernel, store->value)->pass) return true;
+    if (store->span == SF_TOP_LEVELS && sf_term_of(kernel, store->value)->pass) return true;
   }
   return false;
 }

@@ -21,18 +21,18 @@ enum { SF_MAX_AXES = 24, SF_MAX_FORMS = 64, SF_MAX_SCALARS = 64 };
 typedef enum {
   SF_KEPT = 1,
   SF_REDUCED = 2,
-  SF_BOTH_ROLES = 3,
+  SF_TOP_LEVELS = 3,
   SF_NESTED = 4,
   SF_ALL_LEVELS = 7
-} sf_role;
+} sf_levels;
 
-static inline const char *sf_level_name(sf_role level) {
+static inline const char *sf_level_name(sf_levels level) {
   return level == SF_KEPT ? "kept" : level == SF_REDUCED ? "reduced" : "nested";
 }
 
 /* The levels that the operand, and the result, of a reduction over this level range over. */
-static inline sf_role sf_operand_levels(sf_role level) { return level | SF_BOTH_ROLES; }
-static inline sf_role sf_result_levels(sf_role level) { return SF_BOTH_ROLES & ~level; }
+static inline sf_levels sf_operand_levels(sf_levels level) { return level | SF_TOP_LEVELS; }
+static inline sf_levels sf_result_levels(sf_levels level) { return SF_TOP_LEVELS & ~level; }
 
 typedef enum {
   SF_TERM_CONSTANT,
@@ -44,7 +44,7 @@ typedef enum {
   SF_TERM_QUOTIENT,   /* (n): n / scalar `ref`, for n >= 0 */
   SF_TERM_IN_RANGE,   /* (index, limit, mask): tests, and reports; `ref` allows negative indices */
   SF_TERM_CHECK,      /* (condition, none, mask): tests, and reports the reason of code `ref` */
-  SF_TERM_REDUCE,     /* (x): combined by `op` over role `ref` */
+  SF_TERM_REDUCE,     /* (x): combined by `op` over level `ref` */
   SF_TERM_ARG_REDUCE, /* (x, position) */
   SF_TERM_SCAN        /* (x) */
 } sf_term_kind;
@@ -57,10 +57,10 @@ typedef struct {
   sf_dtype dtype;
   int operands[3];
   int ref;
-  uint32_t axes;   /* those that it varies along */
-  sf_role follows; /* the levels of the reductions that it is or needs */
-  int pass;        /* how many of those, but for nested ones, must finish one after another */
-  int reducer;     /* of a reduction: its own */
+  uint32_t axes;     /* those that it varies along */
+  sf_levels follows; /* the levels of the reductions that it is or needs */
+  int pass;          /* how many of those, but for nested ones, must finish one after another */
+  int reducer;       /* of a reduction: its own */
   int16_t fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
   int16_t approximate;     /* a few units of float32 error cannot show in any result */
 } sf_term;
@@ -76,7 +76,7 @@ typedef struct {
 typedef struct {
   int value, form, offset, mask;
   sf_op combine; /* with what is there already: copy for a plain store */
-  sf_role span;
+  sf_levels span;
 } sf_store;
 
 typedef struct {
@@ -132,11 +132,11 @@ static inline bool sf_has_form(const sf_term *term) {
   return term->kind == SF_TERM_FORM || term->kind == SF_TERM_NEGATIVE || term->kind == SF_TERM_LOAD;
 }
 
-static inline sf_role sf_levels_of(const sf_kernel *kernel) {
-  return kernel->nested ? SF_ALL_LEVELS : SF_BOTH_ROLES;
+static inline sf_levels sf_levels_of(const sf_kernel *kernel) {
+  return kernel->nested ? SF_ALL_LEVELS : SF_TOP_LEVELS;
 }
 
-uint32_t sf_role_axes(const sf_kernel *kernel, sf_role role);
+uint32_t sf_level_axes(const sf_kernel *kernel, sf_levels level);
 
 /* The term, with the `axes`, `follows` and `pass` that follow from its form, operands and level. */
 sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term);

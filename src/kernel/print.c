@@ -43,14 +43,14 @@ static void print_term(sf_text *text, const sf_kernel *kernel, int id) {
   print_operation(text, term);
   print_operands(text, term->operands, SF_COUNT(term->operands));
   if (sf_is_reduction(term))
-    sf_text_add(text, " over %s by r%d", sf_level_name((sf_role)term->ref), term->reducer);
+    sf_text_add(text, " over %s by r%d", sf_level_name((sf_levels)term->ref), term->reducer);
   sf_text_add(text, "\n");
 }
 
 static void print_store(sf_text *text, const sf_kernel *kernel, const sf_store *store) {
   sf_text_add(text, "  store f%d", store->form);
   print_operands(text, (int[]){store->offset, store->mask}, 2);
-  print_axes(text, sf_role_axes(kernel, store->span));
+  print_axes(text, sf_level_axes(kernel, store->span));
   sf_text_add(text, " = t%d", store->value);
   if (store->combine != SF_OP_COPY)
     sf_text_add(text, ", combined by %s", sf_op_describe(store->combine)->name);
@@ -127,7 +127,7 @@ void sf_print_kernel(sf_text *text, const sf_kernel *kernel) {
   sf_text_add(text, "kernel %s", sf_kernel_name(kernel, text->arena));
   SF_EACH_BIT (bit, kernel->reduces | SF_KEPT) {
     sf_text_add(text, ", %s ", sf_level_name(1U << bit));
-    print_axes(text, sf_role_axes(kernel, 1U << bit));
+    print_axes(text, sf_level_axes(kernel, 1U << bit));
   }
   sf_text_add(text, "\n");
   for (int id = 1; id < kernel->terms.count; id++) print_term(text, kernel, id);

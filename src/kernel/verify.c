@@ -32,7 +32,7 @@ static sf_status verify_reduction(const sf_kernel *kernel, int id, sf_error *err
             "it runs over a level that the kernel does not reduce");
   SF_ENSURE(err,
             !(sf_term_of(kernel, term->operands[0])->axes &
-              ~sf_role_axes(kernel, sf_operand_levels(term->ref))),
+              ~sf_level_axes(kernel, sf_operand_levels(term->ref))),
             "its operand varies along a level inside its own");
   SF_ENSURE(err, (term->kind == SF_TERM_SCAN) == kernel->is_scan,
             "scans and reductions share a kernel");
@@ -95,7 +95,7 @@ static sf_status verify_store(const sf_kernel *kernel, const sf_store *store, sf
                      store->offset, err));
   uint32_t axes = kernel->forms.items[store->form].axes | sf_term_of(kernel, store->value)->axes |
                   sf_term_of(kernel, store->offset)->axes | sf_term_of(kernel, store->mask)->axes;
-  SF_ENSURE(err, !(axes & ~sf_role_axes(kernel, store->span)),
+  SF_ENSURE(err, !(axes & ~sf_level_axes(kernel, store->span)),
             "it varies along axes that it does not span");
   SF_ENSURE(err, kernel->is_scatter || (store->combine == SF_OP_COPY && !store->mask),
             "only a scatter masks or combines");

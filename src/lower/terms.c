@@ -32,9 +32,9 @@ sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
 static int picks_anything(sf_lowering *l, const sf_term *test) {
   const sf_schedule *s = l->s;
   int condition = 0;
-  for (sf_role role = SF_KEPT; role <= SF_NESTED && s->class->is_empty; role <<= 1) {
-    if (!(test->constant.integer & sf_role_axes(s->kernel, role))) continue;
-    SF_EACH_BIT (root, sf_role_roots(s, role)) {
+  for (sf_levels level = SF_KEPT; level <= SF_NESTED && s->class->is_empty; level <<= 1) {
+    if (!(test->constant.integer & sf_level_axes(s->kernel, level))) continue;
+    SF_EACH_BIT (root, sf_level_roots(s, level)) {
       int extent = sf_size_at(l, sf_axis_of(s, root)->extent);
       condition =
           sf_ir_both(l->ir, condition, sf_ir_op(l->ir, SF_OP_LT, sf_ir_index(l->ir, 0), extent));

@@ -27,7 +27,7 @@ bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geome
   }
   bool stores = !empty_axes;
   for (int i = 0; i < kernel->stores.count && !stores; i++)
-    stores = !(sf_role_axes(kernel, kernel->stores.items[i].span) & empty_axes);
+    stores = !(sf_level_axes(kernel, kernel->stores.items[i].span) & empty_axes);
   if (!stores) return false;
   for (int form = 0; form < forms; form++) {
     sf_form_slots own = step->forms[form];

@@ -66,7 +66,7 @@ static bool is_scan(const sf_schedule *s, const sf_stage *stage) {
 }
 
 static bool is_nested(const sf_schedule *s, const sf_stage *stage) {
-  return stage->roots & sf_role_roots(s, SF_NESTED);
+  return stage->roots & sf_level_roots(s, SF_NESTED);
 }
 
 static int pass_of(const ordering *o, int id) {
@@ -91,11 +91,11 @@ static int chain_length(const sf_schedule *s, const sf_stage *stage) {
   return (partial->memory == SF_GLOBAL ? BETWEEN_LAUNCHES : 1) + chain_length(s, partial);
 }
 
-/* Whether a reduction over the kept role runs in the loops of the kernel's other reductions. */
+/* Whether a reduction over the kept level runs in the loops of the kernel's other reductions. */
 static bool rides_along(const sf_schedule *s, const sf_stage *stage) {
   for (int id = 0; id < s->stages.count; id++) {
     const sf_stage *other = sf_stage_of(s, id);
-    if (other->reduced_roots == sf_role_roots(s, SF_REDUCED) && other->kind == SF_STAGE_REDUCE &&
+    if (other->reduced_roots == sf_level_roots(s, SF_REDUCED) && other->kind == SF_STAGE_REDUCE &&
         other->nest.axes[0] == stage->nest.axes[0])
       return stage->partial < 0;
   }
@@ -104,7 +104,7 @@ static bool rides_along(const sf_schedule *s, const sf_stage *stage) {
 
 /* Within a pass: caches, then the work on whole rows, then each step that combines partial results,
  * then the stores of what the pass found. Cached stores, and the finish of reductions over the kept
- * role, come after all else, and the nested level before all else. */
+ * level, come after all else, and the nested level before all else. */
 static int64_t rank_of(const ordering *o, int id) {
   enum { LATE = SHRT_MAX };
   const sf_schedule *s = o->s;
@@ -114,11 +114,11 @@ static int64_t rank_of(const ordering *o, int id) {
   if (stage->kind == SF_STAGE_STORE && stage->source >= 0) pass = LATE;
   if (stage->kind == SF_STAGE_CACHE) return (pass << 40) + ((int64_t)stage->at << 20) + stage->term;
   if (is_nested(s, stage)) return (place << 32) + id;
-  if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_role_roots(s, SF_REDUCED) &&
+  if (stage->kind == SF_STAGE_REDUCE && stage->reduced_roots != sf_level_roots(s, SF_REDUCED) &&
       !rides_along(s, stage))
     pass = LATE;
-  if (stage->roots != sf_role_roots(s, SF_BOTH_ROLES)) {
-    pass = stage->roots == sf_role_roots(s, SF_KEPT) ? sf_max(pass - 1, 1) : LATE;
+  if (stage->roots != sf_level_roots(s, SF_TOP_LEVELS)) {
+    pass = stage->roots == sf_level_roots(s, SF_KEPT) ? sf_max(pass - 1, 1) : LATE;
     place = UCHAR_MAX;
   }
   return (pass << 40) + (place << 32) + id;

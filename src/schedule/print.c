@@ -5,9 +5,9 @@
 static const char *kind_of(const sf_schedule *s) {
   if (!s->kernel->reduces)
     return s->class->scheduler == SF_SCHEDULER_TRANSPOSE ? "transpose" : "pointwise";
-  if (s->kernel->reduces == SF_BOTH_ROLES) return "inner_outer_persistent";
+  if (s->kernel->reduces == SF_TOP_LEVELS) return "inner_outer_persistent";
   if (!sf_has_later_pass(s->kernel, false)) return "reduction";
-  return s->class->inner_role == SF_REDUCED ? "inner_persistent" : "outer_persistent";
+  return s->class->inner_level == SF_REDUCED ? "inner_persistent" : "outer_persistent";
 }
 
 static void remark_on(sf_text *text, const sf_kernel *kernel, const sf_primitive *p) {

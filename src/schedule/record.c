@@ -108,7 +108,7 @@ int sf_cache_over(sf_schedule *s, int term, sf_memory memory, uint32_t roots) {
 }
 
 int sf_cache(sf_schedule *s, int term, sf_memory memory, const sf_nest *nest, int position) {
-  int stage = sf_cache_over(s, term, memory, sf_role_roots(s, SF_ALL_LEVELS));
+  int stage = sf_cache_over(s, term, memory, sf_level_roots(s, SF_ALL_LEVELS));
   sf_transform_like(s, stage, nest);
   sf_compute_at(s, stage, position);
   return stage;

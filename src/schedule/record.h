@@ -26,7 +26,7 @@ void sf_merge(sf_schedule *s, sf_nest *nest, int position, int count);
  * equal steps then needs no division. */
 void sf_flatten(sf_schedule *s, sf_nest *nest, int position);
 /* Shifts a loop, row by row, to the alignment of the class's anchor. If `phase` is not -1, that
- * axis of the outer role alone decides the shift. */
+ * axis of the outer level alone decides the shift. */
 void sf_peel(sf_schedule *s, sf_nest *nest, int position, int phase);
 void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parallel type);
 /* Lets each of a GPU's threads leave a serial loop at the domain's edge. No reduction may finish

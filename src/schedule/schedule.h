@@ -38,7 +38,7 @@ typedef enum {
 
 typedef struct {
   sf_axis_origin origin;
-  int parent, other; /* aligned: `other` is the axis that stands for the outer role, or -1 */
+  int parent, other; /* aligned: `other` is the axis that stands for the outer level, or -1 */
   sf_sym extent;
   sf_parallel parallel;
   uint32_t roots; /* the geometry's dimensions that it comes from */
@@ -143,8 +143,8 @@ static inline int sf_wrap(const sf_nest *nest, int position) {
 }
 void sf_move(sf_nest *nest, int from, int to);
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
-static inline uint32_t sf_role_roots(const sf_schedule *s, sf_role role) {
-  return sf_role_dimensions(s->class, role);
+static inline uint32_t sf_level_roots(const sf_schedule *s, sf_levels level) {
+  return sf_level_dimensions(s->class, level);
 }
 /* Those of a nest's loops that run over any of these dimensions. */
 sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots);

@@ -9,8 +9,8 @@ static int add_stage(sf_schedule *s, sf_stage stage) {
 }
 
 static uint32_t roots_of_term(const sf_schedule *s, const sf_term *term) {
-  if (term->kind == SF_TERM_SCAN) return sf_role_roots(s, SF_BOTH_ROLES);
-  if (sf_is_reduction(term)) return sf_role_roots(s, sf_result_levels(term->ref));
+  if (term->kind == SF_TERM_SCAN) return sf_level_roots(s, SF_TOP_LEVELS);
+  if (sf_is_reduction(term)) return sf_level_roots(s, sf_result_levels(term->ref));
   uint32_t roots = sf_has_form(term) ? s->class->forms[term->ref].moves : 0;
   for (int i = 0; i < SF_COUNT(term->operands); i++) roots |= s->term_roots[term->operands[i]];
   return roots;
@@ -29,13 +29,13 @@ void sf_add_first_stages(sf_schedule *s) {
           add_stage(s, (sf_stage){.kind = SF_STAGE_REDUCE,
                                   .term = id,
                                   .reducer = term->reducer,
-                                  .roots = sf_role_roots(s, sf_operand_levels(term->ref)),
-                                  .reduced_roots = sf_role_roots(s, term->ref)});
+                                  .roots = sf_level_roots(s, sf_operand_levels(term->ref)),
+                                  .reduced_roots = sf_level_roots(s, term->ref)});
   }
   for (int i = 0; i < kernel->stores.count; i++)
     add_stage(s, (sf_stage){.kind = SF_STAGE_STORE,
                             .term = i,
-                            .roots = sf_role_roots(s, kernel->stores.items[i].span)});
+                            .roots = sf_level_roots(s, kernel->stores.items[i].span)});
 }
 
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis) {
@@ -122,7 +122,7 @@ static const char *cache_store(sf_schedule *s, int id, int *out_stage) {
   if (stage->kind != SF_STAGE_STORE || stage->source >= 0)
     return "the stage must be a store without a cache";
   const sf_store *store = &s->kernel->stores.items[stage->term];
-  if (store->mask || store->offset || store->span != SF_BOTH_ROLES)
+  if (store->mask || store->offset || store->span != SF_TOP_LEVELS)
     return "the store must be one element for each point of all the dimensions";
   *out_stage = add_cache(s, store->value, SF_SHARED, stage->roots);
   sf_stage_of(s, *out_stage)->is_outgoing = true;

@@ -7,11 +7,11 @@ static sf_primitive stated_dimensions(const sf_class *class) {
   if (!class->first_middle)
     return (sf_primitive){SF_PRIMITIVE_ASSUME_DIMENSIONS,
                           .arguments = {class->first_inner, class->count - class->first_inner,
-                                        class->inner_role == SF_REDUCED}};
+                                        class->inner_level == SF_REDUCED}};
   sf_primitive levels = {SF_PRIMITIVE_ASSUME_LEVELS,
-                         .arguments = {[3] = __builtin_ctz(class->inner_role)}};
+                         .arguments = {[3] = __builtin_ctz(class->inner_level)}};
   SF_EACH_BIT (bit, SF_ALL_LEVELS)
-    levels.arguments[bit] = __builtin_popcount(sf_role_dimensions(class, 1U << bit));
+    levels.arguments[bit] = __builtin_popcount(sf_level_dimensions(class, 1U << bit));
   return levels;
 }
 
@@ -43,20 +43,20 @@ typedef struct {
 
 static uint32_t possible_moves(const statement *st, int form) {
   uint32_t moves = 0;
-  for (sf_role role = SF_KEPT; role <= SF_NESTED; role <<= 1)
-    if (st->kernel->forms.items[form].axes & sf_role_axes(st->kernel, role))
-      moves |= sf_role_dimensions(st->class, role);
+  for (sf_levels level = SF_KEPT; level <= SF_NESTED; level <<= 1)
+    if (st->kernel->forms.items[form].axes & sf_level_axes(st->kernel, level))
+      moves |= sf_level_dimensions(st->class, level);
   return moves;
 }
 
 static const char *set_dimensions(const statement *st, int first_middle, int first_inner, int count,
-                                  sf_role inner_role) {
+                                  sf_levels inner_level) {
   sf_class *class = st->class;
   if (class->count) return "the dimensions are stated twice";
   class->count = (uint8_t)count;
   class->first_middle = (uint8_t)first_middle;
   class->first_inner = (uint8_t)first_inner;
-  class->inner_role = (uint8_t)inner_role;
+  class->inner_level = (uint8_t)inner_level;
   for (int f = 0; f < st->kernel->forms.count; f++) class->forms[f].moves = possible_moves(st, f);
   return NULL;
 }

@@ -77,7 +77,7 @@ static sf_scalar value_at(evaluation *e, int id, const point *p);
 
 static sf_scalar scan(evaluation *e, int id, const point *p) {
   const sf_term *term = sf_term_of(e->kernel, id);
-  uint32_t axes = sf_role_axes(e->kernel, (sf_role)term->ref);
+  uint32_t axes = sf_level_axes(e->kernel, (sf_levels)term->ref);
   sf_total total = sf_total_start(term->op, term->dtype);
   for (int64_t i = 0, count = count_points(e, axes); i < count; i++) {
     point next = moved(e, *p, axes, i);
@@ -97,7 +97,7 @@ static const sf_reducer *reducer_for(const sf_kernel *kernel, int id, int64_t co
 }
 
 static sf_scalar reduce(evaluation *e, int id, const point *p) {
-  uint32_t axes = sf_role_axes(e->kernel, (sf_role)sf_term_of(e->kernel, id)->ref);
+  uint32_t axes = sf_level_axes(e->kernel, (sf_levels)sf_term_of(e->kernel, id)->ref);
   int64_t count = count_points(e, axes);
   const sf_reducer *reducer = reducer_for(e->kernel, id, count);
   sf_arena scratch = {0};
@@ -166,8 +166,8 @@ static void store_at(evaluation *e, const sf_store *store, const point *p, bool 
 }
 
 /* A point's loads all come before its stores, and nothing else is promised about the order. */
-static void store_over(evaluation *e, sf_role span) {
-  uint32_t axes = sf_role_axes(e->kernel, span);
+static void store_over(evaluation *e, sf_levels span) {
+  uint32_t axes = sf_level_axes(e->kernel, span);
   for (int64_t i = count_points(e, axes) - 1; i >= 0; i--) {
     point p = moved(e, (point){{0}}, axes, i);
     for (int writes = 0; writes <= 1; writes++)
@@ -186,7 +186,7 @@ sf_status __wrap_sf_run_kernels(const sf_running *run, int step, sf_error *err) 
   evaluation e = {.run = run, .step = &run->image->steps.items[step]};
   e.kernel = sf_family_of(run->image, e.step)->kernel;
   e.tables = SF_NEW(&e.arena, cell *, e.kernel->terms.count);
-  for (sf_role span = SF_KEPT; span <= SF_ALL_LEVELS; span++) store_over(&e, span);
+  for (sf_levels span = SF_KEPT; span <= SF_ALL_LEVELS; span++) store_over(&e, span);
   sf_arena_free(&e.arena);
   return e.has_fault ? sf_fail(err, SF_ERR_INDEX, "an index is out of range") : SF_OK;
 }

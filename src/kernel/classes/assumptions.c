@@ -75,11 +75,11 @@ sf_status sf_fit_stated_class(sf_geometry *g, sf_error *err) {
   sf_collapse(g, &found);
   if (found.is_empty) return sf_fail(err, SF_ERR_SCHEDULE, "there are no elements.");
   if (found.count != stated->count || found.first_inner != stated->first_inner ||
-      found.first_middle != stated->first_middle || found.inner_role != stated->inner_role)
+      found.first_middle != stated->first_middle || found.inner_level != stated->inner_level)
     return sf_fail(err, SF_ERR_SCHEDULE,
                    "the axes join into %d outer and %d inner dimensions, and the inner are %s.",
                    found.first_inner, found.count - found.first_inner,
-                   sf_level_name(found.inner_role));
+                   sf_level_name(found.inner_level));
   if (found.is_wide && !stated->is_wide)
     return sf_fail(err, SF_ERR_SCHEDULE, "the indices need 64 bits.");
   move_cross_dimension(g, stated);

@@ -58,7 +58,7 @@ static void try_holding(const sf_geometry *g, sf_class *class) {
 }
 
 bool sf_classify_columns(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_KEPT || g->kernel->reduces != SF_REDUCED) return false;
+  if (g->inner_level != SF_KEPT || g->kernel->reduces != SF_REDUCED) return false;
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, false, &chosen);
@@ -69,9 +69,9 @@ bool sf_classify_columns(sf_geometry *g, sf_class *class) {
   return true;
 }
 
-/* Any reduction can be split among blocks. One over the outer role is laid out as columns are. */
+/* Any reduction can be split among blocks. One over the outer level is laid out as columns are. */
 bool sf_classify_split(sf_geometry *g, sf_class *class) {
-  bool has_columns = g->kernel->reduces & ~(unsigned)g->inner_role;
+  bool has_columns = g->kernel->reduces & ~(unsigned)g->inner_level;
   sf_choose_vectors(g, g->first_inner, !has_columns, class);
   if (has_columns) share_columns(g, class);
   return true;

@@ -4,7 +4,7 @@
 enum { LONGEST_HELD_ROW = 1 << 20, ROWS_PER_WORKER = 4 };
 
 bool sf_classify_cpu_rows(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || g->machine->is_cuda) return false;
+  if (g->inner_level != SF_REDUCED || g->machine->is_cuda) return false;
   bool is_uneven =
       g->outer_size < (int64_t)ROWS_PER_WORKER * g->workers && g->outer_size % g->workers;
   if ((is_uneven && sf_is_worth_threads(g)) || g->inner_size > LONGEST_HELD_ROW) return false;

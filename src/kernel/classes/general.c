@@ -2,10 +2,10 @@
  * assumes nothing of strides, alignment or emptiness. */
 #include "kernel/classes/classes.h"
 
-static int64_t append_role(sf_geometry *g, sf_role role) {
+static int64_t append_level(sf_geometry *g, sf_levels level) {
   int first = g->count;
   int64_t size = 1;
-  SF_EACH_BIT (axis, sf_role_axes(g->kernel, role)) {
+  SF_EACH_BIT (axis, sf_level_axes(g->kernel, level)) {
     g->dimensions[g->count++] = (sf_dimension){g->extents[axis], g->strides[axis], 1U << axis};
     size *= g->extents[axis];
   }
@@ -14,15 +14,15 @@ static int64_t append_role(sf_geometry *g, sf_role role) {
 }
 
 void sf_arrange_generally(sf_geometry *g) {
-  g->inner_role = g->kernel->nested ? SF_NESTED : g->kernel->reduces ? SF_REDUCED : SF_KEPT;
+  g->inner_level = g->kernel->nested ? SF_NESTED : g->kernel->reduces ? SF_REDUCED : SF_KEPT;
   g->count = g->first_middle = 0;
   g->outer_size = 1;
-  for (sf_role role = SF_KEPT; role < g->inner_role; role <<= 1) {
+  for (sf_levels level = SF_KEPT; level < g->inner_level; level <<= 1) {
     g->first_middle = g->count;
-    g->outer_size *= append_role(g, role);
+    g->outer_size *= append_level(g, level);
   }
   g->first_inner = g->count;
-  g->inner_size = append_role(g, g->inner_role);
+  g->inner_size = append_level(g, g->inner_level);
 }
 
 void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_class *out_class) {
@@ -34,7 +34,7 @@ void sf_general_class(const sf_kernel *kernel, const sf_machine *machine, sf_cla
   *out_class = (sf_class){.count = (uint8_t)g.count,
                           .first_middle = (uint8_t)g.first_middle,
                           .first_inner = (uint8_t)g.first_inner,
-                          .inner_role = (uint8_t)g.inner_role,
+                          .inner_level = (uint8_t)g.inner_level,
                           .is_wide = true,
                           .is_empty = true,
                           .lanes = 1};

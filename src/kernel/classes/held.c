@@ -11,7 +11,7 @@ typedef struct {
 } usage;
 
 static bool spans_rows(const sf_kernel *kernel, const sf_term *term) {
-  uint32_t kept = sf_role_axes(kernel, SF_KEPT);
+  uint32_t kept = sf_level_axes(kernel, SF_KEPT);
   return (term->axes & kernel->reduced) && (!kept || term->axes & kept) && !sf_is_reduction(term);
 }
 
@@ -36,7 +36,7 @@ static void find_usage(usage *u) {
   const sf_kernel *kernel = u->kernel;
   for (int i = 0; i < kernel->stores.count; i++) {
     const sf_store *store = &kernel->stores.items[i];
-    if (store->span == SF_BOTH_ROLES)
+    if (store->span == SF_TOP_LEVELS)
       u->passes[store->value] |= pass_bit(sf_term_of(kernel, store->value)->pass);
   }
   for (int id = kernel->terms.count - 1; id > 0; id--)

@@ -25,7 +25,7 @@ static bool fit_shared(const sf_geometry *g, sf_class *class) {
 }
 
 bool sf_classify_long_rows(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || g->kernel->reduces & SF_KEPT)
+  if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || g->kernel->reduces & SF_KEPT)
     return false;
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));

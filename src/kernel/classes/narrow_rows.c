@@ -82,7 +82,7 @@ static bool may_stay_untiled(const sf_geometry *g, const sf_class *class, int fo
 }
 
 bool sf_classify_narrow_rows(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || class->is_empty ||
+  if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || class->is_empty ||
       g->kernel->reduces != SF_REDUCED || g->inner_size > (int64_t)MOST_TEAM * MOST_UNROLL)
     return false;
   int lanes = choose_lanes(g, class);

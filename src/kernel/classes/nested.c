@@ -24,17 +24,17 @@ typedef struct {
   int64_t kept, reduced, nested;
 } steps;
 
-static int64_t *steps_of(steps *left, sf_role level) {
+static int64_t *steps_of(steps *left, sf_levels level) {
   return level == SF_KEPT ? &left->kept : level == SF_REDUCED ? &left->reduced : &left->nested;
 }
 
-static void take(steps *left, sf_role level, int64_t count) {
+static void take(steps *left, sf_levels level, int64_t count) {
   *steps_of(left, level) = sf_ceildiv(*steps_of(left, level), count);
 }
 
-static int64_t size_of(const sf_geometry *g, const sf_class *class, sf_role level) {
+static int64_t size_of(const sf_geometry *g, const sf_class *class, sf_levels level) {
   int64_t size = 1;
-  SF_EACH_BIT (d, sf_role_dimensions(class, level)) size *= g->dimensions[d].extent;
+  SF_EACH_BIT (d, sf_level_dimensions(class, level)) size *= g->dimensions[d].extent;
   return size;
 }
 
@@ -44,12 +44,12 @@ static double use_of(int64_t count, int threads) {
 }
 
 static void share_on_gpu(const sf_geometry *g, steps left, sf_class *class) {
-  take(&left, g->inner_role, class->lanes);
-  int across = sf_power_of_two_from(*steps_of(&left, g->inner_role));
-  if (g->inner_role == SF_NESTED && across > LINE_VECTORS)
+  take(&left, g->inner_level, class->lanes);
+  int across = sf_power_of_two_from(*steps_of(&left, g->inner_level));
+  if (g->inner_level == SF_NESTED && across > LINE_VECTORS)
     across = (int)sf_max(across / LOADS_TOGETHER, LINE_VECTORS);
   class->team = (uint8_t)sf_min(across, SF_WARP);
-  take(&left, g->inner_role, class->team);
+  take(&left, g->inner_level, class->team);
   int down = SF_NESTED_THREADS / class->team;
   int64_t processors = g->machine->processors;
   /* Idle threads matter little while multiprocessors are idle too. */
@@ -91,12 +91,12 @@ static void tile_results(steps *left, sf_class *class) {
 static void share_on_cpu(const sf_geometry *g, steps left, sf_class *class) {
   int64_t last = g->dimensions[g->count - 1].extent, elements = left.nested;
   int64_t runs = g->inner_size / last * sf_ceildiv(last, (int64_t)SF_CPU_RUN * class->lanes);
-  bool is_one_run = g->inner_role == SF_NESTED ? g->count - g->first_inner == 1 && runs == 1
-                                               : left.nested <= SF_CPU_RUN;
-  if (g->inner_role == SF_NESTED)
+  bool is_one_run = g->inner_level == SF_NESTED ? g->count - g->first_inner == 1 && runs == 1
+                                                : left.nested <= SF_CPU_RUN;
+  if (g->inner_level == SF_NESTED)
     tile_results(&left, class);
   else
-    *steps_of(&left, g->inner_role) = runs;
+    *steps_of(&left, g->inner_level) = runs;
   if (!is_one_run) class->mode |= SF_LONG_NESTED;
   if (!is_uneven(g, left.kept)) return;
   if (is_uneven(g, left.kept * left.reduced) && elements >= FEWEST_SHARED_ELEMENTS)

@@ -93,7 +93,7 @@ static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class 
 }
 
 bool sf_classify_rows(sf_geometry *g, sf_class *class) {
-  if (g->inner_role != SF_REDUCED || !g->machine->is_cuda || class->is_empty) return false;
+  if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || class->is_empty) return false;
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, !sf_also_reduces_columns(g->kernel) || g->first_inner == 1,

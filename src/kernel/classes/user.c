@@ -14,7 +14,7 @@ static bool spans_run(const sf_geometry *g, const sf_vector_use *use, int form) 
   if (use->run != (2U << use->dimension) - (1U << first)) return false;
   for (int d = first; d < use->dimension; d++)
     if (!sf_is_chained(&g->dimensions[d], &g->dimensions[d + 1], form)) return false;
-  /* The class knows of no joint between the two roles. */
+  /* The class knows of no joint between the two levels. */
   return first >= g->first_inner || use->dimension < g->first_inner;
 }
 
@@ -42,11 +42,11 @@ static bool is_aligned(const sf_geometry *g, int form, int lanes) {
 
 static void list_axes(sf_geometry *g, const sf_class *class) {
   g->count = 0;
-  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
-    SF_EACH_BIT (axis, sf_role_axes(g->kernel, role))
+  for (sf_levels level = SF_KEPT; level <= SF_REDUCED; level++)
+    SF_EACH_BIT (axis, sf_level_axes(g->kernel, level))
       g->dimensions[g->count++] = (sf_dimension){g->extents[axis], g->strides[axis], 1U << axis};
   g->first_inner = class->first_inner;
-  g->inner_role = class->inner_role;
+  g->inner_level = class->inner_level;
 }
 
 static bool counts_far(const sf_geometry *g) {

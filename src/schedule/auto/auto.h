@@ -23,8 +23,8 @@ bool sf_fold_passes(sf_schedule *s);
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type);
 /* Peels the last loop if the class says so, and splits off its lanes. Returns where the rest is. */
 int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase);
-/* [outer role, inner role]. On a CPU, the innermost dimension stays a loop of its own. */
-sf_nest sf_role_nest(sf_schedule *s);
+/* [outer level, inner level]. On a CPU, the innermost dimension stays a loop of its own. */
+sf_nest sf_level_nest(sf_schedule *s);
 /* Divides a loop among at most `blocks` blocks of a cluster. */
 void sf_spread_over_cluster(sf_schedule *s, sf_nest *nest, int position, sf_sym blocks);
 void sf_bind_blocks(sf_schedule *s, const sf_nest *nest, int count);
@@ -47,7 +47,7 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 /* Caches what sf_find_held finds, on a GPU. */
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
-/* Nests that reduce along the inner role (rows) or across it (columns). With a `parts` that is not
+/* Nests that reduce along the inner level (rows) or across it (columns). With a `parts` that is not
  * null, the reduction is shared among that many blocks, whose loops come back in `out_parts`. */
 sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts);
 sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);

@@ -26,7 +26,7 @@ static int tile_columns(sf_schedule *s, sf_nest *nest) {
 
 sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
   sf_env *env = s->env;
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   int blocks = tile_columns(s, &nest);
   if (is_split) {
     int64_t wanted = (int64_t)SF_COLUMN_BLOCKS * s->machine->processors;
@@ -44,7 +44,7 @@ sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts) {
 /* [column blocks, depth, threads across, threads down, unroll, lanes] */
 static void hold_rows(sf_schedule *s) {
   const sf_class *class = s->class;
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   sf_vectorize(s, &nest, -1);
   sf_split_off(s, &nest, 1, 1 << class->team, SF_THREAD_X);
   sf_split_off(s, &nest, 1, class->depth, SF_UNROLL);
@@ -54,7 +54,7 @@ static void hold_rows(sf_schedule *s) {
   sf_parallelize(s, &nest, 3, SF_UNROLL);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
-  sf_batch_loads(s, &nest, 1, sf_role_roots(s, SF_REDUCED));
+  sf_batch_loads(s, &nest, 1, sf_level_roots(s, SF_REDUCED));
   sf_hold_in(s, SF_LOCAL, &nest, 1);
   if (class->unroll > 2) sf_launch_bounds(s, 0, 2 * SF_BLOCK_THREADS);
 }

@@ -31,7 +31,7 @@ static int find_row_store(const sf_schedule *s, int pass) {
   for (int id = 0; id < s->stages.count; id++) {
     if (sf_stage_of(s, id)->kind != SF_STAGE_STORE) continue;
     const sf_store *store = &s->kernel->stores.items[sf_stage_of(s, id)->term];
-    if (store->span == SF_BOTH_ROLES && sf_term_of(s->kernel, store->value)->pass >= pass)
+    if (store->span == SF_TOP_LEVELS && sf_term_of(s->kernel, store->value)->pass >= pass)
       return id;
   }
   return -1;
@@ -61,7 +61,7 @@ static void place_prefetches(sf_schedule *s) {
 }
 
 void sf_schedule_cpu_rows(sf_schedule *s) {
-  sf_nest nest = sf_role_nest(s), parts = {0}, finish = {0};
+  sf_nest nest = sf_level_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
   if (s->class->mode == SF_MANY_RUNS)
     sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
@@ -80,11 +80,11 @@ void sf_schedule_cpu_rows(sf_schedule *s) {
 
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
-    if (stage->reduced_roots == sf_role_roots(s, SF_KEPT))
+    if (stage->reduced_roots == sf_level_roots(s, SF_KEPT))
       sf_finish_later(s, sf_cascade(s, id), &parts, &finish);
     else if (stage->kind == SF_STAGE_REDUCE && s->class->mode == SF_MANY_RUNS)
       sf_cascade(s, id);
-    else if (stage->roots == sf_role_roots(s, SF_REDUCED))
+    else if (stage->roots == sf_level_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);
   }
   place_prefetches(s);

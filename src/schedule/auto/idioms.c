@@ -20,8 +20,8 @@ int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase) {
   return rest;
 }
 
-sf_nest sf_role_nest(sf_schedule *s) {
-  sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+sf_nest sf_level_nest(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   int first_inner = s->class->first_inner;
   sf_merge(s, &nest, first_inner, nest.count - first_inner - !s->machine->is_cuda);
   sf_merge(s, &nest, 0, first_inner);

@@ -21,13 +21,13 @@ void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position) {
 
 static bool is_needed_when_finishing(const sf_schedule *s, int term) {
   for (int id = 0; id < s->stages.count; id++)
-    if (sf_stage_of(s, id)->roots == sf_role_roots(s, SF_REDUCED) && sf_stage_needs(s, id, term))
+    if (sf_stage_of(s, id)->roots == sf_level_roots(s, SF_REDUCED) && sf_stage_needs(s, id, term))
       return true;
   return false;
 }
 
 void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
-  uint32_t rows = sf_role_roots(s, SF_KEPT);
+  uint32_t rows = sf_level_roots(s, SF_KEPT);
   sf_nest columns = {0};
   for (int i = 0; i < nest->count; i++)
     if (i < sf_leading_blocks(s, nest) || !(sf_axis_of(s, nest->axes[i])->roots & rows))

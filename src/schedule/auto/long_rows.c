@@ -29,7 +29,7 @@ static sf_sym blocks_to_stage(sf_schedule *s, sf_sym elements) {
 }
 
 static void stage_rows(sf_schedule *s) {
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   sf_fold_softmax(s);
   sf_sym blocks = blocks_to_stage(s, sf_extent(s, &nest, 1));
   int at = sf_vectorize(s, &nest, -1);
@@ -42,7 +42,7 @@ static void stage_rows(sf_schedule *s) {
 }
 
 sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts) {
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   int at = sf_vectorize(s, &nest, -1), blocks = parts.id ? 2 : 1;
   if (s->machine->is_cuda) {
     split_into_steps(s, &nest, at, parts.id ? SF_MANY_WARPS : SF_FEW_WARPS);

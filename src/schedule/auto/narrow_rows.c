@@ -42,7 +42,7 @@ static void place_tile(sf_schedule *s, int stage, const sf_nest *nest, int run) 
 void sf_schedule_narrow_rows(sf_schedule *s) {
   const sf_class *class = s->class;
   int teams = SF_FLAT_TILE_THREADS / class->team;
-  sf_nest rows = sf_role_nest(s);
+  sf_nest rows = sf_level_nest(s);
   sf_sym steps = count_steps(s, sf_extent(s, &rows, 0));
   sf_split(s, &rows, 0, sf_sym_mul(s->env, steps, sf_sym_int(s->env, teams)));
   sf_bind_blocks(s, &rows, 1);
@@ -64,15 +64,15 @@ void sf_schedule_narrow_rows(sf_schedule *s) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_plain_load(term) || !class->forms[term->ref].aligned) continue;
-    place_tile(s, sf_cache_over(s, id, SF_SHARED, sf_role_roots(s, SF_BOTH_ROLES)), &flat, run);
+    place_tile(s, sf_cache_over(s, id, SF_SHARED, sf_level_roots(s, SF_TOP_LEVELS)), &flat, run);
     sf_cache(s, id, SF_LOCAL, &rows, LOOPS_OUTSIDE_STEP);
   }
-  sf_batch_loads(s, &rows, LOOPS_OUTSIDE_STEP, sf_role_roots(s, SF_KEPT));
+  sf_batch_loads(s, &rows, LOOPS_OUTSIDE_STEP, sf_level_roots(s, SF_KEPT));
   sf_load_columns_once(s, &rows);
   for (int id = 0; id < stages; id++) {
     if (sf_stage_of(s, id)->kind != SF_STAGE_STORE) continue;
     const sf_store *store = &s->kernel->stores.items[sf_stage_of(s, id)->term];
-    if (!class->forms[store->form].aligned || store->mask || store->span != SF_BOTH_ROLES) continue;
+    if (!class->forms[store->form].aligned || store->mask || store->span != SF_TOP_LEVELS) continue;
     place_tile(s, sf_cache_store(s, id), &rows, run);
     sf_transform_like(s, id, &flat);
   }

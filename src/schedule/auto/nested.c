@@ -19,8 +19,8 @@ typedef struct {
 static bool has_mode(const sf_schedule *s, unsigned mode) { return s->class->mode & mode; }
 
 /* With vectors, a CPU keeps the level's last dimension as a loop of its own. */
-static level_loops merged(sf_schedule *s, sf_role level, bool has_vectors) {
-  sf_nest nest = sf_root_nest(sf_role_roots(s, level));
+static level_loops merged(sf_schedule *s, sf_levels level, bool has_vectors) {
+  sf_nest nest = sf_root_nest(sf_level_roots(s, level));
   sf_merge(s, &nest, 0, nest.count - (has_vectors && !s->machine->is_cuda));
   int steps = nest.count;
   if (has_vectors) sf_vectorize(s, &nest, -1);
@@ -32,19 +32,19 @@ static void add_threads(sf_schedule *s, level_loops *loops, int count, sf_parall
   loops->enclosing++;
 }
 
-static level_loops tile_on_gpu(sf_schedule *s, sf_role level) {
+static level_loops tile_on_gpu(sf_schedule *s, sf_levels level) {
   const sf_class *class = s->class;
-  level_loops loops = merged(s, level, level == class->inner_role);
-  if (level == class->inner_role) add_threads(s, &loops, class->team, SF_THREAD_X);
+  level_loops loops = merged(s, level, level == class->inner_level);
+  if (level == class->inner_level) add_threads(s, &loops, class->team, SF_THREAD_X);
   if (level == class->depth) add_threads(s, &loops, SF_NESTED_THREADS / class->team, SF_THREAD_Y);
   if (level == SF_NESTED) add_threads(s, &loops, class->unroll, SF_UNROLL);
   return loops;
 }
 
-static level_loops tile_on_cpu(sf_schedule *s, sf_role level) {
+static level_loops tile_on_cpu(sf_schedule *s, sf_levels level) {
   const sf_class *class = s->class;
-  level_loops loops = merged(s, level, level == class->inner_role);
-  if (level == class->inner_role && (level != SF_NESTED || has_mode(s, SF_LONG_NESTED))) {
+  level_loops loops = merged(s, level, level == class->inner_level);
+  if (level == class->inner_level && (level != SF_NESTED || has_mode(s, SF_LONG_NESTED))) {
     sf_split_off(s, &loops.nest, loops.steps - 1, SF_CPU_RUN, SF_SERIAL);
     loops.enclosing += level == SF_NESTED;
   } else if (level == class->depth) {
@@ -55,7 +55,7 @@ static level_loops tile_on_cpu(sf_schedule *s, sf_role level) {
   return loops;
 }
 
-static level_loops tile(sf_schedule *s, sf_role level) {
+static level_loops tile(sf_schedule *s, sf_levels level) {
   return s->machine->is_cuda ? tile_on_gpu(s, level) : tile_on_cpu(s, level);
 }
 
@@ -155,12 +155,12 @@ static layout lay_out_top_levels(sf_schedule *s) {
 /* A CPU's vectors run along the nested level, and leave one result at a time. Gathered in a tile,
  * those go on as vectors too. Returns the loops for that. */
 static sf_nest gather_results(sf_schedule *s, const sf_nest *all) {
-  sf_nest nest = sf_loops_over(s, all, sf_role_roots(s, SF_BOTH_ROLES));
+  sf_nest nest = sf_loops_over(s, all, sf_level_roots(s, SF_TOP_LEVELS));
   int step = nest.count - (s->class->unroll > 1 ? 2 : 1);
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_reduction(term) || term->ref != SF_NESTED) continue;
-    int stage = sf_cache_over(s, id, SF_SHARED, sf_role_roots(s, SF_BOTH_ROLES));
+    int stage = sf_cache_over(s, id, SF_SHARED, sf_level_roots(s, SF_TOP_LEVELS));
     sf_set_loops(s, stage, &nest);
     sf_compute_at(s, stage, step);
   }
@@ -186,7 +186,7 @@ static int cascade(sf_schedule *s, int id) {
 }
 
 static bool is_nested(const sf_schedule *s, int stage) {
-  return sf_stage_of(s, stage)->roots & sf_role_roots(s, SF_NESTED);
+  return sf_stage_of(s, stage)->roots & sf_level_roots(s, SF_NESTED);
 }
 
 static void place_nested_stages(sf_schedule *s, const layout *all, int stages) {
@@ -202,7 +202,7 @@ static void place_nested_stages(sf_schedule *s, const layout *all, int stages) {
   if (!s->machine->is_cuda) return;
   int unrolled = all->nest.count - (s->class->lanes > 1) - 1;
   while (sf_axis_of(s, all->nest.axes[unrolled])->parallel != SF_UNROLL) unrolled--;
-  sf_batch_loads(s, &all->nest, unrolled, sf_role_roots(s, SF_NESTED));
+  sf_batch_loads(s, &all->nest, unrolled, sf_level_roots(s, SF_NESTED));
 }
 
 static void place_top_stages(sf_schedule *s, const layout *top, int stages) {
@@ -210,7 +210,7 @@ static void place_top_stages(sf_schedule *s, const layout *top, int stages) {
   for (int id = 0; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (is_nested(s, id) || stage->kind == SF_STAGE_DROPPED) continue;
-    bool is_finishing = finish.count && stage->roots == sf_role_roots(s, SF_KEPT);
+    bool is_finishing = finish.count && stage->roots == sf_level_roots(s, SF_KEPT);
     sf_transform_like(s, id, is_finishing ? &finish : &top->nest);
     if (stage->kind != SF_STAGE_REDUCE) continue;
     int last = cascade(s, id);
@@ -228,7 +228,7 @@ void sf_schedule_nested(sf_schedule *s) {
   place_nested_stages(s, &all, stages);
   if (has_mode(s, SF_SHARES_NESTED))
     top = lay_out_top_levels(s);
-  else if (!s->machine->is_cuda && s->class->inner_role == SF_NESTED)
+  else if (!s->machine->is_cuda && s->class->inner_level == SF_NESTED)
     top.nest = gather_results(s, &all.nest);
   place_top_stages(s, &top, stages);
 }

@@ -4,7 +4,7 @@
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, LOOPS_OUTSIDE_STEP = 3 };
 
 static void apply_on_cpu(sf_schedule *s) {
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   int columns = sf_vectorize(s, &nest, -1);
   /* One thread scatters, so that the order of its updates is fixed. */
   if (!s->kernel->is_scatter) {
@@ -19,7 +19,7 @@ static void apply_on_cpu(sf_schedule *s) {
 static void apply_by_plane(sf_schedule *s) {
   sf_env *env = s->env;
   int unroll = s->class->unroll;
-  sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &nest, 1, nest.count - 1);
   sf_vectorize(s, &nest, -1);
   sf_split_off(s, &nest, 0, unroll, SF_UNROLL);
@@ -45,7 +45,7 @@ void sf_schedule_pointwise(sf_schedule *s) {
     apply_on_cpu(s);
     return;
   }
-  sf_nest nest = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &nest, 0, nest.count - (s->class->mode == SF_BY_ROW));
   sf_merge(s, &nest, 0, sf_vectorize(s, &nest, -1) + 1);
   sf_split_off(s, &nest, 0, THREADS, SF_THREAD_X);

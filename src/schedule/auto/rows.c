@@ -58,9 +58,9 @@ static int reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym teams, int p
   sf_transform_all_like(s, nest);
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
-    if (stage->reduced_roots == sf_role_roots(s, SF_KEPT))
+    if (stage->reduced_roots == sf_level_roots(s, SF_KEPT))
       sf_finish_later(s, id, &parts, &finish);
-    else if (stage->roots == sf_role_roots(s, SF_REDUCED))
+    else if (stage->roots == sf_level_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);
   }
   return parts.count + 1;
@@ -68,7 +68,7 @@ static int reduce_columns_too(sf_schedule *s, sf_nest *nest, sf_sym teams, int p
 
 /* Few warps are resident, so each loads its next rows while it works on these. */
 static void load_early(sf_schedule *s, const sf_nest *nest, int position) {
-  uint32_t rows = sf_role_roots(s, SF_KEPT);
+  uint32_t rows = sf_level_roots(s, SF_KEPT);
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_plain_load(term) || !(s->term_roots[id] & rows)) continue;
@@ -90,7 +90,7 @@ void sf_schedule_rows(sf_schedule *s) {
   else if (class->mode == SF_IN_WARP && sf_shifts_loads(s->kernel, class))
     resident = SHIFTING_THREADS;
   sf_launch_bounds(s, sf_most_row_threads(s->kernel), resident);
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   int phase = -1, outer_loops = 1;
   if (has_columns && class->is_peeled) {
     sf_split_off(s, &nest, 0, class->lanes, SF_SERIAL);
@@ -103,7 +103,7 @@ void sf_schedule_rows(sf_schedule *s) {
     sf_bind_blocks(s, &nest, 1);
     sf_transform_all_like(s, &nest);
   }
-  sf_batch_loads(s, &nest, outer_loops, sf_role_roots(s, SF_KEPT));
+  sf_batch_loads(s, &nest, outer_loops, sf_level_roots(s, SF_KEPT));
   if (has_columns) load_early(s, &nest, outer_loops);
   if (has_columns || (class->depth > 1 && !class->is_peeled)) sf_load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);

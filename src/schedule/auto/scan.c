@@ -4,7 +4,7 @@
 enum { WARPS = 4, LOOPS_OUTSIDE_STEP = 3 };
 
 void sf_schedule_scan(sf_schedule *s) {
-  sf_nest nest = sf_role_nest(s);
+  sf_nest nest = sf_level_nest(s);
   if (s->class->mode == SF_BY_WARP) {
     sf_vectorize(s, &nest, -1);
     sf_split_off(s, &nest, 1, SF_WARP, SF_THREAD_X);

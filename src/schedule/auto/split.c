@@ -38,8 +38,8 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
   int rest = sf_rfactor(s, stage, parts, SF_GLOBAL);
   if (!finish->count) {
     *finish = sf_stage_of(s, rest)->nest;
-    bool is_across = s->kernel->nested ||
-                     sf_stage_of(s, rest)->reduced_roots != sf_role_roots(s, s->class->inner_role);
+    bool is_across = s->kernel->nested || sf_stage_of(s, rest)->reduced_roots !=
+                                              sf_level_roots(s, s->class->inner_level);
     shape_finish(s, finish, parts->count, is_across);
   }
   sf_transform_like(s, rest, finish);
@@ -47,9 +47,9 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
 }
 
 static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
-  sf_nest roles = sf_role_nest(s);
+  sf_nest levels = sf_level_nest(s);
   int64_t wanted = (int64_t)BLOCKS_PER_PROCESSOR * s->machine->processors;
-  sf_sym rows = sf_sym_max(s->env, sf_extent(s, &roles, 0), sf_sym_int(s->env, 1));
+  sf_sym rows = sf_sym_max(s->env, sf_extent(s, &levels, 0), sf_sym_int(s->env, 1));
   sf_sym parts =
       s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
   return sf_streaming_row_nest(s, parts, out_parts);
@@ -57,32 +57,32 @@ static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
 
 void sf_schedule_split(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
-  sf_role inner_role = s->class->inner_role;
+  sf_levels inner_level = s->class->inner_level;
   bool folds = sf_fold_passes(s);
 
-  /* Indexed by the role that is reduced. */
-  sf_nest nests[SF_BOTH_ROLES] = {0}, parts[SF_BOTH_ROLES] = {0}, finishes[SF_BOTH_ROLES] = {0};
-  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
-    if (kernel->reduces & role)
-      nests[role] =
-          role == inner_role ? row_nest(s, &parts[role]) : sf_column_nest(s, true, &parts[role]);
+  /* Indexed by the level that is reduced. */
+  sf_nest nests[SF_TOP_LEVELS] = {0}, parts[SF_TOP_LEVELS] = {0}, finishes[SF_TOP_LEVELS] = {0};
+  for (sf_levels level = SF_KEPT; level <= SF_REDUCED; level++)
+    if (kernel->reduces & level)
+      nests[level] = level == inner_level ? row_nest(s, &parts[level])
+                                          : sf_column_nest(s, true, &parts[level]);
 
   bool is_read_later = sf_has_later_pass(kernel, folds);
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (stage->kind == SF_STAGE_REDUCE) {
-      sf_role role = sf_term_of(kernel, stage->term)->ref;
-      sf_transform_like(s, id, &nests[role]);
-      if (role == inner_role)
+      sf_levels level = sf_term_of(kernel, stage->term)->ref;
+      sf_transform_like(s, id, &nests[level]);
+      if (level == inner_level)
         sf_prefetch_stream(s, id);
       else
         sf_prefetch_rows(s, id, sf_axis_of(s, s->class->count - 1)->extent);
-      int rest = sf_finish_later(s, sf_cascade(s, id), &parts[role], &finishes[role]);
-      if (is_read_later && role == SF_REDUCED) sf_keep_global(s, rest);
+      int rest = sf_finish_later(s, sf_cascade(s, id), &parts[level], &finishes[level]);
+      if (is_read_later && level == SF_REDUCED) sf_keep_global(s, rest);
     } else if (stage->kind == SF_STAGE_STORE) {
-      sf_role span = kernel->stores.items[stage->term].span;
+      sf_levels span = kernel->stores.items[stage->term].span;
       sf_transform_like(
-          s, id, span == SF_BOTH_ROLES ? &nests[SF_REDUCED] : &finishes[SF_BOTH_ROLES ^ span]);
+          s, id, span == SF_TOP_LEVELS ? &nests[SF_REDUCED] : &finishes[SF_TOP_LEVELS ^ span]);
     }
   }
 }

@@ -15,7 +15,7 @@ static void fill_tile(sf_schedule *s, sf_nest *nest) {
 
 void sf_schedule_transpose(sf_schedule *s) {
   int blocks = s->class->count;
-  sf_nest stores = sf_root_nest(sf_role_roots(s, SF_BOTH_ROLES));
+  sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_split_off(s, &stores, -1, SF_TILE_SIDE, SF_SERIAL);
   sf_split_off(s, &stores, blocks - 2, SF_TILE_SIDE, SF_SERIAL);
   sf_move(&stores, -2, -3);

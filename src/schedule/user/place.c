@@ -156,8 +156,8 @@ static void start_schedule(const sf_translation *t) {
   sf_class *class = &k->assumed.head.class;
   class->count = (uint8_t)t->count;
   class->first_inner =
-      (uint8_t)(k->kernel->reduces ? __builtin_popcount(sf_role_axes(k->kernel, SF_KEPT)) : 0);
-  class->inner_role = k->kernel->reduces ? SF_REDUCED : SF_KEPT;
+      (uint8_t)(k->kernel->reduces ? __builtin_popcount(sf_level_axes(k->kernel, SF_KEPT)) : 0);
+  class->inner_level = k->kernel->reduces ? SF_REDUCED : SF_KEPT;
   class->lanes = (uint8_t)choose_lanes(k);
   for (int f = 0; f < k->kernel->forms.count; f++)
     class->forms[f].moves = dimensions_of(t, k->kernel->forms.items[f].axes);
@@ -170,8 +170,8 @@ sf_status sf_translate_tensors(const sf_sched *sched, sf_scheduled_kernel *sched
                                sf_error *err) {
   const sf_kernel *kernel = scheduled->kernel;
   sf_translation t = {.sched = sched, .scheduled = scheduled, .s = &scheduled->schedule};
-  for (sf_role role = SF_KEPT; role <= SF_REDUCED; role++)
-    SF_EACH_BIT (axis, sf_role_axes(kernel, role)) t.axes[t.count++] = axis;
+  for (sf_levels level = SF_KEPT; level <= SF_REDUCED; level++)
+    SF_EACH_BIT (axis, sf_level_axes(kernel, level)) t.axes[t.count++] = axis;
   for (int i = 0; i < scheduled->occurrences->count; i++)
     place_occurrence(&t, &scheduled->occurrences->items[i]);
   bool is_scheduled = false;
