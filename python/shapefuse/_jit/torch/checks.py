@@ -1,7 +1,8 @@
 """What PyTorch's kernels demand of their arguments, where a mistake could pass for a result.
 
-No such kernel runs in a trace, and the operator table takes its arguments on trust. Each check
-takes the builder and then the operator's arguments. Every call tests what a check says of sizes.
+Eager is asked only about the call that is traced, after the operator table has taken its arguments
+on trust. Each check here takes the builder and then the operator's arguments, and every call tests
+what it says of sizes.
 """
 
 import math
@@ -180,7 +181,7 @@ def _layer_norm(builder: Builder, x: Value, shape: Shape, *weights_and_eps: Any)
         _require_shape(each, shape, "the weight and bias of layer_norm must have normalized_shape")
 
 
-@_checks("native_batch_norm")
+@_checks("native_batch_norm", "_native_batch_norm_legit.default", "_batch_norm_with_update")
 def _batch_norm(builder: Builder, x: Value, *vectors_and_settings: Any) -> None:
     channels, is_empty = math.prod(x.shape[1:2]), math.prod(x.shape) == 0
     for each in filter(None, vectors_and_settings[:4]):
