@@ -45,6 +45,7 @@ typedef struct {
   const char *unfused; /* why a group is not part of the one before, or NULL */
   int kernel_count;
   const sf_report_kernel *kernels; /* in launch order */
+  const char *choice; /* of a matmul: whether it is generated, and why; otherwise NULL */
 } sf_report_step;
 
 typedef struct {

@@ -46,7 +46,8 @@ typedef struct {
   sf_device device;
   sf_padding padding;
   bool is_deterministic; /* a GPU's scatters give the same bits in every run, at a cost */
-  sf_library library;    /* what computes the products */
+  bool allows_tf32;      /* a generated float32 matmul may round its operands to 11 bits */
+  sf_library library;    /* what computes the products for which no generated kernel is faster */
   size_t size;
 } sf_options;
 

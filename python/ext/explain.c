@@ -77,7 +77,7 @@ static PyObject *describe_step(const sf_report *report, const sf_report_step *st
                                figure(kernel->bytes_read), figure(kernel->bytes_written),
                                kernel->schedule));
   }
-  return Py_BuildValue("(iNzN)", step->kind, names, step->unfused, kernels);
+  return Py_BuildValue("(iNzNz)", step->kind, names, step->unfused, kernels, step->choice);
 }
 
 static PyObject *report_steps(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -244,7 +244,7 @@ static source *parse_sources(const program_object *self, PyObject *list, int poo
 }
 
 static int compile(program_object *self, sf_py_graph *graph, PyObject *options,
-                   bool is_deterministic) {
+                   bool is_deterministic, bool allows_tf32) {
   const char *target = getenv("SHAPEFUSE_TARGET");
   bool is_reference = PyDict_GetItemString(options, "reference") == Py_True;
   if (is_reference || (target && strcmp(target, "interpreter") == 0)) {
@@ -253,6 +253,7 @@ static int compile(program_object *self, sf_py_graph *graph, PyObject *options,
   }
   sf_options chosen = sf_default_options(self->framework->device);
   chosen.is_deterministic = is_deterministic;
+  chosen.allows_tf32 = allows_tf32;
   chosen.library = self->products == Py_None ? SF_LIBRARY_NONE : SF_LIBRARY_HOST;
   sf_sched *sched = sf_py_sched(PyDict_GetItemString(options, "schedule"));
   if (!sched && sf_py_parse_padding(options, &chosen.padding) < 0) return -1;
@@ -265,18 +266,18 @@ static int compile(program_object *self, sf_py_graph *graph, PyObject *options,
 }
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"graph",       "framework",     "options",  "calls",
-                          "captured",    "parameters",    "inputs",   "returns",
-                          "returns_one", "deterministic", "products", NULL};
+  static char *names[] = {"graph",      "framework",   "options", "calls",       "captured",
+                          "parameters", "inputs",      "returns", "returns_one", "deterministic",
+                          "products",   "allows_tf32", NULL};
   sf_py_graph *graph = NULL;
   PyObject *framework = NULL, *options = NULL, *calls = NULL, *captured = NULL;
   PyObject *inputs = NULL, *returns = NULL, *products = NULL;
-  int parameters = 0, returns_one = 0, is_deterministic = 0;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!O!O!iO!O!ppO", names, &sf_py_graph_type,
+  int parameters = 0, returns_one = 0, is_deterministic = 0, allows_tf32 = 0;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!O!O!iO!O!ppOp", names, &sf_py_graph_type,
                                    &graph, &sf_py_framework_type, &framework, &PyDict_Type,
                                    &options, &PyTuple_Type, &calls, &PyTuple_Type, &captured,
                                    &parameters, &PyList_Type, &inputs, &PyList_Type, &returns,
-                                   &returns_one, &is_deterministic, &products))
+                                   &returns_one, &is_deterministic, &products, &allows_tf32))
     return NULL;
   program_object *self = (program_object *)type->tp_alloc(type, 0);
   if (!self) return NULL;
@@ -291,7 +292,8 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   if (self->inputs)
     self->returns = parse_sources(self, returns, FROM_RESULTS + 1, &self->return_count);
   self->returns_one = returns_one && self->return_count == 1;
-  if (!self->returns || compile(self, graph, options, is_deterministic) < 0) Py_CLEAR(self);
+  if (!self->returns || compile(self, graph, options, is_deterministic, allows_tf32) < 0)
+    Py_CLEAR(self);
   return (PyObject *)self;
 }
 

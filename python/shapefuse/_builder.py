@@ -222,6 +222,7 @@ class Builder:
         self.env, self.graph = env, _C.Graph(env)
         self.on_gpu, self.default_float = on_gpu, default_float
         self.deterministic, self.library = deterministic, library
+        self.allows_tf32 = False  # only for a front end that guards the setting
         self.nonzeros: dict[int, int] = {}
         self.sums: dict[tuple[int, int], Value] = {}  # known by id and axis, with the axis kept
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to
@@ -420,4 +421,5 @@ class Builder:
             returns=[(*each, 0) for each in (returns if isinstance(returns, list) else [returns])],
             returns_one=not isinstance(returns, list),
             deterministic=self.deterministic,
+            allows_tf32=self.allows_tf32,
         )

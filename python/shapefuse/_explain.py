@@ -38,14 +38,15 @@ class Step:
     operators: tuple[str, ...]
     unfused: str | None
     kernels: tuple[Kernel, ...]
+    choice: str | None  # of a matmul: whether it is generated, and why
 
 
 def _steps_of(program: object) -> Iterator[Step]:
     pairs, steps = _C.report_steps(program, _log.fallback_names)
     sizes = dict(pairs)
-    for kind, names, unfused, launches in steps:
+    for kind, names, unfused, launches, choice in steps:
         kernels = tuple(Kernel(sizes, *launch) for launch in launches)
-        yield Step(_STEP_KINDS[kind], tuple(names), unfused, kernels)
+        yield Step(_STEP_KINDS[kind], tuple(names), unfused, kernels, choice)
 
 
 class Report:

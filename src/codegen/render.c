@@ -2,6 +2,8 @@
 #include "codegen/render.h"
 
 #include "base/scalar.h"
+#include "codegen/tiles/text.h"
+#include "runtime/tiles/tiles.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -116,6 +118,7 @@ static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
 
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   if (at->code == SF_IR_BLOCK) return "block";
+  if (at->code == SF_IR_TILE) return "tile";
   if (at->code != SF_IR_READ && at->code != SF_IR_LOAD)
     return sf_call_text(r, sf_function_name(r, at, ""), at, sf_name_of);
   const char *array =
@@ -163,6 +166,10 @@ static void render_parameters(sf_renderer *r, const char *name) {
   sf_text_add(r->text, " } %s_params;\n\n", name);
 }
 
+int sf_entries_of(const sf_ir *ir) {
+  return ir->tiling ? sf_main_loop_of(ir->tiling)->entry_count : 1;
+}
+
 const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
                              size_t *out_prelude_length) {
   sf_text text = {.arena = arena};
@@ -172,8 +179,14 @@ const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const c
   *out_prelude_length = text.length;
   for (int i = 0; i < lowered->launches.count; i++) {
     r.ir = lowered->launches.items[i];
-    render_parameters(&r, names[i]);
-    r.dialect->entry(&r, names[i]);
+    render_parameters(&r, r.ir->tiling ? "sf_finish" : *names);
+    if (r.ir->tiling) {
+      r.dialect->epilogue(&r);
+      sf_add_main_loop(&text, r.ir->tiling, names);
+    } else {
+      r.dialect->entry(&r, *names);
+    }
+    names += sf_entries_of(r.ir);
   }
   return text.chars;
 }

@@ -79,7 +79,7 @@ static sf_scalar_slot scalar_of(const assembler *a, sf_scalar_source source) {
   return (sf_scalar_slot){-1, input->memory.position, input->dtype};
 }
 
-static void assemble_group(assembler *a, sf_image_step *step, const sf_group *group) {
+static void describe_group(assembler *a, sf_image_step *step, const sf_group *group) {
   int forms = group->forms.count, axes = group->kernel.axis_count;
   step->kind = SF_RUN_KERNELS;
   step->family = family_of(a, &group->kernel);
@@ -92,11 +92,38 @@ static void assemble_group(assembler *a, sf_image_step *step, const sf_group *gr
     step->forms[form] = (sf_form_slots){sizes->buffer, slot_of(a, sizes->origin), bytes};
     for (int axis = 0; axis < axes; axis++)
       step->strides[axis * forms + form] = slot_of(a, sizes->strides[axis]);
-    use_buffer(a, step, sizes->buffer);
   }
   step->scalars = SF_NEW(a->arena, sf_scalar_slot, group->scalars.count);
   for (int i = 0; i < group->scalars.count; i++)
     step->scalars[i] = scalar_of(a, group->scalars.items[i]);
+}
+
+static int add_epilogue(assembler *a, const sf_group *group) {
+  if (!group) return -1;
+  sf_image_step step = {0};
+  describe_group(a, &step, group);
+  return SF_PUSH(a->arena, a->image->epilogues, step);
+}
+
+/* The first of the matmuls that may run as one with a step, or else that step. */
+static int first_fused(const sf_compilation *compilation, int step) {
+  for (int first = (int)sf_max(step - 2, 0); first < step; first++) {
+    const sf_plan_step *planned = compilation->planned.items[first];
+    if (planned->fused && first + sf_fused_steps(&planned->fusion) - 1 == step) return first;
+  }
+  return step;
+}
+
+/* Matmuls that may run with a group need their operands until it ends. */
+static void visit_buffers(assembler *a, int number, sf_image_step *step,
+                          void (*visit)(assembler *a, sf_image_step *step, int buffer)) {
+  for (int i = first_fused(a->compilation, number); i <= number; i++) {
+    const sf_plan_step *planned = a->compilation->planned.items[i];
+    for (int k = 0; k < sf_node_of(a->graph, planned->node)->operand_count; k++)
+      visit(a, step, planned->operands[k].buffer);
+    for (int form = 0; planned->group && form < planned->group->forms.count; form++)
+      visit(a, step, planned->group->forms.items[form].buffer);
+  }
 }
 
 static sf_tensor_slots *describe_results(const assembler *a, const sf_call_spec *call,
@@ -126,6 +153,9 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
   if (node->op == SF_OP_CALL && node->library_call) {
     step->kind = SF_RUN_PRODUCT;
     step->product = *node->library_call;
+    step->alone = add_epilogue(a, planned->alone);
+    step->fused = add_epilogue(a, planned->fused);
+    step->fusion = planned->fusion;
   }
   for (int i = 0; i < node->operand_count; i++) {
     step->operands[i] = tensor_at(a, node->operands[i], planned->operands[i]);
@@ -162,6 +192,11 @@ static void find_given_buffers(assembler *a) {
       a->is_viewed[a->graph->outcomes.items[i].base] = true;
 }
 
+static void note_use(assembler *a, sf_image_step *step, int buffer) {
+  (void)step;
+  a->last_uses[buffer] = a->compilation->planned.count - 1;
+}
+
 /* Leaves out the steps that compute nothing. */
 static void list_steps(assembler *a) {
   for (int i = 0; i < a->plan->steps.count; i++) {
@@ -169,12 +204,20 @@ static void list_steps(assembler *a) {
     if (!planned->group && !planned->node.id) continue;
     int step = SF_PUSH(a->arena, a->compilation->planned, planned);
     const sf_node *node = sf_node_of(a->graph, planned->node);
-    for (int form = 0; planned->group && form < planned->group->forms.count; form++)
-      a->last_uses[planned->group->forms.items[form].buffer] = step;
-    for (int k = 0; k < node->operand_count; k++) a->last_uses[planned->operands[k].buffer] = step;
+    visit_buffers(a, step, NULL, note_use);
     for (int k = 0; a->result_ids[planned->node.id] && k < node->call->result_count; k++)
       a->last_uses[a->result_ids[planned->node.id][k]] = step;
   }
+}
+
+/* A result that fusing may spare takes no room in a workspace. */
+static bool is_always_stored(const sf_compilation *compilation, int matmul) {
+  for (int first = (int)sf_max(matmul - 1, 0); first <= matmul; first++) {
+    const sf_plan_step *planned = compilation->planned.items[first];
+    if (planned->fused && matmul - first < sf_fused_steps(&planned->fusion) - 1)
+      return planned->fusion.kept >> (matmul - first) & 1;
+  }
+  return true;
 }
 
 static void assemble_steps(assembler *a) {
@@ -184,7 +227,12 @@ static void assemble_steps(assembler *a) {
     const sf_plan_step *planned = compilation->planned.items[i];
     sf_image_step step = {0};
     if (planned->group) {
-      assemble_group(a, &step, planned->group);
+      describe_group(a, &step, planned->group);
+      visit_buffers(a, i, &step, use_buffer);
+    } else if (planned->alone &&
+               sf_node_of(a->graph, planned->node)->library_call->library == SF_LIBRARY_NONE) {
+      assemble_host_work(a, &step, planned);
+      if (is_always_stored(compilation, i)) SF_PUSH(a->arena, step.allocated, step.results->buffer);
     } else {
       sf_share_workspace(compilation, first_kernels, a->last_uses);
       first_kernels = i + 1;

@@ -6,9 +6,11 @@
 #include "compile/inspect.h"
 #include "compile/variant.h"
 #include "device/gemm.h"
+#include "fuse/epilogues.h"
 #include "fuse/libraries.h"
 #include "fuse/long_scans.h"
 #include "fuse/ordered_scatters.h"
+#include "runtime/tiles/tiles.h"
 
 #include <stdlib.h>
 
@@ -33,7 +35,7 @@ static void note_product(void *found, const sf_product *product, const char *nam
 static sf_status choose_library(const sf_graph *graph, const sf_options *options, bool is_scheduled,
                                 sf_library_choice *out_choice, sf_error *err) {
   *out_choice = (sf_library_choice){options->library, options->device.kind == SF_DEVICE_CUDA,
-                                    is_scheduled ? NULL : &options->padding};
+                                    is_scheduled, is_scheduled ? NULL : &options->padding};
   if (options->library != SF_LIBRARY_SYSTEM) return SF_OK;
   bool multiplies = false;
   const char *file = NULL;
@@ -59,10 +61,13 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
                        schedules_tensors, &self->plan, err));
+  sf_plan_epilogues(&self->arena, self->graph, !sched, &self->plan);
   SF_TRY(sf_inspect_plan(&self->arena, self->graph, &self->plan, err));
   if (sched)
     SF_TRY(sf_attach_schedules(&self->arena, sched, asked->machine, self->graph->env, &self->plan,
                                err));
+  self->image.allows_tf32 = asked->options.allows_tf32;
+  SF_TRY(sf_allowed_loops(&self->image.main_loops, err));
   return sf_assemble(self, err);
 }
 

@@ -128,6 +128,8 @@ void sf_pack_image(sf_packed packed) {
   EACH(buffer, image->buffers) pack_tensor(list, &buffer->whole);
   list = SF_PACK_LIST(packed, image->steps);
   EACH(step, image->steps) pack_step(list, image, step);
+  list = SF_PACK_LIST(packed, image->epilogues);
+  EACH(step, image->epilogues) pack_step(list, image, step);
   list = SF_PACK_LIST(packed, image->families);
   EACH(family, image->families) pack_family(list, family);
   list = SF_PACK_LIST(packed, image->outputs);

@@ -6,6 +6,7 @@
 #include "compile/compilation.h"
 #include "compile/variant.h"
 #include "kernel/classes/classes.h"
+#include "runtime/generated.h"
 
 #include <stdlib.h>
 
@@ -16,6 +17,7 @@ enum {
   MOST_VARIANTS = 96, /* of one kernel */
   BUILT_TOGETHER = 64
 };
+static const int64_t general_hits = INT64_C(1) << 40; /* more than any other class can have */
 static const double most_elements = 0x1p34;
 
 /* The values to try for a symbol, unless it equals an earlier one or is a stride. */
@@ -175,21 +177,44 @@ static void add_candidate(survey *work, sf_family *family, const sf_class *class
   sf_map_put(&work->seen, &work->arena, &key, bytes, position);
 }
 
+static double count_elements(const survey *work, const sf_image_step *step) {
+  const sf_image *image = work->run.image;
+  if (sf_may_generate(step)) step = &image->epilogues.items[step->alone];
+  if (step->kind != SF_RUN_KERNELS) return 0;
+  double elements = 1;
+  for (int axis = 0; axis < sf_family_of(image, step)->kernel->axis_count; axis++)
+    elements *= (double)sf_max(work->run.slots[step->extents[axis]], 0);
+  return elements;
+}
+
 /* Empty tensors, which take no time, are left to the general variant. */
 static void classify_steps(survey *work, int64_t hits) {
   const sf_image *image = work->run.image;
+  for (int i = 0; i < image->steps.count;) {
+    double elements = count_elements(work, &image->steps.items[i]);
+    sf_wanted_variant wanted;
+    if (elements == 0 || elements > most_elements)
+      i++;
+    else if (sf_foresee_variant(&work->run, &i, &wanted, (int64_t[2]){0}))
+      add_candidate(work, wanted.family, &wanted.class, hits);
+  }
+}
+
+/* A matmul that has a library needs no general variant. */
+static void add_general_candidates(survey *work) {
+  const sf_image *image = work->run.image;
   for (int i = 0; i < image->steps.count; i++) {
     const sf_image_step *step = &image->steps.items[i];
-    if (step->kind != SF_RUN_KERNELS) continue;
-    sf_family *family = sf_family_of(image, step);
-    double elements = 1;
-    for (int axis = 0; axis < family->kernel->axis_count; axis++)
-      elements *= (double)sf_max(work->run.slots[step->extents[axis]], 0);
-    sf_geometry geometry;
     sf_class class;
-    if (elements > 0 && elements <= most_elements &&
-        sf_classify_step(&work->run, step, &geometry, &class))
-      add_candidate(work, family, &class, hits);
+    if (step->kind == SF_RUN_KERNELS) {
+      sf_general_class(sf_family_of(image, step)->kernel, work->run.program->machine, &class);
+    } else if (sf_may_generate(step) && step->product.library == SF_LIBRARY_NONE) {
+      sf_general_matmul_class(work->run.program, image, step, &class);
+      step = &image->epilogues.items[step->alone];
+    } else {
+      continue;
+    }
+    add_candidate(work, sf_family_of(image, step), &class, general_hits);
   }
 }
 
@@ -212,11 +237,7 @@ static void find_candidates(survey *work, bool tries_sizes) {
   const sf_image *image = work->run.image;
   sf_env *env = work->env;
   sf_arena *arena = &work->arena;
-  for (int i = 0; i < image->families.count; i++) {
-    sf_class class;
-    sf_general_class(image->families.items[i].kernel, work->run.program->machine, &class);
-    add_candidate(work, &image->families.items[i], &class, INT64_MAX / 2);
-  }
+  add_general_candidates(work);
   if (!tries_sizes) return;
   work->symbol_count = sf_env_symbol_count(env);
   work->run.arguments = SF_NEW(arena, sf_datum, work->graph->parameters.count);
@@ -243,13 +264,13 @@ static int by_family_and_hits(const void *first, const void *second) {
 static sf_status build_candidates(survey *work, sf_error *err) {
   const sf_image *image = work->run.image;
   candidate *all = work->candidates.items;
-  if (!all) return SF_OK;
-  qsort(all, (size_t)work->candidates.count, sizeof *all, by_family_and_hits);
+  if (all) qsort(all, (size_t)work->candidates.count, sizeof *all, by_family_and_hits);
   SF_LIST(sf_wanted_variant) wanted = {0};
   for (int i = 0, place = 0; i < work->candidates.count; i++) {
     const sf_wanted_variant *own = &all[i].variant;
     place = i && own->family == all[i - 1].variant.family ? place + 1 : 0;
-    if (place <= MOST_VARIANTS && !sf_find_variant(own->family, &own->class))
+    if ((place <= MOST_VARIANTS || all[i].hits >= general_hits) &&
+        !sf_find_variant(own->family, &own->class))
       SF_PUSH(&work->arena, wanted, *own);
   }
   for (int first = 0; first < wanted.count; first += BUILT_TOGETHER)

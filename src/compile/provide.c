@@ -7,6 +7,7 @@
 #include "codegen/cache_disk.h"
 #include "compile/pack.h"
 #include "kernel/classes/classes.h"
+#include "runtime/generated.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -106,25 +107,48 @@ static bool is_among(const sf_wanted_variant *all, int count, const sf_wanted_va
   return false;
 }
 
+bool sf_foresee_variant(const sf_running *run, int *number, sf_wanted_variant *out_wanted,
+                        int64_t out_sizes[2]) {
+  const sf_image_step *step = &run->image->steps.items[*number];
+  sf_matmul_choice choice;
+  choice.epilogue = NULL;
+  choice.steps = 1;
+  if (sf_may_generate(step))
+    sf_choose_matmul(run, *number, &choice);
+  else if (step->kind == SF_RUN_KERNELS &&
+           sf_classify_step(run, step, &choice.geometry, &choice.class))
+    choice.epilogue = step;
+  *number += choice.steps;
+  if (!choice.epilogue) return false;
+  out_wanted->family = sf_family_of(run->image, choice.epilogue);
+  memcpy(&out_wanted->class, &choice.class, sf_class_bytes(choice.geometry.kernel));
+  out_sizes[0] = choice.geometry.outer_size;
+  out_sizes[1] = choice.geometry.inner_size;
+  return true;
+}
+
 /* Looks ahead as far as the sizes are known, so that a graph's kernels build side by side. */
-sf_status sf_add_variants(const sf_running *run, int first, sf_error *err) {
+sf_status sf_add_variants(const sf_running *run, int first, const sf_family *family,
+                          const sf_class *class, sf_error *err) {
   const sf_image *image = run->image;
-  sf_wanted_variant *wanted = sf_heap_alloc(sizeof *wanted * (size_t)(image->steps.count - first));
+  sf_wanted_variant *wanted =
+      sf_heap_alloc(sizeof *wanted * (size_t)(image->steps.count - first + 1));
   if (!wanted) return sf_out_of_memory(err);
   int count = 0;
-  for (int i = first; i < image->steps.count && !image->steps.items[i].stage; i++) {
+  for (int i = first; i < image->steps.count && !image->steps.items[i].stage;) {
     sf_wanted_variant *next = &wanted[count];
-    sf_geometry geometry;
-    if (image->steps.items[i].kind != SF_RUN_KERNELS) continue;
-    next->family = sf_family_of(image, &image->steps.items[i]);
-    if (!sf_classify_step(run, &image->steps.items[i], &geometry, &next->class) ||
-        sf_find_variant(next->family, &next->class) || is_among(wanted, count, next))
+    int64_t sizes[2];
+    if (!sf_foresee_variant(run, &i, next, sizes) || sf_find_variant(next->family, &next->class) ||
+        is_among(wanted, count, next))
       continue;
     sf_log(SF_LOG_BUILD, "%s needs a new %s variant, for %" PRId64 " by %" PRId64 " elements",
-           next->family->name, sf_scheduler_name(&next->class), geometry.outer_size,
-           geometry.inner_size);
+           next->family->name, sf_scheduler_name(&next->class), sizes[0], sizes[1]);
     count++;
   }
+  /* Another thread may have completed the family meanwhile, which changes what a matmul chooses. */
+  wanted[count].family = &image->families.items[family - image->families.items];
+  memcpy(&wanted[count].class, class, sf_class_bytes(family->kernel));
+  count += !is_among(wanted, count, &wanted[count]) && !sf_find_variant(family, class);
   sf_status status = sf_provide_variants(run->program->machine, wanted, count, err);
   free(wanted);
   return status;

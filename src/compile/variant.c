@@ -8,6 +8,11 @@
 
 #include <stdlib.h>
 
+const sf_ir *sf_launch_of_entry(const sf_draft *draft, int entry) {
+  sf_ir *const *launches = draft->lowered.launches.items;
+  return launches[sf_max(entry + 1 - sf_entries_of(*launches), 0)];
+}
+
 static sf_entry describe_entry(sf_draft *draft, const sf_ir *ir, const char *name) {
   sf_sym_code *code = draft->variant.code;
   sf_entry entry = {.name = name,
@@ -35,11 +40,10 @@ static sf_status describe_launches(sf_draft *draft, const char *const *names, sf
     sf_limit limit = s->limits.items[variant->limit_count];
     variant->limits[variant->limit_count] = sf_sym_code_slot(variant->code, limit.holds);
   }
-  variant->entry_count = draft->lowered.launches.count;
   variant->entries = SF_NEW(&draft->arena, sf_entry, variant->entry_count);
   bool fits = true;
   for (int i = 0; i < variant->entry_count; i++) {
-    variant->entries[i] = describe_entry(draft, draft->lowered.launches.items[i], names[i]);
+    variant->entries[i] = describe_entry(draft, sf_launch_of_entry(draft, i), names[i]);
     fits &= variant->entries[i].argument_count <= SF_MAX_ARGUMENTS;
   }
   if (!fits || sf_sym_code_size(variant->code) > SF_MAX_VARIANT_SLOTS)
@@ -58,8 +62,13 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
   SF_TRY(sf_lower(&draft->schedule, &draft->order, &draft->lowered, err));
   SF_TRY(sf_inspect_loops(&draft->schedule, &draft->lowered, err));
 
-  const char **names = SF_NEW(&draft->arena, const char *, draft->lowered.launches.count);
-  for (int i = 0; i < draft->lowered.launches.count; i++)
+  const sf_ir *first = draft->lowered.launches.items[0];
+  if (first->tiling && !sf_sym_is(draft->env, first->shared_bytes, 0))
+    return sf_fail(err, SF_ERR_INTERNAL, "the epilogue %s needs memory of its own",
+                   draft->family->name);
+  draft->variant.entry_count = sf_entries_of(first) + draft->lowered.launches.count - 1;
+  const char **names = SF_NEW(&draft->arena, const char *, draft->variant.entry_count);
+  for (int i = 0; i < draft->variant.entry_count; i++)
     names[i] = sf_format(&draft->arena, "%s_%s_%d", draft->schedule.name, draft->family->name, i);
   draft->source = sf_render_source(&draft->arena, &draft->lowered, names, &draft->prelude_length);
   if (*draft->schedule.comments)

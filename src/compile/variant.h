@@ -21,6 +21,7 @@ typedef struct {
 /* Schedules, lowers and renders. Whatever it returns, the draft is to be discarded in the end. */
 sf_status sf_draft_variant(sf_draft *draft, sf_family *family, const sf_machine *machine,
                            const sf_class *class, sf_error *err);
+const sf_ir *sf_launch_of_entry(const sf_draft *draft, int entry);
 /* Gets each draft's module. */
 sf_status sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, int count,
                           sf_module **out_modules, sf_error *err);
@@ -36,8 +37,13 @@ typedef struct {
 /* Gives each family that variant: from the cache, or else drafted and built, side by side. */
 sf_status sf_provide_variants(const sf_machine *machine, const sf_wanted_variant *wanted, int count,
                               sf_error *err);
+/* The variant that a run will launch at a step, if any, and its outer and inner size. Moves
+ * `number` past the steps that this stands for. */
+bool sf_foresee_variant(const sf_running *run, int *number, sf_wanted_variant *out_wanted,
+                        int64_t out_sizes[2]);
 /* An sf_program's `add_variants`. */
-sf_status sf_add_variants(const sf_running *run, int first, sf_error *err);
+sf_status sf_add_variants(const sf_running *run, int first, const sf_family *family,
+                          const sf_class *class, sf_error *err);
 void sf_free_variants(sf_family *family);
 
 #endif

@@ -1,24 +1,29 @@
 #include "fuse/libraries.h"
 
-/* A system library makes only the bare product, of rank 2 or 3. It is left in float32 if more work
- * follows, so that the result is rounded once. CBLAS has no 16-bit floats. */
-static sf_value by_system(const sf_library_choice *choice, sf_graph *graph, sf_value a, sf_value b,
-                          bool is_final) {
+/* A system library, or a main loop, makes only a product of rank 2 or 3; the latter can add a row
+ * to it. It is left in float32 if more work follows, so that the result is rounded once. CBLAS has
+ * no 16-bit floats. */
+static sf_value by_call(const sf_library_choice *choice, sf_graph *graph, sf_value a, sf_value b,
+                        sf_value row, bool is_final) {
   if (!a.id || !b.id) return sf_no_value();
+  bool has_halves = choice->is_on_gpu || choice->library == SF_LIBRARY_NONE;
   sf_dtype dtype = sf_value_dtype(graph, a);
   sf_shape whole = sf_shape_of(graph, a);
   whole.sizes[whole.rank - 1] = sf_value_sizes(graph, b)[whole.rank - 1];
-  sf_product_parts bare = {
-      .product = {.size = sizeof(sf_product), .op = SF_OP_MATMUL, .operands = 3, .results = 1},
-      .operands = {a, b},
-      .dtypes = {is_final && choice->is_on_gpu ? dtype : sf_wide_dtype(dtype)},
-      .shapes = {whole}};
+  sf_product_parts bare = {.product = {.size = sizeof(sf_product),
+                                       .op = SF_OP_MATMUL,
+                                       .operands = row.id ? 7 : 3,
+                                       .results = 1},
+                           .operands = {a, b, row},
+                           .dtypes = {is_final && has_halves ? dtype : sf_wide_dtype(dtype)},
+                           .shapes = {whole},
+                           .is_generated = true};
   sf_sym batch = sf_element_count(graph, whole.rank - 2, whole.sizes);
   for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++) {
     sf_value *x = &bare.operands[slot];
     const sf_sym *last = sf_value_sizes(graph, *x) + whole.rank - 2;
     if (whole.rank > 3) *x = sf_reshape(graph, *x, 3, (sf_sym[]){batch, last[0], last[1]});
-    if (!choice->is_on_gpu) *x = sf_widened(graph, *x);
+    if (!has_halves) *x = sf_widened(graph, *x);
     if (!x->id) return *x;
   }
   if (whole.rank > 3)
@@ -27,12 +32,40 @@ static sf_value by_system(const sf_library_choice *choice, sf_graph *graph, sf_v
   return sf_reshape(graph, sf_call_matmul(choice, graph, bare, false), whole.rank, whole.sizes);
 }
 
+static bool makes_call(const sf_library_choice *choice, const sf_graph *graph, sf_value a) {
+  return a.id && sf_is_float(sf_value_dtype(graph, a)) &&
+         (choice->library == SF_LIBRARY_SYSTEM || !choice->expands_matmuls);
+}
+
 static sf_value bare_product(const sf_library_choice *choice, sf_graph *graph, sf_value a,
                              sf_value b, bool is_final) {
-  if (choice->library == SF_LIBRARY_SYSTEM && sf_is_float(sf_value_dtype(graph, a)))
-    return by_system(choice, graph, a, b, is_final);
+  if (makes_call(choice, graph, a)) return by_call(choice, graph, a, b, sf_no_value(), is_final);
   a = sf_stored_matrices(graph, a);
   return sf_expand_matmul(graph, a, sf_stored_matrices(graph, b));
+}
+
+/* The bias as one contiguous row, if a main loop can add it; otherwise null. */
+static sf_value bias_row(const sf_library_choice *choice, sf_graph *graph,
+                         const sf_product_parts *parts) {
+  sf_value bias = parts->operands[SF_BIAS];
+  const sf_matmul_attributes *by = &parts->product.matmul;
+  sf_sym columns = parts->shapes[0].sizes[parts->shapes[0].rank - 1];
+  if (!bias.id || choice->library != SF_LIBRARY_NONE || by->alpha.is_given || by->beta.is_given ||
+      !makes_call(choice, graph, bias) || sf_value_dtype(graph, bias) != parts->dtypes[0] ||
+      sf_value_rank(graph, bias) != 1 ||
+      !sf_proved_equal(graph, *sf_value_sizes(graph, bias), columns))
+    return sf_no_value();
+  return sf_layout(graph, bias, (sf_sym[]){sf_literal(graph, 1)});
+}
+
+static sf_value lower_matmul(const sf_library_choice *choice, sf_graph *graph,
+                             const sf_product_parts *parts) {
+  const sf_value *operands = parts->operands;
+  sf_value row = bias_row(choice, graph, parts);
+  if (row.id) return by_call(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], row, true);
+  bool is_final = !operands[SF_BIAS].id && !parts->product.matmul.alpha.is_given;
+  return sf_finish_matmul(
+      graph, parts, bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], is_final));
 }
 
 static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a, sf_value b) {
@@ -41,14 +74,9 @@ static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a
 
 static void without_host(const sf_library_choice *choice, sf_graph *graph,
                          const sf_product_parts *parts, sf_value *out_results) {
-  const sf_value *operands = parts->operands;
   sf_multiplier by = {within_attention, choice};
   switch (parts->product.op) {
-  case SF_OP_MATMUL:
-    out_results[0] = sf_finish_matmul(
-        graph, parts,
-        bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], !operands[SF_BIAS].id));
-    break;
+  case SF_OP_MATMUL: out_results[0] = lower_matmul(choice, graph, parts); break;
   case SF_OP_ATTENTION: sf_expand_attention(graph, parts, by, out_results); break;
   case SF_OP_ATTENTION_BACKWARD:
     sf_expand_attention_backward(graph, parts, by, sf_no_value(), out_results);

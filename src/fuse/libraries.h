@@ -7,6 +7,7 @@
 typedef struct {
   sf_library library; /* SF_LIBRARY_NONE also where the system has none */
   bool is_on_gpu;
+  bool expands_matmuls;      /* with no library, to primitives that a user can schedule */
   const sf_padding *padding; /* NULL if no matmul may be extended */
 } sf_library_choice;
 

@@ -47,6 +47,10 @@ typedef struct {
   sf_location *operands; /* that node's */
   sf_group *group;       /* NULL too if nothing that it computes is needed */
   const char *unfused;
+  /* Of a matmul that can be generated: the epilogue that stores it, and one that does the work of
+   * the next steps too, or NULL. */
+  sf_group *alone, *fused;
+  sf_fusion fusion;
 } sf_plan_step;
 
 typedef struct {

@@ -95,7 +95,7 @@ static int64_t merit_as_inner(const sf_geometry *g, const level_shape *shape) {
   return merit;
 }
 
-static bool needs_wide_indices(const sf_geometry *g) {
+bool sf_needs_wide_indices(const sf_geometry *g) {
   if (!g->machine->is_cuda || g->outer_size > SF_NARROW_LIMIT || g->inner_size > SF_NARROW_LIMIT ||
       g->outer_size * g->inner_size > SF_NARROW_LIMIT)
     return true;
@@ -152,7 +152,7 @@ void sf_collapse(sf_geometry *g, sf_class *out_class) {
   out_class->first_inner = (uint8_t)g->first_inner;
   out_class->inner_level = (uint8_t)g->inner_level;
   out_class->is_empty = !g->outer_size || !g->inner_size;
-  out_class->is_wide = needs_wide_indices(g);
+  out_class->is_wide = sf_needs_wide_indices(g);
   out_class->lanes = 1;
   sf_classify_strides(g, out_class);
 }
@@ -204,7 +204,8 @@ int64_t sf_vector_count(const sf_class *class, int64_t elements) {
 }
 
 uint64_t sf_origin_in_elements(const sf_geometry *g, int form) {
-  if (form_at(g, form)->use == SF_FORM_INDEX) return (uint64_t)g->origins[form];
+  if (form_at(g, form)->use == SF_FORM_INDEX || form_at(g, form)->use == SF_FORM_TILE)
+    return (uint64_t)g->origins[form];
   return (uint64_t)g->origins[form] >>
          __builtin_ctz((unsigned)sf_dtype_bytes(form_at(g, form)->dtype));
 }

@@ -6,6 +6,7 @@
 
 #include "base/machine.h"
 #include "kernel/kernel.h"
+#include "kernel/tiling.h"
 
 /* The most that 32-bit indices count to. It leaves room for the last tiles to overshoot. */
 enum { SF_NARROW_LIMIT = 3 << 29 };
@@ -57,8 +58,10 @@ typedef struct {
   uint8_t is_peeled; /* vectors start where those of form `anchor` are aligned */
   uint8_t is_long;   /* no vector spans more than two runs of the innermost dimension */
   uint8_t anchor;
-  uint8_t team, unroll, depth; /* each scheduler says what they mean to it */
-  uint8_t unused;
+  uint8_t team, unroll, depth;     /* each scheduler says what they mean to it */
+  uint8_t first_row, first_column; /* of an epilogue */
+  uint8_t unused[3];
+  sf_tiling tiling;   /* of an epilogue */
   uint32_t divisible; /* the dimensions whose extents the lanes are known to divide */
   sf_form_class forms[SF_MAX_FORMS];
 } sf_class;
@@ -72,6 +75,8 @@ uint32_t sf_level_dimensions(const sf_class *class, sf_levels level);
 /* Orders the axes by their strides, drops those of size 1 and joins those that every form walks
  * without a gap. Starts the class, with one lane. */
 void sf_collapse(sf_geometry *geometry, sf_class *out_class);
+
+bool sf_needs_wide_indices(const sf_geometry *geometry);
 
 /* Moves a dimension inwards. */
 void sf_move_dimension(sf_geometry *geometry, int from, int to);

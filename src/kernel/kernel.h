@@ -67,10 +67,11 @@ typedef struct {
 
 typedef struct {
   uint64_t pitches; /* the scalars that a data-dependent offset is a sum of multiples of */
-  enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE } use;
+  enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE, SF_FORM_TILE } use;
   sf_dtype dtype;
   uint32_t axes; /* those whose stride is not always zero */
-  int is_indirect;
+  int16_t is_indirect;
+  int16_t product; /* of a form that loads from a tile: the first matmul's, or the second's */
 } sf_form;
 
 typedef struct {

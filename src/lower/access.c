@@ -35,9 +35,26 @@ int sf_validity_mask(sf_lowering *l, sf_validity validity) {
   return l->ir->is_cuda ? sf_ir_pure(l->ir, mask) : live;
 }
 
+/* All of a tile exists, even at the domain's edge. */
+static sf_access tile_access(sf_lowering *l, const sf_point *point, int form, int mask) {
+  sf_ir *ir = l->ir;
+  sf_dtype dtype = l->s->kernel->forms.items[form].dtype;
+  int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = form});
+  int tile = sf_ir_pure(ir, (sf_instruction){.code = SF_IR_TILE, .dtype = ir->index});
+  int shift = sf_ir_op(ir, SF_OP_MUL, origin, sf_ir_index(ir, sf_dtype_bytes(dtype)));
+  return (sf_access){.dtype = dtype,
+                     .base = sf_ir_op(ir, SF_OP_ADD, tile, shift),
+                     .offset = sf_nested_index(l, sf_index_at(l, point, l->tile_rows),
+                                               sf_sym_int(l->env, l->s->class->tiling.pitch),
+                                               sf_index_at(l, point, l->tile_columns)),
+                     .is_shared = true,
+                     .validity = sf_restricted(l, (sf_validity){0}, mask)};
+}
+
 sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
                          uint32_t roots) {
   sf_ir *ir = l->ir;
+  if (l->s->kernel->forms.items[form].use == SF_FORM_TILE) return tile_access(l, point, form, mask);
   sf_access access = {
       .dtype = l->s->kernel->forms.items[form].dtype,
       .base = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_ADDRESS, .ref = form}),

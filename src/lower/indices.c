@@ -24,8 +24,11 @@ static int remainder_of(sf_lowering *l, int n, int quotient, sf_sym divisor) {
 
 int sf_thread_index(sf_lowering *l, int dimension) {
   if (sf_sym_is(l->env, l->ir->threads[dimension], 1)) return sf_ir_index(l->ir, 0);
-  return sf_ir_pure(
-      l->ir, (sf_instruction){.code = SF_IR_THREAD, .dtype = l->ir->index, .ref = dimension});
+  sf_instruction thread = {.code = SF_IR_THREAD, .dtype = l->ir->index, .ref = dimension};
+  if (!l->ir->tiling) return sf_ir_pure(l->ir, thread);
+  thread.ref = 0;
+  int flat = sf_ir_pure(l->ir, thread), down = sf_divide_by(l, flat, l->ir->threads[0]);
+  return dimension ? down : remainder_of(l, flat, down, l->ir->threads[0]);
 }
 
 static bool divides(sf_lowering *l, sf_sym factor, sf_sym size) {

@@ -14,6 +14,7 @@ typedef enum {
   SF_IR_ARGUMENT, /* number `ref` */
   SF_IR_BLOCK,    /* the flat block number */
   SF_IR_THREAD,   /* along dimension `ref` */
+  SF_IR_TILE,     /* an epilogue's, as a byte offset in shared memory */
   SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` is an sf_unrolling */
   SF_IR_APPLY,    /* `op`; `ref` allows floats an approximation, and says that integers fit */
   SF_IR_FMA,
@@ -99,7 +100,8 @@ typedef struct {
   sf_map interned;
 
   sf_sym blocks, threads[3], cluster, shared_bytes;
-  bool is_early;                    /* may start before the launch before it has ended */
+  const sf_tiling *tiling; /* of an epilogue, whose threads have one flat number; or NULL */
+  bool is_early;           /* may start before the launch before it has ended */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 

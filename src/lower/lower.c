@@ -196,6 +196,12 @@ static void lower_launch(sf_lowering *l, span steps) {
   sf_ir_start(l->ir, s->arena, s->machine->is_cuda, s->class->lanes,
               s->class->is_wide ? SF_INT64 : SF_INT32);
   shape_launch(l, &steps);
+  if (s->class->scheduler == SF_SCHEDULER_TILES && !l->lowered->launches.count) {
+    const int *tiles = stage_at(l, &steps, 0)->nest.axes + steps.blocks - 2;
+    l->tile_rows = tiles[0] + 1;
+    l->tile_columns = tiles[1] + 1;
+    l->ir->tiling = &s->class->tiling;
+  }
   sf_point *point = sf_block_point(l, &stage_at(l, &steps, 0)->nest, steps.blocks);
   sf_open_mailboxes(l, steps.steps, steps.count);
   emit_span(l, point, &steps);

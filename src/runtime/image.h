@@ -48,6 +48,8 @@ typedef struct {
   const char *name; /* of a call or a product */
   int64_t token;
   sf_library_call product;
+  int alone, fused; /* a product's epilogues, as in a plan; or -1 */
+  sf_fusion fusion;
   int operand_count, size_count, result_count;
   sf_tensor_slots *operands; /* of a call or an item */
   int *sizes;
@@ -70,10 +72,13 @@ typedef struct sf_image {
   sf_binder *binder;
   SF_LIST(sf_image_buffer) buffers; /* 0 stands for none */
   SF_LIST(sf_image_step) steps;
+  SF_LIST(sf_image_step) epilogues; /* which allocate and release nothing */
   SF_LIST(sf_family) families;
   SF_LIST(sf_image_output) outputs;
   SF_LIST(const char *) reasons; /* of the checks in its kernels */
   int most_tensors, most_sizes;  /* of any call */
+  uint32_t main_loops;           /* that may be asked */
+  bool allows_tf32;
   /* The same graph, for a call in which an input that is written overlaps another. */
   struct sf_image *careful;
 } sf_image;

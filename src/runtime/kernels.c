@@ -1,6 +1,6 @@
 /* Running a fused group: its numbers choose a variant. */
 #include "kernel/classes/classes.h"
-#include "runtime/program.h"
+#include "runtime/generated.h"
 
 void sf_set_blocking(const sf_running *run, bool is_blocking) {
   if (run->host->blocking) run->host->blocking(run->host->context, is_blocking);
@@ -11,8 +11,12 @@ static sf_scalar scalar_of(const sf_running *run, sf_scalar_slot source) {
   return sf_scalar_argument(&run->arguments[source.argument], source.dtype);
 }
 
-bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geometry *g,
-                      sf_class *out_class) {
+static int64_t origin_of(const sf_running *run, sf_form_slots form) {
+  return (int64_t)((uintptr_t)run->blocks[form.buffer].data +
+                   (uint64_t)run->slots[form.origin] * (uint64_t)form.bytes);
+}
+
+bool sf_bind_step(const sf_running *run, const sf_image_step *step, sf_geometry *g) {
   const sf_kernel *kernel = g->kernel = sf_family_of(run->image, step)->kernel;
   const int64_t *slots = run->slots;
   int forms = kernel->forms.count;
@@ -29,12 +33,14 @@ bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geome
   for (int i = 0; i < kernel->stores.count && !stores; i++)
     stores = !(sf_level_axes(kernel, kernel->stores.items[i].span) & empty_axes);
   if (!stores) return false;
-  for (int form = 0; form < forms; form++) {
-    sf_form_slots own = step->forms[form];
-    g->origins[form] = (int64_t)((uintptr_t)run->blocks[own.buffer].data +
-                                 (uint64_t)slots[own.origin] * (uint64_t)own.bytes);
-  }
+  for (int form = 0; form < forms; form++) g->origins[form] = origin_of(run, step->forms[form]);
   for (int i = 0; i < kernel->scalar_count; i++) g->scalars[i] = scalar_of(run, step->scalars[i]);
+  return true;
+}
+
+bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geometry *g,
+                      sf_class *out_class) {
+  if (!sf_bind_step(run, step, g)) return false;
   sf_classify(g, out_class);
   return true;
 }
@@ -60,14 +66,18 @@ sf_status sf_take_fault(const sf_running *run, sf_error *err) {
                  record[1], record[2], aftermath);
 }
 
+/* `problem` is NULL unless the variant has a main loop, whose scratch comes first. */
 static sf_status launch(const sf_running *run, const sf_variant *variant,
-                        const sf_geometry *geometry, sf_error *err) {
+                        const sf_geometry *geometry, const sf_tile_problem *problem,
+                        sf_error *err) {
   enum { LONG_WORK = 1 << 16 };
   const sf_host *host = run->host;
+  const sf_tiling *tiling = &variant->class.tiling;
   sf_variant_sizes sizes;
   SF_TRY(sf_size_variant(variant, geometry, &sizes, err));
-  sf_launch_context context = {.stream = host->stream, .faults = run->faults};
-  int64_t scratch_bytes = sizes.slots[variant->scratch_bytes];
+  sf_launch_context context = {.stream = host->stream, .faults = run->faults, .problem = problem};
+  int64_t own_bytes = problem ? sf_loop_scratch_bytes(problem, tiling) : 0;
+  int64_t scratch_bytes = own_bytes + sizes.slots[variant->scratch_bytes];
   void *scratch_owner = NULL;
   if (scratch_bytes) {
     sf_tensor scratch = {.dtype = SF_UINT8,
@@ -76,11 +86,12 @@ static sf_status launch(const sf_running *run, const sf_variant *variant,
                          .sizes = {scratch_bytes + SF_SCRATCH_ALIGNMENT},
                          .strides = {1}};
     SF_TRY(host->allocate(host->context, &scratch, err));
-    context.scratch = (char *)scratch.data + -(uintptr_t)scratch.data % SF_SCRATCH_ALIGNMENT;
+    context.loop_scratch = (char *)scratch.data + -(uintptr_t)scratch.data % SF_SCRATCH_ALIGNMENT;
+    context.scratch = (char *)context.loop_scratch + own_bytes;
     scratch_owner = scratch.owner;
   }
   bool blocks = geometry->machine->device.kind == SF_DEVICE_CPU &&
-                geometry->outer_size * geometry->inner_size >= LONG_WORK;
+                (problem || geometry->outer_size * geometry->inner_size >= LONG_WORK);
   if (blocks) sf_set_blocking(run, true);
   sf_status status = sf_launch_variant(variant, geometry, &sizes, &context, err);
   if (blocks) sf_set_blocking(run, false);
@@ -89,26 +100,30 @@ static sf_status launch(const sf_running *run, const sf_variant *variant,
 }
 
 /* For a class that has no variant yet, or one that is not loaded. */
-static sf_status obtain_variant(const sf_running *run, int number, sf_geometry *geometry,
-                                sf_class *class, sf_variant **variant, sf_error *err) {
+static sf_status obtain_variant(const sf_running *run, int number, const sf_family *family,
+                                const sf_class *class, sf_variant **variant, sf_error *err) {
   const sf_program *program = run->program;
-  const sf_family *family = sf_family_of(run->image, &run->image->steps.items[number]);
-  if (!*variant && family->is_complete) {
-    sf_general_class(family->kernel, program->machine, class);
-    sf_arrange_generally(geometry);
-    *variant = sf_find_variant(family, class);
-  }
-  if (*variant && (*variant)->module) return SF_OK;
   sf_status status = SF_OK;
   sf_module *module = NULL;
   sf_set_blocking(run, true);
-  for (; !*variant && status == SF_OK; *variant = sf_find_variant(family, class))
-    status = program->add_variants(run, number, err);
+  if (!*variant) status = program->add_variants(run, number, family, class, err);
+  *variant = sf_find_variant(family, class);
   if (status == SF_OK && !(*variant)->module)
     status = sf_load_module(program->machine, &(*variant)->key, (*variant)->binary, &module, err);
   if (module) status = sf_link_variant(*variant, module, err);
   sf_set_blocking(run, false);
   return status;
+}
+
+static sf_status run_variant(const sf_running *run, int number, const sf_family *family,
+                             sf_variant *variant, const sf_class *class,
+                             const sf_geometry *geometry, const sf_tile_problem *problem,
+                             sf_error *err) {
+  if (!variant || !variant->module)
+    SF_TRY(obtain_variant(run, number, family, class, &variant, err));
+  SF_TRY(launch(run, variant, geometry, problem, err));
+  bool is_done = geometry->machine->device.kind == SF_DEVICE_CPU;
+  return family->may_fault && is_done ? sf_take_fault(run, err) : SF_OK;
 }
 
 sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err) {
@@ -118,9 +133,20 @@ sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err) {
   sf_class class;
   if (!sf_classify_step(run, step, &geometry, &class)) return SF_OK;
   sf_variant *variant = sf_find_variant(family, &class);
-  if (!variant || !variant->module)
-    SF_TRY(obtain_variant(run, number, &geometry, &class, &variant, err));
-  SF_TRY(launch(run, variant, &geometry, err));
-  bool is_done = geometry.machine->device.kind == SF_DEVICE_CPU;
-  return family->may_fault && is_done ? sf_take_fault(run, err) : SF_OK;
+  if (!variant && family->is_complete) {
+    sf_general_class(family->kernel, run->program->machine, &class);
+    sf_arrange_generally(&geometry);
+    variant = sf_find_variant(family, &class);
+  }
+  return run_variant(run, number, family, variant, &class, &geometry, NULL, err);
+}
+
+sf_status sf_run_generated(const sf_running *run, int number, sf_matmul_choice *choice,
+                           sf_error *err) {
+  const sf_family *family = sf_family_of(run->image, choice->epilogue);
+  for (int form = 0; form < family->kernel->forms.count; form++)
+    if (choice->epilogue->forms[form].buffer)
+      choice->geometry.origins[form] = origin_of(run, choice->epilogue->forms[form]);
+  return run_variant(run, number, family, sf_find_variant(family, &choice->class), &choice->class,
+                     &choice->geometry, &choice->problem, err);
 }

@@ -43,18 +43,53 @@ static int64_t value_of(const sf_argument *argument, const sf_geometry *geometry
   }
 }
 
+static void fill_parameters(const sf_entry *entry, const sf_geometry *geometry,
+                            const int64_t *slots, const sf_launch_context *context,
+                            int64_t *out_params) {
+  for (int i = 0; i < entry->argument_count; i++) {
+    const sf_argument *argument = &entry->arguments[i];
+    out_params[i] = value_of(argument, geometry, slots, context);
+    if (argument->as != SF_AS_IS) out_params[i] = for_dividing(out_params[i], argument->as);
+  }
+}
+
+static sf_status launch_main_loop(const sf_variant *variant, const sf_geometry *geometry,
+                                  const int64_t *slots, const sf_launch_context *context,
+                                  sf_error *err) {
+  enum { SPARE_WORDS = 16 };
+  const sf_main_loop *loop = sf_main_loop_of(&variant->class.tiling);
+  sf_loop_call call;
+  memset(&call, 0, offsetof(sf_loop_call, params));
+  SF_TRY(
+      loop->prepare(context->problem, &variant->class.tiling, context->loop_scratch, &call, err));
+  _Alignas(64) int64_t params[SF_MAX_LOOP_PARAMS / 8 + SF_MAX_ARGUMENTS + SPARE_WORDS];
+  size_t bytes = call.params_bytes + sizeof *params * (size_t)variant->entries->argument_count;
+  size_t padding = call.alignment ? -bytes % call.alignment : 0;
+  memcpy(params, call.params, call.params_bytes);
+  fill_parameters(variant->entries, geometry, slots, context, params + call.params_bytes / 8);
+  memset((char *)params + bytes, 0, padding);
+  for (int i = 0; i < loop->entry_count; i++) {
+    sf_launch *launch = &call.launches[i];
+    launch->stream = context->stream;
+    launch->params = params;
+    launch->params_bytes = bytes + padding;
+    if (launch->blocks) SF_TRY(sf_launch_function(variant->entries[i].function, launch, err));
+  }
+  return SF_OK;
+}
+
 sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geometry,
                             const sf_variant_sizes *sizes, const sf_launch_context *context,
                             sf_error *err) {
   const int64_t *slots = sizes->slots;
   int64_t params[SF_MAX_ARGUMENTS];
-  for (const sf_entry *entry = variant->entries; entry < variant->entries + variant->entry_count;
-       entry++) {
-    for (int i = 0; i < entry->argument_count; i++) {
-      const sf_argument *argument = &entry->arguments[i];
-      params[i] = value_of(argument, geometry, slots, context);
-      if (argument->as != SF_AS_IS) params[i] = for_dividing(params[i], argument->as);
-    }
+  int first = context->problem ? sf_main_loop_of(&variant->class.tiling)->entry_count : 0;
+  if (first) SF_TRY(launch_main_loop(variant, geometry, slots, context, err));
+  for (const sf_entry *entry = variant->entries + first;
+       entry < variant->entries + variant->entry_count; entry++) {
+    fill_parameters(entry, geometry, slots, context, params);
+    /* An early launch reads with ordinary loads the scratch that the one before is writing. Its
+     * read-only loads, which may move above its wait, reach only what that one does not write. */
     sf_launch launch = {.blocks = slots[entry->blocks],
                         .cluster = (int)slots[entry->cluster],
                         .shared_bytes = (size_t)slots[entry->shared_bytes],

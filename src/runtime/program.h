@@ -17,8 +17,10 @@ struct sf_program {
   const sf_machine *machine;
   int weight_count;
   const sf_bound_weight *weights; /* by rising argument */
-  /* Gives the family of this step a variant for this run. NULL where there is no compiler. */
-  sf_status (*add_variants)(const sf_running *run, int step, sf_error *err);
+  /* Gives a family the variant that this step needs, and later steps theirs. NULL where there is no
+   * compiler. */
+  sf_status (*add_variants)(const sf_running *run, int step, const sf_family *family,
+                            const sf_class *class, sf_error *err);
   void (*destroy)(sf_program *program);
 };
 
@@ -49,7 +51,9 @@ sf_status sf_start_dry_run(sf_arena *arena, const sf_program *program, const sf_
                            int argument_count, const sf_datum *arguments, sf_running *out_run,
                            sf_error *err);
 
-/* Fills in a step's numbers and class. False if it has nothing to store. */
+/* Fills in a step's numbers. False if it has nothing to store. */
+bool sf_bind_step(const sf_running *run, const sf_image_step *step, sf_geometry *out_geometry);
+/* The same, and its class. */
 bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geometry *out_geometry,
                       sf_class *out_class);
 sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err);

@@ -1,7 +1,7 @@
 /* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
 #include "base/scalar.h"
 #include "runtime/call.h"
-#include "runtime/program.h"
+#include "runtime/generated.h"
 
 #include <stdlib.h>
 
@@ -108,21 +108,51 @@ static void report_finished(const sf_running *run, int argument) {
   run->host->finished(run->host->context, argument - earlier);
 }
 
-static sf_status run_step(const sf_running *run, int number, sf_tensor *room, sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[number];
+static sf_status start_step(const sf_running *run, const sf_image_step *step, sf_error *err) {
   for (int i = 0; i < step->allocated.count; i++)
     SF_TRY(allocate(run, step->allocated.items[i], err));
-  switch (step->kind) {
-  case SF_RUN_KERNELS: SF_TRY(sf_run_kernels(run, number, err)); break;
-  case SF_RUN_PRODUCT:
-  case SF_RUN_CALL: SF_TRY(make_call(run, step, room, err)); break;
-  case SF_RUN_ITEM: SF_TRY(read_item(run, step, err)); break;
-  }
+  return SF_OK;
+}
+
+static void end_step(const sf_running *run, const sf_image_step *step) {
   for (int i = 0; i < step->released.count; i++) {
     int buffer = step->released.items[i], argument = run->image->buffers.items[buffer].argument;
     release(run, buffer);
     if (argument >= 0 && run->host->finished) report_finished(run, argument);
   }
+}
+
+/* Runs a matmul and perhaps the steps after it, and moves `number` to the last of them. */
+static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int *number,
+                                                      sf_tensor *room, sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[*number];
+  sf_matmul_choice choice;
+  sf_choose_matmul(run, *number, &choice);
+  if (!choice.epilogue && step->product.library != SF_LIBRARY_NONE)
+    return make_call(run, step, room, err);
+  for (int i = 0; i < choice.steps; i++) {
+    if (i) SF_TRY(start_step(run, step + i, err));
+    bool is_stored = choice.steps == 1 ? choice.epilogue != NULL : step->fusion.kept >> i & 1;
+    if (is_stored && !step[i].allocated.count) SF_TRY(allocate(run, step[i].results->buffer, err));
+  }
+  if (choice.epilogue) SF_TRY(sf_run_generated(run, *number, &choice, err));
+  for (int i = 1; i < choice.steps; i++) end_step(run, &run->image->steps.items[(*number)++]);
+  return SF_OK;
+}
+
+static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[*number];
+  SF_TRY(start_step(run, step, err));
+  switch (step->kind) {
+  case SF_RUN_KERNELS: SF_TRY(sf_run_kernels(run, *number, err)); break;
+  case SF_RUN_PRODUCT:
+  case SF_RUN_CALL:
+    SF_TRY(sf_may_generate(step) ? run_matmul(run, number, room, err)
+                                 : make_call(run, step, room, err));
+    break;
+  case SF_RUN_ITEM: SF_TRY(read_item(run, step, err)); break;
+  }
+  end_step(run, &run->image->steps.items[*number]);
   return SF_OK;
 }
 
@@ -197,7 +227,7 @@ static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, 
   if (machine->device.kind == SF_DEVICE_CUDA) SF_TRY(sf_fault_record(machine, &run->faults, err));
   sf_status status = sf_take_fault(run, err);
   for (int step = 0; step < run->image->steps.count && status == SF_OK; step++)
-    status = run_step(run, step, room, err);
+    status = run_step(run, &step, room, err);
   if (status == SF_OK) status = make_results(run, results, err);
   for (int id = 1; id < run->image->buffers.count; id++) release(run, id);
   return status;

@@ -5,6 +5,7 @@
 #include "device/backend.h"
 #include "kernel/argument.h"
 #include "kernel/geometry.h"
+#include "runtime/tiles/tiles.h"
 #include "sym/flat.h"
 
 /* Its sizes, and each argument's `size.id`, are slots of the variant's code. */
@@ -58,6 +59,8 @@ sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry
 typedef struct {
   void *stream, *scratch;
   volatile int64_t *faults;
+  const sf_tile_problem *problem; /* if the variant has a main loop */
+  void *loop_scratch;
 } sf_launch_context;
 
 sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geometry,

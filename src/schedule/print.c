@@ -17,7 +17,7 @@ static void remark_on(sf_text *text, const sf_kernel *kernel, const sf_primitive
     if (form->use == SF_FORM_INDEX)
       sf_text_add(text, "  # index");
     else
-      sf_text_add(text, "  # %s %s", form->use == SF_FORM_LOAD ? "load" : "store",
+      sf_text_add(text, "  # %s %s", form->use == SF_FORM_STORE ? "store" : "load",
                   sf_dtype_short_name(form->dtype));
   } else if (p->kind == SF_PRIMITIVE_REDUCTION || p->kind == SF_PRIMITIVE_CACHE) {
     const sf_term *term = sf_term_of(kernel, number);

@@ -75,7 +75,7 @@ static void check_same(const sf_graph *graph, sf_datum *got, const char *what,
 }
 
 static void check_other_forms(const sf_graph *graph, const char *program) {
-  sf_library_choice generated = {.library = SF_LIBRARY_NONE};
+  sf_library_choice generated = {.library = SF_LIBRARY_NONE, .expands_matmuls = true};
   sf_followed followed = {.lower_product = sf_lower_product, .context = &generated};
   sf_graph *expanded, *parsed;
   sf_datum got[MOST];

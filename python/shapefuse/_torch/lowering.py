@@ -66,6 +66,7 @@ class GraphLowering:
 
         self.place, self.builder = Place(device), new_builder(device)
         self.builder.deterministic |= deterministic
+        self.builder.allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.sizes = Sizes(self.builder, next(iter(shape_envs), None))
         self.values: dict[Node, Any] = {}
         self.storage = Storage(self.builder, self.sizes, self.values)

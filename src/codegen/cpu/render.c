@@ -133,8 +133,14 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cpu_dialect = {"scratch",
-                                   {"", "_Pragma(\"GCC unroll 16\") ", ""},
-                                   sf_add_cpu_prelude,
-                                   render_entry,
-                                   render_instruction};
+static void render_epilogue(sf_renderer *r) {
+  sf_line(r, "SF_OUTLINE void sf_finish_tile(const sf_finish_params *params, i64 block, i64 tile, "
+             "char *scratch) {");
+  sf_line(r, "  const sf_finish_params p = *params;");
+  sf_render_body(r);
+  sf_line(r, "}");
+}
+
+const sf_dialect sf_cpu_dialect = {"scratch",          {"", "_Pragma(\"GCC unroll 16\") ", ""},
+                                   sf_add_cpu_prelude, render_entry,
+                                   render_epilogue,    render_instruction};

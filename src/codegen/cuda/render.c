@@ -200,7 +200,7 @@ static const char *lanes_below(sf_renderer *r, int end) {
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
   switch (at->code) {
-  case SF_IR_THREAD: return SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
+  case SF_IR_THREAD: return r->ir->tiling ? "thread" : SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
   case SF_IR_LANE: return lane_of(r, operands[0], SF_SAY(r, "%d", at->ref));
   case SF_IR_LANE_RANGE:
     return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
@@ -263,8 +263,14 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY",
-                                    {"SF_KEEP_LOOP ", "SF_UNROLL ", ""},
-                                    render_prelude,
-                                    render_entry,
-                                    render_instruction};
+static void render_epilogue(sf_renderer *r) {
+  sf_line(
+      r,
+      "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 thread) {");
+  sf_render_body(r);
+  sf_line(r, "}");
+}
+
+const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY", {"SF_KEEP_LOOP ", "SF_UNROLL ", ""},
+                                    render_prelude,     render_entry,
+                                    render_epilogue,    render_instruction};

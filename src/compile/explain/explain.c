@@ -3,6 +3,7 @@
 #include "compile/explain/report.h"
 #include "compile/variant.h"
 #include "kernel/classes/classes.h"
+#include "runtime/generated.h"
 
 typedef struct {
   sf_arena arena;
@@ -18,6 +19,7 @@ typedef struct {
   const sf_group *group;
   sf_geometry geometry;
   sf_class class;
+  const sf_tile_problem *problem; /* of a generated matmul */
   bool is_known;
 } sized_step;
 
@@ -120,6 +122,9 @@ static const char *variant_text(explainer *self, const sized_step *step) {
     else
       sf_text_add(&text, "%s%s", d ? " x " : "",
                   sf_sym_text(self->graph.env, extent_of(self, step, d)));
+  if (step->problem)
+    sf_text_add(&text, ", %s main loop, tiles of %d x %d", sf_main_loop_of(&class->tiling)->name,
+                class->tiling.rows, class->tiling.columns);
   if (class->lanes > 1) sf_text_add(&text, ", vectors of %d", class->lanes);
   if (class->is_peeled) sf_text_add(&text, " after peeling");
   if (step->geometry.machine->is_cuda)
@@ -139,43 +144,109 @@ static int threads_of(const sized_step *step, const sf_entry *entry, const int64
   return (int)(slots[entry->threads[0]] * slots[entry->threads[1]] * slots[entry->threads[2]]);
 }
 
-static sf_status add_kernels(explainer *self, const sf_image_step *running, const sf_group *group,
-                             sf_error *err) {
-  sized_step step = {.group = group, .is_known = true};
-  for (int axis = 0; axis < step.group->kernel.axis_count; axis++)
-    step.is_known &= sf_report_value(self->report, step.group->extents[axis]) != SF_UNKNOWN;
-  if (!sf_classify_step(&self->run, running, &step.geometry, &step.class)) return SF_OK;
+static int64_t operand_bytes(const sf_tile_problem *problem) {
+  const sf_tile_shape *shape = &problem->shape;
+  int64_t elements = 0;
+  for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
+    const sf_tile_product *product = &shape->products[i];
+    int64_t left = i && problem->combination == SF_PAIRED ? 0 : shape->rows;
+    elements +=
+        product->depth * (left * (product->left.batch_stride ? shape->batch : 1) +
+                          shape->columns * (product->right.batch_stride ? shape->batch : 1));
+  }
+  return elements * sf_dtype_bytes(problem->operand_dtype);
+}
+
+/* The main loop's launches take the place of the epilogue's grid. The first reads the operands, and
+ * the last runs the epilogue. */
+static void describe_main_loop(explainer *self, const sized_step *step, const sf_loop_call *call,
+                               int entry, sf_report_kernel *kernel) {
+  const sf_launch *launch = &call->launches[entry];
+  bool is_first = true, is_last = true;
+  for (int i = 0; i < SF_MAX_LOOP_ENTRIES; i++) {
+    is_first &= i >= entry || !call->launches[i].blocks;
+    is_last &= i <= entry || !call->launches[i].blocks;
+  }
+  if (launch->blocks != kernel->grid)
+    kernel->grid_expression = sf_format(&self->arena, "%" PRId64, launch->blocks);
+  kernel->threads = launch->threads[0];
+  if (!step->is_known) return;
+  kernel->grid = launch->blocks;
+  if (!is_last) kernel->bytes_read = kernel->bytes_written = 0;
+  if (is_first) kernel->bytes_read += operand_bytes(step->problem);
+}
+
+static sf_status add_launches(explainer *self, sized_step *step, sf_family *family, sf_error *err) {
+  step->is_known = true;
+  for (int axis = 0; axis < step->group->kernel.axis_count; axis++)
+    step->is_known &= sf_report_value(self->report, step->group->extents[axis]) != SF_UNKNOWN;
   sf_draft *draft = &self->draft;
   sf_discard_draft(draft);
   *draft = (sf_draft){0};
-  SF_TRY(sf_draft_variant(draft, sf_family_of(self->run.image, running), self->run.program->machine,
-                          &step.class, err));
+  SF_TRY(sf_draft_variant(draft, family, self->run.program->machine, &step->class, err));
   sf_variant_sizes sizes;
-  SF_TRY(sf_size_variant(&draft->variant, &step.geometry, &sizes, err));
+  SF_TRY(sf_size_variant(&draft->variant, &step->geometry, &sizes, err));
+  sf_loop_call call = {.is_dry = true};
+  const sf_main_loop *loop = step->problem ? sf_main_loop_of(&step->class.tiling) : NULL;
+  if (loop) SF_TRY(loop->prepare(step->problem, &step->class.tiling, NULL, &call, err));
   for (int i = 0; i < draft->variant.entry_count; i++) {
     const sf_entry *entry = &draft->variant.entries[i];
-    if (!sizes.slots[entry->blocks]) continue;
-    sf_report_add_kernel(
-        self->report,
-        (sf_report_kernel){.name = entry->name,
-                           .variant = variant_text(self, &step),
-                           .source = draft->source + draft->prelude_length,
-                           .schedule = sf_schedule_text(&draft->schedule, self->groups),
-                           .grid = step.is_known ? sizes.slots[entry->blocks] : SF_UNKNOWN,
-                           .grid_expression = in_program_terms(
-                               self, &step, draft->lowered.launches.items[i]->blocks),
-                           .threads = threads_of(&step, entry, sizes.slots),
-                           .bytes_read = traffic(self, &step, entry, SF_FORM_LOAD),
-                           .bytes_written = traffic(self, &step, entry, SF_FORM_STORE)});
+    bool is_main_loop = loop && i < loop->entry_count;
+    if (!(is_main_loop ? call.launches[i].blocks : sizes.slots[entry->blocks])) continue;
+    sf_report_kernel kernel = {
+        .name = entry->name,
+        .variant = variant_text(self, step),
+        .source = draft->source + draft->prelude_length,
+        .schedule = loop ? "" : sf_schedule_text(&draft->schedule, self->groups),
+        .grid = step->is_known ? sizes.slots[entry->blocks] : SF_UNKNOWN,
+        .grid_expression = in_program_terms(self, step, sf_launch_of_entry(draft, i)->blocks),
+        .threads = threads_of(step, entry, sizes.slots),
+        .bytes_read = traffic(self, step, entry, SF_FORM_LOAD),
+        .bytes_written = traffic(self, step, entry, SF_FORM_STORE)};
+    if (is_main_loop) describe_main_loop(self, step, &call, i, &kernel);
+    sf_report_add_kernel(self->report, kernel);
   }
   return SF_OK;
 }
 
+/* Moves `number` to the last of the steps that the matmul does the work of. */
+static sf_status add_matmul(explainer *self, int *number, sf_error *err) {
+  const sf_plan_step *const *planned = sf_compilation_of(self->run.image)->planned.items + *number;
+  sf_matmul_choice choice;
+  sf_choose_matmul(&self->run, *number, &choice);
+  bool is_call =
+      !choice.epilogue && self->run.image->steps.items[*number].product.library != SF_LIBRARY_NONE;
+  SF_LIST(sf_value) nodes = {0};
+  for (int i = 0; i < choice.steps; i++) {
+    const sf_group *group = planned[i]->group;
+    if (!group) SF_PUSH(&self->arena, nodes, planned[i]->node);
+    for (int k = 0; group && k < group->nodes.count; k++)
+      SF_PUSH(&self->arena, nodes, group->nodes.items[k]);
+  }
+  sf_report_add_step(self->report, is_call ? SF_STEP_CALL : SF_STEP_KERNELS, nodes.count,
+                     nodes.items, NULL);
+  sf_report_add_choice(self->report, sf_format(&self->arena, "%s: %s",
+                                               is_call            ? "left to the library"
+                                               : choice.steps > 1 ? "generated with its epilogue"
+                                                                  : "generated by itself",
+                                               choice.reason));
+  *number += choice.steps - 1;
+  self->groups += choice.steps > 1;
+  if (!choice.epilogue) return SF_OK;
+  sized_step step = {choice.steps > 1 ? (*planned)->fused : (*planned)->alone, choice.geometry,
+                     choice.class, &choice.problem, false};
+  return add_launches(self, &step, sf_family_of(self->run.image, choice.epilogue), err);
+}
+
 static sf_status add_steps(explainer *self, sf_error *err) {
   const sf_compilation *compilation = sf_compilation_of(self->run.image);
-  bool has_group = false;
   for (int i = 0; i < compilation->planned.count; i++) {
     const sf_plan_step *planned = compilation->planned.items[i];
+    const sf_image_step *running = &compilation->image.steps.items[i];
+    if (sf_may_generate(running)) {
+      SF_TRY(add_matmul(self, &i, err));
+      continue;
+    }
     if (!planned->group) {
       bool is_read = sf_node_of(&self->graph, planned->node)->op == SF_OP_ITEM;
       sf_report_add_step(self->report, is_read ? SF_STEP_READ : SF_STEP_CALL, 1, &planned->node,
@@ -183,12 +254,14 @@ static sf_status add_steps(explainer *self, sf_error *err) {
       continue;
     }
     const char *unfused = planned->unfused;
-    if (!unfused && has_group && !compilation->planned.items[i - 1]->group)
-      unfused = sf_format(&self->arena, "step %d lies between them, and is not a kernel", i);
-    has_group = true;
+    if (!unfused && self->groups && !compilation->planned.items[i - 1]->group)
+      unfused = sf_format(&self->arena, "step %d lies between them, and is not a kernel",
+                          self->report->step_count);
     sf_report_add_step(self->report, SF_STEP_KERNELS, planned->group->nodes.count,
                        planned->group->nodes.items, unfused);
-    SF_TRY(add_kernels(self, &compilation->image.steps.items[i], planned->group, err));
+    sized_step step = {.group = planned->group};
+    if (sf_classify_step(&self->run, running, &step.geometry, &step.class))
+      SF_TRY(add_launches(self, &step, sf_family_of(self->run.image, running), err));
     self->groups++;
   }
   return SF_OK;

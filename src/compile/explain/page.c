@@ -48,6 +48,7 @@ static void put_step(sf_text *out, const sf_report *report, int program, int pos
   PUT(out, "%s</h3>", sf_step_title(out->arena, report, step));
   if (step->unfused)
     PUT(out, "<p class=why>Not fused with the group before: %s</p>", step->unfused);
+  if (step->choice) PUT(out, "<p class=why>%s</p>", step->choice);
   for (int i = 0; i < step->kernel_count; i++) put_kernel(out, &step->kernels[i]);
   if (step->node_count) sf_text_add(out, "<details><summary>Operators</summary><pre>");
   for (int i = 0; i < step->node_count; i++) PUT(out, "%s\n", report->nodes[step->nodes[i]].text);

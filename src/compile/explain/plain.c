@@ -17,6 +17,7 @@ static void put_step(sf_text *out, const sf_report *report, int position, bool w
   const sf_report_step *step = &report->steps[position];
   sf_text_add(out, "\nStep %d: %s\n", position + 1, sf_step_title(out->arena, report, step));
   if (step->unfused) sf_text_add(out, "  not fused with the group before: %s\n", step->unfused);
+  if (step->choice) sf_text_add(out, "  %s\n", step->choice);
   for (int i = 0; i < step->node_count; i++)
     put_node(out, step->kind, &report->nodes[step->nodes[i]]);
   for (int i = 0; i < step->kernel_count; i++) {

@@ -199,6 +199,10 @@ void sf_report_add_step(sf_report *report, sf_step_kind kind, int count, const s
   report->step_count = self->steps.count;
 }
 
+void sf_report_add_choice(sf_report *report, const char *choice) {
+  report->steps[report->step_count - 1].choice = kept((builder *)report, choice);
+}
+
 void sf_report_add_kernel(sf_report *report, sf_report_kernel kernel) {
   builder *self = (builder *)report;
   kernel.name = kept(self, kernel.name);

@@ -19,6 +19,8 @@ void sf_report_add_graph(sf_report *report, const sf_graph *graph, const sf_mach
 /* `nodes` may be in any order, with repeats, inputs and constants. `unfused` may be NULL. */
 void sf_report_add_step(sf_report *report, sf_step_kind kind, int count, const sf_value *nodes,
                         const char *unfused);
+/* Says why the last step, which has a matmul, is as it is. */
+void sf_report_add_choice(sf_report *report, const char *choice);
 /* Adds a launch to the last step. */
 void sf_report_add_kernel(sf_report *report, sf_report_kernel kernel);
 

@@ -48,7 +48,8 @@ void sf_add_parts(sf_graph *graph, const sf_product_parts *parts, sf_library lib
     types[call.result_count++] =
         (sf_result_type){parts->dtypes[slot], shape->rank, shape->sizes, strides};
   }
-  sf_add_call(graph, library == SF_LIBRARY_NONE ? op : SF_OP_CALL, call, &whole, made);
+  sf_add_call(graph, library == SF_LIBRARY_NONE && !parts->is_generated ? op : SF_OP_CALL, call,
+              &whole, made);
   SF_EACH_BIT (slot, whole.product.results)
     out_results[slot] = made[sf_slot_position(whole.product.results, slot)];
 }

@@ -26,6 +26,20 @@ sf_value sf_channel_sums(sf_graph *graph, sf_value x) {
   return sf_reduce(graph, SF_OP_ADD, x, sf_value_rank(graph, x) - 1, (int[]){0, 2, 3, 4});
 }
 
+bool sf_can_generate(const sf_graph *graph, const sf_node *node) {
+  const sf_product *product =
+      node->op == SF_OP_CALL && node->library_call ? &node->library_call->product : NULL;
+  if (!product || product->op != SF_OP_MATMUL || product->has_open_strides) return false;
+  const sf_matmul_attributes *by = &product->matmul;
+  const sf_result_type *result = node->call->results;
+  bool has_row = !(product->operands >> SF_BIAS & 1) ||
+                 (sf_value_rank(graph, node->operands[SF_BIAS]) &&
+                  sf_value_dtype(graph, node->operands[SF_BIAS]) == result->dtype);
+  return result->rank <= 3 && sf_is_float(result->dtype) && has_row &&
+         (!by->alpha.is_given || by->alpha.value == 1) &&
+         (!by->beta.is_given || by->beta.value == 1);
+}
+
 /* Widened, and with an axis of size 1 at `place`. */
 static sf_value factor_of_terms(sf_graph *graph, sf_value x, int place) {
   sf_shape shape = sf_shape_of(graph, x);

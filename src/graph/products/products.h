@@ -23,6 +23,7 @@ typedef struct sf_product_parts {
   sf_dtype dtypes[SF_MAX_PRODUCT_RESULTS];
   sf_shape shapes[SF_MAX_PRODUCT_RESULTS];
   const sf_sym *strides[SF_MAX_PRODUCT_RESULTS]; /* may be NULL */
+  bool is_generated;                             /* makes it a call even with SF_LIBRARY_NONE */
 } sf_product_parts;
 
 /* Takes a product node apart. */
@@ -36,6 +37,9 @@ int sf_result_rank(const sf_graph *graph, const sf_product_parts *parts, int slo
  * and may be NULL. */
 void sf_add_parts(sf_graph *graph, const sf_product_parts *parts, sf_library library,
                   const sf_value *copies, sf_value *out_results);
+
+/* Whether a node is the call of a matmul that a main loop can compute. */
+bool sf_can_generate(const sf_graph *graph, const sf_node *node);
 
 /* How attention multiplies its matrices, whose leading axes are equal. */
 typedef struct {

@@ -16,7 +16,7 @@ void sf_classify_from(int scheduler, sf_geometry *geometry, sf_class *out_class)
 
 #define SF_SCHEDULER_NAME(id, stem, name) name,
 const char *sf_scheduler_name(const sf_class *class) {
-  static const char *const names[] = {SF_SCHEDULERS(SF_SCHEDULER_NAME)};
+  static const char *const names[] = {SF_ALL_SCHEDULERS(SF_SCHEDULER_NAME)};
   return names[class->scheduler];
 }
 

@@ -22,8 +22,11 @@
   X(COLUMNS, columns, "columns")                                                                   \
   X(SPLIT, split, "split")
 
+/* An epilogue is not asked about: see tiles.h. */
+#define SF_ALL_SCHEDULERS(X) SF_SCHEDULERS(X) X(TILES, tiles, "matmul")
+
 #define SF_SCHEDULER_ID(id, stem, name) SF_SCHEDULER_##id,
-enum { SF_SCHEDULERS(SF_SCHEDULER_ID) };
+enum { SF_ALL_SCHEDULERS(SF_SCHEDULER_ID) };
 
 /* Each returns false, with the class unchanged, to leave the call to the next. */
 #define SF_DECLARE_CLASSIFIER(id, stem, name)                                                      \

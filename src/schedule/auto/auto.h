@@ -9,7 +9,7 @@
 void sf_run_scheduler(sf_schedule *s);
 
 #define SF_DECLARE_SCHEDULER(id, stem, name) void sf_schedule_##stem(sf_schedule *s);
-SF_SCHEDULERS(SF_DECLARE_SCHEDULER)
+SF_ALL_SCHEDULERS(SF_DECLARE_SCHEDULER)
 
 /* What the schedulers share. */
 

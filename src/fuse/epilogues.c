@@ -1,0 +1,159 @@
+#include "fuse/epilogues.h"
+
+#include "graph/products/products.h"
+#include "runtime/tiles/prelude/tile_params.h"
+
+enum { FARTHEST_MOVE = 64 }; /* in steps */
+
+typedef struct {
+  int producer; /* the step, if that is a matmul which can be generated; otherwise -1 */
+  int first_read, last_read;
+} buffer_use;
+
+typedef struct {
+  sf_arena *arena;
+  const sf_graph *graph;
+  sf_plan *plan;
+  buffer_use *uses;
+} finder;
+
+static sf_plan_step *step_at(const finder *f, int step) { return &f->plan->steps.items[step]; }
+
+static const sf_node *node_at(const finder *f, int step) {
+  return sf_node_of(f->graph, step_at(f, step)->node);
+}
+
+static void note_read(finder *f, int buffer, int step) {
+  if (f->uses[buffer].first_read < 0) f->uses[buffer].first_read = step;
+  f->uses[buffer].last_read = step;
+}
+
+static void find_uses(finder *f) {
+  const sf_plan *plan = f->plan;
+  int *steps = SF_NEW(f->arena, int, f->graph->nodes.count);
+  for (int id = 0; id < plan->buffers.count; id++) f->uses[id] = (buffer_use){-1, -1, -1};
+  for (int i = 0; i < plan->steps.count; i++) {
+    const sf_plan_step *step = step_at(f, i);
+    steps[step->node.id] = i;
+    for (int form = 0; step->group && form < step->group->forms.count; form++)
+      note_read(f, step->group->forms.items[form].buffer, i);
+    for (int k = 0; k < node_at(f, i)->operand_count; k++)
+      note_read(f, step->operands[k].buffer, i);
+  }
+  for (int id = 1; id < plan->buffers.count; id++) {
+    if (plan->buffers.items[id].kind != SF_BUFFER_RESULT) continue;
+    sf_value call = sf_node_of(f->graph, plan->buffers.items[id].node)->operands[0];
+    if (!sf_can_generate(f->graph, sf_node_of(f->graph, call))) continue;
+    f->uses[id].producer = steps[call.id];
+    step_at(f, steps[call.id])->alone = sf_storing_group(f->arena, f->graph, plan, id);
+  }
+}
+
+/* Inputs may share memory, unless each call is tested for that. */
+static bool may_change(const finder *f, const sf_group *group, int buffer) {
+  const sf_buffer *buffers = f->plan->buffers.items;
+  for (int i = 0; group && i < group->kernel.stores.count; i++) {
+    int written = group->forms.items[group->kernel.stores.items[i].form].buffer;
+    if (written == buffer ||
+        (buffers[written].kind == SF_BUFFER_ARGUMENT && !f->plan->assumes_disjoint_inputs))
+      return true;
+  }
+  return false;
+}
+
+/* Whether a matmul finds the same operands for as long as a later step runs. */
+static bool can_join(const finder *f, int matmul, int reader) {
+  if (reader - matmul > FARTHEST_MOVE) return false;
+  for (int i = matmul + 1; i <= reader; i++) {
+    const sf_node *node = node_at(f, i);
+    if (node->op == SF_OP_CALL && (node->call->is_barrier || node->call->has_effects)) return false;
+    for (int k = 0; k < node_at(f, matmul)->operand_count; k++)
+      if (may_change(f, step_at(f, i)->group, step_at(f, matmul)->operands[k].buffer)) return false;
+  }
+  return true;
+}
+
+static double estimated_work(const finder *f, int buffer) {
+  const sf_node *left = sf_node_of(f->graph, node_at(f, f->uses[buffer].producer)->operands[0]);
+  return sf_estimated_bytes(f->graph, f->plan->buffers.items[buffer].node) *
+         (double)sf_sym_estimate(f->graph->env, left->sizes[left->rank - 1]);
+}
+
+/* The results that a group is the first to read: the two of most work, in that order. */
+static sf_tile_sources find_sources(const finder *f, int reader) {
+  const sf_group *group = step_at(f, reader)->group;
+  int best[2] = {0};
+  for (int form = 0; form < group->forms.count; form++) {
+    int id = group->forms.items[form].buffer;
+    if (f->uses[id].producer < 0 || f->uses[id].first_read != reader || id == best[0] ||
+        id == best[1] || !can_join(f, f->uses[id].producer, reader))
+      continue;
+    if (!best[0] || estimated_work(f, id) > estimated_work(f, best[0]))
+      best[1] = best[0], best[0] = id;
+    else if (!best[1] || estimated_work(f, id) > estimated_work(f, best[1]))
+      best[1] = id;
+  }
+  sf_tile_sources sources = {.count = !!best[0] + !!best[1], .buffers = {best[0], best[1]}};
+  for (int i = 0; i < sources.count; i++) {
+    const buffer_use *use = &f->uses[best[i]];
+    sources.is_kept[i] = use->last_read > reader || f->plan->buffers.items[best[i]].is_returned;
+    sources.has_bias[i] = node_at(f, use->producer)->library_call->product.operands >> SF_BIAS & 1;
+  }
+  return sources;
+}
+
+static bool same_left(const finder *f, const sf_tile_sources *sources) {
+  const sf_location *a = step_at(f, f->uses[sources->buffers[0]].producer)->operands;
+  const sf_location *b = step_at(f, f->uses[sources->buffers[1]].producer)->operands;
+  return a->buffer == b->buffer && sf_sym_same(a->offset, b->offset);
+}
+
+static bool same_type(const finder *f, const sf_tile_sources *sources) {
+  const sf_node *a = node_at(f, f->uses[sources->buffers[0]].producer);
+  const sf_node *b = node_at(f, f->uses[sources->buffers[1]].producer);
+  const sf_result_type *first = a->call->results, *second = b->call->results;
+  bool is_same =
+      first->dtype == second->dtype && first->rank == second->rank &&
+      sf_value_dtype(f->graph, a->operands[0]) == sf_value_dtype(f->graph, b->operands[0]);
+  for (int axis = 0; is_same && axis < first->rank; axis++)
+    is_same = sf_sym_equal(f->graph->env, first->sizes[axis], second->sizes[axis]);
+  return is_same;
+}
+
+/* Fills in the steps that join the reader, and returns how many they are. */
+static int fuse_with(const finder *f, int reader, int *out_matmuls) {
+  sf_tile_sources found = find_sources(f, reader);
+  if (found.count == 2 && !same_type(f, &found)) found.count = 1;
+  for (; found.count; found.count--) {
+    sf_tile_sources sources = found;
+    sf_fusion fusion;
+    sf_group *group =
+        sf_group_on_tiles(f->arena, f->graph->env, step_at(f, reader)->group, &sources, &fusion);
+    if (!group || (fusion.combination == SF_PAIRED && !same_left(f, &sources))) continue;
+    for (int i = 0; i < sources.count; i++) out_matmuls[i] = f->uses[sources.buffers[i]].producer;
+    step_at(f, *out_matmuls)->fused = group;
+    step_at(f, *out_matmuls)->fusion = fusion;
+    break;
+  }
+  return found.count;
+}
+
+void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, bool may_fuse, sf_plan *plan) {
+  finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count)};
+  find_uses(&f);
+  int count = plan->steps.count;
+  struct {
+    int matmuls[2], count;
+    bool has_moved;
+  } *units = sf_arena_alloc(arena, sizeof *units * (size_t)count);
+  for (int i = 0; may_fuse && i < count; i++) {
+    if (step_at(&f, i)->group) units[i].count = fuse_with(&f, i, units[i].matmuls);
+    for (int k = 0; k < units[i].count; k++) units[units[i].matmuls[k]].has_moved = true;
+  }
+  sf_plan_step *ordered = SF_NEW(arena, sf_plan_step, count), *next = ordered;
+  for (int i = 0; i < count; i++) {
+    for (int k = 0; k < units[i].count; k++) *next++ = *step_at(&f, units[i].matmuls[k]);
+    if (!units[i].has_moved) *next++ = *step_at(&f, i);
+  }
+  if (count) memcpy(plan->steps.items, ordered, sizeof *ordered * (size_t)count);
+}

@@ -1,0 +1,198 @@
+#include "runtime/generated.h"
+
+#include "kernel/classes/tiles.h"
+
+enum { LEFT, RIGHT, BIAS };
+
+/* An operand or, where this call needs it, its copy. */
+static const sf_tensor_slots *operand_of(const sf_running *run, const sf_image_step *step,
+                                         int slot) {
+  const sf_library_call *call = &step->product;
+  int position = sf_slot_position(call->copies, slot);
+  if (position < 0) return &step->operands[slot];
+  const sf_tensor_slots *copy =
+      &step->operands[__builtin_popcount(call->product.operands) + position];
+  return run->slots[copy->sizes[copy->rank - 1]] ? copy : &step->operands[slot];
+}
+
+static const char *first_element(const sf_running *run, const sf_tensor_slots *x) {
+  /* NOLINTNEXTLINE(performance-no-int-to-ptr): in a dry run, there is only the offset */
+  return (const char *)((uintptr_t)run->blocks[x->buffer].data +
+                        (uint64_t)run->slots[x->offset] * (uint64_t)sf_dtype_bytes(x->dtype));
+}
+
+static sf_tile_operand describe_operand(const sf_running *run, const sf_tensor_slots *x, int slot) {
+  const int *strides = x->strides + x->rank - 2;
+  return (sf_tile_operand){first_element(run, x), run->slots[strides[slot]],
+                           run->slots[strides[!slot]], x->rank > 2 ? run->slots[*x->strides] : 0};
+}
+
+/* False if the bias is anything but one contiguous row. */
+static bool describe_product(const sf_running *run, const sf_image_step *step, int number,
+                             sf_tile_problem *problem) {
+  sf_tile_product *product = &problem->shape.products[number];
+  const sf_tensor_slots *left = operand_of(run, step, LEFT);
+  product->left = describe_operand(run, left, LEFT);
+  product->right = describe_operand(run, operand_of(run, step, RIGHT), RIGHT);
+  product->depth = run->slots[left->sizes[left->rank - 1]];
+  if (!(step->product.product.operands >> BIAS & 1)) return true;
+  const sf_tensor_slots *bias = operand_of(run, step, BIAS);
+  product->bias = first_element(run, bias);
+  problem->has_bias |= 1 << number;
+  int last = bias->rank - 1;
+  for (int axis = 0; axis < last; axis++)
+    if (run->slots[bias->sizes[axis]] != 1 && run->slots[bias->strides[axis]]) return false;
+  return problem->shape.columns == 1 || (run->slots[bias->sizes[last]] == problem->shape.columns &&
+                                         run->slots[bias->strides[last]] == 1);
+}
+
+static sf_tile_problem start_problem(const sf_program *program, const sf_image *image,
+                                     const sf_image_step *step) {
+  return (sf_tile_problem){.machine = program->machine,
+                           .operand_dtype = step->operands->dtype,
+                           .result_dtype = step->results->dtype,
+                           .allows_tf32 = image->allows_tf32,
+                           .column_group = 1};
+}
+
+/* As the epilogue that only stores addresses it, if `is_dense`. */
+static sf_tile_domain domain_of(const sf_running *run, const sf_tensor_slots *result,
+                                bool is_dense) {
+  sf_tile_domain domain = {.sizes = {1}};
+  int64_t inner = 1;
+  for (int side = SF_COLUMNS, axis = result->rank - 1; axis >= 0; side--, axis--) {
+    domain.sizes[side] = run->slots[result->sizes[axis]];
+    domain.strides[side] = is_dense ? inner : run->slots[result->strides[axis]];
+    inner *= domain.sizes[side];
+  }
+  return domain;
+}
+
+static bool is_same_way(const sf_tile_operand *a, const sf_tile_operand *b) {
+  return a->line_stride == b->line_stride && a->depth_stride == b->depth_stride &&
+         a->batch_stride == b->batch_stride;
+}
+
+static bool add_second_product(const sf_running *run, const sf_image_step *step,
+                               const sf_tile_domain *first, sf_tile_problem *problem) {
+  sf_tile_domain second = domain_of(run, step->results, false);
+  const sf_tile_product *both = problem->shape.products;
+  if (!describe_product(run, step, 1, problem) ||
+      memcmp(first->sizes, second.sizes, sizeof second.sizes) != 0 ||
+      memcmp(first->strides, second.strides, sizeof second.strides) != 0)
+    return false;
+  return problem->combination == SF_SUMMED ||
+         (both[0].left.data == both[1].left.data && both[0].depth == both[1].depth &&
+          is_same_way(&both[0].left, &both[1].left) && is_same_way(&both[0].right, &both[1].right));
+}
+
+/* Two halves of one result, as of a gate whose weights are stacked, become two planes. */
+static void pair_columns(sf_tile_problem *problem, int64_t column) {
+  sf_tile_product *second = &problem->shape.products[1];
+  *second = problem->shape.products[0];
+  second->right.data += column * second->right.line_stride * sf_dtype_bytes(problem->operand_dtype);
+  if (problem->has_bias) second->bias += column * sf_dtype_bytes(problem->result_dtype);
+  problem->has_bias *= 3;
+  problem->combination = SF_PAIRED;
+}
+
+/* Fills in a choice for one epilogue. Returns NULL, or else why that cannot be used. */
+static const char *try_epilogue(const sf_running *run, const sf_image_step *step, bool is_fused,
+                                sf_matmul_choice *choice) {
+  sf_fusion fusion = is_fused ? step->fusion : (sf_fusion){0};
+  sf_tile_problem *problem = &choice->problem;
+  sf_tile_shape *shape = &problem->shape;
+  sf_tile_domain domain = domain_of(run, step->results, !is_fused);
+  domain.may_pair = fusion.combination == SF_SINGLE && !fusion.kept;
+  choice->epilogue = &run->image->epilogues.items[is_fused ? step->fused : step->alone];
+  choice->steps = is_fused ? sf_fused_steps(&fusion) : 1;
+  *problem = start_problem(run->program, run->image, step);
+  problem->workers = run->workers;
+  problem->combination = fusion.combination;
+  shape->factor = fusion.factor;
+  shape->columns = domain.sizes[SF_COLUMNS];
+  if (!describe_product(run, step, 0, problem)) return "its bias is not one contiguous row";
+  if (fusion.combination != SF_SINGLE && !add_second_product(run, step + 1, &domain, problem))
+    return "the two products are laid out differently";
+  if (!sf_bind_step(run, choice->epilogue, &choice->geometry) ||
+      !sf_arrange_on_tiles(&choice->geometry, &domain, &choice->class) ||
+      (fusion.kept && memcmp(domain.covered, domain.sizes, sizeof domain.sizes) != 0))
+    return "the next step does not read the result tile by tile";
+  if (domain.second_column) pair_columns(problem, domain.second_column);
+  shape->batch = domain.covered[SF_BATCH];
+  shape->rows = domain.covered[SF_ROWS];
+  shape->columns = domain.covered[SF_COLUMNS];
+  problem->column_group = (int)sf_min(domain.column_group, INT32_MAX);
+  problem->finish_cost = sf_finish_cost(choice->geometry.kernel);
+  choice->time = sf_choose_tiling(problem, run->image->main_loops, &choice->class.tiling);
+  if (!choice->time || !sf_classify_tiles(&choice->geometry, &domain, &choice->class))
+    return "no main loop has tiles that suit the next step";
+  const sf_family *family = sf_family_of(run->image, choice->epilogue);
+  if (family->is_complete && !sf_find_variant(family, &choice->class))
+    return "no variant was built for this call";
+  return NULL;
+}
+
+/* Whether the memory traffic and the launches that fusing saves make up for a slower main loop.
+ * Times are in the bytes that the machine could move meanwhile. */
+static bool gains_by_fusing(const sf_matmul_choice *choice, unsigned kept) {
+  enum { TENSOR_CORE_BALANCE = 250, PLAIN_BALANCE = 12 }; /* operations for each byte */
+  const sf_tile_problem *problem = &choice->problem;
+  const sf_tile_shape *shape = &problem->shape;
+  bool is_cuda = problem->machine->is_cuda;
+  double launch = is_cuda ? 6e6 : 2e4;
+  double balance =
+      is_cuda && sf_is_half(problem->operand_dtype) ? TENSOR_CORE_BALANCE : PLAIN_BALANCE;
+  double rows = (double)shape->rows, columns = (double)shape->columns, batch = (double)shape->batch;
+  double result = batch * rows * columns * sf_dtype_bytes(problem->result_dtype);
+  double bare = 0, saved = choice->geometry.kernel->reduces ? 0 : launch;
+  for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
+    double depth = batch * (double)shape->products[i].depth;
+    double bytes = result + depth * (rows + columns) * sf_dtype_bytes(problem->operand_dtype);
+    bare += launch + __builtin_fmax(bytes, 2 * rows * columns * depth / balance);
+    saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
+  }
+  return (choice->time - 1) * bare < saved;
+}
+
+static void take_general_class(const sf_running *run, const sf_image_step *step,
+                               sf_matmul_choice *choice) {
+  sf_class unused;
+  sf_bind_step(run, choice->epilogue, &choice->geometry);
+  sf_arrange_tiles_generally(&choice->geometry, &unused);
+  sf_general_matmul_class(run->program, run->image, step, &choice->class);
+}
+
+void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *choice) {
+  const sf_image_step *step = &run->image->steps.items[number];
+  bool has_library = step->product.library != SF_LIBRARY_NONE;
+  const char *unfused = NULL, *refusal = "the result is empty";
+  bool is_empty = false;
+  for (int axis = 0; axis < step->results->rank; axis++)
+    is_empty |= !run->slots[step->results->sizes[axis]];
+  if (!is_empty && step->fused >= 0) {
+    unfused = try_epilogue(run, step, true, choice);
+    choice->reason = has_library ? "fusing saves more than it costs" : "there is no library";
+    if (!unfused && (!has_library || gains_by_fusing(choice, step->fusion.kept))) return;
+  }
+  if (!is_empty) refusal = try_epilogue(run, step, false, choice);
+  if (!is_empty && !has_library && refusal) take_general_class(run, step, choice);
+  if (!is_empty && (!has_library || (!refusal && choice->time < 1))) {
+    choice->reason = unfused       ? unfused
+                     : has_library ? "it is faster than the library at this shape"
+                                   : "there is no library";
+    return;
+  }
+  choice->epilogue = NULL;
+  choice->steps = 1;
+  choice->reason = unfused ? unfused : refusal ? refusal : "the library is faster at this shape";
+}
+
+void sf_general_matmul_class(const sf_program *program, const sf_image *image,
+                             const sf_image_step *step, sf_class *out_class) {
+  sf_geometry g = {.kernel = sf_family_of(image, &image->epilogues.items[step->alone])->kernel};
+  sf_arrange_tiles_generally(&g, out_class);
+  sf_tile_problem problem = start_problem(program, image, step);
+  problem.has_bias = (int)(step->product.product.operands >> BIAS & 1);
+  sf_choose_tiling(&problem, 0, &out_class->tiling);
+}

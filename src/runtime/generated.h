@@ -1,0 +1,32 @@
+/* generated.h: choosing, in each call, what computes a matmul. */
+#ifndef SF_GENERATED_H
+#define SF_GENERATED_H
+
+#include "runtime/program.h"
+#include "runtime/tiles/tiles.h"
+
+typedef struct {
+  const sf_image_step *epilogue; /* NULL for the library, or if the result is empty */
+  int steps;                     /* how many it does the work of */
+  const char *reason;
+  double time; /* that its main loop expects, with a library's as 1 */
+  sf_tile_problem problem;
+  sf_geometry geometry;
+  sf_class class;
+} sf_matmul_choice;
+
+static inline bool sf_may_generate(const sf_image_step *step) {
+  return step->kind == SF_RUN_PRODUCT && step->alone >= 0;
+}
+
+/* For such a step. Where a family is complete, it chooses among the variants that it has. */
+void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *out_choice);
+/* The class that such a step can always run in by itself. */
+void sf_general_matmul_class(const sf_program *program, const sf_image *image,
+                             const sf_image_step *step, sf_class *out_class);
+
+/* kernels.c. The buffers that the epilogue stores to have their memory. */
+sf_status sf_run_generated(const sf_running *run, int number, sf_matmul_choice *choice,
+                           sf_error *err);
+
+#endif

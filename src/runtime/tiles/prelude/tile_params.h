@@ -1,0 +1,41 @@
+/* tile_params.h: a matmul as its main loop sees it. Both the host and the kernels compile this.
+ *
+ * A main loop computes tiles of the result. It adds the bias, rounds each element once to
+ * sf_result, and leaves the tile row by row, SF_TILE_PITCH elements apart, in shared memory or a
+ * CPU thread's scratch. A second plane follows SF_TILE_ROWS rows later. What lies beyond the
+ * result's edges may be anything. Then SF_FINISHERS threads each call the epilogue,
+ *
+ *     sf_finish_tile(p.finish, number, place, thread)        on a GPU
+ *     sf_finish_tile(&p->finish, number, place, scratch)     on a CPU
+ *
+ * once for each tile, in any order of the tiles. `number` is
+ * (batch * row_tiles + tile_row) * column_tiles + tile_column, `place` is the tile's offset in
+ * bytes, a multiple of 16, and `thread` counts the finishers from 0, warp by warp. The epilogue
+ * stores all that is to be stored. It has no barrier and writes no shared memory. */
+#ifndef SF_TILE_PARAMS_H
+#define SF_TILE_PARAMS_H
+
+/* How the two products of a problem combine. */
+#define SF_SINGLE 0 /* there is only the first */
+#define SF_PAIRED 1 /* each makes a plane, from one left operand and equal strides on the right */
+#define SF_SUMMED 2 /* one plane: the first, plus `factor` times the second, which has no bias */
+
+/* A line is a row of a left operand, or a column of a right one. Strides count elements. */
+typedef struct {
+  const char *data;
+  long long line_stride, depth_stride, batch_stride;
+} sf_tile_operand;
+
+typedef struct {
+  sf_tile_operand left, right;
+  long long depth;  /* may be 0 */
+  const char *bias; /* contiguous, with an sf_result for each column; or null */
+} sf_tile_product;
+
+typedef struct {
+  long long batch, rows, columns; /* none is 0 */
+  sf_tile_product products[2];
+  double factor;
+} sf_tile_shape;
+
+#endif

@@ -1,0 +1,88 @@
+/* tiles.h: generated matmuls. A main loop computes tiles, and a fused kernel finishes each.
+ *
+ * A main loop has a half here, which runs on every call and needs no compiler, and a text in
+ * codegen/tiles. The text follows tile_params.h, the epilogue and these definitions:
+ *
+ *     sf_operand, sf_result                 the element types
+ *     SF_OPERAND_bf16, SF_RESULT_f32, ...   defined for those two
+ *     SF_WIDEN(x), SF_WIDEN_RESULT(x)       to sf_sum, which is f32 or f64
+ *     SF_MULTIPLY_ADD(a, b, c)              in sf_sum
+ *     SF_ROUND(x)                           from sf_sum to sf_result
+ *     SF_TILE_ROWS, SF_TILE_COLUMNS, SF_TILE_PITCH, SF_FINISHERS, SF_PLANES
+ *     SF_COMBINATION, SF_HAS_BIAS           the latter has a bit for each product
+ *     SF_<KNOB>                             for each of its knobs
+ *     SF_ENTRY_0, SF_ENTRY_1, ...           the names of its entry points
+ *
+ * Every entry takes a struct of the loop's own parameters, with `sf_finish_params finish` right
+ * after their `params_bytes`. */
+#ifndef SF_TILES_H
+#define SF_TILES_H
+
+#include "device/target.h"
+#include "kernel/tiling.h"
+#include "runtime/tiles/prelude/tile_params.h"
+
+/* The first that takes a problem gets it. The last takes any single product. */
+#define SF_MAIN_LOOPS(X) X(general)
+
+typedef struct {
+  const sf_machine *machine;
+  int workers; /* CPU threads */
+  sf_tile_shape shape;
+  int combination;
+  sf_dtype operand_dtype, result_dtype;
+  int has_bias; /* a bit for each product */
+  bool allows_tf32;
+  int column_group; /* a tile's columns must be a multiple of this */
+  int finish_cost;  /* about how many instructions the epilogue spends on an element */
+} sf_tile_problem;
+
+enum { SF_MAX_LOOP_ENTRIES = 3, SF_MAX_LOOP_PARAMS = 1280 };
+
+typedef struct {
+  /* The caller sets their streams and parameters. One with no blocks is left out. */
+  sf_launch launches[SF_MAX_LOOP_ENTRIES];
+  size_t params_bytes; /* a multiple of 8 */
+  size_t alignment;    /* of the whole struct, if more than 8 */
+  bool is_dry;         /* given: only the launches are wanted, and no address is real */
+  _Alignas(64) char params[SF_MAX_LOOP_PARAMS];
+} sf_loop_call;
+
+typedef struct {
+  const char *name;
+  int entry_count;
+  const char *knobs[SF_MAX_KNOBS]; /* their names in the text, less "SF_" */
+  /* Sets the tile's figures and the knobs. Returns the time that it expects for the bare product,
+   * with a library's as 1, or 0 to leave the problem to the next. */
+  double (*choose)(const sf_tile_problem *problem, sf_tiling *tiling);
+  /* Global memory for one call, which starts with any contents. May be NULL. */
+  int64_t (*scratch_bytes)(const sf_tile_problem *problem, const sf_tiling *tiling);
+  /* `out_call` starts with its launches and sizes zero. */
+  sf_status (*prepare)(const sf_tile_problem *problem, const sf_tiling *tiling, void *scratch,
+                       sf_loop_call *out_call, sf_error *err);
+} sf_main_loop;
+
+#define SF_DECLARE_LOOP(stem) extern const sf_main_loop sf_##stem##_loop;
+SF_MAIN_LOOPS(SF_DECLARE_LOOP)
+
+const sf_main_loop *sf_main_loop_of(const sf_tiling *tiling);
+/* A bit for each loop that SHAPEFUSE_MAIN_LOOPS allows. */
+sf_status sf_allowed_loops(uint32_t *out_loops, sf_error *err);
+/* Asks those loops in turn, and then the last. Returns as their `choose` does. */
+double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_tiling *out_tiling);
+
+/* A multiple of 256. */
+static inline int64_t sf_loop_scratch_bytes(const sf_tile_problem *problem,
+                                            const sf_tiling *tiling) {
+  const sf_main_loop *loop = sf_main_loop_of(tiling);
+  return loop->scratch_bytes ? sf_ceildiv(loop->scratch_bytes(problem, tiling), 256) * 256 : 0;
+}
+
+static inline int sf_planes_of(int combination) { return combination == SF_PAIRED ? 2 : 1; }
+
+static inline int64_t sf_tile_count(const sf_tile_shape *shape, const sf_tiling *tiling) {
+  return shape->batch * sf_ceildiv(shape->rows, tiling->rows) *
+         sf_ceildiv(shape->columns, tiling->columns);
+}
+
+#endif
