@@ -14,6 +14,7 @@ from shapefuse._operators.promotion import composite, is_literal
 from shapefuse._operators.table import Unsupported, lowers
 
 _MOST_TAPS = 512  # a window is unrolled into one slice for each of its elements
+_NEEDS_AN_ELEMENT = "adaptive pooling needs an element along each axis"
 
 Ints = int | Sequence[int]
 
@@ -215,6 +216,7 @@ def _adaptive_step(x: Value, axis: int, size: Size, count: Size, forward: bool) 
 @composite
 def adaptive_avg_pool(x: Value, counts: Sequence[Size]) -> Value:
     for axis, count in enumerate(counts, x.rank - len(counts)):
+        x.builder.check(x.shape[axis] >= 1, _NEEDS_AN_ELEMENT)
         x = _adaptive_step(x, axis, x.shape[axis], count, forward=True)
     return x
 
@@ -232,7 +234,7 @@ def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Valu
     builder.check(len(counts) == rank and lead in (1, 2), "adaptive pooling takes images")
     places, widths, flat = [], [], builder.constant(0, INT64)
     for i, (size, count) in enumerate(zip(x.shape[lead:], counts, strict=True)):
-        builder.check(size >= 1, "adaptive pooling needs an element along each axis")
+        builder.check(size >= 1, _NEEDS_AN_ELEMENT)
         is_even = _divides(builder, count, size)
         widths.append(size // count if is_even else _C.ceildiv(size, _C.sym_max(count, 1)) + 1)
         start, end = _bin_edges(builder.iota(count, 2 * rank - 1 - i), size, count)

@@ -16,6 +16,7 @@ from shapefuse._torch import effects, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.corrections import bounds, floats
+from shapefuse._torch.corrections.eager_rules import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.corrections.extremes import record_extremes
 from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
 from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
@@ -23,7 +24,6 @@ from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
-from shapefuse._torch.traced_layouts import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.training import subclass_versions
 from shapefuse._torch.training.grad_mode import lower_keeping_gradients
 from shapefuse._torch.training.partition import partition

@@ -1,14 +1,14 @@
-"""Asking PyTorch's own kernels how they lay out a result, by running them on miniatures.
+"""Asking PyTorch's own kernels about a call, by running them on miniatures.
 
-Its meta functions and decompositions often give other strides, and the kernels' rules differ
-between devices and releases.
+Its meta functions and decompositions often give other strides, or take what a kernel refuses, and
+the kernels' rules differ between devices and releases. `arguments` are a call's positional ones and
+its keyword pairs, in tuples, with a `Layout` for each tensor.
 """
 
-import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 Order = tuple[int, ...]  # a tensor's axes, from the outermost in memory
+Orders = list[Order | None]
 
 _CPU = torch.device("cpu")
 _LARGEST_AXIS = 8  # an integer up to this may name an axis, and is never shrunk
@@ -40,6 +41,11 @@ class Layout:
     def is_row_major(self) -> bool:
         return all(a >= b for a, b in itertools.pairwise(filter(None, self.strides)))
 
+    @property
+    def span(self) -> int:
+        steps = zip(self.sizes, self.strides, strict=True)
+        return 0 if 0 in self.sizes else 1 + sum((size - 1) * stride for size, stride in steps)
+
     def resized(self, sizes: Sequence[int]) -> "Layout":
         """With the same order, broadcasts and gaps."""
         strides, old_span, span = [0] * len(sizes), 1, 1
@@ -51,15 +57,14 @@ class Layout:
                 old_span, span = stride * self.sizes[axis], strides[axis] * sizes[axis]
         return replace(self, sizes=tuple(sizes), strides=tuple(strides))
 
-    def zeros(self) -> torch.Tensor:
-        span = 1 + sum((n - 1) * stride for n, stride in zip(self.sizes, self.strides, strict=True))
-        flat = torch.zeros(span, dtype=self.dtype, device=self.device)
+    def tensor(self, fill: int = 0) -> torch.Tensor:
+        flat = torch.full([self.span], fill, dtype=self.dtype, device=self.device)
         return flat.as_strided(self.sizes, self.strides)
 
 
-def _each(function: Callable[[Any], Any], x: Any) -> Any:
+def each(function: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, list | tuple):
-        return tuple(_each(function, item) for item in x)
+        return tuple(each(function, item) for item in x)
     return function(x)
 
 
@@ -73,78 +78,95 @@ def miniature(arguments: Any) -> Any:
 
     def shrunk(x: Any) -> Any:
         if isinstance(x, Layout):
-            return x.resized(_each(shrunk, x.sizes))
+            return x.resized(each(shrunk, x.sizes))
         return small.get(x, x) if type(x) is int else x
 
-    return _each(shrunk, arguments)
+    return each(shrunk, arguments)
 
 
-def _run(op: Any, arguments: Any) -> list[Order | None]:
-    args, kwargs = _each(lambda x: x.zeros() if isinstance(x, Layout) else x, arguments)
+def _layouts(arguments: Any) -> list[Layout]:
+    return [x for x in tree_leaves(arguments) if isinstance(x, Layout)]
+
+
+def _on_the_cpu(arguments: Any) -> Any:
+    return each(lambda x: replace(x, device=_CPU) if isinstance(x, Layout) else x, arguments)
+
+
+def _run(function: Any, arguments: Any, fill: int) -> Orders:
+    def real(x: Any) -> Any:
+        return x.tensor(fill) if isinstance(x, Layout) else x
+
+    args, kwargs = each(real, arguments)
     operands = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    with torch.random.fork_rng({x.device for x in operands if x.is_cuda}, enabled=is_random):
-        results = tree_leaves(op(*args, **dict(kwargs)))
+    may_draw = not hasattr(function, "tags") or torch.Tag.nondeterministic_seeded in function.tags
+    with torch.random.fork_rng({x.device for x in operands if x.is_cuda}, enabled=may_draw):
+        results = tree_leaves(function(*args, **dict(kwargs)))
     return [
         Layout(x.shape, x.stride(), x.dtype, x.device).order
-        if torch.is_tensor(x) and not any(torch._C._is_alias_of(x, each) for each in operands)
+        if torch.is_tensor(x) and not any(torch._C._is_alias_of(x, other) for other in operands)
         else None
         for x in results
     ]
 
 
-def _outside_the_trace(function: Callable[..., Any], *arguments: Any) -> Any:
-    """PyTorch's modes belong to a thread. None if PyTorch refuses the arguments."""
-    refusals = RuntimeError, ValueError, IndexError, TypeError
-    with contextlib.suppress(*refusals), ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *arguments).result()
-    return None
-
-
 @functools.lru_cache(maxsize=4096)
-def _ask(op: Any, arguments: Any) -> list[Order | None] | None:
-    return _outside_the_trace(_run, op, arguments)
+def _ask(function: Any, arguments: Any, fill: int = 0) -> Orders | str:
+    """The orders of the results, or the message with which PyTorch refuses the call."""
+    with ThreadPoolExecutor(1) as outside_the_trace:  # PyTorch's modes belong to a thread
+        try:
+            return outside_the_trace.submit(_run, function, arguments, fill).result()
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            return [] if re.search("allocate memory|out of memory", str(error)) else str(error)
 
 
-def result_orders(
-    op: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    concrete: Callable[[Any], Any],
-    even_if_row_major: bool = False,
-) -> list[Order | None] | None:
-    """The order of each result of a pure ATen operator, or None for one that is a view.
-
-    `concrete` turns a traced tensor into a `Layout`, and a traced number into a number. There is no
-    answer for operands that are empty, or all row-major, or that eager refuses.
-    """
-    arguments = _each(concrete, (args, tuple(kwargs.items())))
-    layouts = [x for x in tree_leaves(arguments) if isinstance(x, Layout)]
+def result_orders(op: Any, arguments: Any, even_if_row_major: bool) -> Orders:
+    """The order of each result of an ATen operator, or None for one that is a view. There is no
+    answer for operands that are empty, or all row-major, or that eager refuses."""
+    layouts = _layouts(arguments)
     if any(0 in x.sizes for x in layouts):
+        return []
+    if even_if_row_major or not all(x.is_row_major for x in layouts):
+        # Where one size must divide another, only the real ones will do.
+        for attempt in (miniature(arguments), arguments):
+            if isinstance(orders := _ask(op, attempt), list):
+                return orders
+    return []
+
+
+def refusal(op: Any, arguments: Any) -> str | None:
+    """Eager's message, if it refuses the call whatever values its tensors hold."""
+    layouts, small = _layouts(arguments), miniature(arguments)
+    # Ones are for divisors, whose zeros only a CPU refuses. A bad index would stop a GPU for good.
+    attempts = [(_on_the_cpu(small), 0), (_on_the_cpu(small), 1), (small, 0), (arguments, 0)]
+    if all(x.device == _CPU for x in layouts):
+        attempts.append((arguments, 1))
+    elif any(0 in x.sizes or x.device.type not in ("cpu", "cuda") for x in layouts):
         return None
-    if all(x.is_row_major for x in layouts) and not even_if_row_major:
-        return None
-    # Where one size must divide another, only the real ones will do.
-    return _ask(op, miniature(arguments)) or _ask(op, arguments)
+    for attempt in attempts:
+        if not isinstance(answer := _ask(op, *attempt), str):
+            return None
+    return str(answer)
 
 
-def refusal_of_out(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], concrete: Callable[[Any], Any]
-) -> Exception | None:
-    """Eager's error, if it takes a call but for the dtype of its `out`."""
+@functools.cache
+def _into_operand(function: Any, place: int) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs, out=tree_leaves((args, kwargs))[place])
 
-    def call(args: Any, kwargs: Any) -> Exception | None:
-        def real(x: Any) -> Any:
-            return replace(x, device=_CPU).zeros() if isinstance(x, Layout) else x
+    return call
 
-        options = dict(_each(real, kwargs))
-        out = _each(lambda x: x.new_empty(0), options.pop("out"))
-        with torch.random.fork_rng([]):
-            function(*_each(real, args), **options)
-            try:
-                function(*_each(real, args), **options, out=out)
-            except RuntimeError as refusal:
-                return refusal if re.search("type|cast", str(refusal)) else None
-        return None
 
-    return _outside_the_trace(call, *miniature(_each(concrete, (args, tuple(kwargs.items())))))
+def refusal_of_out(function: Any, arguments: Any, place: int | None) -> str | None:
+    """Eager's message, if it takes a call but for the dtype of its `out`, or because that overlaps
+    the operand at this place."""
+    for args, kwargs in map(_on_the_cpu, (miniature(arguments), arguments)):
+        others = tuple(pair for pair in kwargs if pair[0] != "out")
+        if isinstance(_ask(function, (args, others)), str):
+            continue
+        if place is None:
+            answer = _ask(function, (args, kwargs))
+        else:
+            answer = _ask(_into_operand(function, place), (args, others))
+        is_about_out = isinstance(answer, str) and re.search("type|cast|bool|memory", answer)
+        return str(answer) if is_about_out else None
+    return None

@@ -13,6 +13,9 @@ import torch
 from opinfo.outcomes import observe
 from opinfo.samples import Call, call_of, copied, tensors_in
 
+# Eager fills any other wrongly, or writes beyond it.
+_NEEDS_A_CONTIGUOUS_OUT = ("tril", "triu", "narrow_copy")
+
 
 class Trial(NamedTuple):
     call: Call
@@ -101,7 +104,8 @@ def out(op, sample):
     made = plain.function(*copied(plain.arguments))
     if not any(x.numel() for x in tensors_in(made)):
         return
-    for make in (lambda x: _reversed(torch.zeros_like(x)), _wider, lambda x: x.new_zeros(0)):
+    layout = torch.clone if op.name in _NEEDS_A_CONTIGUOUS_OUT else _reversed
+    for make in (lambda x: layout(x.new_zeros(x.shape)), _wider, lambda x: x.new_zeros(0)):
         targets = make(made) if torch.is_tensor(made) else tuple(map(make, tensors_in(made)))
         call = Call(op.op, (sample.input, *sample.args), {**sample.kwargs, "out": targets})
         yield _as_given(_without_gradients(call))

@@ -152,7 +152,7 @@ def _trials_of(case, sample):
         made = _attempt(call.function, *arguments)
     if isinstance(made, Exception) != (case.aspect == "errors"):
         return []
-    if not isinstance(made, Exception) and not tensors_in(made):
+    if not isinstance(made, Exception) and {x.layout for x in tensors_in(made)} != {torch.strided}:
         return []
     if not (recorder.is_ours() if case.front == "compile" else arguments):
         return []

@@ -6,6 +6,11 @@ compared: one that is refused may raise, but may not give a wrong result.
 
 REFUSED = {
     "as_strided.partial_views": "reads memory outside its input",
+    ("roll", "numbers"): "an axis out of range, which eager lets pass for an empty tensor",
+    ("grid_sampler_2d", "numbers"): "a mode that does not exist, which eager lets pass",
+    ("max_pool2d_with_indices_backward", "numbers"): "indices of another shape than the windows'",
+    ("view_copy", "aliasing"): "PyTorch cannot trace it for a tensor with gaps",
+    ("randn", "out"): "PyTorch cannot trace it",
     "combinations": "PyTorch cannot trace it",
 }
 

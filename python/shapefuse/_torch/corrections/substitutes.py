@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from shapefuse import _C
 from shapefuse._torch import patches, wrappers
+from shapefuse._torch.corrections.eager_rules import refusing_out
 from shapefuse._torch.corrections.exact_numbers import exact_operator
 from shapefuse._torch.corrections.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
-from shapefuse._torch.traced_layouts import refusing_out
 
 _CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
 _corrected = weakref.WeakSet[Any]()  # the contexts of such traces

@@ -3,6 +3,7 @@
 from shapefuse._torch.stand_ins import (  # noqa: F401 (importing a family enters it in the table)
     any_size,
     destinations,
+    layouts,
 )
 from shapefuse._torch.stand_ins.table import STAND_INS
 

@@ -37,7 +37,8 @@ def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any
 def logspace(
     start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any = None, device: Any = None
 ) -> Any:
-    if not _is_real_range(start, end, steps, dtype):
+    has_negative_base = isinstance(base, int | float) and base < 0  # which PyTorch cannot trace
+    if not (has_negative_base or _is_real_range(start, end, steps, dtype)):
         return None
     exponents = torch._refs.linspace(start, end, steps, dtype=torch.float64, device=device)
     return torch.pow(base, exponents).to(dtype or torch.get_default_dtype())
@@ -60,6 +61,7 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     if input.dtype is not torch.int64:
         return None
     count = input.max().item() + 1 if num_classes == -1 else num_classes
+    torch._check(count > 0, lambda: "one_hot needs at least one class")
     classes = torch.arange(count, device=input.device)
     return (classes.gather(0, input.flatten()).view(*input.shape, 1) == classes).long()
 
@@ -69,7 +71,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> An
     if indices.dtype is not torch.int64:
         return None
     if dim is None:
-        return input.flatten().gather(0, indices.flatten())
+        return input.view(-1).gather(0, indices.view(-1))
     if input.dim() != indices.dim() or not -input.dim() <= dim < input.dim():
         return None
     dim %= input.dim()

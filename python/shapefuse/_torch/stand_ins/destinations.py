@@ -43,3 +43,21 @@ def _makes_floats(input: Tensor, *_args: Any, **_kwargs: Any) -> None:
     """PyTorch's trace would truncate them."""
     holds_floats = input.is_floating_point() or input.is_complex()
     torch._check(holds_floats, lambda: f"a float result cannot be written to {input.dtype}")
+
+
+@stands_in_for(torch.native_batch_norm)
+def _batch_norm_into(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """PyTorch's trace leaves the statistics in `out` unwritten."""
+    if out is None:
+        return None
+    made = torch.native_batch_norm(*args, **kwargs)
+    for target, x in zip(out, made, strict=True):
+        (target if target.shape == x.shape else target.resize_as_(x)).copy_(x)
+    return tuple(out)
+
+
+@stands_in_for(torch.empty)
+def _empty_into(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's trace does not resize `out` to rank 0."""
+    is_lone = kwargs.get("out") is not None and args in (((),), ([],))
+    return torch.zeros(*args, **kwargs) if is_lone else None
