@@ -214,6 +214,16 @@ def test_results_are_laid_out_as_in_eager(name, order, device):
 
 
 @traced_only
+def test_an_empty_first_call_does_not_settle_the_layout():
+    def make(rows):
+        return lambda: [r(rows, 3, 4).permute(2, 0, 1)]
+
+    assert_as_eager(
+        lambda x: (x.mT.mT + 1, x.movedim(0, 2).transpose(1, 2).exp()), *map(make, (0, 2))
+    )
+
+
+@traced_only
 def test_the_order_of_strides_with_gaps_selects_a_trace():
     layouts = [lambda: [r(4, 6)[:, ::2]], lambda: [r(4, 6).t()[::2]], lambda: [r(5, 8)[::2, 1:]]]
     assert_as_eager(torch.sin, *layouts, traces=2)

@@ -10,6 +10,8 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -21,7 +23,8 @@ from shapefuse._builder import Size, dense_strides
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.views import View
-from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, tensors_in
+from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, out_names, tensors_in
+from shapefuse._operators.promotion import is_literal
 from shapefuse._torch.eager_layouts import Layout, miniature
 
 _CPU = torch.device("cpu")
@@ -31,6 +34,12 @@ _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, OverflowError)
 _TURNS_ON_DATA = ("aten::index_put", "aten::repeat_interleave")
 _PLAIN_INCLUDED = torch._C.DispatchKeySet(_KEYS.BackendSelect).add(_KEYS.ADInplaceOrView)
 _PLAIN_EXCLUDED = torch._C.DispatchKeySet(_KEYS.AutocastCPU).add(_KEYS.AutocastCUDA)
+
+_Attempt = tuple[Any, bool, int]  # the arguments, whether on the CPU, and what tensors hold
+
+# Python's warning filters and PyTorch's generators, which a question sets aside, are the process's.
+_asking = threading.RLock()
+os.register_at_fork(after_in_child=_asking._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Result(NamedTuple):
@@ -60,10 +69,6 @@ class _Operand(Layout):
         return memory.as_strided(self.sizes, self.strides)
 
 
-def out_names(op: Any) -> list[str]:
-    return [each.name for each in op._schema.arguments if each.is_out]
-
-
 def _dense(out: _Operand) -> _Operand:
     """Some kernels write past the end of an `out` in another order."""
     return dataclasses.replace(out, strides=tuple(dense_strides(out.sizes)))
@@ -88,10 +93,10 @@ class _Question:
         view = self._tensors.view(x)
         sizes = [self._size(size, is_general) for size in view.shape]
         strides, span, even = [0] * view.rank, 1, 1
-        is_empty = any(hint(size) == 0 for size in view.shape)
+        is_empty = any(hint(size) == 0 for size in view.shape)  # which makes strides 0 too
         for axis in reversed(view.order):
             stride = even if view.strides is None else view.strides[axis]
-            if (stride if is_empty and isinstance(stride, int) else is_empty or hint(stride)) != 0:
+            if not (is_literal(stride, 0) if is_empty else hint(stride) == 0):
                 has_gap = sizes[axis] > 1 and hint(stride == even) == 0
                 strides[axis] = span * (1 + has_gap)
                 span, even = strides[axis] * max(sizes[axis], 1), stride * view.shape[axis]
@@ -127,7 +132,8 @@ class _Question:
 
         args, kwargs = each(real, arguments)
         saved: list[torch.Tensor] = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), id):
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), id)
+        with hooks if self._differentiates else contextlib.nullcontext():
             results = tensors_in(self._op(*args, **dict(kwargs)))
         answer = Answer([], [view for view, x in made.items() if is_among(x, saved)])
         for x in results:
@@ -159,47 +165,54 @@ def _outside_the_trace(op: Any, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _layout_may_vary(op: Any, operands: list[Layout]) -> bool:
-    """With the device. Each has its own kernels, but for the pointwise ones."""
-    return torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
+def _first_answer(
+    question: _Question, attempts: Iterable[_Attempt], on_gpu_too: bool = False
+) -> Answer | Exception:
+    """Or else the last refusal."""
+    for arguments, on_cpu, fill in attempts:
+        try:
+            answer = question.run(arguments, on_cpu, fill)
+        except _REFUSALS as error:
+            refusal = error.with_traceback(None)
+            continue
+        if on_cpu and on_gpu_too:
+            with contextlib.suppress(*_REFUSALS):
+                return question.run(arguments, False, fill)
+        return answer
+    return refusal
 
 
 def ask(
     tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any], differentiates: bool
 ) -> Answer | None:
     """Raises if eager refuses the call. None if that turns on values which are not known."""
+    on_gpu = tensors.device != _CPU
     if "_backward" in op.name():  # such kernels take the sizes of their operands on trust
         return None
     question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
     general, actual = question.concrete(True), question.concrete(False)
     operands = [x for x in leaves_in(actual) if isinstance(x, Layout)]
-    device, small = tensors.device, miniature(general)
-    if not operands or (device != _CPU and torch.cuda.is_current_stream_capturing()):
+    if not operands or (on_gpu and torch.cuda.is_current_stream_capturing()):
         return None
-    is_exact = question.is_exact
     is_empty = any(math.prod(x.sizes) == 0 for x in operands)
-    # Bad values would stop a GPU for good. Ones are for divisors, whose zeros only a CPU refuses.
-    fills = (1, 0) if op is torch.ops.aten.nonzero.default else (0, 1)  # or it would be empty
-    attempts = [(small, True, fill) for fill in fills]
-    if device == _CPU and is_exact and is_empty:  # kernels have rules of their own for these
-        attempts = [(actual, True, 0), (actual, True, 1)]
-    elif device == _CPU:
-        attempts += itertools.product((general, actual), [True], (0, 1))
-    elif is_exact and not is_empty:
-        attempts += itertools.product((small, general, actual), [False], [0])
-    refusal = None
-    with _outside_the_trace(op, device):
-        for arguments, on_cpu, fill in attempts:
-            try:
-                answer = question.run(arguments, on_cpu, fill)
-            except _REFUSALS as error:
-                refusal = error
-                continue
-            if on_cpu and device != _CPU and _layout_may_vary(op, operands) and not is_empty:
-                with contextlib.suppress(*_REFUSALS):
-                    return question.run(arguments, False, fill)
-            return answer
-    if not is_exact or (is_empty and device != _CPU) or isinstance(refusal, torch.OutOfMemoryError):
+    # A bad index would stop a GPU for good, so it gets only what a CPU took, or plain zeros.
+    is_final = question.is_exact and not (on_gpu and is_empty)
+    # Ones are for divisors, and so that nonzero finds something.
+    fills = (1, 0) if op is torch.ops.aten.nonzero.default else (0, 1)
+    sizes = [miniature(general), general, actual]
+    attempts = list(itertools.product(sizes[:1] if on_gpu else sizes, [True], fills))
+    if on_gpu and is_final:
+        attempts += itertools.product(sizes, [False], [0])
+    # Each device has its own kernels, but for the pointwise ones.
+    may_vary = torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
+    with _asking, _outside_the_trace(op, tensors.device):
+        answer = _first_answer(question, attempts, on_gpu and may_vary and not is_empty)
+        if is_empty and is_final:  # kernels have rules of their own for these
+            for_empty = _first_answer(question, attempts[-2:])
+            answer = for_empty if isinstance(for_empty, Exception) else answer
+    if isinstance(answer, Answer):
+        return answer
+    if not is_final or isinstance(answer, torch.OutOfMemoryError):
         return None
-    kind = _C.OutOfRangeError if isinstance(refusal, IndexError) else _C.ArgumentError
-    raise kind(f"PyTorch refuses this call of {op}: {refusal}")
+    kind = _C.OutOfRangeError if isinstance(answer, IndexError) else _C.ArgumentError
+    raise kind(f"PyTorch refuses this call of {op}: {answer}")

@@ -13,7 +13,7 @@ from shapefuse import _C
 from shapefuse._jit.core.numbers import operand_of, scalar_in
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import Trace, untraceable
-from shapefuse._jit.core.views import View, strides_in_order
+from shapefuse._jit.core.views import Storage, View, strides_in_order
 from shapefuse._jit.torch.numbers import CHANNELS_LAST
 from shapefuse._operators import Unsupported
 from shapefuse._torch.host import OUR_DTYPES, TORCH_DTYPES
@@ -60,6 +60,10 @@ def tensors_in(*arguments: Any) -> list[torch.Tensor]:
     return [x for x in leaves_in(arguments) if isinstance(x, torch.Tensor)]
 
 
+def out_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
 def order_of(memory_format: Any, rank: int) -> Sequence[int]:
     if memory_format not in FORMAT_RANKS:
         return range(rank)
@@ -87,6 +91,7 @@ class Tensors:
         index = trace.host.cuda_index
         self.device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self.differentiates = trace.host.differentiates
+        self.borrowed: set[Storage] = set()  # the memory of captured NumPy arrays
 
     def wrap(self, view: View, device: Any = None) -> TracedTensor:
         numbers, builder = self.trace.numbers, self.trace.builder
