@@ -3,7 +3,16 @@
 import shapefuse as sf
 from opinfo import exceptions
 
-REFUSED = {"as_strided.partial_views": "reads memory outside its input"}
+REFUSED = {
+    "as_strided.partial_views": "reads memory outside its input",
+    ("roll", "numbers"): "an axis out of range, which eager lets pass for an empty tensor",
+    ("grid_sampler_2d", "numbers"): "a mode that does not exist, which eager lets pass",
+    ("max_pool2d_with_indices_backward", "numbers"): "PyTorch takes only plain ints for its window",
+    ("nn.functional.cross_entropy", "writes"): "its backward reads the logits",
+    ("kron", "writes"): "eager's backward reads the operands too, but does not see them change",
+    ("masked_select", "out"): "an out that must be resized",
+    ("nonzero", "out"): "an out that must be resized",
+}
 
 ROUNDED = {**exceptions.ROUNDED}
 
