@@ -182,6 +182,12 @@ class TestRepeatedElements:
 
 
 @traced_only
+def test_updates_whose_twins_take_other_arguments():
+    assert_as_eager(lambda x: x.pow_(2).ldexp_(x.sign()), lambda: [r(3)])
+    assert set(sf.jit(lambda x: x.bernoulli_())(r(64)).tolist()) == {0, 1}
+
+
+@traced_only
 def test_a_write_to_a_captured_numpy_array_is_refused():
     table = np.zeros(3, np.float32)
     assert_as_eager(lambda x: torch.from_numpy(table + 1).add_(x), lambda: [r(3)])

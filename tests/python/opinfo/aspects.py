@@ -13,8 +13,8 @@ import torch
 from opinfo.outcomes import observe
 from opinfo.samples import Call, call_of, copied, tensors_in
 
-# Eager fills any other wrongly, or writes beyond it.
-_NEEDS_A_CONTIGUOUS_OUT = ("tril", "triu", "narrow_copy")
+# Eager fills any other wrongly, writes beyond it, or fails.
+_NEEDS_A_CONTIGUOUS_OUT = ("tril", "triu", "narrow_copy", "nn.functional.linear")
 
 
 class Trial(NamedTuple):
@@ -126,9 +126,12 @@ def autocast(op, sample):
     def context():
         return torch.autocast(call.arguments[0].device.type, torch.bfloat16)
 
-    plain = observe(call.function, call.arguments)
-    with context():
-        cast = observe(call.function, call.arguments)
+    try:
+        plain = observe(call.function, call.arguments)
+        with context():
+            cast = observe(call.function, call.arguments)
+    except RuntimeError:  # eager has no such kernel or gradient
+        return
     if plain.kinds() != cast.kinds():
         yield _as_given(call, context=context)
 
@@ -137,7 +140,8 @@ def numbers(op, sample):
     """Passed as arguments, and then changed: first the floats, then the integers."""
     call = call_of(op, sample, takes_numbers=True)
     calls = [call.arguments]
-    for kind, change in ((float, lambda x: x / 2 + 0.125), (int, lambda x: x + 1)):
+    shift = 0 if "dropout" in op.name else 0.125  # a chance of 0 must not come to draw numbers
+    for kind, change in ((float, lambda x: x / 2 + shift), (int, lambda x: x + 1)):
         if any(type(x) is kind for x in call.arguments):
             calls.append([change(x) if type(x) is kind else x for x in call.arguments])
     if len(calls) > 1:

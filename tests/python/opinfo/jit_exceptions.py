@@ -14,7 +14,12 @@ REFUSED = {
     ("nonzero", "out"): "an out that must be resized",
 }
 
-ROUNDED = {**exceptions.ROUNDED}
+ROUNDED = {
+    **exceptions.ROUNDED,
+    # Eager rounds a step, or a mean, to 16 bits.
+    ("linspace.tensor_overload", "float16"): 2**-8,
+    ("nn.functional.instance_norm", "bfloat16"): 2**-3,
+}
 
 
 def is_refusal(error):

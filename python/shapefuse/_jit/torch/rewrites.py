@@ -34,9 +34,17 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
     ]
 
 
+def _geometric(x: Tensor, chance: float, **options: Any) -> Tensor:
+    """The decomposition would draw its uniform numbers as integers."""
+    if x.is_floating_point():
+        raise Unsupported
+    return aten.geometric(x.float(), chance, **options).to(x.dtype)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "adaptive_avg_pool2d.default": _average_pool,
     "batch_norm": _batch_norm,
+    "geometric.default": _geometric,
     "index_fill.int_Tensor": _index_fill,
     "max_pool1d.default": aten.max_pool1d.default.decompose,  # which has a kernel for plain tensors
 }

@@ -50,7 +50,9 @@ def call_twin(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for name, schema in twin._schemas.items():
         if _signature(schema) == wanted and not schema.is_mutable and set(options) <= set(wanted):
             named = dict(zip(wanted, args, strict=False))  # since their order may differ
-            return getattr(twin, name or "default")(**named, **options)
+            required = {each.name for each in schema.arguments if not each.has_default_value()}
+            defaults = {x.name: x.default_value for x in op._schema.arguments if x.name in required}
+            return getattr(twin, name or "default")(**defaults | named | options)
     return twin(*args, **options)
 
 
