@@ -64,6 +64,24 @@ static void test_kernel(sf_kernel *kernel) {
   REJECTS(sf_verify_kernel(kernel, &err), softmax->add_block, softmax->merge, "no such part");
 }
 
+static void test_nested_kernel(sf_arena *arena) {
+  sf_graph *graph = graph_of("input a: f32[m, 1, k]; input b: f32[1, n, k];"
+                             "output max(sum(a * b, [2]), [1])");
+  sf_padding padding = sf_default_padding();
+  sf_plan plan;
+  if (!CHECK_OK(sf_plan_graph(arena, graph, &padding, true, false, &plan, &err), err)) return;
+  sf_kernel *kernel = &plan.steps.items[0].group->kernel;
+  CHECK(plan.steps.count == 1 && kernel->reduced == 2 && kernel->nested == 4);
+  CHECK_OK(sf_verify_kernel(kernel, &err), err);
+  sf_term *sum = FIRST(kernel->terms, sf_is_reduction(it) && it->ref == SF_NESTED);
+  sf_term *maximum = FIRST(kernel->terms, it->op == SF_OP_MAXIMUM);
+  REJECTS(sf_verify_kernel(kernel, &err), kernel->nested, 6U, "do not divide");
+  REJECTS(sf_verify_kernel(kernel, &err), kernel->reduces, SF_NESTED, "inside a reduced one");
+  REJECTS(sf_verify_kernel(kernel, &err), maximum->operands[0], sum->operands[0],
+          "a level inside its own");
+  sf_graph_destroy(graph);
+}
+
 static void test_plan(sf_arena *arena, const sf_graph *graph, sf_plan *plan) {
   CHECK_OK(sf_inspect_plan(arena, graph, plan, &err), err);
   sf_plan_step *steps = plan->steps.items;
@@ -136,6 +154,7 @@ int main(void) {
     test_kernel(&kernel);
     test_variant(&arena, &kernel);
   }
+  test_nested_kernel(&arena);
   sf_arena_free(&arena);
   sf_graph_destroy(graph);
   return check_status();

@@ -19,6 +19,8 @@ add_differential_test(plans --count=2000 --elements=5000 --targets=interpreter,t
 add_differential_test(programs_1 --seed=0 --count=150 --trials=2 --elements=500000)
 add_differential_test(programs_2 --seed=150 --count=150 --trials=2 --elements=500000)
 
+add_test(NAME differential_planted_edits COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/plant_bugs.sh --dry-run)
+
 # Skipped where there is no NVRTC.
 add_differential_test(gpu_builds --seed=300 --count=8 --trials=2 --elements=500000
                       --targets=cuda-emulated)
