@@ -162,16 +162,44 @@ def test_work_runs_on_the_stream_of_its_block(device):
         return total + 1
 
     fast = compiled(fn)
-    for _ in range(2):
+    for value in (3, 5):
         late, x = torch.zeros(64, device=device), torch.ones(64, device=device)
         if device == "cuda":
             torch.cuda.synchronize()
         with side:
             if device == "cuda":
                 torch.cuda._sleep(100_000_000)
-            late.fill_(5)
-        assert fast(late, x).tolist() == [8] * 64
+            late.fill_(value)
+        assert fast(late, x).tolist() == [value + 3] * 64
     assert sf.stats()["traces"] == 2
+
+
+@on_gpu
+@pytest.mark.parametrize("kind", [torch.cuda.Event, torch.Event])
+def test_each_way_to_wait_for_a_stream(kind, target):
+    side, event = torch.cuda.Stream(), kind()
+
+    def by_a_new_event(late):
+        torch.cuda.current_stream().wait_event(side.record_event())
+        return late + 1
+
+    def by_a_given_event(late):
+        event.record(side)
+        event.wait()
+        return late + 1
+
+    def by_the_stream(late):
+        torch.cuda.current_stream().wait_stream(side)
+        return late + 1
+
+    for fast in map(compiled, [by_a_new_event, by_a_given_event, by_the_stream]):
+        for value in (3, 5):
+            late = torch.zeros(64, device="cuda")
+            torch.cuda.synchronize()
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(100_000_000)
+                late.fill_(value)
+            assert fast(late).tolist() == [value + 1] * 64
 
 
 @on_gpu

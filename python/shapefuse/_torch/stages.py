@@ -5,37 +5,26 @@ the calls on streams. So what lies between two effects is compiled as a graph of
 effects run between those graphs as they do in eager.
 """
 
-import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_arg
 
+from shapefuse._torch import streams
 from shapefuse._torch.effects import is_custom, is_declared
 from shapefuse._torch.handover import count_fallback, operator_name
 from shapefuse._torch.sizes import expression
 from shapefuse._torch.storage import Node
 from shapefuse._torch.writes.aliases import Aliases, Run, changes_a_setting, example, overloads
 
-_ON_STREAMS = ("synchronize", "synchronizeDevice", "_sleep", "set_stream", "_stream_by_id")
 _PRINTS = (torch.ops.aten._print, torch.ops.aten._print.default)
 # Their regions wrap tensors, which cannot pass from one compiled graph to the next.
 _TRANSFORMS = ("functorch", "forward_ad")
-
-
-def _stream_of(node: Node) -> int | None:
-    """The tracer's index of the stream whose `with` block holds the node."""
-    return node.meta.get("custom", {}).get("stream")
-
-
-def _is_stream_or_event(node: Node) -> bool:
-    return isinstance(example(node), torch.Stream | torch.Event)
 
 
 def _has_an_effect(node: Node, follows_a_write: bool) -> bool:
@@ -50,8 +39,7 @@ def _has_an_effect(node: Node, follows_a_write: bool) -> bool:
             follows_a_write or is_declared(op) or not (op._schema.is_mutable or node.users)
             for op in filter(is_custom, overloads(node))
         )
-    is_on_streams = operator_name(target).endswith(_ON_STREAMS)
-    return is_on_streams or any(map(_is_stream_or_event, node.all_input_nodes))
+    return streams.acts_on_streams(node)
 
 
 def _effects(graph: Graph) -> set[Node]:
@@ -171,21 +159,25 @@ def lower_in_stages(module: GraphModule, inputs: Sequence[Any], lower: Callable[
     graph = module.graph
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     effects = _effects(graph)
-    if not effects and all(_stream_of(node) is None for node in calls):
+    if not effects and all(streams.stream_of(node) is None for node in calls):
         return lower(module, inputs)
     if _uses_a_transform(graph):
         settings, eager, reasons = set[Node](), set(calls), ["an effect beside a transform"]
     else:
         settings = _settings(graph, effects)
-        eager = _with_their_items(effects) | settings | set(filter(_is_stream_or_event, calls))
+        eager = (
+            _with_their_items(effects) | settings | set(filter(streams.is_stream_or_event, calls))
+        )
         reasons = [operator_name(node.target) for node in calls if node in effects]
     for reason in reasons:
         count_fallback(reason)
     cutter, stages, entered = _Cutter(module, inputs), list[_Stage](), dict[Node, Any]()
     for (is_eager, stream), group in itertools.groupby(
-        calls, lambda x: (x in eager, _stream_of(x))
+        calls, lambda x: (x in eager, streams.stream_of(x))
     ):
         nodes = list(group)
+        for node in nodes if is_eager else ():
+            node.target = streams.AS_IN_EAGER.get(node.target, node.target)
         part, operands, results = cutter.cut(nodes)
         for node in filter(settings.__contains__, nodes):  # later stages are traced under it
             entered[node] = node.target(*map_arg(node.args, entered.get), **node.kwargs)
@@ -194,17 +186,13 @@ def lower_in_stages(module: GraphModule, inputs: Sequence[Any], lower: Callable[
     return _in_turn(stages, list(cutter.given), graph.output_node().args[0])
 
 
-def _on_stream(index: int | None) -> Any:
-    return contextlib.nullcontext() if index is None else get_external_object_by_index(index)
-
-
 def _in_turn(stages: list[_Stage], inputs: list[Node], results: Any) -> Run:
     """Values live to the end of the call, as locals do, since another stream may use them."""
 
     def run(*given: Any) -> Any:
         values = dict(zip(inputs, given, strict=True))
         for stage in stages:
-            with _on_stream(stage.stream):
+            with streams.made_current(stage.stream):
                 made = stage.run(*map(values.__getitem__, stage.operands))
             values.update(zip(stage.results, made, strict=True))
         return map_arg(results, values.__getitem__)
