@@ -40,6 +40,8 @@ static PyObject *reverse_axes(sf_tensor *tensor) {
                       "an array's elements are not aligned to their size. Pass a copy of it.");
   PyObject *axes = PyList_New(0);
   for (int axis = 0; axes && axis < tensor->rank; axis++) {
+    /* Some versions of CuPy divide a negative stride in bytes as if it had no sign. */
+    tensor->strides[axis] = (int64_t)((uint64_t)tensor->strides[axis] * (uint64_t)bytes) / bytes;
     if (tensor->strides[axis] >= 0) continue;
     tensor->strides[axis] = -tensor->strides[axis];
     if (is_empty || tensor->sizes[axis] == 1) continue;

@@ -131,6 +131,22 @@ def test_offsets_alignment_and_byte_order(library):
         fast(Foreign(array.astype(">f8")))
 
 
+class Unsigned(Foreign):
+    """A producer that divides its stride in bytes without the sign, as CuPy has done."""
+
+    def __dlpack__(self, stream=None):
+        capsule = self.array.__dlpack__()
+        strides = ctypes.c_void_p.from_address(capsule_pointer(capsule, b"dltensor") + 32)
+        stride = self.array.strides[0] % 2**64 // self.array.itemsize
+        ctypes.c_int64.from_address(strides.value).value = stride
+        return capsule
+
+
+@on_cpu
+def test_a_negative_stride_that_lost_its_sign():
+    assert values(sf.jit(torch.abs)(Unsigned(np.arange(3.0)[::-1]))) == [2, 1, 0]
+
+
 @on_cpu
 def test_a_masked_array_is_refused():
     with pytest.raises(sf.ArgumentError, match="MaskedArray"):
@@ -165,7 +181,8 @@ def test_a_captured_array_is_read_and_written_by_every_call():
 
 
 @anywhere
-def test_jax_s_arrays_are_immutable(device):
+def test_jax_s_arrays_are_immutable(device, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     jnp = jax.numpy
 
@@ -174,7 +191,7 @@ def test_jax_s_arrays_are_immutable(device):
         kept = y
         x += 1
         y *= 2
-        return old, x, kept, y, x[::-1]
+        return old, x, kept, y, x[::-1], old[::2], jnp.broadcast_to(y, (2, 4)), y.sum()
 
     place = jax.devices("gpu" if str(device).startswith("cuda") else "cpu")[0]
     x = jax.device_put(np.arange(4, dtype=np.float32), place)
@@ -213,3 +230,4 @@ def test_a_reversed_array_on_a_gpu(library):
     assert sf.jit(lambda x: library.abs(x))(x[::-1]).tolist() == [3, 2, 1, 0]
     bump(library)(x[:1:-1])
     assert x.tolist() == [0, 1, 3, 4]
+    assert sf.jit(lambda x: x[::-1])(x).tolist() == [4, 3, 1, 0]

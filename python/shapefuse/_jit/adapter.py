@@ -88,10 +88,10 @@ class Adapter:
         return rebuilder(x)([self._exported(each, known, lent) for each in parts.values()])
 
     def _exported_array(self, x: Any, lent: list[Any]) -> Any:
+        is_immutable = self._foreignness.rebinds  # JAX takes only dense, writable arrays
         if is_tensor(x):  # which could not say that it is a view of a read-only array
             x = x.clone() if any(_C.overlaps((x, each), (0, 1)) for each in lent) else x
+            x = x.contiguous() if is_immutable else x
         elif self._export is not None:
-            x = np.asarray(x)
-            if self._foreignness.rebinds:  # JAX takes only arrays that are dense and writable
-                x = np.require(x, requirements=["C", "W"])
+            x = np.require(x, requirements=["C", "W"] if is_immutable else [])
         return x if self._export is None else self._export(x)
