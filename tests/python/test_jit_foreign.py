@@ -10,6 +10,7 @@ from test_dlpack import capsule_pointer
 from test_jit_numpy import assert_same, r, softmax
 
 import shapefuse as sf
+from shapefuse._jit.core import foreign
 
 pytestmark = pytest.mark.usefixtures("target")
 on_cpu = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
@@ -145,6 +146,19 @@ class Unsigned(Foreign):
 @on_cpu
 def test_a_negative_stride_that_lost_its_sign():
     assert values(sf.jit(torch.abs)(Unsigned(np.arange(3.0)[::-1]))) == [2, 1, 0]
+
+
+@on_cpu
+def test_reversed_results_where_tensors_stand_for_the_arrays(monkeypatch):
+    """They do on a GPU."""
+
+    def function(x):
+        y = x + 1
+        return x[::-1], y, y[:, ::-2]
+
+    monkeypatch.setattr(foreign, "as_ndarray", foreign.as_tensor)
+    x = r(3, 4)
+    assert list(map(values, sf.jit(function)(Foreign(x)))) == list(map(values, function(x)))
 
 
 @on_cpu

@@ -21,7 +21,7 @@ from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.builder import GuardingBuilder
 from shapefuse._jit.core.numbers import Scalar, combine, kind_of, operand_of
 from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array
-from shapefuse._jit.core.results import Compiled, Results
+from shapefuse._jit.core.results import Compiled, Recipe, Results
 from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import View
 from shapefuse._jit.numpy.array import TracedArray, numpy_dtype, our_dtype
@@ -177,8 +177,14 @@ class NumpyDialect:
     def view_of(self, x: Any) -> View | None:
         return self.view(x) if isinstance(x, TracedArray) else None
 
-    def recipe(self, x: Any) -> None:
-        """NumPy's views need only strides."""
+    def recipe(self, x: TracedArray) -> Recipe | None:
+        """NumPy's views need only strides. A tensor's cannot be negative, so that is a copy."""
+        strides = x.traced.strides or ()
+        if isinstance(self.trace.host, NumpyHost) or all(
+            self.builder.holds(n >= 0) for n in strides
+        ):
+            return None
+        return Recipe(lambda copy: copy, [TracedArray(self, x.traced.copied())])
 
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         if not (isinstance(x, TracedArray) and isinstance(self.trace.host, NumpyHost)):
