@@ -57,9 +57,12 @@ def test_operators_called_by_their_aten_names(front, device):
     assert_as_eager(front, fn, [(torch.randn(2, 4), [[3, 0, -1, 1], [1, -1, 0, 0]])], device)
 
 
+OTHER_MODES = [("nearest", 1), ("nearest-exact", 2), ("linear", 1), ("bilinear", 2), ("bicubic", 2)]
+
+
 @pytest.mark.parametrize(
     ("mode", "rank"),
-    [("nearest", 1), ("nearest", 2), ("nearest-exact", 2), ("linear", 1), ("bilinear", 2)],
+    [("nearest", 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHER_MODES)],
 )
 def test_a_scale_that_adds_no_element(mode, rank, front, device):
     def fn(x):
@@ -98,3 +101,10 @@ def test_a_reduction_takes_the_dtype_of_its_out(front, device):
 
     x = torch.tensor([[6e4, 1], [6e4, 2], [-900, 3]], device=device).half()
     assert_same(*(call(x, torch.zeros(5, 2, device=device)) for call in (front(fn), fn)))
+
+
+def test_a_range_of_integers_rounds_as_eagers(front, device):
+    def fn(x):
+        return (x + torch.linspace(4, -3, 50, dtype=x.dtype, device=x.device),)
+
+    assert_as_eager(front, fn, [([0] * 50,)], device)

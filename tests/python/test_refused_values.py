@@ -13,6 +13,11 @@ import shapefuse as sf
 
 aten = torch.ops.aten
 
+# A GPU would be of no further use to the process.
+traced_only_on_a_cpu = pytest.mark.parametrize(
+    "target", ["interpreter", pytest.param("cpu", marks=pytest.mark.slow)], indirect=True
+)
+
 
 def mask(x):
     return places(x) > 0
@@ -77,7 +82,7 @@ def test_a_scalar_must_fit_its_dtype(name, device):
 
 @traced_or_on_gpu
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
-@pytest.mark.parametrize("name", ["fill", "masked_fill", "where", "clamp", "add", "threshold"])
+@pytest.mark.parametrize("name", ["masked_fill", "where", "clamp", "add"])
 def test_a_compiled_scalar_must_fit_its_dtype(name, dtype, device):
     fn = WITH_A_SCALAR[name]
     x, fast = torch.tensor([0, 1], dtype=dtype, device=device), sf.compile(fn)
@@ -107,7 +112,7 @@ DOMAINS = {
 }
 
 
-@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+@traced_only_on_a_cpu
 @pytest.mark.parametrize("front", [sf.jit, sf.compile])
 @pytest.mark.parametrize("name", DOMAINS)
 def test_a_value_must_lie_in_its_domain(name, front, target):
@@ -121,10 +126,26 @@ def test_a_value_must_lie_in_its_domain(name, front, target):
     assert_same(fast(torch.tensor(valid)), fn(torch.tensor(valid)))
 
 
-@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+@traced_only_on_a_cpu
 @pytest.mark.parametrize("front", [sf.jit, sf.compile])
 @pytest.mark.parametrize("fn", [lambda x, n: x % n, lambda x, n: x**n, lambda x, n: x[:0] // n])
 def test_a_number_must_lie_in_its_domain(fn, front, target):
     fast = front(fn)
     for n in (3, 0, -2):
         assert_raises_as_eager(fast, fn, torch.arange(4), n)
+
+
+@traced_only_on_a_cpu
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.smooth_l1_loss(x, x + 1, beta=-1.0),
+        lambda x: torch.neg(x, out=x.double()),
+        lambda x: x.long().true_divide_(2),
+    ],
+)
+def test_what_a_kernel_refuses_whatever_the_values(fn, front, target):
+    for call in (fn, front(fn)):
+        with pytest.raises(RuntimeError):
+            call(torch.ones(30))

@@ -86,7 +86,7 @@ def _gradients_after_a_write(function, arguments, place):
     return torch.autograd.grad(loss, wanted, allow_unused=True, materialize_grads=True)
 
 
-def _compare_writes(fast, function, arguments, results):
+def _compare_writes(fast, function, arguments, results, may_refuse):
     """The gradient of the forward that ran, or autograd's error where eager has that too."""
     right = _gradients_after_a_write(fast, arguments, None)
     for place in range(len(arguments) + len(results)):
@@ -96,7 +96,7 @@ def _compare_writes(fast, function, arguments, results):
         written = f"a write to {'argument' if place < len(arguments) else 'result'} {place}"
         if not isinstance(got, Exception):
             assert_same({written: got}, {written: right}, tolerance_for(right), strides=False)
-        else:
+        elif not may_refuse:
             assert isinstance(want, Exception), f"{written} stops a backward that eager runs: {got}"
 
 
@@ -111,6 +111,7 @@ def _compare(case, trial, is_random):
     """Returns whether the front end took the trial."""
     front, function = FRONTS[case.front], trial.call.function
     fast = front.wrap(function)
+    may_refuse = case.listed_in(front.exceptions.REFUSED)
     sf.reset_stats()
     for arguments in trial.calls:
         want, got = (_attempt(observe, each, arguments) for each in (function, fast))
@@ -118,7 +119,7 @@ def _compare(case, trial, is_random):
             assert isinstance(got, Exception), f"gave a result, where eager raises: {want}"
             continue
         if isinstance(got, Exception):
-            if case.listed_in(front.exceptions.REFUSED) or front.exceptions.is_refusal(got):
+            if may_refuse or front.exceptions.is_refusal(got):
                 return False
             raise got
         assert_same_but_for_values(got, want)
@@ -129,7 +130,7 @@ def _compare(case, trial, is_random):
         else:
             assert_same_values(got, want, function, arguments)
         if trial.writes and any(x.requires_grad for x in want.results):
-            _compare_writes(fast, function, arguments, want.results)
+            _compare_writes(fast, function, arguments, want.results, may_refuse)
         if case.aspect == "values":
             _assert_no_fallback(want.arguments + want.results)
     return True

@@ -10,6 +10,10 @@ REFUSED = {
     ("grid_sampler_2d", "numbers"): "a mode that does not exist, which eager lets pass",
     ("max_pool2d_with_indices_backward", "numbers"): "indices of another shape than the windows'",
     ("view_copy", "aliasing"): "PyTorch cannot trace it for a tensor with gaps",
+    (
+        "nn.functional.cross_entropy",
+        "writes",
+    ): "its backward reads the logits, and eager's does not",
     ("randn", "out"): "PyTorch cannot trace it",
     "combinations": "PyTorch cannot trace it",
 }
