@@ -56,6 +56,17 @@ static sf_value add_check(sf_graph *graph, sf_value x, sf_value condition, const
   return sf_add_node(graph, &node);
 }
 
+/* One value that stands for all of a condition's elements, if there is one. None is false in an
+ * empty condition. */
+static sf_value as_one_value(sf_graph *graph, sf_value condition) {
+  sf_value single = sf_repeated_value(graph, condition);
+  const sf_node *node = sf_node_of(graph, condition);
+  if (!single.id || !node->rank) return single;
+  sf_sym count = sf_element_count(graph, node->rank, node->sizes);
+  sf_value is_empty = sf_size_value(graph, sf_sym_eq(graph->env, count, sf_sym_int(graph->env, 0)));
+  return sf_binary(graph, SF_OP_OR, single, sf_cast(graph, is_empty, SF_BOOL));
+}
+
 sf_value sf_checked(sf_graph *graph, sf_value x, sf_value condition, const char *reason) {
   if (!sf_operand(graph, "checked", x) || !sf_operand(graph, "checked", condition))
     return sf_no_value();
@@ -64,7 +75,7 @@ sf_value sf_checked(sf_graph *graph, sf_value x, sf_value condition, const char 
     return sf_refuse(graph, SF_ERR_DTYPE,
                      "checked: the condition is %s, not bool. Compare it with zero.",
                      sf_dtype_name(sf_value_dtype(graph, condition)));
-  sf_value single = sf_repeated_value(graph, condition);
+  sf_value single = as_one_value(graph, condition);
   const sf_node *node = sf_node_of(graph, single);
   if (node->op == SF_OP_CONSTANT)
     return node->constant.integer ? x : sf_refuse(graph, SF_ERR_DOMAIN, "%s", reason);

@@ -108,3 +108,12 @@ def test_a_range_of_integers_rounds_as_eagers(front, device):
         return (x + torch.linspace(4, -3, 50, dtype=x.dtype, device=x.device),)
 
     assert_as_eager(front, fn, [([0] * 50,)], device)
+
+
+def test_interpolation_follows_autocast(front, device):
+    def fn(x):
+        return F.interpolate(x, scale_factor=2.0), F.interpolate(x, 2, mode="area")
+
+    x = torch.randn(2, 3, 4, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(front(fn)(x), fn(x))

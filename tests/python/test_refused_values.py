@@ -128,6 +128,15 @@ def test_a_value_must_lie_in_its_domain(name, front, target):
 
 @traced_only_on_a_cpu
 @pytest.mark.parametrize("front", [sf.jit, sf.compile])
+def test_an_empty_tensor_holds_no_bad_value(front, target):
+    def fn(x):
+        return x[:0].bernoulli(), 7 // x[:0].long()
+
+    assert_same(front(fn)(torch.ones(3)), fn(torch.ones(3)))
+
+
+@traced_only_on_a_cpu
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
 @pytest.mark.parametrize("fn", [lambda x, n: x % n, lambda x, n: x**n, lambda x, n: x[:0] // n])
 def test_a_number_must_lie_in_its_domain(fn, front, target):
     fast = front(fn)

@@ -2,6 +2,7 @@
 
 from shapefuse._torch.stand_ins import (  # noqa: F401 (importing a family enters it in the table)
     any_size,
+    autocast,
     destinations,
     layouts,
 )
