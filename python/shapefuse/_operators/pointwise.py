@@ -169,7 +169,8 @@ def ldexp(x: Value, exponent: Value) -> Value:
     """With an integer exponent, the power itself need not fit the dtype."""
     if exponent.dtype.is_float or not x.dtype.is_float:
         return mul(x, power(2.0, exponent))
-    left, factors = exponent.to(INT32).to(INT64), []
+    left = exponent.to(INT32).to(INT64)
+    factors: list[Value] = []
     for _ in range(3 if x.dtype is FLOAT64 else 1):
         step = left.maximum(-1022).minimum(1022)
         left, factors = left - step, [_power_of_two(step), *factors]

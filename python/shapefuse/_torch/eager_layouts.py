@@ -84,6 +84,11 @@ def miniature(arguments: Any) -> Any:
     return each(shrunk, arguments)
 
 
+def is_view_of_any(x: Any, others: Sequence[Any]) -> bool:
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return torch.is_tensor(x) and any(is_alias(x, y) for y in others if torch.is_tensor(y))
+
+
 def _layouts(arguments: Any) -> list[Layout]:
     return [x for x in tree_leaves(arguments) if isinstance(x, Layout)]
 
@@ -103,7 +108,7 @@ def _run(function: Any, arguments: Any, fill: int) -> Orders:
         results = tree_leaves(function(*args, **dict(kwargs)))
     return [
         Layout(x.shape, x.stride(), x.dtype, x.device).order
-        if torch.is_tensor(x) and not any(torch._C._is_alias_of(x, other) for other in operands)
+        if torch.is_tensor(x) and not is_view_of_any(x, operands)
         else None
         for x in results
     ]

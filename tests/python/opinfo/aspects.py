@@ -136,6 +136,17 @@ def autocast(op, sample):
         yield _as_given(call, context=context)
 
 
+def _may_stop_a_gpu(call, arguments):
+    """Such as a class that is no longer ignored. Eager would fail a device-side assertion."""
+    indices = [x for x in tensors_in(arguments) if x.is_cuda and x.dtype is torch.int64]
+    try:
+        if indices and arguments is not call.arguments:
+            call.function(*(x.cpu() if torch.is_tensor(x) else x for x in copied(arguments)))
+    except (RuntimeError, IndexError, ValueError):
+        return True
+    return False
+
+
 def numbers(op, sample):
     """Passed as arguments, and then changed: first the floats, then the integers."""
     call = call_of(op, sample, takes_numbers=True)
@@ -145,7 +156,7 @@ def numbers(op, sample):
         if any(type(x) is kind for x in call.arguments):
             calls.append([change(x) if type(x) is kind else x for x in call.arguments])
     if len(calls) > 1:
-        yield Trial(call, calls)
+        yield Trial(call, [each for each in calls if not _may_stop_a_gpu(call, each)])
 
 
 def errors(op, sample):

@@ -26,6 +26,7 @@ from shapefuse._torch.eager_layouts import (
     Layout,
     Order,
     each,
+    is_view_of_any,
     refusal,
     refusal_of_out,
     result_orders,
@@ -42,7 +43,8 @@ _is_within_an_operator = contextvars.ContextVar("is_within_an_operator", default
 def _concrete(x: Any) -> Any:
     """As in the call that is being traced. It adds no guard."""
     if isinstance(x, Tensor):
-        return Layout(*(tuple(map(_concrete, n)) for n in (x.shape, x.stride())), x.dtype, x.device)
+        sizes, strides = each(_concrete, (x.shape, x.stride()))
+        return Layout(sizes, strides, x.dtype, x.device)
     if not isinstance(x, SYMBOLIC):
         return x
     if x.node.hint is not None:
@@ -77,10 +79,7 @@ def _as_in_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: 
     operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not (isinstance(results, list | tuple) and _are_plain(operands)):
         return made
-    are_views = [
-        isinstance(x, Tensor) and any(torch._C._is_alias_of(x, other) for other in operands)
-        for x in results
-    ]
+    are_views = [is_view_of_any(x, operands) for x in results]
     orders = result_orders(op, _arguments(args, kwargs), even_if_row_major=any(are_views))
     if len(orders) != len(results):
         return made
@@ -180,7 +179,7 @@ def _replacing_composite(op: Any, usual: Callable[..., Any]) -> Callable[..., An
 
 def _overlaps(a: Any, b: Any) -> bool:
     """As far as eager looks: between tensors that have no gaps."""
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and torch._C._is_alias_of(a, b)):
+    if not is_view_of_any(a, [b]):
         return False
     layouts, starts = each(_concrete, ((a, b), (a.storage_offset(), b.storage_offset())))
     ends = [start + x.span for start, x in zip(starts, layouts, strict=True)]
