@@ -117,3 +117,12 @@ def test_interpolation_follows_autocast(front, device):
     x = torch.randn(2, 3, 4, device=device, dtype=torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):
         assert_same(front(fn)(x), fn(x))
+
+
+def test_norms_train_on_channels_last(front, device):
+    def fn(x):
+        normed = F.batch_norm(x, None, None, training=True)
+        return normed, *torch.var_mean(x, (2, 3), keepdim=True)
+
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert_as_eager(front, fn, [(x,)], device)

@@ -8,6 +8,7 @@ import contextvars
 import functools
 import itertools
 import math
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -83,16 +84,17 @@ def _as_in_eager(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], made: 
     orders = result_orders(op, _arguments(args, kwargs), even_if_row_major=any(are_views))
     if len(orders) != len(results):
         return made
-    results = [
-        x
-        if x is None
-        or order is None
-        or len(order) != x.dim()
-        or (not is_view and _has_order(x, order))
-        else _copied(x, order)
-        for x, order, is_view in zip(results, orders, are_views, strict=True)
-    ]
-    return results[0] if isinstance(made, Tensor) else type(made)(results)
+    corrected = list(results)
+    for i, (x, order) in enumerate(zip(results, orders, strict=True)):
+        if x is None or order is None or len(order) != x.dim():
+            continue
+        if are_views[i] or not _has_order(x, order):
+            corrected[i] = _copied(x, order)
+    if all(map(operator.is_, corrected, results)):
+        return made
+    if isinstance(made, Tensor):
+        return corrected[0]
+    return corrected if isinstance(made, list) else tuple(corrected)
 
 
 @functools.cache
