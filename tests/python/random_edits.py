@@ -161,14 +161,35 @@ def edited(seed, device):
     return name, editor.source(), inputs, counts
 
 
+def nearby_inputs(shapes, chance, device):
+    """Of other sizes, in a new place, for a schedule to take or refuse."""
+    sizes = {n for shape in shapes for n in shape if n > 1}
+    changes = (0, 0, 1, -1, 3, 4, -4, 8, -16, 32, 100)
+    moved = {n: max(n + chance.choice(changes), 4) for n in sorted(sizes)}
+    inputs = inputs_of([[moved.get(n, n) for n in shape] for shape in shapes], device)
+    starts = (chance.choice((0, 0, 0, 1, 2)) for _ in inputs)
+    return [
+        torch.cat([x.new_zeros(start), x.flatten()])[start:].view(x.shape)
+        for x, start in zip(inputs, starts, strict=True)
+    ]
+
+
 def try_edits(seed, device="cpu"):
     """Counts what became of one seed. Fails on a wrong result, and on any other kind of error."""
     name, source, inputs, counts = edited(seed, device)
-    got = replayed(CASES[name].function, inputs, source).manual_execute(inputs)
-    wanted = automatic(name, device, os.environ.get("SHAPEFUSE_TARGET"))[0].execute(inputs)
-    torch.testing.assert_close(
-        got, wanted, rtol=1e-2, atol=0, msg=lambda wrong: f"seed {seed}, {name}:\n{source}\n{wrong}"
-    )
+    fd, chance = replayed(CASES[name].function, inputs, source), random.Random(seed)
+    reference = automatic(name, device, os.environ.get("SHAPEFUSE_TARGET"))[0]
+    story = f"seed {seed}, {name}:\n{source}"
+    for call in (inputs, *(nearby_inputs(CASES[name].shapes, chance, device) for _ in range(2))):
+        try:
+            got = fd.manual_execute(call)
+        except sf.ScheduleError:
+            assert call is not inputs, story
+            continue
+        torch.testing.assert_close(
+            got, reference.execute(call), rtol=1e-2, atol=0, msg=lambda wrong: f"{story}\n{wrong}"
+        )
+        counts["calls"] += 1
     return counts
 
 
