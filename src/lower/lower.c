@@ -209,11 +209,29 @@ static void lower_launch(sf_lowering *l, span steps) {
   l->ir->is_early = SF_PUSH(s->arena, l->lowered->launches, l->ir) > 0;
 }
 
+/* A cache in memory reads as 0 outside any of its dimensions, even one that its term does not vary
+ * along. No load or test may act on that 0. */
+static const uint32_t *find_tested_roots(const sf_schedule *s) {
+  uint32_t *cached = SF_NEW(s->arena, uint32_t, s->kernel->terms.count);
+  uint32_t *tested = SF_COPY(s->arena, s->term_roots, s->kernel->terms.count);
+  for (const sf_stage *stage = s->stages.items; stage < s->stages.items + s->stages.count; stage++)
+    for (int i = 0; i < stage->nest.count; i++)
+      if (stage->kind == SF_STAGE_CACHE && stage->memory != SF_LOCAL)
+        cached[stage->term] |= sf_axis_of(s, stage->nest.axes[i])->roots;
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    for (int i = 0; i < SF_COUNT(term->operands) && !sf_is_reduction(term); i++)
+      tested[id] |= tested[term->operands[i]] | cached[term->operands[i]];
+  }
+  return tested;
+}
+
 sf_status sf_lower(sf_schedule *s, const sf_order *order, sf_lowered *out_lowered, sf_error *err) {
   *out_lowered = (sf_lowered){.scratch_bytes = sf_sym_int(s->env, 0)};
   sf_lowering l = {.s = s,
                    .env = s->env,
                    .lowered = out_lowered,
+                   .tested_roots = find_tested_roots(s),
                    .storages = SF_NEW(s->arena, sf_storage, s->stages.count)};
   for (int first = 0, end = 1; first < order->count; first = end++) {
     while (end < order->count && !order->steps[end].starts_launch) end++;

@@ -53,8 +53,10 @@ typedef struct {
   sf_schedule *s;
   sf_env *env;
   sf_lowered *lowered;
-  sf_storage *storages;        /* for each stage */
-  sf_ir *ir;                   /* the launch in hand */
+  sf_storage *storages; /* for each stage */
+  const uint32_t
+      *tested_roots; /* for each term: the dimensions outside which it is not to be trusted */
+  sf_ir *ir;         /* the launch in hand */
   int tile_rows, tile_columns; /* an epilogue's axes within a tile */
   int cluster_rank;
   int mailboxes; /* how many of the launch's are taken */

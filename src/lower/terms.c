@@ -24,7 +24,7 @@ sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
   const sf_term *term = sf_term_of(l->s->kernel, id);
   int offset = sf_term_at(l, point, term->operands[0]),
       mask = sf_term_at(l, point, term->operands[1]);
-  return sf_form_access(l, point, term->ref, offset, mask, l->s->term_roots[id]);
+  return sf_form_access(l, point, term->ref, offset, mask, l->tested_roots[id]);
 }
 
 /* An index that is repeated along an empty axis picks nothing, though its test is hoisted out of
@@ -47,7 +47,7 @@ static int picks_anything(sf_lowering *l, const sf_term *test) {
 static int report_unless(sf_lowering *l, const sf_point *point, int id, int passes, int mask,
                          int index, int limit) {
   sf_ir *ir = l->ir;
-  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->s->term_roots[id]));
+  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->tested_roots[id]));
   counts = sf_ir_both(ir, counts, picks_anything(l, sf_term_of(l->s->kernel, id)));
   int is_faulty = sf_ir_both(ir, sf_ir_both(ir, counts, mask), sf_ir_op(ir, SF_OP_NOT, passes, 0));
   int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});

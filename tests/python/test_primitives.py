@@ -175,6 +175,19 @@ def test_a_cluster_is_written_afresh_with_sizes_of_the_extents(target, device):
         assert kernels(fd, [x])[0].grid == grid
 
 
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+def test_a_cached_limit_reports_no_index_beyond_the_edge(target, device):
+    inputs = inputs_of([(37, 50), (64,)], device)
+    function = CASES["by plane"].function
+    source = defined(function, inputs).sched.automatic(inputs)
+    for term in range(1, 7):
+        cache = f"s9 = k.cache({term}, MemoryType.shared, [0, 1])"
+        lines = [cache, "k.transform_like(s9, s0)", "k.compute_at(s9, 1)", "k.arrange()"]
+        edited = re.sub(r"    (s1 =|.*\(s1,).*\n", "", source).replace("block_x", "serial")
+        edited += "".join(f"    {line}\n" for line in lines)
+        replayed(function, inputs, edited).manual_validate(inputs)
+
+
 # A case, what is replaced in its GPU schedule, by what, and the error.
 MISTAKES = [
     ("flat", r"(k.split\(i\d+), 128", r"\1, 2048", "2048 threads in a block"),
