@@ -65,7 +65,12 @@ void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
 /* nested.c. The mode is a set: whether the nested level is summed in runs, and which levels blocks
  * share. A GPU wants SF_NESTED_BLOCKS for each multiprocessor, which is a few waves of them. */
 enum { SF_LONG_NESTED = 1, SF_SHARES_REDUCED = 2, SF_SHARES_NESTED = 4 };
-enum { SF_NESTED_THREADS = 128, SF_NESTED_BLOCKS = 32, SF_TILE_RESULTS = 64 };
+enum {
+  SF_NESTED_THREADS = 128,
+  SF_NESTED_BLOCKS = 32,
+  SF_BLOCKS_PER_WORKER = 4,
+  SF_TILE_RESULTS = 64
+};
 
 /* scan.c */
 enum { SF_BY_THREAD, SF_BY_WARP };

@@ -15,8 +15,7 @@ enum {
   SHORT_ROW = 512, /* elements, for a CPU */
   WORTH_A_LAUNCH = 1 << 18,
   CACHED_ELEMENTS = 1 << 18,
-  FEWEST_SHARED_ELEMENTS = 64, /* of a nested level that a CPU's threads share */
-  BLOCKS_PER_WORKER = 4
+  FEWEST_SHARED_ELEMENTS = 64 /* of a nested level that a CPU's threads share */
 };
 
 /* A level's elements, and then the steps that are left of them outside a block's inner loops. */
@@ -73,7 +72,7 @@ static void share_on_gpu(const sf_geometry *g, steps left, sf_class *class) {
 
 static bool is_uneven(const sf_geometry *g, int64_t blocks) {
   return g->outer_size * g->inner_size >= WORTH_A_LAUNCH &&
-         blocks < (int64_t)BLOCKS_PER_WORKER * g->workers && blocks % g->workers;
+         blocks < (int64_t)SF_BLOCKS_PER_WORKER * g->workers && blocks % g->workers;
 }
 
 /* For vectors along the nested level. Each kept result ends with a merge of its lanes, which shows

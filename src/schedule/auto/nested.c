@@ -85,11 +85,12 @@ static void take_in_runs(sf_schedule *s, level_loops *loops, int first) {
 
 /* Shares a level among enough blocks to fill the machine, with `others` for each. */
 static sf_nest share(sf_schedule *s, level_loops *loops, sf_sym others) {
-  sf_sym parts = s->workers;
-  if (s->machine->is_cuda)
-    parts = sf_sym_ceildiv(s->env,
-                           sf_sym_int(s->env, (int64_t)SF_NESTED_BLOCKS * s->machine->processors),
-                           sf_sym_max(s->env, others, sf_sym_int(s->env, 1)));
+  sf_env *env = s->env;
+  sf_sym wanted = s->machine->is_cuda
+                      ? sf_sym_int(env, (int64_t)SF_NESTED_BLOCKS * s->machine->processors)
+                      : sf_sym_mul(env, s->workers, sf_sym_int(env, SF_BLOCKS_PER_WORKER));
+  sf_sym parts = sf_sym_ceildiv(env, wanted, sf_sym_max(env, others, sf_sym_int(env, 1)));
+  if (!s->machine->is_cuda) parts = sf_sym_min(env, parts, s->workers);
   return (sf_nest){1, {divide_steps(s, loops, 0, parts)}};
 }
 
