@@ -113,10 +113,14 @@ static void append(sf_geometry *g, const level_shape *shape) {
   for (int i = 0; i < shape->count; i++) g->dimensions[g->count++] = shape->dimensions[i];
 }
 
-static sf_levels choose_inner_level(const sf_geometry *g, const level_shape *shapes) {
+/* Fills in the shape of each of the kernel's levels, and returns the inner one. */
+static sf_levels collapse_levels(const sf_geometry *g, level_shape *shapes) {
+  collapse_level(g, SF_KEPT, &shapes[SF_KEPT]);
   if (!g->kernel->reduces) return SF_KEPT;
+  collapse_level(g, SF_REDUCED, &shapes[SF_REDUCED]);
   if (!g->kernel->nested)
     return is_kept_inside(g, &shapes[SF_KEPT], &shapes[SF_REDUCED]) ? SF_KEPT : SF_REDUCED;
+  collapse_level(g, SF_NESTED, &shapes[SF_NESTED]);
   sf_levels best = SF_REDUCED;
   if (merit_as_inner(g, &shapes[SF_NESTED]) > merit_as_inner(g, &shapes[best])) best = SF_NESTED;
   return merit_as_inner(g, &shapes[SF_KEPT]) > merit_as_inner(g, &shapes[best]) ? SF_KEPT : best;
@@ -132,15 +136,15 @@ uint32_t sf_level_dimensions(const sf_class *class, sf_levels level) {
 
 void sf_collapse(sf_geometry *g, sf_class *out_class) {
   level_shape shapes[SF_NESTED + 1];
-  unsigned levels = g->kernel->reduces ? sf_levels_of(g->kernel) : SF_KEPT;
-  SF_EACH_BIT (bit, levels) collapse_level(g, 1U << bit, &shapes[1 << bit]);
-  g->inner_level = choose_inner_level(g, shapes);
+  sf_levels last = sf_deepest_level(g->kernel);
+  g->inner_level = collapse_levels(g, shapes);
   g->count = g->first_middle = 0;
   g->outer_size = 1;
-  SF_EACH_BIT (bit, levels & ~g->inner_level) {
+  for (sf_levels level = SF_KEPT; level <= last; level <<= 1) {
+    if (level == g->inner_level) continue;
     g->first_middle = g->count;
-    append(g, &shapes[1 << bit]);
-    g->outer_size *= shapes[1 << bit].size;
+    append(g, &shapes[level]);
+    g->outer_size *= shapes[level].size;
   }
   g->first_inner = g->count;
   append(g, &shapes[g->inner_level]);

@@ -133,6 +133,10 @@ static inline bool sf_has_form(const sf_term *term) {
   return term->kind == SF_TERM_FORM || term->kind == SF_TERM_NEGATIVE || term->kind == SF_TERM_LOAD;
 }
 
+static inline sf_levels sf_deepest_level(const sf_kernel *kernel) {
+  return kernel->nested ? SF_NESTED : kernel->reduces ? SF_REDUCED : SF_KEPT;
+}
+
 static inline sf_levels sf_levels_of(const sf_kernel *kernel) {
   return kernel->nested ? SF_ALL_LEVELS : SF_TOP_LEVELS;
 }

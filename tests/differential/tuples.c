@@ -15,12 +15,13 @@ typedef struct {
 
 typedef sf_scalar lanes[BLOCK];
 
-static sf_scalar evaluate(const sf_kernel *kernel, const sf_formula *formula, lanes *operands[3],
-                          const arguments *given, int lane) {
+/* `values` has those of the formulas from `first` on. */
+static sf_scalar evaluate(const sf_kernel *kernel, const sf_formula *formula, lanes *values,
+                          int first, const arguments *given, int lane) {
   sf_dtype dtype = formula->type.dtype, from = dtype;
   sf_scalar x[3] = {{0}};
   for (int i = 0; i < SF_COUNT(x) && formula->operands[i]; i++) {
-    x[i] = (*operands[i])[lane];
+    x[i] = values[formula->operands[i] - first][lane];
     from = sf_formula_of(kernel, formula->operands[i])->type.dtype;
   }
   switch (formula->kind) {
@@ -31,11 +32,11 @@ static sf_scalar evaluate(const sf_kernel *kernel, const sf_formula *formula, la
   case SF_FORMULA_NUMBER: return sf_scalar_cast((sf_scalar){formula->ref}, SF_INT64, dtype);
   case SF_FORMULA_IDENTITY: return sf_identity(formula->op, dtype);
   case SF_FORMULA_MASKED: return x[lane >= given->count];
-  case SF_FORMULA_SAMPLE: return (*operands[0])[0];
+  case SF_FORMULA_SAMPLE: return values[formula->operands[0] - first][0];
   case SF_FORMULA_ACROSS:
-    x[0] = (*operands[0])[0];
+    x[0] = values[formula->operands[0] - first][0];
     for (int k = 1; k < BLOCK; k++) {
-      x[1] = (*operands[0])[k];
+      x[1] = values[formula->operands[0] - first][k];
       x[0] = sf_scalar_apply(formula->op, dtype, dtype, x);
     }
     return x[0];
@@ -47,11 +48,9 @@ static tuple run(const sf_kernel *kernel, const sf_combiner *combiner, arguments
   lanes values[MOST_FORMULAS];
   for (int id = combiner->first; id < combiner->end; id++) {
     const sf_formula *formula = sf_formula_of(kernel, id);
-    lanes *operands[3] = {0};
-    for (int i = 0; i < SF_COUNT(operands) && formula->operands[i]; i++)
-      operands[i] = &values[formula->operands[i] - combiner->first];
     for (int lane = 0; lane < (given.count ? BLOCK : 1); lane++)
-      values[id - combiner->first][lane] = evaluate(kernel, formula, operands, &given, lane);
+      values[id - combiner->first][lane] =
+          evaluate(kernel, formula, values, combiner->first, &given, lane);
   }
   tuple outputs = {0};
   for (int part = 0; part < SF_MAX_PARTS && combiner->outputs[part]; part++)

@@ -14,7 +14,7 @@ static int64_t append_level(sf_geometry *g, sf_levels level) {
 }
 
 void sf_arrange_generally(sf_geometry *g) {
-  g->inner_level = g->kernel->nested ? SF_NESTED : g->kernel->reduces ? SF_REDUCED : SF_KEPT;
+  g->inner_level = sf_deepest_level(g->kernel);
   g->count = g->first_middle = 0;
   g->outer_size = 1;
   for (sf_levels level = SF_KEPT; level < g->inner_level; level <<= 1) {

@@ -12,7 +12,7 @@ enum {
   SUMS_TOGETHER = 4,
   LINE_VECTORS = 8, /* in a line of a GPU's cache */
   FEW_STEPS = 16,
-  SHORT_ROW = 512, /* elements, for a CPU */
+  SHORT_ROW = 512, /* elements */
   WORTH_A_LAUNCH = 1 << 18,
   CACHED_ELEMENTS = 1 << 18,
   FEWEST_SHARED_ELEMENTS = 64 /* of a nested level that a CPU's threads share */
@@ -45,8 +45,9 @@ static double use_of(int64_t count, int threads) {
 static void share_on_gpu(const sf_geometry *g, steps left, sf_class *class) {
   take(&left, g->inner_level, class->lanes);
   int across = sf_power_of_two_from(*steps_of(&left, g->inner_level));
-  if (g->inner_level == SF_NESTED && across > LINE_VECTORS)
-    across = (int)sf_max(across / LOADS_TOGETHER, LINE_VECTORS);
+  /* All the threads of a team repeat the work on its result, so each takes several loads. */
+  if (g->inner_level == SF_NESTED && across > 1)
+    across /= across > 2 * LINE_VECTORS ? LOADS_TOGETHER : 2;
   class->team = (uint8_t)sf_min(across, SF_WARP);
   take(&left, g->inner_level, class->team);
   int down = SF_NESTED_THREADS / class->team;
@@ -104,6 +105,15 @@ static void share_on_cpu(const sf_geometry *g, steps left, sf_class *class) {
     class->mode |= SF_SHARES_REDUCED;
 }
 
+/* Along short, odd rows a GPU would have to shift the vectors of every operand into place. */
+static void choose_vectors(const sf_geometry *g, sf_class *class) {
+  sf_class chosen;
+  memcpy(&chosen, class, sf_class_bytes(g->kernel));
+  sf_choose_vectors(g, g->first_inner, false, &chosen);
+  bool shifts = g->machine->is_cuda && g->inner_level == SF_NESTED && !chosen.divisible;
+  if (!shifts || g->inner_size >= SHORT_ROW) memcpy(class, &chosen, sf_class_bytes(g->kernel));
+}
+
 bool sf_classify_nested(sf_geometry *g, sf_class *class) {
   if (!g->kernel->nested) return false;
   if (class->is_empty) {
@@ -114,7 +124,7 @@ bool sf_classify_nested(sf_geometry *g, sf_class *class) {
     class->unroll = 1;
     return true;
   }
-  sf_choose_vectors(g, g->first_inner, false, class);
+  choose_vectors(g, class);
   steps all = {size_of(g, class, SF_KEPT), size_of(g, class, SF_REDUCED),
                size_of(g, class, SF_NESTED)};
   (g->machine->is_cuda ? share_on_gpu : share_on_cpu)(g, all, class);
