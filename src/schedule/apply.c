@@ -116,6 +116,18 @@ static bool is_implicit(sf_primitive_kind kind) {
   }
 }
 
+/* Axes are interned, so a primitive may only find again what it made before. */
+static bool is_repeated(const sf_schedule *s, const sf_primitive *p) {
+  const sf_signature *signature = &sf_signatures[p->kind];
+  for (int i = 0; i < s->primitives.count && *signature->results == SF_TAKES_LOOP; i++) {
+    const sf_primitive *known = &s->primitives.items[i];
+    if (known->kind == p->kind && known->results[0] == p->results[0] &&
+        !memcmp(known->arguments, p->arguments, sizeof p->arguments))
+      return true;
+  }
+  return false;
+}
+
 int sf_apply_primitive(sf_schedule *s, sf_primitive *primitive) {
   const char *fault = s->error.status ? NULL : interpret(s, primitive);
   if (fault) {
@@ -123,7 +135,7 @@ int sf_apply_primitive(sf_schedule *s, sf_primitive *primitive) {
     sf_print_primitive(&line, primitive);
     sf_describe_error(&s->error, SF_ERR_SCHEDULE, "`%s` cannot be applied: %s.", line.chars, fault);
   }
-  if (!is_implicit(primitive->kind)) record(s, *primitive);
+  if (!is_implicit(primitive->kind) && !is_repeated(s, primitive)) record(s, *primitive);
   return primitive->results[0];
 }
 

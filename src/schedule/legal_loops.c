@@ -63,11 +63,17 @@ static bool covers(const sf_schedule *s, const sf_stage *stage) {
   }
   if (stage->kind != SF_STAGE_CACHE)
     return sf_cover_alike(s, stage->nest, sf_root_nest(stage->roots));
-  /* Registers are indexed by loops that the reader has too, so they need no whole dimensions. */
   uint32_t roots = whole_roots(s, stage->nest);
-  return !(s->term_roots[stage->term] & ~roots) &&
-         sf_cover_alike(s, stage->nest,
-                        stage->memory == SF_LOCAL ? stage->nest : sf_root_nest(roots));
+  if (s->term_roots[stage->term] & ~roots) return false;
+  /* Registers are indexed by loops that the reader has too, so they need no whole dimensions. Nor
+   * do the loops that a shared cache is filled anew in. */
+  if (stage->memory == SF_LOCAL) return sf_cover_alike(s, stage->nest, stage->nest);
+  sf_nest own = {0};
+  for (int i = 0; i < stage->nest.count; i++)
+    if (stage->memory == SF_GLOBAL || i >= stage->at ||
+        sf_axis_of(s, stage->nest.axes[i])->roots & roots)
+      own.axes[own.count++] = stage->nest.axes[i];
+  return sf_cover_alike(s, own, sf_root_nest(roots));
 }
 
 /* The peeled axis that a loop comes from, or -1. */

@@ -466,6 +466,11 @@ def test_random_schedules_are_refused_or_right(target, device):
     check_random_schedules(range(first, first + 40), device)
 
 
+@emulated
+def test_a_shared_cache_may_lie_inside_loops_that_it_has_no_part_in(target):
+    assert try_schedule(2366)["accepted"]
+
+
 def test_a_local_array_is_aligned_on_the_stack():
     """With AVX-512, GCC 12 puts this schedule's array askew if it may use the red zone."""
     assert try_schedule(2504)["accepted"]

@@ -17,6 +17,7 @@ from shapefuse.nvfuser import (  # noqa: E402
     FusionExecutorCache,
     MemoryType,
     ParallelType,
+    SchedulerType,
     ops,
 )
 
@@ -98,6 +99,19 @@ def test_each_kernel_of_a_program_has_a_schedule(target, device):
     fd = replayed(twice, inputs, source)
     assert fd.fusion.print_kernel(inputs) == automatic_source(fd, inputs)
     fd.manual_validate(inputs)
+
+
+def test_the_kernels_around_a_matmul_have_schedules(target, device):
+    def layer(x, weight):
+        return ops.relu(ops.matmul(ops.neg(x), weight))
+
+    inputs = inputs_of([(64, 64), (64, 64)], device)
+    source = defined(layer, inputs).sched.automatic(inputs)
+    assert source.count("fd.sched.kernel(") == 2
+    fd = replayed(layer, inputs, source)
+    assert fd.manual_execute(inputs)[0].equal((-inputs[0] @ inputs[1]).relu())
+    alone = defined(ops.matmul, inputs)
+    assert alone.sched.find_compatible_schedulers(alone.fusion, inputs) == [SchedulerType.expr_eval]
 
 
 def other_calls(device):

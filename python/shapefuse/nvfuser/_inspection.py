@@ -89,9 +89,10 @@ def automatic_calls(fusion: Fusion, inputs: Sequence[Any], device: Device = None
 def scheduler_type(fusion: Fusion, inputs: Sequence[Any]) -> tuple[SchedulerType, str]:
     """The one that takes the whole fusion, or else `none` and the reason."""
     steps = _automatic_steps(fusion, inputs)
-    if not any(step.kernels for step in steps):
-        is_called = any(step.kind == "call" for step in steps)
-        return SchedulerType.expr_eval if is_called else SchedulerType.no_op, ""
+    # A matmul has no primitives, whether it is called or generated.
+    if not any(kernel.schedule for step in steps for kernel in step.kernels):
+        has_work = any(step.kind == "call" or step.kernels for step in steps)
+        return SchedulerType.expr_eval if has_work else SchedulerType.no_op, ""
     if len(steps) > 1:
         return SchedulerType.none, f"the program has {len(steps)} steps, and not one kernel."
     return SchedulerType[steps[0].kernels[0].schedule.split()[1]], ""

@@ -219,7 +219,7 @@ static sf_status write_text(sf_sched *sched, char **out_text, sf_error *err) {
   SF_TRY(resolve(sched, err));
   bool *is_added = SF_NEW(&sched->arena, bool, sched->tensors.count);
   const sf_primitive *recorded = sched->recorded.primitives.items;
-  for (int id = 1; id < sched->tensors.count && !recorded; id++)
+  for (int id = 1; id < sched->tensors.count && !sched->recorded.primitives.count; id++)
     add_text(sched, id, is_added, &text);
   for (int i = 0; i < sched->recorded.primitives.count; i++) {
     if (!i || recorded[i].kernel != recorded[i - 1].kernel)
