@@ -145,7 +145,16 @@ static int write_extreme(writer *w, int id) {
   return add_reducer(w);
 }
 
-/* (maximum, sums...), with each sum measured from the maximum so far */
+/* (maximum, sums...), with each sum measured from the maximum so far.
+ *
+ * Until the last maximum is known, a weighted sum may be far larger than in the end. So it takes a
+ * second part, which is HEADROOM times smaller, and stands in if the first has overflowed. */
+
+enum { HEADROOM = 1 << 30 };
+
+static int parts_for(const sf_kernel *kernel, int sum) {
+  return sf_match_exponential_sum(kernel, sum).weight ? 2 : 1;
+}
 
 /* exp(x - maximum), but 0 while all so far is minus infinity. */
 static int exponential(writer *w, int x, int maximum) {
@@ -176,39 +185,51 @@ static sf_combiner merge_exponentials(writer *w) {
   return end(w, add_sums(w, a, rescaled(w, b, maximum)));
 }
 
-/* One rescaling serves a whole block. Part k + 1 is the term sums[k]. */
-static sf_combiner add_exponentials(writer *w, const int *sums) {
+/* One rescaling serves a whole block. */
+static sf_combiner add_exponentials(writer *w, const int *sums, int count) {
   tuple own = begin(w), added = {{0}};
   int x = input(w, w->made.inputs[0], 0);
   x = masked(w, x, identity(w, x, SF_OP_MAXIMUM));
   int maximum = binary(w, SF_OP_MAXIMUM, own.parts[0], across(w, SF_OP_MAXIMUM, x));
   int power = exponential(w, x, maximum);
-  for (int part = 1; part < w->made.part_count; part++) {
-    int weight = sf_match_exponential_sum(w->kernel, sums[part - 1]).weight, summand = power;
-    if (weight) {
-      int factor = input(w, weight, w->made.input_count);
-      add_input(w, weight);
-      summand = binary(w, SF_OP_MUL, power, masked(w, factor, number(w, x, 0)));
+  for (int i = 0, part = 1; i < count; i++) {
+    int weight = sf_match_exponential_sum(w->kernel, sums[i]).weight;
+    if (!weight) {
+      added.parts[part++] = across(w, SF_OP_ADD, power);
+      continue;
     }
-    added.parts[part] = across(w, SF_OP_ADD, summand);
+    int factor = input(w, weight, w->made.input_count);
+    add_input(w, weight);
+    int product = binary(w, SF_OP_MUL, power, masked(w, factor, number(w, x, 0)));
+    int shrink = unary(w, SF_OP_RECIPROCAL, number(w, x, HEADROOM), false);
+    added.parts[part++] = across(w, SF_OP_ADD, product);
+    added.parts[part++] = across(w, SF_OP_ADD, binary(w, SF_OP_MUL, product, shrink));
   }
   return end(w, add_sums(w, rescaled(w, own, maximum), added));
 }
 
+static int finished_sum(writer *w, tuple own, int part, const sf_term *scale) {
+  /* A row of minus infinities sums to NaN. */
+  int total =
+      binary(w, SF_OP_ADD, own.parts[part], binary(w, SF_OP_SUB, own.parts[0], own.parts[0]));
+  return scale->operands[1] ? binary(w, scale->op, total, input(w, scale->operands[1], 0)) : total;
+}
+
 static void add_exponential_result(writer *w, int sum, int part) {
   sf_exponential_sum found = sf_match_exponential_sum(w->kernel, sum);
+  const sf_term *scale = sf_term_of(w->kernel, found.scale);
   tuple own = begin(w);
-  int maximum = own.parts[0], total = own.parts[part];
   if (found.guard) {
-    int is_infinite = input(w, found.guard, 0);
-    add_result(w, sum, found.guard,
-               choose(w, is_infinite, unary(w, SF_OP_EXP, maximum, false), total));
+    int is_infinite = input(w, found.guard, 0), limit = unary(w, SF_OP_EXP, own.parts[0], false);
+    add_result(w, sum, found.guard, choose(w, is_infinite, limit, own.parts[part]));
     return;
   }
-  /* A row of minus infinities sums to NaN. */
-  total = binary(w, SF_OP_ADD, total, binary(w, SF_OP_SUB, maximum, maximum));
-  const sf_term *scale = sf_term_of(w->kernel, found.scale);
-  if (found.scale) total = binary(w, scale->op, total, input(w, scale->operands[1], 0));
+  int total = finished_sum(w, own, part, scale);
+  if (found.weight) {
+    int shrunk = finished_sum(w, own, part + 1, scale), gap = binary(w, SF_OP_SUB, total, total);
+    int is_finite = binary(w, SF_OP_EQ, gap, gap);
+    total = choose(w, is_finite, total, binary(w, SF_OP_MUL, shrunk, number(w, total, HEADROOM)));
+  }
   add_result(w, sum, scale->operands[1], total);
 }
 
@@ -220,25 +241,29 @@ static void write_softmax(writer *w, int maximum, const int *sums, int count) {
   add_input(w, term->operands[0]);
   add_part(w, type, SF_OP_MAXIMUM);
   for (int i = 0; i < count; i++) {
-    add_part(w, type, SF_OP_ADD);
+    for (int parts = parts_for(w->kernel, sums[i]); parts; parts--) add_part(w, type, SF_OP_ADD);
     int power = sf_match_exponential_sum(w->kernel, sums[i]).exponential;
     w->approximate &= sf_term_of(w->kernel, power)->approximate;
   }
   w->made.merge = merge_exponentials(w);
-  w->made.add_element = w->made.add_block = add_exponentials(w, sums);
-  for (int i = 0; i < count; i++) add_exponential_result(w, sums[i], i + 1);
+  w->made.add_element = w->made.add_block = add_exponentials(w, sums, count);
+  for (int i = 0, part = 1; i < count; part += parts_for(w->kernel, sums[i++]))
+    add_exponential_result(w, sums[i], part);
   add_result(w, maximum, 0, begin(w).parts[0]);
   add_reducer(w);
 }
 
 /* Sums beyond one tuple's room go into another, which tracks the same maximum. */
 static void write_softmaxes(writer *w, int maximum) {
-  int sums[SF_MAX_PARTS - 1], count = 0;
+  int sums[SF_MAX_PARTS], count = 0, parts = 1;
   for (int id = maximum + 1; id < w->kernel->terms.count; id++) {
-    if (sf_match_exponential_sum(w->kernel, id).maximum == maximum) sums[count++] = id;
-    if (count < SF_COUNT(sums)) continue;
-    write_softmax(w, maximum, sums, count);
-    count = 0;
+    if (sf_match_exponential_sum(w->kernel, id).maximum != maximum) continue;
+    if (parts + parts_for(w->kernel, id) > SF_MAX_PARTS) {
+      write_softmax(w, maximum, sums, count);
+      count = 0, parts = 1;
+    }
+    sums[count++] = id;
+    parts += parts_for(w->kernel, id);
   }
   if (count) write_softmax(w, maximum, sums, count);
 }

@@ -84,5 +84,6 @@ def expectation(x, v):
 def test_weighted_sums_of_exponentials_read_a_long_row_once(target, device):
     x, v = torch.randn(2, 2, 900001, generator=torch.Generator().manual_seed(0)).to(device)
     x[0, :5000] = -torch.inf
+    x[1, :5000], v[1, :5000] = -1e4, 3e38  # their sum overflows before the maximum has risen
     report = compare(expectation, x, v)
     assert sum(kernel.bytes_read for kernel in report.kernels) == x.nbytes + v.nbytes
