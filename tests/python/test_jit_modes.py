@@ -53,6 +53,9 @@ def test_autocast_reaches_the_parts_of_composites(is_inside, device):
             F.cross_entropy(x.bfloat16(), y.argmax(1)),
             F.cosine_similarity(x.bfloat16(), y.bfloat16()),
             F.normalize(x.bfloat16()),
+            F.interpolate(x.bfloat16()[None], scale_factor=2, mode="linear"),
+            F.interpolate(x.bfloat16()[None, None], size=(4, 4)),
+            F.max_pool1d(x.bfloat16(), 2),
         )
 
     cast, args = torch.autocast(device, torch.bfloat16), r(2, 3, 8, device=device)

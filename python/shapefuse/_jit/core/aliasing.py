@@ -100,7 +100,9 @@ def reshaped(
                 runs[-1][0] *= old[axis]
             elif not is_unit(old[axis] == 1):
                 runs.append([old[axis], strides[axis], order.index(axis)])
-        found, depths, taken = [], [], 1
+        found: list[Size] = []
+        depths: list[int] = []
+        taken = 1
         for size in reversed(new):
             found.insert(0, runs[0][1] * taken if runs else 1)
             depths.insert(0, runs[0][2] if runs else 0)

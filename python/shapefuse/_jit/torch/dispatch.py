@@ -46,6 +46,7 @@ from shapefuse._torch.host import OUR_DTYPES
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_as_at_entry = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _STATISTICS = ("running_mean", "running_var")  # which are written to, and have no gradient
 
 
@@ -141,10 +142,25 @@ class Dispatch(TorchDispatchMode):
         self._is_below_autocast |= torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
         is_below = self._is_below_autocast or self._kernel is not None
         try:
-            with contextlib.nullcontext() if is_below else torch._C._RestorePythonTLSSnapshot():
+            with contextlib.nullcontext() if is_below else _as_at_entry():
                 yield
         finally:
             self._is_below_autocast = was_below
+
+    def _autocast_operands(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a composite whose parts autocast will not meet, since others stand for them."""
+        with self._autocast_within(op):
+            is_cast = op._can_decompose() and torch.is_autocast_enabled(self._tensors.device.type)
+        first = next(iter(tensors_in(args)), None)
+        if not is_cast or first is None or not first.is_floating_point():
+            return args
+        dtype = eager.autocast_dtype(self._tensors, op, args, kwargs)
+        if dtype in (None, first.dtype) or not dtype.is_floating_point:
+            return args
+        with self:
+            return each(
+                lambda x: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x, args
+            )
 
     @contextlib.contextmanager
     def _in_kernel(self, op: Any) -> Iterator[None]:
@@ -179,6 +195,7 @@ class Dispatch(TorchDispatchMode):
         self, op: Any, decomposition: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         """Takes the values of a decomposition that eager does not run, and nothing else."""
+        args = self._autocast_operands(op, args, kwargs)
         with self._in_kernel(op):
             with self:
                 given = [

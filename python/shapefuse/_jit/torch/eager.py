@@ -128,11 +128,13 @@ class _Question:
             return made[x.view]
 
         def is_among(x: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
-            return any(torch._C._is_alias_of(x, other) for other in others)
+            return any(torch._C._is_alias_of(x, other) for other in others)  # type: ignore[attr-defined]
 
         args, kwargs = each(real, arguments)
         saved: list[torch.Tensor] = []
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), id)
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda x: saved.append(x.detach()), torch.clone
+        )
         with hooks if self._differentiates else contextlib.nullcontext():
             results = tensors_in(self._op(*args, **dict(kwargs)))
         answer = Answer([], [view for view, x in made.items() if is_among(x, saved)])
@@ -147,16 +149,19 @@ class _Question:
 
 
 @contextlib.contextmanager
-def _outside_the_trace(op: Any, device: torch.device) -> Iterator[None]:
+def _outside_the_trace(op: Any, device: torch.device, autocasts: bool = False) -> Iterator[None]:
     generators = []
     if torch.Tag.nondeterministic_seeded in op.tags:
         generators = [torch.default_generator]
         generators += [torch.cuda.default_generators[device.index]] if device != _CPU else []
+    excluded = _PLAIN_EXCLUDED
+    if autocasts:
+        excluded = excluded.remove(_KEYS.AutocastCPU if device == _CPU else _KEYS.AutocastCUDA)
     states = [generator.get_state() for generator in generators]
     try:
         with (
             torch.inference_mode(False),
-            torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, _PLAIN_EXCLUDED),
+            torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, excluded),
             warnings.catch_warnings(action="ignore"),
         ):
             yield
@@ -216,3 +221,12 @@ def ask(
         return None
     kind = _C.OutOfRangeError if isinstance(answer, IndexError) else _C.ArgumentError
     raise kind(f"PyTorch refuses this call of {op}: {answer}")
+
+
+def autocast_dtype(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """That of a composite's first result under autocast, or None."""
+    question = _Question(tensors, op, (args, tuple(kwargs.items())), False)
+    general = question.concrete(True)
+    with _asking, _outside_the_trace(op, tensors.device, autocasts=True):
+        answer = _first_answer(question, [(miniature(general), False, 0), (general, False, 0)])
+    return answer.results[0].layout.dtype if isinstance(answer, Answer) else None
