@@ -128,6 +128,7 @@ def test_eager_is_asked_about_the_rest(fn):
     [
         lambda x, out: torch.sum(x, 1, out=out),
         lambda x, out: torch.cumsum(x[:, 0], 0, out=out),
+        lambda x, out: torch.var(x.tril(), 1, out=out),
         lambda x, out: torch.full(x.shape[:1], 0.1, out=out),
         lambda x, out: torch.add(x[:, 0], x[:, 1], out=out),
     ],

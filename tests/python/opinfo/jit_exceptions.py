@@ -24,5 +24,5 @@ ROUNDED = {
 
 def is_refusal(error):
     """Whether sf.jit has said that it lacks the operator, or this form of it."""
-    reasons = "cannot trace", "unbacked", "does not compute"
+    reasons = "cannot trace", "unbacked", "does not compute", "but the call runs on"
     return isinstance(error, sf.Error) and any(words in str(error) for words in reasons)

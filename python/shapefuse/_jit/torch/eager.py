@@ -192,8 +192,6 @@ def ask(
 ) -> Answer | None:
     """Raises if eager refuses the call. None if that turns on values which are not known."""
     on_gpu = tensors.device != _CPU
-    if "_backward" in op.name():  # such kernels take the sizes of their operands on trust
-        return None
     question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
     general, actual = question.concrete(True), question.concrete(False)
     operands = [x for x in leaves_in(actual) if isinstance(x, Layout)]
@@ -204,12 +202,17 @@ def ask(
     is_final = question.is_exact and not (on_gpu and is_empty)
     # Ones are for divisors, and so that nonzero finds something.
     fills = (1, 0) if op is torch.ops.aten.nonzero.default else (0, 1)
-    sizes = [miniature(general), general, actual]
+    is_backward = "_backward" in op.name()  # such a kernel takes its operands' sizes on trust
+    sizes = [actual] if is_backward else [miniature(general), general, actual]
     attempts = list(itertools.product(sizes[:1] if on_gpu else sizes, [True], fills))
     if on_gpu and is_final:
         attempts += itertools.product(sizes, [False], [0])
+        if "attention" in op.name():  # whose kernel, and so its layout, turns on the real sizes
+            attempts = attempts[-2:]
     # Each device has its own kernels, but for the pointwise ones.
     may_vary = torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
+    if is_backward and not (may_vary and is_final):
+        return None
     with _asking, _outside_the_trace(op, tensors.device):
         answer = _first_answer(question, attempts, on_gpu and may_vary and not is_empty)
         if is_empty and is_final:  # kernels have rules of their own for these

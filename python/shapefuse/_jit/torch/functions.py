@@ -54,6 +54,8 @@ class FunctionMode(TorchFunctionMode):
             raise untraceable(f"Tensor.{name}")
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
             return torch.full((), *args, **(kwargs or {}))
+        if kwargs and kwargs.get("out") is not None:  # eager is asked about the very operator
+            return function(*args, **kwargs)
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))
 
     def _ask_autograd(self, view: View, attribute: str) -> bool | None:

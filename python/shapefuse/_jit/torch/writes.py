@@ -12,6 +12,7 @@ from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.tensors import Tensors, out_names, tensors_in
 
 _TWIN_NAMES = {"normal_.default": "normal_functional"}
+_OF_FACTORIES = ("dtype", "layout", "device", "pin_memory")
 
 
 def writes_its_result(op: Any) -> bool:
@@ -39,7 +40,7 @@ def _leaves_dtype_open(op: Any, twin: Any, args: Any, kwargs: dict[str, Any]) ->
     names = list(_signature(op._schema))
     if "dtype" in names:
         return names.index("dtype") >= len(args) and kwargs.get("dtype") is None
-    return any("layout" in _signature(schema) for schema in twin._schemas.values())
+    return any(set(_signature(each)) == {*names, *_OF_FACTORIES} for each in twin._schemas.values())
 
 
 def call_twin(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -47,6 +48,8 @@ def call_twin(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     options = {key: x for key, x in kwargs.items() if key not in outs}
     if len(outs) == 1 and _leaves_dtype_open(op, twin, args, options):
         options["dtype"] = kwargs[outs[0]].dtype
+    if outs and op.overloadpacket.__name__ in ("var", "std") and args[0].is_floating_point():
+        args = args[0].to(kwargs[outs[0]].dtype), *args[1:]  # these have no dtype to say so with
     for name, schema in twin._schemas.items():
         if _signature(schema) == wanted and not schema.is_mutable and set(options) <= set(wanted):
             named = dict(zip(wanted, args, strict=False))  # since their order may differ
