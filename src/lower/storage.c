@@ -172,7 +172,7 @@ static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
 /* Whether an index can leave its axis, or repeat another because a piece of it has left its own. */
 static bool may_stray(const sf_schedule *s, const sf_point *point, int axis) {
   for (int id = axis; id < s->axes.count; id++)
-    if (point->places[id].may_pass && sf_comes_from(s, id, axis)) return true;
+    if (point->places[id].may_pass && sf_comes_from(s->axes.items, id, axis)) return true;
   return false;
 }
 

@@ -1,57 +1,6 @@
 /* What the lowering takes for granted of a stage's loops. */
 #include "schedule/legality.h"
 
-/* Replaces the loop at `at` by what it was made from, if the nest has all that this takes. */
-static bool undo(const sf_schedule *s, sf_nest *nest, int at, bool keeps_order) {
-  int id = nest->axes[at];
-  const sf_axis *axis = sf_axis_of(s, id);
-  if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_OUTER) return false;
-  if (axis->origin == SF_AXIS_ALIGNED && keeps_order) return false;
-  if (axis->origin == SF_AXIS_MERGED && nest->count == SF_MAX_LOOPS) return false;
-  bool has_outer =
-      axis->origin == SF_AXIS_RUN || (axis->origin == SF_AXIS_INNER && !axis[-1].is_single);
-  int outer =
-      has_outer ? sf_position_of(nest, (axis->origin == SF_AXIS_RUN ? axis->other : id) - 1) : 0;
-  if (has_outer && (outer < 0 || (keeps_order && outer != at - 1))) return false;
-  nest->axes[at] = axis->parent;
-  if (has_outer) {
-    sf_move(nest, outer, -1);
-    nest->count--;
-  } else if (axis->origin == SF_AXIS_MERGED) {
-    nest->axes[nest->count++] = axis->other;
-    sf_move(nest, -1, at + 1);
-  }
-  return true;
-}
-
-static sf_nest undone(const sf_schedule *s, sf_nest nest, bool keeps_order) {
-  for (int at = 0; at < nest.count; at++)
-    if (undo(s, &nest, at, keeps_order)) at = -1;
-  return nest;
-}
-
-/* The dimensions that a nest visits in full. */
-static uint32_t whole_roots(const sf_schedule *s, sf_nest nest) {
-  uint32_t roots = 0;
-  nest = undone(s, nest, false);
-  for (int i = 0; i < nest.count; i++)
-    if (nest.axes[i] < s->class->count) roots |= 1U << nest.axes[i];
-  return roots;
-}
-
-bool sf_cover_alike(const sf_schedule *s, sf_nest a, sf_nest b) {
-  a = undone(s, a, false);
-  b = undone(s, b, false);
-  for (int i = 0; i < a.count; i++)
-    if (sf_position_of(&a, a.axes[i]) != i || !sf_nest_has(&b, a.axes[i])) return false;
-  return a.count == b.count;
-}
-
-bool sf_runs_in_order(const sf_schedule *s, sf_nest nest) {
-  sf_nest found = undone(s, nest, true), ascending = sf_root_nest(whole_roots(s, nest));
-  return sf_same_nest(&found, &ascending);
-}
-
 static bool covers(const sf_schedule *s, const sf_stage *stage) {
   if (stage->partial >= 0) {
     const sf_stage *partial = sf_stage_of(s, stage->partial);
@@ -59,21 +8,21 @@ static bool covers(const sf_schedule *s, const sf_stage *stage) {
     for (int i = 0; i < partial->nest.count; i++)
       if (!sf_reduces_over(s, partial, partial->nest.axes[i]))
         left.axes[left.count++] = partial->nest.axes[i];
-    return sf_cover_alike(s, stage->nest, left);
+    return sf_cover_alike(s->axes.items, stage->nest, left);
   }
   if (stage->kind != SF_STAGE_CACHE)
-    return sf_cover_alike(s, stage->nest, sf_root_nest(stage->roots));
-  uint32_t roots = whole_roots(s, stage->nest);
+    return sf_cover_alike(s->axes.items, stage->nest, sf_root_nest(stage->roots));
+  uint32_t roots = sf_whole_roots(s->axes.items, stage->nest);
   if (s->term_roots[stage->term] & ~roots) return false;
   /* Registers are indexed by loops that the reader has too, so they need no whole dimensions. Nor
    * do the loops that a shared cache is filled anew in. */
-  if (stage->memory == SF_LOCAL) return sf_cover_alike(s, stage->nest, stage->nest);
+  if (stage->memory == SF_LOCAL) return sf_cover_alike(s->axes.items, stage->nest, stage->nest);
   sf_nest own = {0};
   for (int i = 0; i < stage->nest.count; i++)
     if (stage->memory == SF_GLOBAL || i >= stage->at ||
         sf_axis_of(s, stage->nest.axes[i])->roots & roots)
       own.axes[own.count++] = stage->nest.axes[i];
-  return sf_cover_alike(s, own, sf_root_nest(roots));
+  return sf_cover_alike(s->axes.items, own, sf_root_nest(roots));
 }
 
 /* The peeled axis that a loop comes from, or -1. */
@@ -189,7 +138,7 @@ const char *sf_check_nest(sf_schedule *s, const sf_stage *stage) {
            "unmerged";
   /* Partial results that are no elements any more are only counted by such loops. */
   if (stage->partial >= 0 && sf_is_peeled(s, &stage->nest)) {
-    bool has_elements = whole_roots(s, stage->nest) >> (s->class->count - 1);
+    bool has_elements = sf_whole_roots(s->axes.items, stage->nest) >> (s->class->count - 1);
     if (!has_elements && !vector) return NULL;
     if (sf_stage_of(s, stage->partial)->memory == SF_GLOBAL)
       return "takes peeled vectors from global memory. Leave it fewer loops";

@@ -49,7 +49,7 @@ static bool reduces_by_warp(const check *c, const sf_stage *stage) {
 static const char *check_scan(const check *c, const sf_stage *stage) {
   const sf_schedule *s = c->s;
   sf_nest along = sf_loops_over(s, &stage->nest, stage->reduced_roots);
-  if (stage->at + along.count != stage->nest.count || !sf_runs_in_order(s, along) ||
+  if (stage->at + along.count != stage->nest.count || !sf_runs_in_order(s->axes.items, along) ||
       stage->memory != SF_LOCAL)
     return "is a scan, so its loops must take the elements in order, inside all kept loops";
   int serial = along.count - !!loop_of(s, &along, SF_VECTOR) - 1;
@@ -94,14 +94,15 @@ static const char *check_cache(const check *c, const sf_stage *stage) {
     return "is pipelined, but is not computed just inside a serial loop";
   if (!stage->layout.count) return NULL;
   if (outer.count < SF_MAX_LOOPS) outer.axes[outer.count++] = stage->layout.axes[0];
-  return sf_cover_alike(s, outer, stage->nest) ? NULL
-                                               : "has a layout that does not cover its inner loops";
+  return sf_cover_alike(s->axes.items, outer, stage->nest)
+             ? NULL
+             : "has a layout that does not cover its inner loops";
 }
 
 static const char *check_scatter(const sf_schedule *s, const sf_stage *stage) {
   if (s->machine->is_cuda)
     return s->class->lanes > 1 ? "scatters, which a GPU does with one lane" : NULL;
-  if (sf_leading_blocks(s, &stage->nest) || !sf_runs_in_order(s, stage->nest) ||
+  if (sf_leading_blocks(s, &stage->nest) || !sf_runs_in_order(s->axes.items, stage->nest) ||
       (s->class->lanes > 1 && !loop_of(s, &stage->nest, SF_VECTOR)))
     return "scatters, which one of a CPU's threads does in order, with all of the lanes";
   return NULL;

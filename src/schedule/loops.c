@@ -1,4 +1,4 @@
-/* Nests, and the primitives that make and bind loops. */
+/* The primitives that make and bind loops. */
 #include "schedule/apply.h"
 
 #include "shapefuse/schedule.h"
@@ -7,42 +7,11 @@ sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position) {
   return sf_axis_of(s, nest->axes[sf_wrap(nest, position)])->extent;
 }
 
-sf_nest sf_root_nest(uint32_t roots) {
-  sf_nest nest = {0};
-  SF_EACH_BIT (root, roots) nest.axes[nest.count++] = root;
-  return nest;
-}
-
-int sf_position_of(const sf_nest *nest, int axis) {
-  for (int i = 0; i < nest->count; i++)
-    if (nest->axes[i] == axis) return i;
-  return -1;
-}
-
-bool sf_same_nest(const sf_nest *a, const sf_nest *b) {
-  return a->count == b->count && !memcmp(a->axes, b->axes, sizeof(int) * (size_t)a->count);
-}
-
-void sf_move(sf_nest *nest, int from, int to) {
-  from = sf_wrap(nest, from);
-  to = sf_wrap(nest, to);
-  int axis = nest->axes[from], step = from < to ? 1 : -1;
-  for (; from != to; from += step) nest->axes[from] = nest->axes[from + step];
-  nest->axes[to] = axis;
-}
-
 sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots) {
   sf_nest found = {0};
   for (int i = 0; i < nest->count; i++)
     if (sf_axis_of(s, nest->axes[i])->roots & roots) found.axes[found.count++] = nest->axes[i];
   return found;
-}
-
-bool sf_comes_from(const sf_schedule *s, int id, int ancestor) {
-  const sf_axis *axis = sf_axis_of(s, id);
-  if (id <= ancestor || axis->origin == SF_AXIS_ROOT) return id == ancestor;
-  return sf_comes_from(s, axis->parent, ancestor) ||
-         (axis->origin == SF_AXIS_MERGED && sf_comes_from(s, axis->other, ancestor));
 }
 
 bool sf_is_row_major(const sf_schedule *s, int id) {

@@ -11,47 +11,11 @@
 #define SF_SCHEDULE_H
 
 #include "kernel/classes/classes.h"
+#include "schedule/axes.h"
 #include "schedule/list.h"
 #include "sym/sym.h"
 
 enum { SF_MOST_BLOCK_THREADS = 1024, SF_MOST_THREADS_Z = 64, SF_LONGEST_UNROLL = 64 };
-
-typedef enum {
-  SF_SERIAL,
-  SF_UNROLL,
-  SF_VECTOR, /* the innermost loop only */
-  SF_BLOCK,  /* the outermost loops only; all of them share one flat grid */
-  SF_THREAD_X,
-  SF_THREAD_Y,
-  SF_THREAD_Z,
-  SF_CLUSTER
-} sf_parallel;
-
-typedef enum {
-  SF_AXIS_ROOT,
-  SF_AXIS_OUTER, /* of a split of `parent`; the inner half is the next axis */
-  SF_AXIS_INNER,
-  SF_AXIS_MERGED,  /* `parent` outside `other` */
-  SF_AXIS_RUN,     /* of merged `parent`: the part that one round of inner half `other` covers */
-  SF_AXIS_ALIGNED, /* `parent`, shifted so that the class's anchor is aligned */
-} sf_axis_origin;
-
-typedef struct {
-  sf_axis_origin origin;
-  int parent, other; /* aligned: `other` is the axis that stands for the outer level, or -1 */
-  sf_sym extent;
-  sf_parallel parallel;
-  uint32_t roots; /* the geometry's dimensions that it comes from */
-  bool is_trimmed;
-  bool is_single; /* an outer half that sf_fit left out of the loops */
-  int least;      /* of a fitted loop: the extent that it stands for is at least this */
-} sf_axis;
-
-/* Loops, outermost first. */
-typedef struct {
-  int count;
-  int axes[SF_MAX_LOOPS];
-} sf_nest;
 
 typedef enum { SF_LOCAL, SF_SHARED, SF_GLOBAL } sf_memory;
 
@@ -137,29 +101,15 @@ static inline sf_axis *sf_axis_of(const sf_schedule *s, int axis) { return &s->a
 static inline sf_stage *sf_stage_of(const sf_schedule *s, int stage) {
   return &s->stages.items[stage];
 }
-/* A negative position counts from the end. */
-static inline int sf_wrap(const sf_nest *nest, int position) {
-  return position < 0 ? position + nest->count : position;
-}
-void sf_move(sf_nest *nest, int from, int to);
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
 static inline uint32_t sf_level_roots(const sf_schedule *s, sf_levels level) {
   return sf_level_dimensions(s->class, level);
 }
 /* Those of a nest's loops that run over any of these dimensions. */
 sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots);
-sf_nest sf_root_nest(uint32_t roots);
-/* -1 if the nest has no such loop. */
-int sf_position_of(const sf_nest *nest, int axis);
-static inline bool sf_nest_has(const sf_nest *nest, int axis) {
-  return sf_position_of(nest, axis) >= 0;
-}
-/* Whether an axis is another, or was made from it. */
-bool sf_comes_from(const sf_schedule *s, int id, int ancestor);
 /* Whether an axis is the row-major index over neighbouring dimensions. */
 bool sf_is_row_major(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
-bool sf_same_nest(const sf_nest *a, const sf_nest *b);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
 /* The position of a stage's outermost reduction loop. */
 int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);

@@ -1,33 +1,41 @@
 /* The loops that splits and merges make of a tensor's roots. */
 #include "schedule/user/tensors.h"
 
-static int intern(sf_sched *sched, sf_user_axis axis) {
-  for (int id = SF_MAX_RANK; id < sched->axes.count; id++) {
-    const sf_user_axis *known = sf_user_axis_of(sched, id);
-    if (known->origin == axis.origin && known->parent == axis.parent &&
-        known->other == axis.other && known->factor == axis.factor &&
-        known->is_factor_outer == axis.is_factor_outer)
-      return id;
-  }
-  return SF_PUSH(&sched->arena, sched->axes, axis);
+sf_user_factor sf_factor_of(const sf_sched *sched, int half) {
+  const sf_axis *outer =
+      sf_user_axis_of(sched, half) - (sf_user_axis_of(sched, half)->origin == SF_AXIS_INNER);
+  sf_user_factor by = {.is_outer = outer->extent.id};
+  sf_sym_is_int(sched->graph->env, outer[!by.is_outer].extent, &by.factor);
+  return by;
 }
 
-int sf_user_split(sf_sched *sched, int parent, int64_t factor, bool is_factor_outer) {
-  uint32_t roots = sf_user_axis_of(sched, parent)->roots;
-  sf_user_axis half = {SF_AXIS_OUTER, parent, -1, factor, is_factor_outer, roots};
-  int outer = intern(sched, half);
-  half.origin = SF_AXIS_INNER;
-  intern(sched, half);
-  return outer;
+int sf_user_split(sf_sched *sched, int parent, sf_user_factor by) {
+  for (int id = SF_MAX_RANK; id < sched->axes.count; id++) {
+    const sf_axis *known = sf_user_axis_of(sched, id);
+    if (known->origin == SF_AXIS_OUTER && known->parent == parent &&
+        sf_sym_is(sched->graph->env, known[!by.is_outer].extent, by.factor))
+      return id;
+  }
+  sf_axis halves[] = {{SF_AXIS_OUTER, parent, -1, .roots = sf_user_axis_of(sched, parent)->roots},
+                      {SF_AXIS_INNER, parent, -1, .roots = sf_user_axis_of(sched, parent)->roots}};
+  halves[!by.is_outer].extent = sf_sym_int(sched->graph->env, by.factor);
+  SF_PUSH(&sched->arena, sched->axes, halves[0]);
+  return SF_PUSH(&sched->arena, sched->axes, halves[1]) - 1;
 }
 
 int sf_user_merge(sf_sched *sched, int outer, int inner) {
+  for (int id = SF_MAX_RANK; id < sched->axes.count; id++) {
+    const sf_axis *known = sf_user_axis_of(sched, id);
+    if (known->origin == SF_AXIS_MERGED && known->parent == outer && known->other == inner)
+      return id;
+  }
   uint32_t roots = sf_user_axis_of(sched, outer)->roots | sf_user_axis_of(sched, inner)->roots;
-  return intern(sched, (sf_user_axis){SF_AXIS_MERGED, outer, inner, 0, false, roots});
+  return SF_PUSH(&sched->arena, sched->axes,
+                 (sf_axis){SF_AXIS_MERGED, outer, inner, .roots = roots});
 }
 
 int sf_project(sf_sched *sched, int id, const sf_root_map *map) {
-  sf_user_axis axis = *sf_user_axis_of(sched, id);
+  sf_axis axis = *sf_user_axis_of(sched, id);
   if (axis.origin == SF_AXIS_ROOT) return map->roots[id];
   int parent = sf_project(sched, axis.parent, map);
   if (axis.origin == SF_AXIS_MERGED) {
@@ -36,12 +44,11 @@ int sf_project(sf_sched *sched, int id, const sf_root_map *map) {
                                    : sf_user_merge(sched, parent, other);
   }
   if (parent < 0) return -1;
-  return sf_user_split(sched, parent, axis.factor, axis.is_factor_outer) +
-         (axis.origin == SF_AXIS_INNER);
+  return sf_user_split(sched, parent, sf_factor_of(sched, id)) + (axis.origin == SF_AXIS_INNER);
 }
 
 uint32_t sf_base_places(const sf_sched *sched, const sf_user_tensor *tensor, int id) {
-  const sf_user_axis *axis = sf_user_axis_of(sched, id);
+  const sf_axis *axis = sf_user_axis_of(sched, id);
   int place = sf_position_of(&tensor->base, id);
   if (place >= 0) return 1U << place;
   if (axis->origin == SF_AXIS_ROOT) return 0;
@@ -70,45 +77,14 @@ int sf_vector_obstacle(const sf_sched *sched, const sf_user_tensor *tensor,
   return -1;
 }
 
-bool sf_descends(const sf_sched *sched, int id, int ancestor) {
-  const sf_user_axis *axis = sf_user_axis_of(sched, id);
-  if (id == ancestor || axis->origin == SF_AXIS_ROOT) return id == ancestor;
-  return sf_descends(sched, axis->parent, ancestor) ||
-         (axis->origin == SF_AXIS_MERGED && sf_descends(sched, axis->other, ancestor));
-}
-
-/* Undoes one split or merge that leads from the base to the loops. */
-static bool undo_one(const sf_sched *sched, const sf_nest *base, sf_nest *loops) {
-  for (int i = 0; i < loops->count; i++) {
-    const sf_user_axis *axis = sf_user_axis_of(sched, loops->axes[i]);
-    int inner = axis->origin == SF_AXIS_OUTER ? sf_position_of(loops, loops->axes[i] + 1) : -1;
-    bool can_unmerge = axis->origin == SF_AXIS_MERGED && loops->count < SF_MAX_LOOPS;
-    if (sf_nest_has(base, loops->axes[i]) || (inner < 0 && !can_unmerge)) continue;
-    loops->axes[i] = axis->parent;
-    if (can_unmerge)
-      loops->axes[loops->count++] = axis->other;
-    else
-      loops->axes[inner] = loops->axes[--loops->count];
-    return true;
-  }
-  return false;
-}
-
-bool sf_covers(const sf_sched *sched, const sf_nest *base, sf_nest loops) {
-  while (undo_one(sched, base, &loops)) continue;
-  for (int i = 0; i < base->count; i++)
-    if (!sf_nest_has(&loops, base->axes[i])) return false;
-  return loops.count == base->count;
-}
-
 sf_sym sf_user_extent(sf_env *env, const sf_sched *sched, const sf_sym *sizes, int id) {
-  const sf_user_axis *axis = sf_user_axis_of(sched, id);
+  const sf_axis *axis = sf_user_axis_of(sched, id);
   if (axis->origin == SF_AXIS_ROOT) return sizes[id];
   sf_sym parent = sf_user_extent(env, sched, sizes, axis->parent);
   if (axis->origin == SF_AXIS_MERGED)
     return sf_sym_mul(env, parent, sf_user_extent(env, sched, sizes, axis->other));
-  sf_sym factor = sf_sym_int(env, axis->factor);
-  return sf_has_factor(axis) ? factor : sf_sym_ceildiv(env, parent, factor);
+  sf_sym factor = sf_sym_int(env, sf_factor_of(sched, id).factor);
+  return axis->extent.id ? factor : sf_sym_ceildiv(env, parent, factor);
 }
 
 const char *sf_loop_type_name(sf_loop_type type) {

@@ -4,7 +4,7 @@
 /* -1 for a loop over nothing but axes of size 1. */
 static int translate(sf_translation *t, const sf_placement *placement, int id) {
   sf_schedule *s = t->s;
-  const sf_user_axis *axis = sf_user_axis_of(t->sched, id);
+  const sf_axis *axis = sf_user_axis_of(t->sched, id);
   sf_nest nest = {0};
   if (axis->origin == SF_AXIS_ROOT) {
     nest = sf_root_nest(placement->dimensions[id]);
@@ -18,11 +18,12 @@ static int translate(sf_translation *t, const sf_placement *placement, int id) {
   if (!nest.count) return -1;
   sf_merge(s, &nest, 0, nest.count);
   if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_MERGED) return nest.axes[0];
-  if (axis->is_factor_outer) {
-    sf_divide(s, &nest, 0, sf_sym_int(s->env, axis->factor));
-    sf_fit(s, &nest, 0, 0, (int)axis->factor);
+  sf_user_factor by = sf_factor_of(t->sched, id);
+  if (by.is_outer) {
+    sf_divide(s, &nest, 0, sf_sym_int(s->env, by.factor));
+    sf_fit(s, &nest, 0, 0, (int)by.factor);
   } else {
-    sf_split(s, &nest, 0, sf_sym_int(s->env, axis->factor));
+    sf_split(s, &nest, 0, sf_sym_int(s->env, by.factor));
   }
   return nest.axes[axis->origin == SF_AXIS_INNER];
 }
@@ -34,7 +35,8 @@ static int level_of(const sf_sched *sched, int first, int axis) {
     const sf_nest *base = &sf_tensor_of(sched, id)->base;
     depth++;
     for (int i = 0; i < base->count; i++)
-      if (sf_descends(sched, axis, base->axes[i]) || sf_descends(sched, base->axes[i], axis))
+      if (sf_comes_from(sched->axes.items, axis, base->axes[i]) ||
+          sf_comes_from(sched->axes.items, base->axes[i], axis))
         level = depth;
   }
   return level;

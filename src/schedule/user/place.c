@@ -101,7 +101,7 @@ static uint32_t dimensions_under(const sf_sched *sched, const sf_placement *plac
 }
 
 static bool is_all_merges(const sf_sched *sched, int id) {
-  const sf_user_axis *axis = sf_user_axis_of(sched, id);
+  const sf_axis *axis = sf_user_axis_of(sched, id);
   return axis->origin == SF_AXIS_ROOT ||
          (axis->origin == SF_AXIS_MERGED && is_all_merges(sched, axis->parent) &&
           is_all_merges(sched, axis->other));
@@ -111,13 +111,13 @@ static bool is_all_merges(const sf_sched *sched, int id) {
 static bool trace_lanes(const sf_sched *sched, const sf_placement *placement, int id,
                         sf_vector_use *use) {
   for (;;) {
-    const sf_user_axis *axis = sf_user_axis_of(sched, id);
+    const sf_axis *axis = sf_user_axis_of(sched, id);
     uint32_t dimensions = dimensions_under(sched, placement, id);
     if (!dimensions || axis->origin == SF_AXIS_OUTER) return false;
     if (!use->run && is_all_merges(sched, id)) use->run = dimensions;
     if (axis->origin == SF_AXIS_ROOT) return use->dimension = 31 - __builtin_clz(dimensions), true;
     if (axis->origin == SF_AXIS_INNER)
-      use->is_regular &= !axis->is_factor_outer && axis->factor % use->width == 0;
+      use->is_regular &= axis->extent.id && sf_factor_of(sched, id).factor % use->width == 0;
     bool has_inner =
         axis->origin == SF_AXIS_MERGED && dimensions_under(sched, placement, axis->other);
     id = has_inner ? axis->other : axis->parent;

@@ -66,7 +66,8 @@ static bool try_copying(sf_sched *sched, const sf_user_tensor *reference, const 
   for (int i = 0; i < SF_COUNT(rests); i++) {
     *out_loops = copied;
     append_outside(sched, rests[i], covered, out_loops);
-    if (out_loops->count <= SF_MAX_TENSOR_LOOPS && sf_covers(sched, &tensor->base, *out_loops))
+    if (out_loops->count <= SF_MAX_TENSOR_LOOPS &&
+        sf_cover_alike(sched->axes.items, tensor->base, *out_loops))
       return true;
   }
   return false;

@@ -8,7 +8,7 @@
 static sf_status start(sf_sched *sched) {
   sched->recorded.arena = &sched->arena;
   for (int root = 0; root < SF_MAX_RANK; root++)
-    SF_PUSH(&sched->arena, sched->axes, (sf_user_axis){.parent = root, .roots = 1U << root});
+    SF_PUSH(&sched->arena, sched->axes, (sf_axis){.parent = root, .roots = 1U << root});
   SF_PUSH(&sched->arena, sched->tensors, (sf_user_tensor){0});
   return SF_OK;
 }

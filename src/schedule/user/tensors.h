@@ -13,14 +13,6 @@
 
 enum { SF_WIDEST_VECTOR = 16 };
 
-typedef struct {
-  sf_axis_origin origin; /* never SF_AXIS_ALIGNED */
-  int parent, other;
-  int64_t factor;       /* of a split */
-  bool is_factor_outer; /* the factor is the outer half's extent */
-  uint32_t roots;
-} sf_user_axis;
-
 /* For each of one tensor's roots, the root of another that it runs along; or -1. */
 typedef struct {
   signed char roots[SF_MAX_RANK];
@@ -57,22 +49,18 @@ typedef struct {
 struct sf_sched {
   sf_arena arena;
   sf_graph *graph;
-  SF_LIST(sf_user_axis) axes;
+  SF_LIST(sf_axis) axes; /* of these, only the half that a split's factor sets has an extent */
   SF_LIST(sf_user_tensor) tensors; /* position 0 stands for none */
   int reduction_count;
   SF_LIST(int) owners; /* for each node seen so far: its tensor, or 0 */
   sf_primitive_list recorded;
 };
 
-static inline const sf_user_axis *sf_user_axis_of(const sf_sched *sched, int axis) {
+static inline const sf_axis *sf_user_axis_of(const sf_sched *sched, int axis) {
   return &sched->axes.items[axis];
 }
 static inline sf_user_tensor *sf_tensor_of(const sf_sched *sched, int tensor) {
   return &sched->tensors.items[tensor];
-}
-/* For a half of a split: whether the factor is its extent. */
-static inline bool sf_has_factor(const sf_user_axis *half) {
-  return half->is_factor_outer == (half->origin == SF_AXIS_OUTER);
 }
 static inline bool sf_is_grid_type(sf_loop_type type) {
   return type >= SF_LOOP_GRID_X && type <= SF_LOOP_GRID_Z;
@@ -106,8 +94,15 @@ bool *sf_related_tensors(sf_arena *arena, const sf_sched *sched, int from, bool 
 
 /* axes.c */
 
+typedef struct {
+  int64_t factor;
+  bool is_outer; /* the factor is the outer half's extent */
+} sf_user_factor;
+
+/* Of the split that an axis is a half of. */
+sf_user_factor sf_factor_of(const sf_sched *sched, int half);
 /* Gives the outer half. The inner one is the next axis. */
-int sf_user_split(sf_sched *sched, int parent, int64_t factor, bool is_factor_outer);
+int sf_user_split(sf_sched *sched, int parent, sf_user_factor by);
 int sf_user_merge(sf_sched *sched, int outer, int inner);
 /* The same loop on another tensor's roots, less the roots that it lacks; -1 if it lacks all. */
 int sf_project(sf_sched *sched, int id, const sf_root_map *map);
@@ -118,9 +113,6 @@ bool sf_is_broadcast(const sf_sched *sched, const sf_user_tensor *tensor, int ax
 /* The position of an inner loop that keeps the loop at `position` from being a vector, or -1. */
 int sf_vector_obstacle(const sf_sched *sched, const sf_user_tensor *tensor,
                        const sf_loop_type *types, int position);
-bool sf_descends(const sf_sched *sched, int id, int ancestor);
-/* Whether the loops visit each point of the base once. */
-bool sf_covers(const sf_sched *sched, const sf_nest *base, sf_nest loops);
 /* The extent of a loop over roots of these sizes. */
 sf_sym sf_user_extent(sf_env *env, const sf_sched *sched, const sf_sym *sizes, int id);
 static inline sf_sym sf_loop_extent(const sf_sched *sched, const sf_user_tensor *tensor, int id) {

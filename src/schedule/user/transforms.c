@@ -43,7 +43,7 @@ static sf_status split(sf_sched *sched, sf_sched_tensor handle, int loop, int64_
   if (loops.count == SF_MAX_TENSOR_LOOPS)
     return sf_fail(err, SF_ERR_SCHEDULE, "axis %d of %s cannot be split: the limit is %d loops.",
                    loop, tensor->name, SF_MAX_TENSOR_LOOPS);
-  loops.axes[loop] = sf_user_split(sched, loops.axes[loop], factor, !is_inner);
+  loops.axes[loop] = sf_user_split(sched, loops.axes[loop], (sf_user_factor){factor, !is_inner});
   loops.axes[loops.count++] = loops.axes[loop] + 1;
   sf_move(&loops, -1, loop + 1);
   sf_replace_loops(tensor, &loops);
