@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapefuse import _C
 from shapefuse._builder import Value
+from shapefuse._jit.capture.monitor import unreported
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import untraceable
@@ -81,6 +82,7 @@ class Dispatch(TorchDispatchMode):
         if type(error) is TypeError and "TracedTensor" in str(error) and self._dtype_error:
             raise self._dtype_error.with_traceback(error.__traceback__) from None
 
+    @unreported
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trace.require_active()
         self._dtype_error = None
