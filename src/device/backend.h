@@ -44,6 +44,8 @@ struct sf_backend {
   /* Runs `blocks` blocks, 1 or more, from `first_block`: for CUDA, no more than one grid holds. */
   sf_status (*launch)(const sf_function *function, const sf_launch *launch, int64_t first_block,
                       int64_t blocks, sf_error *err);
+  sf_status (*encode_tensor_map)(const sf_target *target, const sf_boxed_array *array,
+                                 sf_tensor_map *out_map, sf_error *err); /* CUDA only */
 };
 
 /* Loads a binary, unless one with this key has been. The module keeps no copy of it. */

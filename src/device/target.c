@@ -105,3 +105,9 @@ sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_
   }
   return SF_OK;
 }
+
+sf_status sf_encode_tensor_map(const sf_machine *machine, const sf_boxed_array *array,
+                               sf_tensor_map *out_map, sf_error *err) {
+  const sf_target *target = sf_target_of(machine);
+  return target->backend->encode_tensor_map(target, array, out_map, err);
+}

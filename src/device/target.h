@@ -11,6 +11,7 @@
 #define SF_TARGET_H
 
 #include "base/machine.h"
+#include "device/prelude/copy_engine.h"
 #include "shapefuse/program.h"
 
 /* The machine lives as long as the process. */
@@ -38,6 +39,10 @@ typedef struct {
 } sf_launch;
 
 sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_error *err);
+
+/* For CUDA from sm_90. */
+sf_status sf_encode_tensor_map(const sf_machine *machine, const sf_boxed_array *array,
+                               sf_tensor_map *out_map, sf_error *err);
 
 /* Copies device memory to the host, or back, after the stream's earlier work, and waits for it. */
 sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, const void *from,

@@ -178,6 +178,19 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   return check(result, "launch it", err);
 }
 
+static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array *array,
+                                   sf_tensor_map *out_map, sf_error *err) {
+  static const int types[] = {[1] = CU_MAP_UINT8, [2] = CU_MAP_UINT16, [4] = CU_MAP_TFLOAT32};
+  const unsigned box[] = {128 / array->element_bytes, array->box_rows, 1}, steps[] = {1, 1, 1};
+  bool pushed;
+  SF_TRY(sf_gpu_enter(target, &pushed, err));
+  int result = api.cuTensorMapEncodeTiled(out_map, types[array->element_bytes], SF_COUNT(box),
+                                          array->data, array->sizes, array->stride_bytes, box,
+                                          steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
+  sf_gpu_leave(pushed);
+  return check(result, "describe an operand to the copy engine", err);
+}
+
 static int attribute(int device, int which) {
   int value = 0;
   api.cuDeviceGetAttribute(&value, which, device);
@@ -225,7 +238,7 @@ static void create_pool(gpu *opened, int device) {
 }
 
 static sf_status start_gpu(gpu *opened, int index, sf_error *err) {
-  static const sf_backend backend = {identify, load, find, launch_kernel};
+  static const sf_backend backend = {identify, load, find, launch_kernel, encode_tensor_map};
   int device;
   SF_TRY(check(api.cuDeviceGet(&device, index), "find the GPU", err));
   api.cuDeviceGetName(opened->name, sizeof opened->name, device);

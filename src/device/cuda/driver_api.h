@@ -26,7 +26,13 @@ enum {
   CU_HOST_PORTABLE_AND_MAPPED = 3,
   CU_POOL_PINNED = 1,
   CU_POOL_ON_DEVICE = 1,
-  CU_POOL_RELEASE_THRESHOLD = 4
+  CU_POOL_RELEASE_THRESHOLD = 4,
+
+  CU_MAP_UINT8 = 0,
+  CU_MAP_UINT16 = 1,
+  CU_MAP_TFLOAT32 = 11,
+  CU_MAP_SWIZZLE_128 = 3,
+  CU_MAP_PROMOTE_256 = 3
 };
 
 typedef struct {
@@ -69,6 +75,10 @@ typedef struct {
   X(int, cuFuncSetAttribute, (void *function, int attribute, int value))                           \
   X(int, cuLaunchKernelEx,                                                                         \
     (const cu_launch_config *config, void *function, void **arguments, void **extra))              \
+  X(int, cuTensorMapEncodeTiled,                                                                   \
+    (void *map, int type, unsigned rank, const void *data, const long long *sizes,                 \
+     const long long *strides, const unsigned *box, const unsigned *steps, int interleave,         \
+     int swizzle, int promotion, int fill))                                                        \
   X(int, cuMemAlloc_v2, (void **data, size_t bytes))                                               \
   X(int, cuMemFree_v2, (void *data))                                                               \
   X(int, cuMemHostAlloc, (void **data, size_t bytes, unsigned flags))                              \

@@ -50,12 +50,29 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   return sf_run_grid(kernel, &part, first_block, err);
 }
 
+/* An emulated map is the description itself. */
+static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array *array,
+                                   sf_tensor_map *out_map, sf_error *err) {
+  (void)target;
+  int64_t bits = (intptr_t)array->data | array->stride_bytes[0] | array->stride_bytes[1];
+  SF_TRY(check_limit("bytes past a multiple of 16 in a tensor map", bits & 15, 0, 0, err));
+  SF_TRY(check_limit("rows in a box", array->box_rows, 1, 256, err));
+  for (int axis = 0; axis < 3; axis++)
+    SF_TRY(check_limit("elements along an axis of a tensor map", array->sizes[axis], 1,
+                       INT64_C(1) << 32, err));
+  for (int axis = 0; axis < 2; axis++)
+    SF_TRY(check_limit("bytes in a stride of a tensor map", array->stride_bytes[axis], 0,
+                       (INT64_C(1) << 40) - 1, err));
+  memcpy(out_map, array, sizeof *array);
+  return SF_OK;
+}
+
 static sf_target emulator;
 
 /* An H100, but by default with so few multiprocessors that small tests fill it. */
 static void open_emulator(void) {
   static const sf_backend backend = {sf_identify_processor, sf_load_native, sf_find_native,
-                                     launch_kernel};
+                                     launch_kernel, encode_tensor_map};
   const char *processors = sf_setting("SHAPEFUSE_EMULATED_PROCESSORS");
   long count = processors ? strtol(processors, NULL, 10) : FEW_PROCESSORS;
   emulator = (sf_target){{.is_cuda = true,

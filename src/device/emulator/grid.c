@@ -17,7 +17,15 @@ enum {
   GARBAGE = 0xff /* NaN in every float type */
 };
 
-typedef enum { UNSTARTED, READY, AT_SHUFFLE, AT_BARRIER, AT_CLUSTER_WAIT, FINISHED } thread_state;
+typedef enum {
+  UNSTARTED,
+  READY,
+  AT_MBARRIER,
+  AT_SHUFFLE,
+  AT_BARRIER,
+  AT_CLUSTER_WAIT,
+  FINISHED
+} thread_state;
 
 typedef struct {
   sf_emulated_place place;
@@ -26,11 +34,15 @@ typedef struct {
   int stack, source_lane;
   int64_t arrivals, waits;
   unsigned long long offered, received;
+  const void *mbarrier;
+  char mbarrier_seen[8];
+  bool has_queue;
 } thread;
 
 typedef struct {
   thread *threads;
   char *shared;
+  sf_emulated_queue *queue;
   bool started, finished, backwards;
 } block;
 
@@ -96,9 +108,28 @@ SF_ON_FIBER static void *cluster_peer(void *shared_pointer, int rank) {
   return g->blocks[rank].shared + offset;
 }
 
+/* It lies at the far end of the thread's stack, untouched by kernels that have no use for it. */
+SF_ON_FIBER static sf_emulated_queue *thread_queue(void) {
+  thread *self = running->current;
+  sf_emulated_queue *queue = (void *)(running->stacks + (size_t)self->stack * STACK_BYTES);
+  if (!self->has_queue) queue->count = 0;
+  self->has_queue = true;
+  return queue;
+}
+
+SF_ON_FIBER static sf_emulated_queue *block_queue(int rank) { return running->blocks[rank].queue; }
+
+SF_ON_FIBER static void await_change(const void *mbarrier) {
+  thread *self = running->current;
+  self->mbarrier = mbarrier;
+  __builtin_memcpy(self->mbarrier_seen, mbarrier, sizeof self->mbarrier_seen);
+  pause_as(AT_MBARRIER);
+}
+
 SF_ON_FIBER static void thread_body(void) {
-  static const sf_emulated_gpu gpu = {place,        barrier,      shuffle, cluster_arrive,
-                                      cluster_wait, cluster_peer, fault};
+  static const sf_emulated_gpu gpu = {place,        barrier,      shuffle,      cluster_arrive,
+                                      cluster_wait, cluster_peer, thread_queue, block_queue,
+                                      await_change, fault};
   running->kernel->run(&gpu, running->launch->params, running->first_block);
   pause_as(FINISHED);
 }
@@ -117,6 +148,8 @@ static void resume(grid *g, thread *t) {
 }
 
 static bool can_run(const grid *g, const thread *t) {
+  if (t->state == AT_MBARRIER)
+    return memcmp(t->mbarrier, t->mbarrier_seen, sizeof t->mbarrier_seen);
   return t->state <= READY ||
          (t->state == AT_CLUSTER_WAIT && g->arrivals >= t->waits * g->cluster_threads);
 }
@@ -168,11 +201,13 @@ static void run_block(grid *g, block *b) {
   b->finished = count_in(b->threads, count, FINISHED) == count;
   if (!b->finished || g->fault) return;
   if (!margins_are_intact(g, b)) g->fault = "a write outside the block's shared memory";
+  if (b->queue->count) g->fault = "the end of a block with a copy under way";
   memset(b->shared, GARBAGE, g->launch->shared_bytes);
 }
 
 static void report_deadlock(grid *g) {
   static const char *const causes[] = {
+      [AT_MBARRIER] = "a wait at an mbarrier whose phase never ends",
       [AT_SHUFFLE] = "a shuffle in a partial warp: all 32 lanes must reach it",
       [AT_BARRIER] = "a barrier that not all threads of the block reach",
       [AT_CLUSTER_WAIT] = "a cluster barrier that not all threads of the cluster reach"};
@@ -187,11 +222,13 @@ static void reset_block(grid *g, block *b, int number) {
   const int *shape = g->launch->threads;
   b->started = b->finished = false;
   b->backwards = number % 2 == 0;
+  b->queue->count = 0;
   thread *t = b->threads;
   for (int z = 0; z < shape[2]; z++)
     for (int y = 0; y < shape[1]; y++)
       for (int x = 0; x < shape[0]; x++, t++)
-        *t = (thread){.place = {number, x, y, z, (int)(t - b->threads) % WARP, b->shared}};
+        *t = (thread){.place = {number, x, y, z, (int)(t - b->threads) % WARP, (int)(b - g->blocks),
+                                b->shared}};
 }
 
 static void run_cluster(grid *g, int first) {
@@ -231,10 +268,12 @@ static char *thread_stacks(void) {
   return stacks;
 }
 
-static sf_status run_clusters(grid *g, thread *threads, char *shared, sf_error *err) {
+static sf_status run_clusters(grid *g, thread *threads, char *shared, sf_emulated_queue *queues,
+                              sf_error *err) {
   for (int i = 0; i < g->launch->cluster; i++)
     g->blocks[i] = (block){.threads = threads + i * g->block_threads,
-                           .shared = shared + i * g->shared_stride + SHARED_MARGIN};
+                           .shared = shared + i * g->shared_stride + SHARED_MARGIN,
+                           .queue = &queues[i]};
   running = g;
   for (int64_t first = 0; first < g->launch->blocks && !g->fault; first += g->launch->cluster)
     run_cluster(g, (int)first);
@@ -258,9 +297,11 @@ sf_status sf_run_grid(const sf_emulated_kernel *kernel, const sf_launch *launch,
   g.spare_stacks = sf_heap_alloc_bulk(sizeof(int) * g.cluster_threads);
   thread *threads = sf_heap_alloc_bulk(sizeof(thread) * g.cluster_threads);
   char *shared = sf_heap_alloc_bulk(g.shared_stride * launch->cluster);
-  sf_status status = g.stacks && g.spare_stacks && threads && shared
-                         ? run_clusters(&g, threads, shared, err)
+  sf_emulated_queue *queues = sf_heap_alloc_bulk(sizeof *queues * launch->cluster);
+  sf_status status = g.stacks && g.spare_stacks && threads && shared && queues
+                         ? run_clusters(&g, threads, shared, queues, err)
                          : sf_out_of_memory(err);
+  free(queues);
   free(shared);
   free(threads);
   free(g.spare_stacks);

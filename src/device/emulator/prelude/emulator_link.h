@@ -3,9 +3,15 @@
 #define SF_EMULATOR_LINK_H
 
 typedef struct {
-  int block, x, y, z, lane;
+  int block, x, y, z, lane, rank;
   char *shared;
 } sf_emulated_place;
+
+/* Asynchronous work that takes effect at a later wait. The kernel gives the entries their form. */
+typedef struct {
+  int count; /* 0 at first */
+  long long entries[1024];
+} sf_emulated_queue;
 
 typedef struct {
   const sf_emulated_place *(*place)(void);
@@ -15,7 +21,10 @@ typedef struct {
   void (*cluster_arrive)(void);
   void (*cluster_wait)(void);
   void *(*cluster_peer)(void *shared_pointer, int rank);
-  void (*fault)(const char *why); /* does not return */
+  sf_emulated_queue *(*thread_queue)(void);
+  sf_emulated_queue *(*block_queue)(int rank);
+  void (*await_change)(const void *mbarrier); /* of its 8 bytes */
+  void (*fault)(const char *why);             /* does not return */
 } sf_emulated_gpu;
 
 /* A module exports one of these under each kernel's name. */

@@ -1,0 +1,207 @@
+/* wgmma_twins.h: wgmma.cuh for the emulator. Work takes effect as late as a GPU may let it: a copy
+ * spoils its destination at once and lands when a thread waits for it, and a product reads its
+ * operands when it is waited for. So a kernel that lacks a wait gets a wrong result. */
+#ifdef SF_EMULATED
+
+#define SF_GRID_CONSTANT
+#define SF_RAISE_REGISTERS(count) (void)0
+#define SF_LOWER_REGISTERS(count) (void)0
+#define SF_PIN(sum) (void)0
+#define sf_uniform(value) (value)
+#define sf_sync_warp() (void)SF_SHUFFLE_XOR(0, 0)
+#define sf_is_elected() (sf_place()->lane == 0)
+#define sf_let_next_launch_start() (void)0
+#define sf_publish_mbarriers() (void)0
+#define sf_prefetch_map(map) (void)0
+#define sf_wgmma_fence() (void)0
+
+#define SF_HOT static __attribute__((noinline, unused, optimize("O2")))
+
+SF_INLINE u32 sf_swizzled(u32 place) { return place ^ (place >> 7 & 7) << 4; }
+
+SF_OUTLINE void *sf_enqueue(sf_emulated_queue *queue, u32 bytes) {
+  if ((queue->count + 1) * bytes > sizeof queue->entries)
+    sf_emulated_fault("more asynchronous work than any wait takes up");
+  return (char *)queue->entries + queue->count++ * bytes;
+}
+
+typedef struct {
+  u8 parity, copies; /* those under way */
+  u8 arrivals, missing;
+  i32 bytes;
+} sf_mbarrier;
+
+SF_OUTLINE sf_mbarrier *sf_mbarrier_at(char *address) {
+  sf_mbarrier *mbarrier = (sf_mbarrier *)address;
+  if (mbarrier->parity > 1)
+    sf_emulated_fault("an mbarrier that is not set up, or whose block ended");
+  return mbarrier;
+}
+
+SF_OUTLINE void sf_mbarrier_count(char *address, i32 arrivals, i32 bytes) {
+  sf_mbarrier *mbarrier = sf_mbarrier_at(address);
+  if (mbarrier->missing < arrivals) sf_emulated_fault("an arrival too many at an mbarrier");
+  mbarrier->missing -= arrivals;
+  mbarrier->bytes += bytes;
+  if (mbarrier->missing || mbarrier->bytes) return;
+  mbarrier->parity ^= 1;
+  mbarrier->missing = mbarrier->arrivals;
+}
+
+SF_INLINE void sf_mbarrier_init(u32 place, u32 arrivals) {
+  if (arrivals > 255) sf_emulated_fault("an mbarrier for more than 255 arrivals");
+  *(sf_mbarrier *)(SF_SHARED_MEMORY + place) = (sf_mbarrier){0, 0, arrivals, arrivals};
+}
+
+#define sf_mbarrier_expect(place, bytes) sf_mbarrier_count(SF_SHARED_MEMORY + (place), 1, bytes)
+#define sf_mbarrier_arrive(place) sf_mbarrier_expect(place, 0)
+
+SF_INLINE void sf_mbarrier_arrive_in(u32 place, i32 block, b8 is_live) {
+  if (is_live) sf_mbarrier_count(sf_cluster_peer(SF_SHARED_MEMORY + place, block), 1, 0);
+}
+
+typedef struct {
+  sf_boxed_array array;
+  u32 place, mbarrier;
+  i32 x, y, z;
+} sf_box_copy;
+
+SF_OUTLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, u32 mbarrier,
+                            u16 blocks) {
+  sf_box_copy copy = {.place = place, mbarrier, x, y, z};
+  __builtin_memcpy(&copy.array, map, sizeof copy.array);
+  if (place % 128 || x * copy.array.element_bytes % 16) sf_emulated_fault("a misaligned box");
+  for (i32 rank = 0; rank < 16; rank++) {
+    if (blocks ? !(blocks >> rank & 1) : rank != sf_place()->rank) continue;
+    char *shared = sf_cluster_peer(SF_SHARED_MEMORY, rank);
+    __builtin_memset(shared + place, 0xff, 128 * copy.array.box_rows);
+    sf_mbarrier_at(shared + mbarrier)->copies++;
+    *(sf_box_copy *)sf_enqueue(sf_gpu->block_queue(rank), sizeof copy) = copy;
+  }
+}
+
+SF_HOT void sf_land_copy(const sf_box_copy *copy) {
+  const sf_boxed_array *array = &copy->array;
+  const i32 size = array->element_bytes;
+  const i64 live_bytes = sf_minimum_i64((array->sizes[0] - copy->x) * size, 128);
+  for (i32 row = 0; row < array->box_rows; row++) {
+    u32 words[32] = {0};
+    if (live_bytes > 0 && copy->y + row < array->sizes[1] && copy->z < array->sizes[2])
+      __builtin_memcpy(words,
+                       array->data + (i64)copy->x * size +
+                           (copy->y + row) * array->stride_bytes[0] +
+                           copy->z * array->stride_bytes[1],
+                       live_bytes);
+    if (size == 4) SF_EACH(32) {
+        b8 is_nan = words[k] << 1 > 0xff000000;
+        words[k] = is_nan ? 0x7fffe000 : (words[k] + 0x1000) & ~0x1fff;
+      }
+    SF_EACH(8)
+    __builtin_memcpy(SF_SHARED_MEMORY + sf_swizzled(copy->place + 128 * row + 16 * k),
+                     words + 4 * k, 16);
+  }
+  sf_mbarrier_at(SF_SHARED_MEMORY + copy->mbarrier)->copies--;
+  sf_mbarrier_count(SF_SHARED_MEMORY + copy->mbarrier, 0, -128 * array->box_rows);
+}
+
+SF_OUTLINE void sf_land_copies(u32 mbarrier) {
+  sf_emulated_queue *queue = sf_gpu->block_queue(sf_place()->rank);
+  sf_box_copy *copies = (sf_box_copy *)queue->entries;
+  i32 kept = 0;
+  SF_EACH(queue->count) {
+    if (copies[k].mbarrier == mbarrier)
+      sf_land_copy(&copies[k]);
+    else
+      copies[kept++] = copies[k];
+  }
+  queue->count = kept;
+}
+
+SF_OUTLINE void sf_mbarrier_wait(u32 place, u32 parity) {
+  const sf_mbarrier *mbarrier = sf_mbarrier_at(SF_SHARED_MEMORY + place);
+  while (mbarrier->parity == parity) {
+    if (mbarrier->copies)
+      sf_land_copies(place);
+    else
+      sf_gpu->await_change(mbarrier);
+  }
+}
+
+SF_OUTLINE void sf_store_matrices(u32 place, const u32 *pairs) {
+  const i32 lane = sf_place()->lane;
+  if (place % 16) sf_emulated_fault("a misaligned address");
+  SF_EACH(4)
+  ((u32 *)(SF_SHARED_MEMORY + sf_gpu->shuffle(place, 8 * k + lane / 4)))[lane % 4] = pairs[k];
+}
+
+SF_INLINE u64 sf_describe_operand(u32 place, u32 box_bytes) {
+  return (place >> 4) + (box_bytes >> 4 << 16);
+}
+
+enum { SF_TYPE_bf16, SF_TYPE_f16, SF_TYPE_f32 };
+
+typedef struct {
+  f32 *sums; /* null for the end of a group */
+  u32 operands[2];
+  u16 width;
+  u8 type, adds, is_transposed[2];
+} sf_product_step;
+
+#define SF_WGMMA(type, ...) SF_WGMMA_OF(type, __VA_ARGS__)
+#define SF_WGMMA_OF(type, width, sums, left, right, adds, ...)                                     \
+  sf_start_step((sf_product_step){sums, {left, right}, width, SF_TYPE_##type, adds, {__VA_ARGS__}})
+#define sf_wgmma_commit() sf_start_step((sf_product_step){0})
+
+SF_OUTLINE void sf_start_step(sf_product_step step) {
+  *(sf_product_step *)sf_enqueue(sf_gpu->thread_queue(), sizeof step) = step;
+}
+
+/* A line's 32 bytes of depth. */
+SF_HOT void sf_read_line(const sf_product_step *step, i32 side, u32 line, f32 *values) {
+  const u32 start = (step->operands[side] & 0x3fff) << 4,
+            box_bytes = step->operands[side] >> 16 << 4;
+  const char *shared = SF_SHARED_MEMORY;
+  u16 halves[16];
+  if (step->is_transposed[side]) {
+    u32 first = start + line / 64 * box_bytes + line % 64 * 2;
+    SF_EACH(16) __builtin_memcpy(halves + k, shared + sf_swizzled(first + 128 * k), 2);
+  } else {
+    SF_EACH(2)
+    __builtin_memcpy(halves + 8 * k, shared + sf_swizzled(start + 128 * line + 16 * k), 16);
+  }
+  if (step->type == SF_TYPE_bf16) SF_EACH(16) values[k] = sf_f32_from_bf16(halves[k]);
+  if (step->type == SF_TYPE_f16) SF_EACH(16) values[k] = sf_f32_from_f16(halves[k]);
+  if (step->type == SF_TYPE_f32) __builtin_memcpy(values, halves, sizeof halves);
+}
+
+SF_HOT void sf_take_step(const sf_product_step *step) {
+  const i32 lane = sf_place()->lane, depth = step->type == SF_TYPE_f32 ? 8 : 16;
+  f32 rows[2][16], column[16];
+  SF_EACH(2) sf_read_line(step, 0, SF_THREAD_X % 128 / 32 * 16 + lane / 4 + 8 * k, rows[k]);
+  for (i32 i = 0; i < step->width / 4; i++) {
+    f32 upper = 0, lower = 0, *sums = step->sums + i / 2 * 4 + i % 2;
+    sf_read_line(step, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, column);
+    SF_EACH(depth) upper += rows[0][k] * column[k], lower += rows[1][k] * column[k];
+    sums[0] = step->adds ? sums[0] + upper : upper;
+    sums[2] = step->adds ? sums[2] + lower : lower;
+  }
+}
+
+#define SF_WGMMA_WAIT sf_wait_for_steps
+SF_OUTLINE void sf_wait_for_steps(i32 pending_groups) {
+  sf_emulated_queue *queue = sf_gpu->thread_queue();
+  sf_product_step *steps = (sf_product_step *)queue->entries;
+  i32 groups = 0, done = 0;
+  SF_EACH(queue->count) groups += !steps[k].sums;
+  for (; groups > pending_groups; done++) {
+    if (steps[done].sums)
+      sf_take_step(&steps[done]);
+    else
+      groups--;
+  }
+  queue->count -= done;
+  __builtin_memmove(steps, steps + done, queue->count * sizeof *steps);
+  sf_sync_warp();
+}
+
+#endif
