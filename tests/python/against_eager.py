@@ -32,7 +32,8 @@ def _weights(y):
 
 
 def weighted_sum(results):
-    return sum((y * _weights(y)).sum() for y in results if y.requires_grad)
+    reals = (torch.view_as_real(y) if y.is_complex() else y for y in results if y.requires_grad)
+    return sum((y * _weights(y)).sum() for y in reals)
 
 
 def with_gradients(fn, tensors):

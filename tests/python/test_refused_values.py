@@ -107,7 +107,7 @@ DOMAINS = {
     "deviation": (lambda std: torch.normal(1.0, std), [0.0, 0.0], [[1, -1.0]]),
     "one_hot": (lambda c: aten.one_hot(c, 3), [0, 2], [[0, 3], [-1, 0]]),
     "class": (lambda c: F.nll_loss(torch.ones(2, 3), c), [0, 2], [[0, 3], [-1, 0]]),
-    "repeats": (lambda n: n.repeat_interleave(n, output_size=3), [1, 2], [[1, 1], [-1, 4]]),
+    "repeats": (lambda n: n.repeat_interleave(n, output_size=3), [1, 2], [[1, 1]]),
     "unpool": (unpool, [0, 1], [[2, 0], [0, -1]]),
 }
 
@@ -158,3 +158,10 @@ def test_what_a_kernel_refuses_whatever_the_values(fn, front, target):
     for call in (fn, front(fn)):
         with pytest.raises(RuntimeError):
             call(torch.ones(30))
+
+
+@traced_only_on_a_cpu
+def test_a_negative_count_of_repeats(target):
+    """Not put to eager, which writes out of bounds before it raises."""
+    with pytest.raises(sf.Error, match=r"at least 0|out of range"):
+        sf.jit(DOMAINS["repeats"][0])(torch.tensor([4, -1]))

@@ -108,7 +108,7 @@ def _run(function: Any, arguments: Any, fill: int) -> Orders:
         results = tree_leaves(function(*args, **dict(kwargs)))
     return [
         Layout(x.shape, x.stride(), x.dtype, x.device).order
-        if torch.is_tensor(x) and not is_view_of_any(x, operands)
+        if torch.is_tensor(x) and x.numel() and not is_view_of_any(x, operands)
         else None
         for x in results
     ]
@@ -125,7 +125,7 @@ def _ask(function: Any, arguments: Any, fill: int = 0) -> Orders | str:
 
 
 def result_orders(op: Any, arguments: Any, even_if_row_major: bool) -> Orders:
-    """The order of each result of an ATen operator, or None for one that is a view. There is no
+    """The order of each result of an ATen operator, or None for a view or an empty one. There is no
     answer for operands that are empty, or all row-major, or that eager refuses."""
     layouts = _layouts(arguments)
     if any(0 in x.sizes for x in layouts):

@@ -87,7 +87,7 @@ def _gradients_after_a_write(function, arguments, place):
 
 
 def _compare_writes(fast, function, arguments, results, may_refuse):
-    """The gradient of the forward that ran, or autograd's error where eager has that too."""
+    """The gradient of the forward that ran, or autograd's error where eager cannot give it."""
     right = _gradients_after_a_write(fast, arguments, None)
     for place in range(len(arguments) + len(results)):
         got, want = (
@@ -96,8 +96,9 @@ def _compare_writes(fast, function, arguments, results, may_refuse):
         written = f"a write to {'argument' if place < len(arguments) else 'result'} {place}"
         if not isinstance(got, Exception):
             assert_same({written: got}, {written: right}, tolerance_for(right), strides=False)
-        elif not may_refuse:
-            assert isinstance(want, Exception), f"{written} stops a backward that eager runs: {got}"
+        elif not (may_refuse or isinstance(want, Exception)):
+            is_wrong = _attempt(assert_same, want, right, tolerance_for(right), False)
+            assert is_wrong, f"{written} stops a backward that eager runs: {got}"
 
 
 def _assert_no_fallback(tensors):
