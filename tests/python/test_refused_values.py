@@ -70,14 +70,15 @@ def assert_raises_as_eager(fast, fn, *args):
 
 @traced_or_on_gpu
 @pytest.mark.parametrize("name", WITH_A_SCALAR)
-def test_a_scalar_must_fit_its_dtype(name, device):
+def test_a_scalar_must_fit_its_dtype(name, target, device):
     fn = WITH_A_SCALAR[name]
     for dtype, scalars in SCALARS.items():
         x, fast = torch.tensor([0, 1], dtype=dtype, device=device), sf.jit(fn)
         for scalar in scalars:
             assert_raises_as_eager(fast, fn, x, scalar)
-            constant = functools.partial(fn, s=scalar)
-            assert_raises_as_eager(sf.jit(constant), constant, x)
+            if target == "interpreter":  # elsewhere each constant would be a kernel to build
+                constant = functools.partial(fn, s=scalar)
+                assert_raises_as_eager(sf.jit(constant), constant, x)
 
 
 @traced_or_on_gpu
