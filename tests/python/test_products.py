@@ -118,7 +118,7 @@ def test_products_on_a_gpu(name, use_libraries, front_end, target, device, compu
 def test_attention_runs_the_kernel_that_eager_would(kernel, has_bias, target, device, computed):
     def fn(packed, *bias):
         query, key, value = packed.permute(2, 0, 3, 1, 4)
-        return attend(query, key, value, *bias, is_causal=not bias)
+        return attend(query, key, value, *bias, is_causal=len(bias) == 0)
 
     fast = compiled(fn)
     for length in (72, 200):
