@@ -1,6 +1,8 @@
 /* What the targets render alike: parameters, loops and scalars. */
 #include "codegen/render.h"
 
+#include "embedded.h"
+
 #include "base/scalar.h"
 #include "codegen/tiles/text.h"
 #include "runtime/tiles/tiles.h"
@@ -119,6 +121,7 @@ static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   if (at->code == SF_IR_BLOCK) return "block";
   if (at->code == SF_IR_TILE) return "tile";
+  if (at->code == SF_IR_THREAD) return "thread";
   if (at->code != SF_IR_READ && at->code != SF_IR_LOAD)
     return sf_call_text(r, sf_function_name(r, at, ""), at, sf_name_of);
   const char *array =
@@ -170,18 +173,24 @@ int sf_entries_of(const sf_ir *ir) {
   return ir->tiling ? sf_main_loop_of(ir->tiling)->entry_count : 1;
 }
 
-const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
-                             size_t *out_prelude_length) {
+const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const sf_ir *prologue,
+                             const char *const *names, size_t *out_prelude_length) {
   sf_text text = {.arena = arena};
   const sf_ir *first = lowered->launches.items[0];
   sf_renderer r = {.text = &text, .dialect = first->is_cuda ? &sf_cuda_dialect : &sf_cpu_dialect};
   r.dialect->prelude(&text, first->lanes);
+  if (first->tiling && first->is_cuda) sf_text_add(&text, "%s", sf_embedded_fragments_cuh);
   *out_prelude_length = text.length;
+  if (prologue) {
+    r.ir = prologue;
+    render_parameters(&r, "sf_unpack");
+    r.dialect->function(&r);
+  }
   for (int i = 0; i < lowered->launches.count; i++) {
     r.ir = lowered->launches.items[i];
     render_parameters(&r, r.ir->tiling ? "sf_finish" : *names);
     if (r.ir->tiling) {
-      r.dialect->epilogue(&r);
+      r.dialect->function(&r);
       sf_add_main_loop(&text, r.ir->tiling, names);
     } else {
       r.dialect->entry(&r, *names);

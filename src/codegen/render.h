@@ -6,10 +6,10 @@
 
 /* A launch has one entry point, and an epilogue those of its main loop. */
 int sf_entries_of(const sf_ir *ir);
-/* A whole source, prelude and all, whose entry points have these names. Gives the position at which
- * the prelude ends. */
-const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const char *const *names,
-                             size_t *out_prelude_length);
+/* A whole source, prelude and all, whose entry points have these names. `prologue` may be NULL.
+ * Gives the position at which the prelude ends. */
+const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const sf_ir *prologue,
+                             const char *const *names, size_t *out_prelude_length);
 
 /* The rest is for the targets' own halves. */
 
@@ -21,8 +21,8 @@ typedef struct {
   void (*prelude)(sf_text *text, int lanes);
   /* Writes the entry point around sf_render_body, defining `p` and `block`. */
   void (*entry)(sf_renderer *r, const char *name);
-  /* The same for sf_finish_tile, which also defines `tile`. */
-  void (*epilogue)(sf_renderer *r);
+  /* The same for an epilogue or a prologue, with the parameters that tile_params.h gives them. */
+  void (*function)(sf_renderer *r);
   /* Returns false to leave an instruction to the common code, which knows only scalars. */
   bool (*instruction)(sf_renderer *r, int id, const sf_instruction *at);
 } sf_dialect;

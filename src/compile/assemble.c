@@ -61,14 +61,26 @@ static void use_buffer(assembler *a, sf_image_step *step, int id) {
   SF_PUSH(a->arena, step->released, id);
 }
 
-static int family_of(assembler *a, const sf_kernel *kernel) {
+static bool may_fault(const sf_kernel *kernel) {
+  bool found = false;
+  for (int id = 1; kernel && id < kernel->terms.count; id++)
+    found |= sf_may_fault(sf_term_of(kernel, id));
+  return found;
+}
+
+static int family_of(assembler *a, const sf_kernel *kernel, const sf_kernel *prologue) {
   size_t bytes = 0;
   const void *key = sf_kernel_key(kernel, a->arena, &bytes);
+  if (prologue) {
+    key = SF_COPY(a->arena, ((int[]){family_of(a, kernel, NULL), family_of(a, prologue, NULL)}), 2);
+    bytes = sizeof(int[2]);
+  }
   const int64_t *known = sf_map_get(&a->family_ids, key, bytes);
   if (known) return (int)*known;
-  sf_family family = {.kernel = kernel, .name = sf_kernel_name(kernel, a->arena)};
-  for (int id = 1; id < kernel->terms.count; id++)
-    family.may_fault |= sf_may_fault(sf_term_of(kernel, id));
+  sf_family family = {.kernel = kernel,
+                      .prologue = prologue,
+                      .name = sf_kernel_name(kernel, a->arena),
+                      .may_fault = may_fault(kernel) || may_fault(prologue)};
   sf_map_put(&a->family_ids, a->arena, key, bytes, a->image->families.count);
   return SF_PUSH(a->arena, a->image->families, family);
 }
@@ -82,7 +94,7 @@ static sf_scalar_slot scalar_of(const assembler *a, sf_scalar_source source) {
 static void describe_group(assembler *a, sf_image_step *step, const sf_group *group) {
   int forms = group->forms.count, axes = group->kernel.axis_count;
   step->kind = SF_RUN_KERNELS;
-  step->family = family_of(a, &group->kernel);
+  step->family = family_of(a, &group->kernel, NULL);
   step->extents = slots_of(a, axes, group->extents, false);
   step->forms = SF_NEW(a->arena, sf_form_slots, forms);
   step->strides = SF_NEW(a->arena, int, (size_t)forms *axes);
@@ -98,23 +110,35 @@ static void describe_group(assembler *a, sf_image_step *step, const sf_group *gr
     step->scalars[i] = scalar_of(a, group->scalars.items[i]);
 }
 
-static int add_epilogue(assembler *a, const sf_group *group) {
+static int add_epilogue(assembler *a, const sf_group *group, const sf_group *prologue) {
   if (!group) return -1;
   sf_image_step step = {0};
   describe_group(a, &step, group);
+  if (prologue) step.family = family_of(a, &group->kernel, &prologue->kernel);
   return SF_PUSH(a->arena, a->image->epilogues, step);
 }
 
-/* The first of the matmuls that may run as one with a step, or else that step. */
+/* The first of the steps that may run as one with this. */
 static int first_fused(const sf_compilation *compilation, int step) {
-  for (int first = (int)sf_max(step - 2, 0); first < step; first++) {
-    const sf_plan_step *planned = compilation->planned.items[first];
-    if (planned->fused && first + sf_fused_steps(&planned->fusion) - 1 == step) return first;
-  }
+  while (step && compilation->planned.items[step - 1]->joins_next) step--;
   return step;
 }
 
-/* Matmuls that may run with a group need their operands until it ends. */
+static void describe_prologue(assembler *a, int number, sf_image_step *step) {
+  const sf_plan_step *const *planned = a->compilation->planned.items + number;
+  const sf_group *group = (*planned)->group, *prologue = (*planned)->prologue;
+  step->prologue = add_epilogue(a, prologue, NULL);
+  step->optional = group->forms.items[group->kernel.stores.items->form].buffer;
+  describe_buffer(a, step->optional);
+  a->is_placed[step->optional] = true;
+  if (first_fused(a->compilation, number) < number) return;
+  while (planned[step->prologue_count]->prologue) step->prologue_count++;
+  const sf_plan_step *matmul = planned[step->prologue_count];
+  step->alone = add_epilogue(a, step->prologue_count == 1 ? matmul->alone : NULL, prologue);
+  step->fused = add_epilogue(a, matmul->fused, prologue);
+}
+
+/* Steps that may run as one need their operands until the last has ended. */
 static void visit_buffers(assembler *a, int number, sf_image_step *step,
                           void (*visit)(assembler *a, sf_image_step *step, int buffer)) {
   for (int i = first_fused(a->compilation, number); i <= number; i++) {
@@ -153,20 +177,20 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
   if (node->op == SF_OP_CALL && node->library_call) {
     step->kind = SF_RUN_PRODUCT;
     step->product = *node->library_call;
-    step->alone = add_epilogue(a, planned->alone);
-    step->fused = add_epilogue(a, planned->fused);
+    step->alone = add_epilogue(a, planned->alone, NULL);
+    step->fused = add_epilogue(a, planned->fused, NULL);
     step->fusion = planned->fusion;
   }
-  for (int i = 0; i < node->operand_count; i++) {
+  for (int i = 0; i < node->operand_count; i++)
     step->operands[i] = tensor_at(a, node->operands[i], planned->operands[i]);
-    use_buffer(a, step, step->operands[i].buffer);
-  }
+  visit_buffers(a, image->steps.count, step, use_buffer);
   step->sizes = slots_of(a, call->size_count, call->sizes, false);
   step->described = describe_results(a, call, true);
   step->stage = sf_plan_stage(&a->binding, value);
   step->results = describe_results(a, call, false);
   for (int i = 0; i < call->result_count && a->result_ids[value.id]; i++) {
     int buffer = step->results[i].buffer = a->result_ids[value.id][i];
+    if (planned->alone) step->optional = buffer;
     if (buffer) describe_buffer(a, buffer);
     use_buffer(a, step, buffer);
   }
@@ -228,11 +252,15 @@ static void assemble_steps(assembler *a) {
     sf_image_step step = {0};
     if (planned->group) {
       describe_group(a, &step, planned->group);
+      if (planned->prologue) describe_prologue(a, i, &step);
       visit_buffers(a, i, &step, use_buffer);
     } else if (planned->alone &&
                sf_node_of(a->graph, planned->node)->library_call->library == SF_LIBRARY_NONE) {
       assemble_host_work(a, &step, planned);
-      if (is_always_stored(compilation, i)) SF_PUSH(a->arena, step.allocated, step.results->buffer);
+      if (is_always_stored(compilation, i)) {
+        SF_PUSH(a->arena, step.allocated, step.optional);
+        step.optional = 0;
+      }
     } else {
       sf_share_workspace(compilation, first_kernels, a->last_uses);
       first_kernels = i + 1;

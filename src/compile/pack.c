@@ -23,6 +23,7 @@ void sf_pack_variant(sf_packed packed) {
     SF_PACK(entries, entry->arguments, entry->argument_count);
     SF_DROP(entries, entry->function);
   }
+  if (variant->prologue) sf_pack_variant(SF_PACK(packed, variant->prologue, 1));
   SF_DROP(packed, variant->module);
 }
 
@@ -49,6 +50,7 @@ static void pack_kernel(sf_packed packed) {
 
 static void pack_family(sf_packed owner, const sf_family *family) {
   pack_kernel(SF_PACK(owner, family->kernel, 1));
+  if (family->prologue) pack_kernel(SF_PACK(owner, family->prologue, 1));
   SF_PACK_STRING(owner, family->name);
   const void *link = (const void *)&family->variants;
   for (const sf_variant *variant = family->variants; variant; variant = variant->next) {

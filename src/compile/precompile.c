@@ -179,6 +179,7 @@ static void add_candidate(survey *work, sf_family *family, const sf_class *class
 
 static double count_elements(const survey *work, const sf_image_step *step) {
   const sf_image *image = work->run.image;
+  step += step->prologue_count;
   if (sf_may_generate(step)) step = &image->epilogues.items[step->alone];
   if (step->kind != SF_RUN_KERNELS) return 0;
   double elements = 1;
@@ -208,7 +209,7 @@ static void add_general_candidates(survey *work) {
     sf_class class;
     if (step->kind == SF_RUN_KERNELS) {
       sf_general_class(sf_family_of(image, step)->kernel, work->run.program->machine, &class);
-    } else if (sf_may_generate(step) && step->product.library == SF_LIBRARY_NONE) {
+    } else if (sf_lacks_library(step)) {
       sf_general_matmul_class(work->run.program, image, step, &class);
       step = &image->epilogues.items[step->alone];
     } else {

@@ -29,6 +29,10 @@ static sf_digest key_of(supply *s, const sf_family *family, const sf_class *clas
   sf_hasher_add_string(&hasher, sf_build_id);
   sf_hasher_add(&hasher, figures, sizeof figures);
   sf_hasher_add(&hasher, kernel, bytes);
+  if (family->prologue) {
+    kernel = sf_kernel_key(family->prologue, &s->arena, &bytes);
+    sf_hasher_add(&hasher, kernel, bytes);
+  }
   sf_hasher_add(&hasher, class, sf_class_bytes(family->kernel));
   return sf_hasher_finish(&hasher);
 }
@@ -113,10 +117,9 @@ bool sf_foresee_variant(const sf_running *run, int *number, sf_wanted_variant *o
   sf_matmul_choice choice;
   choice.epilogue = NULL;
   choice.steps = 1;
-  if (sf_may_generate(step))
-    sf_choose_matmul(run, *number, &choice);
-  else if (step->kind == SF_RUN_KERNELS &&
-           sf_classify_step(run, step, &choice.geometry, &choice.class))
+  if (sf_may_generate(step)) sf_choose_matmul(run, *number, &choice);
+  if (!choice.epilogue && step->kind == SF_RUN_KERNELS &&
+      sf_classify_step(run, step, &choice.geometry, &choice.class))
     choice.epilogue = step;
   *number += choice.steps;
   if (!choice.epilogue) return false;

@@ -4,6 +4,7 @@
 #include "codegen/cache.h"
 #include "codegen/render.h"
 #include "compile/inspect.h"
+#include "kernel/classes/tiles.h"
 #include "schedule/auto/auto.h"
 
 #include <stdlib.h>
@@ -52,16 +53,34 @@ static sf_status describe_launches(sf_draft *draft, const char *const *names, sf
   return sf_env_status(draft->env, err);
 }
 
-static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
-  const sf_class *class = &draft->variant.class;
-  sf_schedule_start(&draft->schedule, &draft->arena, draft->env, draft->family->kernel, machine,
-                    class);
+static sf_status schedule_and_lower(sf_draft *draft, const sf_kernel *kernel,
+                                    const sf_machine *machine, sf_error *err) {
+  draft->env = sf_env_create();
+  if (!draft->env) return sf_out_of_memory(err);
+  sf_schedule_start(&draft->schedule, &draft->arena, draft->env, kernel, machine,
+                    &draft->variant.class);
   sf_run_scheduler(&draft->schedule);
   SF_TRY(sf_order_stages(&draft->schedule, &draft->order, err));
   SF_TRY(sf_inspect_schedule(&draft->schedule, &draft->order, err));
   SF_TRY(sf_lower(&draft->schedule, &draft->order, &draft->lowered, err));
-  SF_TRY(sf_inspect_loops(&draft->schedule, &draft->lowered, err));
+  return sf_inspect_loops(&draft->schedule, &draft->lowered, err);
+}
 
+static sf_status draft_prologue(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  sf_draft *own = draft->prologue = SF_NEW(&draft->arena, sf_draft, 1);
+  const sf_kernel *kernel = draft->family->prologue;
+  sf_prologue_class(kernel, machine, draft->variant.class.tiling.prologue_lanes,
+                    &own->variant.class);
+  SF_TRY(schedule_and_lower(own, kernel, machine, err));
+  own->variant.entry_count = 1;
+  draft->variant.prologue = &own->variant;
+  return describe_launches(own, &draft->family->name, err);
+}
+
+static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  SF_TRY(schedule_and_lower(draft, draft->family->kernel, machine, err));
+  if (draft->family->prologue) SF_TRY(draft_prologue(draft, machine, err));
+  const sf_ir *prologue = draft->prologue ? draft->prologue->lowered.launches.items[0] : NULL;
   const sf_ir *first = draft->lowered.launches.items[0];
   if (first->tiling && !sf_sym_is(draft->env, first->shared_bytes, 0))
     return sf_fail(err, SF_ERR_INTERNAL, "the epilogue %s needs memory of its own",
@@ -70,7 +89,8 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
   const char **names = SF_NEW(&draft->arena, const char *, draft->variant.entry_count);
   for (int i = 0; i < draft->variant.entry_count; i++)
     names[i] = sf_format(&draft->arena, "%s_%s_%d", draft->schedule.name, draft->family->name, i);
-  draft->source = sf_render_source(&draft->arena, &draft->lowered, names, &draft->prelude_length);
+  draft->source =
+      sf_render_source(&draft->arena, &draft->lowered, prologue, names, &draft->prelude_length);
   if (*draft->schedule.comments)
     draft->source = sf_format(&draft->arena, "%.*s%s%s", (int)draft->prelude_length, draft->source,
                               draft->schedule.comments, draft->source + draft->prelude_length);
@@ -80,8 +100,6 @@ static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_err
 sf_status sf_draft_variant(sf_draft *draft, sf_family *family, const sf_machine *machine,
                            const sf_class *class, sf_error *err) {
   draft->family = family;
-  draft->env = sf_env_create();
-  if (!draft->env) return sf_out_of_memory(err);
   memcpy(&draft->variant.class, class, sf_class_bytes(family->kernel));
   sf_status status;
   SF_RESCUED(status, write_source(draft, machine, err), sf_out_of_memory(err));
@@ -99,6 +117,7 @@ sf_status sf_build_drafts(const sf_machine *machine, sf_draft *const *drafts, in
 }
 
 void sf_discard_draft(sf_draft *draft) {
+  if (draft->prologue) sf_discard_draft(draft->prologue);
   if (draft->env) sf_env_release(draft->env);
   sf_arena_free(&draft->arena);
 }

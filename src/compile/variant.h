@@ -6,8 +6,9 @@
 #include "runtime/program.h"
 
 /* A variant on its way, with what is dropped once it is built. Start with all zeros. */
-typedef struct {
+typedef struct sf_draft {
   sf_family *family;
+  struct sf_draft *prologue; /* or NULL */
   sf_variant variant;
   sf_arena arena;
   sf_env *env;

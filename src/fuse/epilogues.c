@@ -7,7 +7,7 @@ enum { FARTHEST_MOVE = 64 }; /* in steps */
 
 typedef struct {
   int producer; /* the step, if that is a matmul which can be generated; otherwise -1 */
-  int first_read, last_read;
+  int first_read, last_read, readers; /* a step that writes it counts too */
 } buffer_use;
 
 typedef struct {
@@ -25,13 +25,14 @@ static const sf_node *node_at(const finder *f, int step) {
 
 static void note_read(finder *f, int buffer, int step) {
   if (f->uses[buffer].first_read < 0) f->uses[buffer].first_read = step;
+  f->uses[buffer].readers += f->uses[buffer].last_read != step;
   f->uses[buffer].last_read = step;
 }
 
 static void find_uses(finder *f) {
   const sf_plan *plan = f->plan;
   int *steps = SF_NEW(f->arena, int, f->graph->nodes.count);
-  for (int id = 0; id < plan->buffers.count; id++) f->uses[id] = (buffer_use){-1, -1, -1};
+  for (int id = 0; id < plan->buffers.count; id++) f->uses[id] = (buffer_use){-1, -1, -1, 0};
   for (int i = 0; i < plan->steps.count; i++) {
     const sf_plan_step *step = step_at(f, i);
     steps[step->node.id] = i;
@@ -61,16 +62,55 @@ static bool may_change(const finder *f, const sf_group *group, int buffer) {
   return false;
 }
 
-/* Whether a matmul finds the same operands for as long as a later step runs. */
-static bool can_join(const finder *f, int matmul, int reader) {
-  if (reader - matmul > FARTHEST_MOVE) return false;
-  for (int i = matmul + 1; i <= reader; i++) {
+/* Whether a step finds the same operands for as long as a later one runs. */
+static bool can_join(const finder *f, int step, int reader) {
+  const sf_group *own = step_at(f, step)->group;
+  if (reader - step > FARTHEST_MOVE) return false;
+  for (int i = step + 1; i <= reader; i++) {
     const sf_node *node = node_at(f, i);
+    const sf_group *other = step_at(f, i)->group;
     if (node->op == SF_OP_CALL && (node->call->is_barrier || node->call->has_effects)) return false;
-    for (int k = 0; k < node_at(f, matmul)->operand_count; k++)
-      if (may_change(f, step_at(f, i)->group, step_at(f, matmul)->operands[k].buffer)) return false;
+    for (int k = 0; k < node_at(f, step)->operand_count; k++)
+      if (may_change(f, other, step_at(f, step)->operands[k].buffer)) return false;
+    for (int form = 0; own && form < own->forms.count; form++)
+      if (may_change(f, other, own->forms.items[form].buffer)) return false;
   }
   return true;
+}
+
+/* The step that can be a matmul's prologue until step `last`, or -1. */
+static int find_prologue(const finder *f, int matmul, int last) {
+  const sf_node *node = node_at(f, matmul);
+  const sf_location *operands = step_at(f, matmul)->operands;
+  int id = operands[SF_RIGHT].buffer, step = f->uses[id].first_read;
+  const sf_buffer *buffer = &f->plan->buffers.items[id];
+  for (int k = 0; k < node->operand_count; k++)
+    if (k != SF_RIGHT && operands[k].buffer == id) return -1;
+  if (buffer->kind != SF_BUFFER_OWN || buffer->is_returned || f->uses[id].readers != 2 ||
+      node->library_call->copies >> SF_RIGHT & 1 || !can_join(f, step, last))
+    return -1;
+  sf_plan_step *producer = step_at(f, step);
+  for (int form = 0; form < producer->group->forms.count; form++)
+    if (f->uses[producer->group->forms.items[form].buffer].producer >= 0) return -1;
+  if (!producer->prologue)
+    producer->prologue =
+        sf_group_as_prologue(f->arena, f->graph->env, producer->group,
+                             sf_node_of(f->graph, node->operands[SF_RIGHT]), &operands[SF_RIGHT]);
+  return producer->prologue ? step : -1;
+}
+
+/* One variant has one prologue, which only a pair can share. */
+static bool agree_on_prologue(const finder *f, const sf_tile_sources *sources, int reader,
+                              int combination) {
+  int steps[2];
+  const void *keys[2];
+  size_t bytes[2];
+  for (int i = 0; i < 2; i++)
+    steps[i] = find_prologue(f, f->uses[sources->buffers[i]].producer, reader);
+  if (steps[0] < 0 || steps[1] < 0) return steps[0] == steps[1];
+  for (int i = 0; i < 2; i++)
+    keys[i] = sf_kernel_key(&step_at(f, steps[i])->prologue->kernel, f->arena, &bytes[i]);
+  return combination == SF_PAIRED && bytes[0] == bytes[1] && !memcmp(keys[0], keys[1], bytes[0]);
 }
 
 static double estimated_work(const finder *f, int buffer) {
@@ -130,6 +170,7 @@ static int fuse_with(const finder *f, int reader, int *out_matmuls) {
     sf_group *group =
         sf_group_on_tiles(f->arena, f->graph->env, step_at(f, reader)->group, &sources, &fusion);
     if (!group || (fusion.combination == SF_PAIRED && !same_left(f, &sources))) continue;
+    if (sources.count == 2 && !agree_on_prologue(f, &sources, reader, fusion.combination)) continue;
     for (int i = 0; i < sources.count; i++) out_matmuls[i] = f->uses[sources.buffers[i]].producer;
     step_at(f, *out_matmuls)->fused = group;
     step_at(f, *out_matmuls)->fusion = fusion;
@@ -138,22 +179,39 @@ static int fuse_with(const finder *f, int reader, int *out_matmuls) {
   return found.count;
 }
 
+/* The steps that move to just before one: prologues, and then matmuls. */
+typedef struct {
+  int steps[4], count;
+  bool has_moved; /* the step itself */
+} unit;
+
+static void gather(const finder *f, unit *units, int last, const int *matmuls, int count) {
+  unit *own = &units[last];
+  for (int i = 0; i < count; i++) {
+    int prologue = find_prologue(f, matmuls[i], last);
+    if (prologue >= 0) own->steps[own->count++] = prologue;
+  }
+  for (int i = 0; i < count && matmuls[i] != last; i++) own->steps[own->count++] = matmuls[i];
+  for (int i = 0; i < own->count; i++)
+    units[own->steps[i]].has_moved = step_at(f, own->steps[i])->joins_next = true;
+}
+
 void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, bool may_fuse, sf_plan *plan) {
   finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count)};
   find_uses(&f);
-  int count = plan->steps.count;
-  struct {
-    int matmuls[2], count;
-    bool has_moved;
-  } *units = sf_arena_alloc(arena, sizeof *units * (size_t)count);
-  for (int i = 0; may_fuse && i < count; i++) {
-    if (step_at(&f, i)->group) units[i].count = fuse_with(&f, i, units[i].matmuls);
-    for (int k = 0; k < units[i].count; k++) units[units[i].matmuls[k]].has_moved = true;
+  int count = plan->steps.count, matmuls[2];
+  unit *units = SF_NEW(arena, unit, count);
+  for (int i = count - 1; may_fuse && i >= 0; i--) {
+    if (units[i].has_moved) continue;
+    if (step_at(&f, i)->group) gather(&f, units, i, matmuls, fuse_with(&f, i, matmuls));
+    if (step_at(&f, i)->alone) gather(&f, units, i, &i, 1);
   }
   sf_plan_step *ordered = SF_NEW(arena, sf_plan_step, count), *next = ordered;
   for (int i = 0; i < count; i++) {
-    for (int k = 0; k < units[i].count; k++) *next++ = *step_at(&f, units[i].matmuls[k]);
-    if (!units[i].has_moved) *next++ = *step_at(&f, i);
+    for (int k = 0; k < units[i].count; k++) *next++ = *step_at(&f, units[i].steps[k]);
+    if (units[i].has_moved) continue;
+    *next = *step_at(&f, i);
+    next++->prologue = NULL;
   }
   if (count) memcpy(plan->steps.items, ordered, sizeof *ordered * (size_t)count);
 }

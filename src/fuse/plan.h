@@ -51,6 +51,8 @@ typedef struct {
    * the next steps too, or NULL. */
   sf_group *alone, *fused;
   sf_fusion fusion;
+  sf_group *prologue; /* of a group that computes the right operand of a matmul just after it */
+  bool joins_next;    /* it may run as one with the next step */
 } sf_plan_step;
 
 typedef struct {

@@ -67,7 +67,8 @@ typedef struct {
 
 typedef struct {
   uint64_t pitches; /* the scalars that a data-dependent offset is a sum of multiples of */
-  enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE, SF_FORM_TILE } use;
+  /* An epilogue loads from a tile, and a prologue stores to its main loop's fragment. */
+  enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE, SF_FORM_TILE, SF_FORM_FRAGMENT } use;
   sf_dtype dtype;
   uint32_t axes; /* those whose stride is not always zero */
   int16_t is_indirect;

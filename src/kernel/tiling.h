@@ -15,8 +15,9 @@ typedef struct {
   uint16_t finishers; /* the threads that run the epilogue, in whole warps; 1 on a CPU */
   uint8_t loop;       /* a position in SF_MAIN_LOOPS */
   uint8_t combination, operand_dtype, result_dtype, has_bias;
-  uint8_t knobs[SF_MAX_KNOBS]; /* the main loop's own */
-  uint8_t unused[7];
+  uint8_t knobs[SF_MAX_KNOBS];            /* the main loop's own */
+  uint8_t prologue_parts, prologue_lanes; /* 0 without one */
+  uint8_t unused[5];
 } sf_tiling;
 
 /* How one or two matmuls and the kernel after them run as one. */

@@ -18,7 +18,9 @@ static sf_status verify_form(const sf_kernel *kernel, int id, unsigned use, sf_d
                              int offset, sf_error *err) {
   SF_ENSURE(err, id >= 0 && id < kernel->forms.count, "there is no form %d", id);
   const sf_form *form = &kernel->forms.items[id];
-  unsigned own = form->use == SF_FORM_TILE ? SF_FORM_LOAD : form->use;
+  unsigned own = form->use == SF_FORM_TILE       ? SF_FORM_LOAD
+                 : form->use == SF_FORM_FRAGMENT ? SF_FORM_STORE
+                                                 : form->use;
   SF_ENSURE(err, own == use && form->dtype == dtype, "form %d has another use or dtype", id);
   SF_ENSURE(err, !(form->axes >> kernel->axis_count), "form %d moves along no axis of the kernel",
             id);

@@ -20,6 +20,7 @@ typedef enum {
   SF_IR_FMA,
   SF_IR_DIVIDE,       /* (n, magic, shift) */
   SF_IR_RANDOM_WORDS, /* (seed, counter): random_bits from a multiple of 4 upwards, on a GPU */
+  SF_IR_BIT_FIELD,    /* (load, first bit, width, least value): as halves; `ref` if it is signed */
   SF_IR_LANE_NUMBERS,
   SF_IR_SPLAT,
   SF_IR_LANE,       /* lane `ref` of a vector */
@@ -40,6 +41,7 @@ typedef enum {
   SF_IR_SEND,     /* (base, offset, live, value, block of the cluster, mailbox) */
   SF_IR_PREFETCH, /* (base, offset), on a CPU */
   SF_IR_STAGE,    /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
+  SF_IR_YIELD,    /* (vector): part `ref` of a prologue's run */
   SF_IR_FAULT,    /* (record, is faulty, index, limit) */
   SF_IR_SYNC      /* of kind `ref` */
 } sf_code;
@@ -101,7 +103,8 @@ typedef struct {
 
   sf_sym blocks, threads[3], cluster, shared_bytes;
   const sf_tiling *tiling; /* of an epilogue, whose threads have one flat number; or NULL */
-  bool is_early;           /* may start before the launch before it has ended */
+  bool is_prologue;
+  bool is_early;                    /* may start before the launch before it has ended */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 

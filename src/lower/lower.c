@@ -110,6 +110,15 @@ static void fill_cache(sf_lowering *l, sf_point *point, int id) {
 
 static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
   const sf_store *store = &l->s->kernel->stores.items[stage->term];
+  if (l->ir->is_prologue) {
+    int part = sf_ir_splat(l->ir, point->terms[store->value]);
+    sf_ir_here(l->ir, (sf_instruction){.code = SF_IR_YIELD,
+                                       .dtype = sf_type_of(l->ir, part),
+                                       .is_vector = true,
+                                       .operands = {part},
+                                       .ref = stage->term});
+    return;
+  }
   sf_access access = sf_form_access(l, point, store->form, point->terms[store->offset],
                                     point->terms[store->mask], stage->roots);
   access.validity = sf_restricted(l, access.validity, sf_is_first_copy(l, &stage->nest));
@@ -202,6 +211,7 @@ static void lower_launch(sf_lowering *l, span steps) {
     l->tile_columns = tiles[1] + 1;
     l->ir->tiling = &s->class->tiling;
   }
+  l->ir->is_prologue = s->class->scheduler == SF_SCHEDULER_PROLOGUE;
   sf_point *point = sf_block_point(l, &stage_at(l, &steps, 0)->nest, steps.blocks);
   sf_open_mailboxes(l, steps.steps, steps.count);
   emit_span(l, point, &steps);

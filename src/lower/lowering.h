@@ -144,6 +144,11 @@ int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage);
 int sf_compute_term(sf_lowering *l, sf_point *point, int id);
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id);
 
+/* bit_fields.c */
+
+/* The term straight from the bits that it loads, or none if it is not such a one. */
+int sf_widen_bit_field(sf_lowering *l, sf_point *point, int id);
+
 /* tuples.c */
 
 sf_dtype sf_part_dtype(const sf_lowering *l, sf_part_type type);

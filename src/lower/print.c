@@ -52,6 +52,7 @@ static void print_attributes(const printer *p, const sf_instruction *at) {
   case SF_IR_LOOP: sf_text_add(text, "%s", unrollings[at->ref]); break;
   case SF_IR_SYNC: sf_text_add(text, " %s", syncs[at->ref]); break;
   case SF_IR_THREAD:
+  case SF_IR_YIELD:
   case SF_IR_LANE:
   case SF_IR_SWAP_LANES:
   case SF_IR_SHUFFLE:

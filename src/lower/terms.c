@@ -158,7 +158,8 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
 int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   sf_ir *ir = l->ir;
   const sf_term *term = sf_term_of(l->s->kernel, id);
-  int operands[SF_COUNT(term->operands)];
+  int operands[SF_COUNT(term->operands)], field = sf_widen_bit_field(l, point, id);
+  if (field) return field;
   for (int i = 0; i < SF_COUNT(operands); i++)
     operands[i] = sf_term_at(l, point, term->operands[i]);
   sf_argument scalar = {.kind = SF_ARG_SCALAR, .ref = term->ref};

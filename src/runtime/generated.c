@@ -92,20 +92,53 @@ static void pair_columns(sf_tile_problem *problem, int64_t column) {
   *second = problem->shape.products[0];
   second->right.data += column * second->right.line_stride * sf_dtype_bytes(problem->operand_dtype);
   if (problem->has_bias) second->bias += column * sf_dtype_bytes(problem->result_dtype);
+  second->first_column = column;
   problem->has_bias *= 3;
   problem->combination = SF_PAIRED;
 }
 
+static sf_tile_operand heaviest_load(const sf_geometry *g, int64_t first_column) {
+  sf_tile_operand heaviest = {0};
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = &g->kernel->forms.items[f];
+    int64_t pitch = g->strides[0][f] * sf_dtype_bytes(form->dtype);
+    if (form->use == SF_FORM_LOAD && pitch > heaviest.line_stride)
+      /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+      heaviest =
+          (sf_tile_operand){(const char *)(g->origins[f] + first_column * pitch), pitch, 0, 0};
+  }
+  return heaviest;
+}
+
+static bool describe_prologues(const sf_running *run, const sf_image_step *first,
+                               sf_matmul_choice *choice) {
+  sf_tile_problem *problem = &choice->problem;
+  for (int i = 0; i < sf_planes_of(problem->combination); i++) {
+    const sf_image_step *step = first + sf_min(i, first->prologue_count - 1);
+    sf_geometry *g = &choice->prologues[i];
+    if (!sf_bind_step(run, &run->image->epilogues.items[step->prologue], g)) return false;
+    int lanes = sf_arrange_prologue(g);
+    problem->prologue_lanes = i ? (int)sf_min(lanes, problem->prologue_lanes) : lanes;
+    problem->prologue_parts = g->kernel->stores.count;
+    problem->shape.products[i].right = heaviest_load(g, problem->shape.products[i].first_column);
+  }
+  return problem->prologue_lanes;
+}
+
 /* Fills in a choice for one epilogue. Returns NULL, or else why that cannot be used. */
-static const char *try_epilogue(const sf_running *run, const sf_image_step *step, bool is_fused,
+static const char *try_epilogue(const sf_running *run, const sf_image_step *first, bool is_fused,
                                 sf_matmul_choice *choice) {
+  const sf_image_step *step = first + first->prologue_count;
   sf_fusion fusion = is_fused ? step->fusion : (sf_fusion){0};
   sf_tile_problem *problem = &choice->problem;
   sf_tile_shape *shape = &problem->shape;
   sf_tile_domain domain = domain_of(run, step->results, !is_fused);
+  if (!domain.sizes[SF_BATCH] || !domain.sizes[SF_ROWS] || !domain.sizes[SF_COLUMNS])
+    return "the result is empty";
   domain.may_pair = fusion.combination == SF_SINGLE && !fusion.kept;
-  choice->epilogue = &run->image->epilogues.items[is_fused ? step->fused : step->alone];
-  choice->steps = is_fused ? sf_fused_steps(&fusion) : 1;
+  choice->epilogue = &run->image->epilogues.items[is_fused ? first->fused : first->alone];
+  choice->steps = first->prologue_count + (is_fused ? sf_fused_steps(&fusion) : 1);
+  choice->stored = (is_fused ? fusion.kept : 1) << first->prologue_count;
   *problem = start_problem(run->program, run->image, step);
   problem->workers = run->workers;
   problem->combination = fusion.combination;
@@ -119,6 +152,8 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *step
       (fusion.kept && memcmp(domain.covered, domain.sizes, sizeof domain.sizes) != 0))
     return "the next step does not read the result tile by tile";
   if (domain.second_column) pair_columns(problem, domain.second_column);
+  if (first->prologue_count && !describe_prologues(run, first, choice))
+    return "its weights cannot be unpacked in vectors";
   shape->batch = domain.covered[SF_BATCH];
   shape->rows = domain.covered[SF_ROWS];
   shape->columns = domain.covered[SF_COLUMNS];
@@ -135,7 +170,7 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *step
 
 /* Whether the memory traffic and the launches that fusing saves make up for a slower main loop.
  * Times are in the bytes that the machine could move meanwhile. */
-static bool gains_by_fusing(const sf_matmul_choice *choice, unsigned kept) {
+static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, unsigned kept) {
   enum { TENSOR_CORE_BALANCE = 250, PLAIN_BALANCE = 12 }; /* operations for each byte */
   const sf_tile_problem *problem = &choice->problem;
   const sf_tile_shape *shape = &problem->shape;
@@ -145,12 +180,14 @@ static bool gains_by_fusing(const sf_matmul_choice *choice, unsigned kept) {
       is_cuda && sf_is_half(problem->operand_dtype) ? TENSOR_CORE_BALANCE : PLAIN_BALANCE;
   double rows = (double)shape->rows, columns = (double)shape->columns, batch = (double)shape->batch;
   double result = batch * rows * columns * sf_dtype_bytes(problem->result_dtype);
-  double bare = 0, saved = choice->geometry.kernel->reduces ? 0 : launch;
+  double bare = 0, saved = has_epilogue && !choice->geometry.kernel->reduces ? launch : 0;
   for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
     double depth = batch * (double)shape->products[i].depth;
     double bytes = result + depth * (rows + columns) * sf_dtype_bytes(problem->operand_dtype);
     bare += launch + __builtin_fmax(bytes, 2 * rows * columns * depth / balance);
-    saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
+    if (has_epilogue) saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
+    if (problem->prologue_parts)
+      saved += launch + depth * columns * sf_dtype_bytes(problem->operand_dtype);
   }
   return (choice->time - 1) * bare < saved;
 }
@@ -164,23 +201,21 @@ static void take_general_class(const sf_running *run, const sf_image_step *step,
 }
 
 void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *choice) {
-  const sf_image_step *step = &run->image->steps.items[number];
-  bool has_library = step->product.library != SF_LIBRARY_NONE;
-  const char *unfused = NULL, *refusal = "the result is empty";
-  bool is_empty = false;
-  for (int axis = 0; axis < step->results->rank; axis++)
-    is_empty |= !run->slots[step->results->sizes[axis]];
-  if (!is_empty && step->fused >= 0) {
-    unfused = try_epilogue(run, step, true, choice);
-    choice->reason = has_library ? "fusing saves more than it costs" : "there is no library";
-    if (!unfused && (!has_library || gains_by_fusing(choice, step->fusion.kept))) return;
-  }
-  if (!is_empty) refusal = try_epilogue(run, step, false, choice);
-  if (!is_empty && !has_library && refusal) take_general_class(run, step, choice);
-  if (!is_empty && (!has_library || (!refusal && choice->time < 1))) {
-    choice->reason = unfused       ? unfused
-                     : has_library ? "it is faster than the library at this shape"
-                                   : "there is no library";
+  const sf_image_step *first = &run->image->steps.items[number];
+  const sf_image_step *matmul = first + first->prologue_count;
+  bool is_forced = sf_lacks_library(first);
+  const char *unfused = first->fused < 0 ? NULL : try_epilogue(run, first, true, choice);
+  choice->reason =
+      sf_lacks_library(matmul) ? "there is no library" : "fusing saves more than it costs";
+  if (first->fused >= 0 && !unfused &&
+      (is_forced || gains_by_fusing(choice, true, matmul->fusion.kept)))
+    return;
+  choice->epilogue = NULL;
+  const char *refusal = first->alone < 0 ? unfused : try_epilogue(run, first, false, choice);
+  if (choice->epilogue && is_forced && refusal) take_general_class(run, first, choice);
+  if (choice->epilogue && (is_forced || (!refusal && gains_by_fusing(choice, false, 0)))) {
+    if (!sf_lacks_library(matmul)) choice->reason = "it is faster than the library at this shape";
+    if (unfused) choice->reason = unfused;
     return;
   }
   choice->epilogue = NULL;

@@ -6,22 +6,27 @@
 #include "runtime/tiles/tiles.h"
 
 typedef struct {
-  const sf_image_step *epilogue; /* NULL for the library, or if the result is empty */
+  const sf_image_step *epilogue; /* NULL if nothing is generated */
   int steps;                     /* how many it does the work of */
+  unsigned stored;               /* a bit for each of those whose matmul's result it stores */
   const char *reason;
   double time; /* that its main loop expects, with a library's as 1 */
   sf_tile_problem problem;
-  sf_geometry geometry;
+  sf_geometry geometry, prologues[2];
   sf_class class;
 } sf_matmul_choice;
 
 static inline bool sf_may_generate(const sf_image_step *step) {
-  return step->kind == SF_RUN_PRODUCT && step->alone >= 0;
+  return step->kind == SF_RUN_PRODUCT ? step->alone >= 0 : step->prologue_count > 0;
+}
+
+static inline bool sf_lacks_library(const sf_image_step *step) {
+  return step->kind == SF_RUN_PRODUCT && step->product.library == SF_LIBRARY_NONE;
 }
 
 /* For such a step. Where a family is complete, it chooses among the variants that it has. */
 void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *out_choice);
-/* The class that such a step can always run in by itself. */
+/* The class that a matmul can always run in by itself. */
 void sf_general_matmul_class(const sf_program *program, const sf_image *image,
                              const sf_image_step *step, sf_class *out_class);
 

@@ -48,8 +48,13 @@ typedef struct {
   const char *name; /* of a call or a product */
   int64_t token;
   sf_library_call product;
-  int alone, fused; /* a product's epilogues, as in a plan; or -1 */
+  /* A product's epilogues, as in a plan; or -1. The first of its prologues has them too, in
+   * families with that prologue. */
+  int alone, fused;
   sf_fusion fusion;
+  int prologue;       /* of a group that can be one: its place among the epilogues */
+  int prologue_count; /* how many such start here */
+  int optional;       /* a buffer that is allocated only if this step computes it, or 0 */
   int operand_count, size_count, result_count;
   sf_tensor_slots *operands; /* of a call or an item */
   int *sizes;
@@ -72,7 +77,7 @@ typedef struct sf_image {
   sf_binder *binder;
   SF_LIST(sf_image_buffer) buffers; /* 0 stands for none */
   SF_LIST(sf_image_step) steps;
-  SF_LIST(sf_image_step) epilogues; /* which allocate and release nothing */
+  SF_LIST(sf_image_step) epilogues; /* and prologues; they allocate and release nothing */
   SF_LIST(sf_family) families;
   SF_LIST(sf_image_output) outputs;
   SF_LIST(const char *) reasons; /* of the checks in its kernels */

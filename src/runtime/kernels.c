@@ -66,16 +66,20 @@ sf_status sf_take_fault(const sf_running *run, sf_error *err) {
                  record[1], record[2], aftermath);
 }
 
-/* `problem` is NULL unless the variant has a main loop, whose scratch comes first. */
+/* `matmul` is NULL unless the variant has a main loop, whose scratch comes first. */
 static sf_status launch(const sf_running *run, const sf_variant *variant,
-                        const sf_geometry *geometry, const sf_tile_problem *problem,
+                        const sf_geometry *geometry, const sf_matmul_choice *matmul,
                         sf_error *err) {
   enum { LONG_WORK = 1 << 16 };
   const sf_host *host = run->host;
   const sf_tiling *tiling = &variant->class.tiling;
   sf_variant_sizes sizes;
   SF_TRY(sf_size_variant(variant, geometry, &sizes, err));
-  sf_launch_context context = {.stream = host->stream, .faults = run->faults, .problem = problem};
+  const sf_tile_problem *problem = matmul ? &matmul->problem : NULL;
+  sf_launch_context context = {.stream = host->stream,
+                               .faults = run->faults,
+                               .problem = problem,
+                               .prologues = matmul ? matmul->prologues : NULL};
   int64_t own_bytes = problem ? sf_loop_scratch_bytes(problem, tiling) : 0;
   int64_t scratch_bytes = own_bytes + sizes.slots[variant->scratch_bytes];
   void *scratch_owner = NULL;
@@ -117,11 +121,11 @@ static sf_status obtain_variant(const sf_running *run, int number, const sf_fami
 
 static sf_status run_variant(const sf_running *run, int number, const sf_family *family,
                              sf_variant *variant, const sf_class *class,
-                             const sf_geometry *geometry, const sf_tile_problem *problem,
+                             const sf_geometry *geometry, const sf_matmul_choice *matmul,
                              sf_error *err) {
   if (!variant || !variant->module)
     SF_TRY(obtain_variant(run, number, family, class, &variant, err));
-  SF_TRY(launch(run, variant, geometry, problem, err));
+  SF_TRY(launch(run, variant, geometry, matmul, err));
   bool is_done = geometry->machine->device.kind == SF_DEVICE_CPU;
   return family->may_fault && is_done ? sf_take_fault(run, err) : SF_OK;
 }
@@ -148,5 +152,5 @@ sf_status sf_run_generated(const sf_running *run, int number, sf_matmul_choice *
     if (choice->epilogue->forms[form].buffer)
       choice->geometry.origins[form] = origin_of(run, choice->epilogue->forms[form]);
   return run_variant(run, number, family, sf_find_variant(family, &choice->class), &choice->class,
-                     &choice->geometry, &choice->problem, err);
+                     &choice->geometry, choice, err);
 }

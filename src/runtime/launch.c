@@ -62,11 +62,18 @@ static sf_status launch_main_loop(const sf_variant *variant, const sf_geometry *
   memset(&call, 0, offsetof(sf_loop_call, params));
   SF_TRY(
       loop->prepare(context->problem, &variant->class.tiling, context->loop_scratch, &call, err));
-  _Alignas(64) int64_t params[SF_MAX_LOOP_PARAMS / 8 + SF_MAX_ARGUMENTS + SPARE_WORDS];
+  _Alignas(64) int64_t params[SF_MAX_LOOP_PARAMS / 8 + 3 * SF_MAX_ARGUMENTS + SPARE_WORDS];
   size_t bytes = call.params_bytes + sizeof *params * (size_t)variant->entries->argument_count;
-  size_t padding = call.alignment ? -bytes % call.alignment : 0;
   memcpy(params, call.params, call.params_bytes);
   fill_parameters(variant->entries, geometry, slots, context, params + call.params_bytes / 8);
+  for (int i = 0; variant->prologue && i < sf_planes_of(variant->class.tiling.combination); i++) {
+    const sf_entry *entry = variant->prologue->entries;
+    sf_variant_sizes sizes;
+    SF_TRY(sf_size_variant(variant->prologue, &context->prologues[i], &sizes, err));
+    fill_parameters(entry, &context->prologues[i], sizes.slots, context, params + bytes / 8);
+    bytes += sizeof *params * (size_t)entry->argument_count;
+  }
+  size_t padding = call.alignment ? -bytes % call.alignment : 0;
   memset((char *)params + bytes, 0, padding);
   for (int i = 0; i < loop->entry_count; i++) {
     sf_launch *launch = &call.launches[i];

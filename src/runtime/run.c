@@ -122,20 +122,30 @@ static void end_step(const sf_running *run, const sf_image_step *step) {
   }
 }
 
-/* Runs a matmul and perhaps the steps after it, and moves `number` to the last of them. */
+static sf_status run_by_itself(const sf_running *run, int number, sf_tensor *room, sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[number];
+  switch (step->kind) {
+  case SF_RUN_KERNELS:
+    if (step->optional) SF_TRY(allocate(run, step->optional, err));
+    return sf_run_kernels(run, number, err);
+  case SF_RUN_ITEM: return read_item(run, step, err);
+  default:
+    return sf_lacks_library(step) ? SF_OK : make_call(run, step, room, err); /* it is empty */
+  }
+}
+
+/* Moves `number` to the last of the steps that a generated matmul does the work of. */
 static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int *number,
                                                       sf_tensor *room, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[*number];
   sf_matmul_choice choice;
   sf_choose_matmul(run, *number, &choice);
-  if (!choice.epilogue && step->product.library != SF_LIBRARY_NONE)
-    return make_call(run, step, room, err);
+  if (!choice.epilogue) return run_by_itself(run, *number, room, err);
   for (int i = 0; i < choice.steps; i++) {
     if (i) SF_TRY(start_step(run, step + i, err));
-    bool is_stored = choice.steps == 1 ? choice.epilogue != NULL : step->fusion.kept >> i & 1;
-    if (is_stored && !step[i].allocated.count) SF_TRY(allocate(run, step[i].results->buffer, err));
+    if (choice.stored >> i & 1 && step[i].optional) SF_TRY(allocate(run, step[i].optional, err));
   }
-  if (choice.epilogue) SF_TRY(sf_run_generated(run, *number, &choice, err));
+  SF_TRY(sf_run_generated(run, *number, &choice, err));
   for (int i = 1; i < choice.steps; i++) end_step(run, &run->image->steps.items[(*number)++]);
   return SF_OK;
 }
@@ -143,15 +153,8 @@ static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int
 static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[*number];
   SF_TRY(start_step(run, step, err));
-  switch (step->kind) {
-  case SF_RUN_KERNELS: SF_TRY(sf_run_kernels(run, *number, err)); break;
-  case SF_RUN_PRODUCT:
-  case SF_RUN_CALL:
-    SF_TRY(sf_may_generate(step) ? run_matmul(run, number, room, err)
-                                 : make_call(run, step, room, err));
-    break;
-  case SF_RUN_ITEM: SF_TRY(read_item(run, step, err)); break;
-  }
+  SF_TRY(sf_may_generate(step) ? run_matmul(run, number, room, err)
+                               : run_by_itself(run, *number, room, err));
   end_step(run, &run->image->steps.items[*number]);
   return SF_OK;
 }

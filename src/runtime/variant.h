@@ -26,6 +26,7 @@ typedef struct sf_variant {
   int *limits; /* slots that must not be 0 */
   int entry_count;
   sf_entry *entries;
+  struct sf_variant *prologue; /* has only the code, and one entry's arguments; or NULL */
   sf_digest key;               /* of its module */
   sf_blob binary;              /* that module's */
   _Atomic(sf_module *) module; /* NULL until the entries have their functions */
@@ -33,7 +34,7 @@ typedef struct sf_variant {
 
 /* A kernel, and the table from its classes to their variants. */
 typedef struct {
-  const sf_kernel *kernel;
+  const sf_kernel *kernel, *prologue; /* the latter may be NULL */
   const char *name;
   bool may_fault;
   _Atomic(sf_variant *) variants;
@@ -60,6 +61,7 @@ typedef struct {
   void *stream, *scratch;
   volatile int64_t *faults;
   const sf_tile_problem *problem; /* if the variant has a main loop */
+  const sf_geometry *prologues;   /* for each plane, if it has a prologue */
   void *loop_scratch;
 } sf_launch_context;
 

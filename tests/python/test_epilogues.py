@@ -60,6 +60,10 @@ PROGRAMS = {
     "spread": (lambda x, w, s: F.linear(x, w) * s, "mk nk 2mn", 2),
     "sum_of_heads": (lambda x, w: F.linear(x, w).unflatten(1, (-1, 16)).sum(2), "mk nk", 2),
 }
+FEW_ROWS = PROGRAMS | {
+    "batched_across": (lambda x, w: (x @ w.mT).sigmoid(), "3mk 3nk", 1),
+    "low_rank8": (lambda x, w, d, u: F.linear(x, w) + 2 * F.linear(x @ d, u), "mk nk k8 n8", 2),
+}
 
 
 def operands_of(shapes, sizes, dtype, device):
@@ -138,3 +142,16 @@ def test_explain_says_what_was_chosen_and_why(monkeypatch):
     (fused,) = sf.explain(sf.jit(function, **GENERATED), *operands).steps
     assert fused.choice == "generated with its epilogue: there is no library"
     assert "general main loop" in fused.kernels[0].variant
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    "name", ["bias_gelu", "batched_across", "stacked_gate", "low_rank8", "rope", "loss"]
+)
+def test_a_few_rows_stream_the_weights(name, device):
+    function, shapes, _ = FEW_ROWS[name]
+    compiled = sf.jit(function, **GENERATED)
+    for m, n, k in (3, 144, 40), (7, 80, 1096):
+        operands = operands_of(shapes, {"m": m, "n": n, "k": k}, torch.bfloat16, device)
+        assert_as_close_as_eager(compiled(*operands), function, operands)
+        assert "skinny" in sf.explain(compiled, *operands).steps[-1].kernels[0].variant

@@ -99,6 +99,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
   const char *type = sf_type_name(r, id);
   if (at->code == SF_IR_STORE)
     render_store(r, at);
+  else if (at->code == SF_IR_YIELD)
+    sf_line(r, "((v%s *)out)[%d] = t%d;", type, at->ref, at->operands[0]);
   else if (at->code == SF_IR_PREFETCH)
     sf_line(r, "__builtin_prefetch(%s + %s);", sf_pointer_text(r, at),
             sf_name_of(r, at->operands[1]));
@@ -133,14 +135,18 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-static void render_epilogue(sf_renderer *r) {
-  sf_line(r, "SF_OUTLINE void sf_finish_tile(const sf_finish_params *params, i64 block, i64 tile, "
-             "char *scratch) {");
-  sf_line(r, "  const sf_finish_params p = *params;");
+static void render_function(sf_renderer *r) {
+  if (r->ir->is_prologue)
+    sf_line(r, "SF_INLINE void sf_unpack_run(const sf_unpack_params *params, i64 block, i64 "
+               "thread, void *out) {");
+  else
+    sf_line(r, "SF_OUTLINE void sf_finish_tile(const sf_finish_params *params, i64 block, i64 "
+               "tile, char *scratch) {");
+  sf_line(r, "  const __typeof__(*params) p = *params;");
   sf_render_body(r);
   sf_line(r, "}");
 }
 
 const sf_dialect sf_cpu_dialect = {"scratch",          {"", "_Pragma(\"GCC unroll 16\") ", ""},
                                    sf_add_cpu_prelude, render_entry,
-                                   render_epilogue,    render_instruction};
+                                   render_function,    render_instruction};

@@ -137,6 +137,15 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   else if (at->code == SF_IR_READ)
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "t%d[%s][k]", operands[0], sf_name_of(r, operands[1])));
+  else if (at->code == SF_IR_YIELD)
+    sf_line(r, "SF_EACH(%d) out[%d + k] = t%d[k];", register_count(r, at->dtype),
+            at->ref * register_count(r, at->dtype), operands[0]);
+  else if (at->code == SF_IR_BIT_FIELD)
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_field_%s(w%d, k, %d, %s, %s, %s, %d)", sf_type_name(r, id),
+                            operands[0], sf_dtype_bytes(sf_type_of(r->ir, operands[0])),
+                            sf_name_of(r, operands[1]), sf_name_of(r, operands[2]),
+                            sf_name_of(r, operands[3]), at->ref));
   else if (at->code == SF_IR_FAULT)
     sf_render_fault(r, at, SF_SAY(r, "SF_EACH(%d) ", r->ir->lanes), lane_k);
   else if (at->code == SF_IR_LOAD && wide_loader(r, at))
@@ -200,7 +209,9 @@ static const char *lanes_below(sf_renderer *r, int end) {
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
   switch (at->code) {
-  case SF_IR_THREAD: return r->ir->tiling ? "thread" : SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
+  case SF_IR_THREAD:
+    return r->ir->tiling || r->ir->is_prologue ? "thread"
+                                               : SF_SAY(r, "SF_THREAD_%c", 'X' + at->ref);
   case SF_IR_LANE: return lane_of(r, operands[0], SF_SAY(r, "%d", at->ref));
   case SF_IR_LANE_RANGE:
     return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
@@ -263,14 +274,17 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-static void render_epilogue(sf_renderer *r) {
-  sf_line(
-      r,
-      "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 thread) {");
+static void render_function(sf_renderer *r) {
+  if (r->ir->is_prologue)
+    sf_line(r, "SF_INLINE void sf_unpack_run(const sf_unpack_params p, i32 block, i32 thread, u32 "
+               "*out) {");
+  else
+    sf_line(r, "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 "
+               "thread) {");
   sf_render_body(r);
   sf_line(r, "}");
 }
 
 const sf_dialect sf_cuda_dialect = {"SF_SHARED_MEMORY", {"SF_KEEP_LOOP ", "SF_UNROLL ", ""},
                                     render_prelude,     render_entry,
-                                    render_epilogue,    render_instruction};
+                                    render_function,    render_instruction};

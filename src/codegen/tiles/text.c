@@ -9,6 +9,7 @@ enum { MOST_FILES = 6 };
 
 /* The files of each loop's text. */
 static const char *const general_files[MOST_FILES] = {sf_embedded_general_loop_h};
+static const char *const skinny_files[MOST_FILES] = {sf_embedded_skinny_loop_cuh};
 
 static void define_types(sf_text *text, const sf_tiling *tiling) {
   const char *operand = sf_dtype_short_name(tiling->operand_dtype);
@@ -41,7 +42,9 @@ void sf_add_main_loop(sf_text *text, const sf_tiling *tiling, const char *const 
                  {"FINISHERS", tiling->finishers},
                  {"PLANES", sf_planes_of(tiling->combination)},
                  {"COMBINATION", tiling->combination},
-                 {"HAS_BIAS", tiling->has_bias}};
+                 {"HAS_BIAS", tiling->has_bias},
+                 {"PROLOGUE_PARTS", tiling->prologue_parts},
+                 {"PROLOGUE_LANES", tiling->prologue_lanes}};
   define_types(text, tiling);
   for (int i = 0; i < SF_COUNT(figures); i++)
     sf_text_add(text, "#define SF_%s %d\n", figures[i].name, figures[i].value);

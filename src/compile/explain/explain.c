@@ -19,7 +19,7 @@ typedef struct {
   const sf_group *group;
   sf_geometry geometry;
   sf_class class;
-  const sf_tile_problem *problem; /* of a generated matmul */
+  const sf_matmul_choice *matmul; /* or NULL */
   bool is_known;
 } sized_step;
 
@@ -122,7 +122,7 @@ static const char *variant_text(explainer *self, const sized_step *step) {
     else
       sf_text_add(&text, "%s%s", d ? " x " : "",
                   sf_sym_text(self->graph.env, extent_of(self, step, d)));
-  if (step->problem)
+  if (step->matmul)
     sf_text_add(&text, ", %s main loop, tiles of %d x %d", sf_main_loop_of(&class->tiling)->name,
                 class->tiling.rows, class->tiling.columns);
   if (class->lanes > 1) sf_text_add(&text, ", vectors of %d", class->lanes);
@@ -144,17 +144,24 @@ static int threads_of(const sized_step *step, const sf_entry *entry, const int64
   return (int)(slots[entry->threads[0]] * slots[entry->threads[1]] * slots[entry->threads[2]]);
 }
 
-static int64_t operand_bytes(const sf_tile_problem *problem) {
+static int64_t operand_bytes(const sf_matmul_choice *matmul) {
+  const sf_tile_problem *problem = &matmul->problem;
   const sf_tile_shape *shape = &problem->shape;
-  int64_t elements = 0;
+  int64_t bytes = 0;
   for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
     const sf_tile_product *product = &shape->products[i];
-    int64_t left = i && problem->combination == SF_PAIRED ? 0 : shape->rows;
-    elements +=
-        product->depth * (left * (product->left.batch_stride ? shape->batch : 1) +
-                          shape->columns * (product->right.batch_stride ? shape->batch : 1));
+    const sf_geometry *unpacked = &matmul->prologues[i];
+    int64_t line = product->depth * sf_dtype_bytes(problem->operand_dtype);
+    if (!i || problem->combination == SF_SUMMED)
+      bytes += line * shape->rows * (product->left.batch_stride ? shape->batch : 1);
+    if (!problem->prologue_parts)
+      bytes += line * shape->columns * (product->right.batch_stride ? shape->batch : 1);
+    for (int f = 0;
+         problem->prologue_parts && !product->first_column && f < unpacked->kernel->forms.count;
+         f++)
+      bytes += sf_form_bytes(unpacked, f) * (unpacked->kernel->forms.items[f].use == SF_FORM_LOAD);
   }
-  return elements * sf_dtype_bytes(problem->operand_dtype);
+  return bytes;
 }
 
 /* The main loop's launches take the place of the epilogue's grid. The first reads the operands, and
@@ -173,7 +180,7 @@ static void describe_main_loop(explainer *self, const sized_step *step, const sf
   if (!step->is_known) return;
   kernel->grid = launch->blocks;
   if (!is_last) kernel->bytes_read = kernel->bytes_written = 0;
-  if (is_first) kernel->bytes_read += operand_bytes(step->problem);
+  if (is_first) kernel->bytes_read += operand_bytes(step->matmul);
 }
 
 static sf_status add_launches(explainer *self, sized_step *step, sf_family *family, sf_error *err) {
@@ -187,8 +194,8 @@ static sf_status add_launches(explainer *self, sized_step *step, sf_family *fami
   sf_variant_sizes sizes;
   SF_TRY(sf_size_variant(&draft->variant, &step->geometry, &sizes, err));
   sf_loop_call call = {.is_dry = true};
-  const sf_main_loop *loop = step->problem ? sf_main_loop_of(&step->class.tiling) : NULL;
-  if (loop) SF_TRY(loop->prepare(step->problem, &step->class.tiling, NULL, &call, err));
+  const sf_main_loop *loop = step->matmul ? sf_main_loop_of(&step->class.tiling) : NULL;
+  if (loop) SF_TRY(loop->prepare(&step->matmul->problem, &step->class.tiling, NULL, &call, err));
   for (int i = 0; i < draft->variant.entry_count; i++) {
     const sf_entry *entry = &draft->variant.entries[i];
     bool is_main_loop = loop && i < loop->entry_count;
@@ -210,32 +217,33 @@ static sf_status add_launches(explainer *self, sized_step *step, sf_family *fami
 }
 
 /* Moves `number` to the last of the steps that the matmul does the work of. */
-static sf_status add_matmul(explainer *self, int *number, sf_error *err) {
+static sf_status add_matmul(explainer *self, int *number, const sf_matmul_choice *choice,
+                            sf_error *err) {
   const sf_plan_step *const *planned = sf_compilation_of(self->run.image)->planned.items + *number;
-  sf_matmul_choice choice;
-  sf_choose_matmul(&self->run, *number, &choice);
-  bool is_call =
-      !choice.epilogue && self->run.image->steps.items[*number].product.library != SF_LIBRARY_NONE;
+  const sf_image_step *first = &self->run.image->steps.items[*number];
+  bool is_call = !choice->epilogue && !sf_lacks_library(first);
+  bool has_epilogue = choice->steps > first->prologue_count + 1;
   SF_LIST(sf_value) nodes = {0};
-  for (int i = 0; i < choice.steps; i++) {
+  for (int i = 0; i < choice->steps; i++) {
     const sf_group *group = planned[i]->group;
+    self->groups += group != NULL;
     if (!group) SF_PUSH(&self->arena, nodes, planned[i]->node);
     for (int k = 0; group && k < group->nodes.count; k++)
       SF_PUSH(&self->arena, nodes, group->nodes.items[k]);
   }
+  static const char *const ways[2][2] = {
+      {"generated by itself", "generated with its epilogue"},
+      {"generated with its prologue", "generated with its prologue and epilogue"}};
+  const char *way = is_call ? "left to the library" : ways[first->prologue_count > 0][has_epilogue];
   sf_report_add_step(self->report, is_call ? SF_STEP_CALL : SF_STEP_KERNELS, nodes.count,
                      nodes.items, NULL);
-  sf_report_add_choice(self->report, sf_format(&self->arena, "%s: %s",
-                                               is_call            ? "left to the library"
-                                               : choice.steps > 1 ? "generated with its epilogue"
-                                                                  : "generated by itself",
-                                               choice.reason));
-  *number += choice.steps - 1;
-  self->groups += choice.steps > 1;
-  if (!choice.epilogue) return SF_OK;
-  sized_step step = {choice.steps > 1 ? (*planned)->fused : (*planned)->alone, choice.geometry,
-                     choice.class, &choice.problem, false};
-  return add_launches(self, &step, sf_family_of(self->run.image, choice.epilogue), err);
+  sf_report_add_choice(self->report, sf_format(&self->arena, "%s: %s", way, choice->reason));
+  *number += choice->steps - 1;
+  if (!choice->epilogue) return SF_OK;
+  const sf_plan_step *matmul = planned[first->prologue_count];
+  sized_step step = {has_epilogue ? matmul->fused : matmul->alone, choice->geometry, choice->class,
+                     choice, false};
+  return add_launches(self, &step, sf_family_of(self->run.image, choice->epilogue), err);
 }
 
 static sf_status add_steps(explainer *self, sf_error *err) {
@@ -243,8 +251,10 @@ static sf_status add_steps(explainer *self, sf_error *err) {
   for (int i = 0; i < compilation->planned.count; i++) {
     const sf_plan_step *planned = compilation->planned.items[i];
     const sf_image_step *running = &compilation->image.steps.items[i];
-    if (sf_may_generate(running)) {
-      SF_TRY(add_matmul(self, &i, err));
+    sf_matmul_choice choice;
+    if (sf_may_generate(running)) sf_choose_matmul(&self->run, i, &choice);
+    if (sf_may_generate(running) && (choice.epilogue || !planned->group)) {
+      SF_TRY(add_matmul(self, &i, &choice, err));
       continue;
     }
     if (!planned->group) {

@@ -22,8 +22,9 @@
   X(COLUMNS, columns, "columns")                                                                   \
   X(SPLIT, split, "split")
 
-/* An epilogue is not asked about: see tiles.h. */
-#define SF_ALL_SCHEDULERS(X) SF_SCHEDULERS(X) X(TILES, tiles, "matmul")
+/* Epilogues and prologues are not asked about: see tiles.h. */
+#define SF_ALL_SCHEDULERS(X)                                                                       \
+  SF_SCHEDULERS(X) X(TILES, tiles, "matmul") X(PROLOGUE, prologue, "prologue")
 
 #define SF_SCHEDULER_ID(id, stem, name) SF_SCHEDULER_##id,
 enum { SF_ALL_SCHEDULERS(SF_SCHEDULER_ID) };

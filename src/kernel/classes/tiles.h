@@ -34,4 +34,11 @@ void sf_arrange_tiles_generally(sf_geometry *g, sf_class *out_class);
 /* About how many instructions a kernel spends on a point. */
 int sf_finish_cost(const sf_kernel *kernel);
 
+/* prologue.c */
+
+/* Returns the lanes of a run, or 0 if this call cannot have the prologue. */
+int sf_arrange_prologue(sf_geometry *g);
+void sf_prologue_class(const sf_kernel *kernel, const sf_machine *machine, int lanes,
+                       sf_class *out_class);
+
 #endif

@@ -33,11 +33,14 @@ sf_status sf_allowed_loops(uint32_t *out_loops, sf_error *err) {
 double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_tiling *out_tiling) {
   for (int loop = 0; loop < SF_COUNT(loops); loop++) {
     if (!(allowed >> loop & 1) && loop < SF_COUNT(loops) - 1) continue;
+    if (problem->prologue_parts && !loops[loop]->takes_prologues) continue;
     *out_tiling = (sf_tiling){.loop = (uint8_t)loop,
                               .combination = (uint8_t)problem->combination,
                               .operand_dtype = (uint8_t)problem->operand_dtype,
                               .result_dtype = (uint8_t)problem->result_dtype,
-                              .has_bias = (uint8_t)problem->has_bias};
+                              .has_bias = (uint8_t)problem->has_bias,
+                              .prologue_parts = (uint8_t)problem->prologue_parts,
+                              .prologue_lanes = (uint8_t)problem->prologue_lanes};
     double time = loops[loop]->choose(problem, out_tiling);
     if (time > 0) return time;
   }

@@ -10,11 +10,12 @@
  *     SF_ROUND(x)                           from sf_sum to sf_result
  *     SF_TILE_ROWS, SF_TILE_COLUMNS, SF_TILE_PITCH, SF_FINISHERS, SF_PLANES
  *     SF_COMBINATION, SF_HAS_BIAS           the latter has a bit for each product
+ *     SF_PROLOGUE_PARTS, SF_PROLOGUE_LANES  0 without a prologue
  *     SF_<KNOB>                             for each of its knobs
  *     SF_ENTRY_0, SF_ENTRY_1, ...           the names of its entry points
  *
  * Every entry takes a struct of the loop's own parameters, with `sf_finish_params finish` right
- * after their `params_bytes`. */
+ * after their `params_bytes`, and then any `sf_unpack_params unpack[SF_PLANES]`. */
 #ifndef SF_TILES_H
 #define SF_TILES_H
 
@@ -23,7 +24,7 @@
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(general)
+#define SF_MAIN_LOOPS(X) X(skinny) X(general)
 
 typedef struct {
   const sf_machine *machine;
@@ -31,7 +32,8 @@ typedef struct {
   sf_tile_shape shape;
   int combination;
   sf_dtype operand_dtype, result_dtype;
-  int has_bias; /* a bit for each product */
+  int has_bias;                       /* a bit for each product */
+  int prologue_parts, prologue_lanes; /* the most lanes that it can take */
   bool allows_tf32;
   int column_group; /* a tile's columns must be a multiple of this */
   int finish_cost;  /* about how many instructions the epilogue spends on an element */
@@ -51,6 +53,7 @@ typedef struct {
 typedef struct {
   const char *name;
   int entry_count;
+  bool takes_prologues;
   const char *knobs[SF_MAX_KNOBS]; /* their names in the text, less "SF_" */
   /* Sets the tile's figures and the knobs. Returns the time that it expects for the bare product,
    * with a library's as 1, or 0 to leave the problem to the next. */

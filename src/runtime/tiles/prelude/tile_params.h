@@ -11,7 +11,15 @@
  * once for each tile, in any order of the tiles. `number` is
  * (batch * row_tiles + tile_row) * column_tiles + tile_column, `place` is the tile's offset in
  * bytes, a multiple of 16, and `thread` counts the finishers from 0, warp by warp. The epilogue
- * stores all that is to be stored. It has no barrier and writes no shared memory. */
+ * stores all that is to be stored. It has no barrier and writes no shared memory.
+ *
+ * With a prologue, the right operand is not in memory. A run is SF_PROLOGUE_PARTS times
+ * SF_PROLOGUE_LANES neighbours along the depth, and one that exists comes from
+ *
+ *     sf_unpack_run(p.unpack[plane], first_column + column, run, pairs)       on a GPU
+ *     sf_unpack_run(&p->unpack[plane], first_column + column, run, vectors)   on a CPU
+ *
+ * as one vector for each part. Lane i of part j is element i * SF_PROLOGUE_PARTS + j of the run. */
 #ifndef SF_TILE_PARAMS_H
 #define SF_TILE_PARAMS_H
 
@@ -30,6 +38,9 @@ typedef struct {
   sf_tile_operand left, right;
   long long depth;  /* may be 0 */
   const char *bias; /* contiguous, with an sf_result for each column; or null */
+  /* For a prologue, `right` is the largest thing that it reads, with a line stride in bytes. That
+   * is only good for prefetching. */
+  long long first_column;
 } sf_tile_product;
 
 typedef struct {

@@ -1,0 +1,108 @@
+/* Small integers that become 16-bit floats in a GPU's prologue. Converting each by itself would
+ * take the slow unit, so pairs are placed in the mantissa of a constant, which is then subtracted.
+ */
+#include "lower/lowering.h"
+
+#include <math.h>
+
+enum { BYTE = 8, LARGEST_EXACT = 256 }; /* in bfloat16 */
+
+/* Bits of a loaded element, plus a constant. A width of 0 stands for any other value. */
+typedef struct {
+  int load, first, width;
+  bool is_signed;
+  int64_t addend;
+} bit_field;
+
+static int bits_of(sf_dtype dtype) { return BYTE * sf_dtype_bytes(dtype); }
+
+static int64_t least_of(bit_field field) {
+  return field.addend - (field.is_signed ? INT64_C(1) << (field.width - 1) : 0);
+}
+
+static int64_t most_of(bit_field field) {
+  return least_of(field) + (INT64_C(1) << field.width) - 1;
+}
+
+static bit_field unless_wrapped(bit_field field, sf_dtype dtype) {
+  int64_t most = sf_is_half(dtype)    ? LARGEST_EXACT
+                 : dtype == SF_UINT8  ? UINT8_MAX
+                 : dtype == SF_INT8   ? INT8_MAX
+                 : dtype == SF_INT16  ? INT16_MAX
+                 : sf_is_float(dtype) ? 1 << 24
+                                      : INT32_MAX;
+  bool fits = field.width && dtype != SF_BOOL && most_of(field) <= most &&
+              least_of(field) >= (dtype == SF_UINT8    ? 0
+                                  : sf_is_float(dtype) ? -most
+                                                       : -most - 1);
+  return fits ? field : (bit_field){0};
+}
+
+static bit_field match(const sf_kernel *kernel, int id);
+
+/* (x << up) >> down, in a signed type, is how tensor code takes a signed field. */
+static bit_field match_shift(const sf_kernel *kernel, const sf_term *term, int64_t down) {
+  const sf_term *inner = sf_term_of(kernel, term->operands[0]);
+  const sf_term *up = sf_term_of(kernel, inner->operands[1]);
+  bool is_raised = inner->kind == SF_TERM_APPLY && inner->op == SF_OP_SHIFT_LEFT &&
+                   up->kind == SF_TERM_CONSTANT && term->dtype != SF_UINT8;
+  bit_field field = match(kernel, is_raised ? inner->operands[0] : term->operands[0]);
+  if (is_raised) {
+    int64_t raised = up->constant.integer;
+    if (raised < 0 || raised > down || bits_of(term->dtype) - raised > field.width)
+      return (bit_field){0};
+    field.width = bits_of(term->dtype) - (int)raised;
+    field.is_signed = true;
+    down -= raised;
+  }
+  if (field.addend || down < 0 || down >= field.width) return (bit_field){0};
+  return (bit_field){field.load, field.first + (int)down, field.width - (int)down, field.is_signed,
+                     0};
+}
+
+static bit_field match(const sf_kernel *kernel, int id) {
+  const sf_term *term = sf_term_of(kernel, id), *second = sf_term_of(kernel, term->operands[1]);
+  if (term->kind == SF_TERM_LOAD && sf_dtype_kind(term->dtype) & SF_KIND_INTEGER &&
+      bits_of(term->dtype) <= 32)
+    return (bit_field){id, 0, bits_of(term->dtype), term->dtype != SF_UINT8, 0};
+  if (term->kind != SF_TERM_APPLY) return (bit_field){0};
+  if (term->op == SF_OP_CAST) return unless_wrapped(match(kernel, term->operands[0]), term->dtype);
+  bool is_float = sf_is_float(term->dtype);
+  double real = is_float ? second->constant.real : (double)second->constant.integer;
+  if (!term->operands[1] || second->kind != SF_TERM_CONSTANT || real != trunc(real) ||
+      fabs(real) > LARGEST_EXACT)
+    return (bit_field){0};
+  int64_t value = (int64_t)real;
+  if (term->op == SF_OP_SHIFT_RIGHT) return match_shift(kernel, term, value);
+  if (term->op != SF_OP_AND && term->op != SF_OP_ADD && term->op != SF_OP_SUB)
+    return (bit_field){0};
+  bit_field field = match(kernel, term->operands[0]);
+  if (term->op != SF_OP_AND) {
+    field.addend += term->op == SF_OP_ADD ? value : -value;
+    return unless_wrapped(field, term->dtype);
+  }
+  int width = __builtin_popcountll((uint64_t)value);
+  if (field.addend || value <= 0 || value & (value + 1) || width > field.width)
+    return (bit_field){0};
+  return (bit_field){field.load, field.first, width, false, 0};
+}
+
+int sf_widen_bit_field(sf_lowering *l, sf_point *point, int id) {
+  sf_dtype dtype = sf_term_of(l->s->kernel, id)->dtype;
+  if (!l->ir->is_cuda || !l->ir->is_prologue || !sf_is_half(dtype)) return 0;
+  bit_field field = match(l->s->kernel, id);
+  /* The constant that is subtracted is the least value's distance from the one that holds it. */
+  if (!field.width || field.first % BYTE + field.width > BYTE ||
+      least_of(field) < -LARGEST_EXACT / 2 || least_of(field) > LARGEST_EXACT / 2)
+    return 0;
+  int load = sf_term_at(l, point, field.load);
+  const sf_instruction *loaded = sf_instruction_of(l->ir, load);
+  if (loaded->code != SF_IR_LOAD || !(loaded->ref & SF_ALIGNED)) return 0;
+  return sf_ir_pure(l->ir, (sf_instruction){.code = SF_IR_BIT_FIELD,
+                                            .dtype = dtype,
+                                            .is_vector = true,
+                                            .operands = {load, sf_ir_index(l->ir, field.first),
+                                                         sf_ir_index(l->ir, field.width),
+                                                         sf_ir_index(l->ir, least_of(field))},
+                                            .ref = field.is_signed});
+}

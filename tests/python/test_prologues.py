@@ -1,0 +1,103 @@
+"""Weights that a matmul unpacks as it reads them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_epilogues import assert_as_close_as_eager
+
+import shapefuse as sf
+
+COLUMNS, DEPTH, GROUP = 40, 384, 64
+
+
+def scaled(levels, scale):
+    return (levels.unflatten(-1, (-1, GROUP)) * scale[..., None]).flatten(-2)
+
+
+def nibbles(packed, scale):
+    levels = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    return scaled(levels.to(scale.dtype) - 8, scale)
+
+
+def signed_nibbles(packed, scale):
+    levels = torch.stack([(packed << 4) >> 4, packed >> 4], -1).flatten(-2)
+    return scaled(levels.to(scale.dtype), scale)
+
+
+def words(packed, scale):
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
+    return scaled(((packed[..., None] >> shifts & 15) - 7).flatten(-2).to(scale.dtype), scale)
+
+
+def halves_of_groups(packed, scale):
+    packed = packed.unflatten(-1, (-1, GROUP // 2))
+    return scaled(torch.cat([packed & 15, packed >> 4], -1).flatten(-2).to(scale.dtype), scale)
+
+
+def crumbs(packed, scale):
+    levels = torch.stack([packed >> shift & 3 for shift in (6, 4, 2, 0)], -1).flatten(-2)
+    return scaled(levels.to(scale.dtype) + 1, scale)
+
+
+def looked_up(packed, scale):
+    return scaled(
+        scale.flatten()[torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()], scale
+    )
+
+
+def through_float32(packed, scale):
+    return scaled(packed.float() - 100, scale.float()).to(scale.dtype)
+
+
+# The weights from what is stored, the stored dtype, and the weights that each element holds.
+PACKINGS = {
+    "int8": (lambda packed, scale: scaled(packed.to(scale.dtype), scale), torch.int8, 1),
+    "uint8": (through_float32, torch.uint8, 1),
+    "nibbles": (nibbles, torch.uint8, 2),
+    "signed_nibbles": (signed_nibbles, torch.int8, 2),
+    "words": (words, torch.int32, 8),
+    "halves_of_groups": (halves_of_groups, torch.uint8, 2),
+    "crumbs": (crumbs, torch.uint8, 4),
+    "looked_up": (looked_up, torch.uint8, 2),
+}
+
+
+def stored(name, dtype, device):
+    _, kind, each = PACKINGS[name]
+    limits = torch.iinfo(kind)
+    packed = torch.randint(limits.min, limits.max + 1, (COLUMNS, DEPTH // each)).to(device, kind)
+    return packed, (torch.rand(COLUMNS, DEPTH // GROUP) / 64 + 1 / 64).to(device, dtype)
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.bfloat16) for name in PACKINGS]
+    + [(name, torch.float16) for name in ("int8", "signed_nibbles", "crumbs")],
+)
+def test_every_weight_is_unpacked_exactly(name, dtype, device):
+    unpack = PACKINGS[name][0]
+    weights = stored(name, dtype, device)
+    layer = sf.jit(lambda x: F.linear(x, unpack(*weights)))
+    # Rows of the identity pick single weights, one from each place in a run.
+    x = torch.eye(DEPTH, dtype=dtype, device=device)[::11][:32].contiguous()
+    assert torch.equal(layer(x), F.linear(x, unpack(*weights)))
+    (step,) = sf.explain(layer, x).steps
+    assert step.choice.startswith("generated with its prologue")
+
+
+def test_a_gate_of_two_packed_weights_at_any_number_of_rows(device):
+    gate, up = stored("nibbles", torch.bfloat16, device), stored("nibbles", torch.bfloat16, device)
+
+    def layer(x):
+        return F.silu(F.linear(x, nibbles(*gate).to(x.dtype))) * F.linear(
+            x, nibbles(*up).to(x.dtype)
+        )
+
+    compiled = sf.jit(layer)
+    for rows in 2, 0, 37, 300:
+        x = torch.randn(rows, DEPTH, device=device).bfloat16()
+        got = compiled(x)
+        assert got.shape == (rows, COLUMNS)
+        if rows:
+            assert_as_close_as_eager(got, layer, [x])
