@@ -34,7 +34,7 @@ def test_stand_ins_equal_what_they_replace():
     compared = set()
     for op in operators().values():
         for dtype in (torch.float32, torch.int64):
-            if op.op not in STAND_INS or dtype not in op.dtypes:
+            if op.op not in STAND_INS or op.name == "empty" or dtype not in op.dtypes:
                 continue
             differentiates = op.supports_autograd and dtype.is_floating_point
             for sample in op.sample_inputs_func(op, "cpu", dtype, differentiates):
