@@ -133,6 +133,21 @@ def test_attention_runs_the_kernel_that_eager_would(kernel, has_bias, target, de
     assert {given[-2] for _, given in computed} == {products.Kernel[kernel]}
 
 
+@on_gpu
+@front_ends
+def test_cudnn_gradients_do_not_depend_on_an_earlier_layout(front_end, target, device):
+    def fn(packed):
+        return attend(*packed.permute(2, 0, 3, 1, 4), is_causal=True)
+
+    (packed,) = draw([(2, 88, 3, 4, 64)], device, torch.bfloat16)
+    seed, fast = torch.randn(2, 4, 88, 64, device=device).bfloat16(), front_end(fn)
+    seeds = seed, seed.transpose(1, 2).contiguous().transpose(1, 2)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        want = torch.autograd.grad(fn(packed), packed, seed)
+        for each in seeds:
+            assert_same(torch.autograd.grad(fast(packed), packed, each), want, (2e-2, 2e-2))
+
+
 @on_real_devices
 def test_jit_extends_odd_matmuls_only_in_the_calls_that_gain(target, device, computed):
     fast = sf.jit(F.linear, pad_dynamic_shapes=True)

@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 _ROW_BYTES = 16
 _LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
+_NO_DROPOUT = -0.0  # as 0.0, but for the bytes of a key: see _for_cudnn
 
 
 def _picked(results: Sequence[Any], wanted: int) -> list[Tensor]:
@@ -129,6 +130,14 @@ def _idle_state(kernel: int, device: torch.device) -> tuple[Tensor, ...]:
     return number, number
 
 
+def _for_cudnn(gradient: Tensor, output: Tensor) -> Tensor:
+    """PyTorch keeps cuDNN's backward plans by a key that lacks the gradient's strides, so a second
+    layout is read as the first. Ours always has the output's, and `_NO_DROPOUT` keeps its plans
+    apart from eager's."""
+    is_alike = gradient.stride() == output.stride()
+    return gradient if is_alike else torch.empty_like(output).copy_(gradient)
+
+
 def _by_autograd(
     operands: Sequence[Tensor | None], gradient: Tensor, wanted: int, *settings: Any
 ) -> Any:
@@ -139,13 +148,15 @@ def _by_autograd(
             for slot, x in enumerate(operands)
         ]
         output = _any_attention(*leaves, *settings)
+        if output.grad_fn and "Cudnn" in output.grad_fn.name():
+            gradient = _for_cudnn(gradient, output.detach())
         return torch.autograd.grad(output, _picked(leaves, wanted), gradient)
 
 
 def attention_backward(*given: Any) -> Any:
     query, key, value, mask, gradient, output, sums, scale, is_causal, _, _, kernel, wanted = given
     if sums is None:
-        return _by_autograd(given[:4], gradient, wanted, 0.0, is_causal, scale)
+        return _by_autograd(given[:4], gradient, wanted, _NO_DROPOUT, is_causal, scale)
     operands, state = (gradient, query, key, value), _idle_state(kernel, query.device)
     lengths = None, None, query.shape[-2], key.shape[-2]
     if kernel == Kernel.FLASH_FOR_CPU:
@@ -162,9 +173,9 @@ def attention_backward(*given: Any) -> Any:
             *operands, mask, output, sums, *state, 0.0, flags, is_causal, scale=scale
         )
     elif kernel == Kernel.CUDNN:
-        sums = sums.unsqueeze(-1)
+        operands, sums = (_for_cudnn(gradient, output), query, key, value), sums.unsqueeze(-1)
         made = aten._scaled_dot_product_cudnn_attention_backward.default(
-            *operands, output, sums, *state, mask, *lengths, 0.0, is_causal, scale=scale
+            *operands, output, sums, *state, mask, *lengths, _NO_DROPOUT, is_causal, scale=scale
         )
     else:
         made = by_definition.backward(*operands, output, sums, 0.0, is_causal, scale, *state)
