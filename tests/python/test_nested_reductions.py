@@ -51,7 +51,7 @@ def test_the_classes_of_a_whole_gpu(target, transposed):
         (7, 40, 9000),
         (40, 30, 50000),
     ]
-    for shape in [*shapes, (20000, 70, 64)]:
+    for shape in [*shapes, (20000, 70, 64), (2000, 301, 45)]:
         check_statistics("cuda", *shape, transposed)
 
 

@@ -63,10 +63,12 @@ void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
 
 /* Each scheduler's modes, and what both of its halves rely on. */
 
-/* nested.c. The mode is a set: whether the nested level is summed in runs, and which levels blocks
- * share. A GPU wants SF_NESTED_BLOCKS for each multiprocessor, which is a few waves of them. */
-enum { SF_LONG_NESTED = 1, SF_SHARES_REDUCED = 2, SF_SHARES_NESTED = 4 };
+/* nested.c. The mode is a set: whether the nested level is summed in runs, which levels blocks
+ * share, and whether a thread has SF_SUMS_TOGETHER nested sums in hand at once. A GPU wants
+ * SF_NESTED_BLOCKS for each multiprocessor, which is a few waves of them. */
+enum { SF_LONG_NESTED = 1, SF_SHARES_REDUCED = 2, SF_SHARES_NESTED = 4, SF_SUMS_SEVERAL = 8 };
 enum {
+  SF_SUMS_TOGETHER = 4,
   SF_NESTED_THREADS = 128,
   SF_NESTED_BLOCKS = 32,
   SF_BLOCKS_PER_WORKER = 4,

@@ -4,12 +4,13 @@
  *
  * The class's `depth` is the top level whose results a block finds side by side. On a GPU, `team`
  * is the threads along x, and `unroll` the loads along the nested level that each issues together.
- * On a CPU, `unroll` is how many of those results are summed at once. */
+ */
 #include "kernel/classes/classes.h"
 
 enum {
   LOADS_TOGETHER = 4,
-  SUMS_TOGETHER = 4,
+  SCALAR_LOADS = 8, /* that a thread takes of one sum, where it has no vectors */
+  LITTLE_REUSE = 16,
   LINE_VECTORS = 8, /* in a line of a GPU's cache */
   FEW_STEPS = 16,
   SHORT_ROW = 512, /* elements */
@@ -42,13 +43,24 @@ static double use_of(int64_t count, int threads) {
   return (double)count / (double)(sf_ceildiv(count, threads) * threads);
 }
 
+static void try_summing_together(int64_t results, sf_class *class) {
+  if (use_of(results, SF_SUMS_TOGETHER) >= 0.75) class->mode |= SF_SUMS_SEVERAL;
+}
+
+/* All the threads that share a nested sum repeat the work on its result, so each takes several
+ * loads. */
+static int team_for(const sf_geometry *g, int64_t vectors, int lanes) {
+  int64_t team = sf_power_of_two_from(vectors);
+  if (g->inner_level == SF_NESTED && lanes == 1)
+    team = sf_max(team / SCALAR_LOADS, LOADS_TOGETHER);
+  else if (g->inner_level == SF_NESTED)
+    team = sf_ceildiv(team, team > (int64_t)2 * LINE_VECTORS ? LOADS_TOGETHER : 2);
+  return (int)sf_min(team, SF_WARP);
+}
+
 static void share_on_gpu(const sf_geometry *g, steps left, sf_class *class) {
   take(&left, g->inner_level, class->lanes);
-  int across = sf_power_of_two_from(*steps_of(&left, g->inner_level));
-  /* All the threads of a team repeat the work on its result, so each takes several loads. */
-  if (g->inner_level == SF_NESTED && across > 1)
-    across /= across > 2 * LINE_VECTORS ? LOADS_TOGETHER : 2;
-  class->team = (uint8_t)sf_min(across, SF_WARP);
+  class->team = (uint8_t)team_for(g, *steps_of(&left, g->inner_level), class->lanes);
   take(&left, g->inner_level, class->team);
   int down = SF_NESTED_THREADS / class->team;
   int64_t processors = g->machine->processors;
@@ -57,6 +69,11 @@ static void share_on_gpu(const sf_geometry *g, steps left, sf_class *class) {
   class->depth =
       use_of(left.reduced, down) >= use_of(left.kept, down) * tolerated ? SF_REDUCED : SF_KEPT;
   take(&left, class->depth, down);
+  /* One sum's scalars would be too few loads in flight. */
+  if (g->inner_level == SF_NESTED && class->lanes == 1 &&
+      left.kept * left.reduced >= SF_NESTED_BLOCKS * processors)
+    try_summing_together(*steps_of(&left, class->depth), class);
+  if (class->mode & SF_SUMS_SEVERAL) take(&left, class->depth, SF_SUMS_TOGETHER);
   class->unroll = (uint8_t)sf_min(sf_power_of_two_from(left.nested), LOADS_TOGETHER);
   take(&left, SF_NESTED, class->unroll);
 
@@ -84,7 +101,7 @@ static void tile_results(steps *left, sf_class *class) {
   int64_t results = *steps_of(left, class->depth);
   /* A processor follows one stream through short rows in memory, but not several. */
   bool streams = left->nested < SHORT_ROW && results * left->nested > CACHED_ELEMENTS;
-  class->unroll = use_of(results, SUMS_TOGETHER) >= 0.75 && !streams ? SUMS_TOGETHER : 1;
+  if (!streams) try_summing_together(results, class);
   take(left, class->depth, SF_TILE_RESULTS);
 }
 
@@ -105,13 +122,15 @@ static void share_on_cpu(const sf_geometry *g, steps left, sf_class *class) {
     class->mode |= SF_SHARES_REDUCED;
 }
 
-/* Along short, odd rows a GPU would have to shift the vectors of every operand into place. */
-static void choose_vectors(const sf_geometry *g, sf_class *class) {
+/* Along odd rows a GPU would have to shift the vectors of every operand into place. That pays only
+ * for long rows that stream from memory. */
+static void choose_vectors(const sf_geometry *g, steps all, sf_class *class) {
   sf_class chosen;
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, false, &chosen);
   bool shifts = g->machine->is_cuda && g->inner_level == SF_NESTED && !chosen.divisible;
-  if (!shifts || g->inner_size >= SHORT_ROW) memcpy(class, &chosen, sf_class_bytes(g->kernel));
+  bool streams = all.nested >= SHORT_ROW && sf_min(all.kept, all.reduced) < LITTLE_REUSE;
+  if (!shifts || streams) memcpy(class, &chosen, sf_class_bytes(g->kernel));
 }
 
 bool sf_classify_nested(sf_geometry *g, sf_class *class) {
@@ -124,9 +143,9 @@ bool sf_classify_nested(sf_geometry *g, sf_class *class) {
     class->unroll = 1;
     return true;
   }
-  choose_vectors(g, class);
   steps all = {size_of(g, class, SF_KEPT), size_of(g, class, SF_REDUCED),
                size_of(g, class, SF_NESTED)};
+  choose_vectors(g, all, class);
   (g->machine->is_cuda ? share_on_gpu : share_on_cpu)(g, all, class);
   return true;
 }

@@ -36,6 +36,8 @@ static level_loops tile_on_gpu(sf_schedule *s, sf_levels level) {
   const sf_class *class = s->class;
   level_loops loops = merged(s, level, level == class->inner_level);
   if (level == class->inner_level) add_threads(s, &loops, class->team, SF_THREAD_X);
+  if (level == class->depth && has_mode(s, SF_SUMS_SEVERAL))
+    sf_split_off(s, &loops.nest, 0, SF_SUMS_TOGETHER, SF_UNROLL);
   if (level == class->depth) add_threads(s, &loops, SF_NESTED_THREADS / class->team, SF_THREAD_Y);
   if (level == SF_NESTED) add_threads(s, &loops, class->unroll, SF_UNROLL);
   return loops;
@@ -49,7 +51,7 @@ static level_loops tile_on_cpu(sf_schedule *s, sf_levels level) {
     loops.enclosing += level == SF_NESTED;
   } else if (level == class->depth) {
     sf_split_off(s, &loops.nest, 0, SF_TILE_RESULTS, SF_SERIAL);
-    if (class->unroll > 1) sf_split_off(s, &loops.nest, 1, class->unroll, SF_UNROLL);
+    if (has_mode(s, SF_SUMS_SEVERAL)) sf_split_off(s, &loops.nest, 1, SF_SUMS_TOGETHER, SF_UNROLL);
     loops.enclosing++;
   }
   return loops;
@@ -157,7 +159,7 @@ static layout lay_out_top_levels(sf_schedule *s) {
  * those go on as vectors too. Returns the loops for that. */
 static sf_nest gather_results(sf_schedule *s, const sf_nest *all) {
   sf_nest nest = sf_loops_over(s, all, sf_level_roots(s, SF_TOP_LEVELS));
-  int step = nest.count - (s->class->unroll > 1 ? 2 : 1);
+  int step = nest.count - (has_mode(s, SF_SUMS_SEVERAL) ? 2 : 1);
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
     if (!sf_is_reduction(term) || term->ref != SF_NESTED) continue;
@@ -165,7 +167,7 @@ static sf_nest gather_results(sf_schedule *s, const sf_nest *all) {
     sf_set_loops(s, stage, &nest);
     sf_compute_at(s, stage, step);
   }
-  if (s->class->unroll > 1) nest.axes[step] = sf_axis_of(s, nest.axes[step])->parent;
+  if (has_mode(s, SF_SUMS_SEVERAL)) nest.axes[step] = sf_axis_of(s, nest.axes[step])->parent;
   nest.count = step + 1;
   sf_vectorize(s, &nest, -1);
   return nest;
@@ -201,8 +203,8 @@ static void place_nested_stages(sf_schedule *s, const layout *all, int stages) {
       sf_keep_global(s, sf_finish_later(s, last, &all->nested_parts, &finish));
   }
   if (!s->machine->is_cuda) return;
-  int unrolled = all->nest.count - (s->class->lanes > 1) - 1;
-  while (sf_axis_of(s, all->nest.axes[unrolled])->parallel != SF_UNROLL) unrolled--;
+  int unrolled = 0; /* the nested level's comes first */
+  while (sf_axis_of(s, all->nest.axes[unrolled])->parallel != SF_UNROLL) unrolled++;
   sf_batch_loads(s, &all->nest, unrolled, sf_level_roots(s, SF_NESTED));
 }
 
