@@ -64,11 +64,17 @@ bool sf_takes_one_sweep(const sf_kernel *kernel) {
 }
 
 /* How much error a term's users can take. */
-typedef enum { EXACT, FLOAT32_NOISE, HALF_NOISE } slack;
+typedef enum { EXACT, FEW_ULPS, FLOAT32_NOISE, HALF_NOISE } slack;
+
+static bool finishes_halves(const sf_kernel *kernel) {
+  for (int f = 0; f < kernel->forms.count; f++)
+    if (kernel->forms.items[f].use == SF_FORM_TILE) return sf_is_half(kernel->forms.items[f].dtype);
+  return false;
+}
 
 static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   const sf_term *term = sf_term_of(kernel, id);
-  slack passed_on = own == EXACT ? EXACT : FLOAT32_NOISE;
+  slack passed_on = own < FLOAT32_NOISE ? EXACT : FLOAT32_NOISE;
   /* A fast exp errs in proportion to |x - max|, where it weighs nothing in the sum. */
   sf_exponential_sum softmax = sf_match_exponential_sum(kernel, id);
   if (softmax.maximum && !softmax.weight) return FLOAT32_NOISE;
@@ -84,6 +90,8 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   case SF_OP_SELECT:
   case SF_OP_RSQRT:
   case SF_OP_RECIPROCAL: return passed_on;
+  /* A soft cap on a matmul's result. tanh is inexact anyway, and never magnifies an error. */
+  case SF_OP_TANH: return finishes_halves(kernel) ? FEW_ULPS : EXACT;
   default: return EXACT;
   }
 }
@@ -98,8 +106,8 @@ static bool may_approximate(const sf_term *term, slack own) {
   case SF_OP_RECIPROCAL:
   case SF_OP_RSQRT:
   case SF_OP_SQRT:
-  case SF_OP_ERF:
-  case SF_OP_DIV: return own >= FLOAT32_NOISE;
+  case SF_OP_ERF: return own >= FLOAT32_NOISE;
+  case SF_OP_DIV: return own >= FEW_ULPS;
   case SF_OP_TANH: return own == HALF_NOISE;
   default: return false;
   }

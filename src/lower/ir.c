@@ -18,7 +18,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_LANE_NUMBERS] = {"lane_numbers", 0, SF_ON_BOTH, false},
       [SF_IR_SPLAT] = {"splat", 1, SF_ON_BOTH, false},
       [SF_IR_LANE] = {"lane", 1, SF_ON_BOTH, false},
-      [SF_IR_SWAP_LANES] = {"swap_lanes", 1, SF_ON_CPU, false},
+      [SF_IR_SWAP_LANES] = {"swap_lanes", 1, SF_ON_BOTH, false},
       [SF_IR_SHUFFLE] = {"shuffle", 1, SF_ON_GPU, false},
       [SF_IR_LANE_RANGE] = {"lane_range", 2, SF_ON_BOTH, false},
       [SF_IR_LANE_SET] = {"lane_set", 1, SF_ON_GPU, false},

@@ -150,6 +150,9 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
     sf_render_fault(r, at, SF_SAY(r, "SF_EACH(%d) ", r->ir->lanes), lane_k);
   else if (at->code == SF_IR_LOAD && wide_loader(r, at))
     render_wide_load(r, id, at);
+  else if (at->code == SF_IR_SWAP_LANES)
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_swap_halves(t%d, k, %d)", operands[0], at->ref));
   else if (is_paired && at->op == SF_OP_CAST)
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_pack_%s(t%d[2 * k], t%d[2 * k + 1])", sf_type_name(r, id),

@@ -6,6 +6,7 @@
 
 enum {
   VECTORS_IN_FLIGHT = 4,
+  MOST_LOADS_IN_FLIGHT = 24,
   COALESCING_TEAM = 8, /* the threads whose vectors fill a line of the cache */
   FINISH_UNROLL = 8,
   FEW_RESULTS = 8
@@ -45,21 +46,38 @@ static int threads_across(const sf_schedule *s) {
   return (int)sf_min(across, tiling->columns / s->class->lanes);
 }
 
+/* Each takes registers until it is used, and a tile's finishers have few. */
+static int vectors_in_flight(const sf_schedule *s) {
+  int loads = 0;
+  for (int id = 1; id < s->kernel->terms.count; id++)
+    loads += sf_term_of(s->kernel, id)->kind == SF_TERM_LOAD &&
+             s->term_roots[id] >> (s->class->count - 1) & 1;
+  return loads > MOST_LOADS_IN_FLIGHT / VECTORS_IN_FLIGHT ? VECTORS_IN_FLIGHT / 2
+                                                          : VECTORS_IN_FLIGHT;
+}
+
 /* From [rows, vectors, ...] at `rows` to [steps, down, steps, unroll, across, ...] for a reduction
  * along the rows, and otherwise to [steps, unroll, down, unroll, across, ...]. Returns how many
  * loops lie outside those whose loads are issued together. */
 static int spread_threads(sf_schedule *s, sf_nest *nest, int rows) {
   const sf_tiling *tiling = &s->class->tiling;
   int across = threads_across(s), down = tiling->finishers / across;
-  int each = tiling->columns / s->class->lanes / across;
-  sf_split_off(s, nest, rows + 1, across, SF_THREAD_X);
+  int each = tiling->columns / s->class->lanes / across, in_flight = vectors_in_flight(s);
+  bool is_reduced = s->class->inner_level == SF_REDUCED;
   sf_split_off(s, nest, rows, down, SF_THREAD_Y);
-  if (s->class->inner_level == SF_REDUCED) {
+  if (is_reduced && across == 2) {
+    /* Rows start one vector apart in the banks, so two threads of a row keep four apart. */
     sf_split_off(s, nest, rows + 2, (int)sf_min(each, VECTORS_IN_FLIGHT), SF_UNROLL);
+    sf_split_off(s, nest, rows + 2, across, SF_THREAD_X);
+    return rows + 4;
+  }
+  sf_split_off(s, nest, rows + 2, across, SF_THREAD_X);
+  if (is_reduced) {
+    sf_split_off(s, nest, rows + 2, (int)sf_min(each, in_flight), SF_UNROLL);
     return rows + 3;
   }
   sf_parallelize(s, nest, rows + 2, SF_UNROLL);
-  sf_split_off(s, nest, rows, (int)sf_min(tiling->rows / down, sf_ceildiv(VECTORS_IN_FLIGHT, each)),
+  sf_split_off(s, nest, rows, (int)sf_min(tiling->rows / down, sf_ceildiv(in_flight, each)),
                SF_UNROLL);
   return rows + 1;
 }

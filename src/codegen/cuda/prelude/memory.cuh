@@ -189,6 +189,10 @@ SF_ELEMENT(f32, u32, sf_f32_bits_u32, sf_u32_bits_f32)
 SF_ELEMENT(f64, u64, sf_f64_bits_u64, sf_u64_bits_f64)
 
 SF_INLINE u32 sf_twice(u16 half) { return half * 0x10001U; }
+SF_INLINE u32 sf_swap_halves(const u32 *pairs, int k, int distance) {
+  u32 pair = pairs[k ^ distance / 2];
+  return distance % 2 ? pair << 16 | pair >> 16 : pair;
+}
 SF_INLINE f32 sf_widen_bf16(const u32 *pairs, int k) {
   return k % 2 ? sf_high_bf16(pairs[k / 2]) : sf_low_bf16(pairs[k / 2]);
 }
