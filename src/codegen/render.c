@@ -178,6 +178,8 @@ const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const s
   sf_text text = {.arena = arena};
   const sf_ir *first = lowered->launches.items[0];
   sf_renderer r = {.text = &text, .dialect = first->is_cuda ? &sf_cuda_dialect : &sf_cpu_dialect};
+  /* One call anywhere in a kernel makes ptxas wait for each wgmma before it starts the next. */
+  if (first->tiling) sf_text_add(&text, "#define SF_MAKES_NO_CALLS\n");
   r.dialect->prelude(&text, first->lanes);
   if (first->tiling && first->is_cuda) sf_text_add(&text, "%s", sf_embedded_fragments_cuh);
   *out_prelude_length = text.length;

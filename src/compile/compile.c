@@ -35,7 +35,7 @@ static void note_product(void *found, const sf_product *product, const char *nam
 static sf_status choose_library(const sf_graph *graph, const sf_options *options, bool is_scheduled,
                                 sf_library_choice *out_choice, sf_error *err) {
   *out_choice = (sf_library_choice){options->library, options->device.kind == SF_DEVICE_CUDA,
-                                    is_scheduled, is_scheduled ? NULL : &options->padding};
+                                    is_scheduled, is_scheduled ? NULL : &options->padding, false};
   if (options->library != SF_LIBRARY_SYSTEM) return SF_OK;
   bool multiplies = false;
   const char *file = NULL;
@@ -54,6 +54,8 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
   if (sched) SF_TRY(sf_prepare_tensors(sched, &followed, err));
   bool schedules_tensors = followed.count;
   SF_TRY(choose_library(graph, &asked->options, schedules_tensors, &choice, err));
+  SF_TRY(sf_allowed_loops(&self->image.main_loops, err));
+  choice.generates_odd_rows = !sched && sf_may_use_wgmma(asked->machine, self->image.main_loops);
   if (!schedules_tensors && asked->machine->is_cuda)
     followed.recast =
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
@@ -67,7 +69,6 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
     SF_TRY(sf_attach_schedules(&self->arena, sched, asked->machine, self->graph->env, &self->plan,
                                err));
   self->image.allows_tf32 = asked->options.allows_tf32;
-  SF_TRY(sf_allowed_loops(&self->image.main_loops, err));
   return sf_assemble(self, err);
 }
 

@@ -9,6 +9,7 @@ typedef struct {
   bool is_on_gpu;
   bool expands_matmuls;      /* with no library, to primitives that a user can schedule */
   const sf_padding *padding; /* NULL if no matmul may be extended */
+  bool generates_odd_rows;   /* a main loop is quick on halves, whatever the result's pitch */
 } sf_library_choice;
 
 /* An sf_product_lowering, whose context is an sf_library_choice. */

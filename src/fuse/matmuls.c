@@ -198,6 +198,13 @@ sf_value sf_call_matmul(const sf_library_choice *choice, sf_graph *graph, sf_pro
     extra[COLUMNS] = zero;
     extends = false;
   }
+  /* A generated matmul needs no copy of a weight whose rows are whole. */
+  if (extends && choice->generates_odd_rows && !choice->padding->pad_all_matmuls &&
+      column_major[SF_RIGHT] && sf_is_half(sf_value_dtype(graph, operands[SF_LEFT])) &&
+      sf_sym_same(extra[DEPTH], zero) && sf_sym_same(extra[ROWS], zero)) {
+    extra[COLUMNS] = zero;
+    extends = false;
+  }
   for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++)
     copies[slot] = prepare(graph, &operands[slot], extra[slot], extra[slot + 1], column_major[slot],
                            choice->library == SF_LIBRARY_SYSTEM);

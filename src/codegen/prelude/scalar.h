@@ -242,8 +242,12 @@ SF_INLINE void sf_report_index(char *record, i64 index, i64 limit) {
   words[1] = index, words[2] = limit, words[0] = 1;
 #ifdef __CUDA_ARCH__
   __threadfence_system();
+#ifdef SF_MAKES_NO_CALLS
+  asm volatile("trap;");
+#else
   __assertfail(limit < 0 ? "every value is in its operator's domain" : "every index is in range",
                "shapefuse", 0, "", 1);
+#endif
   __builtin_unreachable();
 #endif
 }

@@ -117,7 +117,10 @@ SF_ON_FIBER static sf_emulated_queue *thread_queue(void) {
   return queue;
 }
 
-SF_ON_FIBER static sf_emulated_queue *block_queue(int rank) { return running->blocks[rank].queue; }
+SF_ON_FIBER static sf_emulated_queue *block_queue(void) {
+  return running->blocks[(running->current - running->blocks->threads) / running->block_threads]
+      .queue;
+}
 
 SF_ON_FIBER static void await_change(const void *mbarrier) {
   thread *self = running->current;
@@ -126,10 +129,12 @@ SF_ON_FIBER static void await_change(const void *mbarrier) {
   pause_as(AT_MBARRIER);
 }
 
+SF_ON_FIBER static void yield(void) { pause_as(READY); }
+
 SF_ON_FIBER static void thread_body(void) {
   static const sf_emulated_gpu gpu = {place,        barrier,      shuffle,      cluster_arrive,
                                       cluster_wait, cluster_peer, thread_queue, block_queue,
-                                      await_change, fault};
+                                      await_change, yield,        fault};
   running->kernel->run(&gpu, running->launch->params, running->first_block);
   pause_as(FINISHED);
 }
@@ -227,8 +232,7 @@ static void reset_block(grid *g, block *b, int number) {
   for (int z = 0; z < shape[2]; z++)
     for (int y = 0; y < shape[1]; y++)
       for (int x = 0; x < shape[0]; x++, t++)
-        *t = (thread){.place = {number, x, y, z, (int)(t - b->threads) % WARP, (int)(b - g->blocks),
-                                b->shared}};
+        *t = (thread){.place = {number, x, y, z, (int)(t - b->threads) % WARP, b->shared}};
 }
 
 static void run_cluster(grid *g, int first) {

@@ -2,6 +2,7 @@
 #include "runtime/tiles/tiles.h"
 
 #include "base/process.h"
+#include "runtime/tiles/wgmma.h"
 
 #define SF_LOOP(stem) &sf_##stem##_loop,
 static const sf_main_loop *const loops[] = {SF_MAIN_LOOPS(SF_LOOP)};
@@ -28,6 +29,12 @@ sf_status sf_allowed_loops(uint32_t *out_loops, sf_error *err) {
     at += length + (at[length] == ',');
   }
   return SF_OK;
+}
+
+bool sf_may_use_wgmma(const sf_machine *machine, uint32_t allowed) {
+  int loop = 0;
+  while (loops[loop] != &sf_wgmma_loop) loop++;
+  return sf_wgmma_runs_on(machine) && allowed >> loop & 1;
 }
 
 double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_tiling *out_tiling) {

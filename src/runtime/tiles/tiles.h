@@ -24,7 +24,7 @@
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(skinny) X(general)
+#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(general)
 
 typedef struct {
   const sf_machine *machine;
@@ -71,6 +71,7 @@ SF_MAIN_LOOPS(SF_DECLARE_LOOP)
 const sf_main_loop *sf_main_loop_of(const sf_tiling *tiling);
 /* A bit for each loop that SHAPEFUSE_MAIN_LOOPS allows. */
 sf_status sf_allowed_loops(uint32_t *out_loops, sf_error *err);
+bool sf_may_use_wgmma(const sf_machine *machine, uint32_t allowed);
 /* Asks those loops in turn, and then the last. Returns as their `choose` does. */
 double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_tiling *out_tiling);
 

@@ -34,19 +34,11 @@ SF_INLINE void sf_mbarrier_init(u32 place, u32 arrivals) {
 }
 
 SF_INLINE void sf_publish_mbarriers() {
-  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 SF_INLINE void sf_mbarrier_arrive(u32 place) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(sf_address_of(place)) : "memory");
-}
-
-SF_INLINE void sf_mbarrier_arrive_in(u32 place, i32 block, b8 is_live) {
-  asm volatile("{ .reg .pred p; .reg .b32 there; setp.ne.u32 p, %2, 0;\n"
-               "@p mapa.shared::cluster.u32 there, %0, %1;\n"
-               "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(sf_address_of(place)),
-               "r"(block), "r"((u32)is_live)
-               : "memory");
 }
 
 /* Arrives, and makes the phase last until that many bytes have been copied. */
@@ -68,20 +60,12 @@ SF_INLINE void sf_prefetch_map(const sf_tensor_map *map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-#define SF_COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-
-/* `blocks` has a bit for each block of the cluster that gets the box, or is 0 for this one. */
-SF_INLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, u32 mbarrier,
-                           u16 blocks) {
-  if (blocks)
-    asm volatile(SF_COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(
-                     sf_address_of(place)),
-                 "l"(map), "r"(x), "r"(y), "r"(z), "r"(sf_address_of(mbarrier)), "h"(blocks)
-                 : "memory");
-  else
-    asm volatile(SF_COPY_BOX " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(sf_address_of(place)),
-                 "l"(map), "r"(x), "r"(y), "r"(z), "r"(sf_address_of(mbarrier))
-                 : "memory");
+/* Starts a copy, whose bytes the mbarrier counts as they land. */
+SF_INLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, u32 mbarrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(sf_address_of(place)),
+               "l"(map), "r"(x), "r"(y), "r"(z), "r"(sf_address_of(mbarrier))
+               : "memory");
 }
 
 /* Stores four 8 x 8 matrices of halves. Lane 8m + r gives the place of row r of matrix m. */

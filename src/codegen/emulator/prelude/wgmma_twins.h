@@ -31,15 +31,14 @@ typedef struct {
   i32 bytes;
 } sf_mbarrier;
 
-SF_OUTLINE sf_mbarrier *sf_mbarrier_at(char *address) {
-  sf_mbarrier *mbarrier = (sf_mbarrier *)address;
-  if (mbarrier->parity > 1)
-    sf_emulated_fault("an mbarrier that is not set up, or whose block ended");
+SF_OUTLINE sf_mbarrier *sf_mbarrier_at(u32 place) {
+  sf_mbarrier *mbarrier = (sf_mbarrier *)(SF_SHARED_MEMORY + place);
+  if (mbarrier->parity > 1) sf_emulated_fault("an mbarrier that is not set up");
   return mbarrier;
 }
 
-SF_OUTLINE void sf_mbarrier_count(char *address, i32 arrivals, i32 bytes) {
-  sf_mbarrier *mbarrier = sf_mbarrier_at(address);
+SF_OUTLINE void sf_mbarrier_count(u32 place, i32 arrivals, i32 bytes) {
+  sf_mbarrier *mbarrier = sf_mbarrier_at(place);
   if (mbarrier->missing < arrivals) sf_emulated_fault("an arrival too many at an mbarrier");
   mbarrier->missing -= arrivals;
   mbarrier->bytes += bytes;
@@ -53,12 +52,10 @@ SF_INLINE void sf_mbarrier_init(u32 place, u32 arrivals) {
   *(sf_mbarrier *)(SF_SHARED_MEMORY + place) = (sf_mbarrier){0, 0, arrivals, arrivals};
 }
 
-#define sf_mbarrier_expect(place, bytes) sf_mbarrier_count(SF_SHARED_MEMORY + (place), 1, bytes)
-#define sf_mbarrier_arrive(place) sf_mbarrier_expect(place, 0)
+#define sf_mbarrier_expect(place, bytes) sf_mbarrier_count(place, 1, bytes)
 
-SF_INLINE void sf_mbarrier_arrive_in(u32 place, i32 block, b8 is_live) {
-  if (is_live) sf_mbarrier_count(sf_cluster_peer(SF_SHARED_MEMORY + place, block), 1, 0);
-}
+/* Whoever this releases goes first. */
+#define sf_mbarrier_arrive(place) (sf_mbarrier_expect(place, 0), sf_gpu->yield())
 
 typedef struct {
   sf_boxed_array array;
@@ -66,18 +63,14 @@ typedef struct {
   i32 x, y, z;
 } sf_box_copy;
 
-SF_OUTLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, u32 mbarrier,
-                            u16 blocks) {
+SF_OUTLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z,
+                            u32 mbarrier) {
   sf_box_copy copy = {.place = place, mbarrier, x, y, z};
   __builtin_memcpy(&copy.array, map, sizeof copy.array);
   if (place % 128 || x * copy.array.element_bytes % 16) sf_emulated_fault("a misaligned box");
-  for (i32 rank = 0; rank < 16; rank++) {
-    if (blocks ? !(blocks >> rank & 1) : rank != sf_place()->rank) continue;
-    char *shared = sf_cluster_peer(SF_SHARED_MEMORY, rank);
-    __builtin_memset(shared + place, 0xff, 128 * copy.array.box_rows);
-    sf_mbarrier_at(shared + mbarrier)->copies++;
-    *(sf_box_copy *)sf_enqueue(sf_gpu->block_queue(rank), sizeof copy) = copy;
-  }
+  __builtin_memset(SF_SHARED_MEMORY + place, 0xff, 128 * copy.array.box_rows);
+  sf_mbarrier_at(mbarrier)->copies++;
+  *(sf_box_copy *)sf_enqueue(sf_gpu->block_queue(), sizeof copy) = copy;
 }
 
 SF_HOT void sf_land_copy(const sf_box_copy *copy) {
@@ -100,12 +93,12 @@ SF_HOT void sf_land_copy(const sf_box_copy *copy) {
     __builtin_memcpy(SF_SHARED_MEMORY + sf_swizzled(copy->place + 128 * row + 16 * k),
                      words + 4 * k, 16);
   }
-  sf_mbarrier_at(SF_SHARED_MEMORY + copy->mbarrier)->copies--;
-  sf_mbarrier_count(SF_SHARED_MEMORY + copy->mbarrier, 0, -128 * array->box_rows);
+  sf_mbarrier_at(copy->mbarrier)->copies--;
+  sf_mbarrier_count(copy->mbarrier, 0, -128 * array->box_rows);
 }
 
 SF_OUTLINE void sf_land_copies(u32 mbarrier) {
-  sf_emulated_queue *queue = sf_gpu->block_queue(sf_place()->rank);
+  sf_emulated_queue *queue = sf_gpu->block_queue();
   sf_box_copy *copies = (sf_box_copy *)queue->entries;
   i32 kept = 0;
   SF_EACH(queue->count) {
@@ -118,13 +111,16 @@ SF_OUTLINE void sf_land_copies(u32 mbarrier) {
 }
 
 SF_OUTLINE void sf_mbarrier_wait(u32 place, u32 parity) {
-  const sf_mbarrier *mbarrier = sf_mbarrier_at(SF_SHARED_MEMORY + place);
+  const sf_mbarrier *mbarrier = sf_mbarrier_at(place);
   while (mbarrier->parity == parity) {
     if (mbarrier->copies)
       sf_land_copies(place);
     else
       sf_gpu->await_change(mbarrier);
   }
+  /* Now and then a warp dawdles, so that any warp that does not wait for it gets ahead. */
+  u32 chance = (((SF_BLOCK * 32 + SF_THREAD_X / 32) * 2 + parity) * 977 + place) * 0x9e3779b9U;
+  if (chance >> 29 == 0) SF_EACH(24) sf_gpu->yield();
 }
 
 SF_OUTLINE void sf_store_matrices(u32 place, const u32 *pairs) {

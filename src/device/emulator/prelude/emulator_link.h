@@ -3,7 +3,7 @@
 #define SF_EMULATOR_LINK_H
 
 typedef struct {
-  int block, x, y, z, lane, rank;
+  int block, x, y, z, lane;
   char *shared;
 } sf_emulated_place;
 
@@ -22,9 +22,10 @@ typedef struct {
   void (*cluster_wait)(void);
   void *(*cluster_peer)(void *shared_pointer, int rank);
   sf_emulated_queue *(*thread_queue)(void);
-  sf_emulated_queue *(*block_queue)(int rank);
+  sf_emulated_queue *(*block_queue)(void);
   void (*await_change)(const void *mbarrier); /* of its 8 bytes */
-  void (*fault)(const char *why);             /* does not return */
+  void (*yield)(void);
+  void (*fault)(const char *why); /* does not return */
 } sf_emulated_gpu;
 
 /* A module exports one of these under each kernel's name. */

@@ -1,0 +1,461 @@
+/* wgmma_loop.cuh: Hopper's main loop. Each block stays for many jobs, and its warps have roles.
+ *
+ * One thread keeps a ring of stages full through the copy engine. Two warpgroups, the consumers,
+ * multiply from it, either one above the other from the same stages, or taking turns with whole
+ * jobs. Each leaves its tile in a slot of its own, where it is finished while the tensor cores go
+ * on. If the depth is split, they store partial sums instead, and a second kernel finishes. */
+
+#define STACKED (SF_TAKES_TURNS ? 1 : SF_CONSUMERS) /* the consumers that read a stage */
+#define WIDTH (SF_RIGHT_BOXES * SF_BOX_LINES)
+#define HEIGHT (SF_LEFT_BOXES * SF_BOX_LINES)
+#define PLANE_WIDTH (WIDTH / SF_PLANES)
+#define BOX_DEPTH (SF_BOX_DEPTH_BYTES / (i32)sizeof(sf_operand))
+#define STEPS 4 /* instructions along a box's depth */
+#define IS_TRANSPOSED(map) (SF_TRANSPOSED_MAPS >> (map)&1)
+#define IS_SUMMED (SF_COMBINATION == SF_SUMMED)
+#define STAGES_BIAS (SF_HAS_BIAS && !SF_SPLITS_DEPTH)
+
+#define RIGHT_OFFSET (STACKED * SF_LEFT_BOXES * SF_BOX_BYTES)
+#define STAGE_BYTES (RIGHT_OFFSET + SF_RIGHT_BOXES * SF_BOX_BYTES)
+#define ROW_BYTES (SF_TILE_PITCH * (i32)sizeof(sf_result))
+#define SLOT_BYTES (SF_PLANES * SF_TILE_ROWS * ROW_BYTES)
+
+/* Shared memory: the stages, the mbarriers, the slots, and a bias for each slot. */
+#define STAGE_FULL(stage) (SF_STAGES * STAGE_BYTES + 8 * (stage))
+#define STAGE_EMPTY(stage) STAGE_FULL(SF_STAGES + (stage))
+#define SLOT_FULL(consumer) STAGE_EMPTY(SF_STAGES + (consumer))
+#define SLOT_EMPTY(consumer) SLOT_FULL(SF_CONSUMERS + (consumer))
+#define TURN(consumer) SLOT_EMPTY(SF_CONSUMERS + (consumer))
+#define SLOT(consumer) (STAGE_FULL(0) + SF_BARRIER_BYTES + (consumer)*SLOT_BYTES)
+#define BIAS(consumer) ((f32 *)(SF_SHARED_MEMORY + SLOT(SF_CONSUMERS)) + (consumer)*WIDTH)
+
+/* Warps: the helpers, the producer's, and the consumers'. */
+#define HELPING_GROUPS (SF_HELPERS / 4 + 1)
+#define GROUPS (HELPING_GROUPS + SF_CONSUMERS)
+#define LANE (SF_THREAD_X & 31)
+
+#if SF_RIGHT_BOXES == 4
+#define WGMMA_WIDTH 256
+#elif SF_RIGHT_BOXES == 2
+#define WGMMA_WIDTH 128
+#else
+#define WGMMA_WIDTH 64
+#endif
+
+#if defined(SF_OPERAND_bf16)
+#define WGMMA_TYPE bf16
+#elif defined(SF_OPERAND_f16)
+#define WGMMA_TYPE f16
+#else
+#define WGMMA_TYPE f32
+#endif
+
+/* Where the block starts with too few registers for the sums, the other warps give some up. */
+#define MOVES_REGISTERS (SF_LEFT_BOXES * SF_RIGHT_BOXES == 4 && GROUPS > 3)
+#define CONSUMER_REGISTERS (GROUPS == 4 ? 168 : 160)
+#define HELPER_REGISTERS (GROUPS == 4 ? 128 : 64)
+#define PRODUCER_REGISTERS (GROUPS == 4 ? 40 : 32)
+
+typedef struct {
+  sf_wgmma_params loop;
+  sf_finish_params finish;
+} wgmma_params;
+
+typedef struct {
+  i32 split, batch, row, column; /* the last two are where the block's part begins */
+} job_place;
+
+typedef struct {
+  u32 stage, parity;
+} ring_place;
+
+typedef f32 tile_sums[SF_LEFT_BOXES][WIDTH / 2];
+
+SF_INLINE i32 quotient(i32 n, sf_job_divisor by) { return (u64)(u32)n * by.multiplier >> by.shift; }
+
+/* Leaves the remainder. */
+SF_INLINE i32 divide(i32 *n, sf_job_divisor by) {
+  i32 whole = quotient(*n, by);
+  *n -= whole * by.value;
+  return whole;
+}
+
+SF_INLINE job_place locate(const sf_wgmma_params *p, i32 job) {
+  job_place at;
+  at.split = SF_SPLITS_DEPTH ? divide(&job, p->jobs_per_split) : 0;
+  at.batch = divide(&job, p->jobs_per_batch);
+  i32 band = divide(&job, p->jobs_per_band);
+  i32 across = divide(&job, band == p->last_band ? p->last_band_height : p->band_height);
+  i32 down = band * p->band_height.value + job;
+  at.row = down * STACKED * HEIGHT;
+  at.column = across * PLANE_WIDTH;
+  return at;
+}
+
+SF_INLINE job_place locate_tile(const sf_wgmma_params *p, i32 job, i32 consumer) {
+  job_place at = locate(p, job);
+  if (!SF_TAKES_TURNS) at.row += consumer * HEIGHT;
+  return at;
+}
+
+/* Where a split's share of a product's depth begins, counted in boxes. */
+SF_INLINE i32 split_start(const sf_wgmma_params *p, i32 product, i32 split) {
+  i32 boxes = (u32)(p->depths[product] + BOX_DEPTH - 1) / BOX_DEPTH;
+  return SF_SPLITS_DEPTH ? quotient(boxes * split, p->splits) : boxes * split;
+}
+
+SF_INLINE void advance(ring_place *ring) {
+  if (++ring->stage == SF_STAGES) ring->stage = 0, ring->parity ^= 1;
+}
+
+/* The producer. */
+
+/* How many of a plane's lines in a stage are fetched. The rest are left as they were, because the
+ * copy engine is slow to make up lines beyond the edge. */
+SF_INLINE i32 live_lines(const sf_wgmma_params *p, i32 map, job_place at) {
+  i32 lines = map % 2 ? sf_minimum_i32(p->columns - at.column, PLANE_WIDTH)
+                      : sf_minimum_i32(p->rows - at.row, STACKED * HEIGHT);
+  return IS_TRANSPOSED(map) ? (lines + SF_BOX_LINES - 1) & -SF_BOX_LINES : lines;
+}
+
+SF_INLINE void fetch_plane(const sf_wgmma_params *p, i32 map, job_place at, i32 lines, i32 depth,
+                           u32 place, u32 full) {
+  const i32 most = map % 2 ? PLANE_WIDTH : STACKED * HEIGHT, line = map % 2 ? at.column : at.row;
+  const i32 batch = p->batched_maps >> map & 1 ? at.batch : 0;
+  if (!IS_TRANSPOSED(map))
+    sf_copy_box(place, &p->maps[map][lines < most], depth, line, batch, full);
+  else
+    SF_EACH(most / SF_BOX_LINES) {
+      if (k && k * SF_BOX_LINES >= lines) return;
+      sf_copy_box(place + k * SF_BOX_BYTES, p->maps[map], line + k * SF_BOX_LINES, depth, batch,
+                  full);
+    }
+}
+
+SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at,
+                             ring_place *ring) {
+  const i32 rows = live_lines(p, 2 * product, at), columns = live_lines(p, 2 * product + 1, at);
+  const i32 end = split_start(p, product, at.split + 1) * BOX_DEPTH;
+  SF_KEEP_LOOP
+  for (i32 depth = split_start(p, product, at.split) * BOX_DEPTH; depth < end; depth += BOX_DEPTH) {
+    const u32 place = ring->stage * STAGE_BYTES, full = STAGE_FULL(ring->stage);
+    sf_mbarrier_wait(STAGE_EMPTY(ring->stage), ring->parity ^ 1);
+    sf_mbarrier_expect(full, (rows + SF_PLANES * columns) * SF_BOX_DEPTH_BYTES);
+    SF_EACH(SF_PLANES)
+    fetch_plane(p, 2 * (product + k) + 1, at, columns, depth,
+                place + RIGHT_OFFSET + k * PLANE_WIDTH * SF_BOX_DEPTH_BYTES, full);
+    fetch_plane(p, 2 * product, at, rows, depth, place, full);
+    advance(ring);
+  }
+}
+
+SF_INLINE void produce(const sf_wgmma_params *p) {
+  ring_place ring = {0, 0};
+  SF_KEEP_LOOP
+  for (i32 job = SF_BLOCK; job < p->jobs; job += p->blocks.value) {
+    job_place at = locate(p, job);
+    if (IS_SUMMED) fetch_product(p, 1, at, &ring);
+    fetch_product(p, 0, at, &ring);
+  }
+  sf_let_next_launch_start();
+}
+
+/* Finishing. */
+
+SF_INLINE void arrive_as_warp(u32 mbarrier) {
+  sf_sync_warp();
+  if (LANE == 0) sf_mbarrier_arrive(mbarrier);
+}
+
+/* The block's tiles are numbered in order, and the consumers have every other one. */
+SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
+  return (quotient(p->jobs - 1 - SF_BLOCK, p->blocks) + 1) * STACKED;
+}
+
+/* The epilogue has no barrier, so any warp can stand for any of its four. This one stands for
+ * `part`. Where there are three helpers, the parts are counted on through the tiles, and it stands
+ * for each `stride`th. */
+SF_INLINE void finish_tiles(const wgmma_params *all, i32 tile, i32 end, i32 part, i32 stride) {
+  const sf_wgmma_params *p = &all->loop;
+  SF_KEEP_LOOP
+  for (; tile < end; tile += (SF_HELPERS + 1) / 4) {
+    const i32 consumer = tile & 1;
+    job_place at = locate_tile(p, SF_BLOCK + (u32)tile / STACKED * p->blocks.value, consumer);
+    u32 number = (at.batch * p->row_tiles + (u32)at.row / HEIGHT) * p->column_tiles +
+                 (u32)at.column / PLANE_WIDTH;
+    sf_mbarrier_wait(SLOT_FULL(consumer), tile >> 1 & 1);
+    SF_KEEP_LOOP
+    do {
+      if (SF_TAKES_TURNS || at.row < p->rows)
+        sf_finish_tile(all->finish, number, SLOT(consumer), (part & 3) * 32 + LANE);
+    } while (SF_HELPERS < 4 && (part += stride) < 4);
+    if (SF_HELPERS < 4) part -= 4;
+    arrive_as_warp(SLOT_EMPTY(consumer));
+  }
+}
+
+/* The consumers. */
+
+#define SUM_COUNT (SF_LEFT_BOXES * WIDTH / 2)
+#define SUM(k) sums[(k) / (WIDTH / 2)][(k) % (WIDTH / 2)]
+
+SF_INLINE void release(u32 stage) {
+  if (LANE == 0) sf_mbarrier_arrive(STAGE_EMPTY(stage));
+}
+
+SF_INLINE u64 describe_step(u32 place, i32 map, i32 step) {
+  i32 step_bytes = IS_TRANSPOSED(map) ? SF_BOX_BYTES / STEPS : SF_BOX_DEPTH_BYTES / STEPS;
+  return sf_describe_operand(place, SF_BOX_BYTES) + step * (step_bytes >> 4);
+}
+
+SF_INLINE void start_step(tile_sums sums, i32 product, u32 left, u32 right, i32 step, b8 adds) {
+  SF_EACH(SF_LEFT_BOXES) {
+    u64 a = describe_step(left, 2 * product, step) + k * (SF_BOX_BYTES >> 4);
+    u64 b = describe_step(right, 2 * product + 1, step);
+    if (product)
+      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, sums[k], a, b, adds, IS_TRANSPOSED(2), IS_TRANSPOSED(3));
+    else
+      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, sums[k], a, b, adds, IS_TRANSPOSED(0), IS_TRANSPOSED(1));
+  }
+}
+
+/* Takes at least one stage, and releases each once the next one's products are under way. Returns
+ * the last, which is still being read. */
+SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32 consumer,
+                            ring_place *ring) {
+  u32 held = 0;
+  i32 box = 0;
+  SF_KEEP_LOOP
+  do {
+    u32 place = ring->stage * STAGE_BYTES;
+    u32 left = place + (SF_TAKES_TURNS ? 0 : consumer * SF_LEFT_BOXES * SF_BOX_BYTES);
+    sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
+    sf_wgmma_fence();
+    SF_UNROLL
+    for (i32 step = 0; step < (product ? SF_SECOND_STEPS : STEPS); step++)
+      start_step(sums, product, left, place + RIGHT_OFFSET, step, adds || box || step);
+    sf_wgmma_commit();
+    if (SF_TAKES_TURNS && !product && box == boxes - 1 && LANE == 0)
+      sf_mbarrier_arrive(TURN(consumer ^ 1));
+    SF_WGMMA_WAIT(1);
+    if (box) release(held);
+    held = ring->stage;
+    advance(ring);
+  } while (++box < boxes);
+  return held;
+}
+
+SF_INLINE void end_product(tile_sums sums, u32 held) {
+  SF_WGMMA_WAIT(0);
+  SF_EACH(SUM_COUNT) SF_PIN(SUM(k));
+  release(held);
+}
+
+SF_INLINE i32 boxes_of(const sf_wgmma_params *p, i32 product, i32 job) {
+  i32 split = SF_SPLITS_DEPTH ? quotient(job, p->jobs_per_split) : 0;
+  return split_start(p, product, split + 1) - split_start(p, product, split);
+}
+
+SF_INLINE f32 bias_at(const sf_wgmma_params *p, i32 plane, i32 column) {
+  if (!(SF_HAS_BIAS >> plane & 1) || column >= p->columns) return 0;
+  return SF_WIDEN_RESULT(((const sf_result *)p->biases[plane])[column]);
+}
+
+/* Lays the tile's bias beside the slot, in the order that fill_slot reads. The slot counts as empty
+ * only once that is done. */
+SF_INLINE void stage_bias(const sf_wgmma_params *p, i32 job, i32 consumer, u32 parity) {
+  const u32 first = locate(p, job).column, own = SF_THREAD_X & (WIDTH - 1) & 127;
+  const u32 position = (own & ~14) | (own & 6) << 1 | (own & 8) >> 2;
+  f32 values[(WIDTH + 127) / 128];
+  SF_EACH((WIDTH + 127) / 128)
+  values[k] = bias_at(p, (own + 128 * k) / PLANE_WIDTH, first + (own + 128 * k) % PLANE_WIDTH);
+  sf_mbarrier_wait(SLOT_FULL(consumer), parity ^ 1);
+  if ((SF_THREAD_X & 127) < WIDTH)
+    SF_EACH((WIDTH + 127) / 128) BIAS(consumer)[position + 128 * k] = values[k];
+  arrive_as_warp(SLOT_EMPTY(consumer));
+}
+
+/* The second product of a sum comes first, so that its factor can be applied in place. */
+SF_INLINE void compute_tile(const sf_wgmma_params *p, tile_sums sums, i32 job, i32 consumer,
+                            u32 parity, ring_place *ring) {
+  b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, job));
+  if (has_second) {
+    end_product(sums, start_product(sums, 1, boxes_of(p, 1, job), 0, consumer, ring));
+    SF_EACH(SUM_COUNT) SUM(k) *= p->factor;
+    SF_EACH(SUM_COUNT) SF_PIN(SUM(k));
+  }
+  u32 held = start_product(sums, 0, boxes_of(p, 0, job), has_second, consumer, ring);
+  if (STAGES_BIAS) stage_bias(p, job, consumer, parity);
+  end_product(sums, held);
+}
+
+SF_INLINE void skip_job(const sf_wgmma_params *p, ring_place *ring) {
+  u32 stages = ring->stage + boxes_of(p, 0, 0) + (IS_SUMMED ? boxes_of(p, 1, 0) : 0);
+  ring->stage = stages % SF_STAGES;
+  ring->parity ^= stages / SF_STAGES % 2;
+}
+
+SF_INLINE u32 round_pair(f32 low, f32 high) {
+#ifdef SF_RESULT_f16
+  return sf_pack_f16(low, high);
+#else
+  return sf_pack_bf16(low, high);
+#endif
+}
+
+/* Of each 8 columns, a lane has two neighbours in row LANE / 4 of its warp's 16, then the two that
+ * are 8 rows below. */
+SF_INLINE void fill_slot(tile_sums sums, i32 consumer) {
+  const u32 warp_place = SLOT(consumer) + (u32)SF_THREAD_X % 128 / 32 * 16 * ROW_BYTES;
+  const i32 ahead = 32; /* the compiler moves no load of a bias above a store */
+  u32 biases[WIDTH / 16][4];
+  SF_UNROLL
+  for (i32 column = -ahead; column < WIDTH; column += 16) {
+    if (SF_HAS_BIAS && column + ahead < WIDTH)
+      sf_get_shared(biases[(column + ahead) / 16], BIAS(consumer) + column + ahead + LANE % 4 * 4,
+                    16);
+    if (column < 0) continue;
+    const u32 *bias = biases[column / 16];
+    SF_UNROLL
+    for (i32 box = 0; box < SF_LEFT_BOXES; box++) {
+      u32 place = warp_place + (column / PLANE_WIDTH * HEIGHT + box * SF_BOX_LINES) * ROW_BYTES +
+                  column % PLANE_WIDTH * sizeof(sf_result);
+      f32 values[8];
+      SF_EACH(8) values[k] = sums[box][column / 2 + k];
+      if (SF_HAS_BIAS) SF_EACH(8) values[k] += sf_f32_bits_u32(bias[k / 4 * 2 + k % 2]);
+#ifdef SF_RESULT_f32
+      SF_EACH(4) {
+        u32 pair[2] = {sf_u32_bits_f32(values[2 * k]), sf_u32_bits_f32(values[2 * k + 1])};
+        u32 offset = (k % 2 * 8 + LANE / 4) * ROW_BYTES + k / 2 * 32 + LANE % 4 * 8;
+        sf_put_shared(SF_SHARED_MEMORY + place + offset, pair, 8);
+      }
+#else
+      u32 pairs[4];
+      SF_EACH(4) pairs[k] = round_pair(values[2 * k], values[2 * k + 1]);
+      sf_store_matrices(place + LANE % 16 * ROW_BYTES + LANE / 16 * 16, pairs);
+#endif
+    }
+  }
+}
+
+/* Partial sums stay in the order of the registers: 16 rows by 8 columns are four for each lane. */
+SF_INLINE f32 *partial_sums_at(const sf_wgmma_params *p, job_place at, i32 plane) {
+  i64 strip = ((i64)at.split * p->batch + at.batch) * p->row_tiles + (u32)at.row / SF_STRIP_ROWS;
+  return p->partial_sums +
+         ((strip * SF_PLANES + plane) * p->padded_columns + at.column) * SF_STRIP_ROWS;
+}
+
+SF_INLINE void store_partial_sums(const sf_wgmma_params *p, tile_sums sums, job_place at) {
+  at.row += (SF_THREAD_X & 127) / 32 * SF_STRIP_ROWS;
+  SF_UNROLL
+  for (i32 box = 0; box < SF_LEFT_BOXES; box++, at.row += SF_BOX_LINES) {
+    if (at.row >= p->rows) return;
+    SF_UNROLL
+    for (i32 column = 0; column < WIDTH; column += 8) {
+      f32 *to = partial_sums_at(p, at, column / PLANE_WIDTH) + column % PLANE_WIDTH * SF_STRIP_ROWS;
+      u32 words[4];
+      SF_EACH(4) words[k] = sf_u32_bits_f32(sums[box][column / 2 + k]);
+      sf_put(to + 4 * LANE, words, 16);
+    }
+  }
+}
+
+SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
+  ring_place ring = {0, 0};
+  u32 parity = 0;
+  if (SF_TAKES_TURNS && consumer) skip_job(p, &ring);
+  SF_KEEP_LOOP
+  for (i32 job = SF_BLOCK + SF_TAKES_TURNS * consumer * p->blocks.value; job < p->jobs;
+       job += SF_CONSUMERS / STACKED * p->blocks.value) {
+    tile_sums sums;
+    if (SF_TAKES_TURNS) sf_mbarrier_wait(TURN(consumer), parity ^ !consumer);
+    compute_tile(p, sums, job, consumer, parity, &ring);
+    if (SF_TAKES_TURNS) skip_job(p, &ring);
+#if SF_SPLITS_DEPTH
+    store_partial_sums(p, sums, locate_tile(p, job, consumer));
+#else
+    sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
+    fill_slot(sums, consumer);
+    arrive_as_warp(SLOT_FULL(consumer));
+#endif
+    parity ^= 1;
+  }
+}
+
+SF_INLINE void open_mbarriers(void) {
+  const i32 own = SF_THREAD_X, finishing_warps = SF_HELPERS < 4 ? SF_HELPERS : 4;
+  if (own < SF_STAGES) {
+    sf_mbarrier_init(STAGE_FULL(own), 1);
+    sf_mbarrier_init(STAGE_EMPTY(own), 4 * STACKED);
+  }
+  if (own < SF_CONSUMERS) {
+    sf_mbarrier_init(SLOT_FULL(own), 4);
+    sf_mbarrier_init(SLOT_EMPTY(own), finishing_warps + 4 * STAGES_BIAS);
+    sf_mbarrier_init(TURN(own), 4);
+    SF_EACH(finishing_warps) sf_mbarrier_arrive(SLOT_EMPTY(own));
+  }
+  sf_publish_mbarriers();
+}
+
+SF_KERNEL(128 * GROUPS, 1)
+void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) {
+  const sf_wgmma_params *p = &all.loop;
+  const i32 warp = sf_uniform(SF_THREAD_X / 32), consumer = warp / 4 - HELPING_GROUPS;
+  if (warp == 0) open_mbarriers();
+  if (warp == SF_HELPERS && sf_is_elected()) SF_EACH(4) {
+      if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
+      sf_prefetch_map(p->maps[k]);
+    }
+  sf_barrier();
+  /* The helpers leave each consumer its last tile, as it has nothing else to do by then. */
+  i32 tile = warp / 4, end = block_tiles(p) - SF_CONSUMERS;
+  if (consumer >= 0) {
+    tile = end + ((end ^ consumer) & 1), end = tile + 1;
+    if (tile < 0) return;
+    if (MOVES_REGISTERS) SF_RAISE_REGISTERS(CONSUMER_REGISTERS);
+    consume(p, consumer);
+    if (MOVES_REGISTERS) SF_LOWER_REGISTERS(HELPER_REGISTERS);
+  } else if (warp >= SF_HELPERS) {
+    if (MOVES_REGISTERS) SF_LOWER_REGISTERS(PRODUCER_REGISTERS);
+    if (warp == SF_HELPERS && sf_is_elected()) produce(p);
+    return;
+  } else if (MOVES_REGISTERS && GROUPS > 4) {
+    SF_LOWER_REGISTERS(HELPER_REGISTERS);
+  }
+  if (!SF_SPLITS_DEPTH) finish_tiles(&all, tile, end, warp & 3, consumer < 0 ? SF_HELPERS : 4);
+}
+
+/* Adds up the splits of one tile in their order, and finishes it. */
+SF_KERNEL(SF_FINISHERS, 1)
+void SF_ENTRY_1(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) {
+#if SF_SPLITS_DEPTH
+  enum { PLANE_VECTORS = SF_TILE_ROWS * SF_TILE_COLUMNS / 4 / SF_FINISHERS };
+  const sf_wgmma_params *p = &all.loop;
+  const u32 strip = (u32)SF_BLOCK / p->column_tiles;
+  job_place at = {0, (i32)(strip / p->row_tiles), (i32)(strip % p->row_tiles * SF_TILE_ROWS),
+                  (i32)((u32)SF_BLOCK % p->column_tiles * SF_TILE_COLUMNS)};
+  f32 sums[SF_PLANES * PLANE_VECTORS][4] = {{0}};
+  sf_let_next_launch_start();
+  sf_await_earlier_launch();
+  _Pragma("unroll 4") for (; at.split < p->splits.value; at.split++) {
+    SF_UNROLL
+    for (i32 i = 0; i < SF_PLANES * PLANE_VECTORS; i++) {
+      const f32 *from = partial_sums_at(p, at, i / PLANE_VECTORS);
+      u32 words[4]; /* by an ordinary load, which cannot move above the wait */
+      sf_get_shared(words, from + 4 * (i % PLANE_VECTORS * SF_FINISHERS + SF_THREAD_X), 16);
+      SF_EACH(4) sums[i][k] += sf_f32_bits_u32(words[k]);
+    }
+  }
+  SF_UNROLL
+  for (i32 i = 0; i < SF_PLANES * PLANE_VECTORS; i++) {
+    const i32 plane = i / PLANE_VECTORS, row = plane * SF_TILE_ROWS + LANE / 4;
+    const i32 column = (i % PLANE_VECTORS * SF_FINISHERS + SF_THREAD_X) / 32 * 8 + LANE % 4 * 2;
+    sf_result *to = (sf_result *)SF_SHARED_MEMORY + row * SF_TILE_PITCH + column;
+    SF_EACH(4)
+    to[k / 2 * 8 * SF_TILE_PITCH + k % 2] =
+        SF_ROUND(sums[i][k] + bias_at(p, plane, at.column + column + k % 2));
+  }
+  sf_barrier();
+  sf_finish_tile(all.finish, SF_BLOCK, 0, SF_THREAD_X);
+#endif
+}

@@ -1,0 +1,37 @@
+/* wgmma_params.h: what the two halves of Hopper's main loop share.
+ *
+ * Operands travel in boxes of 64 lines by 128 bytes of depth, and a stage holds one such step of
+ * depth for a block. A job is what a block computes before it moves on. */
+#ifndef SF_WGMMA_PARAMS_H
+#define SF_WGMMA_PARAMS_H
+
+#define SF_CONSUMERS 2
+#define SF_BOX_LINES 64
+#define SF_BOX_DEPTH_BYTES 128
+#define SF_BOX_BYTES (SF_BOX_LINES * SF_BOX_DEPTH_BYTES)
+#define SF_BARRIER_BYTES 256
+#define SF_STRIP_ROWS 16 /* of a warp's sums, and of a tile when the depth is split */
+
+/* n / value is n * multiplier >> shift, for n below 2^31. */
+typedef struct {
+  unsigned value, multiplier, shift;
+} sf_job_divisor;
+
+typedef struct {
+  /* The left and the right operand of each product: for a whole tile, and for one at the edge. */
+  sf_tensor_map maps[4][2];
+  const char *biases[2];
+  float *partial_sums; /* by split, batch, strip, plane and column */
+  float factor;
+  int batch, rows, columns, row_tiles, column_tiles;
+  int padded_columns; /* of the partial sums */
+  int depths[2];
+  int batched_maps; /* a bit for each operand */
+  int jobs;
+  /* Jobs go down a band of rows, then across it, then through bands, batches and splits. */
+  sf_job_divisor splits, jobs_per_split, jobs_per_batch, jobs_per_band, band_height;
+  sf_job_divisor last_band_height, blocks;
+  int last_band;
+} sf_wgmma_params;
+
+#endif

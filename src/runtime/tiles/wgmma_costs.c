@@ -1,0 +1,113 @@
+/* A model of Hopper's main loop and of cuBLAS. Times are microseconds, fitted on an H200. */
+#include "runtime/tiles/wgmma.h"
+
+enum { FEWEST_SPLIT_BOXES = 4, DEEP_BOXES = 128 };
+
+#define CYCLES_PER_MICROSECOND 1650.0
+#define BYTES_PER_MICROSECOND 3.3e6
+/* For each multiprocessor: 128 x 128 sums, over the depth of one box. */
+#define SQUARE_BOX_TIME 0.33
+/* The instructions that a scheduler issues in a cycle while the tensor cores run, and otherwise. */
+#define HIDDEN_ISSUE_RATE 0.2
+#define ISSUE_RATE 0.8
+
+static int64_t product_boxes(const sf_tile_problem *problem, int product) {
+  return sf_ceildiv(problem->shape.products[product].depth * sf_dtype_bytes(problem->operand_dtype),
+                    SF_BOX_DEPTH_BYTES);
+}
+
+static int64_t depth_boxes(const sf_tile_problem *problem) {
+  return product_boxes(problem, 0) +
+         (problem->combination == SF_SUMMED ? product_boxes(problem, 1) : 0);
+}
+
+/* What finishing `elements` adds to a time in which the tensor cores are busy. */
+static double exposed_time(const sf_tile_problem *problem, int helpers, double elements,
+                           double busy) {
+  double issued = elements * problem->finish_cost / 32 / (double)sf_min(helpers, 4);
+  return __builtin_fmax(issued / CYCLES_PER_MICROSECOND - HIDDEN_ISSUE_RATE * busy, 0) / ISSUE_RATE;
+}
+
+void sf_wgmma_layouts(const sf_tile_problem *problem, sf_wgmma_layout out[SF_WGMMA_LAYOUTS]) {
+  int planes = sf_planes_of(problem->combination);
+  int64_t boxes = depth_boxes(problem);
+  double square = SQUARE_BOX_TIME * (double)boxes;
+  bool is_busy = boxes <= 4 || exposed_time(problem, 3, 128.0 * 128 / planes, square) > 0;
+  uint8_t narrow = planes > 1 || problem->column_group > SF_BOX_LINES ? 2 : 1;
+  bool is_deep = boxes >= DEEP_BOXES && problem->shape.columns > SF_BOX_LINES;
+  out[0] = (sf_wgmma_layout){1, is_deep ? 2 : narrow, false, 3, true};
+  out[1] = (sf_wgmma_layout){1, narrow, false, 3, false};
+  out[2] = is_busy && sf_is_half(problem->result_dtype) ? (sf_wgmma_layout){2, 2, true, 4, false}
+                                                        : (sf_wgmma_layout){1, 2, false, 3, false};
+  out[3] = (sf_wgmma_layout){1, 4, false, 3, false};
+}
+
+sf_wgmma_jobs sf_count_jobs(const sf_tile_problem *problem, const sf_wgmma_layout *layout) {
+  const sf_tile_shape *shape = &problem->shape;
+  int processors = problem->machine->processors;
+  sf_wgmma_jobs jobs = {.down = sf_ceildiv(shape->rows, sf_wgmma_height(layout)),
+                        .across = sf_ceildiv(shape->columns, sf_wgmma_width(problem, layout))};
+  int64_t whole = shape->batch * jobs.down * jobs.across;
+  int64_t most = sf_min(processors / whole, product_boxes(problem, 0) / FEWEST_SPLIT_BOXES);
+  /* The kernel multiplies the boxes by the splits. */
+  most = sf_min(most, INT32_MAX / depth_boxes(problem));
+  jobs.splits = layout->splits_depth ? sf_max(most, 1) : 1;
+  jobs.count = jobs.splits * whole;
+  jobs.blocks = sf_min(jobs.count, processors);
+  return jobs;
+}
+
+int64_t sf_partial_sum_bytes(const sf_tile_problem *problem, const sf_wgmma_layout *layout) {
+  if (!layout->splits_depth) return 0;
+  sf_wgmma_jobs jobs = sf_count_jobs(problem, layout);
+  int64_t rows = sf_ceildiv(problem->shape.rows, SF_STRIP_ROWS) * SF_STRIP_ROWS;
+  return jobs.splits * problem->shape.batch * rows * jobs.across * layout->right_boxes *
+         SF_BOX_LINES * (int64_t)sizeof(float);
+}
+
+static double memory_time(const sf_tile_problem *problem) {
+  const sf_tile_shape *shape = &problem->shape;
+  double lines = (double)(shape->rows + shape->columns * sf_planes_of(problem->combination));
+  return (double)shape->batch * lines * (double)depth_boxes(problem) * SF_BOX_DEPTH_BYTES /
+         BYTES_PER_MICROSECOND;
+}
+
+/* A first wave runs at a higher clock than later ones, which narrow tiles also starve. */
+typedef struct {
+  double start, first_box, later_box, job;
+} layout_costs;
+
+static layout_costs costs_of(const sf_wgmma_layout *layout) {
+  if (layout->takes_turns) return (layout_costs){6.0, 0.335, 0.355, 0};
+  if (layout->right_boxes == 4) return (layout_costs){6.6, 0.61, 0.67, 0.4};
+  if (layout->right_boxes == 2) return (layout_costs){5.8, 0.32, 0.355, 0.2};
+  return (layout_costs){5.5, 0.165, 0.27, 0.15};
+}
+
+sf_wgmma_time sf_time_wgmma(const sf_tile_problem *problem, const sf_wgmma_layout *layout) {
+  const layout_costs costs = costs_of(layout);
+  const sf_wgmma_jobs jobs = sf_count_jobs(problem, layout);
+  double later_waves = (double)((jobs.count - 1) / jobs.blocks);
+  double boxes = (double)sf_ceildiv(depth_boxes(problem), jobs.splits);
+  double later = boxes * costs.later_box + costs.job;
+  double bare = costs.start +
+                __builtin_fmax(boxes * costs.first_box + later_waves * later, memory_time(problem));
+  if (layout->splits_depth) bare += 0.6 + 0.45e-6 * (double)sf_partial_sum_bytes(problem, layout);
+  double elements = (double)sf_wgmma_height(layout) * sf_wgmma_width(problem, layout);
+  return (sf_wgmma_time){bare,
+                         bare + exposed_time(problem, 4, elements, 0) +
+                             later_waves * exposed_time(problem, layout->helpers, elements, later)};
+}
+
+/* Where the two are near, the model cannot tell which wins, so the library is given the benefit. */
+double sf_beside_library(const sf_tile_problem *problem, double time) {
+  enum { ODD_PITCH_SLOWDOWN = 5 };
+  const sf_tile_shape *shape = &problem->shape;
+  double squares = (double)shape->batch * (double)shape->rows * (double)shape->columns / 128 / 128 *
+                   sf_planes_of(problem->combination) / problem->machine->processors;
+  double arithmetic = squares * (double)depth_boxes(problem) * SQUARE_BOX_TIME;
+  bool is_odd = sf_is_half(problem->result_dtype) && shape->columns % 8;
+  double library =
+      5.3 + __builtin_fmax(arithmetic * (is_odd ? ODD_PITCH_SLOWDOWN : 1), memory_time(problem));
+  return is_odd ? time / library : __builtin_fmax(time / library, 1);
+}
