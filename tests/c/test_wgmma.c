@@ -1,5 +1,4 @@
-/* Hopper's main loop is right on the emulator, and goes wrong there without any one of its waits.
- */
+/* Hopper's main loop: that it needs each of its waits, and how many variants it has. */
 #include "check.h"
 #include "codegen/tiles/text.h"
 #include "embedded.h"
@@ -60,7 +59,7 @@ static bool runs_right(const sf_tile_problem *problem, const sf_tiling *tiling, 
   return sf_launch_function(kernel, call.launches, &err) == SF_OK && is_result_right();
 }
 
-int main(void) {
+static void test_each_wait_is_needed(sf_tile_problem problem) {
   static const char *const waits[] = {"sf_mbarrier_wait(STAGE_EMPTY",
                                       "sf_mbarrier_wait(STAGE_FULL",
                                       "sf_mbarrier_wait(SLOT_EMPTY",
@@ -68,6 +67,35 @@ int main(void) {
                                       "sf_mbarrier_wait(TURN",
                                       "SF_WGMMA_WAIT(1)",
                                       "SF_WGMMA_WAIT(0)"};
+  sf_tiling tiling;
+  sf_choose_tiling(&problem, ~0U, &tiling);
+  if (!CHECK(sf_main_loop_of(&tiling) == &sf_wgmma_loop && tiling.rows == 128)) return;
+  CHECK(runs_right(&problem, &tiling, NULL));
+  problem.machine = emulated_machine("");
+  for (int i = 0; i < SF_COUNT(waits); i++)
+    CHECK_THAT(!runs_right(&problem, &tiling, waits[i]), "the result is right without %s",
+               waits[i]);
+}
+
+static void test_a_layer_has_few_variants(sf_tile_problem problem, int columns, int depth) {
+  sf_machine machine = *problem.machine;
+  machine.processors = 132;
+  problem.machine = &machine;
+  problem.shape.columns = columns;
+  problem.shape.products[0].depth = depth;
+  SF_LIST(sf_tiling) seen = {0};
+  for (problem.shape.rows = 1; problem.shape.rows <= 20000; problem.shape.rows++) {
+    sf_tiling tiling = {.result_dtype = SF_BFLOAT16};
+    CHECK(sf_wgmma_loop.choose(&problem, &tiling) > 0);
+    int known = 0;
+    while (known < seen.count && memcmp(&seen.items[known], &tiling, sizeof tiling) != 0) known++;
+    if (known == seen.count) SF_PUSH(&arena, seen, tiling);
+  }
+  CHECK_THAT(seen.count > 1 && seen.count <= 4, "%d x %d has %d variants", columns, depth,
+             seen.count);
+}
+
+int main(void) {
   fill_operands();
   sf_tile_product product = {.left = {(const char *)left, DEPTH, 1, 0},
                              .right = {(const char *)right, DEPTH, 1, 0},
@@ -78,15 +106,9 @@ int main(void) {
                              .result_dtype = SF_BFLOAT16,
                              .column_group = 1,
                              .finish_cost = 20};
-  sf_tiling tiling;
-  sf_choose_tiling(&problem, ~0U, &tiling);
-  if (!CHECK(sf_main_loop_of(&tiling) == &sf_wgmma_loop && tiling.rows == 128))
-    return check_status();
-  CHECK(runs_right(&problem, &tiling, NULL));
-  problem.machine = emulated_machine("");
-  for (int i = 0; i < SF_COUNT(waits); i++)
-    CHECK_THAT(!runs_right(&problem, &tiling, waits[i]), "the result is right without %s",
-               waits[i]);
+  test_each_wait_is_needed(problem);
+  test_a_layer_has_few_variants(problem, 4096, 4096);
+  test_a_layer_has_few_variants(problem, 768, 3072);
   sf_arena_free(&arena);
   return check_status();
 }
