@@ -143,7 +143,9 @@ def _index_add(lower: Lowering, builder: Builder, x: Value, *args: Any, alpha: O
 @checks("addcmul", "addcdiv")
 def _scaled_term(lower: Lowering, builder: Builder, *args: Any, value: Operand = 1) -> Any:
     x, a, b, value = (*args, value)[:4]
-    return lower(x, a, b, fitting(builder, value, math_type(result_type(x, a, b))))
+    dtype = math_type(result_type(x, a, b))
+    dtype = INT64 if builder.on_gpu and not dtype.is_float else dtype
+    return lower(x, a, b, fitting(builder, value, dtype))
 
 
 @checks("lerp.Scalar")

@@ -147,6 +147,8 @@ def refusal(op: Any, arguments: Any) -> str | None:
         attempts.append((arguments, 1))
     elif any(0 in x.sizes or x.device.type not in ("cpu", "cuda") for x in layouts):
         return None
+    elif not all(x.is_row_major for x in layouts):  # which only this device's kernel may refuse
+        attempts = attempts[2:]
     for attempt in attempts:
         if not isinstance(answer := _ask(op, *attempt), str):
             return None
