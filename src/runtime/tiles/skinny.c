@@ -1,7 +1,7 @@
 /* The main loop for a few rows, which is bound by reading the right operand. */
 #include "runtime/tiles/tiles.h"
 
-enum { WARPS, CHUNKS, AHEAD }; /* knobs */
+enum { WARPS, CHUNKS }; /* knobs */
 enum {
   OLDEST_ARCH = 80,
   MOST_PLAIN_ROWS = 16,
@@ -64,8 +64,6 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   int chunks = width >= USUAL_TILE || rows == TALLEST_TILE ? 1
                : rows > 8 || problem->prologue_parts       ? 2
                                                            : 4;
-  int ahead = 0;
-  tiling->knobs[AHEAD] = (uint8_t)ahead;
   int64_t depth_chunks = shape->products[0].depth / (4 * run_of(problem));
   while (chunks > 1 && depth_chunks < chunks * warps) chunks--;
   while (warps > FINISHERS / 32 && depth_chunks < warps) warps /= 2;
@@ -96,6 +94,6 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
 const sf_main_loop sf_skinny_loop = {.name = "skinny",
                                      .entry_count = 1,
                                      .takes_prologues = true,
-                                     .knobs = {"WARPS", "CHUNKS", "AHEAD"},
+                                     .knobs = {"WARPS", "CHUNKS"},
                                      .choose = choose,
                                      .prepare = prepare};

@@ -43,29 +43,11 @@ SF_INLINE void sf_stream(u32 *w, const char *from) {
 #endif
 }
 
+/* For the bias. Asking early for weights slows their stream. */
 SF_INLINE void sf_ask_for(const void *place) {
 #ifndef SF_EMULATED
   asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
 #endif
-}
-
-/* Asks the cache for what the block reads in one step of its loop, so that memory keeps working
- * while the warps compute. */
-SF_INLINE void sf_prefetch_step(const sf_skinny_params *p, i32 product, sf_corner at, i32 step) {
-  const i32 scale = SF_PROLOGUE_PARTS ? 1 : 2, bytes = SF_CHUNKS * SF_WARPS * 64;
-  SF_EACH((8 * SF_LINES * bytes / 128 + 32 * SF_WARPS - 1) / (32 * SF_WARPS)) {
-    const i32 line = (k * 32 * SF_WARPS + SF_THREAD_X) / (bytes / 128);
-    const i32 along = step * bytes + SF_THREAD_X % (bytes / 128) * 128,
-              column = line % SF_TILE_COLUMNS;
-    const sf_tile_product of =
-        line < SF_TILE_COLUMNS ? p->shape.products[product] : p->shape.products[1];
-    if (line < 8 * SF_LINES && column <= at.last_column &&
-        along < (SF_PROLOGUE_PARTS ? of.right.line_stride : 2 * of.depth))
-      sf_ask_for(of.right.data +
-                 (at.batch * of.right.batch_stride + (at.column + column) * of.right.line_stride) *
-                     scale +
-                 along);
-  }
 }
 
 /* A column past the edge repeats the last. */
@@ -128,12 +110,8 @@ SF_INLINE void sf_add_product(f32 sums[SF_LINES / 2][SF_GROUPS][4], const sf_ski
   const i32 runs = (i32)p->shape.products[product].depth / (2 * SF_RUN_WORDS),
             own = SF_THREAD_X % 4;
   i32 run = SF_THREAD_X / 32 * 4 * SF_CHUNKS;
-  i32 step = 0;
-  for (; SF_AHEAD && step < SF_AHEAD; step++) sf_prefetch_step(p, product, at, step);
-  SF_KEEP_LOOP for (; run + 4 * SF_CHUNKS <= runs; run += 4 * SF_CHUNKS * SF_WARPS) {
-    if (SF_AHEAD) sf_prefetch_step(p, product, at, step++);
-    sf_add_chunks(sums, p, product, at, run + own, SF_CHUNKS, 1);
-  }
+  SF_KEEP_LOOP for (; run + 4 * SF_CHUNKS <= runs; run += 4 * SF_CHUNKS * SF_WARPS)
+      sf_add_chunks(sums, p, product, at, run + own, SF_CHUNKS, 1);
   SF_KEEP_LOOP for (; run < runs; run += 4)
       sf_add_chunks(sums, p, product, at, run + own < runs ? run + own : 0, 1, run + own < runs);
 }
