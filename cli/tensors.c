@@ -29,10 +29,12 @@ const char *type_text(const sf_tensor *tensor) {
 }
 
 double overflow_threshold(sf_dtype dtype) {
-  return dtype == SF_FLOAT16    ? 65520
-         : dtype == SF_BFLOAT16 ? 0x1.ffp127
-         : dtype == SF_FLOAT32  ? 0x1.ffffffp127
-                                : INFINITY;
+  return dtype == SF_FLOAT16         ? 65520
+         : dtype == SF_BFLOAT16      ? 0x1.ffp127
+         : dtype == SF_FLOAT8_E4M3FN ? 0x1.d00001p8 /* 464 itself rounds down */
+         : dtype == SF_FLOAT8_E5M2   ? 61440
+         : dtype == SF_FLOAT32       ? 0x1.ffffffp127
+                                     : INFINITY;
 }
 
 static long double number_at(const sf_tensor *tensor, int64_t offset) {
@@ -154,5 +156,7 @@ sf_status move_to(sf_tensor *tensor, sf_device device, sf_error *err) {
 
 sf_status prepare_to_save(sf_tensor *tensor, sf_error *err) {
   TRY(move_to(tensor, (sf_device){SF_DEVICE_CPU, 0}, err));
-  return convert(tensor, tensor->dtype == SF_BFLOAT16 ? SF_FLOAT32 : tensor->dtype, NULL, err);
+  bool numpy_lacks_it = tensor->dtype == SF_BFLOAT16 || tensor->dtype == SF_FLOAT8_E4M3FN ||
+                        tensor->dtype == SF_FLOAT8_E5M2;
+  return convert(tensor, numpy_lacks_it ? SF_FLOAT32 : tensor->dtype, NULL, err);
 }

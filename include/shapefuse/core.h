@@ -53,7 +53,9 @@ typedef struct {
   X(FLOAT16, "float16", "f16", 2, SF_KIND_FLOAT)                                                   \
   X(BFLOAT16, "bfloat16", "bf16", 2, SF_KIND_FLOAT)                                                \
   X(FLOAT32, "float32", "f32", 4, SF_KIND_FLOAT)                                                   \
-  X(FLOAT64, "float64", "f64", 8, SF_KIND_FLOAT)
+  X(FLOAT64, "float64", "f64", 8, SF_KIND_FLOAT)                                                   \
+  X(FLOAT8_E4M3FN, "float8_e4m3fn", "f8e4m3", 1, SF_KIND_FLOAT)                                    \
+  X(FLOAT8_E5M2, "float8_e5m2", "f8e5m2", 1, SF_KIND_FLOAT)
 
 typedef enum {
   SF_KIND_BOOL = 1,

@@ -17,12 +17,16 @@ class DType:
 
 
 DTYPES = tuple(DType(code, *row) for code, row in enumerate(_C.DTYPES))
-BOOL, UINT8, INT8, INT16, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DTYPES
+BOOL, UINT8, INT8, INT16, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DTYPES[:10]
+FLOAT8_E4M3FN, FLOAT8_E5M2 = FLOAT8 = DTYPES[10:]
+NOT_IN_NUMPY = BFLOAT16, *FLOAT8
 
 
 def promote_types(a: DType, b: DType) -> DType:
     """The narrowest type that PyTorch finds for two tensors of these types."""
     low, high = (a, b) if a.code < b.code else (b, a)
+    if high in FLOAT8 and low is not high:
+        raise _C.DTypeError(f"{high} does not promote with {low}. Convert one of them.")
     if low is UINT8 and high is INT8:
         return INT16
     if low is FLOAT16 and high is BFLOAT16:
@@ -32,7 +36,7 @@ def promote_types(a: DType, b: DType) -> DType:
 
 def math_type(dtype: DType) -> DType:
     """The type in which a composite operator computes before it rounds."""
-    return FLOAT32 if dtype is FLOAT16 or dtype is BFLOAT16 else dtype
+    return FLOAT32 if dtype.is_float and dtype.bytes < 4 else dtype
 
 
 def extreme(dtype: DType, highest: bool) -> float:

@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapefuse import _C
+from shapefuse._dtypes import DTYPES, NOT_IN_NUMPY
 
 Sizes = tuple[int, ...]
 
 
 def _allocate(sizes: Sizes, strides: Sizes, dtype: np.dtype[Any] | None) -> NDArray[Any]:
     if dtype is None:
-        raise _C.DTypeError("NumPy has no bfloat16. Use float16 or float32, or PyTorch tensors.")
+        raise _C.DTypeError("NumPy has no bfloat16 or float8. Use float32, or PyTorch tensors.")
     last = (
         0
         if 0 in sizes
@@ -57,7 +58,7 @@ LIBRARY = (_matmul,)
 FRAMEWORK = _C.Framework(
     cuda_index=-1,
     tensor_type=np.ndarray,
-    dtypes=tuple(None if name == "bfloat16" else np.dtype(name) for name, _ in _C.DTYPES),
+    dtypes=tuple(None if dtype in NOT_IN_NUMPY else np.dtype(dtype.name) for dtype in DTYPES),
     allocate=_allocate,
     view=_view,
     view_as=_view_as,

@@ -41,6 +41,13 @@ static inline bool sf_is_float(sf_dtype dtype) { return sf_dtype_kind(dtype) == 
 static inline bool sf_is_half(sf_dtype dtype) {
   return dtype == SF_FLOAT16 || dtype == SF_BFLOAT16;
 }
+static inline bool sf_is_float8(sf_dtype dtype) {
+  return dtype == SF_FLOAT8_E4M3FN || dtype == SF_FLOAT8_E5M2;
+}
+/* Such a float is only storage: arithmetic goes through float32. */
+static inline bool sf_is_narrow_float(sf_dtype dtype) {
+  return sf_is_half(dtype) || sf_is_float8(dtype);
+}
 
 static inline int64_t sf_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t sf_max(int64_t a, int64_t b) { return a > b ? a : b; }

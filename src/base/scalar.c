@@ -45,10 +45,46 @@ static float decode_float16(uint16_t bits) {
   return bits & 0x8000 ? -size : size;
 }
 
+/* `overflow` is the pattern of infinity, or of NaN in a format that has none. */
+typedef struct {
+  int fraction_bits, bias;
+  uint32_t overflow;
+} float8_format;
+
+enum { FLOAT8_NAN = 0x7f, FLOAT8_SIGN = 0x80 };
+
+static float8_format format_of(sf_dtype dtype) {
+  return dtype == SF_FLOAT8_E5M2 ? (float8_format){2, 15, 0x7c} : (float8_format){3, 7, FLOAT8_NAN};
+}
+
+static uint8_t encode_float8(float value, float8_format to) {
+  uint32_t sign = signbit(value) ? FLOAT8_SIGN : 0;
+  if (isnan(value)) return (uint8_t)(sign | FLOAT8_NAN);
+  float size = fabsf(value);
+  if (size < ldexpf(1, 1 - to.bias))
+    return (uint8_t)(sign | (uint32_t)rintf(ldexpf(size, to.bias - 1 + to.fraction_bits)));
+  uint32_t rest = drop_bits(float_bits(size), 23 - to.fraction_bits) -
+                  ((uint32_t)(127 - to.bias) << to.fraction_bits);
+  return (uint8_t)(sign | (rest < to.overflow ? rest : to.overflow));
+}
+
+static float decode_float8(uint8_t bits, float8_format from) {
+  uint32_t rest = bits & FLOAT8_NAN, unit = 1U << from.fraction_bits;
+  int exponent = (int)(rest / unit);
+  float size = rest == FLOAT8_NAN || rest > from.overflow ? NAN
+               : rest == from.overflow                    ? INFINITY
+                                       : ldexpf((float)(exponent ? unit + rest % unit : 2 * rest),
+                                                exponent - from.bias - from.fraction_bits);
+  return bits & FLOAT8_SIGN ? -size : size;
+}
+
 static double rounded(double value, sf_dtype dtype) {
   switch (dtype) {
   case SF_FLOAT16: return decode_float16(encode_float16((float)value));
   case SF_BFLOAT16: return decode_bfloat16(encode_bfloat16((float)value));
+  case SF_FLOAT8_E4M3FN:
+  case SF_FLOAT8_E5M2:
+    return decode_float8(encode_float8((float)value, format_of(dtype)), format_of(dtype));
   case SF_FLOAT32: return (float)value;
   default: return value;
   }
@@ -81,6 +117,8 @@ sf_scalar sf_scalar_load(const void *address, sf_dtype dtype) {
   switch (dtype) {
   case SF_FLOAT16: return (sf_scalar){.real = decode_float16(in.u16)};
   case SF_BFLOAT16: return (sf_scalar){.real = decode_bfloat16(in.u16)};
+  case SF_FLOAT8_E4M3FN:
+  case SF_FLOAT8_E5M2: return (sf_scalar){.real = decode_float8(in.u8, format_of(dtype))};
   case SF_FLOAT32: return (sf_scalar){.real = in.f32};
   case SF_FLOAT64: return (sf_scalar){.real = in.f64};
   case SF_INT64: return (sf_scalar){.integer = in.i64};
@@ -95,6 +133,8 @@ void sf_scalar_store(void *address, sf_dtype dtype, sf_scalar value) {
   switch (dtype) {
   case SF_FLOAT16: out.u16 = encode_float16((float)value.real); break;
   case SF_BFLOAT16: out.u16 = encode_bfloat16((float)value.real); break;
+  case SF_FLOAT8_E4M3FN:
+  case SF_FLOAT8_E5M2: out.u8 = encode_float8((float)value.real, format_of(dtype)); break;
   case SF_FLOAT32: out.f32 = (float)value.real; break;
   case SF_FLOAT64: out.f64 = value.real; break;
   case SF_INT64: out.i64 = value.integer; break;
@@ -300,7 +340,8 @@ sf_scalar sf_identity(sf_op combine, sf_dtype dtype) {
 }
 
 sf_total sf_total_start(sf_op combine, sf_dtype dtype) {
-  return (sf_total){combine, dtype, sf_identity(combine, dtype), 0};
+  return (sf_total){combine, dtype, sf_identity(combine, sf_is_float(dtype) ? SF_FLOAT64 : dtype),
+                    0};
 }
 
 void sf_total_add(sf_total *running, sf_scalar term) {

@@ -34,12 +34,12 @@ static const char *literal(sf_renderer *r, sf_dtype dtype, sf_scalar value) {
     if (value.integer == INT64_MIN) return "(-0x7fffffffffffffffLL - 1)";
     return SF_SAY(r, "%" PRId64 "%s", value.integer, dtype == SF_INT64 ? "LL" : "");
   }
-  if (!sf_is_half(dtype) && !signbit(value.real) && value.real < INT32_MAX &&
+  if (!sf_is_narrow_float(dtype) && !signbit(value.real) && value.real < INT32_MAX &&
       value.real == trunc(value.real))
     return SF_SAY(r, "(%s)%d", type, (int)value.real);
   uint64_t bits = 0;
   sf_scalar_store(&bits, dtype, value);
-  if (sf_is_half(dtype)) return SF_SAY(r, "0x%" PRIx64, bits);
+  if (sf_is_narrow_float(dtype)) return SF_SAY(r, "0x%" PRIx64, bits);
   return SF_SAY(r, "sf_%s_bits_u%d(0x%" PRIx64 "U)", type, 8 * sf_dtype_bytes(dtype), bits);
 }
 

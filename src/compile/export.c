@@ -32,10 +32,18 @@ typedef struct {
 } exporter;
 
 static const char *safetensors_name(sf_dtype dtype) {
-  static const char *const names[SF_DTYPE_COUNT] = {
-      [SF_BOOL] = "BOOL",   [SF_UINT8] = "U8",   [SF_INT8] = "I8",     [SF_INT16] = "I16",
-      [SF_INT32] = "I32",   [SF_INT64] = "I64",  [SF_FLOAT16] = "F16", [SF_BFLOAT16] = "BF16",
-      [SF_FLOAT32] = "F32", [SF_FLOAT64] = "F64"};
+  static const char *const names[SF_DTYPE_COUNT] = {[SF_BOOL] = "BOOL",
+                                                    [SF_UINT8] = "U8",
+                                                    [SF_INT8] = "I8",
+                                                    [SF_INT16] = "I16",
+                                                    [SF_INT32] = "I32",
+                                                    [SF_INT64] = "I64",
+                                                    [SF_FLOAT16] = "F16",
+                                                    [SF_BFLOAT16] = "BF16",
+                                                    [SF_FLOAT32] = "F32",
+                                                    [SF_FLOAT64] = "F64",
+                                                    [SF_FLOAT8_E4M3FN] = "F8_E4M3",
+                                                    [SF_FLOAT8_E5M2] = "F8_E5M2"};
   return names[dtype];
 }
 

@@ -8,6 +8,7 @@
 /* DLPack's binary interface. */
 enum { DL_CPU = 1, DL_CUDA = 2, DL_CUDA_HOST = 3, DL_CUDA_MANAGED = 13 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+enum { DL_FLOAT8_E4M3FN = 10, DL_FLOAT8_E5M2 = 12 };
 
 typedef struct {
   void *data;
@@ -28,11 +29,13 @@ struct DLManagedTensorVersioned {
 };
 
 #define TYPE_CODE(dtype, kind)                                                                     \
-  ((dtype) == SF_BFLOAT16     ? DL_BFLOAT                                                          \
-   : (kind) == SF_KIND_FLOAT  ? DL_FLOAT                                                           \
-   : (kind) == SF_KIND_SIGNED ? DL_INT                                                             \
-   : (kind) == SF_KIND_BOOL   ? DL_BOOL                                                            \
-                              : DL_UINT)
+  ((dtype) == SF_BFLOAT16        ? DL_BFLOAT                                                       \
+   : (dtype) == SF_FLOAT8_E4M3FN ? DL_FLOAT8_E4M3FN                                                \
+   : (dtype) == SF_FLOAT8_E5M2   ? DL_FLOAT8_E5M2                                                  \
+   : (kind) == SF_KIND_FLOAT     ? DL_FLOAT                                                        \
+   : (kind) == SF_KIND_SIGNED    ? DL_INT                                                          \
+   : (kind) == SF_KIND_BOOL      ? DL_BOOL                                                         \
+                                 : DL_UINT)
 #define DTYPE_CASE(id, name, short_name, bytes, kind)                                              \
   case TYPE_CODE(SF_##id, kind) << 8 | (bytes)*8: return SF_##id;
 
@@ -57,7 +60,7 @@ sf_status sf_from_dlpack(const sf_dltensor *described, sf_tensor *out_tensor, sf
   if (out_tensor->dtype == SF_DTYPE_COUNT || source->type_lanes != 1)
     return sf_fail(err, SF_ERR_DTYPE,
                    "a tensor has DLPack type %d with %d bits and %d lanes. Convert it to bool, "
-                   "uint8, a signed integer or a 16-, 32- or 64-bit float.",
+                   "uint8, a signed integer, float8_e4m3fn, float8_e5m2 or a wider float.",
                    source->type_code, source->type_bits, source->type_lanes);
   bool on_cpu = source->device_type == DL_CPU || source->device_type == DL_CUDA_HOST;
   bool on_gpu = source->device_type == DL_CUDA || source->device_type == DL_CUDA_MANAGED;

@@ -47,7 +47,7 @@ static inline sf_value sf_number_like(sf_graph *graph, sf_value like, double num
 }
 /* The dtype in which sums and gradients of `dtype` are computed. */
 static inline sf_dtype sf_wide_dtype(sf_dtype dtype) {
-  return sf_is_half(dtype) ? SF_FLOAT32 : dtype;
+  return sf_is_narrow_float(dtype) ? SF_FLOAT32 : dtype;
 }
 static inline sf_value sf_widened(sf_graph *graph, sf_value x) {
   return sf_cast(graph, x, sf_wide_dtype(sf_value_dtype(graph, x)));

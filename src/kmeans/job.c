@@ -49,9 +49,11 @@ static sf_status check_data(const sf_kmeans_data *data, const sf_tensor *centroi
                    "k-means: the points have %d axes and the centroids %d. Pass (B, N, D) and "
                    "(B, K, D).",
                    points->rank, centroids->rank);
-  if (!sf_is_float(points->dtype) || !sf_is_float(centroids->dtype))
+  if (!sf_is_float(points->dtype) || !sf_is_float(centroids->dtype) ||
+      sf_is_float8(points->dtype) || sf_is_float8(centroids->dtype))
     return sf_fail(err, SF_ERR_DTYPE,
-                   "k-means: the points are %s and the centroids %s. Convert them to a float type.",
+                   "k-means: the points are %s and the centroids %s. Convert them to a float type "
+                   "of 16 bits or more.",
                    sf_dtype_name(points->dtype), sf_dtype_name(centroids->dtype));
   if (data->metric > SF_KMEANS_DOT)
     return sf_fail(err, SF_ERR_INVALID, "k-means: there is no metric %d", (int)data->metric);

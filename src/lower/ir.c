@@ -170,7 +170,7 @@ static int split_operands(const sf_ir *ir, int count, const int *operands, int o
 
 static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, bool approximate) {
   int count = sf_op_describe(op)->operands, sides[2][3] = {{0}};
-  bool can_split = op != SF_OP_SELECT && !(sf_is_half(dtype) && op != SF_OP_CAST);
+  bool can_split = op != SF_OP_SELECT && !(sf_is_narrow_float(dtype) && op != SF_OP_CAST);
   int condition = can_split ? split_operands(ir, count, operands, sides) : 0;
   if (condition) {
     int first = emit_apply(ir, op, dtype, sides[0], approximate);
@@ -193,7 +193,7 @@ static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, 
 int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype) {
   sf_dtype from = sf_type_of(ir, value);
   if (from == dtype) return value;
-  if ((sf_is_half(from) || sf_is_half(dtype)) && dtype != SF_FLOAT32)
+  if ((sf_is_narrow_float(from) || sf_is_narrow_float(dtype)) && dtype != SF_FLOAT32)
     value = sf_ir_cast(ir, value, SF_FLOAT32);
   return emit_apply(ir, SF_OP_CAST, dtype, &value, false);
 }
@@ -208,9 +208,9 @@ int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate) 
   sf_dtype from = sf_type_of(ir, operands[info->operands - 1]);
   sf_dtype dtype = info->flags & SF_COMPARES ? SF_BOOL : from;
   bool is_paired =
-      ir->is_cuda && has_pair_instruction(op) &&
+      ir->is_cuda && sf_is_half(from) && has_pair_instruction(op) &&
       (sf_is_vector(ir, operands[0]) || sf_is_vector(ir, operands[info->operands - 1]));
-  if (!sf_is_half(from) || op == SF_OP_SELECT || is_paired)
+  if (!sf_is_narrow_float(from) || op == SF_OP_SELECT || is_paired)
     return emit_apply(ir, op, dtype, operands,
                       may_approximate && (ir->is_cuda || !sf_is_float(from)));
   int wide[3] = {0};

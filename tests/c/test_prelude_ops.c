@@ -28,7 +28,8 @@ static void add_case(sf_op op, sf_dtype from, sf_dtype to) {
 static void list_conversions(sf_dtype from) {
   for (sf_dtype to = 0; to < SF_DTYPE_COUNT; to++) {
     if (to == from) continue;
-    if (sf_is_half(from) || sf_is_half(to) ? from == SF_FLOAT32 || to == SF_FLOAT32 : true)
+    if (sf_is_narrow_float(from) || sf_is_narrow_float(to) ? from == SF_FLOAT32 || to == SF_FLOAT32
+                                                           : true)
       add_case(SF_OP_CAST, from, to);
     if (from != SF_BOOL && to != SF_BOOL && sf_dtype_bytes(from) == sf_dtype_bytes(to))
       add_case(SF_OP_BITCAST, from, to);
@@ -38,7 +39,7 @@ static void list_conversions(sf_dtype from) {
 static void list_cases(void) {
   for (sf_dtype type = 0; type < SF_DTYPE_COUNT; type++) {
     list_conversions(type);
-    for (sf_op op = SF_OP_NEG; op <= SF_OP_SELECT && !sf_is_half(type); op++) {
+    for (sf_op op = SF_OP_NEG; op <= SF_OP_SELECT && !sf_is_narrow_float(type); op++) {
       const sf_op_info *info = sf_op_describe(op);
       if (info->flags & SF_POINTWISE && info->kinds & sf_dtype_kind(type) &&
           (op != SF_OP_RANDOM_BITS || type == SF_INT64))

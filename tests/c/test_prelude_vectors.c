@@ -116,7 +116,7 @@ static const char memory_kernels[] =
     "  sf_store_v##T(p[2], sf_swap_lanes_v##T(sf_load_v##T(p[0]), SF_LANES / 2));"
     "}\n"
     "KERNELS(b8) KERNELS(u8) KERNELS(i8) KERNELS(i16) KERNELS(i32) KERNELS(i64)"
-    "KERNELS(f16) KERNELS(bf16) KERNELS(f32) KERNELS(f64)";
+    "KERNELS(f16) KERNELS(bf16) KERNELS(f8e4m3) KERNELS(f8e5m2) KERNELS(f32) KERNELS(f64)";
 
 /* `source` and `target` are each the end of a page, with an unreadable one after it. */
 static void test_memory_of(sf_arena *arena, sf_module *module, int lanes, sf_dtype dtype,

@@ -71,7 +71,7 @@ def test_library_calls_and_fallbacks_are_counted_apart(target):
 
 FOREIGN = {
     "complex": lambda x: (torch.fft.rfft(x * 2) * 1j).abs() + 1,
-    "other_dtype": lambda x: (x + 1).to(torch.float8_e4m3fn).float() * 2,
+    "other_dtype": lambda x: (x + 1).to(torch.float8_e4m3fnuz).float() * 2,
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
     "unique": lambda x: x.round().unique() * 2,
     "unique_counts": lambda x: [each * 2 for each in x.round().unique(True, True, True)],

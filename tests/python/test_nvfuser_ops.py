@@ -419,7 +419,7 @@ MISTAKES = {
     "complex(x, cast(x, DataType.Double))": "the parts are",
     "where(i, x, x)": "not Bool",
     "cast(x, DataType.Null)": "names no type",
-    "cast(x, DataType.Float8_e5m2)": "out of Shapefuse's scope",
+    "cast(x, DataType.Float8_e8m0fnu)": "out of Shapefuse's scope",
     "grouped_mm(x, x, i)": "out of Shapefuse's scope",
     "nv_block_quantize(x)": "out of Shapefuse's scope",
     "sum(x, [])": "empty",

@@ -8,6 +8,7 @@ front ends to call.
 
 from shapefuse._operators import (  # noqa: F401 (importing a family enters it in the table)
     activations,
+    bits,
     creation,
     domains,
     foreach,

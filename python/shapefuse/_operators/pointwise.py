@@ -5,7 +5,8 @@ from functools import partial, reduce
 from typing import Any
 
 from shapefuse._builder import Builder, Number, Operand, Value
-from shapefuse._dtypes import BOOL, DTYPES, FLOAT64, INT32, INT64, UINT8, DType, extreme, math_type
+from shapefuse._dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, extreme, math_type
+from shapefuse._operators.bits import as_bits
 from shapefuse._operators.promotion import (
     arithmetic,
     builder_of,
@@ -17,7 +18,7 @@ from shapefuse._operators.promotion import (
     result_type,
     widened,
 )
-from shapefuse._operators.table import Unsupported, creates, lowers
+from shapefuse._operators.table import creates, lowers
 
 _LARGEST_POWER_AS_PRODUCT = 8
 
@@ -187,14 +188,9 @@ def sign(x: Value) -> Value:
     return x if x.dtype is BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _as_bits(x: Value) -> Value:
-    signed = (t for t in DTYPES if t.bytes == x.dtype.bytes and t.name.startswith("int"))
-    return x.bitcast(next(signed))
-
-
 @lowers("signbit")
 def signbit(x: Value) -> Value:
-    return (_as_bits(x) if x.dtype.is_float else x) < 0
+    return (as_bits(x) if x.dtype.is_float else x) < 0
 
 
 @lowers("round")
@@ -305,10 +301,3 @@ def copy(destination: Value, source: Operand, non_blocking: bool = False) -> Val
     if x.rank > destination.rank:  # leading axes of size 1 are dropped
         x = x.reshape(x.shape[x.rank - destination.rank :])
     return x.expand(destination.shape)
-
-
-@lowers("view.dtype")
-def reinterpret(x: Value, dtype: DType) -> Value:
-    if dtype.bytes != x.dtype.bytes or dtype is BOOL:
-        raise Unsupported
-    return (x.to(UINT8) if x.dtype is BOOL else x).bitcast(dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shapefuse._builder import Builder, Number, Operand, Value
-from shapefuse._dtypes import BOOL, FLOAT16, INT64, DType, math_type, promote_types
+from shapefuse._dtypes import BOOL, FLOAT8, FLOAT16, INT64, DType, math_type, promote_types
 
 
 def builder_of(*operands: Operand) -> Builder:
@@ -65,7 +65,7 @@ def _keeps_its_precision(x: Operand, dtype: DType) -> bool:
     """Whether x is a scalar that would lose digits as a 16-bit float. Eager leaves it wide."""
     if isinstance(x, Value):
         return isinstance(x, Number) or (x.dtype is not dtype and not x.rank)
-    return not (isinstance(x, int | float) and _is_exact_in_16_bits(x, dtype))
+    return dtype in FLOAT8 or not (isinstance(x, int | float) and _is_exact_in_16_bits(x, dtype))
 
 
 def widened(dtype: DType, *operands: Operand) -> list[Value]:

@@ -13,6 +13,8 @@ from shapefuse._builder import Builder, Operand, Shape, Value
 from shapefuse._dtypes import (
     BFLOAT16,
     BOOL,
+    FLOAT8_E4M3FN,
+    FLOAT8_E5M2,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -26,6 +28,7 @@ from shapefuse._operators.promotion import is_literal, number_type, result_type
 from shapefuse._operators.table import Lowering, checks
 
 _LARGEST = {FLOAT16: 65504, BFLOAT16: (2 - 2**-7) * 2.0**127, FLOAT32: (2 - 2**-23) * 2.0**127}
+_LARGEST |= {FLOAT8_E4M3FN: 448, FLOAT8_E5M2: 57344}
 
 
 def _range(dtype: DType, of_reals: bool) -> tuple[float, float]:

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from shapefuse import _C
-from shapefuse._dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from shapefuse._dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8_E4M3FN,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+)
 from shapefuse.nvfuser._enums import DataType
 
 
@@ -22,6 +33,8 @@ _SUPPORTED = {
     DataType.Index: (Category.INTEGER, INT64),
     DataType.Int: (Category.INTEGER, INT64),
     DataType.UInt64: (Category.INTEGER, INT64),
+    DataType.Float8_e4m3fn: (Category.FLOAT, FLOAT8_E4M3FN),
+    DataType.Float8_e5m2: (Category.FLOAT, FLOAT8_E5M2),
     DataType.Half: (Category.FLOAT, FLOAT16),
     DataType.BFloat16: (Category.FLOAT, BFLOAT16),
     DataType.Float: (Category.FLOAT, FLOAT32),
@@ -30,7 +43,7 @@ _SUPPORTED = {
     DataType.ComplexDouble: (Category.COMPLEX, FLOAT64),
 }
 _ORDER = {dtype: place for place, dtype in enumerate(_SUPPORTED)}
-HALVES = (DataType.Half, DataType.BFloat16)
+NARROW_FLOATS = (DataType.Float8_e4m3fn, DataType.Float8_e5m2, DataType.Half, DataType.BFloat16)
 
 
 def out_of_scope(what: str, remedy: str) -> _C.Error:
@@ -44,7 +57,8 @@ def supported(dtype: DataType) -> DataType:
         raise _C.DTypeError("DataType.Null names no type, and one is needed here. Name one.")
     if dtype not in _SUPPORTED:
         raise out_of_scope(
-            f"{dtype}, like every 4-bit and 8-bit float,", "Convert to Half or BFloat16 first."
+            f"{dtype}, like every block-scaled format,",
+            "Convert to Half or BFloat16 first.",
         )
     return dtype
 
@@ -72,7 +86,7 @@ def complex_type(dtype: DataType) -> DataType:
 
 
 def widened(dtype: DataType) -> DataType:
-    return DataType.Float if dtype in HALVES else dtype
+    return DataType.Float if dtype in NARROW_FLOATS else dtype
 
 
 def floating(dtype: DataType) -> DataType:
@@ -93,7 +107,7 @@ def number_type(number: object) -> DataType:
 
 def _join(a: DataType, b: DataType) -> DataType:
     low, high = sorted((a, b), key=_ORDER.__getitem__)
-    if (low, high) == HALVES:
+    if low is not high and low in NARROW_FLOATS and high in NARROW_FLOATS:
         return DataType.Float
     return DataType.ComplexDouble if low is DataType.Double and is_complex(high) else high
 

@@ -13,6 +13,7 @@ from shapefuse.nvfuser._fusion import Fusion
 
 # Relative errors, by the name of the type that holds a value.
 _TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_TOLERANCES |= {"float8_e4m3fn": 0.125, "float8_e5m2": 0.25}
 
 Run = Callable[[list[Any], torch.device, tuple[int, int] | None], list[torch.Tensor]]
 

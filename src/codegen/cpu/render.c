@@ -68,7 +68,7 @@ static void render_store(sf_renderer *r, const sf_instruction *at) {
   const char *place = SF_SAY(r, "%s[%s%s]", sf_pointer_text(r, at), lane_k(r, operands[1]),
                              at->ref & SF_CONTIGUOUS ? " + k" : "");
   const char *value = lane_k(r, operands[3]);
-  if (at->op != SF_OP_COPY && sf_is_half(at->dtype))
+  if (at->op != SF_OP_COPY && sf_is_narrow_float(at->dtype))
     value = SF_SAY(r, "sf_%s_from_f32(sf_%s_f32(sf_f32_from_%s(%s), sf_f32_from_%s(%s)))", type, op,
                    type, place, type, value);
   else if (at->op != SF_OP_COPY)

@@ -124,6 +124,13 @@ static void render_wide_load(sf_renderer *r, int id, const sf_instruction *at) {
     define_registers(r, id, at->dtype, SF_SAY(r, "sf_unpack_%s(w%d, k)", sf_type_name(r, id), id));
 }
 
+/* Whether it widens 8-bit floats that are still in the words that they were loaded as. */
+static bool widens_loaded_bytes(const sf_renderer *r, const sf_instruction *at) {
+  const sf_instruction *from = sf_instruction_of(r->ir, at->operands[0]);
+  return at->code == SF_IR_APPLY && at->op == SF_OP_CAST && sf_is_float8(from->dtype) &&
+         from->code == SF_IR_LOAD && wide_loader(r, from);
+}
+
 static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   const int *operands = at->operands;
   bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
@@ -153,6 +160,9 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   else if (at->code == SF_IR_SWAP_LANES)
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_swap_halves(t%d, k, %d)", operands[0], at->ref));
+  else if (widens_loaded_bytes(r, at))
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_widen_%s(w%d, k)", sf_type_name(r, operands[0]), operands[0]));
   else if (is_paired && at->op == SF_OP_CAST)
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_pack_%s(t%d[2 * k], t%d[2 * k + 1])", sf_type_name(r, id),
@@ -264,7 +274,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
 static void render_prelude(sf_text *text, int lanes) {
   (void)lanes;
   sf_add_cuda_prelude(text);
-  sf_text_add(text, "%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh);
+  sf_text_add(text, "%s%s%s", sf_embedded_memory_cuh, sf_embedded_packed_float8_cuh,
+              sf_embedded_hopper_cuh);
 }
 
 static void render_entry(sf_renderer *r, const char *name) {

@@ -20,6 +20,7 @@ from shapefuse._jit.core.builder import GuardingBuilder, hint
 from shapefuse._jit.core.pattern import Place
 from shapefuse._operators import views
 from shapefuse._operators.axes import replaced, wrap_axis, wrap_index
+from shapefuse._operators.bits import reinterpret
 from shapefuse._operators.pointwise import copy
 from shapefuse._operators.promotion import is_literal
 
@@ -457,9 +458,22 @@ class View:
             repeats=not self.builder.proves(step >= size),
         )
 
-    def reinterpreted(self, step: Step, inverse: Step) -> View:
-        """As another dtype of the same width. No gradient passes either way."""
-        view = self.detached()._derive(step, lambda _, new: inverse(new), list, self.order)
+    def reinterpreted(self, dtype: DType) -> View:
+        """The same bytes as another dtype. No gradient passes either way."""
+        own, last = self.dtype, self.rank - 1
+        step = functools.partial(reinterpret, dtype=dtype)
+        view = self.detached()._derive(step, lambda _, new: reinterpret(new, own), list, self.order)
+        if dtype.bytes != own.bytes:
+            view.order = [*self._order_without(last), last]
+        if dtype.bytes != own.bytes and self.strides is not None:
+            self.guard_strides()
+            in_bytes = [n * own.bytes for n in (self.offset, *self.strides[:last])]
+            fits = [(self.strides[last] == 1) | (self.shape[last] <= 1)]
+            self.builder.check(
+                all_of(fits + [n % dtype.bytes == 0 for n in in_bytes]),
+                f"to be viewed as {dtype}, rows must be contiguous and start at whole elements",
+            )
+            view.offset, *view.strides = *(n // dtype.bytes for n in in_bytes), 1
         return view.detached()
 
     def strided(self, shape: Shape, strides: Shape, offset: Size) -> View:

@@ -12,14 +12,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from shapefuse import _C
 from shapefuse._builder import Value
-from shapefuse._dtypes import BOOL, DTYPES, INT64, DType
+from shapefuse._dtypes import BOOL, DTYPES, INT64, NOT_IN_NUMPY, DType
 from shapefuse._jit.core.builder import GuardingBuilder
 from shapefuse._jit.core.numbers import Scalar, size_of
 from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import View
 from shapefuse._operators import indexing
 
-_OURS = {np.dtype(dtype.name): dtype for dtype in DTYPES if dtype.name != "bfloat16"}
+_OURS = {np.dtype(dtype.name): dtype for dtype in DTYPES if dtype not in NOT_IN_NUMPY}
 # The methods that are NumPy's functions of the same name.
 _METHODS = (
     *("all", "any", "argmax", "argmin", "argsort", "clip", "cumprod", "cumsum", "dot", "max"),
@@ -45,8 +45,8 @@ def our_dtype(dtype: Any) -> DType:
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
-    if dtype.name == "bfloat16":
-        raise _C.DTypeError("NumPy has no bfloat16. Write the function with PyTorch's operators.")
+    if dtype in NOT_IN_NUMPY:
+        raise _C.DTypeError(f"NumPy has no {dtype}. Write the function with PyTorch's operators.")
     return np.dtype(dtype.name)
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from shapefuse import _C
 from shapefuse._builder import Shape, Size
-from shapefuse._dtypes import DType
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.tensors import order_of
-from shapefuse._operators import Unsupported, pointwise, views
+from shapefuse._operators import Unsupported, views
 from shapefuse._operators.axes import Axes, reduced_axes, replaced, wrap_axis, wrap_index
 from shapefuse._operators.promotion import is_literal
 
@@ -97,17 +96,9 @@ def _as_strided(_trace: Trace, x: View, shape: Shape, strides: Shape, offset: Si
     is_absolute = offset is not None and x.storage.place is not None
     if x.strides is None or is_absolute or not root.is_dense(root.order):
         raise Unsupported
-    if x.tracked and x.history is not root.history:
+    if x.dtype is not root.dtype or (x.tracked and x.history is not root.history):
         raise Unsupported
     return x.strided(shape, strides, x.offset if offset is None else offset)
-
-
-def _view_as_dtype(_trace: Trace, x: View, dtype: DType) -> View:
-    own = x.dtype
-    return x.reinterpreted(
-        lambda value: pointwise.reinterpret(value, dtype),
-        lambda value: pointwise.reinterpret(value, own),
-    )
 
 
 def _method(method: Callable[..., View], **fixed: Any) -> Callable[..., View]:
@@ -155,6 +146,6 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "unsafe_split.Tensor": _split,
     "unsqueeze": _method(View.unsqueeze),
     "view.default": _method(View.reshape, always_view=True),
-    "view.dtype": _view_as_dtype,
+    "view.dtype": _method(View.reinterpreted),
     "_unsafe_view": _method(View.reshape, always_view=True),
 }

@@ -52,7 +52,7 @@ _FLOAT32_RANGE = 3e38
 
 def _as_float(x: Item, dtype: DataType) -> float:
     """Rounded as a kernel would round it, or NaN if that is left to the kernel."""
-    if x.dtype in types.HALVES or not abs(x.real) < _FLOAT32_RANGE:
+    if x.dtype in types.NARROW_FLOATS or not abs(x.real) < _FLOAT32_RANGE:
         return math.nan
     is_single = DataType.Float in (x.dtype, dtype)
     return struct.unpack("f", struct.pack("f", x.real))[0] if is_single else float(x.real)

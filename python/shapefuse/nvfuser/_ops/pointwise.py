@@ -220,7 +220,7 @@ def power(lowering: Lowering, lhs: Operand, rhs: Operand) -> Item:
         require_ordered(dtype)
     if types.is_complex(dtype):
         function = _in_double(complex_math.power)
-    elif rhs.is_constant and rhs.dtype not in types.HALVES and lhs.is_tensor:
+    elif rhs.is_constant and rhs.dtype not in types.NARROW_FLOATS and lhs.is_tensor:
         return elementwise(lowering, lambda x: real.power(x, rhs.real), [lhs], [dtype], dtype)
     return elementwise(lowering, function, [lhs, rhs], [dtype] * 2, dtype)
 

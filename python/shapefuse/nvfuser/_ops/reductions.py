@@ -128,7 +128,7 @@ def var(
 def var_mean(
     lowering: Lowering, arg: Tensor, dims: Axes, correction: Int = 1, keepdim: Flag = False
 ) -> tuple[Item, Item]:
-    if arg.dtype in types.HALVES:
+    if arg.dtype in types.NARROW_FLOATS:
         raise _C.DTypeError(f"{arg.dtype} is not allowed here. Cast to Float first.")
     return _moments(lowering, arg, dims, correction, keepdim)
 
