@@ -172,11 +172,18 @@ SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
   return (quotient(p->jobs - 1 - SF_BLOCK, p->blocks) + 1) * STACKED;
 }
 
-/* The epilogue has no barrier, so any warp can stand for any of its four. This one stands for
- * `part`. Where there are three helpers, the parts are counted on through the tiles, and it stands
- * for each `stride`th. */
-SF_INLINE void finish_tiles(const wgmma_params *all, i32 tile, i32 end, i32 part, i32 stride) {
+/* The helpers leave each consumer its last tile, as it has nothing else to do by then. The epilogue
+ * has no barrier, so any warp can stand for any of its four parts; three helpers take them in turn.
+ *
+ * The warp's number is asked for afresh. Where each role set these values in its own branch, ptxas
+ * (seen with CUDA 13.0) read a register for its old value after it had been given the new one. */
+SF_INLINE void finish_tiles(const wgmma_params *all) {
   const sf_wgmma_params *p = &all->loop;
+  const i32 warp = sf_uniform(SF_THREAD_X / 32), helped = block_tiles(p) - SF_CONSUMERS;
+  const b8 is_helper = warp < SF_HELPERS;
+  i32 tile = is_helper ? warp / 4 : helped + ((helped ^ (warp / 4 - HELPING_GROUPS)) & 1);
+  i32 part = warp & 3;
+  const i32 end = is_helper ? helped : tile + 1, stride = is_helper ? SF_HELPERS : 4;
   SF_KEEP_LOOP
   for (; tile < end; tile += (SF_HELPERS + 1) / 4) {
     const i32 consumer = tile & 1;
@@ -383,16 +390,15 @@ SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
 }
 
 SF_INLINE void open_mbarriers(void) {
-  const i32 own = SF_THREAD_X, finishing_warps = SF_HELPERS < 4 ? SF_HELPERS : 4;
-  if (own < SF_STAGES) {
-    sf_mbarrier_init(STAGE_FULL(own), 1);
-    sf_mbarrier_init(STAGE_EMPTY(own), 4 * STACKED);
+  const i32 finishing_warps = SF_HELPERS < 4 ? SF_HELPERS : 4;
+  SF_EACH(SF_STAGES) {
+    sf_mbarrier_init(STAGE_FULL(k), 1);
+    sf_mbarrier_init(STAGE_EMPTY(k), 4 * STACKED);
   }
-  if (own < SF_CONSUMERS) {
-    sf_mbarrier_init(SLOT_FULL(own), 4);
-    sf_mbarrier_init(SLOT_EMPTY(own), finishing_warps + 4 * STAGES_BIAS);
-    sf_mbarrier_init(TURN(own), 4);
-    SF_EACH(finishing_warps) sf_mbarrier_arrive(SLOT_EMPTY(own));
+  SF_EACH(SF_CONSUMERS) {
+    sf_mbarrier_init(SLOT_FULL(k), 4);
+    sf_mbarrier_init(SLOT_EMPTY(k), finishing_warps + 4 * STAGES_BIAS);
+    sf_mbarrier_init(TURN(k), 4);
   }
   sf_publish_mbarriers();
 }
@@ -401,17 +407,17 @@ SF_KERNEL(128 * GROUPS, 1)
 void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) {
   const sf_wgmma_params *p = &all.loop;
   const i32 warp = sf_uniform(SF_THREAD_X / 32), consumer = warp / 4 - HELPING_GROUPS;
-  if (warp == 0) open_mbarriers();
+  if (warp == 0 && sf_is_elected()) open_mbarriers();
   if (warp == SF_HELPERS && sf_is_elected()) SF_EACH(4) {
       if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
       sf_prefetch_map(p->maps[k]);
     }
   sf_barrier();
-  /* The helpers leave each consumer its last tile, as it has nothing else to do by then. */
-  i32 tile = warp / 4, end = block_tiles(p) - SF_CONSUMERS;
+  /* The slots start empty. */
+  if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS && LANE < SF_CONSUMERS)
+    sf_mbarrier_arrive(SLOT_EMPTY(LANE));
   if (consumer >= 0) {
-    tile = end + ((end ^ consumer) & 1), end = tile + 1;
-    if (tile < 0) return;
+    if (consumer >= block_tiles(p)) return;
     if (MOVES_REGISTERS) SF_RAISE_REGISTERS(CONSUMER_REGISTERS);
     consume(p, consumer);
     if (MOVES_REGISTERS) SF_LOWER_REGISTERS(HELPER_REGISTERS);
@@ -422,7 +428,7 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   } else if (MOVES_REGISTERS && GROUPS > 4) {
     SF_LOWER_REGISTERS(HELPER_REGISTERS);
   }
-  if (!SF_SPLITS_DEPTH) finish_tiles(&all, tile, end, warp & 3, consumer < 0 ? SF_HELPERS : 4);
+  if (!SF_SPLITS_DEPTH) finish_tiles(&all);
 }
 
 /* Adds up the splits of one tile in their order, and finishes it. */
