@@ -121,7 +121,7 @@ static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   if (at->code == SF_IR_BLOCK) return "block";
   if (at->code == SF_IR_TILE) return "tile";
-  if (at->code == SF_IR_THREAD) return "thread";
+  if (at->code == SF_IR_THREAD) return at->ref ? "segment" : "thread";
   if (at->code != SF_IR_READ && at->code != SF_IR_LOAD)
     return sf_call_text(r, sf_function_name(r, at, ""), at, sf_name_of);
   const char *array =

@@ -1,6 +1,6 @@
-/* Small integers that become 16-bit floats in a GPU's prologue. Converting each by itself would
- * take the slow unit, so pairs are placed in the mantissa of a constant, which is then subtracted.
- */
+/* Small integers that become floats in a prologue. On a GPU, converting each by itself would take
+ * the slow unit, so pairs are placed in the mantissa of a constant, which is then subtracted. A CPU
+ * widens the loaded elements once for all their fields, as it has no shifts of bytes. */
 #include "lower/lowering.h"
 
 #include <math.h>
@@ -87,10 +87,32 @@ static bit_field match(const sf_kernel *kernel, int id) {
   return (bit_field){field.load, field.first, width, false, 0};
 }
 
+static int with_word(sf_ir *ir, sf_op op, int words, int64_t word) {
+  if (!word) return words;
+  int operands[] = {words, sf_ir_constant(ir, SF_INT32, (sf_scalar){.integer = word}), 0};
+  return sf_ir_apply(ir, op, operands, false);
+}
+
+static int widen_in_words(sf_lowering *l, sf_point *point, bit_field field, sf_dtype dtype) {
+  enum { WORD = 32 };
+  sf_ir *ir = l->ir;
+  sf_dtype loaded = sf_term_of(l->s->kernel, field.load)->dtype;
+  int words = sf_ir_cast(ir, sf_term_at(l, point, field.load), SF_INT32);
+  int end = field.first + field.width;
+  bool is_extended = end == bits_of(loaded) && field.is_signed == (loaded != SF_UINT8);
+  int raised = field.is_signed && !is_extended ? WORD - end : 0;
+  words = with_word(ir, SF_OP_SHIFT_LEFT, words, raised);
+  words = with_word(ir, SF_OP_SHIFT_RIGHT, words, raised + field.first);
+  if (!field.is_signed && !is_extended)
+    words = with_word(ir, SF_OP_AND, words, (INT64_C(1) << field.width) - 1);
+  return sf_ir_cast(ir, with_word(ir, SF_OP_ADD, words, field.addend), dtype);
+}
+
 int sf_widen_bit_field(sf_lowering *l, sf_point *point, int id) {
   sf_dtype dtype = sf_term_of(l->s->kernel, id)->dtype;
-  if (!l->ir->is_cuda || !l->ir->is_prologue || !sf_is_half(dtype)) return 0;
+  if (!l->ir->is_prologue || !(l->ir->is_cuda ? sf_is_half(dtype) : sf_is_float(dtype))) return 0;
   bit_field field = match(l->s->kernel, id);
+  if (field.width && !l->ir->is_cuda) return widen_in_words(l, point, field, dtype);
   /* The constant that is subtracted is the least value's distance from the one that holds it. */
   if (!field.width || field.first % BYTE + field.width > BYTE ||
       least_of(field) < -LARGEST_EXACT / 2 || least_of(field) > LARGEST_EXACT / 2)

@@ -120,6 +120,7 @@ static bool describe_prologues(const sf_running *run, const sf_image_step *first
     int lanes = sf_arrange_prologue(g);
     problem->prologue_lanes = i ? (int)sf_min(lanes, problem->prologue_lanes) : lanes;
     problem->prologue_parts = g->kernel->stores.count;
+    problem->prologue_segments[i] = g->extents[g->count - 1];
     problem->shape.products[i].right = heaviest_load(g, problem->shape.products[i].first_column);
   }
   return problem->prologue_lanes;
@@ -204,16 +205,19 @@ void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *choic
   const sf_image_step *first = &run->image->steps.items[number];
   const sf_image_step *matmul = first + first->prologue_count;
   bool is_forced = sf_lacks_library(first);
+  /* A CPU's loops take a prologue at any shape, at no loss to themselves. */
+  bool has_no_rival = is_forced || (sf_lacks_library(matmul) && !run->program->machine->is_cuda);
   const char *unfused = first->fused < 0 ? NULL : try_epilogue(run, first, true, choice);
   choice->reason =
       sf_lacks_library(matmul) ? "there is no library" : "fusing saves more than it costs";
   if (first->fused >= 0 && !unfused &&
-      (is_forced || gains_by_fusing(choice, true, matmul->fusion.kept)))
+      (has_no_rival || gains_by_fusing(choice, true, matmul->fusion.kept)))
     return;
   choice->epilogue = NULL;
   const char *refusal = first->alone < 0 ? unfused : try_epilogue(run, first, false, choice);
   if (choice->epilogue && is_forced && refusal) take_general_class(run, first, choice);
-  if (choice->epilogue && (is_forced || (!refusal && gains_by_fusing(choice, false, 0)))) {
+  if (choice->epilogue &&
+      (is_forced || (!refusal && (has_no_rival || gains_by_fusing(choice, false, 0))))) {
     if (!sf_lacks_library(matmul)) choice->reason = "it is faster than the library at this shape";
     if (unfused) choice->reason = unfused;
     return;

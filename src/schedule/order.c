@@ -197,7 +197,9 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
     if (axis->parallel == SF_UNROLL && !is_constant) fault = "is unrolled, but is not constant";
     if (axis->parallel == SF_VECTOR && (i != stage->nest.count - 1 || extent != s->class->lanes))
       fault = "is a vector, but is not innermost with the lanes that are assumed";
-    if (axis->parallel >= SF_THREAD_X && !s->machine->is_cuda) fault = "needs a GPU's threads";
+    if (axis->parallel >= SF_THREAD_X && !s->machine->is_cuda &&
+        s->class->scheduler != SF_SCHEDULER_PROLOGUE)
+      fault = "needs a GPU's threads";
     if (fault)
       return sf_fail(err, SF_ERR_SCHEDULE, "loop %d of %s %s.", i, sf_stage_name(s, stage), fault);
   }

@@ -149,7 +149,8 @@ def test_cudnn_gradients_do_not_depend_on_an_earlier_layout(front_end, target, d
 
 
 @on_real_devices
-def test_jit_extends_odd_matmuls_only_in_the_calls_that_gain(target, device, computed):
+def test_jit_extends_odd_matmuls_only_in_the_calls_that_gain(target, device, computed, monkeypatch):
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
     fast = sf.jit(F.linear, pad_dynamic_shapes=True)
     weight, bias = torch.randn(259, 257, device=device) / 8, torch.randn(259, device=device)
     for rows, extended in ((260, (288, 288)), (5, (257, 259))):

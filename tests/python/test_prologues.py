@@ -86,6 +86,22 @@ def test_every_weight_is_unpacked_exactly(name, dtype, device):
     assert step.choice.startswith("generated with its prologue")
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows"),
+    [(name, torch.float32, 5) for name in PACKINGS]
+    + [("nibbles", torch.float64, 35), ("words", torch.bfloat16, 35), ("int8", torch.float16, 5)],
+)
+def test_every_weight_is_unpacked_exactly_on_a_cpu(name, dtype, rows):
+    unpack = PACKINGS[name][0]
+    weights = stored(name, dtype, "cpu")
+    layer = sf.jit(lambda x: F.linear(x, unpack(*weights)), use_libraries=False)
+    x = torch.eye(DEPTH, dtype=dtype)[::11].contiguous()
+    for some in *x.split(rows), *(x.split(1) if rows < len(x) else ()):
+        assert torch.equal(layer(some), F.linear(some, unpack(*weights)))
+    (step,) = sf.explain(layer, x[:rows]).steps
+    assert step.choice.startswith("generated with its prologue")
+
+
 def test_a_gate_of_two_packed_weights_at_any_number_of_rows(device):
     gate, up = stored("nibbles", torch.bfloat16, device), stored("nibbles", torch.bfloat16, device)
 

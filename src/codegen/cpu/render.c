@@ -138,7 +138,7 @@ static void render_entry(sf_renderer *r, const char *name) {
 static void render_function(sf_renderer *r) {
   if (r->ir->is_prologue)
     sf_line(r, "SF_INLINE void sf_unpack_run(const sf_unpack_params *params, i64 block, i64 "
-               "thread, void *out) {");
+               "segment, i64 thread, void *out) {");
   else
     sf_line(r, "SF_OUTLINE void sf_finish_tile(const sf_finish_params *params, i64 block, i64 "
                "tile, char *scratch) {");

@@ -13,6 +13,9 @@ static const char *const skinny_files[MOST_FILES] = {sf_embedded_skinny_loop_cuh
 static const char *const wgmma_files[MOST_FILES] = {
     sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
     sf_embedded_wgmma_params_h, sf_embedded_wgmma_loop_cuh};
+#define SF_CPU_FILES sf_embedded_cpu_blocking_h, sf_embedded_cpu_registers_h
+static const char *const dots_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_dots_loop_h};
+static const char *const packed_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_packed_loop_h};
 
 static void define_types(sf_text *text, const sf_tiling *tiling) {
   const char *operand = sf_dtype_short_name(tiling->operand_dtype);

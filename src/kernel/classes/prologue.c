@@ -32,7 +32,8 @@ int sf_arrange_prologue(sf_geometry *g) {
   sf_arrange_generally(g);
   int lanes = most_lanes(g);
   while (lanes > 1 && !takes_lanes(g, lanes)) lanes /= 2;
-  return lanes > 1 && !(g->machine->is_cuda && sf_needs_wide_indices(g)) ? lanes : 0;
+  if (!g->machine->is_cuda) return lanes >= SF_SCALAR_LANES ? lanes : 0;
+  return lanes > 1 && !sf_needs_wide_indices(g) ? lanes : 0;
 }
 
 void sf_prologue_class(const sf_kernel *kernel, const sf_machine *machine, int lanes,

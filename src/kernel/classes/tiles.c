@@ -192,9 +192,13 @@ static void choose_lanes(const sf_geometry *g, sf_class *class) {
   } else {
     sf_choose_vectors(g, last, false, class);
     lanes = class->lanes;
+    if (lanes > 1 && class->tiling.prologue_lanes) lanes = class->tiling.prologue_lanes;
   }
   while (lanes > 1 && !takes_lanes(g, class, lanes)) lanes /= 2;
   class->lanes = (uint8_t)lanes;
+  /* A CPU's source has vectors of one length. */
+  if (!g->machine->is_cuda && class->tiling.prologue_lanes)
+    class->tiling.prologue_lanes = (uint8_t)(lanes > 1 ? lanes : SF_SCALAR_LANES);
   if (lanes == 1) return;
   if (g->machine->is_cuda || last > class->first_column)
     class->divisible = (uint32_t)(g->dimensions[last].extent % lanes == 0) << last;

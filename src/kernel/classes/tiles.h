@@ -7,6 +7,9 @@
 
 #include "kernel/classes/classes.h"
 
+/* Of the vectors in the source of a CPU kernel that has none of its own. */
+enum { SF_SCALAR_LANES = 4 };
+
 enum { SF_MAX_TILE_AXES = SF_MAX_AXES / 2 };
 enum { SF_BATCH, SF_ROWS, SF_COLUMNS, SF_SIDES };
 

@@ -24,7 +24,7 @@
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(general)
+#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(dots) X(packed) X(general)
 
 typedef struct {
   const sf_machine *machine;
@@ -34,6 +34,7 @@ typedef struct {
   sf_dtype operand_dtype, result_dtype;
   int has_bias;                       /* a bit for each product */
   int prologue_parts, prologue_lanes; /* the most lanes that it can take */
+  int64_t prologue_segments[2];       /* for each plane, the extent of its last axis */
   bool allows_tf32;
   int column_group; /* a tile's columns must be a multiple of this */
   int finish_cost;  /* about how many instructions the epilogue spends on an element */

@@ -16,10 +16,11 @@
  * With a prologue, the right operand is not in memory. A run is SF_PROLOGUE_PARTS times
  * SF_PROLOGUE_LANES neighbours along the depth, and one that exists comes from
  *
- *     sf_unpack_run(p.unpack[plane], first_column + column, run, pairs)       on a GPU
- *     sf_unpack_run(&p->unpack[plane], first_column + column, run, vectors)   on a CPU
+ *     sf_unpack_run(p.unpack[plane], first_column + column, run, pairs)                 on a GPU
+ *     sf_unpack_run(&p->unpack[plane], first_column + column, segment, run, vectors)    on a CPU
  *
- * as one vector for each part. Lane i of part j is element i * SF_PROLOGUE_PARTS + j of the run. */
+ * as one vector for each part. Lane i of part j is element i * SF_PROLOGUE_PARTS + j of the run.
+ * A CPU counts runs within a segment, which is one sweep of the prologue's last axis. */
 #ifndef SF_TILE_PARAMS_H
 #define SF_TILE_PARAMS_H
 

@@ -1,0 +1,161 @@
+/* dots_loop.h: a few rows on a CPU, as dot products with the lanes along the depth.
+ *
+ * The weights come from memory once, SF_OWN_COLUMNS lines at a time, while the next lines are
+ * prefetched. Further rows find each step of them in the first cache. The left operand is copied,
+ * with its rows interleaved a register at a time. */
+
+#define SF_OWN_ROWS 3
+#if SF_PROLOGUE_PARTS
+typedef sf_sum sf_weight;
+#define SF_LOAD_WEIGHTS(from) (*(const sf_register *)(from))
+#else
+typedef sf_operand sf_weight;
+#define SF_LOAD_WEIGHTS sf_load_operands
+#endif
+
+/* What is prefetched next, and how far that moves with each step of an inner loop. */
+typedef struct {
+  const char *place;
+  i64 pace;
+} sf_lookahead;
+
+SF_INLINE void sf_look_ahead(sf_lookahead *ahead, const int bytes) {
+  SF_UNROLLED (i, (bytes + SF_CACHE_LINE - 1) / SF_CACHE_LINE)
+    __builtin_prefetch(ahead->place + i * SF_CACHE_LINE);
+  ahead->place += ahead->pace;
+}
+
+SF_OUTLINE void sf_copy_rows(const sf_tile_product *of, i64 batch, i64 rows, sf_register *to) {
+  const i64 depth = of->depth, stride = of->left.depth_stride;
+  for (i64 row = 0; row < rows; row++) {
+    const sf_operand *from = sf_element(&of->left, batch, row, 0);
+    i64 k = 0;
+    for (; SF_PROLOGUE_PARTS < 2 && stride == 1 && k + SF_WIDTH <= depth; k += SF_WIDTH)
+      to[k / SF_WIDTH * rows + row] = sf_load_operands(from + k);
+    for (; k < depth; k++)
+      ((sf_sum *)(to + sf_place_of(k) / SF_WIDTH * rows + row))[sf_place_of(k) % SF_WIDTH] =
+          SF_WIDEN(from[k * stride]);
+  }
+}
+
+SF_INLINE void sf_multiply_rows(const int rows, const sf_register *left, i64 pitch,
+                                const sf_weight *const *lines, i64 count, sf_lookahead *ahead,
+                                sf_register sums[][SF_OWN_COLUMNS]) {
+  sf_register own[SF_OWN_ROWS][SF_OWN_COLUMNS];
+  SF_UNROLLED (i, rows)
+    SF_UNROLLED (j, SF_OWN_COLUMNS) own[i][j] = sf_broadcast(0);
+  for (i64 k = 0; k < count; k += SF_WIDTH, left += pitch) {
+    sf_look_ahead(ahead, SF_PROLOGUE_PARTS ? 1 : SF_OWN_COLUMNS * SF_WIDTH * sizeof(sf_weight));
+    SF_UNROLLED (j, SF_OWN_COLUMNS) {
+      const sf_register right = SF_LOAD_WEIGHTS(lines[j] + k);
+      SF_UNROLLED (i, rows) own[i][j] = sf_multiply_add(left[i], right, own[i][j]);
+    }
+  }
+  SF_UNROLLED (i, rows)
+    SF_UNROLLED (j, SF_OWN_COLUMNS) sums[i][j] += own[i][j];
+}
+
+#if SF_PROLOGUE_PARTS
+/* For one row, the weights go from the prologue to the sum in registers. */
+SF_INLINE void sf_multiply_unpacking(const sf_cpu_params *p, int plane, i64 column, i64 first,
+                                     i64 count, const sf_register *left, sf_lookahead *ahead,
+                                     sf_register *sums) {
+  const sf_unpack_params from = p->unpack[plane];
+  const i64 last = p->shape.columns - 1, shift = p->shape.products[plane].first_column;
+  sf_register own[SF_OWN_COLUMNS] = {0};
+  SF_EACH_RUN (p, plane, first, count) {
+    sf_look_ahead(ahead, SF_OWN_COLUMNS * SF_WIDTH);
+    SF_UNROLLED (j, SF_OWN_COLUMNS) {
+      sf_part parts[SF_PROLOGUE_PARTS];
+      sf_unpack_sums(&from, shift + sf_least(column + j, last), segment, run, parts);
+      SF_UNROLLED (part, SF_PROLOGUE_PARTS)
+        own[j] = sf_multiply_add(left[part], parts[part], own[j]);
+    }
+    left += SF_PROLOGUE_PARTS;
+  }
+  SF_UNROLLED (j, SF_OWN_COLUMNS) sums[j] += own[j];
+}
+#endif
+
+/* The lines after these, at the pace that reaches their end together with the sums. */
+SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 batch, i64 column, i64 rows) {
+  const i64 stride = of->right.line_stride * (SF_PROLOGUE_PARTS ? 1 : sizeof(sf_operand));
+  i64 steps = of->depth / SF_WIDTH * sf_parts_of(rows, SF_OWN_ROWS);
+  if (SF_PROLOGUE_PARTS > 1 && rows == 1) steps /= SF_PROLOGUE_PARTS + !SF_PROLOGUE_PARTS;
+  const b8 is_dense = steps && stride <= 2 * of->depth * (i64)sizeof(sf_operand);
+  return (sf_lookahead){(const char *)sf_element(&of->right, batch, 0, 0) +
+                            (column + SF_OWN_COLUMNS) * stride,
+                        is_dense ? sf_parts_of(SF_OWN_COLUMNS * stride, steps) : 0};
+}
+
+#define SF_OTHER_LANE(k, distance) ((k ^ distance) % SF_WIDTH)
+SF_INLINE sf_sum sf_sum_of_lanes(sf_register v) {
+  if (SF_WIDTH > 8) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 8);
+  if (SF_WIDTH > 4) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 4);
+  if (SF_WIDTH > 2) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 2);
+  return v[0] + v[1];
+}
+
+/* Adds `factor` times a product's SF_OWN_COLUMNS columns to the tile at `to`. */
+SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64 batch, i64 column,
+                               sf_sum factor, sf_sum *to, char *scratch) {
+  const sf_tile_product *of = &p->shape.products[product];
+  const i64 rows = p->shape.rows, step = p->blocking.depth_step;
+  const i64 whole = of->depth / SF_WIDTH * SF_WIDTH;
+  const sf_register *left = (sf_register *)(scratch + p->blocking.left[product % SF_PRODUCTS]);
+  sf_lookahead ahead = sf_next_lines(of, batch, column, rows);
+  sf_register sums[SF_TILE_ROWS][SF_OWN_COLUMNS];
+  for (i64 i = 0; i < rows; i++)
+    SF_UNROLLED (j, SF_OWN_COLUMNS) sums[i][j] = sf_broadcast(0);
+  const sf_weight *lines[SF_OWN_COLUMNS];
+  for (i64 first = 0, count; first < whole; first += count, left += count / SF_WIDTH * rows) {
+    count = sf_least(step, whole - first);
+#if SF_PROLOGUE_PARTS
+    if (rows == 1) {
+      sf_multiply_unpacking(p, product, column, first, count, left, &ahead, *sums);
+      continue;
+    }
+    sf_sum *staged = (sf_sum *)(scratch + p->blocking.right);
+    sf_unpack_lines(p, product, column, first, count, staged, step);
+    SF_UNROLLED (j, SF_OWN_COLUMNS) lines[j] = staged + j * step;
+#else
+    SF_UNROLLED (j, SF_OWN_COLUMNS)
+      lines[j] = sf_element(&of->right, batch, sf_least(column + j, p->shape.columns - 1), first);
+#endif
+    i64 i = 0;
+    for (; i + SF_OWN_ROWS <= rows; i += SF_OWN_ROWS)
+      sf_multiply_rows(SF_OWN_ROWS, left + i, rows, lines, count, &ahead, sums + i);
+    if (rows - i == 2) sf_multiply_rows(2, left + i, rows, lines, count, &ahead, sums + i);
+    if (rows - i == 1) sf_multiply_rows(1, left + i, rows, lines, count, &ahead, sums + i);
+  }
+  for (i64 i = 0; i < rows; i++)
+    for (i64 j = 0; j < sf_least(SF_OWN_COLUMNS, p->shape.columns - column); j++) {
+      sf_sum sum = sf_sum_of_lanes(sums[i][j]);
+      for (i64 k = whole; !SF_PROLOGUE_PARTS && k < of->depth; k++)
+        sum += left[i][k - whole] * SF_WIDEN(*sf_element(&of->right, batch, column + j, k));
+      to[i * SF_TILE_PITCH + j] += factor * sum;
+    }
+}
+
+SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, char *scratch) {
+  const sf_cpu_params *p = params;
+  const i64 across = sf_parts_of(p->shape.columns, SF_TILE_COLUMNS), rows = p->shape.rows;
+  for (i64 number = first_block; number < end_block; number++) {
+    const i64 batch = number / across, column = number % across * SF_TILE_COLUMNS;
+    const i64 columns = sf_least(SF_TILE_COLUMNS, p->shape.columns - column);
+    for (int product = 0; (number == first_block || !column) && product < SF_PRODUCTS; product++)
+      sf_copy_rows(&p->shape.products[product], batch, rows,
+                   (sf_register *)(scratch + p->blocking.left[product]));
+    for (int plane = 0; plane < SF_PLANES; plane++) {
+      sf_sum *tile = (sf_sum *)scratch + plane * SF_PLANE_SIZE;
+      for (i64 i = 0; i < rows; i++)
+        for (i64 j = 0; j < SF_TILE_COLUMNS; j++)
+          tile[i * SF_TILE_PITCH + j] = sf_bias_of(p, plane, column + j);
+      for (int product = 0; product < SF_PRODUCTS; product++)
+        for (i64 j = 0; j < columns; j += SF_OWN_COLUMNS)
+          sf_add_columns(p, plane + product, batch, column + j,
+                         product ? (sf_sum)p->shape.factor : 1, tile + j, scratch);
+    }
+    sf_round_and_finish(p, number, rows, scratch);
+  }
+}

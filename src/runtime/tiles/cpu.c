@@ -1,0 +1,228 @@
+/* The CPU's main loops: `dots` for a few rows, and `packed` for any problem. */
+#include "kernel/classes/tiles.h"
+#include "runtime/tiles/prelude/cpu_blocking.h"
+#include "runtime/tiles/tiles.h"
+
+enum { WIDTH, OWN_COLUMNS }; /* knobs */
+enum {
+  CACHE_LINE = 64,
+  NARROWEST_TILE = 16,
+  WIDEST_TILE = 512,
+  DOT_ROWS = 12,
+  MOST_DOT_TERMS = 1 << 20, /* of the left operand */
+  PACKED_ROWS = 48,
+  BLOCK_ROW_TILES = 5,
+  BLOCK_COLUMNS = 128,
+  MOST_PACKED_BYTES = 16 << 20,
+  AVX2_BYTES = 32
+};
+
+typedef struct {
+  sf_tile_shape shape;
+  sf_cpu_blocking blocking;
+} loop_params;
+
+static int sum_bytes(const sf_tile_problem *problem) {
+  return problem->operand_dtype == SF_FLOAT64 ? sizeof(double) : sizeof(float);
+}
+
+static int width_of(const sf_tile_problem *problem) {
+  return problem->machine->vector_bytes / sum_bytes(problem);
+}
+
+static int product_count(const sf_tile_problem *problem) {
+  return problem->combination == SF_SUMMED ? 2 : 1;
+}
+
+static int64_t total_depth(const sf_tile_problem *problem) {
+  const sf_tile_product *products = problem->shape.products;
+  return products[0].depth + (product_count(problem) > 1 ? products[1].depth : 0);
+}
+
+static double weight_count(const sf_tile_problem *problem) {
+  return (double)problem->shape.batch * (double)problem->shape.columns *
+         (double)total_depth(problem) * sf_planes_of(problem->combination);
+}
+
+#if defined(__x86_64__)
+static bool has_32_registers(const sf_tile_problem *problem) {
+  return problem->machine->vector_bytes > AVX2_BYTES;
+}
+
+/* PyTorch's library is tuned for Intel's processors. */
+static bool is_amd(void) { return __builtin_cpu_is("amd"); }
+#else
+static bool has_32_registers(const sf_tile_problem *problem) { return (void)problem, true; }
+static bool is_amd(void) { return false; }
+#endif
+
+/* Such processors may multiply 16-bit floats directly, which only a library does. */
+static bool may_have_half_units(const sf_tile_problem *problem) {
+  return sf_is_half(problem->operand_dtype) && has_32_registers(problem);
+}
+
+static bool is_plain_float(sf_dtype dtype) {
+  return dtype == SF_FLOAT32 || dtype == SF_FLOAT64 || sf_is_half(dtype);
+}
+
+/* Tiles are as wide as leaves many threads several each, since a reduction pays for every one. */
+static bool start_tiling(const sf_tile_problem *problem, int rows, sf_tiling *tiling) {
+  if (problem->machine->is_cuda || !is_plain_float(problem->operand_dtype)) return false;
+  int64_t columns = problem->shape.columns, wanted = columns >= 1024 ? 64 : 32;
+  int64_t width = NARROWEST_TILE;
+  while (width <= WIDEST_TILE && (width < wanted || width % problem->column_group))
+    width += NARROWEST_TILE;
+  tiling->rows = (uint16_t)rows;
+  tiling->columns = tiling->pitch = (uint16_t)width;
+  tiling->finishers = 1;
+  tiling->knobs[WIDTH] = (uint8_t)width_of(problem);
+  tiling->prologue_lanes =
+      (uint8_t)sf_min(tiling->prologue_lanes, sf_max(width_of(problem), SF_SCALAR_LANES));
+  tiling->knobs[OWN_COLUMNS] = 4;
+  return width <= WIDEST_TILE;
+}
+
+/* A product that takes microseconds would never repay the compiler's time. */
+static double unless_tiny(const sf_tile_problem *problem, double time) {
+  enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_TERMS = 1 << 22, NEVER = 1000 };
+  double weights = weight_count(problem);
+  return weights < FEWEST_WEIGHTS && weights * (double)problem->shape.rows < FEWEST_TERMS ? NEVER
+                                                                                          : time;
+}
+
+static int threads_for(const sf_tile_problem *problem) {
+  enum { TERMS_FOR_A_THREAD = 1 << 17, ROWS_OF_A_READ = 4 };
+  double terms = weight_count(problem) * (double)(problem->shape.rows + ROWS_OF_A_READ);
+  return (int)__builtin_fmin(problem->workers, 1 + terms / TERMS_FOR_A_THREAD);
+}
+
+/* Takes room for some sums from a thread's scratch. */
+static int64_t reserve(const sf_tile_problem *problem, int64_t sums, sf_launch *launch) {
+  int64_t offset = (int64_t)launch->shared_bytes;
+  launch->shared_bytes += (size_t)sf_ceildiv(sums * sum_bytes(problem), CACHE_LINE) * CACHE_LINE;
+  return offset;
+}
+
+static sf_cpu_blocking *start_call(const sf_tile_problem *problem, const sf_tiling *tiling,
+                                   sf_loop_call *call) {
+  loop_params *params = (loop_params *)call->params;
+  *params = (loop_params){.shape = problem->shape};
+  call->params_bytes = sizeof *params;
+  call->launches[0] = (sf_launch){.threads = {threads_for(problem), 1, 1}};
+  reserve(problem, (int64_t)sf_planes_of(problem->combination) * tiling->rows * tiling->pitch,
+          call->launches);
+  for (int i = 0; problem->prologue_parts && i < sf_planes_of(problem->combination); i++)
+    params->blocking.segment_runs[i] = problem->prologue_segments[i] / tiling->prologue_lanes;
+  return &params->blocking;
+}
+
+static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
+  const sf_tile_shape *shape = &problem->shape;
+  if (shape->rows > DOT_ROWS || total_depth(problem) > MOST_DOT_TERMS / shape->rows ||
+      !start_tiling(problem, DOT_ROWS, tiling))
+    return 0;
+  for (int i = 0; !problem->prologue_parts && i < product_count(problem); i++)
+    if (shape->products[i].right.depth_stride != 1) return 0;
+  if (problem->prologue_parts) tiling->knobs[WIDTH] = 0;
+  enum { ENDING = 12 }; /* adding up the lanes, in steps of the sum */
+  double ending = 1 + ENDING * width_of(problem) / (double)sf_max(total_depth(problem), 1);
+  double time = shape->rows == 1 ? 0.75 : 0.6;
+  if (shape->rows > 1 && may_have_half_units(problem)) time = 1 + (double)shape->rows / DOT_ROWS;
+  return unless_tiny(problem, time * ending);
+}
+
+static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *tiling,
+                              void *scratch, sf_loop_call *out_call, sf_error *err) {
+  enum { STEP_BYTES = 2048 };
+  (void)scratch, (void)err;
+  const sf_tile_shape *shape = &problem->shape;
+  sf_cpu_blocking *blocking = start_call(problem, tiling, out_call);
+  sf_launch *launch = out_call->launches;
+  launch->blocks = sf_tile_count(shape, tiling);
+  blocking->depth_step = (shape->rows == 1 ? 4 : 1) * STEP_BYTES / sum_bytes(problem);
+  for (int i = 0; i < product_count(problem); i++)
+    blocking->left[i] =
+        reserve(problem, shape->rows * (shape->products[i].depth + CACHE_LINE), launch);
+  blocking->right = reserve(problem, tiling->knobs[OWN_COLUMNS] * blocking->depth_step, launch);
+  return SF_OK;
+}
+
+/* Each side's time for one weight is counted in rows of arithmetic. A library packs the weights,
+ * and this loop the rows; it copies the weights only if they do not lie along the depth. */
+static double packed_time(const sf_tile_problem *problem) {
+  enum { READING = 6, COPYING = 28, LIBRARY_PACKING = 12, TURNING = 12, PACKING = 8 };
+  const sf_tile_shape *shape = &problem->shape;
+  bool reads_lines = problem->prologue_parts || shape->products[0].right.depth_stride == 1;
+  int width = width_of(problem);
+  double own = (double)sf_ceildiv(shape->rows, width) * width + (reads_lines ? READING : COPYING);
+  own *= 1 + TURNING / (double)sf_max(total_depth(problem), 1) + PACKING / (double)shape->columns;
+  double library = (double)shape->rows + (shape->rows == 1 ? READING : LIBRARY_PACKING);
+  if (sf_is_half(problem->operand_dtype)) library *= may_have_half_units(problem) ? 0.2 : 4;
+  return own / library * (is_amd() ? 0.8 : 1.1);
+}
+
+static double choose_packed(const sf_tile_problem *problem, sf_tiling *tiling) {
+  if (!start_tiling(problem, PACKED_ROWS, tiling)) return 0;
+  if (has_32_registers(problem)) tiling->knobs[OWN_COLUMNS] = 8;
+  return unless_tiny(problem, packed_time(problem));
+}
+
+/* The grid whose busiest thread has least to do. Each packs its own rows and reads its own
+ * columns, which cost as much as some more of the other. */
+static void share_tiles(const sf_tile_shape *shape, const sf_tiling *tiling, int threads,
+                        sf_cpu_blocking *blocking) {
+  enum { PACKING = 16, READING = 8 };
+  int64_t down = sf_ceildiv(shape->rows, tiling->rows), strips = shape->batch * down;
+  int64_t across = sf_ceildiv(shape->columns, tiling->columns);
+  double least = __builtin_inf();
+  for (int64_t tall = 1; tall <= sf_min(threads, strips); tall++) {
+    int64_t wide = sf_min(threads / tall, across), own = sf_ceildiv(strips, tall);
+    int64_t rows = own / down * shape->rows + own % down * tiling->rows;
+    int64_t columns = sf_min(sf_ceildiv(across, wide) * tiling->columns, shape->columns);
+    double time = (double)(rows + READING) * (double)(columns + PACKING);
+    if (time >= least) continue;
+    least = time;
+    blocking->down = tall, blocking->across = wide;
+  }
+}
+
+static sf_status prepare_packed(const sf_tile_problem *problem, const sf_tiling *tiling,
+                                void *scratch, sf_loop_call *out_call, sf_error *err) {
+  enum { STEP_BYTES = 1024 };
+  (void)scratch, (void)err;
+  const sf_tile_shape *shape = &problem->shape;
+  sf_cpu_blocking *blocking = start_call(problem, tiling, out_call);
+  sf_launch *launch = out_call->launches;
+  int planes = sf_planes_of(problem->combination);
+  share_tiles(shape, tiling, launch->threads[0], blocking);
+  launch->blocks = blocking->down * blocking->across;
+  blocking->row_tiles = sf_min(BLOCK_ROW_TILES, sf_ceildiv(shape->rows, tiling->rows));
+  blocking->column_tiles = sf_ceildiv(BLOCK_COLUMNS / planes, tiling->columns);
+  blocking->depth_step =
+      (blocking->row_tiles <= 2 ? 4 / blocking->row_tiles : 1) * STEP_BYTES / sum_bytes(problem);
+  int64_t rows = blocking->row_tiles * tiling->rows;
+  int64_t columns = blocking->column_tiles * tiling->columns;
+  blocking->keeps_left = shape->columns > columns * blocking->across &&
+                         total_depth(problem) <= MOST_PACKED_BYTES / sum_bytes(problem) / rows;
+  blocking->sums = reserve(problem, planes * rows * columns, launch);
+  blocking->right = reserve(problem, (tiling->columns + CACHE_LINE) * blocking->depth_step, launch);
+  for (int i = 0; i < product_count(problem); i++)
+    blocking->left[i] = reserve(
+        problem, rows * (blocking->keeps_left ? shape->products[i].depth : blocking->depth_step),
+        launch);
+  return SF_OK;
+}
+
+const sf_main_loop sf_dots_loop = {.name = "dots",
+                                   .entry_count = 1,
+                                   .takes_prologues = true,
+                                   .knobs = {"WIDTH", "OWN_COLUMNS"},
+                                   .choose = choose_dots,
+                                   .prepare = prepare_dots};
+
+const sf_main_loop sf_packed_loop = {.name = "packed",
+                                     .entry_count = 1,
+                                     .takes_prologues = true,
+                                     .knobs = {"WIDTH", "OWN_COLUMNS"},
+                                     .choose = choose_packed,
+                                     .prepare = prepare_packed};

@@ -1,0 +1,97 @@
+"""The CPU's main loops, on small whole numbers, whose sums are exact in any order."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shapefuse as sf
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.mT.contiguous().mT,
+    "gaps": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+}
+
+
+def whole(*shape, dtype=torch.float32):
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+def loop_of(compiled, *operands):
+    step = sf.explain(compiled, *operands).steps[-1]
+    return step.kernels[0].variant.split(" main loop")[0].split()[-1] if step.kernels else None
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_edges_of_registers_steps_and_blocks(dtype):
+    compiled = sf.jit(F.linear, use_libraries=False)
+    shapes = [(m, 37, 1100) for m in (2, 3, 7, 12, 13, 24, 33)] + [(1, 37, 2101), (300, 301, 270)]
+    for m, n, k in shapes:
+        x, w, bias = whole(m, k, dtype=dtype), whole(n, k, dtype=dtype), whole(n, dtype=dtype)
+        wanted = F.linear(x.double(), w.double(), bias.double()).to(dtype)
+        assert torch.equal(compiled(x, w, bias), wanted)
+        assert loop_of(compiled, x, w, bias) == ("dots" if m <= 12 else "packed")
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_any_strides_in_a_batch(left, right):
+    compiled = sf.jit(lambda x, w: x @ w.mT, use_libraries=False)
+    for m in 5, 101:
+        x, w = LAYOUTS[left](whole(3, m, 530)), LAYOUTS[right](whole(3, 139, 530))
+        assert torch.equal(compiled(x, w), x @ w.mT)
+
+
+@pytest.mark.parametrize("m", [4, 250])
+def test_paired_and_summed_products(m):
+    def paired(x, a, b):
+        return F.linear(x, a) * F.linear(x, b)
+
+    def summed(x, a, y, b):
+        return F.linear(x, a) - 3 * F.linear(y, b)
+
+    x, a, b, y, c = whole(m, 600), whole(290, 600), whole(290, 600), whole(m, 21), whole(290, 21)
+    for function, operands in (paired, (x, a, b)), (summed, (x, a, y, c)):
+        compiled = sf.jit(function, use_libraries=False)
+        assert torch.equal(compiled(*operands), function(*operands))
+        assert len(sf.explain(compiled, *operands).steps) == 1
+
+
+def test_the_number_of_threads_changes_no_bit(threads):
+    compiled = sf.jit(F.linear, use_libraries=False)
+    for m, n in (3, 500), (50, 500), (700, 40):
+        x, w = torch.randn(m, 700), torch.randn(n, 700)
+        threads(1)
+        alone = compiled(x, w)
+        for count in 2, 5:
+            threads(count)
+            assert torch.equal(compiled(x, w), alone)
+
+
+def test_a_changed_weight_is_seen():
+    compiled = sf.jit(F.linear, use_libraries=False)
+    x, w = whole(20, 64), whole(40, 64)
+    for _ in range(2):
+        assert torch.equal(compiled(x, w), F.linear(x, w))
+        w.numpy()[:] += 1
+
+
+def test_the_library_keeps_tiny_products_and_those_that_it_does_better():
+    compiled = sf.jit(lambda x, w: (x @ w).relu())
+    w = whole(1024, 1024)
+    kinds = [
+        sf.explain(compiled, *operands).steps[0].kind
+        for operands in [
+            (whole(4, 1024), w.T),
+            (whole(4, 64), whole(64, 64).T),
+            (whole(1, 1024), w),
+        ]
+    ]
+    assert [kind == "call" for kind in kinds] == [False, True, True]
