@@ -4,7 +4,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(differential ${sources})
 target_link_libraries(differential PRIVATE test_base)
 target_link_options(differential PRIVATE LINKER:--wrap=sf_run_kernels,--wrap=sf_classify
-                    LINKER:--wrap=sf_build_drafts,--wrap=sf_cache_modules)
+                    LINKER:--wrap=sf_build_drafts,--wrap=sf_cache_modules
+                    LINKER:--wrap=sf_choose_matmul,--wrap=sf_run_generated)
 
 function(add_differential_test name)
   add_test(NAME differential_${name} COMMAND differential --jobs=1 --shrink=10 ${ARGN})

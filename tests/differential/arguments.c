@@ -25,11 +25,11 @@ typedef enum { WHOLE, NORMAL, POSITIVE, SHIFTED, SPECIAL, MASKED, SIGNS } data_k
 static const char *const data_names[] = {"whole",   "normal", "positive", "shifted",
                                          "special", "masked", "signs"};
 
-const char *draw_input_setting(sf_arena *arena, dice *d, bool is_plain) {
+const char *draw_input_setting(sf_arena *arena, dice *d, bool is_plain, bool is_whole) {
   int kind = ONE_OF(d, WHOLE, WHOLE, WHOLE, WHOLE, NORMAL, NORMAL, NORMAL, NORMAL, POSITIVE,
                     SHIFTED, SPECIAL, SPECIAL, MASKED, SIGNS);
   const char *shape = is_plain || percent(d, 30) ? layout_names[DENSE] : PICK(d, layout_names);
-  return sf_format(arena, "%s,%s", shape, data_names[kind]);
+  return sf_format(arena, "%s,%s", shape, data_names[is_whole ? WHOLE : kind]);
 }
 
 /* The position of the name that a setting has, or else 0. */

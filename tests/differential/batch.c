@@ -70,7 +70,9 @@ static const char *numbered(const variant *owner, const char *name) {
 
 static void collect(const sf_machine *machine, const sf_draft *draft) {
   digest key = digest_of(draft->source);
-  if (sf_map_get(&known.numbers, &key, sizeof key)) return;
+  if (sf_map_get(&known.numbers, &key, sizeof key) ||
+      draft->variant.class.scheduler == SF_SCHEDULER_TILES)
+    return;
   variant *added = SF_NEW(&known.arena, variant, 1);
   added->module.target = sf_target_of(machine);
   added->number = SF_PUSH(&known.arena, known.variants, added);

@@ -1,13 +1,13 @@
 #include "compare.h"
 
 #include "batch.h"
-#include "detours.h"
 #include "graph/evaluate.h"
 #include "graph/text/reader.h"
 #include "guarded.h"
 #include "oracle.h"
 #include "shapefuse/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 const char *const target_names[TARGET_COUNT] = {"interpreter", "terms", "cpu", "cuda-emulated",
@@ -214,6 +214,13 @@ static bool compile_for(const char *text, const sf_graph *graph, sf_program **ou
     options.padding.padding_stride_threshold = 0;
     options.padding.pad_dynamic_shapes = SF_PAD_DYNAMIC_ALWAYS;
   }
+  if (strstr(text, NO_LIBRARY_MARK)) options.library = SF_LIBRARY_NONE;
+  if (strstr(text, HOST_LIBRARY_MARK) || found->target == TERMS) options.library = SF_LIBRARY_HOST;
+  options.allows_tf32 = strstr(text, TF32_MARK);
+  char loops[64] = "";
+  const char *line = strstr(text, LOOPS_MARK);
+  if (line) sscanf(line, LOOPS_MARK "%63s", loops);
+  setenv("SHAPEFUSE_MAIN_LOOPS", loops, 1);
   if (sf_compile(graph, &options, out_program, &found->detail) == SF_OK) return true;
   found->verdict = REFUSED;
   return false;
@@ -223,7 +230,10 @@ static bool run_on(run r, const sf_graph *graph, sf_program *program) {
   target where = r.found->target;
   r.memory = (guarded_memory){r.t->arena, .device = choose_target(where)};
   r.counts->runs++;
-  if (!run_once(&r, graph, program)) return false;
+  count_loops(&r.counts->loops);
+  bool agrees = run_once(&r, graph, program);
+  count_loops(NULL);
+  if (!agrees) return false;
   if ((where != CPU && where != CUDA) || !r.expected->is_settled) return true;
   const char *first_bits = sf_text_string(&r.bits);
   r.counts = SF_NEW(r.t->arena, tally, 1);
@@ -254,6 +264,7 @@ static void rehearse_trial(trial *t, sf_program *const *programs) {
 }
 
 void rehearse_case(const char *text, unsigned targets) {
+  if (strstr(text, PRECOMPILED_MARK)) return;
   sf_graph *literal = parse_literally(text, NULL), *graph = NULL;
   if (literal) sf_graph_parse(text, strlen(text), NULL, &graph, NULL);
   sf_program *programs[TARGET_COUNT] = {0};
@@ -288,13 +299,16 @@ verdict compare_case(const char *text, unsigned targets, tally *counts, finding 
     if (!(targets >> where & 1)) continue;
     out->target = where;
     agrees = compile_for(text, graph, &programs[where], out);
+    if (agrees && where != TERMS && strstr(text, PRECOMPILED_MARK) &&
+        sf_precompile(programs[where], &out->detail) != SF_OK)
+      agrees = false, out->verdict = REFUSED;
   }
   for (const char *line = text; agrees && (line = strstr(line, TRIAL_MARK)); line++) {
     sf_arena arena = {0};
     trial *t = start_trial(&arena, literal, line);
     sf_datum *given = trial_is_valid(t) ? make_arguments(t) : NULL;
     expectation expected = {0};
-    bool is_decided = given && expect(t, given, &expected);
+    bool is_decided = given && expect(t, given, strstr(text, TF32_MARK), &expected);
     counts->undecided += !is_decided;
     for (target where = 0; is_decided && agrees && where < TARGET_COUNT; where++) {
       /* A GPU reports a bad index at some later call. */

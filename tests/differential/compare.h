@@ -2,15 +2,20 @@
 #ifndef SF_DIFFERENTIAL_COMPARE_H
 #define SF_DIFFERENTIAL_COMPARE_H
 
+#include "detours.h"
 #include "trial.h"
-
-#include <stdatomic.h>
 
 /* A case with one of these lines pads every buffer, or takes the variants of detours.h. */
 #define PADDED_MARK "# padded\n"
 #define WIDE_MARK "# wide\n"
 #define GENERAL_MARK "# general\n"
 #define LONG_MARK "# long\n"
+/* These say what computes its matmuls, in place of the system's library and every main loop. */
+#define NO_LIBRARY_MARK "# no library\n"
+#define HOST_LIBRARY_MARK "# host's library\n"
+#define LOOPS_MARK "# main loops "
+#define TF32_MARK "# tf32\n"
+#define PRECOMPILED_MARK "# precompiled\n"
 
 typedef enum { INTERPRETER, TERMS, CPU, EMULATED, CUDA, TARGET_COUNT } target;
 extern const char *const target_names[TARGET_COUNT];
@@ -28,6 +33,7 @@ typedef struct {
 typedef struct {
   atomic_llong programs, runs, undecided, batched, builds;
   atomic_llong exact, bounded, unbounded; /* outputs' elements, by how they could be checked */
+  loop_uses loops;
 } tally;
 
 /* The graph as it is written, with no rewrite. NULL if it is malformed. */

@@ -90,7 +90,7 @@ void export_case(const char *text) {
     trial *t = start_trial(&arena, graph, line);
     sf_datum *arguments = trial_is_valid(t) && is_small(t) ? make_arguments(t) : NULL;
     expectation expected;
-    if (arguments && expect(t, arguments, &expected) && !expected.may_fail && is_small(t))
+    if (arguments && expect(t, arguments, false, &expected) && !expected.may_fail && is_small(t))
       put_trial(text, t, arguments, expected.values);
     sf_arena_free(&arena);
   }

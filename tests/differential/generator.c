@@ -1,15 +1,18 @@
 #include "generator.h"
 
 #include "compare.h"
+#include "runtime/tiles/tiles.h"
 #include "shapefuse/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-static const struct {
+typedef struct {
   step *take;
   int weight;
-} steps[] = {
+} weighted_step;
+
+static const weighted_step steps[] = {
     {unary_step, 10},         {binary_step, 16},  {select_step, 4},  {cast_step, 6},
     {reduce_step, 10},        {centre_step, 7},   {scan_step, 4},    {softmax_step, 4},
     {norm_step, 4},           {contract_step, 2}, {permute_step, 8}, {reshape_step, 9},
@@ -17,6 +20,13 @@ static const struct {
     {window_step, 2},         {gather_step, 5},   {scatter_step, 4}, {item_step, 1},
     {nonzero_step, 1},        {call_step, 3},     {lookup_step, 5},  {reduced_product_step, 4},
     {exponential_sum_step, 3}};
+
+static const weighted_step products[] = {
+    {matmul_step, 6}, {gate_step, 2}, {stacked_gate_step, 1}, {sum_of_products_step, 2}};
+static const weighted_step epilogues[] = {
+    {unary_step, 3},  {binary_step, 8},  {select_step, 2},   {cast_step, 2},
+    {reduce_step, 7}, {loss_step, 3},    {rotation_step, 4}, {exponential_sum_step, 2},
+    {norm_step, 1},   {permute_step, 2}, {reshape_step, 2},  {slice_step, 3}};
 
 static sf_sym new_extent(generator *g, const char *name) {
   if (percent(g->d, 20)) return number(g, ONE_OF(g->d, 2, 3, 4, 7, 8, 16, 33, 64, 128));
@@ -42,19 +52,67 @@ static void start(generator *g) {
   new_input(g, g->dtype, first);
 }
 
+static void take_step(generator *g, const weighted_step *among, int count) {
+  int sum = 0, chosen = 0, last = g->values.count - 1;
+  for (int i = 0; i < count; i++) sum += among[i].weight;
+  for (int ticket = below(g->d, sum); ticket >= among[chosen].weight;)
+    ticket -= among[chosen++].weight;
+  g->subject = g->values.items[percent(g->d, 80) ? last : below(g->d, last + 1)];
+  keep(g, among[chosen].take(g, g->subject));
+  sf_graph_status(g->graph, NULL);
+  sf_env_status(g->env, NULL);
+}
+
 /* Each program leaves out a random half of the steps, so that the others meet more often. */
 static void take_steps(generator *g) {
-  int weights[SF_COUNT(steps)], sum = 0;
-  for (int i = 0; i < SF_COUNT(steps); i++)
-    sum += weights[i] = steps[i].take == binary_step || percent(g->d, 50) ? steps[i].weight : 0;
-  for (int left = ONE_OF(g->d, 2, 3, 3, 4, 4, 5, 6, 7, 9, 14); left; left--) {
-    int chosen = 0, last = g->values.count - 1;
-    for (int ticket = below(g->d, sum); ticket >= weights[chosen];) ticket -= weights[chosen++];
-    g->subject = g->values.items[percent(g->d, 80) ? last : below(g->d, last + 1)];
-    keep(g, steps[chosen].take(g, g->subject));
-    sf_graph_status(g->graph, NULL);
-    sf_env_status(g->env, NULL);
+  weighted_step own[SF_COUNT(steps)];
+  for (int i = 0; i < SF_COUNT(steps); i++) {
+    own[i] = steps[i];
+    if (steps[i].take != binary_step && !percent(g->d, 50)) own[i].weight = 0;
   }
+  for (int left = ONE_OF(g->d, 2, 3, 3, 4, 4, 5, 6, 7, 9, 14); left; left--)
+    take_step(g, own, SF_COUNT(own));
+}
+
+/* One or two layers, each a product and the steps that follow it. */
+static void take_layers(generator *g) {
+  static const char *const names[SF_COUNT(g->extents)] = {"a", "b", "c", "d"};
+  static const int64_t most[SF_COUNT(g->extents)] = {SF_NO_MAX, 1024, 40, 3};
+  for (int i = 0; i < SF_COUNT(names); i++)
+    g->extents[i] = sf_sym_symbol(g->env, names[i], ONE_OF(g->d, 0, 0, 1), most[i], NULL);
+  g->shift = sf_sym_symbol(g->env, "k", -9, 9, NULL);
+  g->dtype = ONE_OF(g->d, SF_BFLOAT16, SF_BFLOAT16, SF_BFLOAT16, SF_FLOAT16, SF_FLOAT16, SF_FLOAT32,
+                    SF_FLOAT32, SF_FLOAT64);
+  g->declares_strides = percent(g->d, 50);
+  g->long_extent = g->extents[0];
+  first_operand(g);
+  if (percent(g->d, 10)) take_step(g, epilogues, SF_COUNT(epilogues));
+  for (int layers = percent(g->d, 12) ? 2 : 1; layers; layers--) {
+    for (int attempts = 5, before = count_products(g->graph);
+         attempts && count_products(g->graph) == before; attempts--)
+      take_step(g, products, SF_COUNT(products));
+    for (int left = ONE_OF(g->d, 0, 1, 1, 1, 1, 2, 2, 3); left; left--)
+      if (percent(g->d, 12))
+        take_step(g, steps, SF_COUNT(steps));
+      else
+        take_step(g, epilogues, SF_COUNT(epilogues));
+  }
+}
+
+static void choose_libraries(generator *g, sf_text *text) {
+#define LOOP_NAME(stem) #stem,
+  static const char *const loops[] = {SF_MAIN_LOOPS(LOOP_NAME)};
+  if (percent(g->d, 85))
+    sf_text_add(text, "%s", percent(g->d, 70) ? NO_LIBRARY_MARK : HOST_LIBRARY_MARK);
+  if (percent(g->d, g->dtype == SF_FLOAT32 ? 60 : 5)) sf_text_add(text, TF32_MARK);
+  if (percent(g->d, 4)) sf_text_add(text, PRECOMPILED_MARK);
+  /* One roll, so that a seed keeps its program when a loop is added. */
+  uint64_t allowed = roll(g->d);
+  if (percent(g->d, 50)) return;
+  sf_text_add(text, LOOPS_MARK "%s", loops[SF_COUNT(loops) - 1]);
+  for (int i = 0; i < SF_COUNT(loops) - 1; i++)
+    if (allowed >> i & 1) sf_text_add(text, ",%s", loops[i]);
+  sf_text_add(text, "\n");
 }
 
 static bool update_an_input(generator *g, sf_value x) {
@@ -95,14 +153,19 @@ static void finish(generator *g) {
   }
 }
 
-const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t most_elements) {
+const char *generate_case(sf_arena *arena, uint64_t seed, bool multiplies, int trials,
+                          int64_t most_elements) {
   dice d = {seed};
   d.state = roll(&d);
   generator g = {arena, &d, .env = sf_env_create()};
   g.graph = sf_graph_create(g.env);
   g.graph->is_literal = true;
-  start(&g);
-  take_steps(&g);
+  if (multiplies) {
+    take_layers(&g);
+  } else {
+    start(&g);
+    take_steps(&g);
+  }
   finish(&g);
   bind_remaining_symbols(&g);
   char *program = NULL;
@@ -114,8 +177,9 @@ const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t mo
     sf_text_add(&text, "%s", draw_trial(arena, g.graph, &d, most_elements, g.long_extent));
   if (percent(&d, 20))
     sf_text_add(&text, "%s", percent(&d, 60) ? WIDE_MARK : GENERAL_MARK);
-  else if (percent(&d, g.long_extent.id ? 50 : 10))
+  else if (percent(&d, g.long_extent.id && !multiplies ? 50 : 10))
     sf_text_add(&text, LONG_MARK);
+  if (multiplies) choose_libraries(&g, &text);
   free(program);
   sf_graph_destroy(g.graph);
   sf_env_release(g.env);

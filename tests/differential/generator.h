@@ -6,7 +6,8 @@
 #include "random.h"
 
 /* A program and its trials, as trial.h describes them. */
-const char *generate_case(sf_arena *arena, uint64_t seed, int trials, int64_t most_elements);
+const char *generate_case(sf_arena *arena, uint64_t seed, bool multiplies, int trials,
+                          int64_t most_elements);
 
 /* The rest is shared among the generator's files. A choice that the builder refuses gives the null
  * value, and is dropped. Two calls that roll the dice never share an argument list, where their
@@ -75,5 +76,9 @@ step unary_step, binary_step, select_step, cast_step, reduce_step, centre_step, 
 step permute_step, reshape_step, expand_step, slice_step, pad_step, cat_step, window_step,
     item_step, nonzero_step, call_step;
 step gather_step, scatter_step, lookup_step;
+step matmul_step, gate_step, stacked_gate_step, sum_of_products_step, rotation_step, loss_step;
+
+/* The left operand that a program about matmuls starts from. */
+sf_value first_operand(generator *g);
 
 #endif

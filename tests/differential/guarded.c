@@ -1,6 +1,7 @@
 #include "guarded.h"
 
 #include "graph/evaluate.h"
+#include "graph/products/products.h"
 #include "shapefuse/memory.h"
 
 #include <stdio.h>
@@ -144,6 +145,21 @@ static sf_status call(void *context, int64_t token, int operand_count, const sf_
   return SF_OK;
 }
 
+static sf_status product(void *context, const sf_product *wanted, const sf_tensor *operands,
+                         sf_tensor *result, sf_error *err) {
+  guarded_memory *memory = context;
+  sf_tensor here[SF_MAX_PRODUCT_OPERANDS];
+  for (int i = 0; i < __builtin_popcount(wanted->operands); i++)
+    here[i] = download_tensor(memory, &operands[i]);
+  SF_TRY(allocate(memory, result, err));
+  sf_tensor to = download_tensor(memory, result);
+  sf_evaluate_product(memory->arena, wanted, here, &to);
+  const region *place = result->owner;
+  transfer(place, place->start, place->size, to.data, true);
+  return SF_OK;
+}
+
 sf_host guarded_host(guarded_memory *memory) {
-  return (sf_host){memory, .allocate = allocate, .release = release, .view = view, .call = call};
+  return (sf_host){memory,       .allocate = allocate, .release = release,     .view = view,
+                   .call = call, .product = product,   .size = sizeof(sf_host)};
 }

@@ -18,6 +18,7 @@ static const char usage[] =
     "usage: differential [options] [case.sf ...]\n"
     "Runs the given cases, or else generated ones, and holds every result to its error bound.\n"
     "  --targets LIST   of interpreter, terms, cpu, cuda-emulated and cuda (all that are here)\n"
+    "  --products       generate programs about matmuls\n"
     "  --seed N         the first program (0)\n"
     "  --count N        how many programs (100)\n"
     "  --trials N       calls of each, at different sizes and layouts (3); 0 only plans\n"
@@ -37,6 +38,7 @@ enum { MODULES_A_WORKER = 5000, MOST_JOBS = 256, SKIPPED = 77 };
 static struct {
   long long seed, count, trials, seconds, jobs, shrink, failures, elements, batch;
   unsigned targets;
+  bool multiplies;
   const char *folder;
   char **files;
   enum { COMPARES, PRINTS, EXPORTS } mode;
@@ -64,7 +66,8 @@ static struct {
 
 static const char *case_text(sf_arena *arena, long long number) {
   if (!wanted.files)
-    return generate_case(arena, wanted.seed + number, (int)wanted.trials, wanted.elements);
+    return generate_case(arena, wanted.seed + number, wanted.multiplies, (int)wanted.trials,
+                         wanted.elements);
   sf_blob blob;
   int file = open(wanted.files[number], O_RDONLY);
   if (file < 0 || !sf_read_file(file, &blob)) perror(wanted.files[number]), exit(2);
@@ -178,16 +181,16 @@ static bool read_options(int count, char **words) {
   long long *const numbers[] = {&wanted.seed,     &wanted.count,    &wanted.trials,
                                 &wanted.seconds,  &wanted.jobs,     &wanted.shrink,
                                 &wanted.failures, &wanted.elements, &wanted.batch};
-  static const struct option options[] = {{"seed", 1, 0, 0},     {"count", 1, 0, 1},
-                                          {"trials", 1, 0, 2},   {"seconds", 1, 0, 3},
-                                          {"jobs", 1, 0, 4},     {"shrink", 1, 0, 5},
-                                          {"failures", 1, 0, 6}, {"elements", 1, 0, 7},
-                                          {"batch", 1, 0, 8},    {"targets", 1, 0, 't'},
-                                          {"out", 1, 0, 'o'},    {"print", 0, 0, 'p'},
-                                          {"export", 0, 0, 'e'}, {0}};
+  static const struct option options[] = {
+      {"seed", 1, 0, 0},      {"count", 1, 0, 1},      {"trials", 1, 0, 2},
+      {"seconds", 1, 0, 3},   {"jobs", 1, 0, 4},       {"shrink", 1, 0, 5},
+      {"failures", 1, 0, 6},  {"elements", 1, 0, 7},   {"batch", 1, 0, 8},
+      {"targets", 1, 0, 't'}, {"out", 1, 0, 'o'},      {"print", 0, 0, 'p'},
+      {"export", 0, 0, 'e'},  {"products", 0, 0, 'm'}, {0}};
   for (int option; (option = getopt_long(count, words, "", options, NULL)) >= 0;) {
     char *end = "";
     if (option < SF_COUNT(numbers)) *numbers[option] = strtoll(optarg, &end, 10);
+    wanted.multiplies |= option == 'm';
     if (option == 'o') wanted.folder = optarg;
     if (option == 'p' || option == 'e') wanted.mode = option == 'p' ? PRINTS : EXPORTS;
     if (*end || option == '?' || (option == 't' && !read_targets(optarg))) return false;
@@ -211,6 +214,7 @@ static void summarise(void) {
   printf("elements: %.1f%% held to the bit, %.1f%% to a bound, %.1f%% to none\n",
          (double)counts->exact / elements, (double)counts->bounded / elements,
          (double)counts->unbounded / elements);
+  print_loops(&counts->loops);
 }
 
 int main(int count, char **words) {

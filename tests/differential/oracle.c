@@ -3,6 +3,7 @@
 #include "oracle.h"
 
 #include "graph/evaluate.h"
+#include "matmul_spans.h"
 
 #include <float.h>
 #include <math.h>
@@ -17,18 +18,21 @@ typedef struct {
   expectation *out;
   sf_tensor *positions; /* for each node, as sf_evaluate_node takes them */
   bool *is_approximate, *is_output;
+  products products;
 } oracle;
 
 static const field *operand(const oracle *o, const sf_node *node, int which) {
   return &o->out->values[node->operands[which].id];
 }
 
-static void apply(const oracle *o, const sf_node *node, bool approximate, const field *result) {
+static void apply(oracle *o, const sf_node *node, bool approximate, const field *result) {
   sf_dtype from = operand(o, node, node->operand_count - 1)->shape.dtype;
   for (int64_t i = 0, count = count_elements(&result->shape); i < count; i++) {
     span operands[3] = {0};
     for (int k = 0; k < node->operand_count; k++) operands[k] = operand(o, node, k)->spans[i];
-    result->spans[i] = span_apply(node->op, from, node->dtype, operands, approximate);
+    span value = span_apply(node->op, from, node->dtype, operands, approximate);
+    value.product = 0;
+    result->spans[i] = allow_one_rounding(&o->products, node->op, node->dtype, operands, value);
   }
 }
 
@@ -208,7 +212,12 @@ static bool evaluate(oracle *o, sf_arena *scratch, const sf_node *node, int posi
     bind_symbol(o->t, node->size, value.low.integer);
     return span_is_single(value) && trial_is_valid(o->t);
   }
-  if (node->op == SF_OP_CALL || node->op == SF_OP_RESULT || node->op == SF_OP_LAYOUT) {
+  if (node->op == SF_OP_MATMUL) return true;
+  const sf_node *source =
+      node->op == SF_OP_RESULT ? sf_node_of(o->t->graph, *node->operands) : node;
+  bool is_product = source->op == SF_OP_MATMUL;
+  if (node->op == SF_OP_CALL || (node->op == SF_OP_RESULT && !is_product) ||
+      node->op == SF_OP_LAYOUT) {
     *result = *operand(o, node, 0);
     return true;
   }
@@ -216,6 +225,10 @@ static bool evaluate(oracle *o, sf_arena *scratch, const sf_node *node, int posi
   result->spans = SF_NEW(o->t->arena, span, count);
   if (!node->operand_count)
     for (int64_t i = 0; i < count; i++) result->spans[i] = span_of(leaf(o, node, i), node->dtype);
+  else if (is_product)
+    multiply(&o->products, &source->library_call->product.matmul, operand(o, source, 0),
+             operand(o, source, 1), source->operand_count > 2 ? operand(o, source, 2) : NULL,
+             result);
   else if (sf_op_describe(node->op)->flags & SF_POINTWISE)
     apply(o, node, o->is_approximate[position], result);
   else if (node->op == SF_OP_REDUCE || node->op == SF_OP_ARG_REDUCE || node->op == SF_OP_SCAN)
@@ -245,7 +258,7 @@ static void mark_approximations(const oracle *o) {
   }
 }
 
-bool expect(trial *t, const sf_datum *arguments, expectation *out) {
+bool expect(trial *t, const sf_datum *arguments, bool allows_tf32, expectation *out) {
   const sf_graph *graph = t->graph;
   int count = graph->nodes.count;
   *out = (expectation){SF_NEW(t->arena, field, count), .is_settled = true};
@@ -254,7 +267,8 @@ bool expect(trial *t, const sf_datum *arguments, expectation *out) {
               out,
               SF_NEW(t->arena, sf_tensor, count),
               SF_NEW(t->arena, bool, count),
-              SF_NEW(t->arena, bool, count)};
+              SF_NEW(t->arena, bool, count),
+              {t->arena, .allows_tf32 = allows_tf32}};
   for (int i = 0; i < graph->outcomes.count; i++)
     o.is_output[graph->outcomes.items[i].value.id] = true;
   mark_approximations(&o);

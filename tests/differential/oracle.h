@@ -19,6 +19,6 @@ typedef struct {
 
 /* False if the trial breaks a check, is too large, or has a size that rounding could change. Binds
  * the symbols that depend on data. */
-bool expect(trial *t, const sf_datum *arguments, expectation *out);
+bool expect(trial *t, const sf_datum *arguments, bool allows_tf32, expectation *out);
 
 #endif

@@ -12,6 +12,7 @@ typedef struct {
   sf_scalar low, high;
   bool has_numbers, has_nan;
   bool is_rounded_product; /* which a sum may take before it is rounded */
+  int product;             /* see matmul_spans.h; 0 unless it is a multiple of a matmul's element */
 } span;
 
 span span_of(sf_scalar value, sf_dtype dtype);
@@ -38,6 +39,9 @@ typedef struct {
   long double slack;     /* a sum: more absolute error that is allowed */
   bool rounds;           /* a term is uncertain or, in a product, not a power of two */
 } total;
+
+/* The largest power of two that divides a finite x other than 0. */
+double grain_of(double x);
 
 void total_add(total *running, span term);
 /* `depth` is the most additions that a term may pass through. */

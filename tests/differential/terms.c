@@ -1,7 +1,7 @@
 #include "detours.h"
 
 #include "base/scalar.h"
-#include "runtime/program.h"
+#include "runtime/generated.h"
 #include "tuples.h"
 
 static bool evaluates;
@@ -179,6 +179,13 @@ static void store_over(evaluation *e, sf_levels span) {
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 sf_status __real_sf_run_kernels(const sf_running *run, int step, sf_error *err);
+
+void __real_sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *out_choice);
+
+void __wrap_sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *out_choice) {
+  __real_sf_choose_matmul(run, number, out_choice);
+  if (evaluates) out_choice->epilogue = NULL, out_choice->steps = 1;
+}
 
 sf_status __wrap_sf_run_kernels(const sf_running *run, int step, sf_error *err) {
   if (!evaluates) return __real_sf_run_kernels(run, step, err);

@@ -17,8 +17,7 @@ static format format_of(sf_dtype dtype) {
   }
 }
 
-/* The largest power of two that divides a finite x other than 0. */
-static double grain_of(double x) {
+double grain_of(double x) {
   int exponent;
   int64_t digits = (int64_t)ldexp(frexp(fabs(x), &exponent), DBL_MANT_DIG);
   return ldexp((double)(digits & -digits), exponent - DBL_MANT_DIG);

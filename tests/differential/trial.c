@@ -96,15 +96,28 @@ int64_t offset_of(const sf_tensor *tensor, int64_t position) {
 
 /* Counts an empty axis as 1, since a reduction over it still gives elements. */
 static double estimate_work(trial *t, const bool *live) {
+  enum { TERMS_AN_ELEMENT = 16 }; /* of a matmul, that take as long */
   double work = 0;
   for (int i = 1; i < t->graph->nodes.count; i++) {
     const sf_node *node = &t->graph->nodes.items[i];
     double count = live[i];
     for (int axis = 0; axis < node->rank; axis++)
       count *= is_known(t, node->sizes[axis]) ? sf_max(size_value(t, node->sizes[axis]), 1) : 16;
+    const sf_node *source = node->op == SF_OP_RESULT ? sf_node_of(t->graph, *node->operands) : node;
+    if (source != node && sf_is_product(source)) {
+      const sf_node *left = sf_node_of(t->graph, *source->operands);
+      sf_sym depth = left->sizes[left->rank - 1];
+      count *= 1 + (is_known(t, depth) ? (double)size_value(t, depth) / TERMS_AN_ELEMENT : 1);
+    }
     work += count;
   }
   return work;
+}
+
+int count_products(const sf_graph *graph) {
+  int count = 0;
+  for (int i = 1; i < graph->nodes.count; i++) count += sf_is_product(&graph->nodes.items[i]);
+  return count;
 }
 
 typedef enum { TINY, SMALL, MEDIUM, LARGE, VAST } scale;
@@ -170,10 +183,11 @@ const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t 
     sf_text_add(&line, " %s=%" PRId64, symbols.items[i].name,
                 size_value(t, symbols.items[i].symbol));
   bool is_plain = percent(d, 55); /* fast variants need every operand to suit them */
+  bool is_whole = count_products(graph) && percent(d, 55); /* or few products would be exact */
   for (int i = 0; i < graph->parameters.count; i++)
     if (graph->parameters.items[i].value.id)
       sf_text_add(&line, " %s=%s", graph->parameters.items[i].name,
-                  draw_input_setting(arena, d, is_plain));
+                  draw_input_setting(arena, d, is_plain, is_whole));
   sf_text_add(&line, "\n");
   return line.chars;
 }

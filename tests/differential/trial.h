@@ -40,6 +40,8 @@ int64_t count_elements(const sf_tensor *tensor);
 /* In elements from the first, for a row-major position. */
 int64_t offset_of(const sf_tensor *tensor, int64_t position);
 
+int count_products(const sf_graph *graph);
+
 /* A line for a valid trial of the graph, or "" if none was found. If `favoured` is a symbol, it
  * gets the largest size more often than the others. */
 const char *draw_trial(sf_arena *arena, const sf_graph *graph, dice *d, int64_t most_elements,
@@ -56,6 +58,6 @@ typedef struct {
 /* NULL if they would be too large. */
 sf_datum *make_arguments(trial *t);
 /* Such as "permuted,special". */
-const char *draw_input_setting(sf_arena *arena, dice *d, bool is_plain);
+const char *draw_input_setting(sf_arena *arena, dice *d, bool is_plain, bool is_whole);
 
 #endif
