@@ -6,6 +6,8 @@ static bool is_tile(const sf_geometry *g, int form) {
   return g->kernel->forms.items[form].use == SF_FORM_TILE;
 }
 
+static const sf_dimension no_axis = {1, sf_no_strides, 0};
+
 /* The kernel's axes that have no dimension yet. One that spans two sides leaves its outer part in
  * a row of the geometry's tables that the kernel does not use. */
 typedef struct {
@@ -61,7 +63,7 @@ static bool take_side(sf_geometry *g, axis_pool *pool, sf_tile_domain *domain, i
   if (g->count > first || side == SF_BATCH) return true;
   /* One row keeps its axis, and so the class of more. */
   int axis = axis_with_stride(g, pool->units, pool->anchor, domain->strides[side]);
-  g->dimensions[g->count++] = (sf_dimension){1, axis < 0 ? sf_no_strides : g->strides[axis], 0};
+  g->dimensions[g->count++] = axis < 0 ? no_axis : (sf_dimension){1, g->strides[axis], 1U << axis};
   if (axis >= 0) pool->units &= ~(1U << axis);
   return true;
 }
@@ -91,8 +93,15 @@ static bool arrange(sf_geometry *g, int anchor, sf_tile_domain *domain, sf_class
 static bool find_levels(sf_geometry *g, const sf_tile_domain *domain, const sf_class *class) {
   uint32_t columns = 0, others = 0, reduced = g->kernel->reduced;
   for (int d = 0; d < g->count; d++)
-    *(d < class->first_column ? &others : &columns) |= g->dimensions[d].sources;
+    if (g->dimensions[d].extent > 1)
+      *(d < class->first_column ? &others : &columns) |= g->dimensions[d].sources;
   bool is_along_rows = g->kernel->reduces && !(columns & ~reduced) && !(others & reduced);
+  /* Axes of one element may have equal strides, so a side may have taken one of the other level. */
+  for (int d = 0; g->kernel->reduces && d < g->count; d++)
+    if (g->dimensions[d].extent == 1 &&
+        g->dimensions[d].sources &
+            ((d >= class->first_column) == is_along_rows ? ~reduced : reduced))
+      g->dimensions[d] = no_axis;
   g->first_inner = g->kernel->reduces ? class->first_column : 0;
   g->inner_level = is_along_rows ? SF_REDUCED : SF_KEPT;
   g->outer_size = domain->covered[SF_BATCH] * domain->covered[SF_ROWS];
