@@ -103,7 +103,8 @@ typedef struct {
 typedef struct {
   int64_t builds;     /* modules that went through NVRTC or the C compiler */
   int64_t cache_hits; /* modules loaded from disk */
-  int64_t launches;
+  int64_t launches;   /* kernels that were run */
+  int64_t replays;    /* times that several of them were one launch */
 } sf_stats;
 
 SF_API sf_stats sf_get_stats(void);

@@ -77,6 +77,8 @@ SF_API sf_status sf_precompile(sf_program *program, sf_error *err);
 SF_API sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
                         const sf_datum *arguments, sf_datum *results, sf_error *err);
 SF_API void sf_release(sf_tensor *tensor);
+/* Frees what every program has recorded of its launches on a GPU. Later runs record again. */
+SF_API void sf_release_records(void);
 
 /* The same on the reference interpreter: one primitive at a time, on the CPU, slowly. It
  * leaves products to a host that has a `product` function. */

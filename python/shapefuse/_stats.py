@@ -14,9 +14,9 @@ def stats() -> dict[str, Any]:
     """Returns the counts since the process began, or since `reset_stats`.
 
     `traces` counts graphs taken in, `builds` kernels that went through NVRTC or the C compiler,
-    `cache_hits` kernels loaded from disk and `launches` kernels run. `library_calls` and
-    `fallbacks` count graph nodes by operator: those handed to the host framework by design, and
-    those handed to it for want of a lowering.
+    `cache_hits` kernels loaded from disk, `launches` kernels run and `replays` the times that
+    several were one launch. `library_calls` and `fallbacks` count graph nodes by operator: those
+    handed to the host framework by design, and those handed to it for want of a lowering.
     """
     return {
         "traces": traces.total(),

@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
@@ -24,4 +25,19 @@ void *sf_heap_alloc_bulk(size_t bytes) {
   if (bytes >= 2 * (size_t)HUGE_PAGE)
     madvise((char *)memory + skipped, bytes - skipped, MADV_HUGEPAGE);
   return memory;
+}
+
+bool sf_heap_resize(void *items_field, size_t item_bytes, int *count, int *capacity, int wanted) {
+  if (wanted >= *capacity) {
+    int room = 2 * wanted + 8;
+    void *had, *items = sf_heap_alloc_bulk(item_bytes * (size_t)room);
+    if (!items) return false;
+    memcpy((void *)&had, items_field, sizeof had);
+    if (had) memcpy(items, had, item_bytes * (size_t)*count);
+    free(had);
+    memcpy(items_field, (void *)&items, sizeof items);
+    *capacity = room;
+  }
+  *count = wanted;
+  return true;
 }

@@ -43,10 +43,17 @@ static void describe_buffer(assembler *a, int id) {
   a->image->buffers.items[id].whole = tensor_at(a, buffer->node, whole);
 }
 
+static void add_once(const assembler *a, sf_numbers *list, int id) {
+  for (int i = 0; i < list->count; i++)
+    if (list->items[i] == id) return;
+  SF_PUSH(a->arena, *list, id);
+}
+
 /* A step allocates what it is the first to use, and releases what it is the last to. */
 static void use_buffer(assembler *a, sf_image_step *step, int id) {
   const sf_buffer *buffer = &a->plan->buffers.items[id];
   if (!id) return;
+  add_once(a, &step->used, id);
   if (!a->is_placed[id] && buffer->kind == SF_BUFFER_OWN) {
     describe_buffer(a, id);
     SF_PUSH(a->arena, step->allocated, id);
@@ -56,9 +63,7 @@ static void use_buffer(assembler *a, sf_image_step *step, int id) {
   if (a->last_uses[id] != a->image->steps.count || buffer->is_returned ||
       (argument >= 0 && a->is_viewed[argument]))
     return;
-  for (int i = 0; i < step->released.count; i++)
-    if (step->released.items[i] == id) return;
-  SF_PUSH(a->arena, step->released, id);
+  add_once(a, &step->released, id);
 }
 
 static bool may_fault(const sf_kernel *kernel) {
@@ -234,19 +239,16 @@ static void list_steps(assembler *a) {
   }
 }
 
-/* A result that fusing may spare takes no room in a workspace. */
-static bool is_always_stored(const sf_compilation *compilation, int matmul) {
-  for (int first = (int)sf_max(matmul - 1, 0); first <= matmul; first++) {
-    const sf_plan_step *planned = compilation->planned.items[first];
-    if (planned->fused && matmul - first < sf_fused_steps(&planned->fusion) - 1)
-      return planned->fusion.kept >> (matmul - first) & 1;
-  }
-  return true;
+/* For the steps so far, from the first after a library's product and after other host work. */
+static void share_workspaces(const assembler *a, int first_kernels, int first_own) {
+  sf_share_workspace(a->compilation, first_kernels, SF_NARROW_WORKSPACE, a->last_uses);
+  if (first_own < first_kernels)
+    sf_share_workspace(a->compilation, first_own, SF_WIDE_WORKSPACE, a->last_uses);
 }
 
 static void assemble_steps(assembler *a) {
   sf_compilation *compilation = a->compilation;
-  int first_kernels = 0;
+  int first_kernels = 0, first_own = 0;
   for (int i = 0; i < compilation->planned.count; i++) {
     const sf_plan_step *planned = compilation->planned.items[i];
     sf_image_step step = {0};
@@ -257,18 +259,21 @@ static void assemble_steps(assembler *a) {
     } else if (planned->alone &&
                sf_node_of(a->graph, planned->node)->library_call->library == SF_LIBRARY_NONE) {
       assemble_host_work(a, &step, planned);
-      if (is_always_stored(compilation, i)) {
+      if (sf_is_always_stored(compilation, i)) {
         SF_PUSH(a->arena, step.allocated, step.optional);
         step.optional = 0;
       }
     } else {
-      sf_share_workspace(compilation, first_kernels, a->last_uses);
+      const sf_node *node = sf_node_of(a->graph, planned->node);
+      bool is_product = node->op == SF_OP_CALL && node->library_call;
+      share_workspaces(a, first_kernels, is_product ? first_kernels : first_own);
+      if (!is_product) first_own = i + 1;
       first_kernels = i + 1;
       assemble_host_work(a, &step, planned);
     }
     SF_PUSH(a->arena, a->image->steps, step);
   }
-  sf_share_workspace(compilation, first_kernels, a->last_uses);
+  share_workspaces(a, first_kernels, first_own);
 }
 
 static sf_image_output output_of(const assembler *a, int position) {

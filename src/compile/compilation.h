@@ -24,9 +24,12 @@ sf_status sf_require_compiled(const sf_program *program, const char *who, sf_err
 /* assemble.c: the image of a compilation whose plan is made. */
 sf_status sf_assemble(sf_compilation *compilation, sf_error *err);
 
-/* workspace.c: puts the buffers that only the kernels from step `first` on use, and that these
- * steps also release, in one workspace. `last_uses` has each buffer's last step. */
-void sf_share_workspace(sf_compilation *compilation, int first, const int *last_uses);
+/* workspace.c: puts the buffers that only the steps from step `first` on use, and that these
+ * also release, in one workspace. `last_uses` has each buffer's last step. */
+void sf_share_workspace(sf_compilation *compilation, int first, sf_workspace_role role,
+                        const int *last_uses);
+/* A matmul's result that fusing may spare takes no room in a workspace. */
+bool sf_is_always_stored(const sf_compilation *compilation, int matmul);
 
 /* precompile.c: sf_precompile, for calls in which these inputs are always the same. */
 sf_status sf_precompile_with(const sf_program *program, int weight_count,

@@ -107,6 +107,7 @@ static void pack_tensors(sf_packed packed, int count) {
 static void pack_step(sf_packed owner, const sf_image *image, const sf_image_step *step) {
   SF_PACK_LIST(owner, step->allocated);
   SF_PACK_LIST(owner, step->released);
+  SF_PACK_LIST(owner, step->used);
   if (step->kind == SF_RUN_KERNELS) {
     const sf_kernel *kernel = sf_family_of(image, step)->kernel;
     SF_PACK(owner, step->extents, kernel->axis_count);

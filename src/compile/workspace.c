@@ -1,8 +1,8 @@
 /* One allocation for all that a run of kernels passes from one to the next.
  *
  * The workspace is a row of regions. Buffers that are never live together share a region, which is
- * as large as the largest of them is in that call. A workspace ends at a step of the host's, whose
- * own allocator can use the memory next. */
+ * as large as the largest of them is in that call. A narrow workspace ends at a step that the
+ * host may take, whose own allocator can use the memory next. */
 #include "compile/compilation.h"
 
 enum { ALIGNMENT_BITS = 8, MOST_CANDIDATES = 32 };
@@ -18,6 +18,7 @@ typedef struct {
   sf_sym_code *code;
   SF_LIST(region) regions;
   sf_numbers idle, members;
+  const int *last_uses;
 } workspace;
 
 static int emit(const workspace *w, sf_code_op op, int a, int b, int64_t k) {
@@ -39,6 +40,7 @@ static int bytes_of(const workspace *w, const sf_tensor_slots *tensor) {
 
 static double estimate_of(const workspace *w, int buffer) {
   const sf_graph *graph = w->compilation->graph;
+  if (w->compilation->image.buffers.items[buffer].role) return 0;
   return sf_estimated_bytes(graph, w->compilation->plan.buffers.items[buffer].node);
 }
 
@@ -85,39 +87,58 @@ static int lay_out(workspace *w) {
   return end;
 }
 
-static bool is_member(const sf_compilation *compilation, const int *last_uses, int id) {
-  return !compilation->plan.buffers.items[id].is_returned &&
-         last_uses[id] < compilation->image.steps.count;
+bool sf_is_always_stored(const sf_compilation *compilation, int matmul) {
+  for (int first = (int)sf_max(matmul - 1, 0); first <= matmul; first++) {
+    const sf_plan_step *planned = compilation->planned.items[first];
+    if (planned->fused && matmul - first < sf_fused_steps(&planned->fusion) - 1)
+      return planned->fusion.kept >> (matmul - first) & 1;
+  }
+  return true;
 }
 
-void sf_share_workspace(sf_compilation *compilation, int first, const int *last_uses) {
+/* Number `k` of the buffers that a step may allocate, if it can be a member; or 0. The last is a
+ * matmul's result. */
+static int member_at(const workspace *w, int number, int k) {
+  const sf_compilation *compilation = w->compilation;
+  const sf_image_step *step = &compilation->image.steps.items[number];
+  int id = k < step->allocated.count ? step->allocated.items[k]
+           : step->kind == SF_RUN_PRODUCT && sf_is_always_stored(compilation, number)
+               ? step->optional
+               : 0;
+  const sf_image_buffer *buffer = &compilation->image.buffers.items[id];
+  if (!id || buffer->workspace) return 0;
+  bool ends_here = buffer->role || (!compilation->plan.buffers.items[id].is_returned &&
+                                    w->last_uses[id] < compilation->image.steps.count);
+  return ends_here ? id : 0;
+}
+
+void sf_share_workspace(sf_compilation *compilation, int first, sf_workspace_role role,
+                        const int *last_uses) {
   sf_image *image = &compilation->image;
   sf_image_step *steps = image->steps.items;
-  int count = 0, opening = -1, closing = -1, own = image->buffers.count;
+  workspace w = {compilation, &compilation->arena, image->binder->code, .last_uses = last_uses};
+  int count = 0, opening = first, closing = -1, own = image->buffers.count;
   for (int i = first; i < image->steps.count; i++)
-    for (int k = 0; k < steps[i].allocated.count; k++) {
-      if (!is_member(compilation, last_uses, steps[i].allocated.items[k])) continue;
-      if (!count++) opening = i;
-      closing = (int)sf_max(closing, last_uses[steps[i].allocated.items[k]]);
-    }
+    for (int k = 0; k <= steps[i].allocated.count; k++)
+      if (member_at(&w, i, k) && !count++ && role == SF_NARROW_WORKSPACE) opening = i;
   if (count < 2) return;
 
-  workspace w = {compilation, &compilation->arena, image->binder->code, {0}, {0}, {0}};
-  for (int i = opening; i <= closing; i++) {
-    for (int k = 0; k < steps[i].allocated.count; k++)
-      if (is_member(compilation, last_uses, steps[i].allocated.items[k]))
-        place(&w, steps[i].allocated.items[k]);
+  for (int i = opening; i < image->steps.count; i++) {
+    for (int k = 0; k <= steps[i].allocated.count; k++)
+      if (member_at(&w, i, k)) place(&w, member_at(&w, i, k));
     for (int k = 0; k < steps[i].released.count; k++) {
       const sf_image_buffer *buffer = &image->buffers.items[steps[i].released.items[k]];
-      if (buffer->workspace == own) SF_PUSH(w.arena, w.idle, buffer->offset);
+      if (buffer->workspace != own) continue;
+      SF_PUSH(w.arena, w.idle, buffer->offset);
+      closing = i;
     }
   }
   int *slots = SF_COPY(w.arena, ((int[]){lay_out(&w), emit(&w, SF_CODE_LITERAL, 0, 0, 1)}), 2);
   sf_tensor_slots whole = {own, SF_UINT8, 1, emit(&w, SF_CODE_LITERAL, 0, 0, 0), slots, slots + 1};
-  SF_PUSH(w.arena, image->buffers, (sf_image_buffer){.whole = whole, .argument = -1});
+  SF_PUSH(w.arena, image->buffers, (sf_image_buffer){.whole = whole, .argument = -1, .role = role});
   sf_numbers *allocated = &steps[opening].allocated;
-  int earliest = allocated->items[0];
-  SF_PUSH(w.arena, *allocated, earliest);
+  SF_PUSH(w.arena, *allocated, own);
+  memmove(allocated->items + 1, allocated->items, sizeof own * (size_t)(allocated->count - 1));
   allocated->items[0] = own; /* before its members */
   SF_PUSH(w.arena, steps[closing].released, own);
 }

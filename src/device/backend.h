@@ -4,7 +4,7 @@
 
 #include "base/digest.h"
 #include "base/file.h"
-#include "device/target.h"
+#include "device/sequence.h"
 
 #include <stdatomic.h>
 
@@ -35,6 +35,16 @@ struct sf_function {
   char name[];
 };
 
+/* Each but `launch` says only whether it could, since plain launches can always stand in. */
+typedef struct {
+  bool (*is_available)(void);
+  bool (*is_capturing)(const sf_target *target, void *stream);
+  bool (*create)(sf_launch_graph *graph); /* sets the handle, from `given` */
+  bool (*update)(sf_launch_graph *graph, int position, const sf_launch *launch);
+  sf_status (*launch)(sf_launch_graph *graph, void *stream, sf_error *err); /* and counts */
+  void (*destroy)(sf_launch_graph *graph);
+} sf_graph_backend;
+
 struct sf_backend {
   /* Adds what a binary must have been built for: the processor's features or the architecture. */
   void (*identify)(const sf_target *target, sf_hasher *hasher);
@@ -46,6 +56,7 @@ struct sf_backend {
                       int64_t blocks, sf_error *err);
   sf_status (*encode_tensor_map)(const sf_target *target, const sf_boxed_array *array,
                                  sf_tensor_map *out_map, sf_error *err); /* CUDA only */
+  const sf_graph_backend *graphs;                                        /* likewise */
 };
 
 /* Loads a binary, unless one with this key has been. The module keeps no copy of it. */
@@ -58,7 +69,7 @@ const sf_target *sf_emulator(void);
 
 /* What sf_get_stats reports. */
 typedef struct {
-  _Atomic int64_t builds, cache_hits, launches;
+  _Atomic int64_t builds, cache_hits, launches, replays;
 } sf_counters;
 
 extern sf_counters sf_counted;

@@ -7,13 +7,15 @@
 sf_counters sf_counted;
 
 sf_stats sf_get_stats(void) {
-  return (sf_stats){sf_counted.builds, sf_counted.cache_hits, sf_counted.launches};
+  return (sf_stats){sf_counted.builds, sf_counted.cache_hits, sf_counted.launches,
+                    sf_counted.replays};
 }
 
 void sf_reset_stats(void) {
   sf_counted.builds = 0;
   sf_counted.cache_hits = 0;
   sf_counted.launches = 0;
+  sf_counted.replays = 0;
 }
 
 static sf_status open_target(sf_device device, const sf_target **out_target, sf_error *err) {

@@ -15,11 +15,17 @@ typedef struct {
   int *sizes, *strides;
 } sf_tensor_slots;
 
-/* Memory from the host, an argument, a call's result, or a part of a workspace. */
+/* A wide workspace spans products that a library may compute, and holds the narrow ones between
+ * them. Only a call that keeps it small uses it. */
+typedef enum { SF_NO_WORKSPACE, SF_NARROW_WORKSPACE, SF_WIDE_WORKSPACE } sf_workspace_role;
+
+/* Memory from the host, an argument, a call's result, or a part of a workspace. A part has memory
+ * of its own in a call that goes without that workspace. */
 typedef struct {
   sf_tensor_slots whole;
   int argument;          /* the one that it is, or -1 */
   int workspace, offset; /* the buffer that holds it, or 0; and the slot of its place, in bytes */
+  sf_workspace_role role;
 } sf_image_buffer;
 
 typedef struct {
@@ -38,6 +44,7 @@ typedef SF_LIST(int) sf_numbers;
 typedef struct {
   enum { SF_RUN_KERNELS, SF_RUN_PRODUCT, SF_RUN_CALL, SF_RUN_ITEM } kind;
   sf_numbers allocated, released; /* buffers: before the step, and after it */
+  sf_numbers used;                /* all whose addresses can reach its launches */
   int stage;                      /* the binder's, or 0 */
 
   int family;

@@ -1,6 +1,7 @@
 /* Running a fused group: its numbers choose a variant. */
 #include "kernel/classes/classes.h"
 #include "runtime/generated.h"
+#include "runtime/replay.h"
 
 void sf_set_blocking(const sf_running *run, bool is_blocking) {
   if (run->host->blocking) run->host->blocking(run->host->context, is_blocking);
@@ -78,28 +79,23 @@ static sf_status launch(const sf_running *run, const sf_variant *variant,
   const sf_tile_problem *problem = matmul ? &matmul->problem : NULL;
   sf_launch_context context = {.stream = host->stream,
                                .faults = run->faults,
+                               .piece = run->piece,
                                .problem = problem,
                                .prologues = matmul ? matmul->prologues : NULL};
   int64_t own_bytes = problem ? sf_loop_scratch_bytes(problem, tiling) : 0;
   int64_t scratch_bytes = own_bytes + sizes.slots[variant->scratch_bytes];
-  void *scratch_owner = NULL;
+  sf_memory_block scratch = {0};
   if (scratch_bytes) {
-    sf_tensor scratch = {.dtype = SF_UINT8,
-                         .device = geometry->machine->device,
-                         .rank = 1,
-                         .sizes = {scratch_bytes + SF_SCRATCH_ALIGNMENT},
-                         .strides = {1}};
-    SF_TRY(host->allocate(host->context, &scratch, err));
-    context.loop_scratch = (char *)scratch.data + -(uintptr_t)scratch.data % SF_SCRATCH_ALIGNMENT;
-    context.scratch = (char *)context.loop_scratch + own_bytes;
-    scratch_owner = scratch.owner;
+    SF_TRY(sf_take_scratch(run, scratch_bytes, &scratch, err));
+    context.loop_scratch = scratch.data;
+    context.scratch = scratch.data + own_bytes;
   }
-  bool blocks = geometry->machine->device.kind == SF_DEVICE_CPU &&
+  bool blocks = geometry->machine->device.kind == SF_DEVICE_CPU && !sf_is_open(run->piece) &&
                 (problem || geometry->outer_size * geometry->inner_size >= LONG_WORK);
   if (blocks) sf_set_blocking(run, true);
   sf_status status = sf_launch_variant(variant, geometry, &sizes, &context, err);
   if (blocks) sf_set_blocking(run, false);
-  if (scratch_bytes) host->release(host->context, scratch_owner);
+  if (scratch.is_held) host->release(host->context, scratch.owner);
   return status;
 }
 

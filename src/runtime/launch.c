@@ -3,6 +3,7 @@
 
 #include "kernel/classes/assumptions.h"
 #include "kernel/classes/classes.h"
+#include "runtime/replay.h"
 
 sf_status sf_size_variant(const sf_variant *variant, const sf_geometry *geometry,
                           sf_variant_sizes *out_sizes, sf_error *err) {
@@ -80,7 +81,8 @@ static sf_status launch_main_loop(const sf_variant *variant, const sf_geometry *
     launch->stream = context->stream;
     launch->params = params;
     launch->params_bytes = bytes + padding;
-    if (launch->blocks) SF_TRY(sf_launch_function(variant->entries[i].function, launch, err));
+    if (launch->blocks)
+      SF_TRY(sf_submit(context->piece, variant->entries[i].function, launch, err));
   }
   return SF_OK;
 }
@@ -108,7 +110,7 @@ sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geomet
       launch.threads[i] = (int)sf_min(slots[entry->threads[i]], INT32_MAX);
     if (!geometry->machine->is_cuda && sf_is_worth_threads(geometry))
       launch.threads[0] = geometry->workers;
-    SF_TRY(sf_launch_function(entry->function, &launch, err));
+    SF_TRY(sf_submit(context->piece, entry->function, &launch, err));
   }
   return SF_OK;
 }

@@ -5,6 +5,8 @@
 #include "runtime/image.h"
 
 typedef struct sf_running sf_running;
+typedef struct sf_records sf_records;
+typedef struct sf_piece sf_piece;
 
 /* An input that the program supplies itself. */
 typedef struct {
@@ -22,6 +24,7 @@ struct sf_program {
   sf_status (*add_variants)(const sf_running *run, int step, const sf_family *family,
                             const sf_class *class, sf_error *err);
   void (*destroy)(sf_program *program);
+  _Atomic(sf_records *) records;
 };
 
 /* run.c and kernels.c */
@@ -41,6 +44,7 @@ struct sf_running {
   sf_memory_block *blocks; /* for each buffer; no data counts as aligned */
   int workers;
   volatile int64_t *faults;
+  sf_piece *piece; /* NULL if the run does not replay */
 };
 
 static inline int sf_workers_of(const sf_program *program) {
@@ -56,6 +60,10 @@ bool sf_bind_step(const sf_running *run, const sf_image_step *step, sf_geometry 
 /* The same, and its class. */
 bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geometry *out_geometry,
                       sf_class *out_class);
+/* Memory for one step's launches, aligned to SF_SCRATCH_ALIGNMENT. The caller releases it if it is
+ * held. */
+sf_status sf_take_scratch(const sf_running *run, int64_t bytes, sf_memory_block *out_block,
+                          sf_error *err);
 sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err);
 /* Reports a test that failed in a kernel. */
 sf_status sf_take_fault(const sf_running *run, sf_error *err);

@@ -2,10 +2,11 @@
 #include "base/scalar.h"
 #include "runtime/call.h"
 #include "runtime/generated.h"
+#include "runtime/replay.h"
 
 #include <stdlib.h>
 
-enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4 };
+enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4, MOST_WIDE_BYTES = 64 << 20 };
 
 /* Writes only the axes that the window has: this is on the path of every call. */
 static void describe(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
@@ -27,20 +28,6 @@ static void locate(const sf_running *run, const sf_tensor_slots *window, sf_tens
   describe(run, window, out);
   out->data = moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
   out->owner = run->blocks[window->buffer].owner;
-}
-
-static sf_status allocate(const sf_running *run, int id, sf_error *err) {
-  const sf_image_buffer *buffer = &run->image->buffers.items[id];
-  if (buffer->workspace) {
-    run->blocks[id].data =
-        moved(run->blocks[buffer->workspace].data, run->slots[buffer->offset], SF_UINT8);
-    return SF_OK;
-  }
-  sf_tensor tensor;
-  describe(run, &buffer->whole, &tensor);
-  SF_TRY(run->host->allocate(run->host->context, &tensor, err));
-  run->blocks[id] = (sf_memory_block){tensor.data, tensor.owner, true};
-  return SF_OK;
 }
 
 static void release(const sf_running *run, int buffer) {
@@ -89,6 +76,7 @@ static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_
                         sizes, step->result_count, results, err));
   sf_status status = check_results(run, step, results, err);
   for (int i = 0; i < step->result_count; i++) {
+    release(run, step->results[i].buffer);
     if (step->results[i].buffer)
       run->blocks[step->results[i].buffer] =
           (sf_memory_block){results[i].data, results[i].owner, true};
@@ -108,12 +96,6 @@ static void report_finished(const sf_running *run, int argument) {
   run->host->finished(run->host->context, argument - earlier);
 }
 
-static sf_status start_step(const sf_running *run, const sf_image_step *step, sf_error *err) {
-  for (int i = 0; i < step->allocated.count; i++)
-    SF_TRY(allocate(run, step->allocated.items[i], err));
-  return SF_OK;
-}
-
 static void end_step(const sf_running *run, const sf_image_step *step) {
   for (int i = 0; i < step->released.count; i++) {
     int buffer = step->released.items[i], argument = run->image->buffers.items[buffer].argument;
@@ -122,40 +104,145 @@ static void end_step(const sf_running *run, const sf_image_step *step) {
   }
 }
 
-static sf_status run_by_itself(const sf_running *run, int number, sf_tensor *room, sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[number];
-  switch (step->kind) {
-  case SF_RUN_KERNELS:
-    if (step->optional) SF_TRY(allocate(run, step->optional, err));
-    return sf_run_kernels(run, number, err);
-  case SF_RUN_ITEM: return read_item(run, step, err);
-  default:
-    return sf_lacks_library(step) ? SF_OK : make_call(run, step, room, err); /* it is empty */
-  }
+/* Launches an open piece, and then releases what its steps were the last to use. */
+static sf_status close_piece(const sf_running *run, sf_error *err) {
+  sf_piece *piece = run->piece;
+  if (!sf_is_open(piece)) return SF_OK;
+  bool blocks = piece->launches && run->program->machine->device.kind == SF_DEVICE_CPU;
+  if (blocks) sf_set_blocking(run, true);
+  sf_status status = sf_launch_piece(run, err);
+  if (blocks) sf_set_blocking(run, false);
+  for (int i = piece->first; i < piece->end; i++) end_step(run, &run->image->steps.items[i]);
+  while (piece->scratch_count)
+    run->host->release(run->host->context, piece->scratches[--piece->scratch_count].owner);
+  piece->bytes = piece->scratch_bytes = 0;
+  return status == SF_OK && blocks ? sf_take_fault(run, err) : status;
 }
 
-/* Moves `number` to the last of the steps that a generated matmul does the work of. */
-static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int *number,
-                                                      sf_tensor *room, sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[*number];
-  sf_matmul_choice choice;
-  sf_choose_matmul(run, *number, &choice);
-  if (!choice.epilogue) return run_by_itself(run, *number, room, err);
-  for (int i = 0; i < choice.steps; i++) {
-    if (i) SF_TRY(start_step(run, step + i, err));
-    if (choice.stored >> i & 1 && step[i].optional) SF_TRY(allocate(run, step[i].optional, err));
+static sf_status ask_host(const sf_running *run, sf_tensor *tensor, sf_memory_block *out_block,
+                          sf_error *err) {
+  if (run->piece) {
+    double bytes = sf_dtype_bytes(tensor->dtype);
+    for (int axis = 0; axis < tensor->rank; axis++) bytes *= (double)tensor->sizes[axis];
+    if (run->piece->bytes + bytes > SF_MOST_PIECE_BYTES) SF_TRY(close_piece(run, err));
+    run->piece->bytes = sf_is_open(run->piece) ? run->piece->bytes + bytes : 0;
   }
-  SF_TRY(sf_run_generated(run, *number, &choice, err));
-  for (int i = 1; i < choice.steps; i++) end_step(run, &run->image->steps.items[(*number)++]);
+  SF_TRY(run->host->allocate(run->host->context, tensor, err));
+  *out_block = (sf_memory_block){tensor->data, tensor->owner, true};
   return SF_OK;
 }
 
+static sf_status allocate(const sf_running *run, int id, sf_error *err) {
+  const sf_image_buffer *buffer = &run->image->buffers.items[id];
+  const sf_memory_block *workspace = &run->blocks[buffer->workspace];
+  if (workspace->data) {
+    run->blocks[id] =
+        (sf_memory_block){workspace->data + run->slots[buffer->offset], workspace->owner, false};
+    return SF_OK;
+  }
+  if (run->blocks[id].is_held ||
+      (buffer->role == SF_WIDE_WORKSPACE && run->slots[*buffer->whole.sizes] > MOST_WIDE_BYTES))
+    return SF_OK;
+  sf_tensor tensor;
+  describe(run, &buffer->whole, &tensor);
+  SF_TRY(ask_host(run, &tensor, &run->blocks[id], err));
+  if (buffer->role && run->piece) run->piece->workspace = tensor.data;
+  return SF_OK;
+}
+
+sf_status sf_take_scratch(const sf_running *run, int64_t bytes, sf_memory_block *out_block,
+                          sf_error *err) {
+  sf_piece *piece = run->piece;
+  if (!sf_is_open(piece) || bytes > piece->scratch_bytes) {
+    int64_t room = bytes;
+    if (sf_is_open(piece)) room = sf_max(room, sf_max(2 * piece->scratch_bytes, SF_LEAST_SCRATCH));
+    sf_tensor scratch = {.dtype = SF_UINT8,
+                         .device = run->program->machine->device,
+                         .rank = 1,
+                         .sizes = {room + SF_SCRATCH_ALIGNMENT},
+                         .strides = {1}};
+    SF_TRY(ask_host(run, &scratch, out_block, err));
+    out_block->data += -(uintptr_t)out_block->data % SF_SCRATCH_ALIGNMENT;
+    if (!sf_is_open(piece)) return SF_OK;
+    piece->scratches[piece->scratch_count++] = *out_block;
+    piece->scratch_bytes = room;
+  }
+  piece->current.scratch_bytes = bytes;
+  piece->current.scratch = piece->scratches[piece->scratch_count - 1].data;
+  *out_block = (sf_memory_block){.data = piece->current.scratch};
+  return SF_OK;
+}
+
+static sf_status start_step(const sf_running *run, const sf_image_step *step, sf_error *err) {
+  for (int i = 0; i < step->allocated.count; i++)
+    SF_TRY(allocate(run, step->allocated.items[i], err));
+  return SF_OK;
+}
+
+/* For steps that run as one, of which the first has been started. */
+static sf_status start_together(const sf_running *run, const sf_image_step *first, int steps,
+                                unsigned stored, sf_error *err) {
+  for (int i = 0; i < steps; i++) {
+    if (i) SF_TRY(start_step(run, first + i, err));
+    if (stored >> i & 1 && first[i].optional) SF_TRY(allocate(run, first[i].optional, err));
+  }
+  return SF_OK;
+}
+
+static sf_status run_by_itself(const sf_running *run, int number, sf_tensor *room,
+                               sf_recorded_step *out_done, sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[number];
+  *out_done = (sf_recorded_step){.steps = 1, .stored = step->kind == SF_RUN_KERNELS};
+  if (step->kind == SF_RUN_KERNELS) {
+    SF_TRY(start_together(run, step, 1, 1, err));
+    return sf_run_kernels(run, number, err);
+  }
+  if (sf_lacks_library(step)) return SF_OK; /* it is empty */
+  SF_TRY(close_piece(run, err));
+  return step->kind == SF_RUN_ITEM ? read_item(run, step, err) : make_call(run, step, room, err);
+}
+
+static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int number,
+                                                      sf_tensor *room, sf_recorded_step *out_done,
+                                                      sf_error *err) {
+  sf_matmul_choice choice;
+  sf_choose_matmul(run, number, &choice);
+  if (!choice.epilogue) return run_by_itself(run, number, room, out_done, err);
+  *out_done = (sf_recorded_step){.steps = choice.steps, .stored = choice.stored};
+  SF_TRY(start_together(run, &run->image->steps.items[number], choice.steps, choice.stored, err));
+  return sf_run_generated(run, number, &choice, err);
+}
+
+/* Gives the next step the memory that it had when it was recorded, if it was. */
+static sf_status start_as_recorded(const sf_running *run, const sf_image_step *step,
+                                   sf_error *err) {
+  const sf_recorded_step *known = sf_recall_step(run->piece);
+  if (!known) return SF_OK;
+  int64_t scratch_bytes = known->scratch_bytes;
+  SF_TRY(start_together(run, step, known->steps, known->stored, err));
+  if (!scratch_bytes || !sf_is_open(run->piece)) return SF_OK;
+  sf_memory_block scratch;
+  SF_TRY(sf_take_scratch(run, scratch_bytes, &scratch, err));
+  if (scratch.is_held) run->host->release(run->host->context, scratch.owner);
+  return SF_OK;
+}
+
+/* Moves `number` past the step, and past those that ran as one with it. */
 static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[*number];
+  sf_piece *piece = run->piece;
   SF_TRY(start_step(run, step, err));
-  SF_TRY(sf_may_generate(step) ? run_matmul(run, number, room, err)
-                               : run_by_itself(run, *number, room, err));
-  end_step(run, &run->image->steps.items[*number]);
+  if (piece && (step->kind == SF_RUN_KERNELS || step->kind == SF_RUN_PRODUCT)) {
+    if (!sf_is_open(piece)) SF_TRY(sf_open_piece(run, *number, err));
+    SF_TRY(start_as_recorded(run, step, err));
+    if (sf_repeat_step(run)) return *number = piece->end, SF_OK;
+  }
+  sf_recorded_step done;
+  SF_TRY(sf_may_generate(step) ? run_matmul(run, *number, room, &done, err)
+                               : run_by_itself(run, *number, room, &done, err));
+  *number += done.steps;
+  if (sf_is_open(piece)) return sf_note_step(run, done.steps, done.stored, err);
+  for (int i = 0; i < done.steps; i++) end_step(run, step + i);
   return SF_OK;
 }
 
@@ -229,16 +316,25 @@ static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, 
   take_arguments(run);
   if (machine->device.kind == SF_DEVICE_CUDA) SF_TRY(sf_fault_record(machine, &run->faults, err));
   sf_status status = sf_take_fault(run, err);
-  for (int step = 0; step < run->image->steps.count && status == SF_OK; step++)
+  for (int step = 0; step < run->image->steps.count && status == SF_OK;)
     status = run_step(run, &step, room, err);
+  if (run->piece) { /* the steps before a failure are run, as they are without replay */
+    sf_status last = close_piece(run, status == SF_OK ? err : NULL);
+    if (status == SF_OK) status = last;
+    sf_discard_record(run->piece->spare);
+  }
   if (status == SF_OK) status = make_results(run, results, err);
   for (int id = 1; id < run->image->buffers.count; id++) release(run, id);
   return status;
 }
 
-static sf_status run_image(const sf_program *program, const sf_image *image, const sf_host *host,
+static sf_status run_image(sf_program *program, const sf_image *image, const sf_host *host,
                            int argument_count, const sf_datum *arguments, sf_datum *results,
                            sf_error *err) {
+  sf_records *records = NULL;
+  if (image == program->image) SF_TRY(sf_find_records(program, &records, err));
+  sf_piece piece;
+  if (records) piece = (sf_piece){.records = records};
   size_t slot_count = (size_t)sf_sym_code_size(image->binder->code),
          buffers = (size_t)image->buffers.count;
   size_t bytes = sizeof(int64_t) * (slot_count + (size_t)image->most_sizes) +
@@ -254,7 +350,8 @@ static sf_status run_image(const sf_program *program, const sf_image *image, con
                     slots,
                     (sf_memory_block *)(slots + slot_count),
                     sf_workers_of(program),
-                    faults};
+                    faults,
+                    records ? &piece : NULL};
   bool overlaps = false;
   sf_status status = sf_bind_arguments(image->binder, program->machine->device, argument_count,
                                        arguments, slots, err);
@@ -267,7 +364,7 @@ static sf_status run_image(const sf_program *program, const sf_image *image, con
   return status;
 }
 
-static sf_status run_with_weights(const sf_program *program, const sf_host *host, int count,
+static sf_status run_with_weights(sf_program *program, const sf_host *host, int count,
                                   const sf_datum *arguments, sf_datum *results, sf_error *err) {
   int total = program->image->binder->arguments.count;
   if (count != total - program->weight_count)
@@ -299,5 +396,7 @@ sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
 }
 
 void sf_program_destroy(sf_program *program) {
-  if (program) program->destroy(program);
+  if (!program) return;
+  sf_destroy_records(program->records);
+  program->destroy(program);
 }

@@ -63,6 +63,7 @@ typedef struct {
   const sf_tile_problem *problem; /* if the variant has a main loop */
   const sf_geometry *prologues;   /* for each plane, if it has a prologue */
   void *loop_scratch;
+  struct sf_piece *piece;
 } sf_launch_context;
 
 sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geometry,

@@ -360,5 +360,12 @@ def test_wrong_options_are_refused():
         sf.compile(torch.sin, pad_output=True)
     with pytest.raises(sf.ArgumentError, match="takes a function or module, not a str"):
         sf.compile("model")
-    with pytest.raises(RuntimeError, match="belongs to Inductor"):
-        torch.compile(torch.sin, backend="shapefuse", mode="max-autotune")(torch.ones(2))
+    with pytest.raises(RuntimeError, match="mode='fastest' is unknown"):
+        torch.compile(torch.sin, backend="shapefuse", mode="fastest")(torch.ones(2))
+
+
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_every_mode_of_inductor_is_accepted(mode):
+    x = torch.randn(3)
+    torch.testing.assert_close(torch.compile(torch.neg, backend="shapefuse", mode=mode)(x), -x)
+    assert sf.stats()["traces"] == 1

@@ -89,9 +89,12 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="shapefuse")` calls with each graph that it captures."""
-    if mode is not None:
-        raise _C.ArgumentError(f"mode={mode!r} belongs to Inductor. Leave `mode` out.")
+    """What `torch.compile(backend="shapefuse")` calls with each graph that it captures.
+
+    Inductor's modes are accepted and change nothing: replay is always on, and nothing is timed.
+    """
+    if mode is not None and mode not in (modes := torch._inductor.list_mode_options()):
+        raise _C.ArgumentError(f"mode={mode!r} is unknown. Use one of {', '.join(modes)}.")
     check_options(options or {})
     require_corrections(module)
     log_trace()

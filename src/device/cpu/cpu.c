@@ -95,7 +95,7 @@ static int vector_bytes(void) {
 
 static void open_cpu(void) {
   static const sf_backend backend = {sf_identify_processor, sf_load_native, sf_find_native,
-                                     launch_kernel, NULL};
+                                     launch_kernel,         NULL,           NULL};
 
   cpu = (sf_target){
       {.processors = sf_core_count(), .vector_bytes = vector_bytes(), .max_cluster = 1}, &backend};

@@ -37,7 +37,7 @@ static struct {
 
 static const gpu *gpu_of(const sf_target *target) { return (const gpu *)target; }
 
-static sf_status check(int result, const char *action, sf_error *err) {
+sf_status sf_check_driver(int result, const char *action, sf_error *err) {
   if (!result) return SF_OK;
   const char *cause = NULL;
   api.cuGetErrorString(result, &cause);
@@ -67,7 +67,8 @@ static sf_status start_driver(sf_error *err) {
   int result = api.cuInit(0);
   if (!result) result = api.cuDeviceGetCount(&driver.gpu_count);
   if (sf_generation() > 1 && result == CU_NOT_INITIALIZED) return refuse_inherited(err);
-  SF_TRY(check(result, "start (check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU)", err));
+  SF_TRY(sf_check_driver(result,
+                         "start (check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU)", err));
   driver.generation = sf_generation();
   return SF_OK;
 }
@@ -87,7 +88,8 @@ sf_status sf_gpu_enter(const sf_target *target, bool *out_pushed, sf_error *err)
   api.cuCtxGetCurrent(&current);
   *out_pushed = current != gpu_of(target)->context;
   if (!*out_pushed) return SF_OK;
-  return check(api.cuCtxPushCurrent_v2(gpu_of(target)->context), "enter the GPU's context", err);
+  return sf_check_driver(api.cuCtxPushCurrent_v2(gpu_of(target)->context),
+                         "enter the GPU's context", err);
 }
 
 void sf_gpu_leave(bool pushed) {
@@ -95,20 +97,14 @@ void sf_gpu_leave(bool pushed) {
   if (pushed) api.cuCtxPopCurrent_v2(&popped);
 }
 
-/* Brackets set-up, which belongs to no stream and so must not break a graph capture under way. */
-typedef struct {
-  bool pushed;
-  int capture_mode;
-} setup;
-
-static sf_status begin_setup(const sf_target *target, setup *saved, sf_error *err) {
+sf_status sf_begin_gpu_setup(const sf_target *target, sf_gpu_setup *saved, sf_error *err) {
   SF_TRY(sf_gpu_enter(target, &saved->pushed, err));
   saved->capture_mode = CU_CAPTURE_RELAXED;
   api.cuThreadExchangeStreamCaptureMode(&saved->capture_mode);
   return SF_OK;
 }
 
-static void end_setup(setup *saved) {
+void sf_end_gpu_setup(sf_gpu_setup *saved) {
   api.cuThreadExchangeStreamCaptureMode(&saved->capture_mode);
   sf_gpu_leave(saved->pushed);
 }
@@ -118,11 +114,11 @@ static void identify(const sf_target *target, sf_hasher *hasher) {
 }
 
 static sf_status load(const sf_target *target, sf_blob binary, void **out_handle, sf_error *err) {
-  setup saved;
-  SF_TRY(begin_setup(target, &saved, err));
+  sf_gpu_setup saved;
+  SF_TRY(sf_begin_gpu_setup(target, &saved, err));
   int result = api.cuModuleLoadData(out_handle, binary.data);
-  end_setup(&saved);
-  return check(result, "load a built kernel", err);
+  sf_end_gpu_setup(&saved);
+  return sf_check_driver(result, "load a built kernel", err);
 }
 
 /* Lifts the default limits once, so that no launch has to. A launch takes only what it asks for. */
@@ -138,12 +134,12 @@ static int lift_limits(void *function, const sf_machine *machine) {
 }
 
 static sf_status find(const sf_module *module, sf_function *function, sf_error *err) {
-  setup saved;
-  SF_TRY(begin_setup(module->target, &saved, err));
+  sf_gpu_setup saved;
+  SF_TRY(sf_begin_gpu_setup(module->target, &saved, err));
   int result = api.cuModuleGetFunction(&function->handle, module->handle, function->name);
   if (!result) result = lift_limits(function->handle, &module->target->machine);
-  end_setup(&saved);
-  sf_status status = check(result, "prepare it", err);
+  sf_end_gpu_setup(&saved);
+  sf_status status = sf_check_driver(result, "prepare it", err);
   if (status != SF_OK) sf_add_context(err, "kernel %s", function->name);
   return status;
 }
@@ -175,7 +171,7 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   SF_TRY(sf_gpu_enter(function->target, &pushed, err));
   int result = api.cuLaunchKernelEx(&config, function->handle, arguments, NULL);
   sf_gpu_leave(pushed);
-  return check(result, "launch it", err);
+  return sf_check_driver(result, "launch it", err);
 }
 
 static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array *array,
@@ -188,7 +184,7 @@ static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array
                                           array->data, array->sizes, array->stride_bytes, box,
                                           steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
   sf_gpu_leave(pushed);
-  return check(result, "describe an operand to the copy engine", err);
+  return sf_check_driver(result, "describe an operand to the copy engine", err);
 }
 
 static int attribute(int device, int which) {
@@ -238,9 +234,10 @@ static void create_pool(gpu *opened, int device) {
 }
 
 static sf_status start_gpu(gpu *opened, int index, sf_error *err) {
-  static const sf_backend backend = {identify, load, find, launch_kernel, encode_tensor_map};
+  static const sf_backend backend = {identify,          load,           find, launch_kernel,
+                                     encode_tensor_map, &sf_cuda_graphs};
   int device;
-  SF_TRY(check(api.cuDeviceGet(&device, index), "find the GPU", err));
+  SF_TRY(sf_check_driver(api.cuDeviceGet(&device, index), "find the GPU", err));
   api.cuDeviceGetName(opened->name, sizeof opened->name, device);
   opened->target = (sf_target){measure(index, device), &backend};
   if (opened->target.machine.arch < OLDEST_ARCH)
@@ -248,9 +245,10 @@ static sf_status start_gpu(gpu *opened, int index, sf_error *err) {
                    "GPU %d (%s) is sm_%d, and kernels need sm_%d or later. Use another GPU or the "
                    "CPU.",
                    index, opened->name, opened->target.machine.arch, OLDEST_ARCH);
-  SF_TRY(check(api.cuDevicePrimaryCtxRetain(&opened->context, device), "open the GPU", err));
-  setup saved;
-  SF_TRY(begin_setup(&opened->target, &saved, err));
+  SF_TRY(
+      sf_check_driver(api.cuDevicePrimaryCtxRetain(&opened->context, device), "open the GPU", err));
+  sf_gpu_setup saved;
+  SF_TRY(sf_begin_gpu_setup(&opened->target, &saved, err));
   size_t record_bytes = 4 * sizeof(int64_t);
   int result = api.cuMemHostAlloc(&opened->fault_record, record_bytes, CU_HOST_PORTABLE_AND_MAPPED);
   if (!result) {
@@ -259,8 +257,8 @@ static sf_status start_gpu(gpu *opened, int index, sf_error *err) {
     sf_machine *machine = &opened->target.machine;
     if (machine->max_cluster > 1) machine->max_cluster = largest_cluster(machine);
   }
-  end_setup(&saved);
-  return check(result, "share memory with the host", err);
+  sf_end_gpu_setup(&saved);
+  return sf_check_driver(result, "share memory with the host", err);
 }
 
 static sf_status open_gpu(int index, const sf_target **out_target, sf_error *err) {
@@ -296,7 +294,7 @@ sf_status sf_gpu_allocate(const sf_target *target, void *stream, size_t bytes, v
   int result = pool ? api.cuMemAllocFromPoolAsync(out_data, bytes, pool, stream)
                     : api.cuMemAlloc_v2(out_data, bytes);
   sf_gpu_leave(pushed);
-  sf_status status = check(result, "allocate it", err);
+  sf_status status = sf_check_driver(result, "allocate it", err);
   if (status != SF_OK) sf_add_context(err, "a tensor of %zu bytes", bytes);
   return status;
 }
@@ -318,7 +316,7 @@ sf_status sf_gpu_copy(const sf_target *target, void *stream, void *to, const voi
   int result = api.cuMemcpyAsync(to, from, bytes, stream);
   if (!result) result = api.cuStreamSynchronize(stream);
   sf_gpu_leave(pushed);
-  return check(result, "finish a copy or the work before it", err);
+  return sf_check_driver(result, "finish a copy or the work before it", err);
 }
 
 volatile int64_t *sf_gpu_fault_record(const sf_target *target) {

@@ -52,6 +52,18 @@ typedef struct {
   void *reserved[9];
 } cu_pool_properties;
 
+typedef struct {
+  void *function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra;
+  void *kernel, *context;
+} cu_kernel_node;
+
+/* Port 1 with type 1 lets the later kernel start early. */
+typedef struct {
+  unsigned char from_port, to_port, type, reserved[5];
+} cu_edge;
+
 /* clang-format off */
 #define SF_DRIVER_FUNCTIONS(X)                                                                     \
   X(int, cuInit, (unsigned flags))                                                                 \
@@ -88,6 +100,22 @@ typedef struct {
   X(int, cuMemFreeAsync, (void *data, void *stream))                                               \
   X(int, cuMemcpyAsync, (void *to, const void *from, size_t bytes, void *stream))                  \
   X(int, cuStreamSynchronize, (void *stream))
+
+/* From CUDA 12.3. */
+#define SF_GRAPH_FUNCTIONS(X)                                                                      \
+  X(int, cuStreamIsCapturing, (void *stream, int *state))                                          \
+  X(int, cuGraphCreate, (void **graph, unsigned flags))                                            \
+  X(int, cuGraphAddKernelNode_v2,                                                                  \
+    (void **node, void *graph, void **earlier, size_t count, const cu_kernel_node *described))     \
+  X(int, cuGraphKernelNodeSetAttribute, (void *node, int attribute, const void *value))            \
+  X(int, cuGraphAddDependencies_v2,                                                                \
+    (void *graph, void **from, void **to, const cu_edge *edges, size_t count))                     \
+  X(int, cuGraphInstantiateWithFlags, (void **executable, void *graph, unsigned long long flags))  \
+  X(int, cuGraphExecKernelNodeSetParams_v2,                                                        \
+    (void *executable, void *node, const cu_kernel_node *described))                               \
+  X(int, cuGraphLaunch, (void *executable, void *stream))                                          \
+  X(int, cuGraphExecDestroy, (void *executable))                                                   \
+  X(int, cuGraphDestroy, (void *graph))
 /* clang-format on */
 
 #endif

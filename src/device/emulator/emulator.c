@@ -67,12 +67,35 @@ static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array
   return SF_OK;
 }
 
+/* An emulated graph is the launches that it was given. */
+static bool has_graphs(void) { return true; }
+
+static bool is_capturing(const sf_target *target, void *stream) {
+  (void)target, (void)stream;
+  return false;
+}
+
+static bool create_graph(sf_launch_graph *graph) { return graph; }
+
+static bool update_graph(sf_launch_graph *graph, int position, const sf_launch *launch) {
+  (void)graph, (void)position, (void)launch;
+  return true;
+}
+
+static sf_status launch_graph(sf_launch_graph *graph, void *stream, sf_error *err) {
+  return sf_launch_sequence(&graph->given, stream, err);
+}
+
+static void destroy_graph(sf_launch_graph *graph) { (void)graph; }
+
 static sf_target emulator;
 
 /* An H100, but by default with so few multiprocessors that small tests fill it. */
 static void open_emulator(void) {
-  static const sf_backend backend = {sf_identify_processor, sf_load_native, sf_find_native,
-                                     launch_kernel, encode_tensor_map};
+  static const sf_graph_backend graphs = {has_graphs,   is_capturing, create_graph,
+                                          update_graph, launch_graph, destroy_graph};
+  static const sf_backend backend = {sf_identify_processor, sf_load_native,    sf_find_native,
+                                     launch_kernel,         encode_tensor_map, &graphs};
   const char *processors = sf_setting("SHAPEFUSE_EMULATED_PROCESSORS");
   long count = processors ? strtol(processors, NULL, 10) : FEW_PROCESSORS;
   emulator = (sf_target){{.is_cuda = true,

@@ -1,0 +1,128 @@
+"""Replay must never show: each call gives the bits that plain launches give."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+WIDTH = 32
+
+
+def mixed(x):
+    """Each is a kernel of its own, and they all share one source."""
+    return x.flip(0).cumsum(1)
+
+
+def chain(x, count=5):
+    for _ in range(count):
+        x = mixed(x)
+    return x
+
+
+def step(x, weight, total, scale):
+    y = chain(chain(x, 2) * weight * scale, 3)
+    total += y[0]
+    return y
+
+
+def without_replay(function, monkeypatch, *arguments):
+    """The setting is read at a program's first run."""
+    plain = sf.jit(function)
+    with monkeypatch.context() as patch:
+        patch.setenv("SHAPEFUSE_REPLAY", "0")
+        plain(*arguments)
+    return plain
+
+
+def counted(function, *arguments):
+    before = sf.stats()
+    result = function(*arguments)
+    return result, *(sf.stats()[key] - before[key] for key in ("replays", "launches"))
+
+
+def test_new_sizes_addresses_and_scalars_give_the_same_bits(device, monkeypatch):
+    def arguments(rows, scale, shift=0):
+        x = torch.randn(rows * WIDTH + shift, device=device)[shift:].view(rows, WIDTH)
+        return x, torch.randn(WIDTH, device=device), torch.zeros(WIDTH, device=device), scale
+
+    plain, replayed = without_replay(step, monkeypatch, *arguments(3, 0.5)), sf.jit(step)
+    kept = []
+    calls = [(3, 0.5), (3, 0.5), (3, 0.5), (5, 0.5), (3, 0.25), (3, 0.5, 1), (3, 0.5), (5, 0.5)]
+    for call in calls + [(rows, 2.0) for rows in range(2, 22)] + calls:
+        x, weight, total, scale = arguments(*call)
+        expected_total = total.clone()
+        expected, *plain_counts = counted(plain, x, weight, expected_total, scale)
+        got, *counts = counted(replayed, x, weight, total, scale)
+        assert plain_counts[0] == 0 and counts == [1, plain_counts[1]]
+        kept.append((x, weight, got, expected, total, expected_total))
+    for *_, got, expected, total, expected_total in kept:
+        assert torch.equal(got, expected) and torch.equal(total, expected_total)
+
+
+def test_host_work_splits_a_call_into_pieces(device):
+    def split(x):
+        y = chain(x)
+        return chain(y.sort(1).values + y)
+
+    compiled = sf.compile(split)
+    for rows in (3, 3, 4, 3):
+        x = torch.randint(3, (rows, WIDTH), device=device)
+        got, replays, _ = counted(compiled, x)
+        assert torch.equal(got, split(x)) and replays == 2
+
+
+def test_small_matmuls_are_part_of_the_piece(device):
+    def layers(x, weights):
+        for weight in weights:
+            x = F.linear(x, weight).relu()
+        return x
+
+    compiled = sf.jit(layers)
+    for rows in (2, 2, 12, 2):
+        x, *weights = (torch.randn(n, 64, device=device).bfloat16() / 4 for n in (rows, *[64] * 4))
+        got, *counts = counted(compiled, x, weights)
+        torch.testing.assert_close(got, layers(x, weights), atol=0.05, rtol=0.05)
+        assert counts == [1, 4]
+
+
+def test_records_can_be_released(device):
+    compiled, x = sf.jit(chain), torch.randn(3, WIDTH, device=device)
+    first = compiled(x)
+    sf.release_records()
+    again, replays, _ = counted(compiled, x)
+    assert torch.equal(again, first) and replays == 1
+
+
+def test_threads_keep_their_own_results(device):
+    compiled, wrong = sf.jit(chain), []
+    compiled(torch.randint(3, (3, WIDTH), device=device))
+
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            for i in range(60):
+                x = torch.randint(3, (2 + i % 3, WIDTH), device=device)
+                wrong.append(not torch.equal(compiled(x), chain(x)))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert wrong == [False] * 180
+
+
+def test_a_users_capture_takes_plain_launches(device):
+    if device != "cuda":
+        pytest.skip("needs a CUDA GPU")
+    compiled, x = sf.jit(chain), torch.randint(3, (3, WIDTH), device=device)
+    compiled(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got, replays, _ = counted(compiled, x)
+    compiled(x.random_(3) + 1)
+    graph.replay()
+    assert torch.equal(got, chain(x)) and replays == 0
