@@ -335,7 +335,7 @@ class TestErrors:
             (lambda x: x.view(7), "elements"),
             (lambda x: x @ x, "inner sizes"),
             (lambda x: x[:1].expand(2, 3).add_(1), "broadcast view"),
-            (lambda x: types.SimpleNamespace(y=x), "SimpleNamespace"),
+            (lambda x: collections.deque([x]), "in a deque"),
             (lambda x: x.to(torch.complex64), "cannot trace"),
         ],
     )

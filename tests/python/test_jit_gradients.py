@@ -408,12 +408,6 @@ class TestAutograd:
         assert weight.is_leaf
 
     def test_what_cannot_be_differentiated_is_refused(self):
-        class Reverse(torch.autograd.Function):
-            forward = staticmethod(lambda ctx, x: x * 1)
-            backward = staticmethod(lambda ctx, g: -g)
-
-        with pytest.raises(sf.Error, match=r"autograd\.Function"):
-            sf.jit(lambda x: Reverse.apply(x))(leaf(2))
         with pytest.raises(sf.Error, match="is_leaf"):
             sf.jit(lambda x: (x * 2).is_leaf)(leaf(2))
         with pytest.raises(sf.Error, match="first derivatives"):

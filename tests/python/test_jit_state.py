@@ -341,8 +341,10 @@ def test_each_call_returns_objects_of_its_own():
     _, numbers, made = fast(X)
     numbers.add(2), made.sizes.append(2)
     assert (fast(X)[1], fast(X)[2].sizes) == ({1}, [1])
-    with pytest.raises(sf.DTypeError, match="captured values in a Plain"):
-        sf.jit(lambda x: (x + 1, Plain(table=TABLE)))(X)
+    fast = sf.jit(lambda x: Plain(table=TABLE, inner=[types.SimpleNamespace(y=x + 1)]))
+    first, second = fast(X), fast(X * 2)
+    assert first.table is second.table is TABLE
+    assert (first.inner[0].y == X + 1).all() and (second.inner[0].y == X * 2 + 1).all()
 
 
 def test_a_built_in_may_be_shadowed_later(monkeypatch):

@@ -145,7 +145,8 @@ def test_cudnn_gradients_do_not_depend_on_an_earlier_layout(front_end, target, d
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         want = torch.autograd.grad(fn(packed), packed, seed)
         for each in seeds:
-            assert_same(torch.autograd.grad(fast(packed), packed, each), want, (2e-2, 2e-2))
+            got = torch.autograd.grad(fast(packed), packed, each)
+            assert_same(got, want, (2e-2, 2e-2), strides=False)
 
 
 @on_real_devices

@@ -14,7 +14,7 @@ from shapefuse import _C, _stats
 from shapefuse._arguments import is_tensor, positional_names
 from shapefuse._jit.capture.observer import Observer
 from shapefuse._jit.capture.reach import read_within
-from shapefuse._jit.core import foreign, results, updates
+from shapefuse._jit.core import foreign, results, stores, updates
 from shapefuse._jit.core.code import users_line
 from shapefuse._jit.core.kinds import Effect, package_of
 from shapefuse._jit.core.pattern import Fetch, Pattern, Place, Test, is_array, parts_of, rebuilder
@@ -36,6 +36,7 @@ class _Assumptions(NamedTuple):
 
     met: tuple[Any, ...] = ()  # captured things of PyTorch's, which choose the host and device
     shares_arrays: bool = False
+    counters: frozenset[str] = frozenset()  # integers in lent objects that change with each call
 
 
 class _Restart(BaseException):
@@ -75,7 +76,7 @@ class Call:
         self.leaves: list[Place] = []  # arrays and numbers
         self.others: list[Place] = []  # what is captured, though it is an argument
         self.containers: set[Place] = set()
-        self._lent: list[tuple[Place, Any, dict[Any, Any] | None]] = []
+        self._copies: list[tuple[Place, Any, dict[Any, Any] | None]] = []
         names = [*_parameter_names(function, len(args)), *kwargs]
         self.arguments = []
         for position, x in enumerate((*args, *kwargs.values())):
@@ -93,6 +94,8 @@ class Call:
                 pending += self.pattern.unpack(place)
             else:
                 self.others.append(place)
+                if not callable(x) and place.name != "self":
+                    self.state.lent.add(place)
 
     @property
     def has_foreign(self) -> bool:
@@ -105,7 +108,7 @@ class Call:
             if place not in self.containers:
                 return leaves.get(place, place.value)
             made = rebuilder(place.value)([rebuilt(child) for child in place.children])
-            self._lent.append((place, made, parts_of(made)))
+            self._copies.append((place, made, parts_of(made)))
             return made
 
         given, count = list(map(rebuilt, self.arguments)), self.pattern.positional_count
@@ -114,7 +117,7 @@ class Call:
         )
 
     def refuse_changed_containers(self) -> None:
-        for place, made, before in self._lent:
+        for place, made, before in self._copies:
             now, before = parts_of(made) or {}, before or {}
             if list(now) != list(before) or any(now[key] is not before[key] for key in now):
                 raise _C.ArgumentError(
@@ -148,6 +151,8 @@ def _start_trace(call: Call, foreignness: Foreignness | None, assumed: _Assumpti
         trace.dialect = TorchDialect(trace)
     else:
         trace.dialect = NumpyDialect(trace, foreignness is not None and foreignness.rebinds)
+
+    call.state.counters = dict.fromkeys(assumed.counters, trace.dialect.argument)
 
     def notice(x: Any) -> None:
         if as_numpy and _is_torch(x):
@@ -187,8 +192,14 @@ def _undo_traced_stores(trace: Trace, changes: list[Change]) -> list[str]:
     return [change.name for change in stores]
 
 
-def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
-    """What the function returns, and why the trace serves no later call, if so."""
+class _Outcome(NamedTuple):
+    returned: Any
+    stores: list[results.Recipe]
+    counters: frozenset[str]
+    unsettled: str | None  # why the trace serves no later call
+
+
+def _run_function(call: Call, trace: Trace) -> _Outcome:
     state, observer = call.state, Observer(trace)
     stand_ins = {place: trace.dialect.argument(place) for place in call.leaves}
     try:
@@ -201,25 +212,33 @@ def _run_function(call: Call, trace: Trace) -> tuple[Any, str | None]:
         read_within(state, returned, Effect.ENTRIES, refuses=False)
     finally:
         changes = list(state.writes.changes())
+        in_lent = [change for change in changes if state.is_lent(change.holder)]
+        changes = [change for change in changes if not state.is_lent(change.holder)]
+        made_again = stores.recipes(state, in_lent)
+        for change in in_lent:
+            change.undo()
         stored = _undo_traced_stores(trace, changes)
     if stored:
         raise _C.ArgumentError(
             f"the function stores a traced value in '{stored[0]}', which only the call that "
-            "is traced would do. Return the value, update an array in place, or use sf.compile."
+            "is traced would do. Return the value, update an array in place, pass the object "
+            "that holds it as an argument, or use sf.compile."
         )
+    observer.readings.refuse([change.now for change in in_lent])
     call.refuse_changed_containers()
     observer.calls.require_settings()
+    outcome = _Outcome(returned, made_again, frozenset(stores.counters(state, in_lent)), None)
     if observer.missed_some:
-        return returned, "a debugger stopped in it"
+        return outcome._replace(unsettled="a debugger stopped in it")
     if name := next(state.read_and_changed(changes), None):
-        return returned, f"it both reads and changes '{name}'"
+        return outcome._replace(unsettled=f"it both reads and changes '{name}'")
     for change in changes:
         warnings.warn(
             f"the function changed '{change.name}' while sf.jit traced it. Later calls do not run "
             "its Python code, so they do not change that.",
             stacklevel=2,
         )
-    return returned, None
+    return outcome
 
 
 def _trace(
@@ -227,8 +246,10 @@ def _trace(
 ) -> Traced:
     trace, pattern = _start_trace(call, foreignness, assumed), call.pattern
     with trace.active():
-        returned, unsettled = _run_function(call, trace)
-        made = results.Results(trace, returned)
+        returned, made_again, counters, unsettled = _run_function(call, trace)
+        if not counters <= assumed.counters:
+            raise _Restart(assumed._replace(counters=counters | assumed.counters))
+        made = results.Results(trace, returned, made_again)
         if updates.needs_shared_arrays(trace):
             raise _Restart(assumed._replace(shares_arrays=True))
         trace.watch_unread_arrays()

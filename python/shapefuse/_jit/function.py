@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import sys
 import threading
@@ -17,6 +18,11 @@ from shapefuse._jit.call import Call, Foreignness, Traced, trace_call
 from shapefuse._padding import check_options
 
 _MOST_TRACES = 64
+
+
+def _has_fakes(torch: Any) -> bool:
+    """Whether this thread is in one of PyTorch's tracers, such as that of `torch.export`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 class Function(_C.Dispatcher):
@@ -39,7 +45,16 @@ class Function(_C.Dispatcher):
         return f"sf.jit({self._function!r})"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        if instance is None:
+            return self
+        torch = sys.modules.get("torch")
+        is_dynamos = torch is not None and torch.compiler.is_dynamo_compiling()
+        return (functools.partial if is_dynamos else _Method)(self, instance)
+
+    @property
+    def __code__(self) -> Any:
+        """Which `torch.export` wants of a module's forward."""
+        return getattr(self._function, "forward", self._function).__code__
 
     def __reduce__(self) -> Any:
         """As a function is pickled, by its name, if that leads to it."""
@@ -113,7 +128,7 @@ class Function(_C.Dispatcher):
 
     def _trace_and_run(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if torch is not None and (torch.compiler.is_dynamo_compiling() or _has_fakes(torch)):
             return self._function(*args, **kwargs)
         known = self._patterns
         with self._lock():
@@ -125,6 +140,11 @@ class Function(_C.Dispatcher):
             else:
                 traced = self._trace(args, kwargs)
         return self(*args, **kwargs) if traced is None else traced.compiled.run(*traced.slots)
+
+
+# By these two names, Dynamo traces through a wrapper to its function.
+setattr(Function, "__script_if_tracing_wrapper", True)
+setattr(Function, "__original_fn", property(operator.attrgetter("_function")))
 
 
 class _Method(functools.partial[Any]):
@@ -149,10 +169,12 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     check_options(options)
     if function is None:
         return functools.partial(jit, **options)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(function, torch.export.ExportedProgram):
+        function = function.module()
     if not callable(function):
         kind = type(function).__name__
         raise _C.ArgumentError(f"sf.jit takes a function or module, not a {kind}.")
-    torch = sys.modules.get("torch")
     if torch is not None and isinstance(function, torch.nn.Module):
         from shapefuse._jit.torch.module import JitModule
 

@@ -33,7 +33,7 @@ def broadcast_shape(values: Sequence[Value]) -> list[Size]:
 def _may_be_one(builder: Builder, size: Size, other: Size) -> bool:
     """Whether only a call can tell if `size` is stretched to `other`."""
     settled = size == other, size != 1
-    return not builder.holds(size == 1) and not any(map(builder.proves, settled))
+    return not any(map(builder.proves, settled)) and not builder.holds(size == 1)
 
 
 def _stretched(x: Value, shape: Shape) -> Value:

@@ -162,7 +162,7 @@ class Calls:
         if issubclass(type(x), dict) and name in _LOADS_BY_KEY and rest:
             state.read_entry(x, rest[0])
             return
-        state.may_change(x)
+        state.rearrange(x)
         if name in _ADDS:
             return
         if name == "sort" or not is_discarded:

@@ -21,7 +21,7 @@ from shapefuse._jit.capture.calls import Calls, python_function, unbound
 from shapefuse._jit.capture.clock import Readings
 from shapefuse._jit.capture.reach import read_within
 from shapefuse._jit.core import kinds
-from shapefuse._jit.core.code import Owner, owner_of
+from shapefuse._jit.core.code import Owner, followed, owner_of
 from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.results import is_traced
@@ -29,6 +29,7 @@ from shapefuse._jit.core.stand_ins import stand_in
 from shapefuse._jit.core.trace import Trace
 
 _EMPTY = object()  # for a slot of the stack that holds nothing
+_FOLLOWED = followed.__code__
 _DIVISIONS = ("/", "/=", "//", "//=", "%", "%=")
 _JOINS = ("+", "+=", "*", "|", "")  # the last is a slice or a subscript
 _NESTING = 3  # how deep in lists captured arrays get stand-ins
@@ -83,7 +84,8 @@ class Observer:
         is_new = id(code) in self._new_code and id(function) not in state.objects
         first = _C.frame_variable(frame, 0) if code.co_argcount and _is_users(frame) else None
         is_known = is_new or id(function) in state.objects or id(first) in state.objects
-        if not (is_known or frame.f_back in self._frames):
+        caller = frame.f_back
+        if not (is_known or caller in self._frames or (caller and caller.f_code is _FOLLOWED)):
             return False
         self._frames[frame] = instructions(code)
         if code.co_name == "__array__" or frame.f_back in self._eager:
@@ -257,7 +259,7 @@ class Observer:
         )
         given = self._substitute(frame, at.first, operands, _NESTING * meets_array)
         if at.name == "+=" and issubclass(type(given[0]), CONTAINERS):
-            state.may_change(given.pop(0))
+            state.rearrange(given.pop(0))
         if at.name in ("==", "!="):
             self.same(frame, at, *operands)
         for x in given:

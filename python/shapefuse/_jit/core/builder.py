@@ -6,12 +6,16 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shapefuse import _C, _stats
+from shapefuse import _C, _log, _stats
 from shapefuse._builder import Builder, Shape, Size, Source, Value
 from shapefuse._dtypes import DType
 
 # From the gradient of each result, and whether each operand wants one, to those of the operands.
 GradientRule = Callable[[list[Any], list[bool]], Sequence[Value | None]]
+
+
+def _no_gradients(_given: list[Any], wanted: list[bool]) -> list[None]:
+    return [None] * len(wanted)
 
 
 def hint(size: Size) -> int | None:
@@ -46,6 +50,7 @@ class GuardingBuilder(Builder):
         self.differentiates = False  # whether the operator being lowered needs a gradient
         self.follows_hints = False  # whether the library's own code is answered by guards
         self.library_calls: list[str] = []
+        self.fallbacks: list[str] = []  # the names of the calls that stand for a lowering
         self._rules: dict[int, GradientRule] = {}
 
     def holds(self, condition: Size) -> bool:
@@ -113,13 +118,40 @@ class GuardingBuilder(Builder):
         function: Callable[..., Any],
         operands: Sequence[Value],
         results: Sequence[tuple[DType, Shape, Any]],
-        rule: GradientRule = lambda _given, wanted: [None] * len(wanted),
+        rule: GradientRule = _no_gradients,
         sizes: Shape = (),
         has_effects: bool = False,
     ) -> list[Value]:
         self._rules[len(self._calls)] = rule
         self.library_calls.append(name)
         return self.call(name, function, operands, sizes, results, has_effects)
+
+    def fallback(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        operands: Sequence[Value],
+        results: Sequence[tuple[DType, Shape, Any]],
+        rule: GradientRule = _no_gradients,
+        sizes: Shape = (),
+        **flags: bool,
+    ) -> list[Value]:
+        """A call of what has no lowering."""
+        self._rules[len(self._calls)] = rule
+        self.fallbacks.append(name)
+        _log.fell_back(name)
+        return self.call(name, function, operands, sizes, results, **flags)
+
+    def gradient_path(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        results: Sequence[tuple[DType, Shape, Any]],
+        rule: GradientRule,
+    ) -> list[Value]:
+        """Values for `with_gradient_of`, which are never computed."""
+        self._rules[len(self._calls)] = rule
+        return self.call(name, _no_gradients, operands, [], results)
 
     def seed(self, source: Source, name: str, y: Value) -> Value:
         """An input for the gradient of y. No input may have a size that comes from data, so those
@@ -163,7 +195,9 @@ class GuardingBuilder(Builder):
         part.graph, part._inputs = graph, sources
         program = part.compile(framework, parameters, returns, options)
         _stats.library_calls.update([*self.library_calls, *part.library_products(options)])
+        _stats.fallbacks.update(self.fallbacks)
         self.library_calls.clear()
+        self.fallbacks.clear()
         return program
 
     def captured(self, source: Source) -> Any:

@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -72,6 +73,11 @@ def is_users_class(kind: type) -> bool:
         return False
     module = sys.modules.get(name)
     return is_users_namespace({"__name__": name} if module is None else vars(module))
+
+
+def followed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the user's code from the tracer's, which is not followed, so that it is."""
+    return function(*args, **kwargs)
 
 
 def users_line(traceback: TracebackType | None) -> str:

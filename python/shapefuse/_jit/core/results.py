@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from shapefuse import _C
@@ -38,17 +40,26 @@ class Recipe(NamedTuple):
     arguments: Sequence[Any]
 
 
-def _leaves_of(x: Any) -> list[Any]:
-    parts = parts_of(x)
-    return [x] if parts is None else [leaf for part in parts.values() for leaf in _leaves_of(part)]
+def _new_object(kind: type, names: Sequence[str], *values: Any) -> Any:
+    base: Any = SimpleNamespace if issubclass(kind, SimpleNamespace) else object
+    made = base.__new__(kind)
+    vars(made).update(zip(names, values, strict=True))
+    return made
+
+
+def _has_slots(kind: type) -> bool:
+    return any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 class Results:
     """Makes the graph's outputs. `sources` has one entry for each leaf that the program returns."""
 
-    def __init__(self, trace: Trace, returned: Any) -> None:
+    def __init__(self, trace: Trace, returned: Any, stores: Sequence[Recipe] = ()) -> None:
+        """`stores` are made after each run, for their effects."""
         self._trace, self._builder = trace, trace.builder
-        views = list(dict.fromkeys(filter(None, map(trace.dialect.view_of, _leaves_of(returned)))))
+        self._object_recipes: dict[int, Recipe | None] = {}  # by id
+        leaves = self._leaves_of([returned, *stores])
+        views = list(dict.fromkeys(filter(None, map(trace.dialect.view_of, leaves))))
         for view in (*views, *(storage.root for storage in trace.inputs)):
             view.note_use(returns=True)
         sharers = collections.Counter(view.storage for view in views)
@@ -60,6 +71,8 @@ class Results:
         self._leaves: list[Any] = []
         self._steps: list[tuple[Callable[..., Any], list[Assemble]]] = []
         self._known: dict[int, tuple[Any, Assemble]] = {}  # by id, which the entry keeps unique
+        for store in stores:
+            self._flatten(store)
         self.assemble = self._with_steps(self._flatten(returned))
         self.views = [trace.dialect.view_of(leaf) for leaf in self._leaves]
         self.is_leaf = parts_of(returned) is None
@@ -70,6 +83,36 @@ class Results:
             self._array(view) if view else self._other(scalar_in(leaf))
             for leaf, view in zip(self._leaves, self.views, strict=True)
         ]
+
+    def _parts(self, x: Any, is_held: bool) -> dict[Any, Any] | None:
+        """A captured container that an object or a recipe holds stays the one that it is."""
+        return None if is_held and self._trace.state.place_of(x) else parts_of(x)
+
+    def _object_recipe(self, x: Any) -> Recipe | None:
+        """For an object that the function made, and that holds traced or captured values."""
+        if parts_of(x) is not None or not self._is_new_object(x) or not hasattr(x, "__dict__"):
+            return None
+        if id(x) not in self._object_recipes:
+            self._object_recipes[id(x)] = None  # in case it holds itself
+            held = vars(x)
+            if not _has_slots(type(x)) and any(map(self._holds_traced, held.values())):
+                make = functools.partial(_new_object, type(x), tuple(held))
+                self._object_recipes[id(x)] = Recipe(make, list(held.values()))
+        return self._object_recipes[id(x)]
+
+    def _leaves_of(self, x: Any, holders: tuple[int, ...] = ()) -> list[Any]:
+        if id(x) in holders:
+            raise _C.DTypeError(
+                f"an sf.jit function cannot return a {type(x).__name__} that holds both traced "
+                "values and itself. Use tuples, lists, dicts and dataclasses."
+            )
+        if recipe := x if isinstance(x, Recipe) else self._object_recipe(x):
+            inner, holders = recipe.arguments, (*holders, id(x))
+        elif (parts := self._parts(x, bool(holders))) is not None:
+            inner = list(parts.values())
+        else:
+            return [x]
+        return [leaf for each in inner for leaf in self._leaves_of(each, holders)]
 
     def _with_steps(self, assemble: Assemble) -> Assemble:
         """What the steps make is kept after the leaves, from the end backwards."""
@@ -88,17 +131,20 @@ class Results:
         self._steps.append((function, arguments))
         return self._known[id(x)][1]
 
-    def _flatten(self, x: Any) -> Assemble:
+    def _flatten(self, x: Any, is_held: bool = False) -> Assemble:
         dialect = self._trace.dialect
         if id(x) in self._known:
             return self._known[id(x)][1]
         view = dialect.view_of(x)
         recipe = dialect.recipe(x) if view and view.storage in self._shared else x
-        if isinstance(recipe, Recipe):
-            return self._step(x, recipe.function, list(map(self._flatten, recipe.arguments)))
-        parts = parts_of(x)
+        if isinstance(recipe := self._object_recipe(x) or recipe, Recipe):
+            arguments = [self._flatten(each, is_held=True) for each in recipe.arguments]
+            return self._step(x, recipe.function, arguments)
+        parts = self._parts(x, is_held)
         if parts is not None:
-            make, inner = rebuilder(x), [self._flatten(part) for part in parts.values()]
+            make, inner = rebuilder(x), [self._flatten(part, is_held) for part in parts.values()]
+            if is_held:  # so that what is both stored and returned is one container
+                return self._step(x, lambda *items: make(list(items)), inner)
             return lambda leaves: make([each(leaves) for each in inner])
         pick = operator.itemgetter(len(self._leaves))
         self._leaves.append(x)
@@ -162,6 +208,7 @@ class Results:
             is_captured
             or is_traced(self._trace, x)
             or any(map(self._holds_traced, (parts_of(x) or {}).values()))
+            or self._object_recipe(x) is not None
         )
 
     def compile(self, options: Mapping[str, Any]) -> Compiled:

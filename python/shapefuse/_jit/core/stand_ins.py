@@ -1,6 +1,7 @@
 """What a traced function calls in place of some built-in functions."""
 
 import builtins
+import contextlib
 import functools
 import math
 import types
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shapefuse._jit.core.kinds import package_of
 from shapefuse._jit.core.numbers import MATH_FUNCTIONS, Scalar, combine, scalar_in
 
 
@@ -53,10 +55,27 @@ def _isinstance(x: Any, kinds: Any) -> bool:
     return builtins.isinstance(x, kinds) or (is_stand_in and issubclass(_type(x), kinds))
 
 
+def _is_condition(x: Any) -> bool:
+    return isinstance(number := scalar_in(x), Scalar) and number.kind is bool
+
+
+def _with_flags(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a function in C that may want a plain bool, as in `is_causal=length > 1`."""
+    with contextlib.suppress(TypeError):
+        return function(*args, **kwargs)
+    flags = {key: bool(x) for key, x in kwargs.items() if _is_condition(x)}
+    return function(*[bool(x) if _is_condition(x) else x for x in args], **kwargs | flags)
+
+
 def stand_in(function: Any, arguments: list[Any]) -> Any:
     if function is type or function is isinstance:
         is_needed = len(arguments) < 3 and any(_type(x) is not type(x) for x in arguments[:1])
         return (_type if function is type else _isinstance) if is_needed else function
+    is_in_c = type(function) in (types.BuiltinFunctionType, types.MethodDescriptorType)
+    if is_in_c and any(map(_is_condition, arguments)):
+        owner = getattr(function, "__objclass__", function)
+        if package_of(owner) == "torch":
+            return functools.partial(_with_flags, function)
     return _FOR_MATH.get(id(function), function)
 
 

@@ -2,6 +2,9 @@
 
 An object is *captured* once a place holds it. Reading an attribute or entry of a captured object
 adds a place, and so captures what is found there. All other objects were made by the function.
+
+An object is *lent* if it is an argument other than `self`, or is reached from one, and nothing on
+the way is a module or a function.
 """
 
 import contextlib
@@ -52,6 +55,9 @@ class State:
         self.objects: dict[int, Place] = {}  # by id, whatever else has an identity
         self.writes = Writes()
         self.notice: Callable[[Any], None] = lambda _: None  # sees each object that is captured
+        self.lent: set[Place] = set()
+        self.assigned_in_lent: list[tuple[dict[Any, Any], Any]] = []  # holders and keys
+        self.counters: dict[str, Callable[[Place], Any]] = {}  # by name, what makes a stand-in
         self._read: set[tuple[int, Any]] = set()  # holders' ids and keys, as are the next two
         self._assigned: set[tuple[int, Any]] = set()  # before any read, so reads need no test
         self._looked_up: set[tuple[int, Any]] = set()  # in classes
@@ -77,6 +83,8 @@ class State:
             if known[id(x)].slot > place.slot:  # a step can refer only to an earlier one
                 place = pattern.again(place)
             return place.require(Test.SAME_AS, known[id(x)].slot)
+        if place.parent in self.lent and not callable(x):
+            self.lent.add(place)
         inner: list[Place] = []
         if kind is types.FunctionType:  # a lambda that is made again for each call will do
             place.require(Test.CODE, (x.__code__, x.__globals__))
@@ -116,6 +124,9 @@ class State:
 
     def place_of(self, x: Any) -> Place | None:
         return self.objects.get(id(x)) or self.arrays.get(id(x))
+
+    def is_lent(self, x: Any) -> bool:
+        return self.place_of(x) in self.lent
 
     def pin(self, x: Any) -> None:
         """Requires this very object, where another like it would have done."""
@@ -162,18 +173,24 @@ class State:
         if isinstance(x, dict) and (is_value(key) or self.place_of(key) or is_code(key)):
             self.pin(key)
             self._read_key(x, key, self.objects[id(x)], is_augmented)
-        elif not (is_augmented and is_value(key) and all(map(is_value, x))):
+        elif self.is_lent(x) or not (is_augmented and is_value(key) and all(map(is_value, x))):
             self.read_entries(x)
 
     def _read_key(self, x: Any, key: Any, parent: Place | None, is_augmented: bool) -> None:
         found = self.writes.first_entry(x, key)
-        is_counter = is_augmented and (found is MISSING or is_value(found))
-        if is_counter or (id(x), WHOLE) in self._read or not self.is_first_read(x, key):
+        is_tally = is_augmented and (found is MISSING or is_value(found)) and not self.is_lent(x)
+        if is_tally or (id(x), WHOLE) in self._read or not self.is_first_read(x, key):
             return
+        name = self._entry_name(x, key)
         if parent is None:
-            self._add(found, self._entry_name(x, key), Fetch.GLOBAL, None, (x, key))
+            self._add(found, name, Fetch.GLOBAL, None, (x, key))
+        elif name in self.counters and type(found) is int:
+            place = self.pattern.add(found, name, Fetch.ITEM, parent, key)
+            place.require(Test.TYPE, int)
+            self.may_change(x)
+            x[key] = self.counters[name](place)  # the function is about to store there anyway
         else:
-            self._add(found, self._entry_name(x, key), Fetch.ITEM, parent, key)
+            self._add(found, name, Fetch.ITEM, parent, key)
 
     def read_entries(self, x: Any) -> None:
         if not self._is_container(x) or not self.is_first_read(x, WHOLE):
@@ -201,7 +218,17 @@ class State:
             return self.writes.keep(x, functools.partial(self._entry_name, x))
         return None
 
+    def rearrange(self, x: Any) -> None:
+        """For a change that could depend on any entry. Only in what is lent is it made again."""
+        if self.is_lent(x):
+            self.read_entries(x)
+        self.may_change(x)
+
     def write_entry(self, x: Any, key: Any, is_augmented: bool = False) -> None:
+        if not (isinstance(x, dict) and is_value(key)):
+            self.rearrange(x)
+        elif self.is_lent(x):
+            self.assigned_in_lent.append((x, key))
         if self.may_change(x) is not None and is_value(key) and not is_augmented:
             self._assigned.add((id(x), key))
 
@@ -413,7 +440,7 @@ class State:
         for place in self.pattern.places:
             place.value = None
         self.writes, self._context = Writes(), contextvars.Context()
-        for held in (self._prefixes, self._dicts, self._cells, self._read):
+        for held in (self._prefixes, self._dicts, self._cells, self._read, self.assigned_in_lent):
             held.clear()
 
     def read_and_changed(self, changes: list[Change]) -> Iterator[str]:

@@ -336,7 +336,11 @@ class Trace:
         if place is None:
             place = self.state.arrays[id(array)] = self.pattern.root(array, "captured")
             self.state.require_identities()
-        return self.array_input(place, is_static=True)
+        return self.array_input(place, is_static=not self.varies(array))
+
+    def varies(self, array: Any) -> bool:
+        """Whether a captured array has run-time sizes: a tensor that is lent, and no parameter."""
+        return self.state.is_lent(array) and type(array).__name__ == "Tensor"
 
     def constant(self, array: Any, may_change: bool = False) -> Value:
         """An array that the function made from Python numbers."""

@@ -285,6 +285,14 @@ class View:
         view.history = history
         return view
 
+    def with_gradient_of(self, path: Value, tracked: int) -> View:
+        """The same memory, whose gradient goes to `path`. A write with a gradient is refused."""
+        view = self.detached(is_closed=True)
+        step = view._step
+        view._step = lambda x: self.builder.with_gradient_of(path, step(x))
+        view._value, view.history.tracked = view._step(self._current()), tracked
+        return view
+
     def permute(self, axes: Sequence[int]) -> View:
         axes = [wrap_axis(axis, self.rank) for axis in axes]
         back = sorted(range(len(axes)), key=axes.__getitem__)

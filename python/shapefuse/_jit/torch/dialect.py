@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.stand_ins import number_functions
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
+from shapefuse._jit.torch import compiling, custom_gradients, scans
 from shapefuse._jit.torch import numbers as torch_numbers
 from shapefuse._jit.torch.dispatch import Dispatch
 from shapefuse._jit.torch.functions import FunctionMode
@@ -23,6 +25,12 @@ from shapefuse._jit.torch.host import TorchHost
 from shapefuse._jit.torch.tensors import Tensors, TracedTensor
 
 _FOR_NUMPY = number_functions(np)
+_BY_NAME: dict[str, Any] = {  # since their modules may not have been imported
+    "torch.compiler.is_compiling": compiling.is_compiling,
+    "torch._utils.is_compiling": compiling.is_compiling,
+    "torch._dynamo.external_utils.is_compiling": compiling.is_compiling,
+    "torch._higher_order_ops.associative_scan.associative_scan": scans.associative_scan,
+}
 
 
 class TorchDialect:
@@ -40,6 +48,10 @@ class TorchDialect:
         return self.wrap_number(self._trace.number_argument(place))
 
     def stand_in(self, x: Any) -> Any:
+        if x is custom_gradients.APPLY:
+            return functools.partial(custom_gradients.apply, self._tensors)
+        if type(x) is types.FunctionType:
+            return _BY_NAME.get(f"{x.__module__}.{x.__name__}", x)
         return _FOR_NUMPY.get(id(x), x)
 
     def view_of(self, x: Any) -> View | None:

@@ -23,7 +23,7 @@ from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, order_like
-from shapefuse._jit.torch import eager, writes
+from shapefuse._jit.torch import calls, eager, writes
 from shapefuse._jit.torch.checks import CHECKS
 from shapefuse._jit.torch.library import LIBRARY
 from shapefuse._jit.torch.modes import Modes
@@ -85,6 +85,8 @@ class Dispatch(TorchDispatchMode):
     @unreported
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trace.require_active()
+        if op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
         self._dtype_error = None
         try:
             with torch._C.DisableTorchFunction():
@@ -105,8 +107,8 @@ class Dispatch(TorchDispatchMode):
             if rewrite := _look_up(REWRITES, op):
                 return self._substitute(op, rewrite, args, kwargs)
             if call := _look_up(LIBRARY, op):
-                self._modes.note_library_call(op)
-                return self._lower(op, functools.partial(call, self._trace), args, kwargs)
+                with self._modes.library_call(op):
+                    return self._lower(op, functools.partial(call, self._trace), args, kwargs)
         if op.__name__.startswith("scaled_dot_product_attention"):
             return self._substitute(op, _attention_by_steps, args, kwargs)
         if op in COMPOSITES or _COMPOSITE in op.py_kernels:
@@ -122,9 +124,19 @@ class Dispatch(TorchDispatchMode):
                 return self._lower(op, functools.partial(lowering, self._builder), args, kwargs)
         from shapefuse._torch.decompositions import decompositions
 
-        if op not in decompositions():
-            raise untraceable(f"the operator {op}{' with these arguments' if lowering else ''}")
-        return self._substitute(op, decompositions()[op], args, kwargs)
+        if op in decompositions():
+            return self._substitute(op, decompositions()[op], args, kwargs)
+        return self._call(op, args, kwargs)
+
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = self._tensors.device.type
+        with self._autocast_within(op):
+            is_cast = op.namespace != "aten" and torch.is_autocast_enabled(kind)
+        autocast: Any = torch._C._DisableAutocast
+        if is_cast:
+            autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
+        with self._in_kernel(op), self._modes.library_call(op):
+            return calls.trace_call(self._tensors, op, args, kwargs, self._decompose, autocast)
 
     def _check(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """An out= operator is checked when it comes back as the one that computes its result."""

@@ -149,7 +149,7 @@ class _Question:
 
 
 @contextlib.contextmanager
-def _outside_the_trace(op: Any, device: torch.device, autocasts: bool = False) -> Iterator[None]:
+def outside_the_trace(op: Any, device: torch.device, autocasts: bool = False) -> Iterator[None]:
     generators = []
     if torch.Tag.nondeterministic_seeded in op.tags:
         generators = [torch.default_generator]
@@ -213,7 +213,7 @@ def ask(
     may_vary = torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
     if is_backward and not (may_vary and is_final):
         return None
-    with _asking, _outside_the_trace(op, tensors.device):
+    with _asking, outside_the_trace(op, tensors.device):
         answer = _first_answer(question, attempts, on_gpu and may_vary and not is_empty)
         if is_empty and is_final:  # kernels have rules of their own for these
             for_empty = _first_answer(question, attempts[-2:])
@@ -230,6 +230,6 @@ def autocast_dtype(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any])
     """That of a composite's first result under autocast, or None."""
     question = _Question(tensors, op, (args, tuple(kwargs.items())), False)
     general = question.concrete(True)
-    with _asking, _outside_the_trace(op, tensors.device, autocasts=True):
+    with _asking, outside_the_trace(op, tensors.device, autocasts=True):
         answer = _first_answer(question, [(miniature(general), False, 0), (general, False, 0)])
     return answer.results[0].layout.dtype if isinstance(answer, Answer) else None

@@ -11,7 +11,14 @@ from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.modes import Modes
-from shapefuse._jit.torch.tensors import FORMAT_RANKS, Tensors, TracedTensor, order_of
+from shapefuse._jit.torch.tensors import (
+    FORMAT_RANKS,
+    Tensors,
+    TracedTensor,
+    each,
+    order_of,
+    tensors_in,
+)
 from shapefuse._torch.stand_ins import STAND_INS
 
 _OF_AUTOGRAD = {"requires_grad": False, "is_leaf": True, "grad_fn": None}  # without a gradient
@@ -33,6 +40,8 @@ class FunctionMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self._modes.require_no_autograd()
+        if self._tensors.trace.state.lent:
+            args, kwargs = self._with_run_time_sizes(args, kwargs)
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             attribute = function.__self__.__name__
@@ -57,6 +66,15 @@ class FunctionMode(TorchFunctionMode):
         if kwargs and kwargs.get("out") is not None:  # eager is asked about the very operator
             return function(*args, **kwargs)
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))
+
+    def _with_run_time_sizes(self, *arguments: Any) -> Any:
+        tensors = self._tensors
+
+        def traced(x: Any) -> Any:
+            return tensors.wrap(tensors.view(x), x.device) if tensors.trace.varies(x) else x
+
+        is_needed = any(map(tensors.trace.varies, tensors_in(arguments)))
+        return each(traced, arguments) if is_needed else arguments
 
     def _ask_autograd(self, view: View, attribute: str) -> bool | None:
         self._tensors.guard_requires_grad()

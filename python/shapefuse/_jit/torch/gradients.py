@@ -14,6 +14,7 @@ from shapefuse._dtypes import BOOL
 from shapefuse._jit.core.results import Compiled, Results
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import Storage, strides_in_order
+from shapefuse._jit.torch.calls import taped
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -28,12 +29,17 @@ class _Passes:
     saved_end: int
     constants: tuple[int, ...]  # the outputs that have no gradient
     feeds: tuple[tuple[int, ...], ...]  # for each input, the outputs that it has a gradient from
+    calls_operators: bool  # any that has no lowering
 
 
 class SfJit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, slots: Sequence[Any], *_differentiated: Any) -> Any:
-        made = passes.forward(*slots)
+        if passes.calls_operators:
+            ctx.tape = {}
+            made = taped(ctx.tape, passes.forward, *slots)
+        else:
+            made = passes.forward(*slots)
         ctx.passes = passes
         ctx.numbers = [x.item() if torch.is_tensor(x) else x for x in made[passes.saved_end :]]
         ctx.save_for_backward(*made[passes.output_count : passes.saved_end])
@@ -62,7 +68,11 @@ class SfJit(torch.autograd.Function):
                 torch.zeros(kind[0], dtype=kind[1], device=kind[2]) if g is None and kind else g
                 for g, kind in zip(gradients, ctx.outputs, strict=True)
             )
-        found = passes.backward(*gradients, *ctx.saved_tensors, *ctx.numbers, *are_given)
+        given = *gradients, *ctx.saved_tensors, *ctx.numbers, *are_given
+        if passes.calls_operators:
+            found = taped(ctx.tape, passes.backward, *given)
+        else:
+            found = passes.backward(*given)
         if is_partial:
             found = [
                 g if any(are_given[i] for i in outputs) else None
@@ -147,7 +157,7 @@ def _differentiate(
     options: Mapping[str, Any],
 ) -> _Passes:
     builder, framework = trace.builder, trace.host.framework
-    input_count = len(builder.sources)
+    input_count, calls_operators = len(builder.sources), bool(builder.fallbacks)
     seeds = [
         builder.seed(parameter(outputs.index(source)), f"grad{i}", y)
         for i, (source, y) in enumerate(ys.items())
@@ -190,4 +200,5 @@ def _differentiate(
         saved_end=len(outputs) + sum(need[2] for need in saved),
         constants=tuple(i for i, source in enumerate(outputs) if source not in ys),
         feeds=tuple(inputs.values()),
+        calls_operators=calls_operators,
     )

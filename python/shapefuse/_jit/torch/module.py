@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +19,13 @@ class JitModule(torch.nn.Module):
         for name in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
             own[name] = vars(module)[name]
         del own["training"]
-        own.update(original=module, forward=forward)
+        # Dynamo would take the function itself for a method.
+        own.update(original=module, jitted=forward, forward=functools.partial(forward))
 
     def __getattr__(self, name: str) -> Any:
         if "original" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.forward if name in ("precompile", "explain") else self.original, name)
+        return getattr(self.jitted if name in ("precompile", "explain") else self.original, name)
 
     def train(self, mode: bool = True) -> JitModule:
         self.original.train(mode)

@@ -1,0 +1,234 @@
+"""Unmodified models under sf.jit: their caches, their output classes, and other tracers."""
+
+import copy
+import threading
+import types
+
+import pytest
+import torch
+from against_eager import assert_same
+from jit_targets import traced_only, traced_or_on_gpu
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.usefixtures("target", "_nothing_counted")
+CLOSE = (1e-3, 1e-4)
+
+
+@pytest.fixture
+def _nothing_counted():
+    torch.manual_seed(0)
+    sf.reset_stats()
+
+
+def tiny(name, device):
+    import transformers as hf  # takes seconds
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    more = {
+        "llama": {"intermediate_size": 24, "num_key_value_heads": 1},
+        "mistral": {"intermediate_size": 24, "num_key_value_heads": 1, "sliding_window": 6},
+        "mixtral": {"intermediate_size": 24, "num_key_value_heads": 1, "num_local_experts": 4},
+        "bert": {"intermediate_size": 24},
+        "t5": {"d_kv": 8, "d_ff": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0},
+    }
+    config = hf.AutoConfig.for_model(name, **sizes, **more.get(name, {}))
+    kinds = {"bert": hf.AutoModelForMaskedLM, "t5": hf.AutoModelForSeq2SeqLM}
+    return kinds.get(name, hf.AutoModelForCausalLM).from_config(config).to(device).eval()
+
+
+def batch(rows, length, device):
+    mask = torch.arange(length) >= torch.arange(rows)[:, None]
+    ids = torch.randint(3, 50, (rows, length))
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@traced_or_on_gpu
+@pytest.mark.parametrize("name", ["llama", *slow("bert", "gpt2", "bloom", "mixtral", "t5")])
+def test_one_trace_trains_on_every_batch(name, device):
+    model = tiny(name, device)
+    fast = sf.jit(model)
+    for shape in (1, 5), (3, 7):
+        given = batch(*shape, device)
+        got, want = (run(**given, labels=given["input_ids"]) for run in (fast, model))
+        assert (type(got), list(got)) == (type(want), list(want))
+        assert_same(got.logits, want.logits, CLOSE)
+        gradients = [torch.autograd.grad(x.loss, list(model.parameters())) for x in (got, want)]
+        assert_same(*gradients, CLOSE, strides=False)
+    assert sf.stats()["traces"] == 1
+
+
+@traced_or_on_gpu
+@pytest.mark.parametrize("cache", ["dynamic", *slow("static")])
+@pytest.mark.parametrize("name", ["llama", *slow("gpt2", "mistral", "t5")])
+def test_generating_with_a_cache(name, cache, device):
+    model = tiny(name, device)
+    twin = copy.deepcopy(model)
+    twin.forward = sf.jit(twin.forward)
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    for shape in (2, 4), (3, 5):
+        given = batch(*shape, device) | options | {"cache_implementation": cache}
+        got, want = (m.generate(**given, min_new_tokens=4, max_new_tokens=4) for m in (twin, model))
+        assert_same(got.logits, want.logits, CLOSE)
+    if name != "mistral":  # which branches on its window
+        assert sf.stats()["traces"] <= (2 if cache == "dynamic" else 3)
+
+
+@traced_only
+@torch.no_grad()
+def test_a_returned_cache_serves_the_next_call():
+    model = tiny("llama", "cpu")
+    ids = batch(2, 6, "cpu")["input_ids"]
+    fast = sf.jit(model)
+    cache = fast(ids[:, :3]).past_key_values
+    for position in range(3, 6):
+        made = fast(ids[:, position, None], past_key_values=cache)
+        assert made.past_key_values is cache
+    assert_same(made.logits[:, 0], model(ids).logits[:, -1], CLOSE, strides=False)
+    assert sf.stats()["traces"] == 2
+
+
+@traced_only
+def test_only_the_tracing_thread_is_told_that_it_compiles():
+    elsewhere = []
+
+    def ask():
+        started.acquire(timeout=60)
+        elsewhere.append(torch.compiler.is_compiling())
+        asked.release()
+
+    started, asked = threading.Lock(), threading.Lock()
+    started.acquire(), asked.acquire()
+    thread = threading.Thread(target=ask)
+    thread.start()
+
+    def function(x):
+        started.release()
+        asked.acquire()
+        return x + torch.compiler.is_compiling()
+
+    assert sf.jit(function)(torch.zeros(())) == 1
+    thread.join()
+    assert elsewhere == [False]
+
+
+@traced_only
+class TestLentObjects:
+    @staticmethod
+    def append(x, cache):
+        cache.rows = torch.cat([cache.rows, x + cache.length])
+        cache.length += x.shape[0]
+        cache.is_used = True
+        return cache.rows.sum() / cache.rows.shape[0]
+
+    @staticmethod
+    def new_cache():
+        return types.SimpleNamespace(rows=torch.zeros(2, 3), length=0, is_used=True)
+
+    def test_every_call_stores(self):
+        fast, ours, theirs = sf.jit(self.append), self.new_cache(), self.new_cache()
+        for rows in (2, 1, 4):
+            x = torch.randn(rows, 3)
+            assert_same(fast(x, ours), self.append(x, theirs))
+            assert_same(vars(ours), vars(theirs))
+            ours.is_used = False
+        assert sf.stats()["traces"] == 1
+
+    def test_one_object_given_twice(self):
+        def both(x, a, b):
+            return self.append(x, a) + self.append(x, b)
+
+        fast, x, ours, theirs = sf.jit(both), torch.ones(2, 3), self.new_cache(), self.new_cache()
+        fast(x, self.new_cache(), self.new_cache())
+        assert_same(fast(x, ours, ours), both(x, theirs, theirs))
+
+    def test_lists_and_removals(self):
+        def push(x, held):
+            held.stack.insert(0, x * 2)
+            del held.spare
+
+        fast, held = sf.jit(push), types.SimpleNamespace(stack=[])
+        for value in (1.0, 2.0):
+            held.spare = 0
+            fast(torch.tensor(value), held)
+        assert vars(held) == {"stack": [4, 2]}
+
+    def test_tracing_alone_stores_nothing(self):
+        cache = self.new_cache()
+        sf.jit(self.append).precompile(torch.ones(2, 3), cache)
+        assert_same(vars(cache), vars(self.new_cache()))
+
+
+@traced_only
+@pytest.mark.parametrize("mode", ["pointwise", "generic"])
+def test_associative_scan(mode):
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    fast = sf.jit(lambda x: associative_scan(lambda a, b: a + b, x, 1, True, mode))
+    for length in (5, 7):
+        x = torch.randn(2, length)
+        assert_same(fast(x), x.flip(1).cumsum(1).flip(1), strides=False)
+    assert sf.stats()["traces"] == (1 if mode == "pointwise" else 2)
+
+
+def finish(x):
+    return x.softmax(-1) * x.shape[0]
+
+
+class Net(torch.nn.Module):
+    finish = staticmethod(finish)
+
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 4)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, *, shift):
+        self.calls += 1
+        with torch.no_grad():
+            offset = shift.float() * self.calls
+        return {"y": self.finish(self.linear(x).reshape(x.shape[0], 2, 2)) + offset}
+
+
+def export(net, strict=False):
+    shapes = {"x": {0: torch.export.Dim("rows", max=50)}, "shift": None}
+    given = (torch.randn(5, 3),), {"shift": torch.ones(2)}
+    return torch.export.export(net, *given, dynamic_shapes=shapes, strict=strict)
+
+
+@traced_only
+@pytest.mark.parametrize("unwrap", [lambda program: program, lambda program: program.module()])
+def test_an_exported_program_is_traced_once(unwrap):
+    net = Net()
+    fast = sf.jit(unwrap(export(copy.deepcopy(net))))
+    for rows in (5, 1, 9):
+        x, shift = torch.randn(rows, 3), torch.randn(2)
+        assert_same(fast(x, shift=shift), net(x, shift=shift))
+    assert sf.stats()["traces"] == 1
+    with pytest.raises((AssertionError, RuntimeError), match="50"):
+        fast(torch.randn(51, 3), shift=shift)
+
+
+@traced_only
+@pytest.mark.parametrize("tracer", ["export", *slow("strict", "compile")])
+def test_inside_pytorchs_tracers(tracer):
+    net = Net()
+    fast = sf.jit(finish)
+
+    class Twin(Net):
+        finish = sf.jit(lambda self, x: fast(x))
+
+    twin = Twin()
+    twin.load_state_dict(net.state_dict())
+    twin.linear = sf.jit(twin.linear)
+    twin.finish(twin.linear(torch.randn(4, 3)).view(4, 2, 2))  # so that they have traces
+    if tracer == "compile":
+        outer = torch.compile(twin, backend="shapefuse", fullgraph=True)
+    else:
+        outer = export(twin, tracer == "strict").module()
+    x, shift = torch.randn(7, 3), torch.randn(2)
+    assert_same(outer(x, shift=shift), net(x, shift=shift))
