@@ -52,11 +52,19 @@ def _max_unpool(x: torch.Tensor, places: torch.Tensor, sizes: Any, *_window: Any
     return planes.view(*x.shape[:lead], *sizes)
 
 
+def _pixel_unshuffle(x: torch.Tensor, downscale_factor: int) -> Any:
+    """PyTorch's takes any empty tensor, as only the CPU's kernel does."""
+    for size in x.shape[-2:] if x.is_cuda else ():
+        torch._check(size % downscale_factor == 0, lambda: "the factor must divide the image")
+    return torch._refs.nn.functional.pixel_unshuffle(x, downscale_factor)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _BEYOND_THE_CORE.split() if hasattr(aten, name)]
     offered = {**_core_aten_decompositions_post_autograd(), **get_decompositions(packets)}
     offered[aten.bucketize.Tensor] = offered[aten.bucketize.Scalar] = _bucketize
+    offered[aten.pixel_unshuffle.default] = _pixel_unshuffle
     offered[aten._weight_norm_interface.default] = _weight_norm
     offered[aten.max_unpool2d.default] = offered[aten.max_unpool3d.default] = _max_unpool
     return {
