@@ -81,7 +81,9 @@ static void without_host(const sf_library_choice *choice, sf_graph *graph,
   case SF_OP_ATTENTION_BACKWARD:
     sf_expand_attention_backward(graph, parts, by, sf_no_value(), out_results);
     break;
-  default: sf_expand_convolution(graph, parts, out_results);
+  default:
+    if (choice->is_on_gpu || choice->expands_matmuls) by.multiply = NULL;
+    sf_expand_convolution(graph, parts, by, out_results);
   }
 }
 

@@ -8,6 +8,7 @@ enum { BATCH, GROUP, RESULT_CHANNEL, SOURCE_CHANNEL, PLACES };
 typedef struct {
   sf_graph *graph;
   const sf_convolution_attributes *by;
+  sf_multiplier matmuls;
   sf_shape weight;
   int axes; /* the spatial ones */
   sf_sym groups, zero, one;
@@ -87,6 +88,40 @@ static sf_value sum_of_terms(const expansion *self, sf_value a, sf_value b, int 
                     result.sizes);
 }
 
+static sf_value as_matrices(const expansion *self, sf_value factor, sf_sym rows, sf_sym columns) {
+  sf_sym sizes[] = {sf_value_sizes(self->graph, factor)[BATCH], self->groups, rows, columns};
+  sf_sym strides[SF_COUNT(sizes)];
+  sf_row_major(self->graph, SF_COUNT(sizes), sizes, strides);
+  return sf_layout(self->graph, sf_reshape(self->graph, factor, SF_COUNT(sizes), sizes), strides);
+}
+
+/* Sums over the source channels and the taps. Where many result channels share the windows, those
+ * are copied into a matrix with a column for each place. */
+static sf_value weighted(const expansion *self, sf_value x, sf_value weight, sf_shape result) {
+  enum { FEWEST_CHANNELS = 8, LARGEST_COPY = 32 }; /* the latter in sizes of the result */
+  sf_graph *graph = self->graph;
+  if (!x.id || !weight.id) return sf_no_value();
+  int taps = PLACES + self->axes, order[SF_MAX_RANK];
+  sf_shape factor = sf_shape_of(graph, weight);
+  sf_sym channels = factor.sizes[RESULT_CHANNEL];
+  sf_sym depth = sf_sym_mul(graph->env, factor.sizes[SOURCE_CHANNEL],
+                            sf_element_count(graph, self->axes, factor.sizes + taps));
+  int64_t reuse = sf_sym_estimate(graph->env, channels);
+  if (!self->matmuls.multiply || !sf_is_float(sf_value_dtype(graph, x)) ||
+      reuse < FEWEST_CHANNELS || sf_sym_estimate(graph->env, depth) / LARGEST_COPY > reuse)
+    return sum_of_terms(self, x, weight, SOURCE_CHANNEL, taps, result);
+  for (int axis = 0; axis < term_rank(self); axis++)
+    order[axis] = axis < PLACES ? axis : axis < taps ? axis + self->axes : axis - self->axes;
+  sf_sym places = sf_element_count(graph, self->axes, result.sizes + 2);
+  x = sf_permute(graph, x, order);
+  if (!x.id) return x;
+  x = as_matrices(self, x, depth, places);
+  weight = sf_expand(graph, as_matrices(self, weight, channels, depth), 4,
+                     (sf_sym[]){result.sizes[0], self->groups, channels, depth});
+  return sf_reshape(graph, self->matmuls.multiply(self->matmuls.context, graph, weight, x),
+                    result.rank, result.sizes);
+}
+
 static sf_value weight_as_factor(const expansion *self, sf_value weight) {
   sf_shape shape = factor_shape(self);
   shape.sizes[RESULT_CHANNEL] = per_group(self, self->weight.sizes[0]);
@@ -98,8 +133,7 @@ static sf_value weight_as_factor(const expansion *self, sf_value weight) {
 
 static sf_value correlated(const expansion *self, sf_value x, sf_value weight, sf_shape result) {
   x = plain_windows(self, x, result);
-  return sum_of_terms(self, x, weight_as_factor(self, weight), SOURCE_CHANNEL, PLACES + self->axes,
-                      result);
+  return weighted(self, x, weight_as_factor(self, weight), result);
 }
 
 /* With step - 1 zeros after each element along the axis. */
@@ -135,8 +169,7 @@ static sf_value transposed(const expansion *self, sf_value x, sf_value weight, s
   order[RESULT_CHANNEL] = SOURCE_CHANNEL;
   order[SOURCE_CHANNEL] = RESULT_CHANNEL;
   x = windows(self, x, result, (int64_t[]){1, 1, 1}, before);
-  return sum_of_terms(self, x, sf_permute(graph, weight_as_factor(self, weight), order),
-                      SOURCE_CHANNEL, PLACES + self->axes, result);
+  return weighted(self, x, sf_permute(graph, weight_as_factor(self, weight), order), result);
 }
 
 /* The weight's gradient, where `result` stands for what `correlated` makes of `source`. */
@@ -171,11 +204,11 @@ static sf_value backward(const expansion *self, const sf_product_parts *parts, i
                                                    parts->shapes[SF_IMAGE]);
 }
 
-void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_value *out_results) {
+void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_multiplier matmuls, sf_value *out_results) {
   const sf_convolution_attributes *by = &parts->product.convolution;
   sf_shape weight = sf_shape_of(graph, parts->operands[SF_WEIGHT]);
   expansion self = {graph,
-                    by,
+by, matmuls,
                     weight,
                     weight.rank - 2,
                     sf_literal(graph, by->groups),

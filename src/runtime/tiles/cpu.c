@@ -112,7 +112,7 @@ static sf_cpu_blocking *start_call(const sf_tile_problem *problem, const sf_tili
   reserve(problem, (int64_t)sf_planes_of(problem->combination) * tiling->rows * tiling->pitch,
           call->launches);
   for (int i = 0; problem->prologue_parts && i < sf_planes_of(problem->combination); i++)
-    params->blocking.segment_runs[i] = problem->prologue_segments[i] / tiling->prologue_lanes;
+    params->blocking.segment_runs[i] = sf_max(problem->prologue_segments[i] / tiling->prologue_lanes, 1);
   return &params->blocking;
 }
 
