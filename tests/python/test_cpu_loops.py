@@ -40,6 +40,15 @@ def test_edges_of_registers_steps_and_blocks(dtype):
         assert loop_of(compiled, x, w, bias) == ("dots" if m <= 12 else "packed")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_rows_times_weights_along_the_columns(dtype):
+    compiled = sf.jit(torch.addmm, use_libraries=False)
+    for m, n, k in (2, 37, 3), (12, 1003, 263):
+        bias, x, w = whole(n, dtype=dtype), whole(m, k, dtype=dtype), whole(k, n, dtype=dtype)
+        assert torch.equal(compiled(bias, x, w), (bias + x.double() @ w.double()).to(dtype))
+        assert loop_of(compiled, bias, x, w) == "axpy"
+
+
 @pytest.mark.parametrize("left", LAYOUTS)
 @pytest.mark.parametrize("right", LAYOUTS)
 def test_any_strides_in_a_batch(left, right):
@@ -49,8 +58,8 @@ def test_any_strides_in_a_batch(left, right):
         assert torch.equal(compiled(x, w), x @ w.mT)
 
 
-@pytest.mark.parametrize("m", [4, 250])
-def test_paired_and_summed_products(m):
+@pytest.mark.parametrize(("m", "layout"), [(4, "rows"), (4, "columns"), (250, "rows")])
+def test_paired_and_summed_products(m, layout):
     def paired(x, a, b):
         return F.linear(x, a) * F.linear(x, b)
 
@@ -58,6 +67,7 @@ def test_paired_and_summed_products(m):
         return F.linear(x, a) - 3 * F.linear(y, b)
 
     x, a, b, y, c = whole(m, 600), whole(290, 600), whole(290, 600), whole(m, 21), whole(290, 21)
+    a, b, c = map(LAYOUTS[layout], (a, b, c))
     for function, operands in (paired, (x, a, b)), (summed, (x, a, y, c)):
         compiled = sf.jit(function, use_libraries=False)
         assert torch.equal(compiled(*operands), function(*operands))
@@ -73,6 +83,21 @@ def test_the_number_of_threads_changes_no_bit(threads):
         for count in 2, 5:
             threads(count)
             assert torch.equal(compiled(x, w), alone)
+
+
+@pytest.mark.parametrize(
+    ("convolve", "image", "filters", "options"),
+    [
+        (F.conv1d, (1, 5, 40), (16, 5, 3), {"stride": 2, "padding": 1}),
+        (F.conv2d, (2, 6, 9, 11), (32, 3, 3, 2), {"groups": 2, "dilation": (2, 1), "padding": 1}),
+        (F.conv_transpose2d, (2, 4, 5, 6), (4, 16, 3, 3), {"stride": 2, "output_padding": 1}),
+    ],
+)
+def test_a_convolution_is_a_matmul_over_windows(convolve, image, filters, options):
+    x, w = whole(*image).movedim(1, -1).contiguous().movedim(-1, 1), whole(*filters)
+    compiled = sf.jit(lambda x: convolve(x, w, **options), use_libraries=False)
+    assert torch.equal(compiled(x), convolve(x, w, **options))
+    assert "packed main loop" in str(sf.explain(compiled, x))
 
 
 def test_a_changed_weight_is_seen():

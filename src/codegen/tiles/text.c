@@ -15,6 +15,7 @@ static const char *const wgmma_files[MOST_FILES] = {
     sf_embedded_wgmma_params_h, sf_embedded_wgmma_loop_cuh};
 #define SF_CPU_FILES sf_embedded_cpu_blocking_h, sf_embedded_cpu_registers_h
 static const char *const dots_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_dots_loop_h};
+static const char *const axpy_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_axpy_loop_h};
 static const char *const packed_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_packed_loop_h};
 
 static void define_types(sf_text *text, const sf_tiling *tiling) {

@@ -204,11 +204,13 @@ static sf_value backward(const expansion *self, const sf_product_parts *parts, i
                                                    parts->shapes[SF_IMAGE]);
 }
 
-void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_multiplier matmuls, sf_value *out_results) {
+void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_multiplier matmuls,
+                           sf_value *out_results) {
   const sf_convolution_attributes *by = &parts->product.convolution;
   sf_shape weight = sf_shape_of(graph, parts->operands[SF_WEIGHT]);
   expansion self = {graph,
-by, matmuls,
+                    by,
+                    matmuls,
                     weight,
                     weight.rank - 2,
                     sf_literal(graph, by->groups),

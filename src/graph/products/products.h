@@ -59,7 +59,8 @@ void sf_expand_attention(sf_graph *graph, const sf_product_parts *parts, sf_mult
 void sf_expand_attention_backward(sf_graph *graph, const sf_product_parts *parts, sf_multiplier by,
                                   sf_value of_log_sum_exp, sf_value *out_results);
 /* With no function in `matmuls`, it makes none. */
-void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_multiplier matmuls, sf_value *out_results);
+void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_multiplier matmuls,
+                           sf_value *out_results);
 
 /* Swaps the last two axes. */
 sf_value sf_transposed(sf_graph *graph, sf_value x);

@@ -1,4 +1,4 @@
-/* The CPU's main loops: `dots` for a few rows, and `packed` for any problem. */
+/* The CPU's main loops: `dots` and `axpy` for a few rows, and `packed` for any problem. */
 #include "kernel/classes/tiles.h"
 #include "runtime/tiles/prelude/cpu_blocking.h"
 #include "runtime/tiles/tiles.h"
@@ -8,7 +8,7 @@ enum {
   CACHE_LINE = 64,
   NARROWEST_TILE = 16,
   WIDEST_TILE = 512,
-  DOT_ROWS = 12,
+  FEW_ROWS = 12,
   MOST_DOT_TERMS = 1 << 20, /* of the left operand */
   PACKED_ROWS = 48,
   BLOCK_ROW_TILES = 5,
@@ -112,23 +112,28 @@ static sf_cpu_blocking *start_call(const sf_tile_problem *problem, const sf_tili
   reserve(problem, (int64_t)sf_planes_of(problem->combination) * tiling->rows * tiling->pitch,
           call->launches);
   for (int i = 0; problem->prologue_parts && i < sf_planes_of(problem->combination); i++)
-    params->blocking.segment_runs[i] = sf_max(problem->prologue_segments[i] / tiling->prologue_lanes, 1);
+    params->blocking.segment_runs[i] =
+        sf_max(problem->prologue_segments[i] / tiling->prologue_lanes, 1);
   return &params->blocking;
+}
+
+static double few_rows_time(const sf_tile_problem *problem, double usual) {
+  int64_t rows = problem->shape.rows;
+  if (!sf_is_half(problem->operand_dtype)) return usual;
+  return rows > 1 && may_have_half_units(problem) ? 1 + (double)rows / FEW_ROWS : usual / 2;
 }
 
 static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
   const sf_tile_shape *shape = &problem->shape;
-  if (shape->rows > DOT_ROWS || total_depth(problem) > MOST_DOT_TERMS / shape->rows ||
-      !start_tiling(problem, DOT_ROWS, tiling))
+  if (shape->rows > FEW_ROWS || total_depth(problem) > MOST_DOT_TERMS / shape->rows ||
+      !start_tiling(problem, FEW_ROWS, tiling))
     return 0;
   for (int i = 0; !problem->prologue_parts && i < product_count(problem); i++)
     if (shape->products[i].right.depth_stride != 1) return 0;
   if (problem->prologue_parts) tiling->knobs[WIDTH] = 0;
   enum { ENDING = 12 }; /* adding up the lanes, in steps of the sum */
   double ending = 1 + ENDING * width_of(problem) / (double)sf_max(total_depth(problem), 1);
-  double time = shape->rows == 1 ? 0.75 : 0.6;
-  if (shape->rows > 1 && may_have_half_units(problem)) time = 1 + (double)shape->rows / DOT_ROWS;
-  return unless_tiny(problem, time * ending);
+  return unless_tiny(problem, few_rows_time(problem, shape->rows == 1 ? 0.75 : 0.6) * ending);
 }
 
 static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *tiling,
@@ -144,6 +149,32 @@ static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *t
     blocking->left[i] =
         reserve(problem, shape->rows * (shape->products[i].depth + CACHE_LINE), launch);
   blocking->right = reserve(problem, tiling->knobs[OWN_COLUMNS] * blocking->depth_step, launch);
+  return SF_OK;
+}
+
+static double choose_axpy(const sf_tile_problem *problem, sf_tiling *tiling) {
+  enum { STARTING = 16 }; /* a stretch of weights, in columns */
+  const sf_tile_shape *shape = &problem->shape;
+  if (shape->rows > FEW_ROWS || !start_tiling(problem, FEW_ROWS, tiling)) return 0;
+  for (int i = 0; i < product_count(problem); i++)
+    if (shape->products[i].right.line_stride != 1) return 0;
+  double time = few_rows_time(problem, shape->rows == 1 ? 1.1 : 0.8);
+  return unless_tiny(problem, time * (1 + STARTING / (double)shape->columns));
+}
+
+static sf_status prepare_axpy(const sf_tile_problem *problem, const sf_tiling *tiling,
+                              void *scratch, sf_loop_call *out_call, sf_error *err) {
+  enum { SPAN_BYTES = 24 << 10, DEPTH_STEP = 256 };
+  (void)scratch, (void)err;
+  const sf_tile_shape *shape = &problem->shape;
+  sf_cpu_blocking *blocking = start_call(problem, tiling, out_call);
+  out_call->launches->blocks = sf_tile_count(shape, tiling);
+  blocking->depth_step = DEPTH_STEP;
+  blocking->column_tiles =
+      sf_ceildiv(SPAN_BYTES / sum_bytes(problem) / (shape->rows + 2), tiling->columns);
+  int64_t size = shape->rows * (blocking->column_tiles * tiling->columns + CACHE_LINE);
+  blocking->sums =
+      reserve(problem, (sf_planes_of(problem->combination) + 1) * size, out_call->launches);
   return SF_OK;
 }
 
@@ -219,6 +250,12 @@ const sf_main_loop sf_dots_loop = {.name = "dots",
                                    .knobs = {"WIDTH", "OWN_COLUMNS"},
                                    .choose = choose_dots,
                                    .prepare = prepare_dots};
+
+const sf_main_loop sf_axpy_loop = {.name = "axpy",
+                                   .entry_count = 1,
+                                   .knobs = {"WIDTH"},
+                                   .choose = choose_axpy,
+                                   .prepare = prepare_axpy};
 
 const sf_main_loop sf_packed_loop = {.name = "packed",
                                      .entry_count = 1,

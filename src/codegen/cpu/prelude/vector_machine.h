@@ -96,6 +96,12 @@ typedef vu64 sf_held64;
     __asm__(text " %1, %0" : "=v"(result) : "v"(input));                                           \
     return result;                                                                                 \
   }
+#define SF_X86_WIDEN(text, input)                                                                  \
+  {                                                                                                \
+    vi32 result;                                                                                   \
+    __asm__(text " %1, %0" : "=v"(result) : SF_SOURCE(input));                                     \
+    return result;                                                                                 \
+  }
 #define SF_ARM_BODY(V, text, input)                                                                \
   {                                                                                                \
     V result;                                                                                      \
@@ -218,10 +224,9 @@ SF_INLINE vu64 sf_low_product_vu64(vu64 a, vu64 b) { return (a & 0xffffffff) * (
 #endif
 
 #if SF_ON_X86(4)
-SF_INLINE vi32 sf_widen_vu8(vu8 a)
-    SF_X86_BODY(vi32, "vpmovzxbd", SF_AS(sf_held8, vu8, a)) SF_INLINE vi32 sf_widen_vi8(vi8 a)
-        SF_X86_BODY(vi32, "vpmovsxbd", SF_AS(sf_held8, vi8, a)) SF_INLINE vi32 sf_widen_vu16(vu16 a)
-            SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a)) SF_INLINE vi32
+SF_INLINE vi32 sf_widen_vu8(vu8 a) SF_X86_WIDEN("vpmovzxbd", SF_AS(sf_held8, vu8, a)) SF_INLINE vi32
+    sf_widen_vi8(vi8 a) SF_X86_WIDEN("vpmovsxbd", SF_AS(sf_held8, vi8, a)) SF_INLINE vi32
+    sf_widen_vu16(vu16 a) SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a)) SF_INLINE vi32
     sf_widen_vi16(vi16 a) SF_X86_BODY(vi32, "vpmovsxwd", SF_AS(sf_held16, vi16, a)) SF_INLINE vf32
     sf_vf32_from_vf16(vf16 a)
         SF_X86_BODY(vf32, "vcvtph2ps", SF_AS(sf_held16, vu16, a)) SF_INLINE sf_held16
