@@ -27,8 +27,7 @@ SF_INLINE void sf_add_stretches(const int count, const sf_operand *from, i64 str
         SF_UNROLLED (v, SF_OWN_VECTORS)
           own[v] = k ? sf_multiply_add(x, right[k][v], own[v]) : x * right[k][v];
       }
-      SF_UNROLLED (v, SF_OWN_VECTORS)
-        to[v] += SF_PRODUCTS > 1 ? own[v] * factor : own[v];
+      SF_UNROLLED (v, SF_OWN_VECTORS) to[v] += SF_PRODUCTS > 1 ? own[v] * factor : own[v];
     }
   }
   for (; j < columns; j++)

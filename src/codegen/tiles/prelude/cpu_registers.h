@@ -18,7 +18,11 @@ typedef i32 sf_lane_number;
 #define SF_REGISTER_BYTES (SF_WIDTH * SF_SUM_BYTES)
 #define SF_PRODUCTS (SF_COMBINATION == SF_SUMMED ? 2 : 1)
 #define SF_CACHE_LINE 64
+#ifdef __clang__ /* given a number, it unrolls before inlining has made the count a constant */
+#define SF_UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define SF_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#endif
 
 typedef sf_sum sf_register __attribute__((vector_size(SF_REGISTER_BYTES)));
 typedef sf_register sf_unaligned __attribute__((aligned(1)));
