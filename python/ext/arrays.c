@@ -1,6 +1,7 @@
 /* arrays.c: where arrays lie in memory, for Python to ask. */
 #include <stdlib.h>
 
+#include "program.h"
 #include "tensor.h"
 
 static PyObject *describe_array(PyObject *Py_UNUSED(module), PyObject *array) {
@@ -16,17 +17,19 @@ typedef struct {
   intptr_t first, end;
 } extent;
 
-static int read_extent(PyObject *array, extent *out) {
-  sf_tensor tensor;
-  if (sf_py_read_tensor(array, false, &tensor) < 0) return -1;
-  int64_t bytes = sf_dtype_bytes(tensor.dtype);
-  *out = (extent){(intptr_t)tensor.data, (intptr_t)tensor.data + bytes};
-  for (int axis = 0; axis < tensor.rank; axis++) {
-    if (!tensor.sizes[axis]) {
+static int read_extent(PyObject *array, Py_ssize_t place, extent *out) {
+  sf_tensor own;
+  const sf_tensor *tensor = sf_py_recall_tensor(sf_py_just_read, place, array);
+  if (!tensor && sf_py_read_tensor(array, false, &own) < 0) return -1;
+  if (!tensor) tensor = &own;
+  int64_t bytes = sf_dtype_bytes(tensor->dtype);
+  *out = (extent){(intptr_t)tensor->data, (intptr_t)tensor->data + bytes};
+  for (int axis = 0; axis < tensor->rank; axis++) {
+    if (!tensor->sizes[axis]) {
       *out = (extent){0, 0};
       break;
     }
-    int64_t reach = (tensor.sizes[axis] - 1) * tensor.strides[axis] * bytes;
+    int64_t reach = (tensor->sizes[axis] - 1) * tensor->strides[axis] * bytes;
     *(reach < 0 ? &out->first : &out->end) += reach;
   }
   return 0;
@@ -63,7 +66,7 @@ static PyObject *overlaps(PyObject *Py_UNUSED(module), PyObject *args) {
   for (; done < count; done++) {
     extents[done].place = PyLong_AsSsize_t(PyTuple_GET_ITEM(places, done));
     PyObject *array = PyTuple_GetItem(slots, extents[done].place);
-    if (!array || read_extent(array, &extents[done].memory) < 0) break;
+    if (!array || read_extent(array, extents[done].place, &extents[done].memory) < 0) break;
   }
   PyObject *pairs = done == count ? overlapping_pairs(extents, count) : NULL;
   PyMem_Free(extents);

@@ -9,7 +9,7 @@ typedef struct {
   PyObject *patterns; /* a tuple, replaced whole, so that a call in progress keeps its own */
 } dispatcher;
 
-enum { SLOTS_ON_STACK = 64 };
+enum { SLOTS_ON_STACK = 64, ARRAYS_ON_STACK = 8 };
 
 static PyObject *guard_error;
 /* Set while this thread traces. A jitted function that it calls must join that trace. */
@@ -24,23 +24,38 @@ static void note_failed_guard(sf_py_pattern *pattern) {
   Py_XDECREF(traceback);
 }
 
+static PyObject *run_in_python(const sf_py_pattern *pattern, PyObject *const *slots,
+                               const sf_py_read_tensors *read) {
+  sf_py_just_read = read;
+  PyObject *result = PyObject_Vectorcall(pattern->run, slots, (size_t)pattern->step_count, NULL);
+  sf_py_just_read = NULL;
+  return result;
+}
+
 /* NULL with no exception if the trace does not serve the call. */
 static PyObject *try_pattern(sf_py_pattern *pattern, PyObject *const *arguments, Py_ssize_t count,
                              PyObject *keywords) {
   PyObject *on_stack[SLOTS_ON_STACK];
   size_t slot_count = (size_t)pattern->step_count;
   PyObject **slots = slot_count > SLOTS_ON_STACK ? PyMem_New(PyObject *, slot_count) : on_stack;
-  if (!slots) return PyErr_NoMemory();
+  sf_tensor few[ARRAYS_ON_STACK];
+  sf_py_read_tensors read = {pattern->step_count, pattern->array_places,
+                             pattern->array_count > ARRAYS_ON_STACK
+                                 ? PyMem_New(sf_tensor, (size_t)pattern->array_count)
+                                 : few,
+                             false};
   PyObject *result = NULL;
-  sf_py_read_tensors read;
-  if (sf_py_pattern_match(pattern, slots, &read, arguments, count, keywords) > 0) {
+  if (!slots || !read.tensors) {
+    PyErr_NoMemory();
+  } else if (sf_py_pattern_match(pattern, slots, &read, arguments, count, keywords) > 0) {
     result = Py_IS_TYPE(pattern->run, &sf_py_program_type)
                  ? sf_py_program_run(pattern->run, slots, pattern->step_count, &read)
-                 : PyObject_Vectorcall(pattern->run, slots, slot_count, NULL);
+                 : run_in_python(pattern, slots, &read);
     if (!result && PyErr_ExceptionMatches(guard_error)) note_failed_guard(pattern);
     for (size_t i = 0; i < slot_count; i++) Py_DECREF(slots[i]);
   }
   if (slots != on_stack) PyMem_Free(slots);
+  if (read.tensors != few) PyMem_Free(read.tensors);
   return result;
 }
 

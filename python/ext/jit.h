@@ -20,6 +20,7 @@ typedef struct {
   PyObject *batch_test;
   Py_ssize_t positional_count, step_count;
   sf_py_step *steps;
+  int array_count, *array_places; /* as in sf_py_read_tensors */
   /* Why it last refused a call: at a step, or -1 for the arguments' count or keywords, or else by a
    * guard, whose error is kept. */
   Py_ssize_t failed_step;
@@ -29,7 +30,8 @@ typedef struct {
 extern PyTypeObject sf_py_pattern_type;
 
 /* Returns 1 and leaves a new reference in each slot, 0 for another kind of call, or -1 with an
- * exception set. The last three parameters are those of a vectorcall. */
+ * exception set. `out_read` has room for its arrays. The last three parameters are those of a
+ * vectorcall. */
 int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_tensors *out_read,
                         PyObject *const *arguments, Py_ssize_t positional_count,
                         PyObject *keywords);

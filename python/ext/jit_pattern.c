@@ -43,6 +43,7 @@ typedef struct {
   PyObject *types, *marks;
   int dtype, cuda_index, rank;
   int is_dense;
+  int place; /* among the pattern's arrays */
   int inner_first[SF_MAX_RANK];
   axis_test axes[SF_MAX_RANK];
 } array_test;
@@ -63,7 +64,7 @@ struct sf_py_step {
 
 /* What the arrays tested so far have shown. */
 typedef struct {
-  sf_py_read_tensors *read;
+  sf_tensor *tensors;
   uint64_t known_groups;
   int64_t group_sizes[MAX_GROUPS];
 } findings;
@@ -204,10 +205,7 @@ static bool is_among(PyTypeObject *type, PyObject *types) {
 
 static int is_array(const array_test *test, PyObject *object, PyObject *marked, findings *found) {
   if (!is_among(Py_TYPE(object), test->types)) return 0;
-  sf_py_read_tensors *read = found->read;
-  sf_tensor spare;
-  sf_tensor *tensor =
-      read->count < (int)Py_ARRAY_LENGTH(read->tensors) ? &read->tensors[read->count++] : &spare;
+  sf_tensor *tensor = &found->tensors[test->place];
   if (sf_py_read_tensor(object, false, tensor) < 0) return -1;
   int cuda_index = tensor->device.kind == SF_DEVICE_CUDA ? tensor->device.index : -1;
   if ((int)tensor->dtype != test->dtype || tensor->rank != test->rank ||
@@ -252,10 +250,13 @@ static int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **s
   return !PyErr_Occurred();
 }
 
-static int run_batch_test(PyObject *batch_test, sf_py_read_tensors *read) {
-  PyObject *arrays[Py_ARRAY_LENGTH(read->tensors)];
-  for (int i = 0; i < read->count; i++) arrays[i] = read->tensors[i].owner;
-  PyObject *answer = PyObject_Vectorcall(batch_test, arrays, (size_t)read->count, NULL);
+static int run_batch_test(const sf_py_pattern *pattern, sf_py_read_tensors *read) {
+  PyObject *arrays = PyTuple_New(pattern->array_count);
+  if (!arrays) return 0;
+  for (int i = 0; i < pattern->array_count; i++)
+    PyTuple_SET_ITEM(arrays, i, Py_NewRef(read->tensors[i].owner));
+  PyObject *answer = PyObject_Call(pattern->batch_test, arrays, NULL);
+  Py_DECREF(arrays);
   read->are_plain = answer == Py_True;
   Py_XDECREF(answer);
   return answer != NULL;
@@ -268,10 +269,8 @@ int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_ten
                     ? same_keywords(keywords, pattern->keywords)
                     : 0;
   findings found;
-  found.read = out_read;
+  found.tensors = out_read->tensors;
   found.known_groups = 0;
-  out_read->count = 0;
-  out_read->are_plain = false;
   Py_ssize_t filled = 0, slot = -1;
   while (matches > 0 && filled < pattern->step_count) {
     slot = filled++;
@@ -280,7 +279,7 @@ int sf_py_pattern_match(sf_py_pattern *pattern, PyObject **slots, sf_py_read_ten
     else
       matches = take_step(pattern, slot, slots, arguments, &found);
   }
-  if (matches > 0 && pattern->batch_test) matches = run_batch_test(pattern->batch_test, out_read);
+  if (matches > 0 && pattern->batch_test) matches = run_batch_test(pattern, out_read);
   for (Py_ssize_t i = 0; matches > 0 && pattern->batch_test && !out_read->are_plain && i < filled;
        i++) {
     if (!pattern->steps[i].is_batched) continue;
@@ -370,8 +369,10 @@ static bool parse_steps(sf_py_pattern *self) {
     if (PyTuple_Check(given) &&
         PyArg_ParseTuple(given, "inOiO", &step->fetch, &step->parent, &step->key, &step->test,
                          &step->expected) &&
-        parse_fetch(step, slot, argument_count) && parse_test(step, slot))
+        parse_fetch(step, slot, argument_count) && parse_test(step, slot)) {
+      self->array_places[slot] = step->array ? step->array->place = self->array_count++ : -1;
       continue;
+    }
     PyErr_Clear();
     sf_py_fail(SF_ERR_INVALID, "step %zd of a pattern is malformed.", slot);
     return false;
@@ -411,8 +412,10 @@ static PyObject *pattern_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   self->batch_test = given.batch_test == Py_None ? NULL : Py_NewRef(given.batch_test);
   self->steps = PyMem_Calloc((size_t)PyTuple_GET_SIZE(given.description) + 1, sizeof *self->steps);
   self->step_count = self->steps ? PyTuple_GET_SIZE(given.description) : 0;
-  if (!self->steps) PyErr_NoMemory();
-  if (!self->steps || !parse_steps(self) || !mark_batched(self, batched)) Py_CLEAR(self);
+  self->array_places = PyMem_Calloc((size_t)self->step_count + 1, sizeof *self->array_places);
+  if (!self->steps || !self->array_places) PyErr_NoMemory();
+  if (!self->steps || !self->array_places || !parse_steps(self) || !mark_batched(self, batched))
+    Py_CLEAR(self);
   return (PyObject *)self;
 }
 
@@ -430,6 +433,7 @@ static void pattern_dealloc(PyObject *object) {
   PyObject_GC_UnTrack(object);
   for (Py_ssize_t i = 0; i < self->step_count; i++) PyMem_Free(self->steps[i].array);
   PyMem_Free(self->steps);
+  PyMem_Free(self->array_places);
   Py_DECREF(self->keywords);
   Py_DECREF(self->description);
   Py_DECREF(self->marked);

@@ -39,6 +39,8 @@ typedef struct {
 
 enum { DATA_ON_STACK = 16 };
 
+_Thread_local const sf_py_read_tensors *sf_py_just_read;
+
 static int read_number(PyObject *object, sf_datum *out) {
   /* A tensor or NumPy scalar stands for its one element. */
   bool plain = PyLong_Check(object) || PyFloat_Check(object);
@@ -58,27 +60,26 @@ static int read_number(PyObject *object, sf_datum *out) {
   return -1;
 }
 
-static bool recall_tensor(const sf_py_read_tensors *read, PyObject *object, sf_tensor *out) {
-  for (int i = 0; read && i < read->count; i++) {
-    const sf_tensor *known = &read->tensors[i];
-    if (known->owner != object) continue;
-    memcpy(out, known, offsetof(sf_tensor, sizes));
-    for (int axis = 0; axis < known->rank; axis++) {
-      out->sizes[axis] = known->sizes[axis];
-      out->strides[axis] = known->strides[axis];
-    }
-    return true;
+/* Copies only the axes that it has. */
+static void copy_tensor(const sf_tensor *known, sf_tensor *out) {
+  memcpy(out, known, offsetof(sf_tensor, sizes));
+  for (int axis = 0; axis < known->rank; axis++) {
+    out->sizes[axis] = known->sizes[axis];
+    out->strides[axis] = known->strides[axis];
   }
-  return false;
 }
 
 /* May replace `*object` by a tensor whose memory holds its values. */
-static int read_tensor(PyObject **object, bool updated, const sf_py_read_tensors *read,
+static int read_tensor(PyObject **object, source from, const sf_py_read_tensors *read,
                        sf_datum *out) {
   out->kind = SF_DATUM_TENSOR;
-  bool is_known = !updated && recall_tensor(read, *object, &out->tensor);
-  if (!is_known && sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
-  int negated = is_known && read->are_plain ? 0 : sf_py_is_negated(*object);
+  bool updated = from.use == AS_UPDATED_TENSOR;
+  const sf_tensor *known = updated && PyObject_CheckBuffer(*object)
+                               ? NULL
+                               : sf_py_recall_tensor(read, from.index, *object);
+  if (known) copy_tensor(known, &out->tensor);
+  if (!known && sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
+  int negated = known && read->are_plain ? 0 : sf_py_is_negated(*object);
   if (negated <= 0) return negated;
   if (updated) {
     sf_py_fail(SF_ERR_INVALID, "a lazily negated tensor cannot be updated in place. Call "
@@ -101,8 +102,7 @@ static int read_inputs(const program_object *self, PyObject *const *arguments, r
     run->objects[i] = Py_NewRef(given(self, arguments, from));
     int status = from.use == AS_NUMBER
                      ? read_number(run->objects[i], &run->data[i])
-                     : read_tensor(&run->objects[i], from.use == AS_UPDATED_TENSOR, run->read,
-                                   &run->data[i]);
+                     : read_tensor(&run->objects[i], from, run->read, &run->data[i]);
     if (status < 0) return -1;
   }
   return 0;
@@ -212,12 +212,15 @@ static PyObject *program_call(PyObject *self, PyObject *const *arguments, size_t
                               PyObject *keywords) {
   if (keywords && PyTuple_GET_SIZE(keywords))
     return sf_py_fail(SF_ERR_INVALID, "a program takes no keywords. Pass arguments by position.");
-  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags), NULL);
+  const sf_py_read_tensors *read = sf_py_just_read;
+  sf_py_just_read = NULL;
+  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags), read);
 }
 
 static PyObject *program_consume(program_object *self, PyObject *box) {
   if (!PyList_Check(box))
     return sf_py_fail(SF_ERR_INVALID, "consume takes a list, not a %s.", Py_TYPE(box)->tp_name);
+  sf_py_just_read = NULL;
   return run_program(self, PySequence_Fast_ITEMS(box), PyList_GET_SIZE(box), box, NULL);
 }
 

@@ -19,16 +19,15 @@ from shapefuse._jit.torch.modes import Modes, guard_settings
 from shapefuse._torch.host import framework, new_builder
 
 _TYPES = (torch.Tensor, torch.nn.Parameter)
-_MOST_BATCHED = 8  # the room in sf_py_read_tensors
 
 
 def _flag_checker(pattern: Pattern) -> Callable[..., bool] | None:
-    """One call of PyTorch's that compares a few tensors' dispatch keys and requires_grad with those
+    """One call of PyTorch's that compares the tensors' dispatch keys and requires_grad with those
     that they have now, for less than asking each tensor costs."""
     tensors = [place.value for place in pattern.places if place.test is Test.ARRAY]
     checker = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-    are_few = 1 < len(set(map(id, tensors))) == len(tensors) <= _MOST_BATCHED
-    if checker is None or not are_few or any(x.is_neg() for x in tensors):
+    are_distinct = 1 < len(set(map(id, tensors))) == len(tensors)
+    if checker is None or not are_distinct or any(x.is_neg() for x in tensors):
         return None
     any_sizes = [[None] * x.dim() for x in tensors]
     return checker(*tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes).check
