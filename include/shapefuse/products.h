@@ -13,6 +13,30 @@ SF_API sf_value sf_matmul(sf_graph *graph, sf_value a, sf_value b);
 /* The same plus a bias that broadcasts to the result, rounded once. */
 SF_API sf_value sf_matmul_add(sf_graph *graph, sf_value a, sf_value b, sf_value bias);
 
+/* Matmuls of groups along one axis. offsets[g], an int32, is where group g ends and the next
+ * begins:
+ *
+ *   a[m, k]          b[groups, k, n]   groups of rows      gives [m, n]
+ *   a[groups, m, k]  b[k, n]           groups of columns   gives [m, n]
+ *   a[m, k]          b[k, n]           groups along k      gives [groups, m, n]
+ *
+ * A group may be empty. What lies past the last is 0, unless a host's library leaves it unset.
+ * Offsets that fall or pass the axis's end give unspecified values, but no access out of bounds. */
+SF_API sf_value sf_grouped_matmul(sf_graph *graph, sf_value a, sf_value b, sf_value offsets);
+
+typedef struct {
+  size_t size;
+  int64_t dtype;      /* the result's sf_dtype: by default float32, and for int8 always int32 */
+  bool has_fast_sums; /* lets tensor cores keep a whole sum of floats, in fewer bits than float32 */
+} sf_scaled_matmul_attributes;
+
+/* a[m, k] times b[k, n], of 8-bit floats, times a_scale[m or 1, 1] and b_scale[1, n or 1], which
+ * are float32, plus bias[n], which may be null; rounded once. Or of int8, with no scales or bias.
+ * `attributes` may be NULL. It has no gradient. */
+SF_API sf_value sf_scaled_matmul(sf_graph *graph, sf_value a, sf_value b, sf_value a_scale,
+                                 sf_value b_scale, sf_value bias,
+                                 const sf_scaled_matmul_attributes *attributes);
+
 /* A number that has a default. */
 typedef struct {
   bool is_given;
@@ -66,7 +90,9 @@ SF_API sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_
  *   attention_backward    query, key, value, [mask], gradient,          four gradients
  *                         [output, log_sum_exp]
  *   convolution           x, weight, [bias]                             output
- *   convolution_backward  x, weight, gradient                           three gradients */
+ *   convolution_backward  x, weight, gradient                           three gradients
+ *   scaled_matmul         x, y, [bias, x_scale, y_scale]                output
+ *   grouped_matmul        x, y, offsets                                 output */
 #define SF_MAX_PRODUCT_OPERANDS 7
 #define SF_MAX_PRODUCT_RESULTS 4
 
@@ -95,6 +121,7 @@ typedef struct {
     sf_matmul_attributes matmul;
     sf_attention_attributes attention;
     sf_convolution_attributes convolution;
+    sf_scaled_matmul_attributes scaled_matmul;
   };
 } sf_product;
 
@@ -123,7 +150,8 @@ typedef struct {
     SF_ATTRIBUTE_INTEGER, /* an int64_t */
     SF_ATTRIBUTE_AXES,    /* an int64_t for each spatial axis */
     SF_ATTRIBUTE_REAL,    /* a double */
-    SF_ATTRIBUTE_FACTOR
+    SF_ATTRIBUTE_FACTOR,
+    SF_ATTRIBUTE_DTYPE /* an int64_t, where 0 leaves it open */
   } type;
   size_t offset; /* in an sf_product */
   int64_t least; /* of an integer, and its default */

@@ -21,6 +21,7 @@ int sf_py_read_attributes(PyObject *dict, sf_product *product) {
     if (!given || given == Py_None) continue;
     switch (each->type) {
     case SF_ATTRIBUTE_BOOL: *(bool *)place = PyObject_IsTrue(given) > 0; break;
+    case SF_ATTRIBUTE_DTYPE:
     case SF_ATTRIBUTE_INTEGER: sf_py_int64(given, place); break;
     case SF_ATTRIBUTE_AXES: read_axes(given, place); break;
     case SF_ATTRIBUTE_REAL: *(double *)place = PyFloat_AsDouble(given); break;
@@ -35,6 +36,7 @@ PyObject *sf_py_attribute(const sf_product *product, const sf_attribute_info *at
   const sf_factor *factor = place;
   switch (attribute->type) {
   case SF_ATTRIBUTE_BOOL: return PyBool_FromLong(*(const bool *)place);
+  case SF_ATTRIBUTE_DTYPE:
   case SF_ATTRIBUTE_INTEGER: return PyLong_FromLongLong(*(const int64_t *)place);
   case SF_ATTRIBUTE_AXES: return sf_py_int_tuple(rank - 2, place);
   case SF_ATTRIBUTE_REAL: return PyFloat_FromDouble(*(const double *)place);

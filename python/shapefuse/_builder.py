@@ -26,6 +26,7 @@ _PRODUCT_NAMES = {
     "attention_backward": "aten._scaled_dot_product_attention_backward",
     "convolution": "aten.convolution.default",
     "convolution_backward": "aten.convolution_backward.default",
+    "grouped_matmul": "aten._grouped_mm.default",
 }
 
 
@@ -363,7 +364,7 @@ class Builder:
         """By slot, as in shapefuse/products.h. A result that is given no strides gets those that
         the library likes, which for a matmul are row-major."""
         ids = [0 if x is None else x.id for x in operands]
-        is_open = op != "matmul" and any(strides is None for strides in results.values())
+        is_open = not op.endswith("matmul") and any(strides is None for strides in results.values())
         made = self.graph.product(_OPS[op], name, ids, attributes, dict(results), is_open)
         return [Value(self, id) if id else None for id in made]
 
@@ -375,6 +376,8 @@ class Builder:
             if name == "matmul":
                 added, plain = ("addmm", "mm") if rank == 2 else ("baddbmm", "bmm")
                 yield f"aten.{added if slots & 4 else plain}.default"
+            elif name == "scaled_matmul":
+                yield f"aten.{'_scaled_mm' if slots >> 2 else '_int_mm'}.default"
             else:
                 yield _PRODUCT_NAMES.get(name, name)
 

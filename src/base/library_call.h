@@ -4,6 +4,17 @@
 
 #include "shapefuse/products.h"
 
+/* The slots of the three kinds of matmul. */
+enum { SF_LEFT, SF_RIGHT, SF_BIAS, SF_LEFT_SCALE, SF_RIGHT_SCALE, SF_OFFSETS = SF_BIAS };
+
+static inline bool sf_is_matmul(sf_op op) {
+  return op == SF_OP_MATMUL || op == SF_OP_SCALED_MATMUL || op == SF_OP_GROUPED_MATMUL;
+}
+
+static inline bool sf_adds_bias(const sf_product *matmul) {
+  return matmul->op != SF_OP_GROUPED_MATMUL && matmul->operands >> SF_BIAS & 1;
+}
+
 typedef struct {
   sf_product product;
   sf_library library;

@@ -120,6 +120,7 @@ static void render_loop(sf_renderer *r, int id, const sf_instruction *at) {
 
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   if (at->code == SF_IR_BLOCK) return "block";
+  if (at->code == SF_IR_ROW_WINDOW) return at->ref ? "end_row" : "first_row";
   if (at->code == SF_IR_TILE) return "tile";
   if (at->code == SF_IR_THREAD) return at->ref ? "segment" : "thread";
   if (at->code != SF_IR_READ && at->code != SF_IR_LOAD)

@@ -23,6 +23,11 @@ static const sf_node *node_at(const finder *f, int step) {
   return sf_node_of(f->graph, step_at(f, step)->node);
 }
 
+/* Only such a matmul takes a prologue, or shares a main loop with another. */
+static bool is_plain(const sf_node *matmul) {
+  return matmul->library_call->product.op == SF_OP_MATMUL;
+}
+
 static void note_read(finder *f, int buffer, int step) {
   if (f->uses[buffer].first_read < 0) f->uses[buffer].first_read = step;
   f->uses[buffer].readers += f->uses[buffer].last_read != step;
@@ -86,8 +91,9 @@ static int find_prologue(const finder *f, int matmul, int last) {
   const sf_buffer *buffer = &f->plan->buffers.items[id];
   for (int k = 0; k < node->operand_count; k++)
     if (k != SF_RIGHT && operands[k].buffer == id) return -1;
-  if (buffer->kind != SF_BUFFER_OWN || buffer->is_returned || f->uses[id].readers != 2 ||
-      node->library_call->copies >> SF_RIGHT & 1 || !can_join(f, step, last))
+  if (!is_plain(node) || buffer->kind != SF_BUFFER_OWN || buffer->is_returned ||
+      f->uses[id].readers != 2 || node->library_call->copies >> SF_RIGHT & 1 ||
+      !can_join(f, step, last))
     return -1;
   sf_plan_step *producer = step_at(f, step);
   for (int form = 0; form < producer->group->forms.count; form++)
@@ -137,7 +143,7 @@ static sf_tile_sources find_sources(const finder *f, int reader) {
   for (int i = 0; i < sources.count; i++) {
     const buffer_use *use = &f->uses[best[i]];
     sources.is_kept[i] = use->last_read > reader || f->plan->buffers.items[best[i]].is_returned;
-    sources.has_bias[i] = node_at(f, use->producer)->library_call->product.operands >> SF_BIAS & 1;
+    sources.has_bias[i] = sf_adds_bias(&node_at(f, use->producer)->library_call->product);
   }
   return sources;
 }
@@ -153,7 +159,7 @@ static bool same_type(const finder *f, const sf_tile_sources *sources) {
   const sf_node *b = node_at(f, f->uses[sources->buffers[1]].producer);
   const sf_result_type *first = a->call->results, *second = b->call->results;
   bool is_same =
-      first->dtype == second->dtype && first->rank == second->rank &&
+      is_plain(a) && is_plain(b) && first->dtype == second->dtype && first->rank == second->rank &&
       sf_value_dtype(f->graph, a->operands[0]) == sf_value_dtype(f->graph, b->operands[0]);
   for (int axis = 0; is_same && axis < first->rank; axis++)
     is_same = sf_sym_equal(f->graph->env, first->sizes[axis], second->sizes[axis]);

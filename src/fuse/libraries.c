@@ -6,8 +6,9 @@
 static sf_value by_call(const sf_library_choice *choice, sf_graph *graph, sf_value a, sf_value b,
                         sf_value row, bool is_final) {
   if (!a.id || !b.id) return sf_no_value();
-  bool has_halves = choice->is_on_gpu || choice->library == SF_LIBRARY_NONE;
   sf_dtype dtype = sf_value_dtype(graph, a);
+  bool stays_narrow =
+      sf_is_half(dtype) && (choice->is_on_gpu || choice->library == SF_LIBRARY_NONE);
   sf_shape whole = sf_shape_of(graph, a);
   whole.sizes[whole.rank - 1] = sf_value_sizes(graph, b)[whole.rank - 1];
   sf_product_parts bare = {.product = {.size = sizeof(sf_product),
@@ -15,7 +16,7 @@ static sf_value by_call(const sf_library_choice *choice, sf_graph *graph, sf_val
                                        .operands = row.id ? 7 : 3,
                                        .results = 1},
                            .operands = {a, b, row},
-                           .dtypes = {is_final && has_halves ? dtype : sf_wide_dtype(dtype)},
+                           .dtypes = {is_final && stays_narrow ? dtype : sf_wide_dtype(dtype)},
                            .shapes = {whole},
                            .is_generated = true};
   sf_sym batch = sf_element_count(graph, whole.rank - 2, whole.sizes);
@@ -23,7 +24,7 @@ static sf_value by_call(const sf_library_choice *choice, sf_graph *graph, sf_val
     sf_value *x = &bare.operands[slot];
     const sf_sym *last = sf_value_sizes(graph, *x) + whole.rank - 2;
     if (whole.rank > 3) *x = sf_reshape(graph, *x, 3, (sf_sym[]){batch, last[0], last[1]});
-    if (!has_halves) *x = sf_widened(graph, *x);
+    if (!stays_narrow) *x = sf_widened(graph, *x);
     if (!x->id) return *x;
   }
   if (whole.rank > 3)
@@ -52,7 +53,7 @@ static sf_value bias_row(const sf_library_choice *choice, sf_graph *graph,
   sf_sym columns = parts->shapes[0].sizes[parts->shapes[0].rank - 1];
   if (!bias.id || choice->library != SF_LIBRARY_NONE || by->alpha.is_given || by->beta.is_given ||
       !makes_call(choice, graph, bias) || sf_value_dtype(graph, bias) != parts->dtypes[0] ||
-      sf_value_rank(graph, bias) != 1 ||
+      sf_is_float8(parts->dtypes[0]) || sf_value_rank(graph, bias) != 1 ||
       !sf_proved_equal(graph, *sf_value_sizes(graph, bias), columns))
     return sf_no_value();
   return sf_layout(graph, bias, (sf_sym[]){sf_literal(graph, 1)});
@@ -66,6 +67,27 @@ static sf_value lower_matmul(const sf_library_choice *choice, sf_graph *graph,
   bool is_final = !operands[SF_BIAS].id && !parts->product.matmul.alpha.is_given;
   return sf_finish_matmul(
       graph, parts, bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], is_final));
+}
+
+/* A scaled or grouped matmul, which no system library computes. Tensor cores read 8-bit operands
+ * only along the depth, and a main loop adds only a row of the result's dtype. */
+static sf_value lower_special_matmul(const sf_library_choice *choice, sf_graph *graph,
+                                     sf_product_parts parts) {
+  sf_value *operands = parts.operands, product = {0};
+  sf_dtype dtype = parts.dtypes[0];
+  sf_library library = choice->library == SF_LIBRARY_HOST ? SF_LIBRARY_HOST : SF_LIBRARY_NONE;
+  for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++)
+    operands[slot] = parts.product.op == SF_OP_SCALED_MATMUL
+                         ? sf_stored_in_order(graph, operands[slot], slot == SF_RIGHT)
+                         : sf_stored_matrices(graph, operands[slot]);
+  if (library == SF_LIBRARY_NONE && sf_adds_bias(&parts.product)) {
+    if (sf_value_dtype(graph, operands[SF_BIAS]) != dtype) parts.dtypes[0] = SF_FLOAT32;
+    operands[SF_BIAS] = sf_layout(graph, sf_cast(graph, operands[SF_BIAS], parts.dtypes[0]),
+                                  (sf_sym[]){sf_literal(graph, 1)});
+  }
+  parts.is_generated = true;
+  sf_add_parts(graph, &parts, library, NULL, &product);
+  return sf_cast(graph, product, dtype);
 }
 
 static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a, sf_value b) {
@@ -89,7 +111,9 @@ static void without_host(const sf_library_choice *choice, sf_graph *graph,
 
 void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
                       bool is_returned, sf_value *out_results) {
-  if (((const sf_library_choice *)choice)->library != SF_LIBRARY_HOST)
+  if (sf_is_matmul(parts->product.op) && parts->product.op != SF_OP_MATMUL)
+    out_results[0] = lower_special_matmul(choice, graph, *parts);
+  else if (((const sf_library_choice *)choice)->library != SF_LIBRARY_HOST)
     without_host(choice, graph, parts, out_results);
   else if (parts->product.op == SF_OP_MATMUL)
     out_results[0] = sf_call_matmul(choice, graph, *parts, is_returned);

@@ -20,6 +20,8 @@ void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_part
 
 /* x as a window on memory, so that a generated matmul does not compute it for every term. */
 sf_value sf_stored_matrices(sf_graph *graph, sf_value x);
+/* The same, in the given order if it has to be stored. */
+sf_value sf_stored_in_order(sf_graph *graph, sf_value x, bool column_major);
 /* A matmul as a call of the chosen library. */
 sf_value sf_call_matmul(const sf_library_choice *choice, sf_graph *graph, sf_product_parts parts,
                         bool is_returned);

@@ -153,6 +153,12 @@ sf_value sf_stored_matrices(sf_graph *graph, sf_value x) {
   return extended(graph, x, zero, zero, is_column_major(graph, x), true);
 }
 
+sf_value sf_stored_in_order(sf_graph *graph, sf_value x, bool column_major) {
+  sf_sym strides[SF_MAX_RANK], zero = sf_literal(graph, 0);
+  if (find_strides(graph, x, FARTHEST_LOOK, strides)) return x;
+  return extended(graph, x, zero, zero, column_major, true);
+}
+
 /* Replaces the operand, or else returns its copy for the runs that need one. */
 static sf_value prepare(sf_graph *graph, sf_value *x, sf_sym rows, sf_sym columns,
                         bool column_major, bool is_for_blas) {

@@ -17,7 +17,9 @@ typedef struct {
   uint8_t combination, operand_dtype, result_dtype, has_bias;
   uint8_t knobs[SF_MAX_KNOBS];            /* the main loop's own */
   uint8_t prologue_parts, prologue_lanes; /* 0 without one */
-  uint8_t unused[5];
+  uint8_t right_dtype, grouping;
+  uint8_t has_row_window; /* a tile may start at any row: see tile_params.h */
+  uint8_t unused[2];
 } sf_tiling;
 
 /* How one or two matmuls and the kernel after them run as one. */

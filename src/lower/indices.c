@@ -198,6 +198,16 @@ static int least_of_whole(sf_lowering *l, const sf_place *outer, sf_sym factor) 
   return outer[1].least ? sf_ir_op(l->ir, SF_OP_ADD, least, outer[1].least) : least;
 }
 
+/* Whether an axis is an epilogue's rows, of which its main loop chooses a window. */
+static bool has_window(const sf_lowering *l, int id) {
+  return l->ir->tiling && l->ir->tiling->has_row_window && axis_of(l, l->tile_rows)->parent == id;
+}
+
+static int window_edge(sf_lowering *l, bool is_end) {
+  return sf_ir_pure(
+      l->ir, (sf_instruction){.code = SF_IR_ROW_WINDOW, .dtype = l->ir->index, .ref = is_end});
+}
+
 /* Works out the axis that `id` came from, if its index is enough for that. */
 static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   const sf_axis *axis = axis_of(l, id);
@@ -216,6 +226,10 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     if (!outer.value) return false;
     *parent = (sf_place){.index = sf_nested_index(l, outer, axis->extent, index),
                          .source = axis->other - 1,
+                         .may_pass = true};
+  } else if (axis->origin == SF_AXIS_INNER && has_window(l, axis->parent)) {
+    *parent = (sf_place){.index = add_indices(l, plain_index(l, window_edge(l, false)), index),
+                         .source = id - 1,
                          .may_pass = true};
   } else if (axis->origin == SF_AXIS_INNER) {
     sf_index outer = places[id - 1].index;
@@ -394,11 +408,11 @@ void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_
   walk_nest(l, point, &(nest_walk){nest, 0, body, data});
 }
 
-static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_place *place,
-                              sf_sym extent) {
+static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_place *place, int id) {
   sf_ir *ir = l->ir;
   sf_index index = place->index;
-  int limit = sf_size_at(l, extent);
+  sf_sym extent = axis_of(l, id)->extent;
+  int limit = has_window(l, id) ? window_edge(l, true) : sf_size_at(l, extent);
   if (place->rotated.whole)
     return (sf_validity){sf_ir_both(ir, validity.whole, place->rotated.whole),
                          sf_ir_both(ir, validity.lanes, place->rotated.lanes)};
@@ -423,7 +437,7 @@ sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots
     /* An outer half that passes its extent takes the whole past its own. */
     bool is_implied = point->places[axis->parent].source == id;
     if (point->places[id].may_pass && axis->roots & roots && !is_implied && !point->is_bounded[id])
-      validity = test_place(l, validity, &point->places[id], axis->extent);
+      validity = test_place(l, validity, &point->places[id], id);
   }
   return validity;
 }

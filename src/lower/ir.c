@@ -8,6 +8,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_ARGUMENT] = {"argument", 0, SF_ON_BOTH, false},
       [SF_IR_BLOCK] = {"block", 0, SF_ON_BOTH, false},
       [SF_IR_THREAD] = {"thread", 0, SF_ON_BOTH, false},
+      [SF_IR_ROW_WINDOW] = {"row_window", 0, SF_ON_BOTH, false},
       [SF_IR_TILE] = {"tile", 0, SF_ON_BOTH, false},
       [SF_IR_LOOP] = {"loop", 2, SF_ON_BOTH, false},
       [SF_IR_APPLY] = {"apply", 1, SF_ON_BOTH, false},

@@ -11,12 +11,13 @@
 
 typedef enum {
   SF_IR_CONSTANT,
-  SF_IR_ARGUMENT, /* number `ref` */
-  SF_IR_BLOCK,    /* the flat block number */
-  SF_IR_THREAD,   /* along dimension `ref` */
-  SF_IR_TILE,     /* an epilogue's, as a byte offset in shared memory */
-  SF_IR_LOOP,     /* (begin, end): its counter. `scope` is its body; `ref` is an sf_unrolling */
-  SF_IR_APPLY,    /* `op`; `ref` allows floats an approximation, and says that integers fit */
+  SF_IR_ARGUMENT,   /* number `ref` */
+  SF_IR_BLOCK,      /* the flat block number */
+  SF_IR_THREAD,     /* along dimension `ref` */
+  SF_IR_ROW_WINDOW, /* an epilogue's first row, or with a `ref` of 1 the end of its rows */
+  SF_IR_TILE,       /* an epilogue's, as a byte offset in shared memory */
+  SF_IR_LOOP,       /* (begin, end): its counter. `scope` is its body; `ref` is an sf_unrolling */
+  SF_IR_APPLY,      /* `op`; `ref` allows floats an approximation, and says that integers fit */
   SF_IR_FMA,
   SF_IR_DIVIDE,       /* (n, magic, shift) */
   SF_IR_RANDOM_WORDS, /* (seed, counter): random_bits from a multiple of 4 upwards, on a GPU */

@@ -2,8 +2,6 @@
 
 #include "kernel/classes/tiles.h"
 
-enum { LEFT, RIGHT, BIAS };
-
 /* An operand or, where this call needs it, its copy. */
 static const sf_tensor_slots *operand_of(const sf_running *run, const sf_image_step *step,
                                          int slot) {
@@ -27,16 +25,39 @@ static sf_tile_operand describe_operand(const sf_running *run, const sf_tensor_s
                            run->slots[strides[!slot]], x->rank > 2 ? run->slots[*x->strides] : 0};
 }
 
+static sf_tile_scales describe_scales(const sf_running *run, const sf_image_step *step, int slot) {
+  const sf_tensor_slots *x =
+      &step->operands[sf_slot_position(step->product.product.operands, slot)];
+  int axis = x->rank - (slot == SF_LEFT_SCALE ? 2 : 1);
+  bool varies = axis >= 0 && run->slots[x->sizes[axis]] != 1;
+  return (sf_tile_scales){(const float *)first_element(run, x),
+                          varies ? run->slots[x->strides[axis]] : 0};
+}
+
+static void describe_scales_and_groups(const sf_running *run, const sf_image_step *step,
+                                       sf_tile_problem *problem) {
+  if (sf_is_float8(problem->operand_dtype)) {
+    problem->shape.row_scales = describe_scales(run, step, SF_LEFT_SCALE);
+    problem->shape.column_scales = describe_scales(run, step, SF_RIGHT_SCALE);
+  }
+  if (!problem->grouping) return;
+  const sf_tensor_slots *offsets = &step->operands[SF_OFFSETS];
+  problem->shape.groups =
+      (sf_tile_groups){(const int *)first_element(run, offsets), run->slots[*offsets->strides],
+                       run->slots[*offsets->sizes]};
+}
+
 /* False if the bias is anything but one contiguous row. */
 static bool describe_product(const sf_running *run, const sf_image_step *step, int number,
                              sf_tile_problem *problem) {
   sf_tile_product *product = &problem->shape.products[number];
-  const sf_tensor_slots *left = operand_of(run, step, LEFT);
-  product->left = describe_operand(run, left, LEFT);
-  product->right = describe_operand(run, operand_of(run, step, RIGHT), RIGHT);
+  const sf_tensor_slots *left = operand_of(run, step, SF_LEFT);
+  product->left = describe_operand(run, left, SF_LEFT);
+  product->right = describe_operand(run, operand_of(run, step, SF_RIGHT), SF_RIGHT);
   product->depth = run->slots[left->sizes[left->rank - 1]];
-  if (!(step->product.product.operands >> BIAS & 1)) return true;
-  const sf_tensor_slots *bias = operand_of(run, step, BIAS);
+  describe_scales_and_groups(run, step, problem);
+  if (!sf_adds_bias(&step->product.product)) return true;
+  const sf_tensor_slots *bias = operand_of(run, step, SF_BIAS);
   product->bias = first_element(run, bias);
   problem->has_bias |= 1 << number;
   int last = bias->rank - 1;
@@ -46,12 +67,23 @@ static bool describe_product(const sf_running *run, const sf_image_step *step, i
                                          run->slots[bias->strides[last]] == 1);
 }
 
+static int grouping_of(const sf_image_step *step) {
+  if (step->product.product.op != SF_OP_GROUPED_MATMUL) return SF_UNGROUPED;
+  if (step->results->rank == 3) return SF_GROUPED_DEPTH;
+  return step->operands[SF_LEFT].rank == 3 ? SF_GROUPED_COLUMNS : SF_GROUPED_ROWS;
+}
+
 static sf_tile_problem start_problem(const sf_program *program, const sf_image *image,
                                      const sf_image_step *step) {
+  const sf_product *product = &step->product.product;
   return (sf_tile_problem){.machine = program->machine,
                            .operand_dtype = step->operands->dtype,
                            .result_dtype = step->results->dtype,
+                           .right_dtype = step->operands[SF_RIGHT].dtype,
+                           .grouping = grouping_of(step),
                            .allows_tf32 = image->allows_tf32,
+                           .allows_fast_sums = product->op == SF_OP_SCALED_MATMUL &&
+                                               product->scaled_matmul.has_fast_sums,
                            .column_group = 1};
 }
 
@@ -136,7 +168,8 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *firs
   sf_tile_domain domain = domain_of(run, step->results, !is_fused);
   if (!domain.sizes[SF_BATCH] || !domain.sizes[SF_ROWS] || !domain.sizes[SF_COLUMNS])
     return "the result is empty";
-  domain.may_pair = fusion.combination == SF_SINGLE && !fusion.kept;
+  domain.may_pair =
+      fusion.combination == SF_SINGLE && !fusion.kept && step->product.product.op == SF_OP_MATMUL;
   choice->epilogue = &run->image->epilogues.items[is_fused ? first->fused : first->alone];
   choice->steps = first->prologue_count + (is_fused ? sf_fused_steps(&fusion) : 1);
   choice->stored = (is_fused ? fusion.kept : 1) << first->prologue_count;
@@ -152,6 +185,8 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *firs
       !sf_arrange_on_tiles(&choice->geometry, &domain, &choice->class) ||
       (fusion.kept && memcmp(domain.covered, domain.sizes, sizeof domain.sizes) != 0))
     return "the next step does not read the result tile by tile";
+  if (problem->grouping == SF_GROUPED_ROWS && choice->geometry.kernel->reduces)
+    return "its tiles follow its groups, which a reduction cannot";
   if (domain.second_column) pair_columns(problem, domain.second_column);
   if (first->prologue_count && !describe_prologues(run, first, choice))
     return "its weights cannot be unpacked in vectors";
@@ -177,18 +212,18 @@ static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, u
   const sf_tile_shape *shape = &problem->shape;
   bool is_cuda = problem->machine->is_cuda;
   double launch = is_cuda ? 6e6 : 2e4;
-  double balance =
-      is_cuda && sf_is_half(problem->operand_dtype) ? TENSOR_CORE_BALANCE : PLAIN_BALANCE;
+  double width = sf_dtype_bytes(problem->operand_dtype);
+  double balance = is_cuda && width <= 2 ? TENSOR_CORE_BALANCE * 2 / width : PLAIN_BALANCE;
   double rows = (double)shape->rows, columns = (double)shape->columns, batch = (double)shape->batch;
   double result = batch * rows * columns * sf_dtype_bytes(problem->result_dtype);
   double bare = 0, saved = has_epilogue && !choice->geometry.kernel->reduces ? launch : 0;
   for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
     double depth = batch * (double)shape->products[i].depth;
-    double bytes = result + depth * (rows + columns) * sf_dtype_bytes(problem->operand_dtype);
+    double matrices = problem->grouping == SF_GROUPED_ROWS ? (double)shape->groups.count : 1;
+    double bytes = result + depth * (rows + matrices * columns) * width;
     bare += launch + __builtin_fmax(bytes, 2 * rows * columns * depth / balance);
     if (has_epilogue) saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
-    if (problem->prologue_parts)
-      saved += launch + depth * columns * sf_dtype_bytes(problem->operand_dtype);
+    if (problem->prologue_parts) saved += launch + depth * columns * width;
   }
   return (choice->time - 1) * bare < saved;
 }
@@ -232,6 +267,6 @@ void sf_general_matmul_class(const sf_program *program, const sf_image *image,
   sf_geometry g = {.kernel = sf_family_of(image, &image->epilogues.items[step->alone])->kernel};
   sf_arrange_tiles_generally(&g, out_class);
   sf_tile_problem problem = start_problem(program, image, step);
-  problem.has_bias = (int)(step->product.product.operands >> BIAS & 1);
+  problem.has_bias = sf_adds_bias(&step->product.product);
   sf_choose_tiling(&problem, 0, &out_class->tiling);
 }

@@ -195,6 +195,11 @@ static void test_known_values(void) {
        "causal=true)",
        "[1,4,1] 1 1.5 2 2.5"},
       {"attention(x, x, x, sum(x) < 0)", "[1,1,4] 0 0 0 0"},
+      {"scaled_matmul(f8e4m3(reshape(x, [2, 2])), f8e5m2(reshape(x, [2, 2])), x_scale=sum(x), "
+       "y_scale=reshape(f32(iota(2)), [1, 2]), bias=f32(iota(2)), dtype=bf16)",
+       "[2,2] 0 101 0 221"},
+      {"grouped_matmul(reshape(x, [1, 4]), reshape(x, [4, 1]), i32(iota(3)) * 2)",
+       "[3,1,1] 0 5 25"},
       {"matmul(u8(x) * 9, permute(u8(x), [0, 2, 1]))", "[1,1,1] 14"}};
   char body[300];
   for (int i = 0; i < SF_COUNT(cases); i++) {
@@ -217,6 +222,10 @@ static void test_errors(void) {
       {"convolution(x, x, padding=-1)", "padding is -1"},
       {"convolution(x, x, stride=[1, 1])", "2"},
       {"convolution(x, x, x)", "the bias has rank 3"},
+      {"scaled_matmul(f8e4m3(x), f8e4m3(x))", "both scales"},
+      {"scaled_matmul(i8(x), i8(x), dtype=f32)", "int8 alone, for int32"},
+      {"grouped_matmul(x, x, i32(iota(6)))", "ranks 3 and 3"},
+      {"grouped_matmul(x, reshape(x, [4, 18]), i32(iota(5)))", "6 matrices and 5 offsets"},
       {"matmul(x, permute(x, [0, 2, 1]), alpha=2)", "floats with a bias"}};
   char body[200];
   for (int i = 0; i < SF_COUNT(faults); i++) {

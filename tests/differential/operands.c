@@ -33,7 +33,7 @@ sf_value is_positive(generator *g, sf_value x) {
 }
 
 sf_dtype any_dtype(generator *g) {
-  if (percent(g->d, 40)) return (sf_dtype)below(g->d, SF_FLOAT64 + 1);
+  if (percent(g->d, 40)) return (sf_dtype)below(g->d, SF_DTYPE_COUNT);
   return ONE_OF(g->d, SF_FLOAT32, SF_FLOAT32, SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT32);
 }
 

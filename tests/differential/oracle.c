@@ -108,7 +108,7 @@ static void reduce(const oracle *o, sf_arena *scratch, const sf_node *node, cons
   span *terms = SF_NEW(scratch, span, count_elements(&rows) ? length : 0);
   for (int64_t i = 0, count = count_elements(&rows); i < count; i++) {
     total running = {node->reduce.combine, dtype,
-                     .accumulator = sf_is_half(dtype) ? SF_FLOAT32 : dtype};
+                     .accumulator = sf_is_narrow_float(dtype) ? SF_FLOAT32 : dtype};
     long double squares = 0;
     for (int64_t k = 0, start = offset_of(&rows, i); k < length; k++) {
       int64_t at = start + offset_of(&row, k);

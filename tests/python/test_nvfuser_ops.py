@@ -420,7 +420,7 @@ MISTAKES = {
     "where(i, x, x)": "not Bool",
     "cast(x, DataType.Null)": "names no type",
     "cast(x, DataType.Float8_e8m0fnu)": "out of Shapefuse's scope",
-    "grouped_mm(x, x, i)": "out of Shapefuse's scope",
+    "cutlass_nvfp4_grouped_mm(x, x, i)": "out of Shapefuse's scope",
     "nv_block_quantize(x)": "out of Shapefuse's scope",
     "sum(x, [])": "empty",
     "sum(x, [2])": "axis 2 is out of range",

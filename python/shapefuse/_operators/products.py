@@ -6,11 +6,12 @@ A function in `PRODUCTS` takes a `Request` and then its operator's own arguments
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import eq
 from typing import Any, NamedTuple
 
 from shapefuse import _C
 from shapefuse._builder import Number, Operand, Shape, Size, Value
-from shapefuse._dtypes import FLOAT64, INT64
+from shapefuse._dtypes import FLOAT8, FLOAT32, FLOAT64, INT64, DType
 from shapefuse._operators import pointwise
 from shapefuse._operators.promotion import is_literal
 from shapefuse._operators.table import Function, Unsupported
@@ -19,6 +20,7 @@ from shapefuse._operators.views import transpose
 PRODUCTS: dict[str, Callable[..., Any]] = {}
 Results = list[Value | None]
 
+_TENSOR_WISE, _ROW_WISE = range(2)  # of torch.nn.functional.ScalingType
 _EFFICIENT_ROWS = 32  # that kernel's log-sum-exp has a multiple of this many
 
 
@@ -124,6 +126,73 @@ def linear(request: Request, x: Value, weight: Value, bias: Value | None = None)
             f"linear takes a matrix of weights, not rank {weight.rank}. Use matmul."
         )
     return matmul(request, x, transpose(weight), bias)
+
+
+@_enters("_int_mm")
+def _int_matmul(request: Request, a: Value, b: Value) -> Value | None:
+    if a.dtype is not b.dtype:
+        raise Unsupported
+    return _add(Request(request.name), "scaled_matmul", [a, b])[0]
+
+
+@_enters("_scaled_mm")
+def _scaled_matmul(
+    request: Request,
+    a: Value,
+    b: Value,
+    scale_a: Value,
+    scale_b: Value,
+    bias: Value | None = None,
+    scale_result: Value | None = None,
+    out_dtype: DType | None = None,
+    use_fast_accum: bool = False,
+) -> Value | None:
+    """A result in 8 bits is scaled and saturated in ways that depend on the device."""
+    if scale_result is not None or out_dtype is None or out_dtype in FLOAT8:
+        raise Unsupported
+    if scale_a.dtype is not FLOAT32:
+        raise Unsupported
+    holds, sizes = a.builder.holds, (*scale_b.shape, *scale_a.shape)
+    by_line = 1, b.shape[-1], a.shape[0], 1
+    if all(holds(size == 1) for size in sizes):
+        scale_a, scale_b = scale_a.reshape([]), scale_b.reshape([])
+    elif scale_a.rank != 2 or scale_b.rank != 2 or not all(map(holds, map(eq, sizes, by_line))):
+        raise Unsupported  # a scale for each block
+    operands = a, b, None if bias is None else bias.reshape(b.shape[1:]), scale_a, scale_b
+    attributes = {"dtype": out_dtype.code, "fast_sums": use_fast_accum}
+    return _add(Request(request.name), "scaled_matmul", operands, **attributes)[0]
+
+
+@_enters("_scaled_mm_v2")
+def _scaled_by_recipe(request: Request, a: Value, b: Value, *given: Any) -> Value | None:
+    scales_a, recipe_a, swizzle_a, scales_b, recipe_b, swizzle_b, bias, out_dtype, *rest = given
+    summed_axes, use_fast_accum = *rest, *([], False)[len(rest) :]
+    is_plain = list(recipe_a) == list(recipe_b) in ([_TENSOR_WISE], [_ROW_WISE])
+    if not is_plain or any([*swizzle_a, *swizzle_b]) or summed_axes:
+        raise Unsupported
+    scales = scales_a[0], scales_b[0]
+    return _scaled_matmul(request, a, b, *scales, bias, None, out_dtype, use_fast_accum)
+
+
+@_enters("_grouped_mm")
+def grouped_matmul(
+    request: Request,
+    a: Value,
+    b: Value,
+    offs: Value | None = None,
+    bias: Value | None = None,
+    out_dtype: DType | None = None,
+) -> Value:
+    if bias is not None or out_dtype not in (None, a.dtype):
+        raise Unsupported
+    if offs is None and a.rank == b.rank == 3:
+        a.builder.check(a.shape[0] == b.shape[0], "both operands need a matrix for each group")
+        return matmul(request, a, b)
+    if offs is None:
+        raise _C.ArgumentError("a grouped matmul with an operand of rank 2 needs offsets.")
+    product = _add(Request(request.name), "grouped_matmul", [a, b, offs])[0]
+    assert product is not None
+    return product
 
 
 MATMULS = tuple(PRODUCTS)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shapefuse._dtypes import DTYPES
 from shapefuse._operators.products import Kernel
 from shapefuse._torch import attention as by_definition
 
 aten = torch.ops.aten
 
+_DTYPES = [getattr(torch, dtype.name) for dtype in DTYPES]
 _ROW_BYTES = 16
 _LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
 _NO_DROPOUT = -0.0  # as 0.0, but for the bytes of a key: see _for_cudnn
@@ -70,6 +72,36 @@ def matmul(
         return add_product(bias, a, b)
     alpha, beta = (1 if each is None else each for each in (alpha, beta))
     return add_product(bias, a, b, beta=beta, alpha=alpha)
+
+
+def _has_whole_rows(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    starts = (each * x.itemsize for each in (x.storage_offset(), *outer))
+    return inner == 1 and outer[-1] >= x.shape[-1] and not any(n % _ROW_BYTES for n in starts)
+
+
+def _with_whole_rows(x: Tensor) -> Tensor:
+    """The graph's values have no layout, and these kernels insist on rows of whole vectors."""
+    if _has_whole_rows(x):
+        return x
+    length = x.shape[-1]
+    padded = x.new_empty(*x.shape[:-1], length + -length % (_ROW_BYTES // x.itemsize))
+    return padded[..., :length].copy_(x)
+
+
+def scaled_matmul(a: Tensor, b: Tensor, bias: Tensor | None, *given: Any) -> Tensor:
+    a_scale, b_scale, dtype, has_fast_sums, _ = given
+    if a_scale is None:
+        return torch._int_mm(a, b)
+    operands = _with_whole_rows(a), _with_whole_rows(b.T).T
+    scales = a_scale.contiguous(), b_scale.contiguous()
+    bias = bias if bias is None else bias.contiguous()
+    return torch._scaled_mm(*operands, *scales, bias, None, _DTYPES[dtype], has_fast_sums)
+
+
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, _wanted: int) -> Tensor:
+    a, b = (x if _has_whole_rows(x.mT) else _with_whole_rows(x) for x in (a, b))
+    return torch._grouped_mm(a, b, offsets.contiguous()).contiguous()
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -189,4 +221,6 @@ LIBRARY: tuple[Callable[..., Any], ...] = (
     attention_backward,
     convolution,
     convolution_backward,
+    scaled_matmul,
+    grouped_matmul,
 )

@@ -12,7 +12,7 @@ from shapefuse._builder import Value
 from shapefuse._operators import Unsupported
 from shapefuse._operators.products import MATMULS, PRODUCTS, Request
 from shapefuse._torch.calls import is_note_operand, is_note_result
-from shapefuse._torch.host import Place
+from shapefuse._torch.host import OUR_DTYPES, Place
 from shapefuse._torch.sizes import SYMBOLIC
 from shapefuse._torch.storage import Node, Storage, traced
 
@@ -25,6 +25,10 @@ def _operand(node: Node, storage: Storage, place: Place, given: Any) -> Any:
         x = x if isinstance(x, complex) else storage.sizes.operand(x)
         if is_matmul and not isinstance(x, int | float):
             raise Unsupported
+    if isinstance(x, torch.dtype):
+        if x not in OUR_DTYPES:
+            raise Unsupported
+        return OUR_DTYPES[x]
     if not isinstance(x, torch.Tensor):
         return x
     if is_note_operand(node, given) and not x.is_floating_point():

@@ -13,7 +13,7 @@ from shapefuse.nvfuser._ops.table import wrap as _wrap
 from shapefuse.nvfuser._types import out_of_scope as _out_of_scope
 
 _QUANTISED = "scaled_mm", "nv_block_quantize", "nv_grouped_block_quantize"
-_GROUPED = "grouped_mm", "cutlass_nvfp4_grouped_mm", "preprocess_grouped_matmul_input_sf"
+_GROUPED = "cutlass_nvfp4_grouped_mm", "preprocess_grouped_matmul_input_sf"
 
 
 def _recording(name: str) -> _Callable[..., _Any]:
@@ -41,4 +41,4 @@ def at(arg: _Sequence[_Any], index: int) -> _Any:
 
 globals().update({name: _recording(name) for name in _OPERATORS})
 globals().update({name: _refusing(name, "every quantised operator") for name in _QUANTISED})
-globals().update({name: _refusing(name, "every grouped matmul") for name in _GROUPED})
+globals().update({name: _refusing(name, "every block-scaled grouped matmul") for name in _GROUPED})

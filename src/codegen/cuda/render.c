@@ -293,8 +293,10 @@ static void render_function(sf_renderer *r) {
     sf_line(r, "SF_INLINE void sf_unpack_run(const sf_unpack_params p, i32 block, i32 thread, u32 "
                "*out) {");
   else
-    sf_line(r, "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 "
-               "thread) {");
+    sf_line(r,
+            "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 "
+            "thread%s) {",
+            r->ir->tiling->has_row_window ? ", i32 first_row, i32 end_row" : "");
   sf_render_body(r);
   sf_line(r, "}");
 }

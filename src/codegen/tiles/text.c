@@ -5,14 +5,16 @@
 #include "base/scalar.h"
 #include "runtime/tiles/tiles.h"
 
-enum { MOST_FILES = 6 };
+enum { MOST_FILES = 8 };
 
 /* The files of each loop's text. */
-static const char *const general_files[MOST_FILES] = {sf_embedded_general_loop_h};
+static const char *const general_files[MOST_FILES] = {sf_embedded_lines_h,
+                                                      sf_embedded_general_loop_h};
 static const char *const skinny_files[MOST_FILES] = {sf_embedded_skinny_loop_cuh};
 static const char *const wgmma_files[MOST_FILES] = {
-    sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
-    sf_embedded_wgmma_params_h, sf_embedded_wgmma_loop_cuh};
+    sf_embedded_copy_engine_h,  sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
+    sf_embedded_wgmma_params_h, sf_embedded_lines_h,   sf_embedded_group_table_cuh,
+    sf_embedded_wgmma_loop_cuh};
 #define SF_CPU_FILES sf_embedded_cpu_blocking_h, sf_embedded_cpu_registers_h
 static const char *const dots_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_dots_loop_h};
 static const char *const axpy_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_axpy_loop_h};
@@ -21,13 +23,20 @@ static const char *const packed_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_p
 static void define_types(sf_text *text, const sf_tiling *tiling) {
   const char *operand = sf_dtype_short_name(tiling->operand_dtype);
   const char *result = sf_dtype_short_name(tiling->result_dtype);
-  const char *sum = tiling->operand_dtype == SF_FLOAT64 ? "f64" : "f32";
+  const char *right = sf_dtype_short_name(tiling->right_dtype);
+  const char *sum = sf_is_narrow_float(tiling->result_dtype) ? "f32" : result;
   sf_text_add(text, "\ntypedef %s sf_operand;\ntypedef %s sf_result;\ntypedef %s sf_sum;\n",
               operand, result, sum);
-  sf_text_add(text, "#define SF_OPERAND_%s\n#define SF_RESULT_%s\n", operand, result);
-  sf_text_add(text, "#define SF_MULTIPLY_ADD sf_fma_%s\n", sum);
-  const char *const casts[][3] = {
-      {"WIDEN", sum, operand}, {"WIDEN_RESULT", sum, result}, {"ROUND", result, sum}};
+  sf_text_add(text, "#define SF_OPERAND_%s\n#define SF_RIGHT_%s\n#define SF_RESULT_%s\n", operand,
+              right, result);
+  if (sf_is_float(tiling->result_dtype))
+    sf_text_add(text, "#define SF_MULTIPLY_ADD sf_fma_%s\n", sum);
+  else
+    sf_text_add(text, "#define SF_MULTIPLY_ADD(a, b, c) sf_add_%s((a) * (b), c)\n", sum);
+  const char *const casts[][3] = {{"WIDEN", sum, operand},
+                                  {"WIDEN_RIGHT", sum, right},
+                                  {"WIDEN_RESULT", sum, result},
+                                  {"ROUND", result, sum}};
   for (int i = 0; i < SF_COUNT(casts); i++)
     if (strcmp(casts[i][1], casts[i][2]) == 0)
       sf_text_add(text, "#define SF_%s(x) (x)\n", casts[i][0]);
@@ -50,6 +59,8 @@ void sf_add_main_loop(sf_text *text, const sf_tiling *tiling, const char *const 
                  {"PLANES", sf_planes_of(tiling->combination)},
                  {"COMBINATION", tiling->combination},
                  {"HAS_BIAS", tiling->has_bias},
+                 {"HAS_SCALES", sf_is_float8(tiling->operand_dtype)},
+                 {"GROUPING", tiling->grouping},
                  {"PROLOGUE_PARTS", tiling->prologue_parts},
                  {"PROLOGUE_LANES", tiling->prologue_lanes}};
   define_types(text, tiling);

@@ -182,6 +182,21 @@ sf_value sf_matmul_add(sf_graph *graph, sf_value a, sf_value b, sf_value bias) {
                       (sf_value[SF_MAX_PRODUCT_OPERANDS]){a, b, bias}, NULL);
 }
 
+sf_value sf_grouped_matmul(sf_graph *graph, sf_value a, sf_value b, sf_value offsets) {
+  return first_result(graph, (sf_product){.op = SF_OP_GROUPED_MATMUL},
+                      (sf_value[SF_MAX_PRODUCT_OPERANDS]){a, b, offsets}, NULL);
+}
+
+sf_value sf_scaled_matmul(sf_graph *graph, sf_value a, sf_value b, sf_value a_scale,
+                          sf_value b_scale, sf_value bias,
+                          const sf_scaled_matmul_attributes *attributes) {
+  sf_product product = {.op = SF_OP_SCALED_MATMUL};
+  if (!read_sized(graph, attributes, sizeof product.scaled_matmul, &product.scaled_matmul))
+    return sf_no_value();
+  return first_result(graph, product,
+                      (sf_value[SF_MAX_PRODUCT_OPERANDS]){a, b, bias, a_scale, b_scale}, NULL);
+}
+
 sf_value sf_attention(sf_graph *graph, sf_value query, sf_value key, sf_value value, sf_value mask,
                       const sf_attention_attributes *attributes, sf_value *out_log_sum_exp) {
   sf_product product = {.op = SF_OP_ATTENTION};

@@ -66,6 +66,33 @@ static void matmul(const sf_matmul_attributes *by, const array *in, array out) {
   }
 }
 
+static void scaled_matmul(const array *in, array out) {
+  matmul(&(sf_matmul_attributes){0}, (array[SF_BIAS + 1]){in[SF_LEFT], in[SF_RIGHT]}, out);
+  for (int64_t at = 0; in[SF_LEFT_SCALE].tensor && at < count_of(out.tensor, 2); at++) {
+    for (int slot = SF_LEFT_SCALE; slot <= SF_RIGHT_SCALE; slot++)
+      out.at[at].real *= broadcast_at(in[slot], out.tensor, at)->real;
+    if (in[SF_BIAS].tensor) out.at[at].real += broadcast_at(in[SF_BIAS], out.tensor, at)->real;
+  }
+}
+
+static void grouped_matmul(const array *in, array out) {
+  enum { ROWS, COLUMNS, DEPTH };
+  int64_t m = from_end(out.tensor, 2), n = from_end(out.tensor, 1), k = from_end(in->tensor, 1);
+  int axis = out.tensor->rank == 3 ? DEPTH : in[SF_LEFT].tensor->rank == 3 ? COLUMNS : ROWS;
+  for (int64_t group = 0; group < in[SF_OFFSETS].tensor->sizes[0]; group++) {
+    int64_t start[3] = {0}, end[] = {m, n, k};
+    start[axis] = group ? sf_max(in[SF_OFFSETS].at[group - 1].integer, 0) : 0;
+    end[axis] = sf_min(in[SF_OFFSETS].at[group].integer, end[axis]);
+    const sf_scalar *a = in[SF_LEFT].at + (axis == COLUMNS ? group * m * k : 0);
+    const sf_scalar *b = in[SF_RIGHT].at + (axis == ROWS ? group * k * n : 0);
+    sf_scalar *sums = out.at + (axis == DEPTH ? group * m * n : 0);
+    for (int64_t row = start[ROWS]; row < end[ROWS]; row++)
+      for (int64_t column = start[COLUMNS]; column < end[COLUMNS]; column++)
+        for (int64_t i = start[DEPTH]; i < end[DEPTH]; i++)
+          add_term(true, &sums[row * n + column], a[row * k + i], b[i * n + column]);
+  }
+}
+
 /* One query: the first key and value of its head, and the weight that it gives to each. */
 typedef struct {
   int64_t number, keys, width, value_width;
@@ -253,6 +280,10 @@ void sf_evaluate_product(sf_arena *scratch, const sf_product *product, const sf_
   SF_EACH_BIT (slot, product->results) out[slot] = zeros_like(scratch, results++);
   if (product->op == SF_OP_MATMUL)
     matmul(&product->matmul, in, out[0]);
+  else if (product->op == SF_OP_SCALED_MATMUL)
+    scaled_matmul(in, out[0]);
+  else if (product->op == SF_OP_GROUPED_MATMUL)
+    grouped_matmul(in, out[0]);
   else if (product->op == SF_OP_ATTENTION || product->op == SF_OP_ATTENTION_BACKWARD)
     attention(scratch, product, in, out);
   else

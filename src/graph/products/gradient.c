@@ -16,6 +16,17 @@ static void of_matmul(sf_graph *graph, const sf_product_parts *parts, uint32_t w
                              sf_shape_of(graph, operands[SF_BIAS]));
 }
 
+/* Each of its three forms has the other two as its gradients. */
+static void of_grouped_matmul(sf_graph *graph, const sf_value *operands, uint32_t wanted,
+                              sf_value gradient, sf_value *out) {
+  if (wanted >> SF_LEFT & 1)
+    out[SF_LEFT] = sf_grouped_matmul(graph, gradient, sf_transposed(graph, operands[SF_RIGHT]),
+                                     operands[SF_OFFSETS]);
+  if (wanted >> SF_RIGHT & 1)
+    out[SF_RIGHT] = sf_grouped_matmul(graph, sf_transposed(graph, operands[SF_LEFT]), gradient,
+                                      operands[SF_OFFSETS]);
+}
+
 static sf_value as_product(const void *context, sf_graph *graph, sf_value a, sf_value b) {
   (void)context;
   return sf_matmul(graph, a, b);
@@ -75,6 +86,9 @@ void sf_differentiate_product(sf_graph *graph, const sf_product_parts *parts, ui
                               sf_value *out_gradients) {
   switch (parts->product.op) {
   case SF_OP_MATMUL: of_matmul(graph, parts, wanted, result_gradients[0], out_gradients); break;
+  case SF_OP_GROUPED_MATMUL:
+    of_grouped_matmul(graph, parts->operands, wanted, result_gradients[0], out_gradients);
+    break;
   case SF_OP_ATTENTION:
     of_attention(graph, parts, wanted, results, result_gradients, out_gradients);
     break;

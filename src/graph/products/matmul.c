@@ -29,14 +29,15 @@ sf_value sf_channel_sums(sf_graph *graph, sf_value x) {
 bool sf_can_generate(const sf_graph *graph, const sf_node *node) {
   const sf_product *product =
       node->op == SF_OP_CALL && node->library_call ? &node->library_call->product : NULL;
-  if (!product || product->op != SF_OP_MATMUL || product->has_open_strides) return false;
+  if (!product || !sf_is_matmul(product->op) || product->has_open_strides) return false;
   const sf_matmul_attributes *by = &product->matmul;
   const sf_result_type *result = node->call->results;
-  bool has_row = !(product->operands >> SF_BIAS & 1) ||
-                 (sf_value_rank(graph, node->operands[SF_BIAS]) &&
-                  sf_value_dtype(graph, node->operands[SF_BIAS]) == result->dtype);
-  return result->rank <= 3 && sf_is_float(result->dtype) && has_row &&
-         (!by->alpha.is_given || by->alpha.value == 1) &&
+  bool has_row =
+      !sf_adds_bias(product) || (sf_value_rank(graph, node->operands[SF_BIAS]) &&
+                                 sf_value_dtype(graph, node->operands[SF_BIAS]) == result->dtype);
+  if (product->op != SF_OP_MATMUL) return has_row;
+  return result->rank <= 3 && sf_is_float(result->dtype) && !sf_is_float8(result->dtype) &&
+         has_row && (!by->alpha.is_given || by->alpha.value == 1) &&
          (!by->beta.is_given || by->beta.value == 1);
 }
 

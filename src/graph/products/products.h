@@ -2,10 +2,10 @@
 #ifndef SF_GRAPH_PRODUCTS_H
 #define SF_GRAPH_PRODUCTS_H
 
+#include "base/library_call.h"
 #include "graph/build.h"
 
-enum { SF_LEFT, SF_RIGHT, SF_BIAS };                       /* slots of a matmul */
-enum { SF_IMAGE, SF_WEIGHT, SF_IMAGE_GRADIENT = SF_BIAS }; /* of a convolution */
+enum { SF_IMAGE, SF_WEIGHT, SF_IMAGE_GRADIENT = SF_BIAS }; /* slots of a convolution */
 enum { SF_QUERY, SF_KEY, SF_VALUE, SF_MASK, SF_OUTPUT_GRADIENT, SF_OUTPUT, SF_LOG_SUM_EXP };
 
 typedef struct {

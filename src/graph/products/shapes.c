@@ -87,6 +87,12 @@ static int align_batches(const rule *self, int count, int kept) {
   return rank;
 }
 
+static bool have_one_depth(const rule *self) {
+  sf_shape left = shape_in(self, SF_LEFT), right = shape_in(self, SF_RIGHT);
+  return are_equal(self, left.sizes[left.rank - 1], right.sizes[right.rank - 2],
+                   "the left operand has %s columns and the right one %s rows");
+}
+
 static bool shape_matmul(const rule *self) {
   sf_shape left = shape_in(self, SF_LEFT), right = shape_in(self, SF_RIGHT);
   const sf_matmul_attributes *attributes = &self->parts->product.matmul;
@@ -100,14 +106,69 @@ static bool shape_matmul(const rule *self) {
       !(is_given(self, SF_BIAS) && sf_is_float(self->dtype)))
     return sf_reject(self->graph, SF_ERR_INVALID,
                      "matmul: alpha and beta are for floats with a bias. Multiply the result.");
-  if (!are_equal(self, left.sizes[left.rank - 1], right.sizes[right.rank - 2],
-                 "the left operand has %s columns and the right one %s rows") ||
-      !align_batches(self, 2, 2))
-    return false;
+  if (!have_one_depth(self) || !align_batches(self, 2, 2)) return false;
   sf_shape result = shape_in(self, SF_LEFT);
   result.sizes[result.rank - 1] = right.sizes[right.rank - 1];
   set_result(self, 0, self->dtype, result);
   return broadcasts_to(self, SF_BIAS, result);
+}
+
+static bool is_scale(const rule *self, int slot, sf_shape most) {
+  return has_dtype(self, slot, SF_FLOAT32) && broadcasts_to(self, slot, most);
+}
+
+static bool shape_scaled_matmul(const rule *self) {
+  sf_graph *graph = self->graph;
+  const sf_value *operands = self->parts->operands;
+  bool is_float = sf_is_float8(self->dtype);
+  int64_t asked = self->parts->product.scaled_matmul.dtype;
+  sf_dtype dtype = asked ? (sf_dtype)asked : is_float ? SF_FLOAT32 : SF_INT32;
+  sf_dtype second = sf_value_dtype(graph, operands[SF_RIGHT]);
+  bool has_floats =
+      is_float && sf_is_float8(second) && sf_wide_dtype(dtype) == SF_FLOAT32 &&
+      is_given(self, SF_LEFT_SCALE) && is_given(self, SF_RIGHT_SCALE) &&
+      (!is_given(self, SF_BIAS) || sf_is_float(sf_value_dtype(graph, operands[SF_BIAS])));
+  bool has_integers = self->dtype == SF_INT8 && second == SF_INT8 && dtype == SF_INT32 &&
+                      !(self->parts->product.operands >> SF_BIAS);
+  if (!has_integers && (!has_floats || sf_is_float8(dtype)))
+    return sf_reject(graph, SF_ERR_DTYPE,
+                     "%s: %s times %s cannot give %s with these operands. Give 8-bit floats and "
+                     "both scales, for a float of 16 or 32 bits; or int8 alone, for int32.",
+                     self->who, sf_dtype_name(self->dtype), sf_dtype_name(second),
+                     sf_dtype_name(dtype));
+  if (!has_rank(self, SF_LEFT, 2) || !has_rank(self, SF_RIGHT, 2) || !have_one_depth(self))
+    return false;
+  sf_sym rows = shape_in(self, SF_LEFT).sizes[0], columns = shape_in(self, SF_RIGHT).sizes[1];
+  sf_sym one = sf_literal(graph, 1);
+  set_result(self, 0, dtype, (sf_shape){2, {rows, columns}});
+  return is_scale(self, SF_LEFT_SCALE, (sf_shape){2, {rows, one}}) &&
+         is_scale(self, SF_RIGHT_SCALE, (sf_shape){2, {one, columns}}) &&
+         has_type(self, SF_BIAS, sf_value_dtype(graph, operands[SF_BIAS]),
+                  (sf_shape){1, {columns}});
+}
+
+static bool shape_grouped_matmul(const rule *self) {
+  sf_shape left = shape_in(self, SF_LEFT), right = shape_in(self, SF_RIGHT);
+  if (!sf_is_float(self->dtype) || sf_is_float8(self->dtype))
+    return sf_reject(self->graph, SF_ERR_DTYPE,
+                     "%s is not defined on %s. Cast to a float of 16 bits or more.", self->who,
+                     sf_dtype_name(self->dtype));
+  if (left.rank < 2 || right.rank < 2 || left.rank + right.rank > 5)
+    return sf_reject(
+        self->graph, SF_ERR_SHAPE,
+        "%s: the operands have ranks %d and %d. Give one rank 2, and the other 2 or 3.", self->who,
+        left.rank, right.rank);
+  if (!has_dtype(self, SF_RIGHT, self->dtype) || !has_dtype(self, SF_OFFSETS, SF_INT32) ||
+      !has_rank(self, SF_OFFSETS, 1) || !have_one_depth(self))
+    return false;
+  sf_sym groups = shape_in(self, SF_OFFSETS).sizes[0];
+  sf_sym rows = left.sizes[left.rank - 2], columns = right.sizes[right.rank - 1];
+  bool is_along_depth = left.rank == right.rank;
+  set_result(self, 0, self->dtype,
+             is_along_depth ? (sf_shape){3, {groups, rows, columns}}
+                            : (sf_shape){2, {rows, columns}});
+  return is_along_depth || are_equal(self, (left.rank == 3 ? left : right).sizes[0], groups,
+                                     "there are %s matrices and %s offsets");
 }
 
 static bool shares_heads(const rule *self, int slot, int axis) {
@@ -244,6 +305,7 @@ int sf_result_rank(const sf_graph *graph, const sf_product_parts *parts, int slo
     rank = (int)sf_max(rank, sf_value_rank(graph, parts->operands[i]));
   if (op == SF_OP_ATTENTION_BACKWARD && slot == SF_MASK)
     return sf_value_rank(graph, parts->operands[SF_MASK]);
+  if (op == SF_OP_GROUPED_MATMUL) return rank == 2 ? 3 : 2;
   if (op == SF_OP_CONVOLUTION_BACKWARD && slot == SF_BIAS) return 1;
   return op == SF_OP_ATTENTION ? rank - slot : rank;
 }
@@ -253,6 +315,8 @@ bool sf_shape_product(sf_graph *graph, sf_product_parts *parts) {
   rule self = {graph, parts, sf_op_describe(op)->name, sf_value_dtype(graph, parts->operands[0])};
   switch (op) {
   case SF_OP_MATMUL: return shape_matmul(&self);
+  case SF_OP_SCALED_MATMUL: return shape_scaled_matmul(&self);
+  case SF_OP_GROUPED_MATMUL: return shape_grouped_matmul(&self);
   case SF_OP_ATTENTION:
   case SF_OP_ATTENTION_BACKWARD: return shape_attention(&self);
   default: return shape_convolution(&self);

@@ -28,6 +28,13 @@ static const sf_attribute_info of_convolution[] = {
     ATTRIBUTE("groups", INTEGER, convolution.groups, 1),
     {0}};
 
+static const sf_attribute_info of_scaled_matmul[] = {
+    ATTRIBUTE("dtype", DTYPE, scaled_matmul.dtype, 0),
+    ATTRIBUTE("fast_sums", BOOL, scaled_matmul.has_fast_sums, 0),
+    {0}};
+
+static const sf_attribute_info none[] = {{0}};
+
 static const sf_product_info products[] = {
     {{"x", "y", "bias"}, {"output"}, 0x3, of_matmul},
     {{"query", "key", "value", "mask"}, {"output", "log_sum_exp"}, 0x7, of_attention},
@@ -36,7 +43,9 @@ static const sf_product_info products[] = {
      0x17,
      of_attention},
     {{"x", "weight", "bias"}, {"output"}, 0x3, of_convolution},
-    {{"x", "weight", "gradient"}, {"x", "weight", "bias"}, 0x7, of_convolution}};
+    {{"x", "weight", "gradient"}, {"x", "weight", "bias"}, 0x7, of_convolution},
+    {{"x", "y", "bias", "x_scale", "y_scale"}, {"output"}, 0x3, of_scaled_matmul},
+    {{"x", "y", "offsets"}, {"output"}, 0x7, none}};
 
 const sf_product_info *sf_product_describe(sf_op op) {
   switch (op) {
@@ -45,6 +54,8 @@ const sf_product_info *sf_product_describe(sf_op op) {
   case SF_OP_ATTENTION_BACKWARD: return &products[2];
   case SF_OP_CONVOLUTION: return &products[3];
   case SF_OP_CONVOLUTION_BACKWARD: return &products[4];
+  case SF_OP_SCALED_MATMUL: return &products[5];
+  case SF_OP_GROUPED_MATMUL: return &products[6];
   default: return NULL;
   }
 }

@@ -37,11 +37,19 @@ static sf_status read_axes(sf_reader *in, const sf_product_parts *parts, int64_t
   return SF_OK;
 }
 
+static sf_status read_dtype(sf_reader *in, int64_t *out_value) {
+  sf_dtype dtype = 0;
+  SF_TRY(sf_read_dtype(in, &dtype));
+  *out_value = dtype;
+  return SF_OK;
+}
+
 static sf_status read_attribute(sf_reader *in, sf_product_parts *parts,
                                 const sf_attribute_info *attribute) {
   void *place = (char *)&parts->product + attribute->offset;
   if (attribute->type == SF_ATTRIBUTE_AXES) return read_axes(in, parts, place);
   if (attribute->type == SF_ATTRIBUTE_INTEGER) return sf_read_integer(in, place);
+  if (attribute->type == SF_ATTRIBUTE_DTYPE) return read_dtype(in, place);
   sf_number number;
   SF_TRY(sf_read_number(in, &number));
   double value = number.is_real ? number.value.real : (double)number.value.integer;
@@ -116,6 +124,10 @@ void sf_put_attributes(sf_text *text, const sf_product *product, int spatial_axe
     case SF_ATTRIBUTE_INTEGER:
       if (*(const int64_t *)place != each->least)
         sf_text_add(text, ", %s=%" PRId64, each->name, *(const int64_t *)place);
+      break;
+    case SF_ATTRIBUTE_DTYPE:
+      if (*(const int64_t *)place)
+        sf_text_add(text, ", %s=%s", each->name, sf_dtype_short_name(*(const int64_t *)place));
       break;
     case SF_ATTRIBUTE_AXES: put_axes(text, each, place, spatial_axes); break;
     case SF_ATTRIBUTE_REAL:

@@ -41,10 +41,14 @@ double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_til
   for (int loop = 0; loop < SF_COUNT(loops); loop++) {
     if (!(allowed >> loop & 1) && loop < SF_COUNT(loops) - 1) continue;
     if (problem->prologue_parts && !loops[loop]->takes_prologues) continue;
+    if (sf_dtype_bytes(problem->operand_dtype) == 1 && !loops[loop]->takes_bytes) continue;
+    if (problem->grouping && !loops[loop]->takes_groups) continue;
     *out_tiling = (sf_tiling){.loop = (uint8_t)loop,
                               .combination = (uint8_t)problem->combination,
                               .operand_dtype = (uint8_t)problem->operand_dtype,
                               .result_dtype = (uint8_t)problem->result_dtype,
+                              .right_dtype = (uint8_t)problem->right_dtype,
+                              .grouping = (uint8_t)problem->grouping,
                               .has_bias = (uint8_t)problem->has_bias,
                               .prologue_parts = (uint8_t)problem->prologue_parts,
                               .prologue_lanes = (uint8_t)problem->prologue_lanes};

@@ -32,6 +32,8 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
 
 const sf_main_loop sf_general_loop = {.name = "general",
                                       .entry_count = 1,
+                                      .takes_bytes = true,
+                                      .takes_groups = true,
                                       .knobs = {"DEPTH_STEP"},
                                       .choose = choose,
                                       .prepare = prepare};

@@ -5,11 +5,13 @@
  *
  *     sf_operand, sf_result                 the element types
  *     SF_OPERAND_bf16, SF_RESULT_f32, ...   defined for those two
- *     SF_WIDEN(x), SF_WIDEN_RESULT(x)       to sf_sum, which is f32 or f64
+ *     SF_WIDEN(x), SF_WIDEN_RESULT(x)       to sf_sum, which is f32, f64 or i32
+ *     SF_WIDEN_RIGHT(x), SF_RIGHT_f8e5m2    the same for the right operand, whose type may differ
  *     SF_MULTIPLY_ADD(a, b, c)              in sf_sum
  *     SF_ROUND(x)                           from sf_sum to sf_result
  *     SF_TILE_ROWS, SF_TILE_COLUMNS, SF_TILE_PITCH, SF_FINISHERS, SF_PLANES
  *     SF_COMBINATION, SF_HAS_BIAS           the latter has a bit for each product
+ *     SF_GROUPING, SF_HAS_SCALES
  *     SF_PROLOGUE_PARTS, SF_PROLOGUE_LANES  0 without a prologue
  *     SF_<KNOB>                             for each of its knobs
  *     SF_ENTRY_0, SF_ENTRY_1, ...           the names of its entry points
@@ -32,10 +34,12 @@ typedef struct {
   sf_tile_shape shape;
   int combination;
   sf_dtype operand_dtype, result_dtype;
+  sf_dtype right_dtype; /* differs from operand_dtype only among 8-bit floats */
+  int grouping;
   int has_bias;                       /* a bit for each product */
   int prologue_parts, prologue_lanes; /* the most lanes that it can take */
   int64_t prologue_segments[2];       /* for each plane, the extent of its last axis */
-  bool allows_tf32;
+  bool allows_tf32, allows_fast_sums;
   int column_group; /* a tile's columns must be a multiple of this */
   int finish_cost;  /* about how many instructions the epilogue spends on an element */
 } sf_tile_problem;
@@ -55,6 +59,7 @@ typedef struct {
   const char *name;
   int entry_count;
   bool takes_prologues;
+  bool takes_bytes, takes_groups;  /* 8-bit operands, with their scales; any grouping */
   const char *knobs[SF_MAX_KNOBS]; /* their names in the text, less "SF_" */
   /* Sets the tile's figures and the knobs. Returns the time that it expects for the bare product,
    * with a library's as 1, or 0 to leave the problem to the next. */

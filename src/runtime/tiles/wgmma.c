@@ -3,6 +3,7 @@
 
 /* Operands are numbered like the maps of sf_wgmma_params. */
 enum { OPERANDS = 4, MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
+enum { WIDEST_PROMOTED = 128 }; /* which takes two sets of sums */
 
 static bool has_operand(const sf_tile_problem *problem, int number) {
   return number < 2 || problem->combination == SF_SUMMED ||
@@ -19,10 +20,11 @@ static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_
   int bytes = sf_dtype_bytes(problem->operand_dtype);
   int64_t lines = number % 2 ? shape->columns : shape->rows;
   int64_t depth = shape->products[number / 2].depth;
+  int64_t matrices = problem->grouping ? shape->groups.count : shape->batch;
   sf_boxed_array array = {
       .data = operand->data,
       .sizes = {is_transposed ? lines : depth, is_transposed ? depth : lines,
-                operand->batch_stride ? shape->batch : 1},
+                operand->batch_stride ? matrices : 1},
       .stride_bytes = {bytes * (is_transposed ? operand->depth_stride : operand->line_stride),
                        bytes * operand->batch_stride},
       .element_bytes = bytes,
@@ -36,6 +38,10 @@ static bool can_copy(const sf_tile_problem *problem, int number, bool is_transpo
   const sf_tile_operand *operand = operand_of(&problem->shape, number);
   sf_boxed_array array = boxed(problem, number, is_transposed);
   if (is_transposed && array.element_bytes != 2) return false;
+  /* A box must start at a whole vector, and a group may start anywhere. */
+  if (problem->grouping == (is_transposed ? SF_GROUPED_ROWS : SF_GROUPED_DEPTH) &&
+      (number == 0 || !is_transposed))
+    return false;
   if (array.sizes[0] > 1 && (is_transposed ? operand->line_stride : operand->depth_stride) != 1)
     return false;
   for (int axis = 0; axis < 3; axis++) {
@@ -69,8 +75,9 @@ static int64_t slot_bytes(const sf_tiling *tiling) {
 }
 
 static int64_t bytes_after_stages(const sf_wgmma_layout *layout, const sf_tiling *tiling) {
-  int64_t bias_bytes = tiling->has_bias ? layout->right_boxes * SF_BOX_LINES * 4 : 0;
-  return SF_BARRIER_BYTES +
+  int rows_beside = sf_is_float8(tiling->operand_dtype) ? 2 : tiling->has_bias != 0;
+  int64_t bias_bytes = (int64_t)rows_beside * layout->right_boxes * SF_BOX_LINES * 4;
+  return SF_BARRIER_BYTES + (tiling->grouping ? (int64_t)sizeof(sf_group_table) : 0) +
          (layout->splits_depth ? 0 : SF_CONSUMERS * (slot_bytes(tiling) + bias_bytes));
 }
 
@@ -80,6 +87,7 @@ typedef struct {
   uint8_t stages;
   uint8_t transposed_maps;
   uint8_t second_steps; /* the quarters of a box's depth that a sum's second product can fill */
+  uint8_t promotes;
 } knobs;
 
 static knobs knobs_of(const sf_tiling *tiling) {
@@ -98,23 +106,30 @@ static bool lay_out(const sf_tile_problem *problem, knobs own, sf_tiling *tiling
                                                                    : width);
   tiling->pitch = (uint16_t)(tiling->columns + ALIGNMENT / sf_dtype_bytes(problem->result_dtype));
   tiling->finishers = SF_WARPGROUP;
+  tiling->has_row_window = problem->grouping == SF_GROUPED_ROWS;
   int64_t room = problem->machine->shared_per_block - bytes_after_stages(&own.layout, tiling);
   own.stages = (uint8_t)sf_min(sf_max(room, 0) / stage_bytes(&own.layout), MOST_STAGES);
   memcpy(tiling->knobs, &own, sizeof own);
+  if ((is_split && problem->grouping) || (own.promotes && width > WIDEST_PROMOTED)) return false;
   return width >= SF_BOX_LINES && tiling->columns % problem->column_group == 0 &&
          own.stages >= FEWEST_STAGES;
 }
 
 static bool has_instruction(const sf_tile_problem *problem) {
   sf_dtype operand = problem->operand_dtype, result = problem->result_dtype;
-  return sf_wgmma_runs_on(problem->machine) && (result == operand || result == SF_FLOAT32) &&
+  if (!sf_wgmma_runs_on(problem->machine) || problem->grouping == SF_GROUPED_COLUMNS ||
+      problem->shape.groups.count > SF_MOST_GROUPS)
+    return false;
+  if (sf_dtype_bytes(operand) == 1) return true;
+  return (result == operand || result == SF_FLOAT32) &&
          (sf_is_half(operand) || (operand == SF_FLOAT32 && problem->allows_tf32));
 }
 
 static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   const sf_tile_shape *shape = &problem->shape;
   int transposed = has_instruction(problem) ? transposed_maps(problem) : -1;
-  double most_tiles = (double)shape->batch * (double)sf_ceildiv(shape->rows, SF_STRIP_ROWS) *
+  double most_tiles = (double)shape->batch *
+                      (double)(sf_ceildiv(shape->rows, SF_STRIP_ROWS) + shape->groups.count) *
                       (double)sf_ceildiv(shape->columns, SF_BOX_LINES);
   if (transposed < 0 || most_tiles > 1 << 30) return 0;
   int64_t second_bytes = shape->products[1].depth * sf_dtype_bytes(problem->operand_dtype);
@@ -124,7 +139,8 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   sf_wgmma_time best = {0};
   for (int i = 0; i < SF_WGMMA_LAYOUTS; i++) {
     sf_tiling tried = *tiling;
-    knobs own = {layouts[i], 0, (uint8_t)transposed, is_shallow ? 1 : 4};
+    knobs own = {layouts[i], 0, (uint8_t)transposed, is_shallow ? 1 : 4,
+                 sf_wgmma_promotes(problem)};
     if (!lay_out(problem, own, &tried)) continue;
     sf_wgmma_time time = sf_time_wgmma(problem, &layouts[i]);
     if (!best.bare || time.with_epilogue < best.with_epilogue) best = time, *tiling = tried;
@@ -159,10 +175,22 @@ static void order_jobs(const sf_wgmma_jobs *jobs, int64_t batch, sf_wgmma_params
   p->last_band_height = divisor(jobs->down - p->last_band * height);
 }
 
+/* For groups along the depth: matrix z is the box that ends at depth z. So a copy that starts
+ * within that box brings the end of a group, and then zeros. */
+static sf_boxed_array as_sliding_window(sf_boxed_array array) {
+  /* NOLINTNEXTLINE(performance-no-int-to-ptr): nothing before the operand is read */
+  array.data = (const char *)((uintptr_t)array.data - array.box_rows * array.stride_bytes[0]);
+  array.sizes[2] = array.sizes[1] + 1;
+  array.sizes[1] = array.box_rows;
+  array.stride_bytes[1] = array.stride_bytes[0];
+  return array;
+}
+
 static sf_status encode_maps(const sf_tile_problem *problem, const knobs *own, int number,
                              sf_wgmma_params *p, sf_error *err) {
   bool is_transposed = own->transposed_maps >> number & 1;
   sf_boxed_array array = boxed(problem, number, is_transposed);
+  if (problem->grouping == SF_GROUPED_DEPTH) array = as_sliding_window(array);
   p->batched_maps |= (array.sizes[2] > 1) << number;
   if (!is_transposed)
     array.box_rows =
@@ -195,6 +223,9 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
 
   sf_wgmma_params *p = (sf_wgmma_params *)out_call->params;
   *p = (sf_wgmma_params){.biases = {shape->products[0].bias, shape->products[1].bias},
+                         .row_scales = shape->row_scales,
+                         .column_scales = shape->column_scales,
+                         .groups = shape->groups,
                          .partial_sums = scratch,
                          .factor = (float)shape->factor,
                          .batch = (int)shape->batch,
@@ -212,9 +243,11 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
 
 const sf_main_loop sf_wgmma_loop = {.name = "wgmma",
                                     .entry_count = 2,
+                                    .takes_bytes = true,
+                                    .takes_groups = true,
                                     .knobs = {"LEFT_BOXES", "RIGHT_BOXES", "TAKES_TURNS", "HELPERS",
                                               "SPLITS_DEPTH", "STAGES", "TRANSPOSED_MAPS",
-                                              "SECOND_STEPS"},
+                                              "SECOND_STEPS", "PROMOTES"},
                                     .choose = choose,
                                     .scratch_bytes = scratch_bytes,
                                     .prepare = prepare};

@@ -19,6 +19,11 @@ static inline bool sf_wgmma_runs_on(const sf_machine *machine) {
   return machine->is_cuda && machine->arch == 90;
 }
 
+/* Whether sums move to float32 after each box. */
+static inline bool sf_wgmma_promotes(const sf_tile_problem *problem) {
+  return sf_is_float8(problem->operand_dtype) && !problem->allows_fast_sums;
+}
+
 /* A job's rows, and its columns in one plane. */
 static inline int sf_wgmma_height(const sf_wgmma_layout *layout) {
   return (layout->takes_turns ? 1 : SF_CONSUMERS) * layout->left_boxes * SF_BOX_LINES;

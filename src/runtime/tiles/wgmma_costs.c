@@ -12,8 +12,9 @@ enum { FEWEST_SPLIT_BOXES = 4, DEEP_BOXES = 128 };
 #define ISSUE_RATE 0.8
 
 static int64_t product_boxes(const sf_tile_problem *problem, int product) {
-  return sf_ceildiv(problem->shape.products[product].depth * sf_dtype_bytes(problem->operand_dtype),
-                    SF_BOX_DEPTH_BYTES);
+  int64_t depth = problem->shape.products[product].depth;
+  if (problem->grouping == SF_GROUPED_DEPTH) depth = sf_ceildiv(depth, problem->shape.batch);
+  return sf_ceildiv(depth * sf_dtype_bytes(problem->operand_dtype), SF_BOX_DEPTH_BYTES);
 }
 
 static int64_t depth_boxes(const sf_tile_problem *problem) {
@@ -37,8 +38,10 @@ void sf_wgmma_layouts(const sf_tile_problem *problem, sf_wgmma_layout out[SF_WGM
   bool is_deep = boxes >= DEEP_BOXES && problem->shape.columns > SF_BOX_LINES;
   out[0] = (sf_wgmma_layout){1, is_deep ? 2 : narrow, false, 3, true};
   out[1] = (sf_wgmma_layout){1, narrow, false, 3, false};
-  out[2] = is_busy && sf_is_half(problem->result_dtype) ? (sf_wgmma_layout){2, 2, true, 4, false}
-                                                        : (sf_wgmma_layout){1, 2, false, 3, false};
+  bool may_take_turns =
+      sf_is_half(problem->result_dtype) && !problem->grouping && !sf_wgmma_promotes(problem);
+  out[2] = is_busy && may_take_turns ? (sf_wgmma_layout){2, 2, true, 4, false}
+                                     : (sf_wgmma_layout){1, 2, false, 3, false};
   out[3] = (sf_wgmma_layout){1, 4, false, 3, false};
 }
 
@@ -47,6 +50,7 @@ sf_wgmma_jobs sf_count_jobs(const sf_tile_problem *problem, const sf_wgmma_layou
   int processors = problem->machine->processors;
   sf_wgmma_jobs jobs = {.down = sf_ceildiv(shape->rows, sf_wgmma_height(layout)),
                         .across = sf_ceildiv(shape->columns, sf_wgmma_width(problem, layout))};
+  if (problem->grouping == SF_GROUPED_ROWS) jobs.down += sf_min(shape->groups.count, shape->rows);
   int64_t whole = shape->batch * jobs.down * jobs.across;
   int64_t most = sf_min(processors / whole, product_boxes(problem, 0) / FEWEST_SPLIT_BOXES);
   /* The kernel multiplies the boxes by the splits. */
@@ -67,7 +71,9 @@ int64_t sf_partial_sum_bytes(const sf_tile_problem *problem, const sf_wgmma_layo
 
 static double memory_time(const sf_tile_problem *problem) {
   const sf_tile_shape *shape = &problem->shape;
-  double lines = (double)(shape->rows + shape->columns * sf_planes_of(problem->combination));
+  int64_t matrices = problem->grouping == SF_GROUPED_ROWS ? sf_min(shape->groups.count, shape->rows)
+                                                          : sf_planes_of(problem->combination);
+  double lines = (double)shape->rows + (double)shape->columns * (double)matrices;
   return (double)shape->batch * lines * (double)depth_boxes(problem) * SF_BOX_DEPTH_BYTES /
          BYTES_PER_MICROSECOND;
 }

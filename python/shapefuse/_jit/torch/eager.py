@@ -63,9 +63,9 @@ class _Operand(Layout):
     def filled(self, fill: int, device: torch.device) -> torch.Tensor:
         """Never a leaf, which autograd would not let be written."""
         reach = sum(max(n - 1, 0) * step for n, step in zip(self.sizes, self.strides, strict=True))
-        memory = torch.zeros(reach + 1, dtype=self.dtype, device=device)
-        if fill or self.requires_grad:
-            memory += memory.new_full((), fill, requires_grad=self.requires_grad)
+        memory = torch.full([reach + 1], fill, dtype=self.dtype, device=device)
+        if self.requires_grad:
+            memory.copy_(memory.new_full((), fill, requires_grad=True))
         return memory.as_strided(self.sizes, self.strides)
 
 

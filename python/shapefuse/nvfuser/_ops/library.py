@@ -9,6 +9,7 @@ import torch
 
 from shapefuse import _C
 from shapefuse._builder import Shape, Value, dense_strides
+from shapefuse._dtypes import INT32
 from shapefuse._operators import products
 from shapefuse._operators.axes import replaced
 from shapefuse._operators.products import Kernel, Request
@@ -132,6 +133,20 @@ def matmul(lowering: Lowering, arg1: Tensor, arg2: Tensor) -> Item:
     else:
         _join_rows(lowering, arg1)
     return Item(arg1.dtype, (products.matmul(Request("aten.matmul"), a, b),))
+
+
+@operator()
+def grouped_mm(lowering: Lowering, mat1: Tensor, mat2: Tensor, offsets: Tensor) -> Item:
+    _check_alike(mat1, mat2)
+    _check_ranks(2, mat1, mat2)
+    require_category(mat1.dtype, Category.FLOAT)
+    _contract(lowering, mat1.shape[-1], mat2.shape[-2])
+    for x in (mat1, mat2):
+        if x.rank == 3 and offsets.rank:
+            lowering.check(x.shape[0] == offsets.shape[0], "each matrix needs one offset")
+    require_category(offsets.dtype, Category.INTEGER)
+    operands = mat1.real, mat2.real, offsets.real.to(INT32)
+    return Item(mat1.dtype, (products.grouped_matmul(Request("aten._grouped_mm"), *operands),))
 
 
 @operator()

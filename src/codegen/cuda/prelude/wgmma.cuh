@@ -87,15 +87,21 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
 #define SF_WGMMA_WAIT(pending)                                                                     \
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory")
 
+#ifdef SF_OPERAND_i8
+#define SF_SUM_REGISTER "+r"
+#else
+#define SF_SUM_REGISTER "+f"
+#endif
+
 /* Keeps the compiler from moving a sum's uses across the asynchronous products. */
-#define SF_PIN(sum) asm volatile("" : "+f"(sum)::"memory")
+#define SF_PIN(sum) asm volatile("" : SF_SUM_REGISTER(sum)::"memory")
 
 /* clang-format off */
 #define SF_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define SF_FIRST_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" SF_TEN(1) SF_TEN(2)
 #define SF_FIRST_60 SF_FIRST_30 SF_TEN(3) SF_TEN(4) SF_TEN(5)
 #define SF_FIRST_120 SF_FIRST_60 SF_TEN(6) SF_TEN(7) SF_TEN(8) SF_TEN(9) SF_TEN(10) SF_TEN(11)
-#define SF_SUMS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SF_SUMS_4(d, i) SF_SUM_REGISTER(d[i]), SF_SUM_REGISTER(d[i + 1]), SF_SUM_REGISTER(d[i + 2]), SF_SUM_REGISTER(d[i + 3])
 #define SF_SUMS_16(d, i) SF_SUMS_4(d, i), SF_SUMS_4(d, i + 4), SF_SUMS_4(d, i + 8), SF_SUMS_4(d, i + 12)
 #define SF_SUMS_32(d, i) SF_SUMS_16(d, i), SF_SUMS_16(d, i + 16)
 #define SF_SUMS_64(d, i) SF_SUMS_32(d, i), SF_SUMS_32(d, i + 32)
@@ -106,10 +112,22 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
 #define SF_WIDTH_128 SF_SUMS_64, SF_FIRST_60 ",%60,%61,%62,%63", "%64, %65", "%66", ", %67, %68"
 #define SF_WIDTH_256 SF_SUMS_128, SF_FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127", "%128, %129", "%130", ", %131, %132"
 
-/* For each type: the instruction's ending, and whether it can transpose. */
-#define SF_TYPE_bf16 "k16.f32.bf16.bf16", SF_KEEP
-#define SF_TYPE_f16 "k16.f32.f16.f16", SF_KEEP
-#define SF_TYPE_f32 "k8.f32.tf32.tf32", SF_DROP
+/* For each type: the instruction's ending, its operands' signs, and whether it can transpose. */
+#define SF_TYPE_bf16 "k16.f32.bf16.bf16", ", 1, 1", SF_KEEP
+#define SF_TYPE_f16 "k16.f32.f16.f16", ", 1, 1", SF_KEEP
+#define SF_TYPE_f32 "k8.f32.tf32.tf32", ", 1, 1", SF_DROP
+#define SF_TYPE_i8 "k32.s32.s8.s8", "", SF_DROP
+#define SF_TYPE_float8 "k32.f32." SF_LEFT_FORMAT "." SF_RIGHT_FORMAT, ", 1, 1", SF_DROP
+#ifdef SF_OPERAND_f8e5m2
+#define SF_LEFT_FORMAT "e5m2"
+#else
+#define SF_LEFT_FORMAT "e4m3"
+#endif
+#ifdef SF_RIGHT_f8e5m2
+#define SF_RIGHT_FORMAT "e5m2"
+#else
+#define SF_RIGHT_FORMAT "e4m3"
+#endif
 #define SF_KEEP(text) text
 #define SF_DROP(text)
 
@@ -118,10 +136,10 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
 #define SF_WGMMA(type, width, ...) SF_WGMMA_LOOK_UP(type, width, __VA_ARGS__)
 #define SF_WGMMA_LOOK_UP(type, width, ...) SF_WGMMA_SPREAD(#width, SF_TYPE_##type, SF_WIDTH_##width, __VA_ARGS__)
 #define SF_WGMMA_SPREAD(...) SF_WGMMA_TEXT(__VA_ARGS__)
-#define SF_WGMMA_TEXT(width, ending, IF_TRANSPOSES, SUMS, sum_names, operand_names, adds_name, flag_names, sums, left, right, adds, left_flag, right_flag) \
+#define SF_WGMMA_TEXT(width, ending, signs, IF_TRANSPOSES, SUMS, sum_names, operand_names, adds_name, flag_names, sums, left, right, adds, left_flag, right_flag) \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, " adds_name ", 0;\n"                                \
                "wgmma.mma_async.sync.aligned.m64n" width ending " {" sum_names "}, " operand_names \
-               ", p, 1, 1" IF_TRANSPOSES(flag_names) "; }"                                         \
+               ", p" signs IF_TRANSPOSES(flag_names) "; }"                                         \
                : SUMS((sums), 0)                                                                   \
                : "l"(left), "l"(right), "r"((u32)(adds)), "n"(left_flag), "n"(right_flag))
 /* clang-format on */

@@ -134,10 +134,10 @@ SF_INLINE u64 sf_describe_operand(u32 place, u32 box_bytes) {
   return (place >> 4) + (box_bytes >> 4 << 16);
 }
 
-enum { SF_TYPE_bf16, SF_TYPE_f16, SF_TYPE_f32 };
+enum { SF_TYPE_bf16, SF_TYPE_f16, SF_TYPE_f32, SF_TYPE_i8, SF_TYPE_float8 };
 
 typedef struct {
-  f32 *sums; /* null for the end of a group */
+  void *sums; /* null for the end of a group */
   u32 operands[2];
   u16 width;
   u8 type, adds, is_transposed[2];
@@ -168,18 +168,37 @@ SF_HOT void sf_read_line(const sf_product_step *step, i32 side, u32 line, f32 *v
   if (step->type == SF_TYPE_bf16) SF_EACH(16) values[k] = sf_f32_from_bf16(halves[k]);
   if (step->type == SF_TYPE_f16) SF_EACH(16) values[k] = sf_f32_from_f16(halves[k]);
   if (step->type == SF_TYPE_f32) __builtin_memcpy(values, halves, sizeof halves);
+  if (step->type == SF_TYPE_i8) SF_EACH(32) values[k] = ((const i8 *)halves)[k];
+#if SF_HAS_SCALES
+  const u8 *bytes = (const u8 *)halves;
+  SF_EACH(32) values[k] = side ? SF_WIDEN_RIGHT(bytes[k]) : SF_WIDEN(bytes[k]);
+#endif
+}
+
+/* A sum of 8-bit floats keeps only 14 bits. */
+SF_INLINE void sf_add_to_sum(const sf_product_step *step, i32 number, f32 term) {
+  u32 *sum = (u32 *)step->sums + number, bits;
+  __builtin_memcpy(&bits, sum, 4);
+  if (step->type == SF_TYPE_i8)
+    bits = (step->adds ? bits : 0) + (i32)term;
+  else
+    bits = sf_u32_bits_f32(step->adds ? sf_f32_bits_u32(bits) + term : term);
+  if (step->type == SF_TYPE_float8) bits &= ~0x3ff;
+  __builtin_memcpy(sum, &bits, 4);
 }
 
 SF_HOT void sf_take_step(const sf_product_step *step) {
-  const i32 lane = sf_place()->lane, depth = step->type == SF_TYPE_f32 ? 8 : 16;
-  f32 rows[2][16], column[16];
+  const i32 lane = sf_place()->lane, depth = step->type == SF_TYPE_f32  ? 8
+                                             : step->type < SF_TYPE_f32 ? 16
+                                                                        : 32;
+  f32 rows[2][32], column[32];
   SF_EACH(2) sf_read_line(step, 0, SF_THREAD_X % 128 / 32 * 16 + lane / 4 + 8 * k, rows[k]);
   for (i32 i = 0; i < step->width / 4; i++) {
-    f32 upper = 0, lower = 0, *sums = step->sums + i / 2 * 4 + i % 2;
+    f32 upper = 0, lower = 0;
     sf_read_line(step, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, column);
     SF_EACH(depth) upper += rows[0][k] * column[k], lower += rows[1][k] * column[k];
-    sums[0] = step->adds ? sums[0] + upper : upper;
-    sums[2] = step->adds ? sums[2] + lower : lower;
+    sf_add_to_sum(step, i / 2 * 4 + i % 2, upper);
+    sf_add_to_sum(step, i / 2 * 4 + i % 2 + 2, lower);
   }
 }
 

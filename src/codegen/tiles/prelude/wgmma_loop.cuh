@@ -13,14 +13,16 @@
 #define STEPS 4 /* instructions along a box's depth */
 #define IS_TRANSPOSED(map) (SF_TRANSPOSED_MAPS >> (map)&1)
 #define IS_SUMMED (SF_COMBINATION == SF_SUMMED)
-#define STAGES_BIAS (SF_HAS_BIAS && !SF_SPLITS_DEPTH)
+#define STAGES_BIAS ((SF_HAS_BIAS || SF_HAS_SCALES) && !SF_SPLITS_DEPTH)
+#define GROUPS_ROWS (SF_GROUPING == SF_GROUPED_ROWS)
 
 #define RIGHT_OFFSET (STACKED * SF_LEFT_BOXES * SF_BOX_BYTES)
 #define STAGE_BYTES (RIGHT_OFFSET + SF_RIGHT_BOXES * SF_BOX_BYTES)
 #define ROW_BYTES (SF_TILE_PITCH * (i32)sizeof(sf_result))
 #define SLOT_BYTES (SF_PLANES * SF_TILE_ROWS * ROW_BYTES)
 
-/* Shared memory: the stages, the mbarriers, the slots, and a bias for each slot. */
+/* Shared memory: the stages, the mbarriers, the slots, and either the groups or, for each slot, a
+ * bias and the columns' scales. */
 #define STAGE_FULL(stage) (SF_STAGES * STAGE_BYTES + 8 * (stage))
 #define STAGE_EMPTY(stage) STAGE_FULL(SF_STAGES + (stage))
 #define SLOT_FULL(consumer) STAGE_EMPTY(SF_STAGES + (consumer))
@@ -28,6 +30,8 @@
 #define TURN(consumer) SLOT_EMPTY(SF_CONSUMERS + (consumer))
 #define SLOT(consumer) (STAGE_FULL(0) + SF_BARRIER_BYTES + (consumer)*SLOT_BYTES)
 #define BIAS(consumer) ((f32 *)(SF_SHARED_MEMORY + SLOT(SF_CONSUMERS)) + (consumer)*WIDTH)
+#define COLUMN_SCALES(consumer) BIAS(SF_CONSUMERS + (consumer))
+#define GROUP_TABLE ((sf_group_table *)BIAS(0))
 
 /* Warps: the helpers, the producer's, and the consumers'. */
 #define HELPING_GROUPS (SF_HELPERS / 4 + 1)
@@ -46,8 +50,20 @@
 #define WGMMA_TYPE bf16
 #elif defined(SF_OPERAND_f16)
 #define WGMMA_TYPE f16
+#elif defined(SF_OPERAND_i8)
+#define WGMMA_TYPE i8
+#elif SF_HAS_SCALES
+#define WGMMA_TYPE float8
 #else
 #define WGMMA_TYPE f32
+#endif
+
+#ifdef SF_OPERAND_i8
+#define BITS_OF(sum) ((u32)(sum))
+#define SUM_OF(bits) ((i32)(bits))
+#else
+#define BITS_OF sf_u32_bits_f32
+#define SUM_OF sf_f32_bits_u32
 #endif
 
 /* Where the block starts with too few registers for the sums, the other warps give some up. */
@@ -63,13 +79,15 @@ typedef struct {
 
 typedef struct {
   i32 split, batch, row, column; /* the last two are where the block's part begins */
+  i32 end_row;
+  i32 first_depth, end_depth; /* only with groups, of which `batch` is the number */
 } job_place;
 
 typedef struct {
   u32 stage, parity;
 } ring_place;
 
-typedef f32 tile_sums[SF_LEFT_BOXES][WIDTH / 2];
+typedef sf_sum tile_sums[SF_LEFT_BOXES][WIDTH / 2];
 
 SF_INLINE i32 quotient(i32 n, sf_job_divisor by) { return (u64)(u32)n * by.multiplier >> by.shift; }
 
@@ -80,7 +98,31 @@ SF_INLINE i32 divide(i32 *n, sf_job_divisor by) {
   return whole;
 }
 
+SF_INLINE i32 job_rows(const sf_wgmma_params *p) {
+  return GROUP_TABLE->first_job_rows[p->groups.count + 1];
+}
+
+SF_INLINE i32 job_count(const sf_wgmma_params *p) {
+  return GROUPS_ROWS ? job_rows(p) * p->column_tiles : p->jobs;
+}
+
+/* The rows past the last group have no depth, which makes them 0. */
+SF_INLINE job_place locate_in_groups(const sf_wgmma_params *p, i32 job) {
+  const i32 *firsts = GROUP_TABLE->first_job_rows;
+  const i32 top = divide(&job, p->jobs_per_band) * p->band_height.value;
+  const u32 height = sf_minimum_i32(job_rows(p) - top, p->band_height.value);
+  const i32 down = top + job % height;
+  const sf_tile_groups by_job_rows = {firsts + 1, 1, p->groups.count};
+  job_place at = {0, (i32)sf_group_at(by_job_rows, down)};
+  at.row = GROUP_TABLE->starts[at.batch] + (down - firsts[at.batch]) * STACKED * HEIGHT;
+  at.end_row = GROUP_TABLE->starts[at.batch + 1];
+  at.column = job / height * PLANE_WIDTH;
+  at.end_depth = down < firsts[p->groups.count] ? p->depths[0] : 0;
+  return at;
+}
+
 SF_INLINE job_place locate(const sf_wgmma_params *p, i32 job) {
+  if (GROUPS_ROWS) return locate_in_groups(p, job);
   job_place at;
   at.split = SF_SPLITS_DEPTH ? divide(&job, p->jobs_per_split) : 0;
   at.batch = divide(&job, p->jobs_per_batch);
@@ -89,6 +131,9 @@ SF_INLINE job_place locate(const sf_wgmma_params *p, i32 job) {
   i32 down = band * p->band_height.value + job;
   at.row = down * STACKED * HEIGHT;
   at.column = across * PLANE_WIDTH;
+  at.end_row = p->rows;
+  at.first_depth = SF_GROUPING ? GROUP_TABLE->starts[at.batch] : 0;
+  at.end_depth = SF_GROUPING ? GROUP_TABLE->starts[at.batch + 1] : 0;
   return at;
 }
 
@@ -113,6 +158,7 @@ SF_INLINE void advance(ring_place *ring) {
 /* How many of a plane's lines in a stage are fetched. The rest are left as they were, because the
  * copy engine is slow to make up lines beyond the edge. */
 SF_INLINE i32 live_lines(const sf_wgmma_params *p, i32 map, job_place at) {
+  if (GROUPS_ROWS && map == 0) return STACKED * HEIGHT;
   i32 lines = map % 2 ? sf_minimum_i32(p->columns - at.column, PLANE_WIDTH)
                       : sf_minimum_i32(p->rows - at.row, STACKED * HEIGHT);
   return IS_TRANSPOSED(map) ? (lines + SF_BOX_LINES - 1) & -SF_BOX_LINES : lines;
@@ -121,7 +167,11 @@ SF_INLINE i32 live_lines(const sf_wgmma_params *p, i32 map, job_place at) {
 SF_INLINE void fetch_plane(const sf_wgmma_params *p, i32 map, job_place at, i32 lines, i32 depth,
                            u32 place, u32 full) {
   const i32 most = map % 2 ? PLANE_WIDTH : STACKED * HEIGHT, line = map % 2 ? at.column : at.row;
-  const i32 batch = p->batched_maps >> map & 1 ? at.batch : 0;
+  i32 batch = p->batched_maps >> map & 1 ? at.batch : 0;
+  if (SF_GROUPING == SF_GROUPED_DEPTH) { /* see as_sliding_window in runtime/tiles/wgmma.c */
+    batch = sf_minimum_i32(depth + BOX_DEPTH, at.end_depth);
+    depth += BOX_DEPTH - batch;
+  }
   if (!IS_TRANSPOSED(map))
     sf_copy_box(place, &p->maps[map][lines < most], depth, line, batch, full);
   else
@@ -135,9 +185,10 @@ SF_INLINE void fetch_plane(const sf_wgmma_params *p, i32 map, job_place at, i32 
 SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at,
                              ring_place *ring) {
   const i32 rows = live_lines(p, 2 * product, at), columns = live_lines(p, 2 * product + 1, at);
-  const i32 end = split_start(p, product, at.split + 1) * BOX_DEPTH;
+  const i32 first = SF_GROUPING ? at.first_depth : split_start(p, product, at.split) * BOX_DEPTH;
+  const i32 end = SF_GROUPING ? at.end_depth : split_start(p, product, at.split + 1) * BOX_DEPTH;
   SF_KEEP_LOOP
-  for (i32 depth = split_start(p, product, at.split) * BOX_DEPTH; depth < end; depth += BOX_DEPTH) {
+  for (i32 depth = first; depth < end; depth += BOX_DEPTH) {
     const u32 place = ring->stage * STAGE_BYTES, full = STAGE_FULL(ring->stage);
     sf_mbarrier_wait(STAGE_EMPTY(ring->stage), ring->parity ^ 1);
     sf_mbarrier_expect(full, (rows + SF_PLANES * columns) * SF_BOX_DEPTH_BYTES);
@@ -152,7 +203,7 @@ SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at
 SF_INLINE void produce(const sf_wgmma_params *p) {
   ring_place ring = {0, 0};
   SF_KEEP_LOOP
-  for (i32 job = SF_BLOCK; job < p->jobs; job += p->blocks.value) {
+  for (i32 job = SF_BLOCK; job < job_count(p); job += p->blocks.value) {
     job_place at = locate(p, job);
     if (IS_SUMMED) fetch_product(p, 1, at, &ring);
     fetch_product(p, 0, at, &ring);
@@ -162,6 +213,12 @@ SF_INLINE void produce(const sf_wgmma_params *p) {
 
 /* Finishing. */
 
+#if GROUPS_ROWS
+#define ROW_WINDOW(at) , (at).row, (at).end_row
+#else
+#define ROW_WINDOW(at)
+#endif
+
 SF_INLINE void arrive_as_warp(u32 mbarrier) {
   sf_sync_warp();
   if (LANE == 0) sf_mbarrier_arrive(mbarrier);
@@ -169,7 +226,7 @@ SF_INLINE void arrive_as_warp(u32 mbarrier) {
 
 /* The block's tiles are numbered in order, and the consumers have every other one. */
 SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
-  return (quotient(p->jobs - 1 - SF_BLOCK, p->blocks) + 1) * STACKED;
+  return (quotient(job_count(p) - 1 - SF_BLOCK, p->blocks) + 1) * STACKED;
 }
 
 /* The helpers leave each consumer its last tile, as it has nothing else to do by then. The epilogue
@@ -188,13 +245,13 @@ SF_INLINE void finish_tiles(const wgmma_params *all) {
   for (; tile < end; tile += (SF_HELPERS + 1) / 4) {
     const i32 consumer = tile & 1;
     job_place at = locate_tile(p, SF_BLOCK + (u32)tile / STACKED * p->blocks.value, consumer);
-    u32 number = (at.batch * p->row_tiles + (u32)at.row / HEIGHT) * p->column_tiles +
-                 (u32)at.column / PLANE_WIDTH;
+    u32 number = (u32)at.column / PLANE_WIDTH;
+    if (!GROUPS_ROWS) number += (at.batch * p->row_tiles + (u32)at.row / HEIGHT) * p->column_tiles;
     sf_mbarrier_wait(SLOT_FULL(consumer), tile >> 1 & 1);
     SF_KEEP_LOOP
     do {
-      if (SF_TAKES_TURNS || at.row < p->rows)
-        sf_finish_tile(all->finish, number, SLOT(consumer), (part & 3) * 32 + LANE);
+      if (SF_TAKES_TURNS || at.row < at.end_row)
+        sf_finish_tile(all->finish, number, SLOT(consumer), (part & 3) * 32 + LANE ROW_WINDOW(at));
     } while (SF_HELPERS < 4 && (part += stride) < 4);
     if (SF_HELPERS < 4) part -= 4;
     arrive_as_warp(SLOT_EMPTY(consumer));
@@ -259,32 +316,56 @@ SF_INLINE void end_product(tile_sums sums, u32 held) {
 }
 
 SF_INLINE i32 boxes_of(const sf_wgmma_params *p, i32 product, i32 job) {
+  if (SF_GROUPING) {
+    const job_place at = locate(p, job);
+    return sf_uniform((u32)(at.end_depth - at.first_depth + BOX_DEPTH - 1) / BOX_DEPTH);
+  }
   i32 split = SF_SPLITS_DEPTH ? quotient(job, p->jobs_per_split) : 0;
   return split_start(p, product, split + 1) - split_start(p, product, split);
 }
 
-SF_INLINE f32 bias_at(const sf_wgmma_params *p, i32 plane, i32 column) {
+SF_INLINE sf_sum bias_at(const sf_wgmma_params *p, i32 plane, i32 column) {
   if (!(SF_HAS_BIAS >> plane & 1) || column >= p->columns) return 0;
   return SF_WIDEN_RESULT(((const sf_result *)p->biases[plane])[column]);
 }
 
-/* Lays the tile's bias beside the slot, in the order that fill_slot reads. The slot counts as empty
- * only once that is done. */
+/* Lays the tile's bias and scales beside the slot, in the order that fill_slot reads. The slot
+ * counts as empty only once that is done. */
 SF_INLINE void stage_bias(const sf_wgmma_params *p, i32 job, i32 consumer, u32 parity) {
   const u32 first = locate(p, job).column, own = SF_THREAD_X & (WIDTH - 1) & 127;
   const u32 position = (own & ~14) | (own & 6) << 1 | (own & 8) >> 2;
-  f32 values[(WIDTH + 127) / 128];
-  SF_EACH((WIDTH + 127) / 128)
-  values[k] = bias_at(p, (own + 128 * k) / PLANE_WIDTH, first + (own + 128 * k) % PLANE_WIDTH);
+  f32 values[(WIDTH + 127) / 128], scales[(WIDTH + 127) / 128];
+  SF_EACH((WIDTH + 127) / 128) {
+    values[k] = bias_at(p, (own + 128 * k) / PLANE_WIDTH, first + (own + 128 * k) % PLANE_WIDTH);
+    scales[k] = sf_scale_of(p->column_scales, first + own + 128 * k, p->columns);
+  }
   sf_mbarrier_wait(SLOT_FULL(consumer), parity ^ 1);
-  if ((SF_THREAD_X & 127) < WIDTH)
-    SF_EACH((WIDTH + 127) / 128) BIAS(consumer)[position + 128 * k] = values[k];
+  if ((SF_THREAD_X & 127) < WIDTH) SF_EACH((WIDTH + 127) / 128) {
+      if (SF_HAS_BIAS) BIAS(consumer)[position + 128 * k] = values[k];
+      if (SF_HAS_SCALES) COLUMN_SCALES(consumer)[position + 128 * k] = scales[k];
+    }
   arrive_as_warp(SLOT_EMPTY(consumer));
+}
+
+/* Tensor cores keep a sum of 8-bit floats in about 14 bits, so here they sum only one box. */
+SF_INLINE void promote_boxes(tile_sums sums, i32 boxes, i32 consumer, ring_place *ring) {
+  tile_sums of_box;
+  SF_EACH(SUM_COUNT) SUM(k) = 0;
+  SF_KEEP_LOOP
+  do {
+    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, ring));
+    SF_EACH(WIDTH / 2) sums[0][k] += of_box[0][k];
+  } while (--boxes);
 }
 
 /* The second product of a sum comes first, so that its factor can be applied in place. */
 SF_INLINE void compute_tile(const sf_wgmma_params *p, tile_sums sums, i32 job, i32 consumer,
                             u32 parity, ring_place *ring) {
+  if (SF_PROMOTES) {
+    if (STAGES_BIAS) stage_bias(p, job, consumer, parity);
+    promote_boxes(sums, boxes_of(p, 0, job), consumer, ring);
+    return;
+  }
   b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, job));
   if (has_second) {
     end_product(sums, start_product(sums, 1, boxes_of(p, 1, job), 0, consumer, ring));
@@ -312,27 +393,33 @@ SF_INLINE u32 round_pair(f32 low, f32 high) {
 
 /* Of each 8 columns, a lane has two neighbours in row LANE / 4 of its warp's 16, then the two that
  * are 8 rows below. */
-SF_INLINE void fill_slot(tile_sums sums, i32 consumer) {
+SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer) {
   const u32 warp_place = SLOT(consumer) + (u32)SF_THREAD_X % 128 / 32 * 16 * ROW_BYTES;
   const i32 ahead = 32; /* the compiler moves no load of a bias above a store */
-  u32 biases[WIDTH / 16][4];
+  u32 biases[WIDTH / 16][4], scales[WIDTH / 16][4];
   SF_UNROLL
   for (i32 column = -ahead; column < WIDTH; column += 16) {
     if (SF_HAS_BIAS && column + ahead < WIDTH)
       sf_get_shared(biases[(column + ahead) / 16], BIAS(consumer) + column + ahead + LANE % 4 * 4,
                     16);
+    if (SF_HAS_SCALES && column + ahead < WIDTH)
+      sf_get_shared(scales[(column + ahead) / 16],
+                    COLUMN_SCALES(consumer) + column + ahead + LANE % 4 * 4, 16);
     if (column < 0) continue;
-    const u32 *bias = biases[column / 16];
+    const u32 *bias = biases[column / 16], *scale = scales[column / 16];
     SF_UNROLL
     for (i32 box = 0; box < SF_LEFT_BOXES; box++) {
       u32 place = warp_place + (column / PLANE_WIDTH * HEIGHT + box * SF_BOX_LINES) * ROW_BYTES +
                   column % PLANE_WIDTH * sizeof(sf_result);
-      f32 values[8];
+      sf_sum values[8];
       SF_EACH(8) values[k] = sums[box][column / 2 + k];
+      if (SF_HAS_SCALES) SF_EACH(8)
+      values[k] =
+          values[k] * row_scales[2 * box + k / 2 % 2] * sf_f32_bits_u32(scale[k / 4 * 2 + k % 2]);
       if (SF_HAS_BIAS) SF_EACH(8) values[k] += sf_f32_bits_u32(bias[k / 4 * 2 + k % 2]);
-#ifdef SF_RESULT_f32
+#if defined(SF_RESULT_f32) || defined(SF_RESULT_i32)
       SF_EACH(4) {
-        u32 pair[2] = {sf_u32_bits_f32(values[2 * k]), sf_u32_bits_f32(values[2 * k + 1])};
+        u32 pair[2] = {BITS_OF(values[2 * k]), BITS_OF(values[2 * k + 1])};
         u32 offset = (k % 2 * 8 + LANE / 4) * ROW_BYTES + k / 2 * 32 + LANE % 4 * 8;
         sf_put_shared(SF_SHARED_MEMORY + place + offset, pair, 8);
       }
@@ -346,9 +433,9 @@ SF_INLINE void fill_slot(tile_sums sums, i32 consumer) {
 }
 
 /* Partial sums stay in the order of the registers: 16 rows by 8 columns are four for each lane. */
-SF_INLINE f32 *partial_sums_at(const sf_wgmma_params *p, job_place at, i32 plane) {
+SF_INLINE u32 *partial_sums_at(const sf_wgmma_params *p, job_place at, i32 plane) {
   i64 strip = ((i64)at.split * p->batch + at.batch) * p->row_tiles + (u32)at.row / SF_STRIP_ROWS;
-  return p->partial_sums +
+  return (u32 *)p->partial_sums +
          ((strip * SF_PLANES + plane) * p->padded_columns + at.column) * SF_STRIP_ROWS;
 }
 
@@ -359,12 +446,22 @@ SF_INLINE void store_partial_sums(const sf_wgmma_params *p, tile_sums sums, job_
     if (at.row >= p->rows) return;
     SF_UNROLL
     for (i32 column = 0; column < WIDTH; column += 8) {
-      f32 *to = partial_sums_at(p, at, column / PLANE_WIDTH) + column % PLANE_WIDTH * SF_STRIP_ROWS;
+      u32 *to = partial_sums_at(p, at, column / PLANE_WIDTH) + column % PLANE_WIDTH * SF_STRIP_ROWS;
       u32 words[4];
-      SF_EACH(4) words[k] = sf_u32_bits_f32(sums[box][column / 2 + k]);
+      SF_EACH(4) words[k] = BITS_OF(sums[box][column / 2 + k]);
       sf_put(to + 4 * LANE, words, 16);
     }
   }
+}
+
+/* For a job with no depth. Setting the sums to 0 in a branch would double their registers. */
+SF_INLINE void clear_slot(i32 consumer, u32 parity) {
+  const u32 zeros[4] = {0};
+  sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
+  SF_KEEP_LOOP
+  for (i32 offset = (SF_THREAD_X & 127) * 16; offset < SLOT_BYTES; offset += 128 * 16)
+    sf_put_shared(SF_SHARED_MEMORY + SLOT(consumer) + offset, zeros, 16);
+  arrive_as_warp(SLOT_FULL(consumer));
 }
 
 SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
@@ -372,9 +469,18 @@ SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
   u32 parity = 0;
   if (SF_TAKES_TURNS && consumer) skip_job(p, &ring);
   SF_KEEP_LOOP
-  for (i32 job = SF_BLOCK + SF_TAKES_TURNS * consumer * p->blocks.value; job < p->jobs;
+  for (i32 job = SF_BLOCK + SF_TAKES_TURNS * consumer * p->blocks.value; job < job_count(p);
        job += SF_CONSUMERS / STACKED * p->blocks.value) {
+    if (SF_GROUPING && !boxes_of(p, 0, job)) {
+      clear_slot(consumer, parity);
+      parity ^= 1;
+      continue;
+    }
     tile_sums sums;
+    f32 row_scales[2 * SF_LEFT_BOXES];
+    const i32 row = locate_tile(p, job, consumer).row + (SF_THREAD_X & 127) / 32 * 16 + LANE / 4;
+    SF_EACH(2 * SF_LEFT_BOXES)
+    row_scales[k] = sf_scale_of(p->row_scales, row + k / 2 * SF_BOX_LINES + k % 2 * 8, p->rows);
     if (SF_TAKES_TURNS) sf_mbarrier_wait(TURN(consumer), parity ^ !consumer);
     compute_tile(p, sums, job, consumer, parity, &ring);
     if (SF_TAKES_TURNS) skip_job(p, &ring);
@@ -382,7 +488,7 @@ SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
     store_partial_sums(p, sums, locate_tile(p, job, consumer));
 #else
     sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
-    fill_slot(sums, consumer);
+    fill_slot(sums, row_scales, consumer);
     arrive_as_warp(SLOT_FULL(consumer));
 #endif
     parity ^= 1;
@@ -408,11 +514,15 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   const sf_wgmma_params *p = &all.loop;
   const i32 warp = sf_uniform(SF_THREAD_X / 32), consumer = warp / 4 - HELPING_GROUPS;
   if (warp == 0 && sf_is_elected()) open_mbarriers();
+  if (SF_GROUPING && warp == 1)
+    sf_fill_group_table(GROUP_TABLE, p->groups, GROUPS_ROWS ? p->rows : p->depths[0],
+                        STACKED * HEIGHT);
   if (warp == SF_HELPERS && sf_is_elected()) SF_EACH(4) {
       if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
       sf_prefetch_map(p->maps[k]);
     }
   sf_barrier();
+  if (GROUPS_ROWS && SF_BLOCK >= job_count(p)) return;
   /* The slots start empty. */
   if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS && LANE < SF_CONSUMERS)
     sf_mbarrier_arrive(SLOT_EMPTY(LANE));
@@ -440,16 +550,16 @@ void SF_ENTRY_1(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   const u32 strip = (u32)SF_BLOCK / p->column_tiles;
   job_place at = {0, (i32)(strip / p->row_tiles), (i32)(strip % p->row_tiles * SF_TILE_ROWS),
                   (i32)((u32)SF_BLOCK % p->column_tiles * SF_TILE_COLUMNS)};
-  f32 sums[SF_PLANES * PLANE_VECTORS][4] = {{0}};
+  sf_sum sums[SF_PLANES * PLANE_VECTORS][4] = {{0}};
   sf_let_next_launch_start();
   sf_await_earlier_launch();
   _Pragma("unroll 4") for (; at.split < p->splits.value; at.split++) {
     SF_UNROLL
     for (i32 i = 0; i < SF_PLANES * PLANE_VECTORS; i++) {
-      const f32 *from = partial_sums_at(p, at, i / PLANE_VECTORS);
+      const u32 *from = partial_sums_at(p, at, i / PLANE_VECTORS);
       u32 words[4]; /* by an ordinary load, which cannot move above the wait */
       sf_get_shared(words, from + 4 * (i % PLANE_VECTORS * SF_FINISHERS + SF_THREAD_X), 16);
-      SF_EACH(4) sums[i][k] += sf_f32_bits_u32(words[k]);
+      SF_EACH(4) sums[i][k] += SUM_OF(words[k]);
     }
   }
   SF_UNROLL
@@ -457,6 +567,9 @@ void SF_ENTRY_1(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
     const i32 plane = i / PLANE_VECTORS, row = plane * SF_TILE_ROWS + LANE / 4;
     const i32 column = (i % PLANE_VECTORS * SF_FINISHERS + SF_THREAD_X) / 32 * 8 + LANE % 4 * 2;
     sf_result *to = (sf_result *)SF_SHARED_MEMORY + row * SF_TILE_PITCH + column;
+    if (SF_HAS_SCALES) SF_EACH(4)
+    sums[i][k] = sums[i][k] * sf_scale_of(p->row_scales, at.row + row + k / 2 * 8, p->rows) *
+                 sf_scale_of(p->column_scales, at.column + column + k % 2, p->columns);
     SF_EACH(4)
     to[k / 2 * 8 * SF_TILE_PITCH + k % 2] =
         SF_ROUND(sums[i][k] + bias_at(p, plane, at.column + column + k % 2));

@@ -13,6 +13,9 @@
  * bytes, a multiple of 16, and `thread` counts the finishers from 0, warp by warp. The epilogue
  * stores all that is to be stored. It has no barrier and writes no shared memory.
  *
+ * With a row window, `number` is in the first row of tiles, and two more arguments give the tile's
+ * first row and the end of those that count. Such an epilogue has no reduction.
+ *
  * With a prologue, the right operand is not in memory. A run is SF_PROLOGUE_PARTS times
  * SF_PROLOGUE_LANES neighbours along the depth, and one that exists comes from
  *
@@ -29,6 +32,13 @@
 #define SF_PAIRED 1 /* each makes a plane, from one left operand and equal strides on the right */
 #define SF_SUMMED 2 /* one plane: the first, plus `factor` times the second, which has no bias */
 
+/* What a single product's groups divide. The operand with a matrix for each has that as its batch;
+ * groups along the depth are the result's batch. */
+#define SF_UNGROUPED 0
+#define SF_GROUPED_ROWS 1
+#define SF_GROUPED_COLUMNS 2
+#define SF_GROUPED_DEPTH 3
+
 /* A line is a row of a left operand, or a column of a right one. Strides count elements. */
 typedef struct {
   const char *data;
@@ -44,10 +54,24 @@ typedef struct {
   long long first_column;
 } sf_tile_product;
 
+/* Factors for the rows or the columns of a product of 8-bit floats, which come before its bias. */
+typedef struct {
+  const float *data;
+  long long stride;
+} sf_tile_scales;
+
+/* Where each group ends. These numbers come from data, and may be anything. */
+typedef struct {
+  const int *ends;
+  long long stride, count;
+} sf_tile_groups;
+
 typedef struct {
   long long batch, rows, columns; /* none is 0 */
   sf_tile_product products[2];
   double factor;
+  sf_tile_scales row_scales, column_scales;
+  sf_tile_groups groups;
 } sf_tile_shape;
 
 #endif

@@ -12,6 +12,14 @@
 #define SF_BARRIER_BYTES 256
 #define SF_STRIP_ROWS 16 /* of a warp's sums, and of a tile when the depth is split */
 
+#define SF_MOST_GROUPS 1022
+
+/* In shared memory. Groups are in order here, whatever their offsets said, and an extra one has
+ * what they leave. Each has whole rows of jobs to itself. */
+typedef struct {
+  int starts[SF_MOST_GROUPS + 2], first_job_rows[SF_MOST_GROUPS + 2];
+} sf_group_table;
+
 /* n / value is n * multiplier >> shift, for n below 2^31. */
 typedef struct {
   unsigned value, multiplier, shift;
@@ -21,13 +29,15 @@ typedef struct {
   /* The left and the right operand of each product: for a whole tile, and for one at the edge. */
   sf_tensor_map maps[4][2];
   const char *biases[2];
-  float *partial_sums; /* by split, batch, strip, plane and column */
+  sf_tile_scales row_scales, column_scales;
+  sf_tile_groups groups;
+  void *partial_sums; /* by split, batch, strip, plane and column */
   float factor;
   int batch, rows, columns, row_tiles, column_tiles;
   int padded_columns; /* of the partial sums */
   int depths[2];
   int batched_maps; /* a bit for each operand */
-  int jobs;
+  int jobs;         /* with groups of rows, only a bound */
   /* Jobs go down a band of rows, then across it, then through bands, batches and splits. */
   sf_job_divisor splits, jobs_per_split, jobs_per_batch, jobs_per_band, band_height;
   sf_job_divisor last_band_height, blocks;
