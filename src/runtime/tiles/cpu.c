@@ -65,7 +65,7 @@ static bool is_plain_float(sf_dtype dtype) {
   return dtype == SF_FLOAT32 || dtype == SF_FLOAT64 || sf_is_half(dtype);
 }
 
-/* Tiles are as wide as leaves many threads several each, since a reduction pays for every one. */
+/* Narrow tiles are shared more evenly, and wide ones leave a reduction fewer partial results. */
 static bool start_tiling(const sf_tile_problem *problem, int rows, sf_tiling *tiling) {
   if (problem->machine->is_cuda || !is_plain_float(problem->operand_dtype)) return false;
   int64_t columns = problem->shape.columns, wanted = columns >= 1024 ? 64 : 32;
@@ -82,18 +82,21 @@ static bool start_tiling(const sf_tile_problem *problem, int rows, sf_tiling *ti
   return width <= WIDEST_TILE;
 }
 
-/* A product that takes microseconds would never repay the compiler's time. */
-static double unless_tiny(const sf_tile_problem *problem, double time) {
-  enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_TERMS = 1 << 22, NEVER = 1000 };
-  double weights = weight_count(problem);
-  return weights < FEWEST_WEIGHTS && weights * (double)problem->shape.rows < FEWEST_TERMS ? NEVER
-                                                                                          : time;
-}
-
-static int threads_for(const sf_tile_problem *problem) {
+static int threads_for(const sf_tile_problem *problem, int most) {
   enum { TERMS_FOR_A_THREAD = 1 << 17, ROWS_OF_A_READ = 4 };
   double terms = weight_count(problem) * (double)(problem->shape.rows + ROWS_OF_A_READ);
-  return (int)__builtin_fmin(problem->workers, 1 + terms / TERMS_FOR_A_THREAD);
+  return (int)__builtin_fmin(most, 1 + terms / TERMS_FOR_A_THREAD);
+}
+
+/* From the time on one core. Too few tiles leave cores idle, and a product that takes microseconds
+ * would never repay the compiler. The call's own threads have no say, so they change no bit. */
+static double whole_time(const sf_tile_problem *problem, const sf_tiling *tiling, double time) {
+  enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_TERMS = 1 << 22, NEVER = 1000 };
+  double weights = weight_count(problem);
+  if (weights < FEWEST_WEIGHTS && weights * (double)problem->shape.rows < FEWEST_TERMS)
+    return NEVER;
+  double cores = threads_for(problem, problem->machine->processors);
+  return time * __builtin_fmax(1, cores / (double)sf_tile_count(&problem->shape, tiling));
 }
 
 /* Takes room for some sums from a thread's scratch. */
@@ -108,7 +111,7 @@ static sf_cpu_blocking *start_call(const sf_tile_problem *problem, const sf_tili
   loop_params *params = (loop_params *)call->params;
   *params = (loop_params){.shape = problem->shape};
   call->params_bytes = sizeof *params;
-  call->launches[0] = (sf_launch){.threads = {threads_for(problem), 1, 1}};
+  call->launches[0] = (sf_launch){.threads = {threads_for(problem, problem->workers), 1, 1}};
   reserve(problem, (int64_t)sf_planes_of(problem->combination) * tiling->rows * tiling->pitch,
           call->launches);
   for (int i = 0; problem->prologue_parts && i < sf_planes_of(problem->combination); i++)
@@ -130,10 +133,11 @@ static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
     return 0;
   for (int i = 0; !problem->prologue_parts && i < product_count(problem); i++)
     if (shape->products[i].right.depth_stride != 1) return 0;
-  if (problem->prologue_parts) tiling->knobs[WIDTH] = 0;
+  if (problem->prologue_parts) tiling->knobs[WIDTH] = 0; /* its lanes, which are not yet final */
   enum { ENDING = 12 }; /* adding up the lanes, in steps of the sum */
   double ending = 1 + ENDING * width_of(problem) / (double)sf_max(total_depth(problem), 1);
-  return unless_tiny(problem, few_rows_time(problem, shape->rows == 1 ? 0.75 : 0.6) * ending);
+  return whole_time(problem, tiling,
+                    few_rows_time(problem, shape->rows == 1 ? 0.75 : 0.6) * ending);
 }
 
 static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *tiling,
@@ -159,7 +163,7 @@ static double choose_axpy(const sf_tile_problem *problem, sf_tiling *tiling) {
   for (int i = 0; i < product_count(problem); i++)
     if (shape->products[i].right.line_stride != 1) return 0;
   double time = few_rows_time(problem, shape->rows == 1 ? 1.1 : 0.8);
-  return unless_tiny(problem, time * (1 + STARTING / (double)shape->columns));
+  return whole_time(problem, tiling, time * (1 + STARTING / (double)shape->columns));
 }
 
 static sf_status prepare_axpy(const sf_tile_problem *problem, const sf_tiling *tiling,
@@ -195,7 +199,7 @@ static double packed_time(const sf_tile_problem *problem) {
 static double choose_packed(const sf_tile_problem *problem, sf_tiling *tiling) {
   if (!start_tiling(problem, PACKED_ROWS, tiling)) return 0;
   if (has_32_registers(problem)) tiling->knobs[OWN_COLUMNS] = 8;
-  return unless_tiny(problem, packed_time(problem));
+  return whole_time(problem, tiling, packed_time(problem));
 }
 
 /* The grid whose busiest thread has least to do. Each packs its own rows and reads its own
