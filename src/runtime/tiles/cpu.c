@@ -137,7 +137,7 @@ static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
   enum { ENDING = 12 }; /* adding up the lanes, in steps of the sum */
   double ending = 1 + ENDING * width_of(problem) / (double)sf_max(total_depth(problem), 1);
   return whole_time(problem, tiling,
-                    few_rows_time(problem, shape->rows == 1 ? 0.75 : 0.6) * ending);
+                    few_rows_time(problem, shape->rows > 1 && is_amd() ? 0.6 : 0.75) * ending);
 }
 
 static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *tiling,
@@ -162,7 +162,7 @@ static double choose_axpy(const sf_tile_problem *problem, sf_tiling *tiling) {
   if (shape->rows > FEW_ROWS || !start_tiling(problem, FEW_ROWS, tiling)) return 0;
   for (int i = 0; i < product_count(problem); i++)
     if (shape->products[i].right.line_stride != 1) return 0;
-  double time = few_rows_time(problem, shape->rows == 1 ? 1.1 : 0.8);
+  double time = few_rows_time(problem, (shape->rows == 1 ? 1.4 : 1) * (is_amd() ? 0.8 : 1.2));
   return whole_time(problem, tiling, time * (1 + STARTING / (double)shape->columns));
 }
 
