@@ -11,6 +11,7 @@ typedef struct {
   sf_graph *graph;
   sf_plan plan;
   SF_LIST(const sf_plan_step *) planned; /* for each of the image's steps */
+  _Atomic bool has_batches;              /* see sf_provide_for_batches */
 } sf_compilation;
 
 /* For the image of a program that sf_compile made, or its careful twin. */
@@ -30,6 +31,9 @@ void sf_share_workspace(sf_compilation *compilation, int first, sf_workspace_rol
                         const int *last_uses);
 /* A matmul's result that fusing may spare takes no room in a workspace. */
 bool sf_is_always_stored(const sf_compilation *compilation, int matmul);
+
+/* hazards.c: sets what each step awaits, once the buffers have their places. */
+void sf_find_hazards(sf_compilation *compilation);
 
 /* precompile.c: sf_precompile, for calls in which these inputs are always the same. */
 sf_status sf_precompile_with(const sf_program *program, int weight_count,

@@ -15,7 +15,9 @@ enum {
   FEWEST_TRIALS = 1 << 10,
   MOST_STEP_TRIALS = 1 << 18,
   MOST_VARIANTS = 96, /* of one kernel */
-  BUILT_TOGETHER = 64
+  BUILT_TOGETHER = 64,
+  MOST_SERVED = 64,
+  FEWEST_SERVING_MATMULS = 12
 };
 static const int64_t general_hits = INT64_C(1) << 40; /* more than any other class can have */
 static const double most_elements = 0x1p34;
@@ -39,6 +41,9 @@ typedef struct {
   const sf_graph *graph;
   int weight_count;
   const sf_bound_weight *weights;
+  const sf_running *call;          /* whose other batches are wanted; or NULL for all sizes */
+  const sf_wanted_variant *needed; /* by that call */
+  int needed_count;
   sf_env *env; /* a copy, since proofs change it and the program may be running */
   symbol_samples *symbols;
   int symbol_count;
@@ -234,12 +239,10 @@ static void try_sizes(survey *work) {
   }
 }
 
-static void find_candidates(survey *work, bool tries_sizes) {
+static void start_survey(survey *work) {
   const sf_image *image = work->run.image;
   sf_env *env = work->env;
   sf_arena *arena = &work->arena;
-  add_general_candidates(work);
-  if (!tries_sizes) return;
   work->symbol_count = sf_env_symbol_count(env);
   work->run.arguments = SF_NEW(arena, sf_datum, work->graph->parameters.count);
   work->run.slots = SF_NEW(arena, int64_t, sf_sym_code_size(image->binder->code));
@@ -251,7 +254,43 @@ static void find_candidates(survey *work, bool tries_sizes) {
     work->test_slots[i] = sf_sym_code_slot(work->tests, sf_env_condition(env, i).condition);
   work->test_values = SF_NEW(arena, int64_t, sf_sym_code_size(work->tests));
   sample_symbols(work);
-  try_sizes(work);
+}
+
+int sf_slot_of_few_rows(const sf_running *call) {
+  int rows = -1, count = 0;
+  for (int i = 0; i < call->image->steps.count && !call->image->steps.items[i].stage; i++) {
+    const sf_image_step *step = &call->image->steps.items[i];
+    if (step->kind != SF_RUN_PRODUCT || !sf_may_generate(step) || step->operands->rank != 2)
+      continue;
+    if (call->slots[step->operands->sizes[0]] > MOST_SERVED) return -1;
+    if (!count++) rows = step->operands->sizes[0];
+  }
+  return count >= FEWEST_SERVING_MATMULS && call->program->machine->is_cuda ? rows : -1;
+}
+
+/* The sizes of the call, but for one symbol and those that equal it. */
+static bool vary(survey *work, const sf_running *call, int leader, int64_t value) {
+  for (int i = 0; i < work->symbol_count; i++)
+    work->run.slots[i] = work->symbols[i].leader == leader ? value : call->slots[i];
+  sf_range range = sf_sym_range(work->env, sf_env_symbol(work->env, leader).symbol);
+  return value >= range.min && value <= range.max && is_possible(work);
+}
+
+/* The batch is the first symbol that the matmuls have as many rows as. */
+static void try_batches(survey *work, const sf_running *call) {
+  int rows = sf_slot_of_few_rows(call);
+  work->run.arguments = call->arguments;
+  memcpy(work->run.blocks, call->blocks, sizeof *call->blocks * (size_t)call->image->buffers.count);
+  bool is_found = false;
+  for (int i = 0; i < work->symbol_count && !is_found; i++) {
+    if (!work->symbols[i].count || call->slots[i] != call->slots[rows]) continue;
+    for (int64_t batch = 1; batch <= MOST_SERVED; batch++) {
+      if (batch == call->slots[i] || !vary(work, call, i, batch) || work->run.slots[rows] != batch)
+        continue;
+      is_found = true;
+      classify_steps(work, 1);
+    }
+  }
 }
 
 static int by_family_and_hits(const void *first, const void *second) {
@@ -263,7 +302,6 @@ static int by_family_and_hits(const void *first, const void *second) {
 }
 
 static sf_status build_candidates(survey *work, sf_error *err) {
-  const sf_image *image = work->run.image;
   candidate *all = work->candidates.items;
   if (all) qsort(all, (size_t)work->candidates.count, sizeof *all, by_family_and_hits);
   SF_LIST(sf_wanted_variant) wanted = {0};
@@ -277,13 +315,23 @@ static sf_status build_candidates(survey *work, sf_error *err) {
   for (int first = 0; first < wanted.count; first += BUILT_TOGETHER)
     SF_TRY(sf_provide_variants(work->run.program->machine, wanted.items + first,
                                (int)sf_min(wanted.count - first, BUILT_TOGETHER), err));
-  for (int i = 0; i < image->families.count; i++) image->families.items[i].is_complete = true;
   return SF_OK;
 }
 
 static sf_status find_and_build(survey *work, sf_error *err) {
-  find_candidates(work, work->run.image == work->run.program->image);
-  return build_candidates(work, err);
+  const sf_image *image = work->run.image;
+  start_survey(work);
+  for (int i = 0; i < work->needed_count; i++)
+    add_candidate(work, work->needed[i].family, &work->needed[i].class, general_hits);
+  if (work->call) {
+    try_batches(work, work->call);
+    return build_candidates(work, err);
+  }
+  add_general_candidates(work);
+  if (image == work->run.program->image) try_sizes(work);
+  SF_TRY(build_candidates(work, err));
+  for (int i = 0; i < image->families.count; i++) image->families.items[i].is_complete = true;
+  return SF_OK;
 }
 
 static sf_status rescued_build(survey *work, sf_error *err) {
@@ -292,20 +340,32 @@ static sf_status rescued_build(survey *work, sf_error *err) {
   return status;
 }
 
+static sf_status carry_out(survey *work, sf_error *err) {
+  work->graph = sf_compilation_of(work->run.image)->graph;
+  work->env = sf_env_clone(work->graph->env);
+  sf_status status = work->env ? rescued_build(work, err) : sf_out_of_memory(err);
+  sf_arena_free(&work->arena);
+  sf_env_release(work->env);
+  return status;
+}
+
+sf_status sf_provide_for_batches(const sf_running *call, const sf_wanted_variant *needed, int count,
+                                 sf_error *err) {
+  survey work = {.run = {.program = call->program, .image = call->image},
+                 .call = call,
+                 .needed = needed,
+                 .needed_count = count};
+  return carry_out(&work, err);
+}
+
 /* A careful twin gets only its general variants. */
 sf_status sf_precompile_with(const sf_program *program, int weight_count,
                              const sf_bound_weight *weights, sf_error *err) {
   for (const sf_image *image = program->image; image; image = image->careful) {
-    const sf_graph *graph = sf_compilation_of(image)->graph;
     survey work = {.run = {.program = program, .image = image},
-                   .graph = graph,
                    .weight_count = weight_count,
-                   .weights = weights,
-                   .env = sf_env_clone(graph->env)};
-    sf_status status = work.env ? rescued_build(&work, err) : sf_out_of_memory(err);
-    sf_arena_free(&work.arena);
-    sf_env_release(work.env);
-    SF_TRY(status);
+                   .weights = weights};
+    SF_TRY(carry_out(&work, err));
   }
   return SF_OK;
 }

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "codegen/cache.h"
 #include "codegen/cache_disk.h"
+#include "compile/compilation.h"
 #include "compile/pack.h"
 #include "kernel/classes/classes.h"
 #include "runtime/generated.h"
@@ -152,7 +153,10 @@ sf_status sf_add_variants(const sf_running *run, int first, const sf_family *fam
   wanted[count].family = &image->families.items[family - image->families.items];
   memcpy(&wanted[count].class, class, sf_class_bytes(family->kernel));
   count += !is_among(wanted, count, &wanted[count]) && !sf_find_variant(family, class);
-  sf_status status = sf_provide_variants(run->program->machine, wanted, count, err);
+  _Atomic bool *has_batches = &((sf_compilation *)image)->has_batches;
+  sf_status status = sf_slot_of_few_rows(run) >= 0 && !atomic_exchange(has_batches, true)
+                         ? sf_provide_for_batches(run, wanted, count, err)
+                         : sf_provide_variants(run->program->machine, wanted, count, err);
   free(wanted);
   return status;
 }
