@@ -218,10 +218,12 @@ static sf_group *finished(const rewriter *r) {
 
 static bool suits_tiles(const sf_kernel *kernel) {
   for (int i = 0; i < kernel->stores.count; i++)
-    if (kernel->reduces && kernel->stores.items[i].span == SF_REDUCED) return false;
-  return !kernel->nested && !kernel->is_scan && !kernel->is_scatter &&
-         !(kernel->reduces & SF_KEPT) && kernel->axis_count <= SF_MAX_TILE_AXES &&
-         kernel->forms.count <= SF_MAX_FORMS - 2 && !sf_has_later_pass(kernel, true);
+    if ((kernel->reduces && kernel->stores.items[i].span == SF_REDUCED) ||
+        kernel->stores.items[i].combine != SF_OP_COPY)
+      return false;
+  return !kernel->nested && !kernel->is_scan && !(kernel->reduces & SF_KEPT) &&
+         kernel->axis_count <= SF_MAX_TILE_AXES && kernel->forms.count <= SF_MAX_FORMS - 2 &&
+         !sf_has_later_pass(kernel, true);
 }
 
 sf_group *sf_group_on_tiles(sf_arena *arena, sf_env *env, const sf_group *group,
@@ -236,7 +238,8 @@ sf_group *sf_group_on_tiles(sf_arena *arena, sf_env *env, const sf_group *group,
   *kernel = (sf_kernel){.axis_count = old->axis_count,
                         .scalar_count = old->scalar_count,
                         .reduced = old->reduced,
-                        .reduces = old->reduces};
+                        .reduces = old->reduces,
+                        .is_scatter = old->is_scatter};
   r.to->forms = (__typeof__(group->forms)){0};
   for (int id = 0; id < old->forms.count; id++) {
     SF_PUSH(arena, kernel->forms, old->forms.items[id]);
@@ -249,6 +252,7 @@ sf_group *sf_group_on_tiles(sf_arena *arena, sf_env *env, const sf_group *group,
     sf_store store = old->stores.items[i];
     store.value = copy_term(&r, store.value);
     store.offset = copy_term(&r, store.offset);
+    store.mask = copy_term(&r, store.mask);
     SF_PUSH(arena, kernel->stores, store);
   }
   for (int i = 0; i < sources->count; i++) {

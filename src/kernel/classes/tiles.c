@@ -166,6 +166,7 @@ static void start_class(const sf_geometry *g, sf_class *class) {
 
 bool sf_arrange_on_tiles(sf_geometry *g, sf_tile_domain *domain, sf_class *out_class) {
   memset(out_class, 0, offsetof(sf_class, forms));
+  if (g->kernel->is_scatter && !g->machine->is_cuda) return false; /* its order is fixed */
   int anchor = 0;
   while (!is_tile(g, anchor) || g->origins[anchor]) anchor++;
   domain->second_column = 0;
@@ -194,7 +195,7 @@ static bool takes_lanes(const sf_geometry *g, const sf_class *class, int lanes) 
 }
 
 static void choose_lanes(const sf_geometry *g, sf_class *class) {
-  int last = g->count - 1, lanes = MOST_CUDA_LANES;
+  int last = g->count - 1, lanes = g->kernel->is_scatter ? 1 : MOST_CUDA_LANES;
   if (g->machine->is_cuda) {
     lanes =
         (int)sf_min(lanes, g->machine->vector_bytes / sf_dtype_bytes(class->tiling.result_dtype));
