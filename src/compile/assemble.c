@@ -265,9 +265,11 @@ static void assemble_steps(assembler *a) {
       }
     } else {
       const sf_node *node = sf_node_of(a->graph, planned->node);
-      bool is_product = node->op == SF_OP_CALL && node->library_call;
-      share_workspaces(a, first_kernels, is_product ? first_kernels : first_own);
-      if (!is_product) first_own = i + 1;
+      /* A workspace's size must be known at its start. */
+      bool is_spanned = node->op == SF_OP_CALL && node->library_call &&
+                        !sf_defines_symbols(&a->binding, planned->node);
+      share_workspaces(a, first_kernels, is_spanned ? first_kernels : first_own);
+      if (!is_spanned) first_own = i + 1;
       first_kernels = i + 1;
       assemble_host_work(a, &step, planned);
     }
@@ -310,6 +312,7 @@ sf_status sf_assemble(sf_compilation *compilation, sf_error *err) {
   find_given_buffers(&a);
   list_steps(&a);
   assemble_steps(&a);
+  sf_find_hazards(compilation);
   for (int i = 0; i < graph->outcomes.count; i++)
     SF_PUSH(arena, a.image->outputs, output_of(&a, i));
   for (int i = 1; i < graph->nodes.count; i++)

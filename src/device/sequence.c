@@ -10,6 +10,7 @@ enum { PARAMS_ALIGNMENT = 64 };
 static bool is_same_kernel(const sf_kept_launch *a, const sf_kept_launch *b) {
   return a->function == b->function && a->launch.cluster == b->launch.cluster &&
          a->launch.may_start_early == b->launch.may_start_early &&
+         a->launch.is_independent == b->launch.is_independent &&
          a->launch.params_bytes == b->launch.params_bytes;
 }
 

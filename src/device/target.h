@@ -32,7 +32,10 @@ typedef struct {
   int threads[3];       /* CUDA: a block's shape. CPU: threads[0] is the most threads worth using */
   int cluster;          /* CUDA: blocks in a cluster; 0 or 1 for none */
   bool may_start_early; /* CUDA: the kernel itself waits for the one before it in the stream */
-  size_t shared_bytes;  /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
+  bool
+      follows; /* CUDA: it does so by sf_follow_earlier_launch, and has sf_outlast_earlier_launch */
+  bool is_independent; /* CUDA: such a kernel runs beside the one before; its first_block is -1 */
+  size_t shared_bytes; /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
   void *stream;
   const void *params;
   size_t params_bytes;

@@ -221,11 +221,15 @@ static void add_results(sf_bind_plan *plan, const sf_call_spec *call, bool are_s
   }
 }
 
+bool sf_defines_symbols(const sf_bind_plan *plan, sf_value node) {
+  unbound_search state = {plan, false};
+  sf_node_each_size(sf_node_of(plan->graph, node), find_unbound, &state);
+  return state.found;
+}
+
 int sf_plan_stage(sf_bind_plan *plan, sf_value node) {
   const sf_node *source = sf_node_of(plan->graph, node);
-  unbound_search state = {plan, false};
-  sf_node_each_size(source, find_unbound, &state);
-  if (!state.found) return 0;
+  if (!sf_defines_symbols(plan, node)) return 0;
   start_stage(plan, source);
   if (source->op == SF_OP_ITEM) {
     add_field(plan, source->size, (sf_field){.kind = SF_FIELD_VALUE});

@@ -27,6 +27,8 @@ sf_status sf_start_bind_plan(sf_arena *arena, const sf_graph *graph, sf_bind_pla
 /* Call this for every item and call node, in the order in which they will run. Returns the node's
  * stage and adds that stage's steps to the code, or returns 0 if the node binds nothing. */
 int sf_plan_stage(sf_bind_plan *plan, sf_value node);
+/* Whether that would add a stage. */
+bool sf_defines_symbols(const sf_bind_plan *plan, sf_value node);
 
 /* Whether the stages added so far bind every symbol in the expression. */
 bool sf_is_bound(const sf_bind_plan *plan, sf_sym size);

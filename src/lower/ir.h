@@ -105,7 +105,6 @@ typedef struct {
   sf_sym blocks, threads[3], cluster, shared_bytes;
   const sf_tiling *tiling; /* of an epilogue, whose threads have one flat number; or NULL */
   bool is_prologue;
-  bool is_early;                    /* may start before the launch before it has ended */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 

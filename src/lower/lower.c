@@ -216,7 +216,7 @@ static void lower_launch(sf_lowering *l, span steps) {
   sf_open_mailboxes(l, steps.steps, steps.count);
   emit_span(l, point, &steps);
   sf_ir_finish(l->ir);
-  l->ir->is_early = SF_PUSH(s->arena, l->lowered->launches, l->ir) > 0;
+  SF_PUSH(s->arena, l->lowered->launches, l->ir);
 }
 
 /* A cache in memory reads as 0 outside any of its dimensions, even one that its term does not vary

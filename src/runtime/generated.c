@@ -208,6 +208,7 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *firs
  * Times are in the bytes that the machine could move meanwhile. */
 static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, unsigned kept) {
   enum { TENSOR_CORE_BALANCE = 250, PLAIN_BALANCE = 12 }; /* operations for each byte */
+  enum { LIBRARY_CALL = 70000000 };
   const sf_tile_problem *problem = &choice->problem;
   const sf_tile_shape *shape = &problem->shape;
   bool is_cuda = problem->machine->is_cuda;
@@ -217,7 +218,8 @@ static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, u
   double rows = (double)shape->rows, columns = (double)shape->columns, batch = (double)shape->batch;
   double result = batch * rows * columns * sf_dtype_bytes(problem->result_dtype);
   double bare = 0, saved = has_epilogue && !choice->geometry.kernel->reduces ? launch : 0;
-  for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
+  int calls = problem->combination == SF_SINGLE ? 1 : 2;
+  for (int i = 0; i < calls; i++) {
     double depth = batch * (double)shape->products[i].depth;
     double matrices = problem->grouping == SF_GROUPED_ROWS ? (double)shape->groups.count : 1;
     double bytes = result + depth * (rows + matrices * columns) * width;
@@ -225,7 +227,9 @@ static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, u
     if (has_epilogue) saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
     if (problem->prologue_parts) saved += launch + depth * columns * width;
   }
-  return (choice->time - 1) * bare < saved;
+  /* However little a library has to do, the host takes this long to call it. */
+  double library = __builtin_fmax(bare, is_cuda ? calls * LIBRARY_CALL : 0);
+  return choice->time * bare < library + saved;
 }
 
 static void take_general_class(const sf_running *run, const sf_image_step *step,

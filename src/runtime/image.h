@@ -45,6 +45,7 @@ typedef struct {
   enum { SF_RUN_KERNELS, SF_RUN_PRODUCT, SF_RUN_CALL, SF_RUN_ITEM } kind;
   sf_numbers allocated, released; /* buffers: before the step, and after it */
   sf_numbers used;                /* all whose addresses can reach its launches */
+  int awaited;                    /* it may run beside all but so many of the first steps */
   int stage;                      /* the binder's, or 0 */
 
   int family;

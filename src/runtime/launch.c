@@ -78,6 +78,7 @@ static sf_status launch_main_loop(const sf_variant *variant, const sf_geometry *
   memset((char *)params + bytes, 0, padding);
   for (int i = 0; i < loop->entry_count; i++) {
     sf_launch *launch = &call.launches[i];
+    launch->follows = loop->follows;
     launch->stream = context->stream;
     launch->params = params;
     launch->params_bytes = bytes + padding;
@@ -97,12 +98,11 @@ sf_status sf_launch_variant(const sf_variant *variant, const sf_geometry *geomet
   for (const sf_entry *entry = variant->entries + first;
        entry < variant->entries + variant->entry_count; entry++) {
     fill_parameters(entry, geometry, slots, context, params);
-    /* An early launch reads with ordinary loads the scratch that the one before is writing. Its
-     * read-only loads, which may move above its wait, reach only what that one does not write. */
     sf_launch launch = {.blocks = slots[entry->blocks],
                         .cluster = (int)slots[entry->cluster],
                         .shared_bytes = (size_t)slots[entry->shared_bytes],
-                        .may_start_early = entry > variant->entries && slots[entry[-1].blocks],
+                        .may_start_early = entry > variant->entries,
+                        .follows = true,
                         .stream = context->stream,
                         .params = params,
                         .params_bytes = sizeof *params * (size_t)entry->argument_count};

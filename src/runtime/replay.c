@@ -184,7 +184,13 @@ sf_status sf_submit(sf_piece *piece, sf_function *function, const sf_launch *lau
   if (!launch->blocks) return SF_OK;
   sf_record *record = piece->record;
   int position = piece->launches + piece->current.launches++;
-  sf_status status = sf_keep_launch(&record->sequence, position, function, launch, err);
+  sf_launch ordered = *launch;
+  ordered.may_start_early |= launch->follows && position;
+  ordered.is_independent = launch->follows && position && position == piece->launches &&
+                           launch->blocks <= INT32_MAX && !piece->current.scratch &&
+                           piece->steps[piece->end].awaited <= piece->current.finished;
+  if (!ordered.is_independent) piece->current.finished = launch->follows ? piece->end : -1;
+  sf_status status = sf_keep_launch(&record->sequence, position, function, &ordered, err);
   /* If this is now the last launch, later steps may have lost theirs. */
   if (status != SF_OK || record->sequence.launches.count == position + 1)
     record->steps.count = piece->noted;
@@ -201,7 +207,7 @@ static void pass(sf_piece *piece, const sf_recorded_step *step, int addresses) {
   piece->launches += step->launches;
   piece->addresses = addresses;
   piece->noted++;
-  piece->current = (sf_recorded_step){0};
+  piece->current = (sf_recorded_step){.finished = step->finished};
 }
 
 bool sf_repeat_step(const sf_running *run) {
@@ -227,7 +233,8 @@ sf_status sf_note_step(const sf_running *run, int steps, unsigned stored, sf_err
   const sf_image_step *first = &run->image->steps.items[piece->end];
   int at = piece->addresses, end = at;
   for (int i = 0; i < now->steps; i++) end += first[i].used.count;
-  if (!known || known->steps != now->steps || known->launches != now->launches) {
+  if (!known || known->steps != now->steps || known->launches != now->launches ||
+      known->finished != now->finished) {
     record->steps.count = piece->noted;
     if (!SF_RESIZE(record->addresses, end) || !SF_RESIZE(record->steps, piece->noted + 1))
       return sf_out_of_memory(err);

@@ -19,12 +19,14 @@ typedef struct {
   int64_t scratch_bytes;
   char *scratch;
   int launches;
+  int finished; /* how many of the first steps are sure to have ended when the next launch starts */
 } sf_recorded_step;
 
 typedef struct sf_record sf_record;
 
 struct sf_piece {
   sf_records *records;
+  const sf_image_step *steps;
   sf_record *record; /* NULL between pieces */
   sf_record *spare;
   bool is_known;                  /* the record is from an earlier run */

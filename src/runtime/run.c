@@ -334,7 +334,7 @@ static sf_status run_image(sf_program *program, const sf_image *image, const sf_
   sf_records *records = NULL;
   if (image == program->image) SF_TRY(sf_find_records(program, &records, err));
   sf_piece piece;
-  if (records) piece = (sf_piece){.records = records};
+  if (records) piece = (sf_piece){.records = records, .steps = image->steps.items};
   size_t slot_count = (size_t)sf_sym_code_size(image->binder->code),
          buffers = (size_t)image->buffers.count;
   size_t bytes = sizeof(int64_t) * (slot_count + (size_t)image->most_sizes) +

@@ -89,6 +89,62 @@ def test_small_matmuls_are_part_of_the_piece(device):
         assert counts == [1, 4]
 
 
+def test_cache_writes_ride_on_their_projections(device):
+    def layer(x, weights, keys, values, places):
+        q, k, v = (F.linear(x, weight).unflatten(1, (2, 32)) for weight in weights)
+        low, high = k.chunk(2, -1)
+        rows = torch.arange(x.shape[0], device=x.device)
+        keys[rows, :, places] = k + torch.cat([-high, low], -1)
+        values[rows, :, places] = v
+        return (q.relu()[:, :, None] * keys[: x.shape[0]] + values[: x.shape[0]]).amax(3)
+
+    compiled = sf.jit(layer)
+    for rows in (3, 3, 9):
+        x, *weights = (
+            torch.randint(3, (n, 64), device=device).bfloat16() for n in (rows, *[64] * 3)
+        )
+        caches = torch.zeros(2, 2, 9, 2, 5, 32, device=device, dtype=torch.bfloat16)
+        places = torch.randint(-5, 5, (rows,), device=device)
+        got, *counts = counted(compiled, x, weights, *caches[0], places)
+        assert torch.equal(got, layer(x, weights, *caches[1], places)) and counts == [1, 4]
+        assert torch.equal(*caches)
+
+
+def test_steps_that_run_side_by_side_wait_for_what_they_use(device):
+    def tangle(x, y, total):
+        a, b = mixed(x), mixed(y[1:])
+        before = mixed(total)
+        c, d = mixed(a), mixed(b)
+        total.copy_(mixed(c))
+        return mixed(d), before, mixed(total)
+
+    compiled = sf.jit(tangle)
+    x, y, total = torch.randint(3, (3, 4, WIDTH), device=device)
+    wanted = total.clone()
+    for _ in range(3):
+        got, replays, _ = counted(compiled, x, y, total)
+        assert all(map(torch.equal, (*got, total), (*tangle(x, y, wanted), wanted)))
+        assert replays == 1
+
+
+def test_the_first_call_builds_for_every_small_batch(device):
+    def layers(x, weight):
+        for _ in range(12):
+            x = F.linear(x, weight).tanh()
+        return x
+
+    compiled, weight = sf.jit(layers), torch.randn(64, 64, device=device).bfloat16()
+    sf.mark_static(weight)
+    x = torch.randn(16, 64, device=device).bfloat16()
+    first = x[:3]
+    sf.mark_dynamic(first, 0, min=1, max=16)
+    compiled(first, weight)
+    sf.reset_stats()
+    for rows in (1, 8, 9, 16):
+        compiled(x[:rows], weight)
+    assert [sf.stats()[key] for key in ("builds", "cache_hits", "replays")] == [0, 0, 4]
+
+
 def test_records_can_be_released(device):
     compiled, x = sf.jit(chain), torch.randn(3, WIDTH, device=device)
     first = compiled(x)

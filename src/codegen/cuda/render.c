@@ -281,10 +281,10 @@ static void render_prelude(sf_text *text, int lanes) {
 static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "SF_KERNEL(%d, %d) void %s(const %s_params p, const i64 first_block) {",
           r->ir->most_threads, r->ir->least_resident, name, name);
-  sf_line(r, "  const i64 block = first_block + SF_BLOCK;");
-  if (r->ir->is_early) sf_line(r, "  sf_await_earlier_launch();");
-
+  sf_line(r, "  const i64 block = (first_block < 0 ? 0 : first_block) + SF_BLOCK;");
+  sf_line(r, "  sf_follow_earlier_launch(first_block);");
   sf_render_body(r);
+  sf_line(r, "  sf_outlast_earlier_launch(first_block);");
   sf_line(r, "}");
 }
 

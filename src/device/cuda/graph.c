@@ -44,9 +44,9 @@ static const sf_target *target_of(const sf_launch_graph *graph) {
 
 static cu_kernel_node describe(const sf_function *function, const sf_launch *launch,
                                void *arguments[2]) {
-  static int64_t first_block;
+  static int64_t first_blocks[] = {0, -1};
   arguments[0] = (void *)launch->params;
-  arguments[1] = &first_block;
+  arguments[1] = &first_blocks[launch->is_independent];
   return (cu_kernel_node){
       .function = function->handle,
       .grid = {launch->blocks, 1, 1},

@@ -82,8 +82,17 @@ static bool update_graph(sf_launch_graph *graph, int position, const sf_launch *
   return true;
 }
 
+/* Launches that may run side by side run backwards, so that a missing wait shows. */
 static sf_status launch_graph(sf_launch_graph *graph, void *stream, sf_error *err) {
-  return sf_launch_sequence(&graph->given, stream, err);
+  const sf_kept_launch *all = graph->given.launches.items;
+  for (int first = 0, end = 1; first < graph->given.launches.count; first = end++) {
+    while (end < graph->given.launches.count && all[end].launch.is_independent) end++;
+    for (int i = end - 1; i >= first; i--) {
+      sf_launch launch = sf_launch_at(&graph->given, i, stream);
+      SF_TRY(sf_launch_function(all[i].function, &launch, err));
+    }
+  }
+  return SF_OK;
 }
 
 static void destroy_graph(sf_launch_graph *graph) { (void)graph; }

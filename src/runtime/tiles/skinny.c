@@ -93,6 +93,7 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
 
 const sf_main_loop sf_skinny_loop = {.name = "skinny",
                                      .entry_count = 1,
+                                     .follows = true,
                                      .takes_prologues = true,
                                      .knobs = {"WARPS", "CHUNKS"},
                                      .choose = choose,

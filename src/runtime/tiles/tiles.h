@@ -58,6 +58,7 @@ typedef struct {
 typedef struct {
   const char *name;
   int entry_count;
+  bool follows; /* for every entry, as in an sf_launch */
   bool takes_prologues;
   bool takes_bytes, takes_groups;  /* 8-bit operands, with their scales; any grouping */
   const char *knobs[SF_MAX_KNOBS]; /* their names in the text, less "SF_" */

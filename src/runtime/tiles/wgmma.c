@@ -248,6 +248,7 @@ const sf_main_loop sf_wgmma_loop = {.name = "wgmma",
                                     .knobs = {"LEFT_BOXES", "RIGHT_BOXES", "TAKES_TURNS", "HELPERS",
                                               "SPLITS_DEPTH", "STAGES", "TRANSPOSED_MAPS",
                                               "SECOND_STEPS", "PROMOTES"},
+                                    .follows = true,
                                     .choose = choose,
                                     .scratch_bytes = scratch_bytes,
                                     .prepare = prepare};

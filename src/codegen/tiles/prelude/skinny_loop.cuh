@@ -155,6 +155,7 @@ void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
   SF_EACH(SF_PLANES)
   if (SF_HAS_BIAS >> k & 1 && SF_THREAD_X <= at.last_column)
     sf_ask_for((const sf_result *)p.shape.products[k].bias + at.column + SF_THREAD_X);
+  sf_follow_earlier_launch(first_block);
 
   f32 sums[SF_LINES / 2][SF_GROUPS][4] = {{{0}}};
 #if SF_COMBINATION == SF_SUMMED
@@ -166,4 +167,5 @@ void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
   sf_join_warps(sums, &p, at);
   if (SF_THREAD_X < SF_FINISHERS)
     sf_finish_tile(p.finish, ((i64)batch * down + row) * across + column, 0, SF_THREAD_X);
+  sf_outlast_earlier_launch(first_block);
 }

@@ -208,7 +208,6 @@ SF_INLINE void produce(const sf_wgmma_params *p) {
     if (IS_SUMMED) fetch_product(p, 1, at, &ring);
     fetch_product(p, 0, at, &ring);
   }
-  sf_let_next_launch_start();
 }
 
 /* Finishing. */
@@ -521,8 +520,9 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
       if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
       sf_prefetch_map(p->maps[k]);
     }
+  sf_follow_earlier_launch(first_block);
   sf_barrier();
-  if (GROUPS_ROWS && SF_BLOCK >= job_count(p)) return;
+  if (GROUPS_ROWS && SF_BLOCK >= job_count(p)) return sf_outlast_earlier_launch(first_block);
   /* The slots start empty. */
   if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS && LANE < SF_CONSUMERS)
     sf_mbarrier_arrive(SLOT_EMPTY(LANE));
@@ -534,6 +534,7 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   } else if (warp >= SF_HELPERS) {
     if (MOVES_REGISTERS) SF_LOWER_REGISTERS(PRODUCER_REGISTERS);
     if (warp == SF_HELPERS && sf_is_elected()) produce(p);
+    sf_outlast_earlier_launch(first_block);
     return;
   } else if (MOVES_REGISTERS && GROUPS > 4) {
     SF_LOWER_REGISTERS(HELPER_REGISTERS);
@@ -551,8 +552,7 @@ void SF_ENTRY_1(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   job_place at = {0, (i32)(strip / p->row_tiles), (i32)(strip % p->row_tiles * SF_TILE_ROWS),
                   (i32)((u32)SF_BLOCK % p->column_tiles * SF_TILE_COLUMNS)};
   sf_sum sums[SF_PLANES * PLANE_VECTORS][4] = {{0}};
-  sf_let_next_launch_start();
-  sf_await_earlier_launch();
+  sf_follow_earlier_launch(first_block);
   _Pragma("unroll 4") for (; at.split < p->splits.value; at.split++) {
     SF_UNROLL
     for (i32 i = 0; i < SF_PLANES * PLANE_VECTORS; i++) {
