@@ -10,6 +10,9 @@ enum { MOST_FILES = 8 };
 /* The files of each loop's text. */
 static const char *const general_files[MOST_FILES] = {sf_embedded_lines_h,
                                                       sf_embedded_general_loop_h};
+static const char *const mma_files[MOST_FILES] = {sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
+                                                  sf_embedded_mma_params_h,
+                                                  sf_embedded_mma_loop_cuh};
 static const char *const skinny_files[MOST_FILES] = {sf_embedded_skinny_loop_cuh};
 static const char *const wgmma_files[MOST_FILES] = {
     sf_embedded_copy_engine_h,  sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,

@@ -26,7 +26,7 @@
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(dots) X(axpy) X(packed) X(general)
+#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(mma) X(dots) X(axpy) X(packed) X(general)
 
 typedef struct {
   const sf_machine *machine;

@@ -10,6 +10,12 @@ static __attribute__((const, noinline, unused)) const sf_emulated_place *sf_plac
 
 #define sf_emulated_fault(why) sf_gpu->fault(why)
 
+static __attribute__((unused)) void *sf_enqueue(sf_emulated_queue *queue, unsigned bytes) {
+  if ((queue->count + 1) * bytes > sizeof queue->entries)
+    sf_emulated_fault("more asynchronous work than any wait takes up");
+  return (char *)queue->entries + queue->count++ * bytes;
+}
+
 /* The emulator writes this in place of a kernel's head. */
 #define SF_EMULATED_KERNEL(...) SF_EMULATED_KERNEL_NAMED(__VA_ARGS__)
 #define SF_EMULATED_KERNEL_NAMED(max_threads, min_blocks, name, params_type, ...)                  \

@@ -19,12 +19,6 @@
 
 SF_INLINE u32 sf_swizzled(u32 place) { return place ^ (place >> 7 & 7) << 4; }
 
-SF_OUTLINE void *sf_enqueue(sf_emulated_queue *queue, u32 bytes) {
-  if ((queue->count + 1) * bytes > sizeof queue->entries)
-    sf_emulated_fault("more asynchronous work than any wait takes up");
-  return (char *)queue->entries + queue->count++ * bytes;
-}
-
 typedef struct {
   u8 parity, copies; /* those under way */
   u8 arrivals, missing;

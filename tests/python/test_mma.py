@@ -1,0 +1,58 @@
+"""The mma.sync main loop. The emulator has few multiprocessors, so small sizes reach each tile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_epilogues import GENERATED, assert_as_close_as_eager, operands_of
+from test_wgmma import case, check, summed, variant_of
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def only_this_loop(device, monkeypatch):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs sm_80")
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "mma")
+
+
+@pytest.mark.parametrize(
+    "function, shapes, sizes, tiles",
+    [
+        case("gate", (140, 200, 72), "128 x 128"),
+        case("transposed", (140, 131, 299), "128 x 128"),
+        case("loss", (30, 61, 1100), "64 x 64"),
+        case("batched", (72, 72, 23), "64 x 128", pytest.mark.slow),
+        case("stacked_gate", (40, 112, 1056), "64 x 64", pytest.mark.slow),
+        case("column_sums", (1100, 200, 40), "128 x 256", pytest.mark.slow),
+        pytest.param(summed, "mk kn km kn", (50, 72, 1030), "64 x 64", id="summed"),
+    ],
+)
+def test_layouts(function, shapes, sizes, tiles, device):
+    variant = check(function, shapes, sizes, device)
+    assert " mma" in variant
+
+
+def test_operands_at_any_address_and_stride_share_a_variant(device):
+    compiled = sf.jit(F.linear, **GENERATED)
+    x, w = operands_of("mk nk", {"m": 40, "n": 24, "k": 48}, torch.float16, device)
+    variants = set()
+    for left in x[:, 8:23], x[:, 3:18], x[:, :30:2], x.flatten()[:600].view(40, 15):
+        operands = left, w[:, :15]
+        assert_as_close_as_eager(compiled(*operands), F.linear, operands)
+        variants.add(variant_of(compiled, operands))
+    assert len(variants) == 1 and " mma" in variants.pop()
+
+
+def test_float32_takes_tensor_cores_only_where_allowed(device):
+    operands = operands_of("mk kn km kn", {"m": 70, "n": 41, "k": 100}, torch.float32, device)
+    exact = summed(*(x.double() for x in operands))
+    compiled = sf.compile(summed, **GENERATED)
+    assert (compiled(*operands) - exact).abs().max() < 1e-5
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert 1e-5 < (compiled(*operands) - exact).abs().max() < 3e-3
+    finally:
+        torch.set_float32_matmul_precision("highest")
