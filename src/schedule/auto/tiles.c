@@ -136,5 +136,7 @@ void sf_schedule_tiles(sf_schedule *s) {
   int outside = s->machine->is_cuda ? spread_threads(s, &nest, rows) : 0;
   sf_transform_all_like(s, &nest);
   if (s->kernel->reduces) finish_reductions(s, &nest);
-  if (s->machine->is_cuda) sf_batch_loads(s, &nest, outside, ~0U);
+  /* What varies only along the kept level may be for the second launch. */
+  uint32_t streamed = s->kernel->reduces ? sf_level_roots(s, SF_REDUCED) : ~0U;
+  if (s->machine->is_cuda) sf_batch_loads(s, &nest, outside, streamed);
 }
