@@ -21,8 +21,11 @@ static const weighted_step steps[] = {
     {nonzero_step, 1},        {call_step, 3},     {lookup_step, 5},  {reduced_product_step, 4},
     {exponential_sum_step, 3}};
 
-static const weighted_step products[] = {
-    {matmul_step, 6}, {gate_step, 2}, {stacked_gate_step, 1}, {sum_of_products_step, 2}};
+static const weighted_step products[] = {{matmul_step, 15},
+                                         {gate_step, 6},
+                                         {stacked_gate_step, 3},
+                                         {sum_of_products_step, 9},
+                                         {joined_products_step, 1}};
 static const weighted_step epilogues[] = {
     {unary_step, 3},  {binary_step, 8},  {select_step, 2},   {cast_step, 2},
     {reduce_step, 7}, {loss_step, 3},    {rotation_step, 4}, {exponential_sum_step, 2},

@@ -76,7 +76,8 @@ step unary_step, binary_step, select_step, cast_step, reduce_step, centre_step, 
 step permute_step, reshape_step, expand_step, slice_step, pad_step, cat_step, window_step,
     item_step, nonzero_step, call_step;
 step gather_step, scatter_step, lookup_step;
-step matmul_step, gate_step, stacked_gate_step, sum_of_products_step, rotation_step, loss_step;
+step matmul_step, joined_products_step, gate_step, stacked_gate_step, sum_of_products_step,
+    rotation_step, loss_step;
 
 /* The left operand that a program about matmuls starts from. */
 sf_value first_operand(generator *g);

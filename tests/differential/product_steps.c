@@ -103,11 +103,11 @@ static sf_value unpacked(generator *g, sf_dtype dtype, sf_sym columns, sf_sym de
   return sf_cast(g->graph, reshape_to(g, x, whole), dtype);
 }
 
-static sf_value right_operand(generator *g, sf_value left, sf_sym columns) {
+static sf_value right_operand(generator *g, sf_value left, sf_sym columns, bool is_plain) {
   shape of = shape_of_value(g, left);
   sf_dtype dtype = dtype_of(g, left);
   sf_sym depth = of.sizes[of.rank - 1];
-  if (percent(g->d, 20)) {
+  if (!is_plain && percent(g->d, 25)) {
     sf_value x = unpacked(g, dtype, columns, depth);
     return x.id ? sf_transposed(g->graph, percent(g->d, 5) ? keep(g, x) : x) : x;
   }
@@ -120,14 +120,15 @@ static sf_value right_operand(generator *g, sf_value left, sf_sym columns) {
   return sf_cast(g->graph, x, dtype);
 }
 
-static sf_value product_of(generator *g, sf_value left, sf_sym columns) {
+/* A plain one has no bias, and weights that are not packed. */
+static sf_value any_product(generator *g, sf_value left, sf_sym columns, bool is_plain) {
   if (shape_of_value(g, left).rank < 2) return sf_no_value();
   if (!sf_is_float(dtype_of(g, left))) left = sf_cast(g->graph, left, g->dtype);
-  sf_value operands[SF_MAX_PRODUCT_OPERANDS] = {left, right_operand(g, left, columns)};
+  sf_value operands[SF_MAX_PRODUCT_OPERANDS] = {left, right_operand(g, left, columns, is_plain)};
   sf_product product = {.size = sizeof product, .op = SF_OP_MATMUL, .results = 1};
-  if (percent(g->d, 30))
+  if (!is_plain && percent(g->d, 30))
     operands[SF_BIAS] = weights(g, dtype_of(g, left), (shape){1, {columns}});
-  else if (percent(g->d, 10))
+  else if (!is_plain && percent(g->d, 10))
     operands[SF_BIAS] = partner(g, dtype_of(g, left), with_last(shape_of_value(g, left), columns));
   if (percent(g->d, 3)) product.matmul.alpha = (sf_factor){true, ONE_OF(g->d, 1, 2, -1)};
   if (percent(g->d, 3)) product.matmul.beta = (sf_factor){true, ONE_OF(g->d, 0, 1, 2)};
@@ -135,6 +136,10 @@ static sf_value product_of(generator *g, sf_value left, sf_sym columns) {
   sf_value results[SF_MAX_PRODUCT_RESULTS];
   sf_add_product(g->graph, &product, NULL, operands, NULL, results);
   return results[0];
+}
+
+static sf_value product_of(generator *g, sf_value left, sf_sym columns) {
+  return any_product(g, left, columns, false);
 }
 
 sf_value first_operand(generator *g) {
@@ -182,6 +187,18 @@ sf_value stacked_gate_step(generator *g, sf_value x) {
   return percent(g->d, 70) ? gated(g, low, high) : gated(g, high, low);
 }
 
+/* More products side by side than a kernel would choose among. */
+sf_value joined_products_step(generator *g, sf_value x) {
+  sf_value parts[5];
+  sf_sym columns = any_width(g);
+  for (int i = 0; i < SF_COUNT(parts); i++) {
+    bool repeats = i && percent(g->d, 15);
+    parts[i] = repeats ? parts[below(g->d, i)] : product_of(g, x, columns);
+  }
+  if (percent(g->d, 20)) keep(g, PICK(g->d, parts));
+  return sf_cat(g->graph, SF_COUNT(parts), parts, any_axis(g, shape_of_value(g, x)));
+}
+
 /* One product plus a multiple of another, as in LoRA. */
 sf_value sum_of_products_step(generator *g, sf_value x) {
   sf_sym columns = any_columns(g, x);
@@ -191,7 +208,7 @@ sf_value sum_of_products_step(generator *g, sf_value x) {
   shape of = with_last(shape_of_value(g, x), any_width(g));
   sf_value left = percent(g->d, 30) ? product_of(g, x, of.sizes[of.rank - 1])
                                     : matrices(g, dtype, of, percent(g->d, 20));
-  sf_value second = keep(g, product_of(g, left, columns));
+  sf_value second = keep(g, any_product(g, left, columns, percent(g->d, 75)));
   if (percent(g->d, 60)) second = sf_binary(g->graph, SF_OP_MUL, second, any_scalar(g, dtype));
   sf_op op = ONE_OF(g->d, SF_OP_ADD, SF_OP_ADD, SF_OP_SUB);
   return percent(g->d, 70) ? sf_binary(g->graph, op, first, second)
