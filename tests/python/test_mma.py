@@ -23,7 +23,7 @@ def only_this_loop(device, monkeypatch):
     [
         case("gate", (140, 200, 72), "128 x 128"),
         case("transposed", (140, 131, 299), "128 x 128"),
-        case("loss", (30, 61, 1100), "64 x 64"),
+        case("loss", (30, 61, 1100), "64 x 64", pytest.mark.slow),
         case("batched", (72, 72, 23), "64 x 128", pytest.mark.slow),
         case("stacked_gate", (40, 112, 1056), "64 x 64", pytest.mark.slow),
         case("column_sums", (1100, 200, 40), "128 x 256", pytest.mark.slow),
@@ -33,8 +33,10 @@ def only_this_loop(device, monkeypatch):
 def test_layouts(function, shapes, sizes, tiles, device):
     variant = check(function, shapes, sizes, device)
     assert " mma" in variant
+    assert device == "cuda" or f"tiles of {tiles}," in variant
 
 
+@pytest.mark.slow
 def test_operands_at_any_address_and_stride_share_a_variant(device):
     compiled = sf.jit(F.linear, **GENERATED)
     x, w = operands_of("mk nk", {"m": 40, "n": 24, "k": 48}, torch.float16, device)
@@ -46,6 +48,7 @@ def test_operands_at_any_address_and_stride_share_a_variant(device):
     assert len(variants) == 1 and " mma" in variants.pop()
 
 
+@pytest.mark.slow
 def test_float32_takes_tensor_cores_only_where_allowed(device):
     operands = operands_of("mk kn km kn", {"m": 70, "n": 41, "k": 100}, torch.float32, device)
     exact = summed(*(x.double() for x in operands))
