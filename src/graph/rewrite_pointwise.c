@@ -73,8 +73,22 @@ static bool holds_every_value(sf_dtype wide, sf_dtype narrow) {
   return sf_is_float(wide) || !sf_is_float(narrow);
 }
 
+/* Whether x is a reshaped or permuted cast, which a cast to `dtype` takes back. */
+static bool undoes_cast(sf_graph *graph, sf_value x, sf_dtype dtype, sf_value *out) {
+  sf_node node = *sf_node_of(graph, x);
+  if (node.op == SF_OP_CAST)
+    return sf_value_dtype(graph, node.operands[0]) == dtype &&
+           holds_every_value(node.dtype, dtype) && sf_becomes(out, node.operands[0]);
+  sf_value narrow;
+  if ((node.op != SF_OP_RESHAPE && node.op != SF_OP_PERMUTE) ||
+      !undoes_cast(graph, node.operands[0], dtype, &narrow))
+    return false;
+  node.dtype = dtype;
+  return sf_becomes(out, with_operands(graph, node, &narrow));
+}
+
 static bool rewrite_cast(sf_graph *graph, const sf_node *node, const sf_node *from, sf_value *out) {
-  if (from->op != SF_OP_CAST) return false;
+  if (from->op != SF_OP_CAST) return undoes_cast(graph, node->operands[0], node->dtype, out);
   sf_dtype first = sf_value_dtype(graph, from->operands[0]);
   /* An integer wraps, where the same number as a float is out of range. */
   bool may_wrap = sf_dtype_kind(first) & SF_KIND_INTEGER && sf_is_float(from->dtype) &&
