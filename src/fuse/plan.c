@@ -106,16 +106,38 @@ static sf_status place_copy(sf_planner *p, sf_task task, sf_error *err) {
   return place_task(p, task, &step, err);
 }
 
+static void pass_part(sf_planner *p, const sf_node *cat, int part, sf_location *window) {
+  sf_sym length = sf_planned(p, cat->operands[part])->sizes[cat->axis];
+  window->offset =
+      sf_sym_add(p->env, window->offset, sf_sym_mul(p->env, length, window->strides[cat->axis]));
+}
+
+/* A result that only a cat takes need not wait for the other parts, if the cat's size is known. */
+static void find_early_parts(sf_planner *p) {
+  for (uint32_t id = 1, barrier = 0; id < (uint32_t)p->graph->nodes.count; id++) {
+    const sf_node *cat = &p->graph->nodes.items[id];
+    if (p->nodes[id].binds_symbol || sf_is_barrier(cat)) barrier = id;
+    sf_location window = p->nodes[id].location;
+    for (int i = 0; cat->op == SF_OP_CAT && !sf_can_inline(p, cat) && i < cat->operand_count; i++) {
+      sf_value part = cat->operands[i];
+      if (sf_planned(p, part)->op == SF_OP_RESULT && part.id > barrier &&
+          p->nodes[part.id].uses == 1)
+        p->nodes[part.id].window = window;
+      pass_part(p, cat, i, &window);
+    }
+  }
+}
+
 static sf_status place_parts(sf_planner *p, const sf_node *cat, sf_node_plan *plan, sf_error *err) {
   sf_location window = plan->location;
   int last = -1;
   for (int i = 0; i < cat->operand_count; i++) {
-    int step = 0;
-    SF_TRY(place_task(p, (sf_task){SF_TASK_COPY, cat->operands[i], window, {0}}, &step, err));
+    const sf_node_plan *part = &p->nodes[cat->operands[i].id];
+    int step = part->copy_step;
+    if (!part->window.buffer || !sf_sym_same(part->window.offset, window.offset))
+      SF_TRY(place_task(p, (sf_task){SF_TASK_COPY, cat->operands[i], window, {0}}, &step, err));
     raise_to(&last, step);
-    sf_sym length = sf_planned(p, cat->operands[i])->sizes[cat->axis];
-    window.offset =
-        sf_sym_add(p->env, window.offset, sf_sym_mul(p->env, length, window.strides[cat->axis]));
+    pass_part(p, cat, i, &window);
   }
   plan->step = last;
   return SF_OK;
@@ -200,6 +222,7 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
     if (p->symbol_sources[i] > 0) p->nodes[p->symbol_sources[i]].binds_symbol = true;
   sf_find_roots(p);
   sf_assign_locations(p);
+  find_early_parts(p);
   for (sf_value value = {1}; value.id < (uint32_t)graph->nodes.count; value.id++) {
     const sf_node *node = sf_planned(p, value);
     sf_node_plan *plan = &p->nodes[value.id];
@@ -210,6 +233,9 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
           p->nodes[node->operands[0].id].step;
     else if (plan->is_root && !plan->is_alias && node->op != SF_OP_INPUT)
       SF_TRY(place_root(p, value, err));
+    if (plan->window.buffer)
+      SF_TRY(
+          place_task(p, (sf_task){SF_TASK_COPY, value, plan->window, {0}}, &plan->copy_step, err));
   }
   for (int i = 0; i < p->output_copies.count; i++)
     SF_TRY(place_copy(p, p->output_copies.items[i], err));

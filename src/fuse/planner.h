@@ -24,6 +24,8 @@ typedef struct {
   bool is_needed_whole; /* its elements lead to more than reductions of them */
   bool binds_symbol;    /* a call or an item that gives a symbol its value */
   bool is_alias;        /* a layout that is found where its operand is */
+  sf_location window;   /* of a cat, into which this result of a call is copied at once */
+  int copy_step;        /* that does so */
   /* How far apart each axis's elements are likely to be; 0 if unknown. */
   const int64_t *stride_hints;
 } sf_node_plan;
