@@ -61,4 +61,9 @@ SF_API sf_status sf_split_passes(const sf_graph *graph, int input_count, int out
 SF_API sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int output_count,
                                          const bool *stays, sf_passes *out_passes, sf_error *err);
 
+/* For a front end that divides its own graphs. From this many rows on, the result of a matmul that
+ * only a softmax takes should be computed again, not saved; a backward graph then holds one chunk
+ * of it at a time. INT64_MAX if that never pays. */
+SF_API int64_t sf_fewest_recomputed_rows(int64_t columns, int64_t depth);
+
 #endif

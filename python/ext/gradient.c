@@ -94,6 +94,12 @@ static PyObject *list_sources(const sf_passes *passes) {
   return list;
 }
 
+static PyObject *fewest_recomputed_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+  long long columns, depth;
+  if (!PyArg_ParseTuple(args, "LL:fewest_recomputed_rows", &columns, &depth)) return NULL;
+  return PyLong_FromLongLong(sf_fewest_recomputed_rows(columns, depth));
+}
+
 static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
   const bool *stays = NULL;
@@ -117,6 +123,8 @@ int sf_py_add_gradient(PyObject *module) {
   static PyMethodDef functions[] = {
       {"detach", detach, METH_VARARGS, "sf_redirect_gradient, or sf_detach for a path of 0."},
       {"gradients", gradients, METH_VARARGS, "sf_optional_gradients."},
+      {"fewest_recomputed_rows", fewest_recomputed_rows, METH_VARARGS,
+       "sf_fewest_recomputed_rows."},
       {"split_passes", split_passes, METH_VARARGS, "sf_split_passes_keeping."},
       {NULL, NULL, 0, NULL},
   };

@@ -269,6 +269,7 @@ def gradients(
     rule: Callable[[int, list[int], list[int]], list[int]],  # (token, wanted, results' gradients)
     /,
 ) -> list[int]: ...
+def fewest_recomputed_rows(columns: int, depth: int, /) -> int: ...
 def split_passes(
     graph: Graph, input_count: int, stays: bytes, /
 ) -> tuple[Graph, Graph, list[tuple[bool, int, bool]]]: ...  # is a result, position, is a tensor

@@ -10,6 +10,7 @@
 #include "fuse/libraries.h"
 #include "fuse/long_scans.h"
 #include "fuse/ordered_scatters.h"
+#include "graph/logits.h"
 #include "runtime/tiles/tiles.h"
 
 #include <stdlib.h>
@@ -59,7 +60,8 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
   if (!schedules_tensors && asked->machine->is_cuda)
     followed.recast =
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
-  SF_TRY(sf_graph_simplified(graph, followed, &self->graph, err));
+  if (!sched) SF_TRY(sf_chunk_logits(&self->arena, graph, &self->chunked, err));
+  SF_TRY(sf_graph_simplified(self->chunked ? self->chunked : graph, followed, &self->graph, err));
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
                        schedules_tensors, &self->plan, err));
@@ -90,6 +92,7 @@ static void destroy(sf_program *program) {
     for (int i = 0; i < image->families.count; i++) sf_free_variants(&image->families.items[i]);
     sf_arena_free(&self->arena);
     sf_graph_destroy(self->graph);
+    sf_graph_destroy(self->chunked);
     free(self);
   }
   free(program);

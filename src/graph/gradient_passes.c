@@ -3,8 +3,10 @@
  * The backward pass computes again what it needs, down to the values that it loads: inputs, results
  * of work that is not cheap, and values that would take more loads to compute than to store. Of
  * an input that the caller may overwrite it loads a copy, or something smaller that is made of it.
+ * Large logits are not cheap, but are computed again to save their memory.
  */
 #include "graph/copy.h"
+#include "graph/logits.h"
 #include "shapefuse/gradient.h"
 
 #include <stdlib.h>
@@ -131,13 +133,30 @@ static bool is_cheap(const sf_graph *graph, uint32_t id, loads *needs) {
   return read < 3 * own;
 }
 
+/* Marks the large logits, and what is as large and made of them. */
+static bool *find_logits(division *work) {
+  const sf_graph *whole = work->whole;
+  const bool *live = sf_live_nodes(&work->arena, whole);
+  bool *marked = SF_NEW(&work->arena, bool, whole->nodes.count);
+  sf_logits logits;
+  for (int i = 1; i < whole->nodes.count; i++) {
+    if (!work->in_forward[i] ||
+        !sf_find_logits(&work->arena, whole, i, live, work->in_forward, &logits))
+      continue;
+    for (int id = i; id < logits.last; id++) marked[id] |= logits.uses[id - i].kind == SF_BY_COLUMN;
+  }
+  return marked;
+}
+
 static void find_backward(division *work) {
   const sf_graph *whole = work->whole;
   int count = whole->nodes.count;
   loads *needs = SF_NEW(&work->arena, loads, count);
   work->is_loaded = SF_NEW(&work->arena, bool, count);
   work->in_backward = SF_NEW(&work->arena, bool, count);
+  const bool *is_logit = find_logits(work);
   for (uint32_t i = 1; i < (uint32_t)count; i++) {
+    if (is_logit[i]) continue;
     work->is_loaded[i] = work->in_forward[i]
                              ? !is_cheap(whole, i, needs) || spares_copies(work, i, &needs[i])
                              : is_input(&whole->nodes.items[i]);

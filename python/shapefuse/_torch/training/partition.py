@@ -16,7 +16,7 @@ from shapefuse._operators import find_lowering
 from shapefuse._torch import effects
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
-from shapefuse._torch.training import saved
+from shapefuse._torch.training import logits, saved
 
 aten = torch.ops.aten
 
@@ -68,30 +68,39 @@ def _seed_checkpointed_draws(module: GraphModule) -> None:
     module.recompile()
 
 
-def _save_only_row_totals(node: Node) -> None:
+def _save_only_row_totals(node: Node, recomputed: list[Node]) -> None:
     """Log-probabilities are often a model's largest tensor. Written out in its steps, log-softmax
-    lets the backward make them again from the logits and two numbers a row."""
+    lets the backward make them again from the logits and two numbers a row. The nodes that make
+    the logits may be `recomputed` too."""
     (x, axis, _), graph = node.args, node.graph
-    logits = traced(x)
-    if logits.dtype is not torch.float32 or not logits.dim() or not node.users:
+    scores = traced(x)
+    is_widened = bool(recomputed) and scores.dtype in (torch.float16, torch.bfloat16)
+    if not (scores.dtype is torch.float32 or is_widened) or not scores.dim() or not node.users:
         return
-    if not statically_known_true(logits.shape[axis] > 0):  # an empty row has no maximum
+    if not statically_known_true(scores.shape[axis] > 0):  # an empty row has no maximum
         return
-    if not is_contiguous_or_false(logits):  # the steps would keep its strides
+    if not is_contiguous_or_false(scores):  # the steps would keep its strides
         return
 
-    def call(op: Any, *args: Any) -> Node:
-        made = graph.call_function(op, args)
+    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
+        made = graph.call_function(op, args, kwargs)
         made.meta = {key: node.meta[key] for key in _INHERITED if key in node.meta}
-        with logits.fake_mode:
-            made.meta["val"] = op(*map_arg(args, traced))
+        with scores.fake_mode:
+            made.meta["val"] = op(*map_arg(args, traced), **kwargs)
+        if recomputed and op not in (aten.amax.default, aten.sum.dim_IntList, aten.log.default):
+            recomputed.append(made)
         return made
 
     with graph.inserting_before(node):
+        if is_widened:
+            x = call(aten._to_copy.default, x, dtype=torch.float32)
         shifted = call(aten.sub.Tensor, x, call(aten.amax.default, x, [axis], True))
         total = call(aten.sum.dim_IntList, call(aten.exp.default, shifted), [axis], True)
         result = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
-    result.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        if traced(node).dtype is not torch.float32:
+            result = call(aten._to_copy.default, result, dtype=traced(node).dtype)
+    for each in (result, *recomputed):
+        each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     node.replace_all_uses_with(result)
     graph.erase_node(node)
 
@@ -123,7 +132,7 @@ def partition(
         _seed_checkpointed_draws(module)
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         if node not in returned:
-            _save_only_row_totals(node)
+            _save_only_row_totals(node, logits.worth_recomputing(node))
     with effects.kept_in_place(graph):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
     saved.copy_the_unchecked(forward, first_saved, checked)

@@ -1,0 +1,118 @@
+"""Matmuls in backward passes: their epilogues, and losses that keep no logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_epilogues import GENERATED, assert_as_close_as_eager, operands_of
+
+import shapefuse as sf
+from shapefuse._explain import report_on
+
+WORDS = 17001
+front_ends = pytest.mark.parametrize("front_end", [sf.jit, sf.compile])
+
+
+def with_gradients(function):
+    def step(*operands):
+        operands = [x.detach().requires_grad_(x.is_floating_point()) for x in operands]
+        y = function(*operands)
+        wanted = [x for x in operands if x.requires_grad]
+        return y.detach(), torch.autograd.grad(y, wanted, torch.ones_like(y))
+
+    return step
+
+
+def steps_of(function, compiled, operands):
+    """Those of both passes, after a check of their results."""
+    assert_as_close_as_eager(
+        with_gradients(compiled)(*operands), with_gradients(function), operands
+    )
+    return report_on(with_gradients(compiled), "step", operands, {}).steps
+
+
+def mlp(x, w, bias, v):
+    return F.linear(F.gelu(F.linear(x, w, bias)), v) + x
+
+
+def gated(x, w, u, v):
+    return F.linear(F.silu(F.linear(x, w)) * F.linear(x, u), v)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "front_end, layer, shapes, products, others",
+    [
+        (sf.compile, mlp, "2mk nk n kn", 6, 0),
+        (sf.compile, gated, "2mk nk nk kn", 7, 0),
+        # sf.jit computes the activation again, and takes a gradient of any strides.
+        (sf.jit, mlp, "2mk nk n kn", 6, 2),
+        (sf.jit, gated, "2mk nk nk kn", 8, 2),
+    ],
+)
+def test_backward_products_take_in_what_follows(front_end, layer, shapes, products, others):
+    operands = operands_of(shapes, {"m": 20, "n": 64, "k": 32}, torch.bfloat16, "cpu")
+    steps = steps_of(layer, front_end(layer, **GENERATED), operands)
+    assert (sum(bool(step.choice) for step in steps), len(steps)) == (products, products + others)
+
+
+def cross_entropy(x, w, bias, targets):
+    return F.cross_entropy(F.linear(x, w, bias), targets)
+
+
+def capped(x, w, bias, targets):
+    logits = 30 * torch.tanh(F.linear(x[None], w).float() / 30) + bias
+    return F.cross_entropy(logits[0], targets, reduction="none")
+
+
+def shifted(x, w, bias, targets):
+    logits = F.linear(torch.stack([x, -x]), w, bias)[:, :-1].contiguous()
+    return F.cross_entropy(logits.flatten(0, 1), targets[1:].repeat(2))
+
+
+def with_frozen_head(x, w, bias, targets):
+    return cross_entropy(x, w.detach(), bias.detach(), targets) + (w[0] + bias[0]).sum()
+
+
+def loss_operands(tokens, device="cpu"):
+    return operands_of("mk nk n t", {"m": tokens, "n": WORDS, "k": 8}, torch.bfloat16, device)
+
+
+def largest_saved(compiled, operands):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        with_gradients(compiled)(*operands)
+    return max(x.numel() for x in saved)
+
+
+@front_ends
+@pytest.mark.parametrize(
+    "loss",
+    [
+        cross_entropy,
+        *(pytest.param(f, marks=pytest.mark.slow) for f in (capped, shifted, with_frozen_head)),
+    ],
+)
+def test_a_loss_keeps_no_logits(front_end, loss):
+    compiled = front_end(loss, **GENERATED)
+    for tokens in 100, 81:
+        operands = loss_operands(tokens)
+        steps = steps_of(loss, compiled, operands)
+        written = [kernel.bytes_written for step in steps for kernel in step.kernels]
+        # Rows with gaps between them make no tiles, so that forward stores its logits for a while.
+        assert sum(each > 2 * tokens * WORDS / 3 for each in written) == (loss is shifted)
+        assert largest_saved(compiled, operands) == 8 * WORDS
+
+
+@pytest.mark.slow
+@front_ends
+def test_logits_that_are_returned_are_not_computed_again(front_end):
+    def loss(x, w, bias, targets):
+        logits = F.linear(x, w, bias)
+        return torch.cat([F.cross_entropy(logits, targets)[None], logits.sum(0)]), logits
+
+    x, *rest = loss_operands(20)
+    compiled = front_end(loss)
+    report = report_on(
+        lambda x: compiled(x, *rest)[0].sum().backward(), "step", [x.requires_grad_()], {}
+    )
+    assert sum(bool(step.choice) for step in report.steps) == 2
