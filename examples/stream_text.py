@@ -62,28 +62,32 @@ class Step(nn.Module):
         super().__init__()
         self.model, self.head = model, model.config.head_dim
         like = model.model.norm.weight
-        shape = (1, model.config.num_key_value_heads, capacity, self.head)
+        shape = (capacity, model.config.num_key_value_heads, self.head)
         self.caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in model.model.layers]
         self.places = torch.arange(capacity, device=like.device)
         self.cos, self.sin = (x[0] for x in model.model.rotary_emb(like, self.places[None]))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         def heads(x: Tensor) -> Tensor:
-            return x.unflatten(1, (-1, self.head)).transpose(0, 1)
+            return x.unflatten(1, (-1, self.head))
 
         def rotated(x: Tensor) -> Tensor:
             low, high = x.chunk(2, -1)
-            return x * self.cos[positions] + torch.cat([-high, low], -1) * self.sin[positions]
+            return (
+                x * self.cos[positions, None]
+                + torch.cat([-high, low], -1) * self.sin[positions, None]
+            )
 
-        body, visible = self.model.model, self.places <= positions[:, None]
+        body, visible = self.model.model, self.places <= positions[:, None, None, None]
         x = body.embed_tokens(tokens)
         for layer, (keys, values) in zip(body.layers, self.caches, strict=True):
             attention, normed = layer.self_attn, layer.input_layernorm(x)
-            keys[0][:, positions] = rotated(heads(attention.k_proj(normed)))
-            values[0][:, positions] = heads(attention.v_proj(normed))
-            queries = rotated(heads(attention.q_proj(normed)))[None]
-            seen = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-            x = x + attention.o_proj(seen[0].transpose(0, 1).flatten(1))
+            keys[positions] = rotated(heads(attention.k_proj(normed)))
+            values[positions] = heads(attention.v_proj(normed))
+            queries = rotated(heads(attention.q_proj(normed)))[:, :, None]
+            past = (each.transpose(0, 1).expand(x.shape[0], -1, -1, -1) for each in (keys, values))
+            seen = F.scaled_dot_product_attention(queries, *past, visible, enable_gqa=True)
+            x = x + attention.o_proj(seen.flatten(1))
             x = x + layer.mlp(layer.post_attention_layernorm(x))
         return self.model.lm_head(body.norm(x[-1:])).argmax(-1), positions[-1:] + 1
 

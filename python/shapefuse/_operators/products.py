@@ -10,7 +10,7 @@ from operator import eq
 from typing import Any, NamedTuple
 
 from shapefuse import _C
-from shapefuse._builder import Number, Operand, Shape, Size, Value
+from shapefuse._builder import Number, Operand, Shape, Size, Value, dense_strides
 from shapefuse._dtypes import FLOAT8, FLOAT32, FLOAT64, INT64, DType
 from shapefuse._operators import pointwise
 from shapefuse._operators.promotion import is_literal
@@ -288,6 +288,10 @@ def _any_attention(
     query, key, value = (x.expand([*stack, *x.shape[-kept:]]) for x in operands)
     if attn_mask is not None:
         attn_mask.expand([*query.shape[:-1], *key.shape[-2:-1]])  # settles the axes that broadcast
+    if request.results[0] is None and query.builder.proves(query.shape[-2] == 1):
+        # The kernels' layouts differ only in where the queries lie, so no call need wait for one.
+        strides = dense_strides([*query.shape[:-1], value.shape[-1]])
+        request = request._replace(results={0: strides})
     given = query, key, value, attn_mask
     return attention(request, Kernel.ANY, given, dropout_p, is_causal, scale)[0]
 
