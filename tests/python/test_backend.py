@@ -266,7 +266,8 @@ def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
 
 @on_real_devices
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_odd_logits_are_returned_without_a_copy(dtype, target, device):
+def test_odd_logits_are_returned_without_a_copy(dtype, target, device, monkeypatch):
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
     head = torch.nn.Linear(256, 1031, bias=False).to(device, dtype).requires_grad_(False)
     fast = compiled(head, comprehensive_padding=True)
     for shape in ((3, 171, 256), (2, 5, 256)):

@@ -4,7 +4,9 @@ followed or refused."""
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -60,6 +62,15 @@ def _attention_kernels() -> list[Any]:
     return [read() for read in _ATTENTION_FLAGS]
 
 
+@functools.cache
+def _settle_attention_order() -> None:
+    """PyTorch reorders its kernels when it first chooses one on a GPU, in whatever thread."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        x = torch.empty(1, 1, 1, 8, dtype=torch.float32, device="cuda")
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            torch._fused_sdp_choice(x, x, x)  # which fails if no kernel that is enabled suits
+
+
 def _choose_attention_kernels(flags: Sequence[Any]) -> None:
     for write, flag in zip(_ATTENTION_FLAGS.values(), flags, strict=True):
         write(flag)
@@ -107,6 +118,8 @@ class Modes:
     """The settings during one trace."""
 
     def __init__(self, pattern: Pattern) -> None:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            _settle_attention_order()
         self._pattern = pattern
         self._around = {name: read() for name, read in _ALL.items()}
         self._attention: list[Any] | None = None  # the kernels that its attention may use

@@ -20,6 +20,13 @@ SF_INLINE u32 sf_shared_address(const void *p) { return (u32)__cvta_generic_to_s
 SF_INLINE u32 sf_mailbox(i32 number) { return sf_shared_address(SF_SHARED_MEMORY) + 8 * number; }
 SF_INLINE b8 sf_is_first_thread() { return !(SF_THREAD_X | SF_THREAD_Y | SF_THREAD_Z); }
 
+/* Where sizes make a cluster of one block, the launch has none, and may send nothing. */
+SF_INLINE b8 sf_is_lone_block() {
+  u32 blocks;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks == 1;
+}
+
 SF_INLINE u32 sf_in_block(u32 address, i32 block) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
   return address;
@@ -35,6 +42,10 @@ SF_INLINE void sf_open_mailboxes(i32 count) {
 
 #define SF_SEND(T, letter)                                                                         \
   SF_INLINE void sf_send_##T(T *place, T value, i32 block, i32 mailbox) {                          \
+    if (sf_is_lone_block()) {                                                                      \
+      *place = value;                                                                              \
+      return;                                                                                      \
+    }                                                                                              \
     asm volatile(                                                                                  \
         "st.async.shared::cluster.mbarrier::complete_tx::bytes.b%3 [%0], %1, [%2];" ::"r"(         \
             sf_in_block(sf_shared_address(place), block)),                                         \
@@ -43,6 +54,10 @@ SF_INLINE void sf_open_mailboxes(i32 count) {
   }
 
 SF_INLINE void sf_receive(i32 mailbox, i32 bytes, i32 parity) {
+  if (sf_is_lone_block()) {
+    sf_barrier();
+    return;
+  }
   if (sf_is_first_thread())
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sf_mailbox(mailbox)),
