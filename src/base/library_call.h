@@ -2,6 +2,7 @@
 #ifndef SF_LIBRARY_CALL_H
 #define SF_LIBRARY_CALL_H
 
+#include "base/score.h"
 #include "shapefuse/products.h"
 
 /* The slots of the three kinds of matmul. */
@@ -21,6 +22,9 @@ typedef struct {
   /* A bit for each operand that the library can use where it lies only in some runs. A copy of each
    * follows the operands, and takes its place unless the copy's last size is 0. */
   uint32_t copies;
+  /* Of attention that can be generated, or NULL. Its operands follow the value, and all have four
+   * axes. In an image, the step's family has it instead. */
+  const sf_score *score;
 } sf_library_call;
 
 #endif

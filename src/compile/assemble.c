@@ -90,6 +90,15 @@ static int family_of(assembler *a, const sf_kernel *kernel, const sf_kernel *pro
   return SF_PUSH(a->arena, a->image->families, family);
 }
 
+static int attention_family(assembler *a, const sf_score *score) {
+  const int64_t *known = sf_map_get(&a->family_ids, score, sizeof *score);
+  if (known) return (int)*known;
+  sf_family family = {
+      .kernel = SF_NEW(a->arena, sf_kernel, 1), .score = score, .name = "attention"};
+  sf_map_put(&a->family_ids, a->arena, score, sizeof *score, a->image->families.count);
+  return SF_PUSH(a->arena, a->image->families, family);
+}
+
 static sf_scalar_slot scalar_of(const assembler *a, sf_scalar_source source) {
   if (source.size.id) return (sf_scalar_slot){.slot = slot_of(a, source.size)};
   const sf_node *input = sf_node_of(a->graph, source.input);
@@ -185,6 +194,9 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
     step->alone = add_epilogue(a, planned->alone, NULL);
     step->fused = add_epilogue(a, planned->fused, NULL);
     step->fusion = planned->fusion;
+    step->has_score = step->product.score != NULL;
+    if (step->has_score) step->family = attention_family(a, step->product.score);
+    step->product.score = NULL;
   }
   for (int i = 0; i < node->operand_count; i++)
     step->operands[i] = tensor_at(a, node->operands[i], planned->operands[i]);
@@ -195,7 +207,7 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
   step->results = describe_results(a, call, false);
   for (int i = 0; i < call->result_count && a->result_ids[value.id]; i++) {
     int buffer = step->results[i].buffer = a->result_ids[value.id][i];
-    if (planned->alone) step->optional = buffer;
+    if (planned->alone || step->has_score) step->optional = buffer;
     if (buffer) describe_buffer(a, buffer);
     use_buffer(a, step, buffer);
   }
@@ -246,6 +258,11 @@ static void share_workspaces(const assembler *a, int first_kernels, int first_ow
     sf_share_workspace(a->compilation, first_own, SF_WIDE_WORKSPACE, a->last_uses);
 }
 
+static bool is_always_generated(const sf_node *node, const sf_plan_step *planned) {
+  const sf_library_call *call = node->op == SF_OP_CALL ? node->library_call : NULL;
+  return call && call->library == SF_LIBRARY_NONE && (planned->alone || call->score);
+}
+
 static void assemble_steps(assembler *a) {
   sf_compilation *compilation = a->compilation;
   int first_kernels = 0, first_own = 0;
@@ -256,8 +273,7 @@ static void assemble_steps(assembler *a) {
       describe_group(a, &step, planned->group);
       if (planned->prologue) describe_prologue(a, i, &step);
       visit_buffers(a, i, &step, use_buffer);
-    } else if (planned->alone &&
-               sf_node_of(a->graph, planned->node)->library_call->library == SF_LIBRARY_NONE) {
+    } else if (is_always_generated(sf_node_of(a->graph, planned->node), planned)) {
       assemble_host_work(a, &step, planned);
       if (sf_is_always_stored(compilation, i)) {
         SF_PUSH(a->arena, step.allocated, step.optional);

@@ -6,6 +6,7 @@
 #include "compile/inspect.h"
 #include "compile/variant.h"
 #include "device/gemm.h"
+#include "fuse/attention.h"
 #include "fuse/epilogues.h"
 #include "fuse/libraries.h"
 #include "fuse/long_scans.h"
@@ -35,8 +36,12 @@ static void note_product(void *found, const sf_product *product, const char *nam
  * values by their sizes, so none of its matmuls is extended. */
 static sf_status choose_library(const sf_graph *graph, const sf_options *options, bool is_scheduled,
                                 sf_library_choice *out_choice, sf_error *err) {
-  *out_choice = (sf_library_choice){options->library, options->device.kind == SF_DEVICE_CUDA,
-                                    is_scheduled, is_scheduled ? NULL : &options->padding, false};
+  *out_choice = (sf_library_choice){options->library,
+                                    options->device.kind == SF_DEVICE_CUDA,
+                                    is_scheduled,
+                                    is_scheduled ? NULL : &options->padding,
+                                    false,
+                                    NULL};
   if (options->library != SF_LIBRARY_SYSTEM) return SF_OK;
   bool multiplies = false;
   const char *file = NULL;
@@ -57,6 +62,8 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
   SF_TRY(choose_library(graph, &asked->options, schedules_tensors, &choice, err));
   SF_TRY(sf_allowed_loops(&self->image.main_loops, err));
   choice.generates_odd_rows = !sched && sf_may_use_wgmma(asked->machine, self->image.main_loops);
+  choice.machine = asked->machine;
+  if (!sched) followed.fuse_product = sf_fuse_attention;
   if (!schedules_tensors && asked->machine->is_cuda)
     followed.recast =
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;

@@ -51,6 +51,7 @@ static void pack_kernel(sf_packed packed) {
 static void pack_family(sf_packed owner, const sf_family *family) {
   pack_kernel(SF_PACK(owner, family->kernel, 1));
   if (family->prologue) pack_kernel(SF_PACK(owner, family->prologue, 1));
+  SF_PACK(owner, family->score, 1);
   SF_PACK_STRING(owner, family->name);
   const void *link = (const void *)&family->variants;
   for (const sf_variant *variant = family->variants; variant; variant = variant->next) {

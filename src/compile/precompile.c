@@ -6,6 +6,7 @@
 #include "compile/compilation.h"
 #include "compile/variant.h"
 #include "kernel/classes/classes.h"
+#include "runtime/attention/attention.h"
 #include "runtime/generated.h"
 
 #include <stdlib.h>
@@ -184,6 +185,7 @@ static void add_candidate(survey *work, sf_family *family, const sf_class *class
 
 static double count_elements(const survey *work, const sf_image_step *step) {
   const sf_image *image = work->run.image;
+  if (step->has_score) return 1;
   step += step->prologue_count;
   if (sf_may_generate(step)) step = &image->epilogues.items[step->alone];
   if (step->kind != SF_RUN_KERNELS) return 0;
@@ -214,6 +216,8 @@ static void add_general_candidates(survey *work) {
     sf_class class;
     if (step->kind == SF_RUN_KERNELS) {
       sf_general_class(sf_family_of(image, step)->kernel, work->run.program->machine, &class);
+    } else if (sf_lacks_library(step) && step->has_score) {
+      sf_general_attention_class(work->run.program->machine, step->operands->dtype, &class);
     } else if (sf_lacks_library(step)) {
       sf_general_matmul_class(work->run.program, image, step, &class);
       step = &image->epilogues.items[step->alone];

@@ -8,6 +8,7 @@
 #include "compile/compilation.h"
 #include "compile/pack.h"
 #include "kernel/classes/classes.h"
+#include "runtime/attention/attention.h"
 #include "runtime/generated.h"
 
 #include <stdatomic.h>
@@ -34,6 +35,7 @@ static sf_digest key_of(supply *s, const sf_family *family, const sf_class *clas
     kernel = sf_kernel_key(family->prologue, &s->arena, &bytes);
     sf_hasher_add(&hasher, kernel, bytes);
   }
+  if (family->score) sf_hasher_add(&hasher, family->score, sizeof *family->score);
   sf_hasher_add(&hasher, class, sf_class_bytes(family->kernel));
   return sf_hasher_finish(&hasher);
 }
@@ -112,9 +114,21 @@ static bool is_among(const sf_wanted_variant *all, int count, const sf_wanted_va
   return false;
 }
 
+static bool foresee_attention(const sf_running *run, const sf_image_step *step,
+                              sf_wanted_variant *out_wanted, int64_t out_sizes[2]) {
+  sf_attention_choice choice;
+  if (!sf_choose_attention(run, step, &choice) || !sf_has_work(&choice)) return false;
+  out_wanted->family = sf_family_of(run->image, step);
+  memcpy(&out_wanted->class, &choice.class, sf_class_bytes(out_wanted->family->kernel));
+  out_sizes[0] = choice.call.queries;
+  out_sizes[1] = choice.call.keys;
+  return true;
+}
+
 bool sf_foresee_variant(const sf_running *run, int *number, sf_wanted_variant *out_wanted,
                         int64_t out_sizes[2]) {
   const sf_image_step *step = &run->image->steps.items[*number];
+  if (step->has_score) return ++*number, foresee_attention(run, step, out_wanted, out_sizes);
   sf_matmul_choice choice;
   choice.epilogue = NULL;
   choice.steps = 1;
@@ -146,7 +160,8 @@ sf_status sf_add_variants(const sf_running *run, int first, const sf_family *fam
         is_among(wanted, count, next))
       continue;
     sf_log(SF_LOG_BUILD, "%s needs a new %s variant, for %" PRId64 " by %" PRId64 " elements",
-           next->family->name, sf_scheduler_name(&next->class), sizes[0], sizes[1]);
+           next->family->name, next->family->score ? "tiled" : sf_scheduler_name(&next->class),
+           sizes[0], sizes[1]);
     count++;
   }
   /* Another thread may have completed the family meanwhile, which changes what a matmul chooses. */

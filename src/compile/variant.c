@@ -1,6 +1,7 @@
 /* The second half of the pipeline, run once for each class: schedule, lower, render, build. */
 #include "compile/variant.h"
 
+#include "codegen/attention/text.h"
 #include "codegen/cache.h"
 #include "codegen/render.h"
 #include "compile/inspect.h"
@@ -77,7 +78,25 @@ static sf_status draft_prologue(sf_draft *draft, const sf_machine *machine, sf_e
   return describe_launches(own, &draft->family->name, err);
 }
 
+/* Its host half works out the launches, so its entries have only names. */
+static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  static const char *const names[] = {[SF_ATTEND] = "attention",
+                                      [SF_SUMMARISE] = "attention_summaries",
+                                      [SF_MERGE] = "attention_merge"};
+  sf_variant *variant = &draft->variant;
+  draft->env = sf_env_create();
+  if (!draft->env) return sf_out_of_memory(err);
+  variant->code = sf_sym_code_create(&draft->arena, draft->env);
+  variant->entry_count = sf_attention_entries(&variant->class.tiling);
+  variant->entries = SF_NEW(&draft->arena, sf_entry, variant->entry_count);
+  for (int i = 0; i < variant->entry_count; i++) variant->entries[i].name = names[i];
+  draft->source = sf_attention_source(&draft->arena, machine, draft->family->score, &variant->class,
+                                      names, &draft->prelude_length);
+  return SF_OK;
+}
+
 static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  if (draft->family->score) return write_attention(draft, machine, err);
   SF_TRY(schedule_and_lower(draft, draft->family->kernel, machine, err));
   if (draft->family->prologue) SF_TRY(draft_prologue(draft, machine, err));
   const sf_ir *prologue = draft->prologue ? draft->prologue->lowered.launches.items[0] : NULL;

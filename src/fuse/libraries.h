@@ -2,6 +2,7 @@
 #ifndef SF_LIBRARIES_H
 #define SF_LIBRARIES_H
 
+#include "base/machine.h"
 #include "graph/products/products.h"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
   bool expands_matmuls;      /* with no library, to primitives that a user can schedule */
   const sf_padding *padding; /* NULL if no matmul may be extended */
   bool generates_odd_rows;   /* a main loop is quick on halves, whatever the result's pitch */
+  const sf_machine *machine;
 } sf_library_choice;
 
 /* An sf_product_lowering, whose context is an sf_library_choice. */
@@ -18,6 +20,8 @@ void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_part
 
 /* matmuls.c */
 
+/* The axis of x that is likely to be contiguous. */
+int sf_inner_axis(sf_graph *graph, sf_value x);
 /* x as a window on memory, so that a generated matmul does not compute it for every term. */
 sf_value sf_stored_matrices(sf_graph *graph, sf_value x);
 /* The same, in the given order if it has to be stored. */

@@ -39,8 +39,10 @@ static int inner_axis(sf_graph *graph, sf_value x, int look) {
   return inner;
 }
 
+int sf_inner_axis(sf_graph *graph, sf_value x) { return inner_axis(graph, x, FARTHEST_LOOK); }
+
 static bool is_column_major(sf_graph *graph, sf_value x) {
-  return inner_axis(graph, x, FARTHEST_LOOK) == sf_value_rank(graph, x) - 2;
+  return sf_inner_axis(graph, x) == sf_value_rank(graph, x) - 2;
 }
 
 static bool is_in_memory(const sf_graph *graph, sf_value x) {

@@ -45,12 +45,18 @@ typedef struct {
   sf_value *values;
   sf_value **results; /* for each product, in order */
   bool *is_returned;
+  const bool *is_live;
 } copier;
 
 static bool is_replaced(const copier *self, sf_value x) {
   const sf_node *node = sf_node_of(self->from, x);
-  return node->op == SF_OP_RESULT && self->results[node->operands[0].id] &&
-         sf_node_of(self->to, self->values[x.id])->op != SF_OP_RESULT;
+  if (node->op != SF_OP_RESULT || !self->results[node->operands[0].id]) return false;
+  const sf_node *copy = sf_node_of(self->to, self->values[x.id]);
+  if (copy->op != SF_OP_RESULT) return true;
+  const sf_library_call *call = sf_node_of(self->to, copy->operands[0])->library_call;
+  return call && call->score &&
+         memcmp(copy->memory.strides, node->memory.strides, sizeof(sf_sym) * (size_t)node->rank) !=
+             0;
 }
 
 static bool had_open_strides(const copier *self, sf_value result) {
@@ -69,8 +75,10 @@ static void lower_product(copier *self, const sf_node *node, int position) {
   sf_value made[SF_MAX_PRODUCT_RESULTS] = {0};
   SF_EACH_BIT (slot, parts.product.operands)
     parts.operands[slot] = self->values[parts.operands[slot].id];
-  self->followed.lower_product(self->followed.context, self->to, &parts,
-                               self->is_returned[position], made);
+  const sf_followed *by = &self->followed;
+  sf_copying copying = {self->to, self->from, self->scratch, self->is_live, self->values};
+  if (!by->fuse_product || !by->fuse_product(by->context, &copying, position, made))
+    by->lower_product(by->context, self->to, &parts, self->is_returned[position], made);
   sf_value *results = self->results[position] =
       SF_NEW(self->scratch, sf_value, node->call->result_count);
   SF_EACH_BIT (slot, parts.product.results) *results++ = made[slot];
@@ -113,7 +121,8 @@ static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_followed
                  scratch,
                  values,
                  SF_NEW(scratch, sf_value *, from->nodes.count),
-                 returned_calls(scratch, from)};
+                 returned_calls(scratch, from),
+                 live};
   sf_copy_inputs(to, from, values);
   for (int i = 1; i < from->nodes.count && to->error.status == SF_OK; i++) {
     if (!live[i] || values[i].id) continue;

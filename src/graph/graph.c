@@ -83,6 +83,14 @@ static void add_product_words(sf_graph *graph, const sf_library_call *call) {
   const sf_product *product = &call->product;
   add_word(graph, product->op << 16 | product->operands << 8 | product->results);
   add_word(graph, call->copies);
+  if (call->score) {
+    size_t bytes = offsetof(sf_score, terms) + sizeof(sf_score_term) * (size_t)call->score->count;
+    for (size_t at = 0; at < bytes; at += sizeof(int64_t)) {
+      int64_t word;
+      memcpy(&word, (const char *)call->score + at, sizeof word);
+      add_word(graph, word);
+    }
+  }
   for (const sf_attribute_info *each = sf_product_describe(product->op)->attributes; each->name;
        each++) {
     const char *place = (const char *)product + each->offset;
@@ -166,8 +174,11 @@ static sf_node stored(sf_graph *graph, sf_node node) {
   node.sizes = SF_COPY(arena, node.sizes, node.rank);
   node.operands = SF_COPY(arena, node.operands, node.operand_count);
   if (sf_has_results(&node)) node.call = stored_call(arena, &node);
-  if (sf_has_results(&node) && node.library_call)
-    node.library_call = SF_COPY(arena, node.library_call, 1);
+  if (sf_has_results(&node) && node.library_call) {
+    sf_library_call *own = SF_COPY(arena, node.library_call, 1);
+    if (own->score) own->score = SF_COPY(arena, own->score, 1);
+    node.library_call = own;
+  }
   switch (node.op) {
   case SF_OP_PERMUTE: node.order = SF_COPY(arena, node.order, node.rank); break;
   case SF_OP_PAD: node.before = SF_COPY(arena, node.before, node.rank); break;

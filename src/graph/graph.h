@@ -173,6 +173,19 @@ typedef void sf_product_lowering(const void *context, sf_graph *graph,
                                  const struct sf_product_parts *parts, bool is_returned,
                                  sf_value *out_results);
 
+/* A graph that is being copied. `values` has the copies of its live nodes so far. */
+typedef struct {
+  sf_graph *to;
+  const sf_graph *from;
+  sf_arena *scratch;
+  const bool *is_live;
+  const sf_value *values;
+} sf_copying;
+
+/* Builds the results of the product at this position from nodes further back, if it can. */
+typedef bool sf_product_fusion(const void *context, const sf_copying *copying, int position,
+                               sf_value *out_results);
+
 sf_status sf_verify_graph(const sf_graph *graph, sf_error *err);
 
 /* Values to follow into a copy of a graph. One that it does without becomes null. */
@@ -183,6 +196,7 @@ typedef struct {
   sf_value (*recast)(sf_graph *graph, sf_value value);
   /* Optional: without it, products stay. */
   sf_product_lowering *lower_product;
+  sf_product_fusion *fuse_product; /* optional, and asked first */
   const void *context;
 } sf_followed;
 

@@ -56,6 +56,7 @@ typedef struct {
   const char *name; /* of a call or a product */
   int64_t token;
   sf_library_call product;
+  bool has_score; /* it is attention, and has a family */
   /* A product's epilogues, as in a plan; or -1. The first of its prologues has them too, in
    * families with that prologue. */
   int alone, fused;

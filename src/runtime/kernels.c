@@ -99,9 +99,8 @@ static sf_status launch(const sf_running *run, const sf_variant *variant,
   return status;
 }
 
-/* For a class that has no variant yet, or one that is not loaded. */
-static sf_status obtain_variant(const sf_running *run, int number, const sf_family *family,
-                                const sf_class *class, sf_variant **variant, sf_error *err) {
+sf_status sf_obtain_variant(const sf_running *run, int number, const sf_family *family,
+                            const sf_class *class, sf_variant **variant, sf_error *err) {
   const sf_program *program = run->program;
   sf_status status = SF_OK;
   sf_module *module = NULL;
@@ -120,7 +119,7 @@ static sf_status run_variant(const sf_running *run, int number, const sf_family 
                              const sf_geometry *geometry, const sf_matmul_choice *matmul,
                              sf_error *err) {
   if (!variant || !variant->module)
-    SF_TRY(obtain_variant(run, number, family, class, &variant, err));
+    SF_TRY(sf_obtain_variant(run, number, family, class, &variant, err));
   SF_TRY(launch(run, variant, geometry, matmul, err));
   bool is_done = geometry->machine->device.kind == SF_DEVICE_CPU;
   return family->may_fault && is_done ? sf_take_fault(run, err) : SF_OK;

@@ -64,6 +64,9 @@ bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geome
  * held. */
 sf_status sf_take_scratch(const sf_running *run, int64_t bytes, sf_memory_block *out_block,
                           sf_error *err);
+/* For a class that has no variant yet, or one that is not loaded. */
+sf_status sf_obtain_variant(const sf_running *run, int number, const sf_family *family,
+                            const sf_class *class, sf_variant **variant, sf_error *err);
 sf_status sf_run_kernels(const sf_running *run, int number, sf_error *err);
 /* Reports a test that failed in a kernel. */
 sf_status sf_take_fault(const sf_running *run, sf_error *err);

@@ -1,5 +1,6 @@
 /* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
 #include "base/scalar.h"
+#include "runtime/attention/attention.h"
 #include "runtime/call.h"
 #include "runtime/generated.h"
 #include "runtime/replay.h"
@@ -213,6 +214,33 @@ static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int
   return sf_run_generated(run, number, &choice, err);
 }
 
+/* Strides that are left to a library are bound as if it had chosen them. */
+static sf_status bind_open_strides(const sf_running *run, const sf_image_step *step,
+                                   const sf_attention_choice *choice, sf_error *err) {
+  sf_tensor output;
+  describe(run, step->described, &output);
+  sf_close_strides(&choice->call, &output);
+  return check_results(run, step, &output, err);
+}
+
+static __attribute__((noinline)) sf_status run_attention(const sf_running *run, int number,
+                                                         sf_tensor *room,
+                                                         sf_recorded_step *out_done,
+                                                         sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[number];
+  sf_attention_choice choice;
+  if (!sf_choose_attention(run, step, &choice))
+    return run_by_itself(run, number, room, out_done, err);
+  *out_done = (sf_recorded_step){.steps = 1, .stored = 1};
+  if (step->stage) {
+    SF_TRY(close_piece(run, err));
+    SF_TRY(bind_open_strides(run, step, &choice, err));
+  }
+  SF_TRY(start_together(run, step, 1, 1, err));
+  locate(run, &run->image->buffers.items[step->results->buffer].whole, room);
+  return sf_run_attention(run, number, &choice, room, err);
+}
+
 /* Gives the next step the memory that it had when it was recorded, if it was. */
 static sf_status start_as_recorded(const sf_running *run, const sf_image_step *step,
                                    sf_error *err) {
@@ -238,8 +266,9 @@ static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, s
     if (sf_repeat_step(run)) return *number = piece->end, SF_OK;
   }
   sf_recorded_step done;
-  SF_TRY(sf_may_generate(step) ? run_matmul(run, *number, room, &done, err)
-                               : run_by_itself(run, *number, room, &done, err));
+  SF_TRY(step->has_score         ? run_attention(run, *number, room, &done, err)
+         : sf_may_generate(step) ? run_matmul(run, *number, room, &done, err)
+                                 : run_by_itself(run, *number, room, &done, err));
   *number += done.steps;
   if (sf_is_open(piece)) return sf_note_step(run, done.steps, done.stored, err);
   for (int i = 0; i < done.steps; i++) end_step(run, step + i);

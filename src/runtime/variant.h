@@ -2,6 +2,7 @@
 #ifndef SF_VARIANT_H
 #define SF_VARIANT_H
 
+#include "base/score.h"
 #include "device/backend.h"
 #include "kernel/argument.h"
 #include "kernel/geometry.h"
@@ -35,6 +36,7 @@ typedef struct sf_variant {
 /* A kernel, and the table from its classes to their variants. */
 typedef struct {
   const sf_kernel *kernel, *prologue; /* the latter may be NULL */
+  const sf_score *score;              /* only of attention, whose kernel is empty */
   const char *name;
   bool may_fault;
   _Atomic(sf_variant *) variants;

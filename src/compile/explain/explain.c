@@ -3,6 +3,7 @@
 #include "compile/explain/report.h"
 #include "compile/variant.h"
 #include "kernel/classes/classes.h"
+#include "runtime/attention/attention.h"
 #include "runtime/generated.h"
 
 typedef struct {
@@ -246,11 +247,55 @@ static sf_status add_matmul(explainer *self, int *number, const sf_matmul_choice
   return add_launches(self, &step, sf_family_of(self->run.image, choice->epilogue), err);
 }
 
+static sf_status add_attention(explainer *self, int number, sf_error *err) {
+  const sf_image_step *step = &self->run.image->steps.items[number];
+  const sf_value *node = &sf_compilation_of(self->run.image)->planned.items[number]->node;
+  sf_family *family = sf_family_of(self->run.image, step);
+  sf_attention_choice choice;
+  bool is_generated = sf_choose_attention(&self->run, step, &choice);
+  sf_report_add_step(self->report, is_generated ? SF_STEP_KERNELS : SF_STEP_CALL, 1, node, NULL);
+  sf_report_add_choice(self->report, is_generated
+                                         ? "generated, with no scores in memory"
+                                         : "left to the library, which is faster at this shape");
+  if (!is_generated || !sf_has_work(&choice)) return SF_OK;
+  sf_draft *draft = &self->draft;
+  sf_discard_draft(draft);
+  *draft = (sf_draft){0};
+  SF_TRY(sf_draft_variant(draft, family, self->run.program->machine, &choice.class, err));
+  sf_launch launches[SF_ATTENTION_ENTRIES];
+  sf_plan_attention(&self->run, &choice, launches);
+  const sf_attention_call *p = &choice.call;
+  int64_t rows = (int64_t)p->batch * p->heads * p->queries * sf_dtype_bytes(step->operands->dtype);
+  for (int i = 0; i < SF_ATTENTION_ENTRIES; i++) {
+    int entry = sf_attention_order[i];
+    if (!launches[entry].blocks) continue;
+    sf_report_add_kernel(
+        self->report,
+        (sf_report_kernel){
+            .name = draft->variant.entries[entry].name,
+            .variant = sf_format(&self->arena, "tiles of %d heads x %d queries x %d keys",
+                                 p->tile_heads, p->tile_queries, choice.class.tiling.columns),
+            .source = draft->source + draft->prelude_length,
+            .schedule = "",
+            .grid = launches[entry].blocks,
+            .grid_expression = sf_format(&self->arena, "%" PRId64, launches[entry].blocks),
+            .threads = launches[entry].threads[0],
+            .bytes_read = SF_UNKNOWN, /* the mask decides */
+            .bytes_written =
+                entry == (p->splits > 1 ? SF_MERGE : SF_ATTEND) ? rows * p->value_width : 0});
+  }
+  return SF_OK;
+}
+
 static sf_status add_steps(explainer *self, sf_error *err) {
   const sf_compilation *compilation = sf_compilation_of(self->run.image);
   for (int i = 0; i < compilation->planned.count; i++) {
     const sf_plan_step *planned = compilation->planned.items[i];
     const sf_image_step *running = &compilation->image.steps.items[i];
+    if (running->has_score) {
+      SF_TRY(add_attention(self, i, err));
+      continue;
+    }
     sf_matmul_choice choice;
     if (sf_may_generate(running)) sf_choose_matmul(&self->run, i, &choice);
     if (sf_may_generate(running) && (choice.epilogue || !planned->group)) {

@@ -177,12 +177,17 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
 static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array *array,
                                    sf_tensor_map *out_map, sf_error *err) {
   static const int types[] = {[1] = CU_MAP_UINT8, [2] = CU_MAP_UINT16, [4] = CU_MAP_TFLOAT32};
-  const unsigned box[] = {128 / array->element_bytes, array->box_rows, 1}, steps[] = {1, 1, 1};
+  const unsigned rank = array->outer_size ? 4 : 3, steps[] = {1, 1, 1, 1};
+  const unsigned box[] = {128 / array->element_bytes, array->box_rows,
+                          rank > 3 ? array->box_planes : 1, 1};
+  const long long sizes[] = {array->sizes[0], array->sizes[1], array->sizes[2], array->outer_size};
+  const long long strides[] = {array->stride_bytes[0], array->stride_bytes[1],
+                               array->outer_stride_bytes};
   bool pushed;
   SF_TRY(sf_gpu_enter(target, &pushed, err));
-  int result = api.cuTensorMapEncodeTiled(out_map, types[array->element_bytes], SF_COUNT(box),
-                                          array->data, array->sizes, array->stride_bytes, box,
-                                          steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
+  int result =
+      api.cuTensorMapEncodeTiled(out_map, types[array->element_bytes], rank, array->data, sizes,
+                                 strides, box, steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
   sf_gpu_leave(pushed);
   return sf_check_driver(result, "describe an operand to the copy engine", err);
 }

@@ -10,6 +10,9 @@ typedef struct {
   long long stride_bytes[2]; /* of axes 1 and 2; axis 0 is contiguous */
   int element_bytes;         /* 1, 2, or 4 for float32 that is rounded to TF32 on its way */
   int box_rows;              /* along axis 1 */
+  /* An array with an `outer_size` has a fourth axis, and boxes that are several planes deep. */
+  long long outer_size, outer_stride_bytes;
+  int box_planes;
 } sf_boxed_array;
 
 /* One of those, in the device's own form. */

@@ -282,7 +282,7 @@ static void put_product_arguments(printer *out, const sf_node *node) {
     put_value(out, "", node->operands[position]);
   }
   for (int i = __builtin_popcount(product->operands); i < node->operand_count; i++)
-    put_value(out, ", copy=", node->operands[i]);
+    put_value(out, node->library_call->score ? ", reads=" : ", copy=", node->operands[i]);
   sf_put_attributes(&out->text, product, sf_value_rank(out->graph, node->operands[0]) - 2);
   if (strcmp(node->call->name, name) != 0) {
     PUT(out, ", name=");

@@ -61,8 +61,10 @@ SF_OUTLINE void sf_copy_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i
                             u32 mbarrier) {
   sf_box_copy copy = {.place = place, mbarrier, x, y, z};
   __builtin_memcpy(&copy.array, map, sizeof copy.array);
+  if (!copy.array.outer_size) copy.array.box_planes = 1;
   if (place % 128 || x * copy.array.element_bytes % 16) sf_emulated_fault("a misaligned box");
-  __builtin_memset(SF_SHARED_MEMORY + place, 0xff, 128 * copy.array.box_rows);
+  __builtin_memset(SF_SHARED_MEMORY + place, 0xff,
+                   128 * copy.array.box_rows * copy.array.box_planes);
   sf_mbarrier_at(mbarrier)->copies++;
   *(sf_box_copy *)sf_enqueue(sf_gpu->block_queue(), sizeof copy) = copy;
 }
@@ -71,13 +73,13 @@ SF_HOT void sf_land_copy(const sf_box_copy *copy) {
   const sf_boxed_array *array = &copy->array;
   const i32 size = array->element_bytes;
   const i64 live_bytes = sf_minimum_i64((array->sizes[0] - copy->x) * size, 128);
-  for (i32 row = 0; row < array->box_rows; row++) {
+  for (i32 row = 0; row < array->box_rows * array->box_planes; row++) {
+    const i32 y = copy->y + row % array->box_rows, z = copy->z + row / array->box_rows;
     u32 words[32] = {0};
-    if (live_bytes > 0 && copy->y + row < array->sizes[1] && copy->z < array->sizes[2])
+    if (live_bytes > 0 && y < array->sizes[1] && z < array->sizes[2])
       __builtin_memcpy(words,
-                       array->data + (i64)copy->x * size +
-                           (copy->y + row) * array->stride_bytes[0] +
-                           copy->z * array->stride_bytes[1],
+                       array->data + (i64)copy->x * size + y * array->stride_bytes[0] +
+                           z * array->stride_bytes[1],
                        live_bytes);
     if (size == 4) SF_EACH(32) {
         b8 is_nan = words[k] << 1 > 0xff000000;
@@ -88,7 +90,7 @@ SF_HOT void sf_land_copy(const sf_box_copy *copy) {
                      words + 4 * k, 16);
   }
   sf_mbarrier_at(copy->mbarrier)->copies--;
-  sf_mbarrier_count(copy->mbarrier, 0, -128 * array->box_rows);
+  sf_mbarrier_count(copy->mbarrier, 0, -128 * array->box_rows * array->box_planes);
 }
 
 SF_OUTLINE void sf_land_copies(u32 mbarrier) {

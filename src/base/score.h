@@ -1,0 +1,62 @@
+/* score.h: what generated attention does to each product of a query and a key. It is plain data. */
+#ifndef SF_SCORE_H
+#define SF_SCORE_H
+
+#include "base/scalar.h"
+
+enum { SF_MAX_SCORE_TERMS = 128, SF_MAX_NUMBERS = 16, SF_MAX_SUMMARIES = 4 };
+enum { SF_MAX_SCORE_OPERANDS = 8 };
+
+/* The axes of the scores, and sets of them. */
+enum { SF_BATCH_AXIS, SF_HEAD_AXIS, SF_QUERY_AXIS, SF_KEY_AXIS, SF_SCORE_RANK };
+enum {
+  SF_ALONG_HEADS = 1 << SF_HEAD_AXIS,
+  SF_ALONG_QUERIES = 1 << SF_QUERY_AXIS,
+  SF_ALONG_KEYS = 1 << SF_KEY_AXIS,
+  SF_ALONG_TILE = SF_ALONG_QUERIES | SF_ALONG_KEYS
+};
+
+typedef enum {
+  SF_SCORE_CONSTANT,
+  SF_SCORE_SIZE,    /* the call's size `ref` */
+  SF_SCORE_SCALAR,  /* the program's argument `ref` */
+  SF_SCORE_PRODUCT, /* in float32 */
+  SF_SCORE_INDEX,   /* along its one axis */
+  SF_SCORE_OPERAND, /* the tensor that comes `ref` places after the first that follows the value */
+  SF_SCORE_APPLY
+} sf_score_kind;
+
+/* Terms are positions in the list, after their operands, and 0 stands for none. */
+typedef struct {
+  sf_scalar constant;
+  int32_t ref;
+  uint16_t op, dtype;
+  uint8_t kind, operands[3];
+  uint8_t axes;                    /* those that it varies along */
+  uint8_t is_on_host, has_product; /* it follows from numbers alone; it needs the product */
+  uint8_t unused;
+} sf_score_term;
+
+typedef struct {
+  int value, live;      /* a score is the first, in float32, or minus infinity unless the second */
+  int unscaled, factor; /* their product is the value, and the latter is on the host */
+  /* Where this fails, the mask has made a score faint or minus infinity. A faint score has no
+   * weight in a row that has a clear one. */
+  int clear, unused;
+  int blind_gives_nan; /* for a query that sees no key; otherwise it gives zeros */
+  int count, number_count, summary_count;
+  uint8_t numbers[SF_MAX_NUMBERS]; /* the terms that the host works out for the kernel */
+  /* The parts of `live` and `clear` whose bounds over a tile are found by looking at every element.
+   */
+  uint8_t summaries[SF_MAX_SUMMARIES], padding[4];
+  sf_score_term terms[SF_MAX_SCORE_TERMS];
+} sf_score;
+
+/* Sets the flags of all that the flagged terms need, short of what the host keeps to itself. */
+static inline void sf_mark_needed(const sf_score *score, bool *is_needed) {
+  for (int id = score->count - 1; id > 0; id--)
+    for (int i = 0; is_needed[id] && !score->terms[id].is_on_host && i < 3; i++)
+      is_needed[score->terms[id].operands[i]] = true;
+}
+
+#endif

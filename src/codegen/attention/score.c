@@ -1,0 +1,286 @@
+/* A score function as source. Halves are held in float32, and small int64 values in int32. */
+#include "codegen/attention/text.h"
+
+#include <math.h>
+
+#define SAY(w, ...) sf_format((w)->text->arena, __VA_ARGS__)
+#define POINT "i32 batch, i32 head, i32 query, i32 key"
+
+typedef struct {
+  sf_text *text;
+  const sf_score *score;
+  bool is_cuda;
+  const char *kind;                  /* "v" while vectors are written, and otherwise "" */
+  double reach[SF_MAX_SCORE_TERMS];  /* of an integer: a bound on its magnitude */
+  bool is_exact[SF_MAX_SCORE_TERMS]; /* a small error in it may be a large one in the score */
+} writer;
+
+static const sf_score_term *term_of(const writer *w, int id) { return &w->score->terms[id]; }
+
+static double reach_of(const writer *w, const sf_score_term *term, bool is_wide) {
+  if (term->dtype != SF_INT64)
+    return term->dtype == SF_BOOL     ? 1
+           : sf_is_float(term->dtype) ? INFINITY
+                                      : ldexp(1, 8 * sf_dtype_bytes(term->dtype));
+  if (term->kind == SF_SCORE_CONSTANT) return fabs((double)term->constant.integer);
+  if (term->is_on_host) return is_wide ? INFINITY : SF_SMALL_INTEGER;
+  if (term->kind == SF_SCORE_INDEX) return SF_SMALL_INTEGER;
+  if (term->kind != SF_SCORE_APPLY) return INFINITY;
+  double a = w->reach[term->operands[0]], b = w->reach[term->operands[1]];
+  switch (term->op) {
+  case SF_OP_ADD:
+  case SF_OP_SUB: return a + b;
+  case SF_OP_MUL: return fmax(a, 1) * fmax(b, 1);
+  case SF_OP_SELECT: return fmax(b, w->reach[term->operands[2]]);
+  case SF_OP_CAST:
+  case SF_OP_NEG:
+  case SF_OP_ABS:
+  case SF_OP_MINIMUM:
+  case SF_OP_MAXIMUM:
+  case SF_OP_FLOOR_DIV:
+  case SF_OP_MOD: return fmax(a, b);
+  default: return INFINITY;
+  }
+}
+
+static bool is_smooth(const sf_score_term *term) {
+  sf_op op = term->op;
+  return sf_is_float(term->dtype) && term->dtype != SF_FLOAT16 &&
+         (op == SF_OP_ADD || op == SF_OP_SUB || op == SF_OP_MUL || op == SF_OP_DIV ||
+          op == SF_OP_NEG || op == SF_OP_TANH || op == SF_OP_CAST || op == SF_OP_SELECT);
+}
+
+static void analyse(writer *w, bool is_wide) {
+  for (int id = 1; id < w->score->count; id++) w->reach[id] = reach_of(w, term_of(w, id), is_wide);
+  for (int id = w->score->count - 1; id > 0; id--)
+    for (int i = 0; i < 3; i++)
+      w->is_exact[term_of(w, id)->operands[i]] |= w->is_exact[id] || !is_smooth(term_of(w, id));
+}
+
+static sf_dtype held_type(const writer *w, int id) {
+  sf_dtype dtype = term_of(w, id)->dtype;
+  return sf_is_half(dtype)                               ? SF_FLOAT32
+         : dtype == SF_INT64 && w->reach[id] < INT32_MAX ? SF_INT32
+                                                         : dtype;
+}
+
+static const char *type_name(const writer *w, sf_dtype dtype) {
+  return SAY(w, "%s%s", w->kind, sf_dtype_short_name(dtype));
+}
+
+static const char *converted(const writer *w, const char *x, sf_dtype from, sf_dtype to) {
+  return from == to ? x : SAY(w, "sf_%s_from_%s(%s)", type_name(w, to), type_name(w, from), x);
+}
+
+static const char *as(const writer *w, int id, sf_dtype dtype) {
+  return converted(w, SAY(w, "t%d", id), held_type(w, id), dtype);
+}
+
+static const char *spread(const writer *w, const char *x, sf_dtype dtype) {
+  return *w->kind ? SAY(w, "sf_splat_%s(%s)", type_name(w, dtype), x) : x;
+}
+
+static const char *from_host(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  sf_dtype dtype = held_type(w, id);
+  int bits = 8 * sf_dtype_bytes(dtype);
+  uint64_t word = 0;
+  if (term->kind != SF_SCORE_CONSTANT)
+    return SAY(
+        w, "p->numbers[%d].%s",
+        (int)((const uint8_t *)memchr(w->score->numbers, id, SF_MAX_NUMBERS) - w->score->numbers),
+        !sf_is_float(dtype)   ? "integer"
+        : dtype == SF_FLOAT64 ? "wide"
+                              : "real");
+  if (!sf_is_float(dtype)) return SAY(w, "(i64)0x%" PRIx64 "ULL", (uint64_t)term->constant.integer);
+  sf_scalar_store(&word, dtype, term->constant);
+  return SAY(w, "sf_f%d_bits_u%d(0x%" PRIx64 "U)", bits, bits, word);
+}
+
+static const char *loaded(const writer *w, const sf_score_term *term, sf_dtype held) {
+  const char *type = sf_dtype_short_name(term->dtype), *lane = *w->kind ? "[k]" : "";
+  const char *place = SAY(
+      w, "(const %s *)p->operands[%d].data + sf_offset_in(p, %d, %d, batch, head%s, query%s, key)",
+      type, term->ref, term->ref, term->axes, lane, lane);
+  const char *x = w->is_cuda ? SAY(w, "sf_read_%s(%s, 1)", type, place) : SAY(w, "*(%s)", place);
+  if (term->dtype == SF_BOOL) x = SAY(w, "(%s != 0)", x);
+  if (*w->kind && term->axes & (SF_ALONG_HEADS | SF_ALONG_QUERIES))
+    x = SAY(w, "({ v%s lanes; SF_EACH_LANE lanes[k] = %s%s; lanes; })", type,
+            term->dtype == SF_BOOL ? "-" : "", x);
+  else if (*w->kind)
+    x = SAY(w, "({ const i32 k = 0; %s; })", spread(w, x, term->dtype));
+  return converted(w, x, term->dtype, held);
+}
+
+/* A product that may be fused into the sum that uses it, or NULL. */
+static const sf_score_term *factors_of(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  bool fuses = w->is_cuda && term->op == SF_OP_MUL && term->dtype == SF_FLOAT32 &&
+               !term->is_on_host && !w->is_exact[id];
+  return fuses ? term : NULL;
+}
+
+/* Truth values that pass through the prelude's functions would be kept in bytes, not predicates. */
+static const char *infix_of(const sf_score_term *term) {
+  if (term->dtype != SF_BOOL) return NULL;
+  switch (term->op) {
+  case SF_OP_AND: return "&&";
+  case SF_OP_OR: return "||";
+  case SF_OP_EQ: return "==";
+  case SF_OP_NE: return "!=";
+  case SF_OP_LT: return "<";
+  case SF_OP_LE: return "<=";
+  default: return NULL;
+  }
+}
+
+static const char *applied(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  const sf_op_info *info = sf_op_describe(term->op);
+  if (term->op == SF_OP_CAST) return as(w, term->operands[0], held_type(w, id));
+  int first = term->op == SF_OP_SELECT;
+  sf_dtype dtype = held_type(w, info->flags & SF_COMPARES ? term->operands[0] : id);
+  for (int i = first; i < info->operands; i++)
+    if (held_type(w, term->operands[i]) == SF_INT64) dtype = SF_INT64;
+  const uint8_t *from = term->operands;
+  if (!*w->kind && infix_of(term)) return SAY(w, "t%d %s t%d", from[0], infix_of(term), from[1]);
+  if (!*w->kind && term->op == SF_OP_NOT && dtype == SF_BOOL) return SAY(w, "!t%d", from[0]);
+  for (int side = 0; side < 2 && (term->op == SF_OP_ADD || term->op == SF_OP_SUB); side++) {
+    const sf_score_term *product = factors_of(w, from[side]);
+    bool subtracts = term->op == SF_OP_SUB;
+    if (product)
+      return SAY(w, "sf_fma_f32(%st%d, t%d, %st%d)", subtracts && side ? "-" : "",
+                 product->operands[0], product->operands[1], subtracts && !side ? "-" : "",
+                 from[!side]);
+  }
+  const char *list = as(w, term->operands[0], first ? SF_BOOL : dtype);
+  for (int i = 1; i < info->operands; i++)
+    list = SAY(w, "%s, %s", list, as(w, term->operands[i], dtype));
+  /* These err by less than rounding the product to 16 bits does. */
+  bool is_fast = w->is_cuda && term->has_product && !w->is_exact[id] && dtype == SF_FLOAT32 &&
+                 (term->op == SF_OP_TANH || term->op == SF_OP_DIV);
+  return SAY(w, "sf_%s%s_%s(%s)", is_fast ? "fast_" : "", info->name, type_name(w, dtype), list);
+}
+
+static const char *value_of(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  sf_dtype held = held_type(w, id);
+  if (term->is_on_host) return spread(w, from_host(w, id), held);
+  switch (term->kind) {
+  case SF_SCORE_PRODUCT: return "product";
+  case SF_SCORE_INDEX: return term->axes == SF_ALONG_KEYS ? spread(w, "key", held) : "query";
+  case SF_SCORE_OPERAND: return loaded(w, term, held);
+  default: break;
+  }
+  const char *x = applied(w, id);
+  if (!sf_is_half(term->dtype) || (term->dtype == SF_BFLOAT16 && !w->is_exact[id])) return x;
+  return converted(w, converted(w, x, held, term->dtype), term->dtype, held);
+}
+
+/* The terms that `root` needs, of those whose axes within `mask` are `axes`. */
+static void define_terms(const writer *w, int root, int mask, int axes) {
+  bool is_needed[SF_MAX_SCORE_TERMS] = {0};
+  is_needed[root] = true;
+  sf_mark_needed(w->score, is_needed);
+  for (int id = 1; id <= root; id++)
+    if (is_needed[id] && (term_of(w, id)->axes & mask) == axes)
+      sf_text_add(w->text, "  const %s t%d = %s;\n",
+                  !*w->kind && held_type(w, id) == SF_BOOL ? "sf_truth"
+                                                           : type_name(w, held_type(w, id)),
+                  id, value_of(w, id));
+}
+
+static void add_point_functions(const writer *w, int score) {
+  sf_text_add(w->text,
+              "\nSF_INLINE f32 sf_score(const sf_attention_call *p, " POINT ", f32 product) {\n");
+  define_terms(w, score, 0, 0);
+  sf_text_add(w->text, "  return t%d;\n}\n", score);
+  sf_text_add(w->text,
+              "\nSF_INLINE sf_truth sf_is_live(const sf_attention_call *p, " POINT ") {\n");
+  define_terms(w, w->score->live, 0, 0);
+  sf_text_add(w->text, "  return t%d;\n}\n", w->score->live);
+}
+
+static void add_vector_function(const writer *w, const char *name, int root, const char *result) {
+  sf_text_add(w->text,
+              "\nSF_INLINE void %s(const sf_attention_call *p, i32 batch, vi32 head, vi32 query, "
+              "i32 key, i32 count, vf32 *scores, i32 pitch) {\n",
+              name);
+  define_terms(w, root, SF_ALONG_KEYS, 0);
+  sf_text_add(
+      w->text,
+      "  for (; count; count--, key++, scores += pitch) {\n  const vf32 product = *scores;\n");
+  define_terms(w, root, SF_ALONG_KEYS, SF_ALONG_KEYS);
+  sf_text_add(w->text, "  *scores = %s;\n  }\n}\n", result);
+}
+
+static void add_summarised(const writer *w) {
+  sf_text_add(w->text,
+              "\nSF_INLINE i64 sf_summarised(const sf_attention_call *p, i32 number, " POINT
+              ") {\n");
+  for (int i = 0; i < w->score->summary_count; i++) {
+    sf_text_add(w->text, "  if (number == %d) {\n", i);
+    define_terms(w, w->score->summaries[i], 0, 0);
+    sf_text_add(w->text, "  return t%d;\n  }\n", w->score->summaries[i]);
+  }
+  sf_text_add(w->text, "  return 0;\n}\n");
+}
+
+static void define_bounds(const writer *w, int id, bool *is_defined) {
+  const sf_score_term *term = term_of(w, id);
+  const uint8_t *summary = memchr(w->score->summaries, id, SF_MAX_SUMMARIES);
+  const char *bounds;
+  if (is_defined[id]) return;
+  is_defined[id] = true;
+  if (summary) {
+    bounds =
+        SAY(w, "sf_summary_of(p, %d, %d, tile)", (int)(summary - w->score->summaries), term->axes);
+  } else if (!(term->axes & SF_ALONG_TILE)) {
+    bounds = SAY(w, "sf_between(t%d, t%d)", id, id);
+  } else if (term->kind == SF_SCORE_INDEX) {
+    const char *ends = term->axes == SF_ALONG_KEYS ? "keys" : "queries";
+    bounds = SAY(w, "sf_between(tile.%s[0], tile.%s[1])", ends, ends);
+  } else {
+    bounds = SAY(w, "sf_bound_%s(", sf_op_describe(term->op)->name);
+    for (int i = 0; i < 3 && term->operands[i]; i++) {
+      define_bounds(w, term->operands[i], is_defined);
+      bounds = SAY(w, "%s%sb%d", bounds, i ? ", " : "", term->operands[i]);
+    }
+    bounds = SAY(w, "%s)", bounds);
+    int64_t count = INT64_C(1) << sf_min(8 * sf_dtype_bytes(term->dtype), 32);
+    int64_t least = term->dtype == SF_UINT8 ? 0 : -count / 2;
+    if (term->dtype != SF_INT64 && term->dtype != SF_BOOL)
+      bounds =
+          SAY(w, "sf_wrapped(%s, %" PRId64 "LL, %" PRId64 "LL)", bounds, least, least + count - 1);
+  }
+  sf_text_add(w->text, "  const sf_bounds b%d = %s;\n", id, bounds);
+}
+
+static void add_bounds(const writer *w, const char *name, int root) {
+  sf_text_add(w->text,
+              "\nSF_INLINE sf_bounds sf_bound_%s(const sf_attention_call *p, sf_tile tile) {\n"
+              "  const i32 batch = tile.batch, head = tile.head, query = 0, key = 0;\n",
+              name);
+  define_terms(w, root, SF_ALONG_TILE, 0);
+  define_bounds(w, root, (bool[SF_MAX_SCORE_TERMS]){0});
+  sf_text_add(w->text, "  return b%d;\n}\n", root);
+}
+
+void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class *class,
+                            bool is_cuda) {
+  writer w = {.text = text, .score = score, .is_cuda = is_cuda, .kind = ""};
+  analyse(&w, class->is_wide);
+  add_summarised(&w);
+  add_bounds(&w, "live", score->live);
+  add_bounds(&w, "clear", score->clear);
+  if (is_cuda) {
+    add_point_functions(&w,
+                        class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value);
+    return;
+  }
+  w.kind = "v";
+  add_vector_function(&w, "sf_score_keys", score->value, SAY(&w, "t%d", score->value));
+  add_vector_function(
+      &w, "sf_mask_keys", score->live,
+      SAY(&w, "sf_select_vf32(t%d, product, SF_F32(SF_MINUS_INFINITY))", score->live));
+}

@@ -1,0 +1,56 @@
+#include "codegen/attention/text.h"
+
+#include "embedded.h"
+
+#include "codegen/prelude.h"
+
+static void define_figures(sf_text *text, const sf_score *score, const sf_tiling *tiling,
+                           const char *const *names) {
+#define SF_KNOB_NAME(name) #name,
+  static const char *const knobs[] = {SF_ATTENTION_KNOBS(SF_KNOB_NAME)};
+  static const char *const entries[] = {"ATTEND", "SUMMARISE", "MERGE"};
+  const char *type = sf_dtype_short_name(tiling->operand_dtype);
+  int axes = 0;
+  for (int i = 0; i < score->summary_count; i++)
+    axes |= score->terms[score->summaries[i]].axes << SF_SCORE_RANK * i;
+  sf_text_add(text, "\ntypedef %s sf_operand;\n#define SF_OPERAND %s\n", type, type);
+  if (sf_is_half(tiling->operand_dtype))
+    sf_text_add(text,
+                "#define SF_WIDEN sf_f32_from_%s\n#define SF_ROUND sf_%s_from_f32\n"
+                "#define SF_PACK_PAIR sf_pack_%s\n",
+                type, type, type);
+  sf_text_add(
+      text,
+      "#define SF_ROWS %d\n#define SF_KEYS %d\n#define SF_SUMMARIES %d\n"
+      "#define SF_SUMMARY_AXES %d\n#define SF_BLIND_GIVES_NAN %d\n#define SF_HAS_FAINT %d\n",
+      tiling->rows, tiling->columns, score->summary_count, axes, score->blind_gives_nan,
+      score->clear != score->live);
+  for (int i = 0; i < SF_COUNT(knobs); i++)
+    sf_text_add(text, "#define SF_%s %d\n", knobs[i], tiling->knobs[i]);
+  for (int i = 0; i < sf_attention_entries(tiling); i++)
+    sf_text_add(text, "#define SF_%s %s\n", entries[i], names[i]);
+}
+
+const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, const sf_score *score,
+                                const sf_class *class, const char *const *names,
+                                size_t *out_prelude_length) {
+  static const char *const loops[] = {[SF_ATTEND_GENERALLY] = sf_embedded_attention_general_cuh,
+                                      [SF_ATTEND_BY_WGMMA] = sf_embedded_attention_wgmma_cuh,
+                                      [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h};
+  sf_text text = {.arena = arena};
+  if (machine->is_cuda) {
+    sf_add_cuda_prelude(&text);
+    sf_text_add(&text, "%s%s%s%s%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh,
+                sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
+                sf_embedded_attention_units_cuh);
+  } else {
+    sf_add_cpu_prelude(&text, class->lanes);
+    sf_text_add(&text, "#define SF_UNROLL\n");
+  }
+  sf_text_add(&text, "%s%s", sf_embedded_attention_params_h, sf_embedded_attention_bounds_h);
+  *out_prelude_length = text.length;
+  define_figures(&text, score, &class->tiling, names);
+  sf_add_score_functions(&text, score, class, machine->is_cuda);
+  sf_text_add(&text, "\n%s\n%s", sf_embedded_attention_tiles_h, loops[class->tiling.loop]);
+  return text.chars;
+}

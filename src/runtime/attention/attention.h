@@ -1,0 +1,58 @@
+/* attention.h: the host's half of generated attention. Its texts are in codegen/attention. */
+#ifndef SF_ATTENTION_H
+#define SF_ATTENTION_H
+
+#include "runtime/attention/prelude/attention_params.h"
+#include "runtime/program.h"
+
+/* A class's `tiling.loop`. Its `rows` and `columns` are a tile's rows and keys. */
+enum { SF_ATTEND_GENERALLY, SF_ATTEND_BY_WGMMA, SF_ATTEND_ON_CPU };
+enum { SF_ATTEND, SF_SUMMARISE, SF_MERGE, SF_ATTENTION_ENTRIES };
+extern const int sf_attention_order[SF_ATTENTION_ENTRIES]; /* in which they run */
+
+#define SF_ATTENTION_KNOBS(X)                                                                      \
+  X(CONSUMERS)                                                                                     \
+  X(RESIDENT)                                                                                      \
+  X(STAGES) X(QUERY_STAGES) X(OVERLAPS) X(TAKES_TURNS) X(STEPS) X(VALUE_BOXES) X(FOLDS_FACTOR)
+#define SF_KNOB_ENUM(name) SF_KNOB_##name,
+enum { SF_ATTENTION_KNOBS(SF_KNOB_ENUM) };
+
+/* Indices are below this, and so are the host's integers unless the class is wide. */
+enum { SF_SMALL_INTEGER = 1 << 28 };
+
+static inline int sf_attention_entries(const sf_tiling *tiling) {
+  return tiling->loop == SF_ATTEND_BY_WGMMA ? 3 : tiling->loop == SF_ATTEND_ON_CPU ? 2 : 1;
+}
+
+typedef struct {
+  sf_attention_call call; /* less the output and the scratch */
+  sf_class class;
+  size_t shared_bytes;
+  int64_t summaries; /* the entries of all their tables */
+  bool has_tickets;  /* in a GPU's memory */
+  bool is_too_large;
+} sf_attention_choice;
+
+static inline bool sf_has_work(const sf_attention_choice *choice) {
+  const sf_attention_call *p = &choice->call;
+  return !choice->is_too_large && p->batch && p->heads && p->queries && p->value_width;
+}
+
+/* choose.c */
+
+/* False if the call is left to the library. */
+bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
+                         sf_attention_choice *out_choice);
+/* The class that takes any call. */
+void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class);
+
+/* launch.c */
+
+/* By entry point. One with no blocks is left out. */
+void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice, sf_launch *out);
+/* Gives an output the order of the query's axes, as PyTorch's kernels do. */
+void sf_close_strides(const sf_attention_call *p, sf_tensor *output);
+sf_status sf_run_attention(const sf_running *run, int number, sf_attention_choice *choice,
+                           const sf_tensor *output, sf_error *err);
+
+#endif

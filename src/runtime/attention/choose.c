@@ -1,0 +1,220 @@
+/* From one call of attention to its class, its tiles and its jobs. */
+#include "runtime/attention/attention.h"
+
+enum { QUERY, KEY, VALUE, FIRST_OPERAND };
+enum {
+  BOX_COLUMNS = 64,
+  WIDEST = 256,
+  CONSUMER_ROWS = 64,
+  CPU_KEYS = 96,
+  SPARE_LINES = 8,
+  BAND_BYTES = 16 << 20, /* of keys and values, which stay in the L2 cache */
+  RESERVED_BYTES = 1024  /* of shared memory, for each block */
+};
+
+_Static_assert(SF_COUNT(((sf_attention_call *)0)->operands) == SF_MAX_SCORE_OPERANDS &&
+                   SF_COUNT(((sf_attention_call *)0)->numbers) == SF_MAX_NUMBERS &&
+                   SF_COUNT(((sf_attention_call *)0)->summary_starts) == SF_MAX_SUMMARIES + 1,
+               "a call has room for any score function");
+
+static sf_attention_tensor tensor_at(const sf_running *run, const sf_tensor_slots *x) {
+  uint64_t offset = (uint64_t)run->slots[x->offset] * (uint64_t)sf_dtype_bytes(x->dtype);
+  /* NOLINTNEXTLINE(performance-no-int-to-ptr): in a dry run, there is only the offset */
+  sf_attention_tensor tensor = {.data = (char *)((uintptr_t)run->blocks[x->buffer].data + offset)};
+  for (int axis = 0; axis < SF_SCORE_RANK; axis++)
+    tensor.strides[axis] = run->slots[x->sizes[axis]] > 1 ? run->slots[x->strides[axis]] : 0;
+  return tensor;
+}
+
+/* False if its sizes are too large. */
+static bool describe_call(const sf_running *run, const sf_image_step *step, sf_attention_call *p) {
+  const sf_tensor_slots *x = step->operands;
+  const int *query = x[QUERY].sizes, *value = x[VALUE].sizes;
+  const int slots[] = {query[0], query[1], query[2], value[2], query[3], value[3]};
+  int *const sizes[] = {&p->batch, &p->heads, &p->queries, &p->keys, &p->width, &p->value_width};
+  for (int i = 0; i < SF_COUNT(slots); i++) {
+    if (run->slots[slots[i]] > SF_SMALL_INTEGER / 2) return false;
+    *sizes[i] = (int)run->slots[slots[i]];
+  }
+  p->query = tensor_at(run, &x[QUERY]);
+  p->key = tensor_at(run, &x[KEY]);
+  p->value = tensor_at(run, &x[VALUE]);
+  for (int i = FIRST_OPERAND; i < step->operand_count; i++)
+    p->operands[i - FIRST_OPERAND] = tensor_at(run, &x[i]);
+  p->key_group =
+      (int)sf_max(p->key.strides[1] ? p->heads / run->slots[x[KEY].sizes[1]] : p->heads, 1);
+  p->value_group = (int)sf_max(p->value.strides[1] ? p->heads / run->slots[value[1]] : p->heads, 1);
+  return (double)p->batch * p->heads * p->queries < INT32_MAX / 2;
+}
+
+/* Returns the factor. */
+static float work_out_numbers(const sf_running *run, const sf_image_step *step,
+                              const sf_score *score, sf_attention_choice *choice) {
+  sf_scalar values[SF_MAX_SCORE_TERMS];
+  values[0] = (sf_scalar){0};
+  for (int id = 1; id < score->count; id++) {
+    const sf_score_term *term = &score->terms[id];
+    const uint8_t *from = term->operands;
+    values[id] = term->constant;
+    if (term->kind == SF_SCORE_SIZE) values[id].integer = run->slots[step->sizes[term->ref]];
+    if (term->kind == SF_SCORE_SCALAR)
+      values[id] = sf_scalar_argument(&run->arguments[term->ref], term->dtype);
+    if (term->kind == SF_SCORE_APPLY && term->is_on_host)
+      values[id] = sf_scalar_apply(
+          term->op, score->terms[from[sf_op_describe(term->op)->operands - 1]].dtype, term->dtype,
+          (sf_scalar[]){values[from[0]], values[from[1]], values[from[2]]});
+  }
+  for (int i = 0; i < score->number_count; i++) {
+    sf_dtype dtype = score->terms[score->numbers[i]].dtype;
+    sf_scalar value = values[score->numbers[i]];
+    choice->call.numbers[i].integer = value.integer;
+    if (sf_is_float(dtype) && dtype != SF_FLOAT64) choice->call.numbers[i].real = (float)value.real;
+    choice->class.is_wide |= dtype == SF_INT64 && (value.integer > SF_SMALL_INTEGER ||
+                                                   value.integer < -SF_SMALL_INTEGER);
+  }
+  return (float)values[score->factor].real;
+}
+
+/* The most heads that share their keys, their values and their mask, and divide those evenly. */
+static int sharing_heads(const sf_attention_call *p, const sf_score *score, int most) {
+  int heads = (score->terms[score->live].axes | score->terms[score->clear].axes) & SF_ALONG_HEADS ||
+                      !p->query.strides[1]
+                  ? 1
+                  : (int)sf_min(p->key_group, sf_max(most, 1));
+  while (p->key_group % heads || p->value_group % heads) heads--;
+  return heads;
+}
+
+static void cut_into_tiles(sf_attention_call *p, const sf_score *score, const sf_tiling *tiling) {
+  p->tile_heads = sharing_heads(p, score, tiling->rows / (p->queries > 8 ? 8 : 1));
+  p->tile_queries = (int)sf_min(tiling->rows / p->tile_heads, p->queries);
+  p->query_tiles = (int)sf_ceildiv(p->queries, p->tile_queries);
+  p->key_tiles = (int)sf_ceildiv(p->keys, tiling->columns);
+  p->splits = p->band = 1;
+  p->jobs = p->batch * (p->heads / p->tile_heads) * p->query_tiles;
+  const int extents[] = {p->batch, p->heads, p->query_tiles, p->key_tiles};
+  for (int i = 0; i < score->summary_count; i++) {
+    int64_t entries = 1;
+    SF_EACH_BIT (axis, score->terms[score->summaries[i]].axes) entries *= extents[axis];
+    p->summary_starts[i + 1] = p->summary_starts[i] + entries;
+  }
+}
+
+static bool suits_copy_engine(const sf_attention_tensor *x, int rows) {
+  bool suits = (uintptr_t)x->data % 16 == 0 && x->strides[3] == 1 && (x->strides[2] || rows == 1);
+  for (int axis = 0; axis < 3; axis++)
+    suits &=
+        x->strides[axis] >= 0 && x->strides[axis] % 8 == 0 && x->strides[axis] < INT64_C(1) << 38;
+  return suits;
+}
+
+static bool suits_wgmma(const sf_attention_call *p) {
+  return p->keys && p->width && p->width <= WIDEST && p->value_width <= WIDEST &&
+         suits_copy_engine(&p->query, p->queries) && suits_copy_engine(&p->key, p->keys) &&
+         suits_copy_engine(&p->value, p->keys);
+}
+
+static size_t wgmma_shared_bytes(const sf_tiling *tiling) {
+  const uint8_t *knobs = tiling->knobs;
+  size_t boxes = (size_t)sf_ceildiv(knobs[SF_KNOB_STEPS], 4);
+  return SF_ATTENTION_NOTE_BYTES +
+         128 * (boxes * knobs[SF_KNOB_QUERY_STAGES] * tiling->rows +
+                (boxes + knobs[SF_KNOB_VALUE_BOXES]) * knobs[SF_KNOB_STAGES] * tiling->columns);
+}
+
+static void choose_wgmma(const sf_machine *machine, const sf_score *score,
+                         const sf_attention_call *p, sf_tiling *tiling) {
+  uint8_t *knobs = tiling->knobs;
+  int widest = (int)sf_max(p->width, p->value_width);
+  int64_t rows = (int64_t)p->queries * sharing_heads(p, score, CONSUMER_ROWS);
+  bool is_short = rows <= CONSUMER_ROWS || p->keys <= 256;
+  int consumers = is_short ? 1 : 2, keys = is_short || widest > 128 ? 64 : 128;
+  int resident = !is_short ? 1 : widest > BOX_COLUMNS ? 2 : 3;
+  int overlaps = 1, turns = consumers > 1;
+  tiling->loop = SF_ATTEND_BY_WGMMA;
+  tiling->rows = (uint16_t)(consumers * CONSUMER_ROWS);
+  tiling->columns = (uint16_t)keys;
+  knobs[SF_KNOB_CONSUMERS] = (uint8_t)consumers;
+  knobs[SF_KNOB_RESIDENT] = (uint8_t)resident;
+  knobs[SF_KNOB_OVERLAPS] = (uint8_t)overlaps;
+  knobs[SF_KNOB_TAKES_TURNS] = (uint8_t)turns;
+  knobs[SF_KNOB_STEPS] = (uint8_t)(2 * sf_ceildiv(p->width, 32));
+  knobs[SF_KNOB_VALUE_BOXES] = (uint8_t)sf_ceildiv(p->value_width, BOX_COLUMNS);
+  knobs[SF_KNOB_QUERY_STAGES] = 2;
+  knobs[SF_KNOB_STAGES] = 4;
+  size_t room = (size_t)(machine->shared_per_block + RESERVED_BYTES) / resident - RESERVED_BYTES;
+  while (wgmma_shared_bytes(tiling) > room && knobs[SF_KNOB_STAGES] > 2) knobs[SF_KNOB_STAGES]--;
+  if (wgmma_shared_bytes(tiling) > room) knobs[SF_KNOB_QUERY_STAGES] = 1;
+}
+
+/* Too few jobs to fill the chip, or to even out their lengths, split the keys among them. */
+static void share_out(const sf_machine *machine, const sf_tiling *tiling, sf_attention_call *p) {
+  int places = machine->processors * tiling->knobs[SF_KNOB_RESIDENT];
+  int64_t splits = places / sf_max(p->jobs, 1), most = p->keys / 256;
+  if (p->query_tiles == 1 && splits < 4)
+    splits = sf_max(splits, sf_min(sf_ceildiv(4 * places, sf_max(p->jobs, 1)), p->keys / 1024));
+  p->splits = (int)sf_max(sf_min(splits, most), 1);
+  p->jobs *= p->splits;
+  p->blocks = (int)sf_min(p->jobs, places);
+  int64_t units = sf_max((int64_t)p->batch * (p->heads / p->tile_heads), 1);
+  int64_t fitting = sf_max(BAND_BYTES / (2 * (int64_t)p->keys * (p->width + p->value_width)), 1);
+  p->band = (int)sf_ceildiv(units, sf_ceildiv(units, fitting));
+}
+
+static void choose_cpu_tiles(const sf_machine *machine, int64_t rows, sf_class *class) {
+  class->lanes = (uint8_t)(machine->vector_bytes / 4);
+  int vectors = rows <= class->lanes ? 1 : class->lanes == 16 && rows > 32 ? 4 : 2;
+  class->tiling.loop = SF_ATTEND_ON_CPU;
+  class->tiling.rows = (uint16_t)(vectors * class->lanes);
+  class->tiling.columns = CPU_KEYS;
+}
+
+void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class) {
+  memset(out_class, 0, offsetof(sf_class, forms));
+  out_class->is_wide = true;
+  out_class->tiling = (sf_tiling){.rows = 1, .columns = 1, .operand_dtype = (uint8_t)dtype};
+  if (!machine->is_cuda) choose_cpu_tiles(machine, INT32_MAX, out_class);
+}
+
+/* For attention with no mask, or a causal one. */
+static bool beats_library(const sf_attention_call *p, const sf_score *score,
+                          const sf_class *class) {
+  if (class->tiling.loop == SF_ATTEND_ON_CPU)
+    return p->tile_heads > 1 || (score->terms[score->live].axes && p->queries >= class->lanes);
+  return false;
+}
+
+bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
+                         sf_attention_choice *choice) {
+  const sf_machine *machine = run->program->machine;
+  const sf_family *family = sf_family_of(run->image, step);
+  const sf_score *score = family->score;
+  sf_attention_call *p = &choice->call;
+  sf_class *class = &choice->class;
+  bool has_library = step->product.library != SF_LIBRARY_NONE;
+  *p = (sf_attention_call){.factor = 1};
+  sf_general_attention_class(machine, step->operands->dtype, class);
+  choice->is_too_large = !describe_call(run, step, p);
+  if (!sf_has_work(choice)) return !has_library;
+  class->is_wide = false;
+  float factor = work_out_numbers(run, step, score, choice);
+  if (!machine->is_cuda) {
+    choose_cpu_tiles(machine, (int64_t)p->queries * sharing_heads(p, score, CONSUMER_ROWS), class);
+  } else if (suits_wgmma(p)) {
+    choose_wgmma(machine, score, p, &class->tiling);
+    class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
+  }
+  if (family->is_complete && !sf_find_variant(family, class))
+    sf_general_attention_class(machine, step->operands->dtype, class);
+  if (class->tiling.knobs[SF_KNOB_FOLDS_FACTOR]) p->factor = factor;
+  cut_into_tiles(p, score, &class->tiling);
+  if (class->tiling.loop == SF_ATTEND_BY_WGMMA) share_out(machine, &class->tiling, p);
+  bool is_tiled = class->tiling.loop != SF_ATTEND_GENERALLY;
+  choice->summaries = is_tiled && p->keys ? p->summary_starts[score->summary_count] : 0;
+  choice->has_tickets = class->tiling.loop == SF_ATTEND_BY_WGMMA && p->jobs > p->blocks;
+  choice->shared_bytes = machine->is_cuda
+                             ? wgmma_shared_bytes(&class->tiling)
+                             : sizeof(float) * class->tiling.rows *
+                                   (size_t)(p->width + CPU_KEYS + p->value_width + 2 * SPARE_LINES);
+  return !has_library || beats_library(p, score, class);
+}

@@ -1,0 +1,151 @@
+/* Launching attention: its summaries, its jobs, and the merging of split keys. */
+#include "runtime/attention/attention.h"
+
+#include "runtime/replay.h"
+
+enum { BLOCK_WARPS = 4, TICKET_BYTES = 64, GENERAL_COLUMNS = 256, WORK_FOR_THREADS = 1 << 18 };
+
+typedef struct {
+  sf_attention_call call;
+  sf_tensor_map maps[3];
+} attention_params;
+
+void sf_close_strides(const sf_attention_call *p, sf_tensor *output) {
+  bool heads_are_inner = p->query.strides[1] && p->query.strides[1] < p->query.strides[2];
+  const int order[] = {3, heads_are_inner ? 1 : 2, heads_are_inner ? 2 : 1, 0};
+  int64_t stride = 1;
+  for (int i = 0; i < SF_SCORE_RANK; i++) {
+    output->strides[order[i]] = stride;
+    stride *= sf_max(output->sizes[order[i]], 1);
+  }
+}
+
+static void set_output(sf_attention_call *p, const sf_tensor *output) {
+  p->output.data = output->data;
+  p->stores_vectors =
+      (uintptr_t)output->data % 8 == 0 && p->value_width % 4 == 0 && output->strides[3] == 1;
+  for (int axis = 0; axis < SF_SCORE_RANK; axis++) {
+    p->output.strides[axis] = output->strides[axis];
+    p->stores_vectors &= axis == 3 || output->sizes[axis] == 1 || output->strides[axis] % 4 == 0;
+  }
+}
+
+static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
+                             attention_params *all, sf_error *err) {
+  const sf_attention_call *p = &all->call;
+  const sf_attention_tensor *tensors[] = {&p->query, &p->key, &p->value};
+  const int groups[] = {1, p->key_group, p->value_group};
+  for (int i = 0; i < SF_COUNT(tensors); i++) {
+    const long long *strides = tensors[i]->strides;
+    sf_boxed_array array = {
+        .data = tensors[i]->data,
+        .sizes = {i == 2 ? p->value_width : p->width, i ? p->keys : p->queries,
+                  strides[1] ? p->heads / groups[i] : 1},
+        .stride_bytes = {sf_max(2 * strides[2], 16), sf_max(2 * strides[1], 16)},
+        .element_bytes = 2,
+        .box_rows = i ? tiling->columns : p->tile_queries,
+        .box_planes = i ? 1 : p->tile_heads,
+        .outer_size = strides[0] ? p->batch : 1,
+        .outer_stride_bytes = sf_max(2 * strides[0], 16)};
+    SF_TRY(sf_encode_tensor_map(machine, &array, &all->maps[i], err));
+  }
+  return SF_OK;
+}
+
+static int64_t rows_of(const sf_attention_call *p) {
+  return (int64_t)p->batch * p->heads * p->queries;
+}
+
+const int sf_attention_order[SF_ATTENTION_ENTRIES] = {SF_SUMMARISE, SF_ATTEND, SF_MERGE};
+
+void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice, sf_launch *out) {
+  const sf_attention_call *p = &choice->call;
+  const int64_t entries = choice->summaries;
+  memset(out, 0, sizeof *out * SF_ATTENTION_ENTRIES);
+  const uint8_t *knobs = choice->class.tiling.knobs;
+  if (choice->class.tiling.loop == SF_ATTEND_GENERALLY) {
+    int64_t warps = rows_of(p) * sf_ceildiv(p->value_width, GENERAL_COLUMNS);
+    out[SF_ATTEND] =
+        (sf_launch){.blocks = sf_ceildiv(warps, BLOCK_WARPS), .threads = {32 * BLOCK_WARPS, 1, 1}};
+  } else if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) {
+    double work = (double)rows_of(p) * p->keys * (p->width + p->value_width);
+    int workers = work < WORK_FOR_THREADS ? 1 : run->workers;
+    out[SF_SUMMARISE] = (sf_launch){.blocks = entries, .threads = {workers}};
+    out[SF_ATTEND] =
+        (sf_launch){.blocks = workers, .threads = {workers}, .shared_bytes = choice->shared_bytes};
+  } else {
+    out[SF_SUMMARISE] =
+        (sf_launch){.blocks = sf_max(sf_ceildiv(entries, BLOCK_WARPS), choice->has_tickets),
+                    .threads = {32 * BLOCK_WARPS, 1, 1}};
+    out[SF_ATTEND] = (sf_launch){.blocks = p->blocks,
+                                 .threads = {128 * (knobs[SF_KNOB_CONSUMERS] + 1), 1, 1},
+                                 .may_start_early = out[SF_SUMMARISE].blocks,
+                                 .shared_bytes = choice->shared_bytes};
+    out[SF_MERGE] = (sf_launch){.blocks = p->splits > 1 ? rows_of(p) : 0,
+                                .threads = {64 * knobs[SF_KNOB_VALUE_BOXES], 1, 1},
+                                .may_start_early = true};
+  }
+}
+
+static sf_status launch_all(const sf_running *run, const sf_variant *variant,
+                            const sf_attention_choice *choice, attention_params *all,
+                            sf_error *err) {
+  const int *order = sf_attention_order;
+  const sf_tiling *tiling = &choice->class.tiling;
+  bool has_maps = tiling->loop == SF_ATTEND_BY_WGMMA;
+  sf_launch launches[SF_ATTENTION_ENTRIES];
+  if (has_maps) SF_TRY(encode_maps(run->program->machine, tiling, all, err));
+  sf_plan_attention(run, choice, launches);
+  for (int i = 0; i < SF_ATTENTION_ENTRIES; i++) {
+    sf_launch *launch = &launches[order[i]];
+    launch->stream = run->host->stream;
+    launch->params = all;
+    launch->params_bytes = has_maps ? sizeof *all : sizeof all->call;
+    if (launch->blocks)
+      SF_TRY(sf_submit(run->piece, variant->entries[order[i]].function, launch, err));
+  }
+  return SF_OK;
+}
+
+static sf_status attend(const sf_running *run, int number, const sf_attention_choice *choice,
+                        sf_error *err) {
+  const sf_family *family = sf_family_of(run->image, &run->image->steps.items[number]);
+  const sf_tiling *tiling = &choice->class.tiling;
+  const sf_host *host = run->host;
+  sf_variant *variant = sf_find_variant(family, &choice->class);
+  if (!variant || !variant->module)
+    SF_TRY(sf_obtain_variant(run, number, family, &choice->class, &variant, err));
+  attention_params all = {.call = choice->call};
+  sf_attention_call *p = &all.call;
+  int64_t entries = choice->summaries;
+  int64_t partials =
+      p->splits > 1 ? rows_of(p) * p->splits * (64 * tiling->knobs[SF_KNOB_VALUE_BOXES] + 2) : 0;
+  sf_memory_block scratch = {0};
+  if (choice->has_tickets || entries || partials) {
+    int64_t bytes =
+        TICKET_BYTES + entries * (int64_t)sizeof(sf_bounds) + partials * (int64_t)sizeof(float);
+    SF_TRY(sf_take_scratch(run, bytes, &scratch, err));
+    p->tickets = choice->has_tickets ? (int *)scratch.data : NULL;
+    p->summaries = (sf_bounds *)(scratch.data + TICKET_BYTES);
+    p->partials = (float *)(p->summaries + entries);
+  }
+  int taken = 0; /* a CPU's launches are never held back */
+  if (tiling->loop == SF_ATTEND_ON_CPU) p->tickets = &taken;
+  bool blocks = run->program->machine->device.kind == SF_DEVICE_CPU && !sf_is_open(run->piece);
+  if (blocks) sf_set_blocking(run, true);
+  sf_status status = launch_all(run, variant, choice, &all, err);
+  if (blocks) sf_set_blocking(run, false);
+  if (scratch.is_held) host->release(host->context, scratch.owner);
+  return status;
+}
+
+sf_status sf_run_attention(const sf_running *run, int number, sf_attention_choice *choice,
+                           const sf_tensor *output, sf_error *err) {
+  if (choice->is_too_large)
+    return sf_fail(
+        err, SF_ERR_LIMIT,
+        "attention has an axis of over %d elements, or over %d rows. Compute it in parts.",
+        SF_SMALL_INTEGER / 2, INT32_MAX / 2);
+  set_output(&choice->call, output);
+  return sf_has_work(choice) ? attend(run, number, choice, err) : SF_OK;
+}

@@ -1,0 +1,44 @@
+/* attention_params.h: attention as its kernels see it. Both the host and the kernels compile this.
+ *
+ * A tile's rows are `tile_queries` queries for each of `tile_heads` heads that share their keys and
+ * values. A job takes those rows past every `splits`th tile of keys. */
+#ifndef SF_ATTENTION_PARAMS_H
+#define SF_ATTENTION_PARAMS_H
+
+/* The strides count elements, and are 0 along an axis of size 1. */
+typedef struct {
+  char *data;
+  long long strides[4];
+} sf_attention_tensor;
+
+typedef struct {
+  long long low, high;
+} sf_bounds;
+
+typedef union {
+  long long integer;
+  double wide;
+  float real; /* also for halves */
+} sf_attention_number;
+
+typedef struct {
+  sf_attention_tensor query, key, value, output, operands[8];
+  sf_attention_number numbers[16];
+  /* The tables lie end to end. Each has an entry for each tile, along the axes of its term. */
+  sf_bounds *summaries;
+  long long summary_starts[5];
+  int *tickets;    /* counts the jobs that blocks have taken after their first; or null */
+  float *partials; /* for each row and split: its sums, its largest score and its total weight */
+  float factor;    /* of the scores, if that is left to the exponential; otherwise 1 */
+  int batch, heads, queries, keys, width, value_width;
+  int key_group, value_group; /* the heads that share one */
+  int tile_heads, tile_queries, query_tiles, key_tiles;
+  int splits, jobs, blocks;
+  int band; /* the tiles along the heads and the batch that are worked on together */
+  int stores_vectors;
+} sf_attention_call;
+
+/* The bytes of shared memory that hold mbarriers and notes. */
+#define SF_ATTENTION_NOTE_BYTES 512
+
+#endif

@@ -1,0 +1,257 @@
+"""Generated attention: what it takes in, what it skips, and its results against float64."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shapefuse as sf
+
+pytestmark = pytest.mark.parametrize("target", ["cpu", "cuda-emulated", "cuda"], indirect=True)
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def make(target, device):
+    torch.manual_seed(0)
+    dtype = torch.float32 if target == "cpu" else torch.bfloat16
+    return lambda *shape: torch.randn(shape, device=device).to(dtype)
+
+
+def positions(q, k):
+    query, key = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
+    return query[:, None], key
+
+
+def is_generated(compiled, *args):
+    report = compiled.explain(*args)
+    names = [kernel.name for kernel in report.kernels]
+    return ("attention" in names or not args[0].numel()) and "library call" not in str(report)
+
+
+def check(function, *args, compiled=None, **options):
+    """Returns the result, which is as close to float64 as its dtype allows."""
+    compiled = compiled or sf.jit(function, **options)
+    got = compiled(*args)
+    exact = function(
+        *(x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args)
+    )
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[got.dtype]
+    torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert is_generated(compiled, *args)
+    return got
+
+
+def cached(q, k, v, lengths):
+    seen = positions(q, k)[1] < lengths[:, None, None, None]
+    return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+
+def packed(q, k, v, document):
+    return F.scaled_dot_product_attention(q, k, v, document[:, None] == document)
+
+
+def windowed(q, k, v, slope):
+    query, key = positions(q, k)
+    behind = query - key
+    scores = 30 * torch.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30) - slope[:, None, None] * behind
+    return scores.masked_fill((behind < 0) | (behind >= 40), -math.inf).softmax(-1) @ v
+
+
+def test_only_the_filled_part_of_a_cache_is_read(make, device):
+    q, k, v = make(3, 6, 1, 40), make(3, 2, 600, 40), make(3, 2, 600, 24)
+    lengths = torch.tensor([0, 77, 300], device=device)
+    compiled = sf.jit(cached)
+    got = check(cached, q, k, v, lengths, compiled=compiled)
+    k[1, :, 77:], v[:, :, 384:] = math.nan, math.nan
+    assert torch.equal(compiled(q, k, v, lengths), got)
+    k[1, 0, 76, 0] = math.nan
+    spoilt = compiled(q, k, v, lengths).isnan()
+    assert spoilt[1, :3].all() and spoilt.sum() == spoilt[1, :3].numel()
+
+
+def test_written_out_attention_is_one_kernel(make):
+    q, k, v = (make(1, 100, 2, 32).transpose(1, 2) for _ in range(3))
+    check(windowed, q, k, v, make(2).abs() / 8)
+
+
+@slow
+def test_other_documents_are_skipped(make, device):
+    q, k, v = (make(1, 2, 900, 16) for _ in range(3))
+    document = torch.arange(900, device=device) // 70
+    compiled = sf.jit(packed)
+    got = check(packed, q, k, v, document, compiled=compiled)
+    v[:, :, :200] = math.nan
+    assert torch.equal(compiled(q, k, v, document)[:, :, 512:], got[:, :, 512:])
+
+
+@slow
+def test_lengths_and_documents_take_few_variants(make, device, target):
+    compiled, before, seeded = sf.jit(packed), sf.stats(), random.Random(0)
+    for _ in range(12 if target == "cuda-emulated" else 500):
+        tokens = seeded.randint(2, 400)
+        document = (torch.rand(tokens, device=device) < 0.03).cumsum(0)
+        args = *(make(1, 2, tokens, 32) for _ in range(3)), document
+        torch.testing.assert_close(compiled(*args), packed(*args), rtol=3e-2, atol=3e-2)
+    assert sf.stats()["traces"] - before["traces"] == 1
+    assert sf.stats()["builds"] - before["builds"] <= 6
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "width", "value_width"),
+    [(7, 45, 300, 128, 128), (2, 150, 290, 256, 256), (4, 70, 300, 192, 128), (1, 33, 20, 36, 7),
+     (2, 300, 300, 80, 160), (3, 5, 0, 16, 16), (3, 0, 5, 16, 16)],
+)  # fmt: skip
+def test_widths_and_groups(make, heads, queries, keys, width, value_width):
+    args = make(2, heads, queries, width), make(2, 1, keys, width), make(2, 1, keys, value_width)
+    check(causal, *args, use_libraries=False)
+
+
+@slow
+def test_later_calls_with_any_width_and_alignment(make):
+    compiled = sf.jit(causal, use_libraries=False)
+    for width, start in (16, 0), (16, 1), (300, 0), (13, 0):
+        args = [make(2 * 2 * 37 * width + start)[start:].view(2, 2, 37, width) for _ in range(3)]
+        check(causal, *args, compiled=compiled)
+
+
+def masked_by(fill):
+    def attend(q, k, v, seen):
+        return (q @ k.mT).float().masked_fill(~seen, fill).softmax(-1).to(v.dtype) @ v
+
+    return attend
+
+
+@slow
+@pytest.mark.parametrize("fill", [-math.inf, -1e9, torch.finfo(torch.float32).min])
+def test_a_query_that_sees_nothing_gets_what_eager_gives(make, device, fill):
+    seen = torch.rand(2, 1, 70, 200, device=device) < 0.5
+    seen[0, :, 3], seen[1, :, :, :130] = False, False
+    check(masked_by(fill), make(2, 2, 70, 16), make(2, 2, 200, 16), make(2, 2, 200, 16), seen)
+
+
+@slow
+@pytest.mark.parametrize("adds", [False, True])
+def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, adds):
+    def attend(q, k, v, starts):
+        query, key = positions(q, k)
+        scores, hidden = (q @ k.mT).float(), (key > query) | (key < starts[:, None, None])
+        least = torch.finfo(torch.float32).min
+        scores = (
+            scores + torch.where(hidden, least, 0) if adds else scores.masked_fill(hidden, -1e9)
+        )
+        return scores.softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (make(2, 700, 16) for _ in range(3))
+    starts, compiled = torch.tensor([0, 200], device=device), sf.jit(attend)
+    got = check(attend, q, k, v, starts, compiled=compiled)
+    v[:, 640:] = math.nan
+    assert torch.equal(compiled(q, k, v, starts)[0, 128:512], got[0, 128:512])
+
+
+def repeated(q, k, v, padding):
+    """As in transformers."""
+    k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+    query, key = positions(q, k)
+    seen = (key <= query + (k.shape[-2] - q.shape[-2])) & padding[:, None, None, :].bool()
+    return F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)
+
+
+def grouped(q, k, v, padding):
+    scores = q.unflatten(1, (2, 3)) @ k[:, :, None].mT / math.sqrt(32)
+    bias = torch.where(padding > 0, 0.0, -math.inf).to(q.dtype)
+    return (scores + bias[:, None, None, None]).softmax(-1) @ v[:, :, None]
+
+
+def with_keys_across(q, k, v, padding):
+    weights = torch.einsum("hqd,hdk->hqk", q[0, :2], k[0].mT.contiguous()) * -0.2
+    return torch.bmm(weights.softmax(-1), v[0])
+
+
+@slow
+@pytest.mark.parametrize("front", ["jit", "compile"])
+@pytest.mark.parametrize("function", [repeated, grouped, with_keys_across])
+def test_ways_of_writing_it(make, device, function, front):
+    padding = (torch.arange(150, device=device) >= torch.tensor([[0], [70]], device=device)).long()
+    args = make(2, 6, 20, 32), make(2, 2, 150, 32), make(2, 2, 150, 32), padding
+    if front == "jit":
+        check(function, *args)
+        return
+    torch.compiler.reset()
+    got = torch.compile(function, backend="shapefuse", dynamic=True)(*args)
+    torch.testing.assert_close(got, function(*args), rtol=3e-2, atol=3e-2)
+    assert "library call" not in str(sf.explain(function, *args))
+
+
+def test_weights_that_are_returned_stay_in_memory(make):
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    report = sf.jit(attend).explain(*(make(2, 9, 16) for _ in range(3)))
+    assert "attention" not in [kernel.name for kernel in report.kernels]
+
+
+def random_integer(seeded, depth):
+    """Source text over query, key, head, rows, columns, lengths and shift."""
+    if not depth:
+        return seeded.choice(["query", "key", "query", "key", "rows", "columns", "(query - key)"])
+    a, b = (random_integer(seeded, seeded.randrange(depth)) for _ in range(2))
+    n = seeded.choice([2, 7, 50, 128, 150])
+    return seeded.choice(
+        [f"({a} + {b})", f"({a} - {b})", f"({a} - {n})", f"({a} // {n})", f"({a} % {n})", f"(-{a})",
+         f"{a}.abs()", f"torch.minimum({a}, {b})", f"({a} * {b})", f"({a} + shift)",
+         f"({a} - lengths)", f"({a} + {n} * head)", f"{a}.to(torch.int8).long()",
+         f"({a} * {2**61 + n})", f"torch.where({a} < {n}, {b}, {n})"]
+    )  # fmt: skip
+
+
+def random_mask(seeded, depth):
+    if not depth:
+        test = seeded.choice(["<", "<=", ">", ">=", "<", "==", "!="])
+        a, b = (random_integer(seeded, seeded.randrange(3)) for _ in range(2))
+        return f"({a} {test} {seeded.choice([b, b, 'lengths', 100])})"
+    a, b = (random_mask(seeded, seeded.randrange(depth)) for _ in range(2))
+    return seeded.choice(
+        [f"({a} & {b})", f"({a} & {b})", f"({a} | {b})", f"({a} ^ {b})", f"(~{a})"]
+    )
+
+
+SCORES = [
+    "s * 0.2",
+    "8 * torch.tanh(s / 20)",
+    "s / 5 - (query - key).abs() * 0.0078125",
+    "s * 0.1 + bias",
+    "torch.where(key < 9, s / 4, s.relu() / 8)",
+    "(s * 0.3).sigmoid() * 3",
+]
+
+
+@slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_masks_and_score_functions(make, device, seed):
+    seeded = random.Random(seed)
+    masked = f"({seeded.choice(SCORES)}).masked_fill(~{random_mask(seeded, 2)}, -torch.inf)"
+    names = "s, query, key, head, shift, bias, rows, columns, lengths"
+    change = eval(f"lambda {names}: {masked}", {"torch": torch})
+
+    def attend(q, k, v, *rest):
+        head = torch.arange(q.shape[1], device=q.device)[:, None, None]
+        shift = k.shape[-2] - q.shape[-2]
+        return change(q @ k.mT, *positions(q, k), head, shift, *rest).softmax(-1).to(v.dtype) @ v
+
+    queries, keys = seeded.randint(130, 290), seeded.randint(200, 400)
+    rows, columns = ((torch.rand(n, device=device) < 0.1).cumsum(0) * 9 for n in (queries, keys))
+    lengths = torch.randint(keys, (2, 1, 1, 1), device=device)
+    q, k, v = make(2, 2, queries, 16), make(2, 2, keys, 16), make(2, 2, keys, 16)
+    rest, compiled = (make(2, 1, keys), rows[:, None], columns, lengths), sf.jit(attend)
+    check(attend, q, k, v, *rest, compiled=compiled)
+    # With equal products and tall values, any live element that is skipped shows.
+    check(attend, q * 0, k, v * 4, *rest, compiled=compiled)
