@@ -52,6 +52,8 @@ struct sf_py_step {
   fetch_kind fetch;
   test_kind test;
   Py_ssize_t parent; /* a slot; for a call, how many slots it takes */
+  uint64_t version;  /* of the dict that it last looked in, or 0 */
+  PyObject *item;    /* what that holds for the key while it keeps the version; may be NULL */
   Py_ssize_t place;  /* the key, where that is a position */
   PyObject *holder;  /* the globals or the class that has the key */
   PyObject *key, *expected;
@@ -80,16 +82,33 @@ static PyObject *context_value(PyObject *variable) {
   return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
 }
 
+/* Up to Python 3.12, each change to a dict gives it a version that no dict has had. */
+static PyObject *item_of(PyObject *dict, sf_py_step *step) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  uint64_t version = PyDict_Check(dict) ? ((PyDictObject *)dict)->ma_version_tag : 0;
+#pragma GCC diagnostic pop
+#else
+  uint64_t version = 0;
+#endif
+  if (!version || version != step->version) {
+    step->item = PyDict_GetItemWithError(dict, step->key);
+    step->version = PyUnicode_CheckExact(step->key) && !PyErr_Occurred() ? version : 0;
+  }
+  return Py_XNewRef(step->item);
+}
+
 /* A new reference, or NULL. */
-static PyObject *fetch(const sf_py_step *step, PyObject *const *slots, PyObject *const *arguments) {
+static PyObject *fetch(sf_py_step *step, PyObject *const *slots, PyObject *const *arguments) {
   switch (step->fetch) {
   case ARGUMENT: return Py_NewRef(arguments[step->place]);
   case ROOT: return Py_NewRef(step->key);
-  case ITEM: return Py_XNewRef(PyDict_GetItemWithError(slots[step->parent], step->key));
+  case ITEM: return item_of(slots[step->parent], step);
   case ELEMENT: return PySequence_GetItem(slots[step->parent], step->place);
   case ATTRIBUTE: return PyObject_GetAttr(slots[step->parent], step->key);
   case CALL: return PyObject_Vectorcall(step->key, slots, (size_t)step->parent, NULL);
-  case GLOBAL: return Py_XNewRef(PyDict_GetItemWithError(step->holder, step->key));
+  case GLOBAL: return item_of(step->holder, step);
   case MEMBER: return Py_XNewRef(_PyType_Lookup((PyTypeObject *)step->holder, step->key));
   case DICT: return PyObject_GenericGetDict(slots[step->parent], NULL);
   case CONTEXT: return context_value(step->key);
@@ -239,15 +258,15 @@ static int same_keywords(PyObject *given, PyObject *wanted) {
   return given ? PyObject_RichCompareBool(given, wanted, Py_EQ) : !PyTuple_GET_SIZE(wanted);
 }
 
-static int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **slots,
-                     PyObject *const *arguments, findings *found) {
-  const sf_py_step *step = &pattern->steps[slot];
+static inline int take_step(const sf_py_pattern *pattern, Py_ssize_t slot, PyObject **slots,
+                            PyObject *const *arguments, findings *found) {
+  sf_py_step *step = &pattern->steps[slot];
   PyObject *object = slots[slot] = fetch(step, slots, arguments);
   if (object) return passes(pattern, step, object, slots, found);
   if (step->test != ABSENT) return 0;
   if (step->fetch == ATTRIBUTE && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
   slots[slot] = Py_NewRef(Py_None);
-  return !PyErr_Occurred();
+  return step->version || !PyErr_Occurred();
 }
 
 static int run_batch_test(const sf_py_pattern *pattern, sf_py_read_tensors *read) {

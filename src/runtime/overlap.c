@@ -7,12 +7,11 @@ enum { FEW = 16 };
 
 typedef struct {
   intptr_t begin, end;
-  bool is_written;
 } extent;
 
-static extent extent_of(const sf_tensor *tensor, bool is_written) {
+static extent extent_of(const sf_tensor *tensor) {
   int bytes = sf_dtype_bytes(tensor->dtype);
-  extent own = {(intptr_t)tensor->data, (intptr_t)tensor->data + bytes, is_written};
+  extent own = {(intptr_t)tensor->data, (intptr_t)tensor->data + bytes};
   for (int axis = 0; axis < tensor->rank; axis++) {
     if (!tensor->sizes[axis]) return (extent){0};
     int64_t reach = (tensor->sizes[axis] - 1) * tensor->strides[axis] * bytes;
@@ -26,22 +25,28 @@ static int by_beginning(const void *a, const void *b) {
   return (first > second) - (first < second);
 }
 
+/* Finds any extent that meets the key, among disjoint ones. */
+static int by_meeting(const void *key, const void *member) {
+  const extent *a = key, *b = member;
+  return (a->begin >= b->end) - (a->end <= b->begin);
+}
+
 sf_status sf_find_overlap(const sf_image *image, const sf_datum *arguments, bool *out_overlaps,
                           sf_error *err) {
-  int total = image->binder->arguments.count, count = 0;
-  extent few[FEW], *all = total <= FEW ? few : sf_heap_alloc(sizeof *all * (size_t)total);
-  if (!all) return sf_out_of_memory(err);
-  for (int i = 0; i < total; i++)
-    if (arguments[i].kind == SF_DATUM_TENSOR)
-      all[count++] = extent_of(&arguments[i].tensor, image->binder->arguments.items[i].is_updated);
-  qsort(all, (size_t)count, sizeof *all, by_beginning);
-  intptr_t end = 0, written_end = 0;
+  const sf_expected *expected = image->binder->arguments.items;
+  size_t total = (size_t)image->binder->arguments.count, count = 0;
+  extent few[FEW], *written = total <= FEW ? few : sf_heap_alloc(sizeof *written * total);
+  if (!written) return sf_out_of_memory(err);
+  for (size_t i = 0; i < total; i++)
+    if (expected[i].is_updated && (written[count] = extent_of(&arguments[i].tensor)).end) count++;
+  qsort(written, count, sizeof *written, by_beginning);
   *out_overlaps = false;
-  for (int i = 0; i < count; i++) {
-    *out_overlaps |= all[i].begin < (all[i].is_written ? end : written_end);
-    end = sf_max(end, all[i].end);
-    if (all[i].is_written) written_end = sf_max(written_end, all[i].end);
+  for (size_t i = 1; i < count; i++) *out_overlaps |= written[i].begin < written[i - 1].end;
+  for (size_t i = 0; i < total && !*out_overlaps; i++) {
+    if (!expected[i].is_tensor || expected[i].is_updated) continue;
+    extent read = extent_of(&arguments[i].tensor);
+    *out_overlaps = bsearch(&read, written, count, sizeof *written, by_meeting);
   }
-  if (all != few) free(all);
+  if (written != few) free(written);
   return SF_OK;
 }
