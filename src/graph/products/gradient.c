@@ -1,16 +1,29 @@
 /* gradient.c: the gradients of products, as products, so that libraries can compute them too. */
 #include "graph/products/products.h"
 
+/* a times b, laid out as the operand whose gradient it is, so that no copy has to transpose it. */
+static sf_value product_like(sf_graph *graph, sf_value operand, sf_value a, sf_value b) {
+  const sf_node *node = sf_node_of(graph, operand);
+  if (node->op != SF_OP_PERMUTE || node->order[node->rank - 1] != node->rank - 2)
+    return sf_matmul(graph, a, b);
+  sf_value left = sf_transposed(graph, b);
+  return sf_transposed(graph, sf_matmul(graph, left, sf_transposed(graph, a)));
+}
+
 static void of_matmul(sf_graph *graph, const sf_product_parts *parts, uint32_t wanted,
                       sf_value gradient, sf_value *out) {
   const sf_matmul_attributes *by = &parts->product.matmul;
   const sf_value *operands = parts->operands;
   if (wanted >> SF_LEFT & 1)
     out[SF_LEFT] = sf_scaled(
-        graph, sf_matmul(graph, gradient, sf_transposed(graph, operands[SF_RIGHT])), by->alpha);
+        graph,
+        product_like(graph, operands[SF_LEFT], gradient, sf_transposed(graph, operands[SF_RIGHT])),
+        by->alpha);
   if (wanted >> SF_RIGHT & 1)
     out[SF_RIGHT] = sf_scaled(
-        graph, sf_matmul(graph, sf_transposed(graph, operands[SF_LEFT]), gradient), by->alpha);
+        graph,
+        product_like(graph, operands[SF_RIGHT], sf_transposed(graph, operands[SF_LEFT]), gradient),
+        by->alpha);
   if (wanted >> SF_BIAS & 1)
     out[SF_BIAS] = sf_sum_to(graph, sf_scaled(graph, gradient, by->beta),
                              sf_shape_of(graph, operands[SF_BIAS]));
