@@ -18,7 +18,8 @@ typedef struct {
 } chunker;
 
 static sf_logit_use use_at(const chunker *c, int id) {
-  return id < c->logits.first ? (sf_logit_use){SF_APART} : c->logits.uses[id - c->logits.first];
+  return id < c->logits.first ? (sf_logit_use){.kind = SF_APART}
+                              : c->logits.uses[id - c->logits.first];
 }
 
 static sf_value chunk_of(const chunker *c, sf_value x, int axis) {

@@ -33,7 +33,7 @@ typedef struct {
 
 static sf_logit_use use_of(const follower *f, sf_value x) {
   int place = (int)x.id - f->logits->first;
-  return place < 0 ? (sf_logit_use){SF_APART} : f->logits->uses[place];
+  return place < 0 ? (sf_logit_use){.kind = SF_APART} : f->logits->uses[place];
 }
 
 static bool is_same_along(const sf_graph *graph, sf_value x, int axis) {

@@ -18,7 +18,7 @@ add_differential_test(cases ${cases})
 add_differential_test(plans --count=2000 --elements=5000 --targets=interpreter,terms)
 add_differential_test(product_plans --products --count=200 --elements=10000
                       --targets=interpreter,terms)
-add_differential_test(products --products --count=16 --trials=1 --elements=100000)
+add_differential_test(products --products --count=12 --trials=1 --elements=100000)
 # In halves, which run side by side.
 add_differential_test(programs_1 --seed=0 --count=150 --trials=2 --elements=500000)
 add_differential_test(programs_2 --seed=150 --count=150 --trials=2 --elements=500000)

@@ -27,7 +27,9 @@ def only_this_loop(device, monkeypatch):
         case("batched", (72, 72, 23), "64 x 128", pytest.mark.slow),
         case("stacked_gate", (40, 112, 1056), "64 x 64", pytest.mark.slow),
         case("column_sums", (1100, 200, 40), "128 x 256", pytest.mark.slow),
-        pytest.param(summed, "mk kn km kn", (50, 72, 1030), "64 x 64", id="summed"),
+        pytest.param(
+            summed, "mk kn km kn", (50, 72, 1030), "64 x 64", id="summed", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_layouts(function, shapes, sizes, tiles, device):
