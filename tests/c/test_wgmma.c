@@ -91,7 +91,7 @@ static void test_a_layer_has_few_variants(sf_tile_problem problem, int columns, 
     while (known < seen.count && memcmp(&seen.items[known], &tiling, sizeof tiling) != 0) known++;
     if (known == seen.count) SF_PUSH(&arena, seen, tiling);
   }
-  CHECK_THAT(seen.count > 1 && seen.count <= 4, "%d x %d has %d variants", columns, depth,
+  CHECK_THAT(seen.count > 1 && seen.count <= 5, "%d x %d has %d variants", columns, depth,
              seen.count);
 }
 
@@ -108,7 +108,7 @@ int main(void) {
                              .finish_cost = 20};
   test_each_wait_is_needed(problem);
   test_a_layer_has_few_variants(problem, 4096, 4096);
-  test_a_layer_has_few_variants(problem, 768, 3072);
+  test_a_layer_has_few_variants(problem, 2048, 8192);
   sf_arena_free(&arena);
   return check_status();
 }

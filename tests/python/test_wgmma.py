@@ -46,7 +46,7 @@ def case(name, sizes, tiles, *marks):
         case("row_max", (700, 400, 40), "128 x 128"),
         case("loss", (70, 61, 2056), "16 x 64"),
         case("batched", (72, 136, 24), "64 x 64", pytest.mark.slow),
-        case("rope", (200, 256, 400), "128 x 128", pytest.mark.slow),
+        case("rope", (520, 256, 200), "128 x 128", pytest.mark.slow),
         case("stacked_gate", (40, 112, 2056), "16 x 64", pytest.mark.slow),
         case("column_sums", (600, 200, 40), "128 x 128", pytest.mark.slow),
         pytest.param(summed, "mk kn km kn", (200, 248, 328), "64 x 128", id="summed"),

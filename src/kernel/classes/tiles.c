@@ -241,6 +241,8 @@ bool sf_classify_tiles(sf_geometry *g, const sf_tile_domain *domain, sf_class *c
   class->is_wide = sf_needs_wide_indices(g);
   if (g->kernel->reduces && g->machine->is_cuda && (tiles > FEW_TILES || !is_along_rows))
     class->mode = SF_MANY_TILES;
+  else if (g->kernel->reduces && g->machine->is_cuda && tiles <= 2)
+    class->mode = SF_ONE_OR_TWO_TILES;
   classify_forms(g, class);
   choose_lanes(g, class);
   return g->machine->is_cuda || !g->kernel->reduces || is_along_rows ||

@@ -14,7 +14,7 @@ enum { SF_MAX_TILE_AXES = SF_MAX_AXES / 2 };
 enum { SF_BATCH, SF_ROWS, SF_COLUMNS, SF_SIDES };
 
 /* Modes: how many partial results a reduction has for each of its own. */
-enum { SF_FEW_TILES, SF_MANY_TILES };
+enum { SF_FEW_TILES, SF_MANY_TILES, SF_ONE_OR_TWO_TILES };
 
 /* The result as the kernel's forms address it, and the part of it that they read. */
 typedef struct {

@@ -160,10 +160,20 @@ static sf_job_divisor divisor(int64_t value) {
   return (sf_job_divisor){(unsigned)value, (unsigned)multiplier, shift};
 }
 
+/* Where the ring holds whole jobs, and each block can stay in one column of jobs, it fetches the
+ * right operand only once. */
+static bool keeps_right(const sf_tile_problem *problem, const knobs *own,
+                        const sf_wgmma_jobs *jobs) {
+  int64_t depth_bytes = problem->shape.products[0].depth * sf_dtype_bytes(problem->operand_dtype);
+  return problem->combination != SF_SUMMED && !problem->grouping && problem->shape.batch == 1 &&
+         jobs->splits == 1 && jobs->blocks % jobs->across == 0 &&
+         own->stages % sf_ceildiv(depth_bytes, SF_BOX_DEPTH_BYTES) == 0;
+}
+
 /* The jobs that run together are near a square, so that they share their operands in the cache. */
 static void order_jobs(const sf_wgmma_jobs *jobs, int64_t batch, sf_wgmma_params *p) {
   enum { BAND_HEIGHT = 16 };
-  int64_t height = sf_min(jobs->down, BAND_HEIGHT);
+  int64_t height = p->keeps_right ? 1 : sf_min(jobs->down, BAND_HEIGHT);
   p->jobs = (int)jobs->count;
   p->blocks = divisor(jobs->blocks);
   p->splits = divisor(jobs->splits);
@@ -228,6 +238,7 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
                          .groups = shape->groups,
                          .partial_sums = scratch,
                          .factor = (float)shape->factor,
+                         .keeps_right = keeps_right(problem, &own, &jobs),
                          .batch = (int)shape->batch,
                          .rows = (int)shape->rows,
                          .columns = (int)shape->columns,

@@ -11,7 +11,7 @@ enum { SF_WARPGROUP = 128, SF_WGMMA_LAYOUTS = 4 };
 typedef struct {
   uint8_t left_boxes, right_boxes; /* of a consumer; the latter over all planes */
   uint8_t takes_turns;             /* each consumer has jobs of its own */
-  uint8_t helpers;                 /* warps that only finish tiles: 3, 4 or 8 */
+  uint8_t helpers;                 /* warps that only finish tiles: 3 or 8 */
   uint8_t splits_depth;            /* a second kernel adds up partial sums */
 } sf_wgmma_layout;
 
@@ -32,7 +32,7 @@ static inline int sf_wgmma_width(const sf_tile_problem *problem, const sf_wgmma_
   return layout->right_boxes * SF_BOX_LINES / sf_planes_of(problem->combination);
 }
 
-/* Those worth weighing. They do not depend on the rows, so a layer has no more variants. */
+/* Those worth weighing. Only one depends on the rows, so a layer has five variants at most. */
 void sf_wgmma_layouts(const sf_tile_problem *problem, sf_wgmma_layout out[SF_WGMMA_LAYOUTS]);
 
 typedef struct {

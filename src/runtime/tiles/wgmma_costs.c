@@ -1,10 +1,10 @@
 /* A model of Hopper's main loop and of cuBLAS. Times are microseconds, fitted on an H200. */
 #include "runtime/tiles/wgmma.h"
 
-enum { FEWEST_SPLIT_BOXES = 4, DEEP_BOXES = 128 };
+enum { FEWEST_SPLIT_BOXES = 4, SHALLOW_BOXES = 4, DEEP_BOXES = 128 };
 
 #define CYCLES_PER_MICROSECOND 1650.0
-#define BYTES_PER_MICROSECOND 3.3e6
+#define BYTES_PER_MICROSECOND 3.6e6
 /* For each multiprocessor: 128 x 128 sums, over the depth of one box. */
 #define SQUARE_BOX_TIME 0.33
 /* The instructions that a scheduler issues in a cycle while the tensor cores run, and otherwise. */
@@ -33,14 +33,16 @@ void sf_wgmma_layouts(const sf_tile_problem *problem, sf_wgmma_layout out[SF_WGM
   int planes = sf_planes_of(problem->combination);
   int64_t boxes = depth_boxes(problem);
   double square = SQUARE_BOX_TIME * (double)boxes;
-  bool is_busy = boxes <= 4 || exposed_time(problem, 3, 128.0 * 128 / planes, square) > 0;
+  bool is_busy =
+      boxes <= SHALLOW_BOXES || exposed_time(problem, 3, 128.0 * 128 / planes, square) > 0;
   uint8_t narrow = planes > 1 || problem->column_group > SF_BOX_LINES ? 2 : 1;
-  bool is_deep = boxes >= DEEP_BOXES && problem->shape.columns > SF_BOX_LINES;
+  bool is_deep =
+      boxes >= DEEP_BOXES && problem->shape.rows > 128 && problem->shape.columns > SF_BOX_LINES;
   out[0] = (sf_wgmma_layout){1, is_deep ? 2 : narrow, false, 3, true};
   out[1] = (sf_wgmma_layout){1, narrow, false, 3, false};
   bool may_take_turns =
       sf_is_half(problem->result_dtype) && !problem->grouping && !sf_wgmma_promotes(problem);
-  out[2] = is_busy && may_take_turns ? (sf_wgmma_layout){2, 2, true, 4, false}
+  out[2] = is_busy && may_take_turns ? (sf_wgmma_layout){2, 2, true, 8, false}
                                      : (sf_wgmma_layout){1, 2, false, 3, false};
   out[3] = (sf_wgmma_layout){1, 4, false, 3, false};
 }
@@ -78,26 +80,32 @@ static double memory_time(const sf_tile_problem *problem) {
          BYTES_PER_MICROSECOND;
 }
 
+/* Of two things that overlap, but not perfectly where they are about as long. */
+static double overlapped(double a, double b) {
+  double longer = __builtin_fmax(a, b), shorter = __builtin_fmin(a, b);
+  return longer + 0.15 * shorter * shorter / longer;
+}
+
 /* A first wave runs at a higher clock than later ones, which narrow tiles also starve. */
 typedef struct {
   double start, first_box, later_box, job;
 } layout_costs;
 
-static layout_costs costs_of(const sf_wgmma_layout *layout) {
-  if (layout->takes_turns) return (layout_costs){6.0, 0.335, 0.355, 0};
-  if (layout->right_boxes == 4) return (layout_costs){6.6, 0.61, 0.67, 0.4};
-  if (layout->right_boxes == 2) return (layout_costs){5.8, 0.32, 0.355, 0.2};
-  return (layout_costs){5.5, 0.165, 0.27, 0.15};
+static layout_costs costs_of(const sf_wgmma_layout *layout, double later_waves) {
+  if (layout->takes_turns) return (layout_costs){5.8, 0.32, 0.35, 0};
+  if (layout->right_boxes == 4) return (layout_costs){6.4, 0.6, 0.67, 0.4};
+  if (layout->right_boxes == 2) return (layout_costs){5.6, 0.315, 0.355, 0.2};
+  return (layout_costs){5.3, 0.15, later_waves > 1 ? 0.3 : 0.2, 0.4};
 }
 
 sf_wgmma_time sf_time_wgmma(const sf_tile_problem *problem, const sf_wgmma_layout *layout) {
-  const layout_costs costs = costs_of(layout);
   const sf_wgmma_jobs jobs = sf_count_jobs(problem, layout);
   double later_waves = (double)((jobs.count - 1) / jobs.blocks);
+  const layout_costs costs = costs_of(layout, later_waves);
   double boxes = (double)sf_ceildiv(depth_boxes(problem), jobs.splits);
   double later = boxes * costs.later_box + costs.job;
-  double bare = costs.start +
-                __builtin_fmax(boxes * costs.first_box + later_waves * later, memory_time(problem));
+  double bare =
+      costs.start + overlapped(boxes * costs.first_box + later_waves * later, memory_time(problem));
   if (layout->splits_depth) bare += 0.6 + 0.45e-6 * (double)sf_partial_sum_bytes(problem, layout);
   double elements = (double)sf_wgmma_height(layout) * sf_wgmma_width(problem, layout);
   return (sf_wgmma_time){bare,
@@ -105,15 +113,24 @@ sf_wgmma_time sf_time_wgmma(const sf_tile_problem *problem, const sf_wgmma_layou
                              later_waves * exposed_time(problem, layout->helpers, elements, later)};
 }
 
-/* Where the two are near, the model cannot tell which wins, so the library is given the benefit. */
+/* Where the two are near, the model cannot tell which wins, so the library is given the benefit,
+ * except in the classes where it was measured to be slow. */
 double sf_beside_library(const sf_tile_problem *problem, double time) {
   enum { ODD_PITCH_SLOWDOWN = 5 };
   const sf_tile_shape *shape = &problem->shape;
+  int64_t boxes = depth_boxes(problem);
   double squares = (double)shape->batch * (double)shape->rows * (double)shape->columns / 128 / 128 *
                    sf_planes_of(problem->combination) / problem->machine->processors;
-  double arithmetic = squares * (double)depth_boxes(problem) * SQUARE_BOX_TIME;
+  double arithmetic = squares * (double)boxes * SQUARE_BOX_TIME;
   bool is_odd = sf_is_half(problem->result_dtype) && shape->columns % 8;
   double library =
-      5.3 + __builtin_fmax(arithmetic * (is_odd ? ODD_PITCH_SLOWDOWN : 1), memory_time(problem));
-  return is_odd ? time / library : __builtin_fmax(time / library, 1);
+      5.0 + 0.05 * (double)sf_min(boxes, 40) +
+      __builtin_fmax(arithmetic * (is_odd ? ODD_PITCH_SLOWDOWN : 1), memory_time(problem));
+  bool is_short_and_deep = boxes >= DEEP_BOXES && shape->rows > 96 && shape->rows <= 256;
+  bool is_large_and_shallow = boxes <= SHALLOW_BOXES && arithmetic > 4;
+  bool is_slowed_by_bias = problem->has_bias && sf_is_half(problem->operand_dtype) &&
+                           (is_short_and_deep || is_large_and_shallow);
+  if (is_slowed_by_bias) library *= 1.12;
+  if (problem->operand_dtype == SF_FLOAT32) time *= 1.08;
+  return is_odd || is_slowed_by_bias ? time / library : __builtin_fmax(time / library, 1);
 }

@@ -6,7 +6,7 @@
 
 enum {
   VECTORS_IN_FLIGHT = 4,
-  MOST_LOADS_IN_FLIGHT = 24,
+  MOST_LOADS_IN_FLIGHT = 16,
   COALESCING_TEAM = 8, /* the threads whose vectors fill a line of the cache */
   FINISH_UNROLL = 8,
   FEW_RESULTS = 8
@@ -52,8 +52,9 @@ static int vectors_in_flight(const sf_schedule *s) {
   for (int id = 1; id < s->kernel->terms.count; id++)
     loads += sf_term_of(s->kernel, id)->kind == SF_TERM_LOAD &&
              s->term_roots[id] >> (s->class->count - 1) & 1;
-  return loads > MOST_LOADS_IN_FLIGHT / VECTORS_IN_FLIGHT ? VECTORS_IN_FLIGHT / 2
-                                                          : VECTORS_IN_FLIGHT;
+  int vectors = VECTORS_IN_FLIGHT;
+  while (vectors > 1 && vectors * loads > MOST_LOADS_IN_FLIGHT) vectors /= 2;
+  return vectors;
 }
 
 /* From [rows, vectors, ...] at `rows` to [steps, down, steps, unroll, across, ...] for a reduction
@@ -90,6 +91,12 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts) {
   if (!s->machine->is_cuda) {
     sf_split_off(s, nest, 1, SF_CPU_RUN, SF_SERIAL);
     sf_split_off(s, nest, 0, FEW_RESULTS, SF_SERIAL);
+  } else if (s->class->mode == SF_ONE_OR_TWO_TILES) {
+    /* A thread with so few parts to load takes several results. */
+    sf_split_off(s, nest, 1, 2, SF_UNROLL);
+    sf_split_off(s, nest, 0, SF_BLOCK_THREADS, SF_THREAD_X);
+    sf_split_off(s, nest, 0, FINISH_UNROLL / 2, SF_UNROLL);
+    sf_move(nest, 1, -1);
   } else if (s->class->mode == SF_FEW_TILES) {
     sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
     sf_split_off(s, nest, 0, SF_BLOCK_THREADS, SF_THREAD_X);

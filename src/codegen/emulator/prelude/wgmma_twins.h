@@ -20,8 +20,8 @@
 SF_INLINE u32 sf_swizzled(u32 place) { return place ^ (place >> 7 & 7) << 4; }
 
 typedef struct {
-  u8 parity, copies; /* those under way */
-  u8 arrivals, missing;
+  u32 parity : 2, arrivals : 10, missing : 10;
+  u32 copies : 10; /* those under way */
   i32 bytes;
 } sf_mbarrier;
 
@@ -42,8 +42,8 @@ SF_OUTLINE void sf_mbarrier_count(u32 place, i32 arrivals, i32 bytes) {
 }
 
 SF_INLINE void sf_mbarrier_init(u32 place, u32 arrivals) {
-  if (arrivals > 255) sf_emulated_fault("an mbarrier for more than 255 arrivals");
-  *(sf_mbarrier *)(SF_SHARED_MEMORY + place) = (sf_mbarrier){0, 0, arrivals, arrivals};
+  if (arrivals > 1023) sf_emulated_fault("an mbarrier for more than 1023 arrivals");
+  *(sf_mbarrier *)(SF_SHARED_MEMORY + place) = (sf_mbarrier){0, arrivals, arrivals};
 }
 
 #define sf_mbarrier_expect(place, bytes) sf_mbarrier_count(place, 1, bytes)

@@ -1,9 +1,10 @@
 /* wgmma_loop.cuh: Hopper's main loop. Each block stays for many jobs, and its warps have roles.
  *
- * One thread keeps a ring of stages full through the copy engine. Two warpgroups, the consumers,
- * multiply from it, either one above the other from the same stages, or taking turns with whole
- * jobs. Each leaves its tile in a slot of its own, where it is finished while the tensor cores go
- * on. If the depth is split, they store partial sums instead, and a second kernel finishes. */
+ * One thread, the producer, keeps a ring of stages full through the copy engine. Two warpgroups,
+ * the consumers, multiply from it, either one above the other from the same stages, or taking turns
+ * with whole jobs. Each leaves its tile in a slot of its own, where helper warps finish it while
+ * the tensor cores go on. If the depth is split, the consumers store partial sums instead, and a
+ * second kernel finishes. */
 
 #define STACKED (SF_TAKES_TURNS ? 1 : SF_CONSUMERS) /* the consumers that read a stage */
 #define WIDTH (SF_RIGHT_BOXES * SF_BOX_LINES)
@@ -33,7 +34,9 @@
 #define COLUMN_SCALES(consumer) BIAS(SF_CONSUMERS + (consumer))
 #define GROUP_TABLE ((sf_group_table *)BIAS(0))
 
-/* Warps: the helpers, the producer's, and the consumers'. */
+/* Warps: the helpers, the producer's, and the consumers'. Eight helpers go only with instructions
+ * of 128 columns: ptxas refuses one of 256 in a block whose threads start with under 154 registers.
+ */
 #define HELPING_GROUPS (SF_HELPERS / 4 + 1)
 #define GROUPS (HELPING_GROUPS + SF_CONSUMERS)
 #define LANE (SF_THREAD_X & 31)
@@ -68,9 +71,9 @@
 
 /* Where the block starts with too few registers for the sums, the other warps give some up. */
 #define MOVES_REGISTERS (SF_LEFT_BOXES * SF_RIGHT_BOXES == 4 && GROUPS > 3)
-#define CONSUMER_REGISTERS (GROUPS == 4 ? 168 : 160)
-#define HELPER_REGISTERS (GROUPS == 4 ? 128 : 64)
-#define PRODUCER_REGISTERS (GROUPS == 4 ? 40 : 32)
+#define CONSUMER_REGISTERS 160
+#define HELPER_REGISTERS 64
+#define PRODUCER_REGISTERS 32
 
 typedef struct {
   sf_wgmma_params loop;
@@ -85,6 +88,7 @@ typedef struct {
 
 typedef struct {
   u32 stage, parity;
+  b8 has_come_round;
 } ring_place;
 
 typedef sf_sum tile_sums[SF_LEFT_BOXES][WIDTH / 2];
@@ -150,7 +154,7 @@ SF_INLINE i32 split_start(const sf_wgmma_params *p, i32 product, i32 split) {
 }
 
 SF_INLINE void advance(ring_place *ring) {
-  if (++ring->stage == SF_STAGES) ring->stage = 0, ring->parity ^= 1;
+  if (++ring->stage == SF_STAGES) ring->stage = 0, ring->parity ^= 1, ring->has_come_round = 1;
 }
 
 /* The producer. */
@@ -191,8 +195,9 @@ SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at
   for (i32 depth = first; depth < end; depth += BOX_DEPTH) {
     const u32 place = ring->stage * STAGE_BYTES, full = STAGE_FULL(ring->stage);
     sf_mbarrier_wait(STAGE_EMPTY(ring->stage), ring->parity ^ 1);
-    sf_mbarrier_expect(full, (rows + SF_PLANES * columns) * SF_BOX_DEPTH_BYTES);
-    SF_EACH(SF_PLANES)
+    const b8 has_right = p->keeps_right && ring->has_come_round;
+    sf_mbarrier_expect(full, (rows + (has_right ? 0 : SF_PLANES * columns)) * SF_BOX_DEPTH_BYTES);
+    if (!has_right) SF_EACH(SF_PLANES)
     fetch_plane(p, 2 * (product + k) + 1, at, columns, depth,
                 place + RIGHT_OFFSET + k * PLANE_WIDTH * SF_BOX_DEPTH_BYTES, full);
     fetch_plane(p, 2 * product, at, rows, depth, place, full);
@@ -217,11 +222,6 @@ SF_INLINE void produce(const sf_wgmma_params *p) {
 #else
 #define ROW_WINDOW(at)
 #endif
-
-SF_INLINE void arrive_as_warp(u32 mbarrier) {
-  sf_sync_warp();
-  if (LANE == 0) sf_mbarrier_arrive(mbarrier);
-}
 
 /* The block's tiles are numbered in order, and the consumers have every other one. */
 SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
@@ -253,7 +253,7 @@ SF_INLINE void finish_tiles(const wgmma_params *all) {
         sf_finish_tile(all->finish, number, SLOT(consumer), (part & 3) * 32 + LANE ROW_WINDOW(at));
     } while (SF_HELPERS < 4 && (part += stride) < 4);
     if (SF_HELPERS < 4) part -= 4;
-    arrive_as_warp(SLOT_EMPTY(consumer));
+    sf_mbarrier_arrive(SLOT_EMPTY(consumer));
   }
 }
 
@@ -343,7 +343,7 @@ SF_INLINE void stage_bias(const sf_wgmma_params *p, i32 job, i32 consumer, u32 p
       if (SF_HAS_BIAS) BIAS(consumer)[position + 128 * k] = values[k];
       if (SF_HAS_SCALES) COLUMN_SCALES(consumer)[position + 128 * k] = scales[k];
     }
-  arrive_as_warp(SLOT_EMPTY(consumer));
+  sf_mbarrier_arrive(SLOT_EMPTY(consumer));
 }
 
 /* Tensor cores keep a sum of 8-bit floats in about 14 bits, so here they sum only one box. */
@@ -460,7 +460,7 @@ SF_INLINE void clear_slot(i32 consumer, u32 parity) {
   SF_KEEP_LOOP
   for (i32 offset = (SF_THREAD_X & 127) * 16; offset < SLOT_BYTES; offset += 128 * 16)
     sf_put_shared(SF_SHARED_MEMORY + SLOT(consumer) + offset, zeros, 16);
-  arrive_as_warp(SLOT_FULL(consumer));
+  sf_mbarrier_arrive(SLOT_FULL(consumer));
 }
 
 SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
@@ -488,21 +488,21 @@ SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
 #else
     sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
     fill_slot(sums, row_scales, consumer);
-    arrive_as_warp(SLOT_FULL(consumer));
+    sf_mbarrier_arrive(SLOT_FULL(consumer));
 #endif
     parity ^= 1;
   }
 }
 
 SF_INLINE void open_mbarriers(void) {
-  const i32 finishing_warps = SF_HELPERS < 4 ? SF_HELPERS : 4;
+  const i32 finishers = SF_HELPERS < 4 ? 32 * SF_HELPERS : 128;
   SF_EACH(SF_STAGES) {
     sf_mbarrier_init(STAGE_FULL(k), 1);
     sf_mbarrier_init(STAGE_EMPTY(k), 4 * STACKED);
   }
   SF_EACH(SF_CONSUMERS) {
-    sf_mbarrier_init(SLOT_FULL(k), 4);
-    sf_mbarrier_init(SLOT_EMPTY(k), finishing_warps + 4 * STAGES_BIAS);
+    sf_mbarrier_init(SLOT_FULL(k), 128);
+    sf_mbarrier_init(SLOT_EMPTY(k), finishers + 128 * STAGES_BIAS);
     sf_mbarrier_init(TURN(k), 4);
   }
   sf_publish_mbarriers();
@@ -513,19 +513,19 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   const sf_wgmma_params *p = &all.loop;
   const i32 warp = sf_uniform(SF_THREAD_X / 32), consumer = warp / 4 - HELPING_GROUPS;
   if (warp == 0 && sf_is_elected()) open_mbarriers();
-  if (SF_GROUPING && warp == 1)
-    sf_fill_group_table(GROUP_TABLE, p->groups, GROUPS_ROWS ? p->rows : p->depths[0],
-                        STACKED * HEIGHT);
   if (warp == SF_HELPERS && sf_is_elected()) SF_EACH(4) {
       if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
       sf_prefetch_map(p->maps[k]);
     }
   sf_follow_earlier_launch(first_block);
+  if (SF_GROUPING && warp == 1)
+    sf_fill_group_table(GROUP_TABLE, p->groups, GROUPS_ROWS ? p->rows : p->depths[0],
+                        STACKED * HEIGHT);
   sf_barrier();
   if (GROUPS_ROWS && SF_BLOCK >= job_count(p)) return sf_outlast_earlier_launch(first_block);
   /* The slots start empty. */
-  if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS && LANE < SF_CONSUMERS)
-    sf_mbarrier_arrive(SLOT_EMPTY(LANE));
+  if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS)
+    SF_EACH(SF_CONSUMERS) sf_mbarrier_arrive(SLOT_EMPTY(k));
   if (consumer >= 0) {
     if (consumer >= block_tiles(p)) return;
     if (MOVES_REGISTERS) SF_RAISE_REGISTERS(CONSUMER_REGISTERS);
@@ -536,7 +536,7 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
     if (warp == SF_HELPERS && sf_is_elected()) produce(p);
     sf_outlast_earlier_launch(first_block);
     return;
-  } else if (MOVES_REGISTERS && GROUPS > 4) {
+  } else if (MOVES_REGISTERS) {
     SF_LOWER_REGISTERS(HELPER_REGISTERS);
   }
   if (!SF_SPLITS_DEPTH) finish_tiles(&all);
