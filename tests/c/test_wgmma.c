@@ -34,14 +34,16 @@ static bool is_result_right(void) {
   return true;
 }
 
-/* `wait` is the start of a call in the loop's text, or NULL to keep them all. */
+/* `wait` is the start of the calls to drop from the loop's text, or NULL to keep them all. */
 static const char *source_without(const sf_tiling *tiling, const char *wait) {
   sf_text text = {.arena = &arena};
   sf_text_add(&text, "%s%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh, epilogue);
   sf_add_main_loop(&text, tiling, (const char *const[]){"multiply", "add_splits"});
-  const char *source = sf_text_string(&text), *call = wait ? strstr(source, wait) : NULL;
-  if (!wait || !CHECK_THAT(call, "the text has no %s", wait)) return source;
-  return sf_format(&arena, "%.*s(void)%s", (int)(call - source), source, strchr(call, '('));
+  const char *source = sf_text_string(&text);
+  if (wait) CHECK_THAT(strstr(source, wait), "the text has no %s", wait);
+  for (const char *call; wait && (call = strstr(source, wait));)
+    source = sf_format(&arena, "%.*s(void)%s", (int)(call - source), source, strchr(call, '('));
+  return source;
 }
 
 static bool runs_right(const sf_tile_problem *problem, const sf_tiling *tiling, const char *wait) {
