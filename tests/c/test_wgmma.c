@@ -102,12 +102,13 @@ int main(void) {
   sf_tile_product product = {.left = {(const char *)left, DEPTH, 1, 0},
                              .right = {(const char *)right, DEPTH, 1, 0},
                              .depth = DEPTH};
-  sf_tile_problem problem = {.machine = emulated_machine("90"),
-                             .shape = {1, ROWS, COLUMNS, {product}, 0},
-                             .operand_dtype = SF_BFLOAT16,
-                             .result_dtype = SF_BFLOAT16,
-                             .column_group = 1,
-                             .finish_cost = 20};
+  sf_tile_problem problem = {
+      .machine = emulated_machine("90"),
+      .shape = {.batch = 1, .rows = ROWS, .columns = COLUMNS, .products = {product}},
+      .operand_dtype = SF_BFLOAT16,
+      .result_dtype = SF_BFLOAT16,
+      .column_group = 1,
+      .finish_cost = 20};
   test_each_wait_is_needed(problem);
   test_a_layer_has_few_variants(problem, 4096, 4096);
   test_a_layer_has_few_variants(problem, 2048, 8192);

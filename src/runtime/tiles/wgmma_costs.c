@@ -100,7 +100,7 @@ static layout_costs costs_of(const sf_wgmma_layout *layout, double later_waves) 
 
 sf_wgmma_time sf_time_wgmma(const sf_tile_problem *problem, const sf_wgmma_layout *layout) {
   const sf_wgmma_jobs jobs = sf_count_jobs(problem, layout);
-  double later_waves = (double)((jobs.count - 1) / jobs.blocks);
+  double later_waves = (double)(sf_ceildiv(jobs.count, jobs.blocks) - 1);
   const layout_costs costs = costs_of(layout, later_waves);
   double boxes = (double)sf_ceildiv(depth_boxes(problem), jobs.splits);
   double later = boxes * costs.later_box + costs.job;
