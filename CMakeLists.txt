@@ -42,6 +42,8 @@ add_custom_command(
 
 # What a call needs, which links without the compiler.
 set(for_calls "/src/(base|device|runtime|kernel/classes)/|/src/(sym/flat|kernel/(geometry|kernel|patterns))\\.c$")
+set(runtime_only ${PROJECT_SOURCE_DIR}/src/runtime/alone.c)
+list(REMOVE_ITEM sources ${runtime_only})
 set(runtime_sources ${sources})
 list(FILTER runtime_sources INCLUDE REGEX ${for_calls})
 list(FILTER sources EXCLUDE REGEX ${for_calls})
@@ -59,8 +61,10 @@ target_link_libraries(shapefuse_static PUBLIC ${system_libraries})
 function(add_shared_library name)
   add_library(${name} SHARED ${ARGN})
   # Before 1.0, a new minor version may change the binary interface.
-  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION}
-                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  if(NOT SKBUILD) # a wheel cannot hold links
+    set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION}
+                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  endif()
   target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${name} PRIVATE ${system_libraries})
   # It stays loaded, since threads hold destructors that point into it.
@@ -71,11 +75,10 @@ function(add_shared_library name)
   add_library(shapefuse::${name} ALIAS ${name})
 endfunction()
 
-if(NOT SKBUILD)
-  add_shared_library(shapefuse $<TARGET_OBJECTS:shapefuse_objects> ${runtime_objects})
-  add_shared_library(shapefuse_rt ${runtime_objects})
-  include(cmake/install.cmake)
-endif()
+add_shared_library(shapefuse $<TARGET_OBJECTS:shapefuse_objects> ${runtime_objects})
+add_shared_library(shapefuse_rt ${runtime_only} ${runtime_objects})
+target_include_directories(shapefuse_rt PRIVATE src)
+include(cmake/install.cmake)
 
 add_subdirectory(cli)
 
@@ -102,6 +105,7 @@ endif()
 
 if(SF_TESTS)
   enable_testing()
+  add_subdirectory(examples/bundles)
   add_subdirectory(examples/c)
   add_subdirectory(tests/c)
   add_subdirectory(tests/fuzz)

@@ -108,7 +108,7 @@ static sf_status measure(bench *self, sf_error *err) {
   sf_stats stats = sf_get_stats();
   int64_t bytes = 0;
   sf_port port;
-  for (int i = 0; sf_graph_input(measured->graph, i, &port); i++) {
+  for (int i = 0; input_port(measured, i, &port); i++) {
     bytes += bytes_in(&measured->arguments[i]) * (1 + port.is_updated);
     if (port.kind == SF_PORT_TENSOR)
       printf("%-11s %s: %s\n", "input", port.name, type_text(&measured->arguments[i].tensor));

@@ -7,6 +7,13 @@
 
 enum { USUAL_SIZE = 1024, LONGEST_NAME = 255 };
 
+bool input_port(const call *self, int position, sf_port *out_port) {
+  const sf_bundle_info *bundle = sf_describe_bundle(self->program);
+  if (position < 0 || position >= self->input_count) return false;
+  return sf_graph_input(self->graph, bundle ? bundle->arguments[position].position : position,
+                        out_port);
+}
+
 /* The text after the last NAME= among the operands, or NULL. */
 static const char *given(const call *self, const char *name) {
   for (int i = self->asked->operand_count - 1; i > 0; i--) {
@@ -64,7 +71,7 @@ static sf_status chosen_value_of(call *self, sf_sym size, int64_t *out_value, sf
 static sf_status unknown_name(const call *self, const char *name, sf_error *err) {
   char list[1024] = "";
   sf_port port;
-  for (int i = 0; sf_graph_input(self->graph, i, &port); i++)
+  for (int i = 0; input_port(self, i, &port); i++)
     snprintf(list + strlen(list), sizeof list - strlen(list), "%s%s", i ? ", " : "", port.name);
   return fail(err, SF_ERR_INVALID,
               "the program has no input or size named '%s'. Its inputs are: %s", name,
@@ -78,7 +85,7 @@ static sf_status read_sizes(call *self, sf_error *err) {
     snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
     sf_port port;
     bool is_input = false;
-    for (int k = 0; !is_input && sf_graph_input(self->graph, k, &port); k++)
+    for (int k = 0; !is_input && input_port(self, k, &port); k++)
       is_input = !strcmp(port.name, name);
     if (is_input) continue;
     sf_sym symbol = sf_sym_find(sf_graph_env(self->graph), name);
@@ -192,27 +199,44 @@ static sf_status lay_out(call *self, sf_port port, absence absent, sf_tensor *te
   return convert(tensor, port.dtype, wanted.strides, err);
 }
 
-static sf_status prepare(call *self, absence absent, sf_error *err) {
-  TRY(sf_graph_load(self->asked->operands[0], &self->graph, err));
+/* A report needs the compiler's plan, so for that a bundle's graph is compiled again. */
+static sf_status open_program(call *self, absence absent, sf_error *err) {
+  const char *path = self->asked->operands[0];
+  sf_options options = sf_default_options(self->asked->device);
+  if (sf_is_bundle(path)) {
+    TRY(sf_load(path, &options.device, &self->program, err));
+    const sf_bundle_info *bundle = sf_describe_bundle(self->program);
+    TRY(sf_graph_parse(bundle->graph, strlen(bundle->graph), path, &self->graph, err));
+    self->input_count = bundle->argument_count;
+    if (absent != ABSENT_IS_DESCRIBED) return SF_OK;
+    sf_program_destroy(self->program);
+    self->program = NULL;
+    options.library = SF_LIBRARY_NONE;
+  } else {
+    TRY(sf_graph_load(path, &self->graph, err));
+  }
   self->input_count = sf_graph_input_count(self->graph);
+  return sf_compile(self->graph, &options, &self->program, err);
+}
+
+static sf_status prepare(call *self, absence absent, sf_error *err) {
+  TRY(open_program(self, absent, err));
   self->output_count = sf_graph_output_count(self->graph);
   self->arguments = calloc((size_t)self->input_count + 1, sizeof *self->arguments);
   self->results = calloc((size_t)self->output_count + 1, sizeof *self->results);
   self->files = calloc((size_t)self->input_count + 1, sizeof *self->files);
   if (!self->arguments || !self->results || !self->files) return out_of_memory(err);
-  sf_options options = sf_default_options(self->asked->device);
-  TRY(sf_compile(self->graph, &options, &self->program, err));
   TRY(read_sizes(self, err));
   sf_port port;
-  for (int i = 0; sf_graph_input(self->graph, i, &port); i++) {
+  for (int i = 0; input_port(self, i, &port); i++) {
     const char *text = given(self, port.name);
     if (text && port.kind == SF_PORT_TENSOR) TRY(read_tensor(self, i, port, text, err));
     if (text && port.kind != SF_PORT_TENSOR)
       TRY(read_scalar(self, port, text, &self->arguments[i], err));
   }
-  for (int i = 0; sf_graph_input(self->graph, i, &port); i++)
+  for (int i = 0; input_port(self, i, &port); i++)
     if (!given(self, port.name)) TRY(stand_in(self, port, absent, &self->arguments[i], err));
-  for (int i = 0; sf_graph_input(self->graph, i, &port); i++)
+  for (int i = 0; input_port(self, i, &port); i++)
     if (port.kind == SF_PORT_TENSOR)
       TRY(lay_out(self, port, absent, &self->arguments[i].tensor, err));
   return SF_OK;

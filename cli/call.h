@@ -1,4 +1,4 @@
-/* call.h: a compiled .sf program, with its arguments from the command line. */
+/* call.h: a compiled .sf program or a bundle, with its arguments from the command line. */
 #ifndef CLI_CALL_H
 #define CLI_CALL_H
 
@@ -20,6 +20,9 @@ typedef struct {
   sf_sym *known;
   int64_t *values;
 } call;
+
+/* As sf_graph_input, among the inputs that are not a bundle's weights. */
+bool input_port(const call *self, int position, sf_port *out_port);
 
 /* Prepares the call, passes it to `use` and frees it. */
 sf_status with_call(const request *asked, absence absent, sf_status (*use)(call *, sf_error *),

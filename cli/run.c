@@ -11,7 +11,7 @@
 static bool file_stem(const call *self, int position, char stem[200]) {
   sf_port port;
   if (!sf_graph_output(self->graph, position, &port) &&
-      !(sf_graph_input(self->graph, position - self->output_count, &port) && port.is_updated))
+      !(input_port(self, position - self->output_count, &port) && port.is_updated))
     return false;
   snprintf(stem, 200, "%s", port.name && *port.name ? port.name : "output");
   for (char *at = stem; *at; at++)

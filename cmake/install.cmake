@@ -1,5 +1,9 @@
 # What `cmake --install` puts under a prefix, which may be moved afterwards.
 
+if(SKBUILD) # the package's folder is the prefix
+  set(CMAKE_INSTALL_LIBDIR shapefuse/lib)
+  set(CMAKE_INSTALL_INCLUDEDIR shapefuse/include)
+endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
@@ -16,5 +20,7 @@ install(FILES cmake/shapefuse-config.cmake ${PROJECT_BINARY_DIR}/shapefuse-confi
 
 file(RELATIVE_PATH include_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(cmake/shapefuse.pc.in shapefuse.pc @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/shapefuse.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+foreach(library shapefuse shapefuse_rt)
+  configure_file(cmake/shapefuse.pc.in ${library}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${library}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()

@@ -1,6 +1,7 @@
 /* capsules.c: a DLPack capsule, restated in the plain form that every importer can take. */
+#include "capsules.h"
+
 #include "dlpack.h"
-#include "module.h"
 #include "shapefuse/dlpack.h"
 
 static const char versioned[] = "dltensor_versioned", unversioned[] = "dltensor";
@@ -51,25 +52,34 @@ static PyObject *reverse_axes(sf_tensor *tensor) {
   return axes;
 }
 
-static PyObject *plain_capsule(PyObject *Py_UNUSED(module), PyObject *capsule) {
+int sf_py_read_capsule(PyObject *capsule, sf_tensor *out, bool *out_is_read_only) {
   uint64_t flags = 0;
   const dl_tensor *source = tensor_in(capsule, &flags);
-  sf_tensor tensor;
   sf_error err;
-  if (!source) return NULL;
-  if (sf_from_dlpack(source, &tensor, &err) != SF_OK) return sf_py_raise(&err);
-  PyObject *axes = reverse_axes(&tensor);
-  if (!axes) return NULL;
+  if (!source) return -1;
+  *out_is_read_only = flags & (DL_READ_ONLY | DL_COPIED);
+  return sf_from_dlpack(source, out, &err) == SF_OK ? 0 : (sf_py_raise(&err), -1);
+}
+
+PyObject *sf_py_make_capsule(sf_tensor *tensor, const sf_host *host) {
   struct DLManagedTensorVersioned *managed = NULL;
-  tensor.owner = capsule;
-  if (sf_to_dlpack(&tensor, &(sf_host){.release = release_capsule}, &managed, &err) != SF_OK) {
-    Py_DECREF(axes);
-    return sf_py_raise(&err);
-  }
-  Py_INCREF(capsule);
-  PyObject *plain = PyCapsule_New(managed, versioned, delete_unless_taken);
-  if (!plain) managed->deleter(managed);
-  return Py_BuildValue("NNO", plain, axes, flags & (DL_READ_ONLY | DL_COPIED) ? Py_True : Py_False);
+  sf_error err;
+  if (sf_to_dlpack(tensor, host, &managed, &err) != SF_OK) return sf_py_raise(&err);
+  PyObject *capsule = PyCapsule_New(managed, versioned, delete_unless_taken);
+  if (!capsule) managed->deleter(managed);
+  return capsule;
+}
+
+static PyObject *plain_capsule(PyObject *Py_UNUSED(module), PyObject *capsule) {
+  sf_tensor tensor;
+  bool is_read_only;
+  PyObject *axes =
+      sf_py_read_capsule(capsule, &tensor, &is_read_only) < 0 ? NULL : reverse_axes(&tensor);
+  if (!axes) return NULL;
+  tensor.owner = Py_NewRef(capsule);
+  PyObject *plain = sf_py_make_capsule(&tensor, &(sf_host){.release = release_capsule});
+  Py_XDECREF((PyObject *)tensor.owner); /* unless it was handed over */
+  return Py_BuildValue("NNO", plain, axes, is_read_only ? Py_True : Py_False);
 }
 
 int sf_py_add_capsules(PyObject *module) {

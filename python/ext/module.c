@@ -15,7 +15,7 @@ static int (*const topics[])(PyObject *module) = {
     sf_py_add_host,    sf_py_add_program,  sf_py_add_padding,  sf_py_add_sym,
     sf_py_add_kmeans,  sf_py_add_jit,      sf_py_add_gradient, sf_py_add_schedule,
     sf_py_add_arrays,  sf_py_add_activity, sf_py_add_capsules, sf_py_add_frames,
-    sf_py_add_process,
+    sf_py_add_process, sf_py_add_bundle,
 };
 
 PyMODINIT_FUNC PyInit__C(void) {

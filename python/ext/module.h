@@ -39,6 +39,7 @@ int sf_py_adopt_thread_count(void);
 /* Each topic adds its names to the module, and returns 0 or -1. */
 int sf_py_add_activity(PyObject *module);
 int sf_py_add_arrays(PyObject *module);
+int sf_py_add_bundle(PyObject *module);
 int sf_py_add_capsules(PyObject *module);
 int sf_py_add_errors(PyObject *module);
 int sf_py_add_explain(PyObject *module);

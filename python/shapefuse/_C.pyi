@@ -315,3 +315,27 @@ def kmeans_update(
 ) -> None: ...
 def kmeans_distances(data: tuple[Any, ...], centroids: Any, distances: Any, /) -> None: ...
 def kmeans_seed(data: tuple[Any, ...], seed: int, centroids: Any, /) -> None: ...
+def name_output(graph: Graph, position: int, name: str, /) -> None: ...
+def graph_text(graph: Graph, /) -> str: ...
+def export_bundle(
+    path: bytes,
+    cases: list[tuple[Graph, list[tuple[int, Any]]]],  # with weights, by the input's position
+    targets: list[str],
+    cuda_index: int,
+    deterministic: bool,
+    allows_tf32: bool,
+    notes: str,
+    /,
+) -> None: ...
+
+class Bundle:
+    def __init__(self, path: bytes, cuda_index: int = ..., /) -> None: ...
+    def describe(self) -> tuple[str, str | None, int, bool]:
+        """Its notes, its target, its GPU or -1, and whether it has state."""
+    def ports(self) -> tuple[list[tuple[str, bool]], int]:
+        """Each argument's name and whether it is updated, and the count of results."""
+    def reset(self, stream: int, /) -> None: ...
+    def run(
+        self, arguments: list[Any], are_updated: bytes, stream: int, to_cpu: bool, waits: bool, /
+    ) -> list[Any]:
+        """Each result is an int, or a DLPack capsule, address, GPU, dtype, sizes and strides."""

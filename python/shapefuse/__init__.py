@@ -1,5 +1,6 @@
 """Shapefuse: compile once, run every shape at memory speed."""
 
+from shapefuse._bundle import export, load
 from shapefuse._C import VERSION as __version__
 from shapefuse._C import (
     ArgumentError,
@@ -49,7 +50,9 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "export",
     "jit",
+    "load",
     "mark_dynamic",
     "mark_static",
     "mark_unbacked",

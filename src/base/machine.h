@@ -12,7 +12,7 @@ typedef struct {
   int vector_bytes;         /* the widest load: 16 for CUDA */
   int max_cluster;          /* blocks in a cluster; 1 where there are none */
   int64_t shared_per_block; /* CUDA: bytes, with the opt-in */
-
+  const char *name;         /* of a bundle's target; NULL for the device as it is */
 } sf_machine;
 
 #endif

@@ -3,7 +3,7 @@
 #define SF_COMPILATION_H
 
 #include "fuse/plan.h"
-#include "runtime/program.h"
+#include "runtime/bundle.h"
 
 typedef struct {
   sf_image image; /* first, so that it leads here */
@@ -22,6 +22,14 @@ static inline const sf_compilation *sf_compilation_of(const sf_image *image) {
 
 /* Fails for NULL, and for a program that sf_load made. `who` names the caller. */
 sf_status sf_require_compiled(const sf_program *program, const char *who, sf_error *err);
+
+/* sf_compile, for this machine in place of the options' device. */
+sf_status sf_compile_for(const sf_graph *graph, const sf_options *options,
+                         const sf_machine *machine, sf_program **out_program, sf_error *err);
+
+/* rebuild.c: the same for a bundle's graph and settings. */
+sf_status sf_compile_stored(const char *text, const sf_stored_trailer *settings,
+                            const sf_machine *machine, sf_program **out_program, sf_error *err);
 
 /* assemble.c: the image of a compilation whose plan is made. */
 sf_status sf_assemble(sf_compilation *compilation, sf_error *err);

@@ -107,11 +107,11 @@ static void destroy(sf_program *program) {
 
 /* A user's stages may run in any order, so none of them may overwrite an input. */
 static sf_status compile(const sf_graph *graph, sf_sched *sched, const sf_options *options,
-                         sf_program **out_program, sf_error *err) {
+                         const sf_machine *machine, sf_program **out_program, sf_error *err) {
   request asked = {graph, sched,
-                   options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), NULL};
+                   options ? *options : sf_default_options((sf_device){SF_DEVICE_CPU, 0}), machine};
   SF_TRY(SF_CHECK_SIZE(sf_options, &asked.options, err));
-  SF_TRY(sf_machine_open(asked.options.device, &asked.machine, err));
+  if (!machine) SF_TRY(sf_machine_open(asked.options.device, &asked.machine, err));
   sf_program *program = sf_heap_alloc(sizeof *program);
   if (!program) return sf_out_of_memory(err);
   *program =
@@ -131,7 +131,12 @@ sf_status sf_compile(const sf_graph *graph, const sf_options *options, sf_progra
                    "sf_compile got NULL. Pass a graph, and a place for the program.");
   *out_program = NULL;
   SF_TRY(sf_graph_usable(graph, err));
-  return compile(graph, NULL, options, out_program, err);
+  return compile(graph, NULL, options, NULL, out_program, err);
+}
+
+sf_status sf_compile_for(const sf_graph *graph, const sf_options *options,
+                         const sf_machine *machine, sf_program **out_program, sf_error *err) {
+  return compile(graph, NULL, options, machine, out_program, err);
 }
 
 sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options, sf_program **out_program,
@@ -140,12 +145,12 @@ sf_status sf_compile_scheduled(sf_sched *sched, const sf_options *options, sf_pr
     return sf_fail(err, SF_ERR_INVALID,
                    "sf_compile_scheduled got NULL. Pass a schedule, and a place for the program.");
   *out_program = NULL;
-  return compile(sf_scheduled_graph(sched), sched, options, out_program, err);
+  return compile(sf_scheduled_graph(sched), sched, options, NULL, out_program, err);
 }
 
 sf_status sf_require_compiled(const sf_program *program, const char *who, sf_error *err) {
   if (!program) return sf_fail(err, SF_ERR_INVALID, "%s got NULL. Pass a program.", who);
-  if (program->add_variants) return SF_OK;
+  if (!sf_describe_bundle(program)) return SF_OK;
   return sf_fail(err, SF_ERR_INVALID,
                  "%s needs a program from sf_compile: one from sf_load has only its image.", who);
 }

@@ -1,33 +1,45 @@
-/* Writing a program as a bundle: see runtime/bundle.h. */
-#include "shapefuse/bundle.h"
-
+/* Writing a graph as a bundle: see runtime/bundle.h. */
 #include "compile/compilation.h"
 #include "compile/pack.h"
-#include "runtime/bundle.h"
+#include "device/named.h"
 #include "shapefuse/memory.h"
+#include "shapefuse/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { DATA_ALIGNMENT = 64 };
+#define LAST_TENSOR "shapefuse.program"
 
-#define IMAGE_TENSOR "shapefuse.image"
-
-typedef struct {
+typedef struct weight {
   const sf_weight *given;
-  int argument;
-  uint64_t bytes;
+  sf_stored_weight stored;
+  const struct weight *twin; /* an earlier one with the same memory, or NULL */
+  int case_number;
+  sf_stored_weight *entry; /* in its case's table */
 } weight;
+
+/* Something in the last tensor, and the span that leads to it. */
+typedef struct {
+  const void *data;
+  sf_stored_span *span;
+} part;
 
 typedef struct {
   sf_arena arena;
-  const sf_program *program;
-  sf_bundle bundle;
-  weight *weights; /* in the order of the file */
+  sf_export_options options;
+  int target_count;
+  const sf_machine **machines;
+  char *text;          /* of the case being built */
+  sf_program *program; /* for the target being built */
+  SF_LIST(weight *) weights;
+  SF_LIST(part) parts;
+  sf_stored_trailer trailer;
   int file;
 } exporter;
 
@@ -53,160 +65,287 @@ static bool needs_escapes(const char *name) {
   return false;
 }
 
-static sf_status find_input(const sf_binder *binder, const sf_weight *given, weight *out,
-                            sf_error *err) {
-  if (!given->name || needs_escapes(given->name) || !strcmp(given->name, IMAGE_TENSOR))
+static sf_status failed_io(sf_error *err) { return sf_fail(err, SF_ERR_IO, "%s", strerror(errno)); }
+
+static sf_status describe_weight(const sf_graph *graph, const sf_weight *given, weight *out,
+                                 sf_error *err) {
+  if (!given->name || needs_escapes(given->name) || !strcmp(given->name, LAST_TENSOR) ||
+      !strcmp(given->name, "__metadata__"))
     return sf_fail(err, SF_ERR_INVALID,
                    "a weight needs a name of its own, without quotes, backslashes or control "
                    "characters.");
   int at = 0;
-  while (at < binder->arguments.count && strcmp(binder->arguments.items[at].name, given->name) != 0)
-    at++;
-  if (at == binder->arguments.count || !binder->arguments.items[at].is_tensor)
+  sf_port port;
+  while (sf_graph_input(graph, at, &port) && strcmp(port.name, given->name) != 0) at++;
+  if (at == sf_graph_input_count(graph) || port.kind != SF_PORT_TENSOR)
     return sf_fail(err, SF_ERR_INVALID, "the weight '%s' is no tensor input of the program.",
                    given->name);
-  const sf_expected *expected = &binder->arguments.items[at];
-  if (given->tensor.dtype != expected->dtype || given->tensor.rank != expected->rank)
+  const sf_tensor *tensor = &given->tensor;
+  if (tensor->dtype != port.dtype || tensor->rank != port.rank)
     return sf_fail(err, SF_ERR_DTYPE, "the weight '%s' must be %s, of rank %d.", given->name,
-                   sf_dtype_name(expected->dtype), expected->rank);
-  *out = (weight){given, at, (uint64_t)sf_dtype_bytes(expected->dtype)};
-  for (int axis = 0; axis < expected->rank; axis++)
-    out->bytes *= (uint64_t)given->tensor.sizes[axis];
+                   sf_dtype_name(port.dtype), port.rank);
+  *out = (weight){
+      given, .stored = {.input = (uint64_t)at, .dtype = port.dtype, .rank = (uint32_t)port.rank}};
+  memcpy(out->stored.sizes, tensor->sizes, sizeof *tensor->sizes * (size_t)port.rank);
+  memcpy(out->stored.strides, tensor->strides, sizeof *tensor->strides * (size_t)port.rank);
+  int64_t extent = sf_weight_extent(&out->stored);
+  if (extent < 0)
+    return sf_fail(err, SF_ERR_SHAPE, "the weight '%s' has a negative size or stride. Pass a copy.",
+                   given->name);
+  out->stored.data.bytes = (uint64_t)extent * (uint64_t)sf_dtype_bytes(port.dtype);
   return SF_OK;
 }
 
-static int by_argument(const void *a, const void *b) {
-  return ((const weight *)a)->argument - ((const weight *)b)->argument;
+static int by_input(const void *a, const void *b) {
+  return (int)((const weight *)a)->stored.input - (int)((const weight *)b)->stored.input;
 }
 
-/* The format allows no gaps, so those whose length keeps the next one aligned come first. */
-static int by_alignment(const void *a, const void *b) {
-  int first = __builtin_ctzll(((const weight *)a)->bytes | DATA_ALIGNMENT);
-  int second = __builtin_ctzll(((const weight *)b)->bytes | DATA_ALIGNMENT);
-  return first == second ? by_argument(a, b) : second - first;
+static void add_weight(exporter *self, weight *own) {
+  const sf_tensor *tensor = &own->given->tensor;
+  for (int i = 0; i < self->weights.count && !own->twin; i++) {
+    const weight *other = self->weights.items[i];
+    if (other->given->tensor.data == tensor->data && other->stored.dtype == own->stored.dtype &&
+        other->stored.data.bytes == own->stored.data.bytes)
+      own->twin = other;
+  }
+  SF_PUSH(&self->arena, self->weights, own);
 }
 
-static sf_status bind_weights(exporter *self, int count, const sf_weight *given, sf_error *err) {
-  weight *all = self->weights = SF_NEW(&self->arena, weight, count);
-  for (int i = 0; i < count; i++)
-    SF_TRY(find_input(self->program->image->binder, &given[i], &all[i], err));
-  qsort(all, (size_t)count, sizeof *all, by_argument);
-  self->bundle.weight_count = count;
-  self->bundle.weights = SF_NEW(&self->arena, sf_bound_weight, count);
-  self->bundle.weight_offsets = SF_NEW(&self->arena, uint64_t, count);
-  for (int i = 0; i < count; i++) {
-    if (i && all[i].argument == all[i - 1].argument)
+static sf_status describe_weights(const sf_case *given, weight *all, sf_error *err) {
+  for (int i = 0; i < given->weight_count; i++)
+    SF_TRY(describe_weight(given->graph, &given->weights[i], &all[i], err));
+  qsort(all, (size_t)given->weight_count, sizeof *all, by_input);
+  for (int i = 1; i < given->weight_count; i++)
+    if (!by_input(&all[i], &all[i - 1]))
       return sf_fail(err, SF_ERR_INVALID, "the weight '%s' is given twice.", all[i].given->name);
-    const sf_tensor *from = &all[i].given->tensor;
-    sf_tensor *to = &self->bundle.weights[i].tensor;
-    self->bundle.weights[i].argument = all[i].argument;
-    *to = (sf_tensor){.dtype = from->dtype, .rank = from->rank};
-    memcpy(to->sizes, from->sizes, sizeof *to->sizes * (size_t)from->rank);
-    SF_TRY(sf_set_row_major(to, err));
-    all[i].argument = i; /* from here on, its place in the bundle */
-  }
-  qsort(all, (size_t)count, sizeof *all, by_alignment);
   return SF_OK;
 }
 
-static sf_blob packed_bundle(exporter *self) {
-  const sf_bundle *bundle = &self->bundle;
+static void add_part(exporter *self, sf_stored_span *span, const void *data, size_t bytes) {
+  span->bytes = bytes;
+  SF_PUSH(&self->arena, self->parts, (part){data, span});
+}
+
+static sf_status refuse_calls(const sf_image *image, sf_error *err) {
+  for (int i = 0; i < image->steps.count; i++)
+    if (image->steps.items[i].kind == SF_RUN_CALL)
+      return sf_fail(err, SF_ERR_INVALID,
+                     "the call \"%s\" needs its host, which a bundle lacks. Compute it outside.",
+                     image->steps.items[i].name);
+  return SF_OK;
+}
+
+/* It is built from the stored text, as a later release would build it. */
+static sf_status add_image(exporter *self, const sf_machine *machine, int count,
+                           const sf_bound_weight *bound, sf_stored_image *out, sf_error *err) {
+  SF_TRY(sf_compile_stored(self->text, &self->trailer, machine, &self->program, err));
+  const sf_image *image = self->program->image;
+  SF_TRY(refuse_calls(image, err));
+  SF_TRY(sf_precompile_with(self->program, count, bound, err));
   sf_archive archive = {.arena = &self->arena};
-  sf_packed packed = sf_pack_root(&archive, bundle, sizeof *bundle);
-  SF_PACK(packed, bundle->weights, bundle->weight_count);
-  SF_PACK(packed, bundle->weight_offsets, bundle->weight_count);
-  sf_pack_image(SF_PACK(packed, bundle->image, 1));
-  return sf_finish_archive(&archive);
+  sf_pack_image(sf_pack_root(&archive, image, sizeof *image));
+  sf_blob packed = sf_finish_archive(&archive);
+  add_part(self, &out->archive, packed.data, packed.size);
+  snprintf(out->target, sizeof out->target, "%s", machine->name);
+  sf_program_destroy(self->program);
+  self->program = NULL;
+  return SF_OK;
 }
 
-static void add_tensor(sf_text *header, const char *name, const sf_tensor *tensor, uint64_t begin,
-                       uint64_t end) {
-  sf_text_add(header, "%s\"%s\":{\"dtype\":\"%s\",\"shape\":[", header->length ? "," : "{", name,
-              safetensors_name(tensor->dtype));
-  for (int axis = 0; axis < tensor->rank; axis++)
-    sf_text_add(header, "%s%" PRId64, axis ? "," : "", tensor->sizes[axis]);
-  sf_text_add(header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", begin, end);
+static sf_status open_machines(exporter *self, sf_error *err) {
+  self->target_count = (int)sf_max(self->options.target_count, 1);
+  const sf_machine **machines = self->machines =
+      SF_NEW(&self->arena, const sf_machine *, self->target_count);
+  for (int i = 0; i < self->options.target_count; i++)
+    SF_TRY(sf_open_named_machine(self->options.targets[i], &machines[i], err));
+  if (self->options.target_count) return SF_OK;
+  SF_TRY(sf_open_real_machine(self->options.device, machines, err));
+  return sf_open_named_machine(sf_target_name(*machines, 0), machines, err);
 }
 
-static sf_status put(const exporter *self, const void *data, size_t bytes, sf_error *err) {
-  return sf_write_file(self->file, data, bytes) ? SF_OK
-                                                : sf_fail(err, SF_ERR_IO, "%s", strerror(errno));
-}
-
-static sf_status put_weight(const exporter *self, const weight *own, sf_error *err) {
-  sf_tensor here = self->bundle.weights[own->argument].tensor;
-  SF_TRY(sf_allocate(&here, NULL, err));
-  sf_status status = sf_copy(&here, &own->given->tensor, NULL, err);
-  if (status == SF_OK) status = put(self, here.data, own->bytes, err);
-  sf_release(&here);
-  if (status != SF_OK) sf_add_context(err, "the weight '%s'", own->given->name);
-  return status;
-}
-
-static sf_status write_bundle(exporter *self, sf_error *err) {
-  sf_text header = {.arena = &self->arena};
-  uint64_t end = 0;
-  for (const weight *own = self->weights; own < self->weights + self->bundle.weight_count; own++) {
-    self->bundle.weight_offsets[own->argument] = end;
-    add_tensor(&header, own->given->name, &own->given->tensor, end, end + own->bytes);
-    end += own->bytes;
+/* A table is added after the parts whose spans it holds, which are settled first. */
+static sf_status add_case(exporter *self, const sf_case *given, int number, sf_stored_case *out,
+                          sf_error *err) {
+  sf_arena *arena = &self->arena;
+  int count = given->weight_count;
+  weight *weights = SF_NEW(arena, weight, count);
+  sf_stored_weight *table = SF_NEW(arena, sf_stored_weight, count);
+  sf_bound_weight *bound = SF_NEW(arena, sf_bound_weight, count);
+  free(self->text);
+  self->text = NULL;
+  SF_TRY(sf_graph_print(given->graph, &self->text, err));
+  SF_TRY(describe_weights(given, weights, err));
+  for (int i = 0; i < count; i++) {
+    weights[i].case_number = number;
+    weights[i].entry = &table[i];
+    bound[i] = (sf_bound_weight){(int)weights[i].stored.input, weights[i].given->tensor};
+    add_weight(self, &weights[i]);
   }
-  self->bundle.weight_bytes = end;
-  sf_blob archive = packed_bundle(self);
-  sf_bundle_trailer trailer = {.archive_bytes = archive.size,
-                               .checksum = sf_archive_checksum(archive),
-                               .magic = SF_BUNDLE_MAGIC};
-  uint64_t last = archive.size + sizeof trailer;
-  add_tensor(&header, IMAGE_TENSOR,
-             &(sf_tensor){.dtype = SF_UINT8, .rank = 1, .sizes = {(int64_t)last}}, end, end + last);
-  sf_text_add(&header, "}%*s", (int)(-(header.length + 1 + sizeof end) % DATA_ALIGNMENT), "");
-  uint64_t header_bytes = header.length;
-  trailer.file_bytes = sizeof header_bytes + header_bytes + end + last;
-  memcpy(trailer.build_id, sf_build_id, sizeof trailer.build_id);
-
-  SF_TRY(put(self, &header_bytes, sizeof header_bytes, err));
-  SF_TRY(put(self, header.chars, header.length, err));
-  for (int i = 0; i < self->bundle.weight_count; i++)
-    SF_TRY(put_weight(self, &self->weights[i], err));
-  SF_TRY(put(self, archive.data, archive.size, err));
-  SF_TRY(put(self, &trailer, sizeof trailer, err));
-  return fsync(self->file) ? sf_fail(err, SF_ERR_IO, "%s", strerror(errno)) : SF_OK;
+  add_part(self, &out->graph, sf_arena_string(arena, self->text), strlen(self->text) + 1);
+  add_part(self, &out->weights, table, sizeof *table * (size_t)count);
+  sf_stored_image *images = SF_NEW(arena, sf_stored_image, self->target_count);
+  for (int i = 0; i < self->target_count; i++)
+    SF_TRY(add_image(self, self->machines[i], count, bound, &images[i], err));
+  add_part(self, &out->images, images, sizeof *images * (size_t)self->target_count);
+  return SF_OK;
 }
 
-static sf_status export(exporter *self, int count, const sf_weight *weights, sf_error *err) {
-  SF_TRY(bind_weights(self, count, weights, err));
-  SF_TRY(sf_precompile_with(self->program, count, self->bundle.weights, err));
-  return write_bundle(self, err);
+/* What is not row-major is shown as the vector of its memory. */
+static void add_tensor(sf_text *header, const char *name, sf_stored_weight tensor) {
+  int64_t inner = 1;
+  bool is_row_major = true;
+  for (int axis = (int)tensor.rank - 1; axis >= 0; inner *= tensor.sizes[axis--])
+    is_row_major &= tensor.sizes[axis] == 1 || tensor.strides[axis] == inner;
+  if (!is_row_major) tensor.sizes[0] = sf_weight_extent(&tensor), tensor.rank = 1;
+  sf_text_add(header, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[", name,
+              safetensors_name((sf_dtype)tensor.dtype));
+  for (uint32_t axis = 0; axis < tensor.rank; axis++)
+    sf_text_add(header, "%s%" PRId64, axis ? "," : "", tensor.sizes[axis]);
+  sf_text_add(header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", tensor.data.offset,
+              tensor.data.offset + tensor.data.bytes);
 }
 
-static sf_status rescued_export(exporter *self, int count, const sf_weight *weights,
-                                sf_error *err) {
-  sf_status status;
-  SF_RESCUED(status, export(self, count, weights, err), sf_out_of_memory(err));
+/* Gives every span its offset from the end of the header, and returns their total. */
+static uint64_t lay_out(exporter *self, sf_text *header) {
+  uint64_t end = 0;
+  sf_text_add(header, SF_BUNDLE_START);
+  /* The format allows no gaps, so those whose length keeps the next one aligned come first. */
+  for (uint64_t alignment = SF_BUNDLE_ALIGNMENT; alignment; alignment /= 2)
+    for (int i = 0; i < self->weights.count; i++) {
+      weight *own = self->weights.items[i];
+      uint64_t bits = own->stored.data.bytes | SF_BUNDLE_ALIGNMENT;
+      if (own->twin || (bits & -bits) != alignment) continue;
+      own->stored.data.offset = end;
+      end += own->stored.data.bytes;
+      const char *name = own->given->name;
+      add_tensor(header,
+                 own->case_number ? sf_format(&self->arena, "%s@%d", name, own->case_number) : name,
+                 own->stored);
+    }
+  sf_stored_weight last = {.data.offset = end, .dtype = SF_UINT8, .rank = 1, .strides = {1}};
+  for (int i = 0; i < self->parts.count; i++) {
+    self->parts.items[i].span->offset = end += -end % 8;
+    end += self->parts.items[i].span->bytes;
+  }
+  end += -end % 8 + sizeof self->trailer;
+  last.sizes[0] = (int64_t)(last.data.bytes = end - last.data.offset);
+  add_tensor(header, LAST_TENSOR, last);
+  sf_text_add(header, "}%*s", (int)(-(header->length + 1 + sizeof end) % SF_BUNDLE_ALIGNMENT), "");
+  return end;
+}
+
+static sf_status put(const exporter *self, uint64_t offset, const void *data, size_t bytes,
+                     sf_error *err) {
+  bool is_put =
+      lseek(self->file, (off_t)offset, SEEK_SET) >= 0 && sf_write_file(self->file, data, bytes);
+  return is_put ? SF_OK : failed_io(err);
+}
+
+static sf_status put_weight(const exporter *self, const sf_tensor *given, sf_stored_span span,
+                            sf_error *err) {
+  if (given->device.kind == SF_DEVICE_CPU)
+    return put(self, span.offset, given->data, span.bytes, err);
+  sf_tensor here = {.dtype = SF_UINT8, .rank = 1, .sizes = {(int64_t)span.bytes}, .strides = {1}};
+  sf_tensor there = here;
+  there.data = given->data, there.device = given->device;
+  SF_TRY(sf_allocate(&here, NULL, err));
+  sf_status status = sf_copy(&here, &there, NULL, err);
+  if (status == SF_OK) status = put(self, span.offset, here.data, span.bytes, err);
+  sf_release(&here);
   return status;
 }
 
-sf_status sf_export(sf_program *program, int weight_count, const sf_weight *weights,
+static sf_status seal(exporter *self, uint64_t size, sf_error *err) {
+  uint64_t last = size - sizeof self->trailer;
+  SF_TRY(put(self, last, &self->trailer, sizeof self->trailer, err));
+  char *written = mmap(NULL, size, PROT_READ, MAP_SHARED, self->file, 0);
+  if (written == MAP_FAILED) return failed_io(err);
+  self->trailer.checksum = sf_bundle_checksum((sf_blob){written, size});
+  munmap(written, size);
+  SF_TRY(put(self, last, &self->trailer, sizeof self->trailer, err));
+  return fsync(self->file) ? failed_io(err) : SF_OK;
+}
+
+static sf_status write_file(exporter *self, sf_error *err) {
+  sf_text header = {.arena = &self->arena};
+  uint64_t data_bytes = lay_out(self, &header), length = header.length;
+  uint64_t start = sizeof length + length;
+  SF_TRY(put(self, 0, &length, sizeof length, err));
+  SF_TRY(put(self, sizeof length, header.chars, length, err));
+  for (int i = 0; i < self->weights.count; i++) {
+    const weight *own = self->weights.items[i];
+    *own->entry = own->stored;
+    own->entry->data.offset = start + (own->twin ? own->twin : own)->stored.data.offset;
+    if (!own->twin) SF_TRY(put_weight(self, &own->given->tensor, own->entry->data, err));
+  }
+  for (const part *own = self->parts.items; own < self->parts.items + self->parts.count; own++)
+    SF_TRY(put(self, own->span->offset += start, own->data, own->span->bytes, err));
+  return seal(self, start + data_bytes, err);
+}
+
+static sf_status export(exporter *self, int count, const sf_case *cases, sf_error *err) {
+  sf_stored_trailer *trailer = &self->trailer;
+  const char *notes = self->options.notes ? self->options.notes : "";
+  trailer->version = SF_BUNDLE_VERSION;
+  trailer->is_deterministic = self->options.is_deterministic;
+  trailer->allows_tf32 = self->options.allows_tf32;
+  memcpy(trailer->build_id, sf_build_id, sizeof trailer->build_id);
+  memcpy(trailer->magic, SF_BUNDLE_MAGIC, sizeof trailer->magic);
+  SF_TRY(open_machines(self, err));
+  sf_stored_case *table = SF_NEW(&self->arena, sf_stored_case, count);
+  for (int i = 0; i < count; i++) SF_TRY(add_case(self, &cases[i], i, &table[i], err));
+  add_part(self, &trailer->cases, table, sizeof *table * (size_t)count);
+  add_part(self, &trailer->notes, notes, strlen(notes) + 1);
+  return write_file(self, err);
+}
+
+static sf_status rescued_export(exporter *self, int count, const sf_case *cases, sf_error *err) {
+  sf_status status;
+  SF_RESCUED(status, export(self, count, cases, err), sf_out_of_memory(err));
+  return status;
+}
+
+static int count_arguments(const sf_case *own) {
+  return sf_graph_input_count(own->graph) - own->weight_count;
+}
+
+static sf_status check_cases(int count, const sf_case *cases, sf_error *err) {
+  if (!cases || count < 1 || count > SF_MOST_CASES)
+    return sf_fail(err, SF_ERR_INVALID, "sf_export takes 1 to %d cases.", SF_MOST_CASES);
+  for (const sf_case *own = cases; own < cases + count; own++) {
+    if (!own->graph || own->weight_count < 0 || (own->weight_count && !own->weights))
+      return sf_fail(err, SF_ERR_INVALID, "sf_export got NULL. Give a case its graph and weights.");
+    if (count_arguments(own) != count_arguments(cases) ||
+        sf_graph_output_count(own->graph) != sf_graph_output_count(cases->graph))
+      return sf_fail(err, SF_ERR_INVALID, "the cases must have the same arguments and results.");
+  }
+  return SF_OK;
+}
+
+sf_status sf_export(int case_count, const sf_case *cases, const sf_export_options *options,
                     const char *path, sf_error *err) {
   static atomic_uint exports;
-  SF_TRY(sf_require_compiled(program, "sf_export", err));
-  if (!path || weight_count < 0 || (weight_count && !weights))
-    return sf_fail(err, SF_ERR_INVALID, "sf_export got NULL. Pass the weights and a path.");
+  if (options) SF_TRY(SF_CHECK_SIZE(sf_export_options, options, err));
+  sf_export_options asked = options ? *options : (sf_export_options){0};
+  SF_TRY(check_cases(case_count, cases, err));
+  if (!path || asked.target_count < 0 || (asked.target_count && !asked.targets))
+    return sf_fail(err, SF_ERR_INVALID, "sf_export got NULL. Pass a path, and the targets' names.");
+  struct timespec now; /* a process that was killed may have had the same number */
+  clock_gettime(CLOCK_REALTIME, &now);
   char *aside = NULL;
-  if (asprintf(&aside, "%s.%d.%u", path, getpid(), ++exports) < 0) return sf_out_of_memory(err);
-  exporter self = {.program = program,
-                   .bundle = {.image = program->image,
-                              .device = program->machine->device.kind,
-                              .target = sf_target_digest(program->machine)},
-                   .file = open(aside, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
-  sf_status status = self.file < 0 ? sf_fail(err, SF_ERR_IO, "%s", strerror(errno))
-                                   : rescued_export(&self, weight_count, weights, err);
+  if (asprintf(&aside, "%s.%d.%u.%ld", path, getpid(), ++exports, now.tv_nsec) < 0)
+    return sf_out_of_memory(err);
+  exporter self = {.options = asked,
+                   .file = open(aside, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
+  sf_status status = self.file < 0 ? failed_io(err) : rescued_export(&self, case_count, cases, err);
   if (self.file >= 0 && (close(self.file) || (status == SF_OK && rename(aside, path))) &&
       status == SF_OK)
-    status = sf_fail(err, SF_ERR_IO, "%s", strerror(errno));
+    status = failed_io(err);
   if (status != SF_OK && self.file >= 0) unlink(aside);
   if (status != SF_OK) sf_add_context(err, "cannot export %s", path);
+  sf_program_destroy(self.program);
   sf_arena_free(&self.arena);
+  free(self.text);
   free(aside);
   return status;
 }

@@ -243,6 +243,17 @@ static void try_sizes(survey *work) {
   }
 }
 
+/* A bundle may run on any number of threads. */
+static void try_workers(survey *work) {
+  static const int counts[] = {1, 2, 4, 16, 96};
+  const sf_machine *machine = work->run.program->machine;
+  bool is_for_others = machine->name && !machine->is_cuda;
+  for (int i = 0; i < (is_for_others ? SF_COUNT(counts) : 1); i++) {
+    if (is_for_others) work->run.workers = counts[i];
+    try_sizes(work);
+  }
+}
+
 static void start_survey(survey *work) {
   const sf_image *image = work->run.image;
   sf_env *env = work->env;
@@ -332,7 +343,7 @@ static sf_status find_and_build(survey *work, sf_error *err) {
     return build_candidates(work, err);
   }
   add_general_candidates(work);
-  if (image == work->run.program->image) try_sizes(work);
+  if (image == work->run.program->image) try_workers(work);
   SF_TRY(build_candidates(work, err));
   for (int i = 0; i < image->families.count; i++) image->families.items[i].is_complete = true;
   return SF_OK;
@@ -376,5 +387,7 @@ sf_status sf_precompile_with(const sf_program *program, int weight_count,
 
 sf_status sf_precompile(sf_program *program, sf_error *err) {
   if (!program) return sf_fail(err, SF_ERR_INVALID, "sf_precompile got NULL. Pass a program.");
-  return program->add_variants ? sf_precompile_with(program, 0, NULL, err) : SF_OK;
+  return program->add_variants
+             ? sf_precompile_with(program, program->weight_count, program->weights, err)
+             : SF_OK;
 }

@@ -19,6 +19,7 @@ struct sf_program {
   const sf_machine *machine;
   int weight_count;
   const sf_bound_weight *weights; /* by rising argument */
+  sf_program *otherwise;          /* a bundle's next case, for a call that breaks a guard */
   /* Gives a family the variant that this step needs, and later steps theirs. NULL where there is no
    * compiler. */
   sf_status (*add_variants)(const sf_running *run, int step, const sf_family *family,

@@ -419,9 +419,13 @@ sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
                    "sf_run got NULL. Pass a program, its arguments and room for its results.");
   if (!host) host = sf_default_host();
   SF_TRY(SF_CHECK_SIZE(sf_host, host, err));
-  if (program->weight_count)
-    return run_with_weights(program, host, argument_count, arguments, results, err);
-  return run_image(program, program->image, host, argument_count, arguments, results, err);
+  for (;; program = program->otherwise) {
+    sf_status status =
+        program->weight_count
+            ? run_with_weights(program, host, argument_count, arguments, results, err)
+            : run_image(program, program->image, host, argument_count, arguments, results, err);
+    if (status != SF_ERR_GUARD || !program->otherwise) return status;
+  }
 }
 
 void sf_program_destroy(sf_program *program) {

@@ -22,7 +22,7 @@ static sf_value matrix(sf_graph *graph, const char *name, sf_sym rows, int64_t c
   return sf_input(graph, name, SF_FLOAT32, 2, sizes, strides);
 }
 
-static sf_program *compiled_model(sf_device device) {
+static sf_graph *model(void) {
   sf_env *env = sf_env_create();
   sf_graph *graph = sf_graph_create(env);
   sf_sym tokens = sf_sym_symbol(env, "tokens", 0, MOST_TOKENS, NULL);
@@ -41,13 +41,8 @@ static sf_program *compiled_model(sf_device device) {
   sf_value hidden = sf_binary(graph, SF_OP_MAXIMUM, sf_matmul_add(graph, x, w[UP], w[BIAS]),
                               sf_real(graph, SF_FLOAT32, 0));
   sf_output(graph, sf_binary(graph, SF_OP_ADD, x, sf_matmul(graph, hidden, w[DOWN])), NULL);
-  sf_options options = sf_default_options(device);
-  options.library = SF_LIBRARY_NONE;
-  sf_program *program = NULL;
-  if (!CHECK_OK(sf_compile(graph, &options, &program, &err), err)) exit(1);
-  sf_graph_destroy(graph);
   sf_env_release(env);
-  return program;
+  return graph;
 }
 
 static void run_with_nothing(void) {
@@ -65,15 +60,17 @@ static void test_a_model_runs_in_a_second_program(sf_device device) {
     weights[WEIGHT_COUNT - 1 - i] =
         (sf_weight){names[i], tensor_of(values[i], SF_FLOAT32, 2, shapes[i]).tensor};
   }
-  sf_program *program = compiled_model(device);
+  sf_graph *graph = model();
+  sf_case whole = {graph, WEIGHT_COUNT, weights};
+  sf_export_options options = {.device = device};
   bundle = temporary_path("model");
   device_name = device.kind == SF_DEVICE_CUDA ? "cuda" : "cpu";
-  CHECK_OK(sf_export(program, WEIGHT_COUNT, weights, bundle, &err), err);
+  CHECK_OK(sf_export(1, &whole, &options, bundle, &err), err);
   weights[0].name = "missing";
-  CHECK_FAILS(sf_export(program, WEIGHT_COUNT, weights, bundle, &err), err, SF_ERR_INVALID,
+  CHECK_FAILS(sf_export(1, &whole, &options, bundle, &err), err, SF_ERR_INVALID,
               "'missing' is no tensor input");
   CHECK(count_files(temporary_path("")) == 1);
-  sf_program_destroy(program);
+  sf_graph_destroy(graph);
   CHECK_CHILD(run_with_nothing);
 }
 
@@ -81,12 +78,12 @@ static void test_damaged_files_are_refused(void) {
   struct stat about;
   sf_program *program = NULL;
   CHECK_FAILS(sf_load(bundle, &(sf_device){SF_DEVICE_CUDA, 0}, &program, &err), err, SF_ERR_DEVICE,
-              "exported for a CPU");
+              "none is a GPU");
   int file = open(bundle, O_WRONLY);
   CHECK(!fstat(file, &about) && pwrite(file, "damage", 6, about.st_size / 2) == 6);
   CHECK_FAILS(sf_load(bundle, NULL, &program, &err), err, SF_ERR_INVALID, "damaged");
   CHECK(!ftruncate(file, about.st_size - 1) && !close(file));
-  CHECK_FAILS(sf_load(bundle, NULL, &program, &err), err, SF_ERR_INVALID, "cut short");
+  CHECK_FAILS(sf_load(bundle, NULL, &program, &err), err, SF_ERR_INVALID, "truncated");
   CHECK_FAILS(sf_load(temporary_path("absent"), NULL, &program, &err), err, SF_ERR_IO, "absent");
 }
 
@@ -95,10 +92,8 @@ static void test_a_loaded_program_equals_its_source(void) {
   sf_graph *graph = graph_of("symbol n max=4; input x: f32[n]; input y: f32[n]; input k: f32;"
                              "output at = nonzero(checked(y, y < 9, \"too high\") > k);"
                              "update x = x + y");
-  sf_program *compiled = NULL, *loaded = NULL;
-  CHECK_OK(sf_compile(graph, NULL, &compiled, &err), err);
-  CHECK_OK(sf_export(compiled, 0, NULL, bundle, &err), err);
-  sf_program_destroy(compiled);
+  sf_program *loaded = NULL;
+  CHECK_OK(sf_export(1, &(sf_case){.graph = graph}, NULL, bundle, &err), err);
   sf_graph_destroy(graph);
   if (!CHECK_OK(sf_load(bundle, &cpu, &loaded, &err), err)) return;
   float values[] = {1, 2, 3, 4};

@@ -101,6 +101,12 @@ class Call:
     def has_foreign(self) -> bool:
         return any(foreign.is_foreign(place.value) for place in self.leaves)
 
+    def begin(self, trace: Trace) -> None:
+        """Sees the trace before the function runs."""
+
+    def finish(self, trace: Trace, returned: Any, stores: list[results.Recipe]) -> results.Results:
+        return results.Results(trace, returned, stores)
+
     def invoke(self, function: Callable[..., Any], leaves: Mapping[Place, Any]) -> Any:
         """Calls a function with each leaf replaced."""
 
@@ -245,11 +251,12 @@ def _trace(
     call: Call, options: Mapping[str, Any], foreignness: Foreignness | None, assumed: _Assumptions
 ) -> Traced:
     trace, pattern = _start_trace(call, foreignness, assumed), call.pattern
+    call.begin(trace)
     with trace.active():
         returned, made_again, counters, unsettled = _run_function(call, trace)
         if not counters <= assumed.counters:
             raise _Restart(assumed._replace(counters=counters | assumed.counters))
-        made = results.Results(trace, returned, made_again)
+        made = call.finish(trace, returned, made_again)
         if updates.needs_shared_arrays(trace):
             raise _Restart(assumed._replace(shares_arrays=True))
         trace.watch_unread_arrays()

@@ -13,19 +13,21 @@
 
 #if defined(__x86_64__)
 /* With AVX-512, GCC 12 can misalign an array in the red zone and then fault on it. */
-#define FOR_THIS_PROCESSOR "-march=native -mprefer-vector-width=512 -mno-red-zone"
+#define FOR_THIS_FAMILY "-mprefer-vector-width=512 -mno-red-zone"
+#define FOR_THIS_PROCESSOR "-march=native"
 #else
+#define FOR_THIS_FAMILY ""
 #define FOR_THIS_PROCESSOR "-mcpu=native"
 #endif
 
 /* None of these changes a value: there is no contraction and no fast-math. Kernels bring their own
  * vectors, so the loop vectoriser, which in GCC 12 has given wrong sums, is left out. */
 static const char options[] =
-    FOR_THIS_PROCESSOR " -std=gnu11 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno"
-                       " -fno-trapping-math -fno-stack-protector -fno-asynchronous-unwind-tables"
-                       " -Werror=implicit-function-declaration -Wno-psabi -fvisibility=hidden"
-                       " -fno-tree-vectorize -ftree-slp-vectorize"
-                       " -DSF_SIGNED_WRAPS -pipe -fPIC -shared -nostdlib";
+    FOR_THIS_FAMILY " -std=gnu11 -ffp-contract=off -fwrapv -fno-strict-aliasing -fno-math-errno"
+                    " -fno-trapping-math -fno-stack-protector -fno-asynchronous-unwind-tables"
+                    " -Werror=implicit-function-declaration -Wno-psabi -fvisibility=hidden"
+                    " -fno-tree-vectorize -ftree-slp-vectorize"
+                    " -DSF_SIGNED_WRAPS -pipe -fPIC -shared -nostdlib";
 static const char libraries[] = "-lm -lgcc";
 
 enum { MOST_WORDS = 128, DEFAULT_SECONDS = 300 };
@@ -216,7 +218,12 @@ static sf_status compile_in(const workspace *work, const char *level, sf_blob *o
   }
 }
 
-sf_status sf_compile_c(const char *level, const char *source, sf_blob *out_binary, sf_error *err) {
+/* A named target is spelled as the compiler spells it. */
+static sf_status compile_for(const char *target, const char *level, const char *source,
+                             sf_blob *out_binary, sf_error *err) {
+  char flags[256];
+  snprintf(flags, sizeof flags, "%s %s%s", level, target ? "-march=" : FOR_THIS_PROCESSOR,
+           target ? target : "");
   const char *parent = sf_setting("TMPDIR");
   if (!parent) parent = "/tmp";
   workspace work;
@@ -225,9 +232,13 @@ sf_status sf_compile_c(const char *level, const char *source, sf_blob *out_binar
     return sf_fail(err, SF_ERR_IO,
                    "cannot write a kernel's source under %s: %s. Set TMPDIR to a folder with room.",
                    parent, strerror(failure));
-  sf_status status = compile_in(&work, level, out_binary, err);
+  sf_status status = compile_in(&work, flags, out_binary, err);
   remove_workspace(&work);
   return status;
+}
+
+sf_status sf_compile_c(const char *level, const char *source, sf_blob *out_binary, sf_error *err) {
+  return compile_for(NULL, level, source, out_binary, err);
 }
 
 #define LEVEL "-O2"
@@ -241,8 +252,7 @@ static void describe(sf_hasher *hasher) {
 
 static sf_status build(const sf_machine *machine, const char *source, sf_blob *out_binary,
                        sf_error *err) {
-  (void)machine;
-  return sf_compile_c(LEVEL, source, out_binary, err);
+  return compile_for(machine->name, LEVEL, source, out_binary, err);
 }
 
 const sf_toolchain sf_cpu_toolchain = {describe, identify, build};

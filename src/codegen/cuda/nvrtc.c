@@ -191,9 +191,14 @@ sf_status sf_nvrtc_build(const sf_nvrtc *nvrtc, int arch, const char *source, sf
   return status;
 }
 
-static sf_status open_for_driver(const sf_nvrtc **out_nvrtc, sf_error *err) {
+/* A named target needs no driver here, and then any NVRTC will do. */
+static sf_status open_for_driver(const sf_machine *machine, const sf_nvrtc **out_nvrtc,
+                                 sf_error *err) {
   int version = 0, gpu_count = 0;
-  SF_TRY(sf_driver_version(&version, &gpu_count, err));
+  if (machine->name)
+    sf_driver_version(&version, &gpu_count, NULL);
+  else
+    SF_TRY(sf_driver_version(&version, &gpu_count, err));
   return sf_nvrtc_open(version / 1000, out_nvrtc, err);
 }
 
@@ -201,7 +206,7 @@ static void describe(sf_hasher *hasher) { sf_hasher_add_string(hasher, "nvrtc");
 
 static sf_status identify(const sf_machine *machine, sf_hasher *hasher, sf_error *err) {
   const sf_nvrtc *nvrtc;
-  SF_TRY(open_for_driver(&nvrtc, err));
+  SF_TRY(open_for_driver(machine, &nvrtc, err));
   sf_nvrtc_identify(nvrtc, machine->arch, hasher);
   return SF_OK;
 }
@@ -209,7 +214,7 @@ static sf_status identify(const sf_machine *machine, sf_hasher *hasher, sf_error
 static sf_status build(const sf_machine *machine, const char *source, sf_blob *out_binary,
                        sf_error *err) {
   const sf_nvrtc *nvrtc;
-  SF_TRY(open_for_driver(&nvrtc, err));
+  SF_TRY(open_for_driver(machine, &nvrtc, err));
   return sf_nvrtc_build(nvrtc, machine->arch, source, out_binary, err);
 }
 

@@ -121,6 +121,7 @@ class Trace:
         self.env = self.builder.env
         self.dialect: Dialect
         self.inputs: list[Storage] = []
+        self.size_places: dict[str, Place] = {}  # of the integers that are inputs, by symbol
         self._shares_arrays = shares_arrays
         self._views: dict[int, View] = {}  # by slot
         self._by_identity: dict[int, View] = {}
@@ -238,6 +239,7 @@ class Trace:
             place.name, value, operator.itemgetter(place.slot), min=None, hint=value
         )
         self.builder.size_input(parameter(place.slot), str(size), size)
+        self.size_places[str(size)] = place
         return size
 
     def scalar_input(self, place: Place, dtype: DType) -> Value:

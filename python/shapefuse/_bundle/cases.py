@@ -1,0 +1,140 @@
+"""The traces that together serve every size.
+
+A trace that branched on a size has a guard, and a bundle cannot trace again. So the export does it
+beforehand, at sizes on the other side of each guard.
+"""
+
+import functools
+import re
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shapefuse import _C
+from shapefuse._arguments import is_tensor
+from shapefuse._bundle.tracing import ExportedCall, Refusal, trace_for_export
+from shapefuse._jit.call import Call
+from shapefuse._marks import MARKED
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+Point = dict[tuple[int, int | None], int]  # sizes, by leaf and axis
+
+_MOST_CASES = 8
+_FUNCTIONS = {"min": min, "max": max, "ceildiv": _C.ceildiv, "select": _C.sym_select}
+_EQUALITY = re.compile(r"^(?:guard|check) \(?(\w+) == (\w+)\b(?! [-+*/%])", re.M)
+_compiled = functools.cache(lambda guard: compile(guard, "<guard>", "eval"))
+
+
+class _Case:
+    def __init__(self, call: ExportedCall) -> None:
+        self.call = call
+        self.point: Point = {(size.leaf, size.axis): size.value for size in call.sizes}
+        self.guards = [each.strip() for each in re.findall(r'^guard ([^"\n]+)', call.text, re.M)]
+
+    def broken_guard(self, point: Point) -> str | None:
+        """A size expression is also one of Python's."""
+        values = {size.symbol: point[size.leaf, size.axis] for size in self.call.sizes}
+        for guard in self.guards:
+            try:
+                if not eval(_compiled(guard), {**_FUNCTIONS}, values):
+                    return guard
+            except ZeroDivisionError:
+                return guard
+        return None
+
+    def _groups(self) -> list[set[str]]:
+        """The symbols that must be equal, and so vary together."""
+        groups = {size.symbol: {size.symbol} for size in self.call.sizes}
+        for a, b in _EQUALITY.findall(self.call.text):
+            if a in groups and b in groups:
+                joined = groups[a] | groups[b]
+                groups.update(dict.fromkeys(joined, joined))
+        return list({id(group): group for group in groups.values()}.values())
+
+    def _values_to_try(self, group: set[str], value: int) -> list[int]:
+        about = [guard for guard in self.guards if group & set(re.findall(r"\w+", guard))]
+        if any(re.fullmatch(r"\(?\w+ == \d+(\) != 0)?", guard) for guard in about):
+            return [value + 1, value - 1] if value != 2 else [3]  # 1 would only broadcast
+        limits = {*self.point.values(), *map(int, re.findall(r"\b\d+", " ".join(about)))}
+        near = {limit + step for limit in limits for step in (-1, 0, 1)}
+        return sorted(near | {1, 2, 2 * value, 1 << 12}) if about else []
+
+    def neighbours(self) -> Iterator[tuple[Point, bool]]:
+        """Sizes within the marks that differ in one way, and whether the marks bound that."""
+        for group in self._groups():
+            sizes = [size for size in self.call.sizes if size.symbol in group]
+            ends = [
+                end for size in sizes for end in (size.mark.min, size.mark.max) if end is not None
+            ]
+            is_number = all(size.axis is None for size in sizes)
+            values = [n for n in self._values_to_try(group, sizes[0].value) if n > 0 or is_number]
+            for value in values + ends:
+                if all(size.axis is None or size.mark.allows(value) for size in sizes):
+                    changed = {(size.leaf, size.axis): value for size in sizes}
+                    yield self.point | changed, any(size.mark.max is not None for size in sizes)
+
+
+def _resized(function: Any, example: Example, point: Point) -> Example:
+    """A trace reads no array's values, so the new ones are left unset."""
+    call = Call(function, *example)
+
+    def resized(leaf: int, x: Any) -> Any:
+        if not (is_tensor(x) or isinstance(x, np.ndarray)):
+            return type(x)(point.get((leaf, None), x))
+        shape = [point.get((leaf, axis), size) for axis, size in enumerate(x.shape)]
+        made = x.new_empty(shape) if is_tensor(x) else np.empty(shape, x.dtype)
+        copy_marks(x, made)
+        return made
+
+    leaves = {place: resized(leaf, place.value) for leaf, place in enumerate(call.leaves)}
+    return call.invoke(lambda *args, **kwargs: (args, kwargs), leaves)
+
+
+def copy_marks(x: Any, made: Any) -> None:
+    if id(x) in MARKED:
+        MARKED[id(made)] = dict(MARKED[id(x)])
+        weakref.finalize(made, MARKED.pop, id(made), None)
+
+
+def _give_up(guard: str | None, reason: str, is_marked: bool) -> None:
+    if is_marked:
+        raise _C.ShapeError(
+            f"the trace holds only where {guard}, but the marks allow more, and {reason}. Narrow "
+            "the marks, or do not branch or loop on that size."
+        )
+    warnings.warn(
+        f"the bundle serves only calls where {guard}, since {reason}. Mark that size as static "
+        "or give it bounds, or do not branch or loop on it.",
+        stacklevel=4,
+    )
+
+
+def find(function: Any, example: Example) -> list[ExportedCall]:
+    cases = [_Case(trace_for_export(function, *example))]
+    dead_ends: set[Any] = set()  # guards, and changes of size, beyond which there is no trace
+    for case in cases:  # which grows
+        for point, is_marked in case.neighbours():
+            guard = case.broken_guard(point)
+            change = guard, frozenset(point.items() - case.point.items())
+            if {guard, change} & dead_ends or not all(each.broken_guard(point) for each in cases):
+                continue
+            try:
+                call = trace_for_export(function, *_resized(function, example, point))
+            except Refusal:
+                raise
+            except Exception:  # the function itself does not take these sizes
+                dead_ends.add(change)
+                continue
+            if call.notes != cases[0].call.notes:
+                _give_up(guard, "other sizes give other kinds of result", is_marked)
+                dead_ends.add(guard)
+            elif len(cases) < _MOST_CASES:
+                cases.append(_Case(call))
+            else:
+                guard = cases[0].broken_guard(point)
+                _give_up(guard, f"other sizes need over {_MOST_CASES} traces", is_marked)
+                return [cases[0].call]
+    return [case.call for case in cases]
