@@ -69,17 +69,24 @@ static sf_value lower_matmul(const sf_library_choice *choice, sf_graph *graph,
       graph, parts, bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], is_final));
 }
 
-/* A scaled or grouped matmul, which no system library computes. Tensor cores read 8-bit operands
- * only along the depth, and a main loop adds only a row of the result's dtype. */
+/* Tensor cores read 8-bit operands only along the depth, and a group that starts at any element
+ * only along the other axis. */
+static sf_value stored_operand(sf_graph *graph, const sf_product_parts *parts, int slot) {
+  sf_value x = parts->operands[slot];
+  if (sf_value_rank(graph, x) == 3) return sf_stored_matrices(graph, x);
+  bool groups_depth = parts->shapes[0].rank == 3;
+  return sf_stored_in_order(graph, x, (slot == SF_RIGHT) != groups_depth);
+}
+
+/* A scaled or grouped matmul, which no system library computes. A main loop adds only a row of the
+ * result's dtype. */
 static sf_value lower_special_matmul(const sf_library_choice *choice, sf_graph *graph,
                                      sf_product_parts parts) {
   sf_value *operands = parts.operands, product = {0};
   sf_dtype dtype = parts.dtypes[0];
   sf_library library = choice->library == SF_LIBRARY_HOST ? SF_LIBRARY_HOST : SF_LIBRARY_NONE;
   for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++)
-    operands[slot] = parts.product.op == SF_OP_SCALED_MATMUL
-                         ? sf_stored_in_order(graph, operands[slot], slot == SF_RIGHT)
-                         : sf_stored_matrices(graph, operands[slot]);
+    operands[slot] = stored_operand(graph, &parts, slot);
   if (library == SF_LIBRARY_NONE && sf_adds_bias(&parts.product)) {
     if (sf_value_dtype(graph, operands[SF_BIAS]) != dtype) parts.dtypes[0] = SF_FLOAT32;
     operands[SF_BIAS] = sf_layout(graph, sf_cast(graph, operands[SF_BIAS], parts.dtypes[0]),

@@ -8,14 +8,20 @@ import torch
 import shapefuse as sf
 
 DTYPES = torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.int32, torch.float64
-fronts = pytest.mark.parametrize("front", [sf.jit, sf.compile])
 interpreted = pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def random_bytes(*shape):
     return torch.randint(0, 256, shape, dtype=torch.uint8)
 
 
+@pytest.mark.parametrize(
+    "target", ["interpreter", *(slow(x) for x in ("cpu", "cuda-emulated")), "cuda"], indirect=True
+)
 def test_every_pair_of_widths(device):
     def views(*tensors):
         return [x[1:].view(dtype).clone() for x in tensors for dtype in DTYPES]
@@ -63,8 +69,13 @@ def sharing(tensors):
     ]
 
 
-@fronts
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "front, name",
+    [(sf.jit, name) for name in PROGRAMS]
+    + [
+        (sf.compile, name) if name == "of a result" else slow(sf.compile, name) for name in PROGRAMS
+    ],
+)
 @interpreted
 def test_views_are_eagers(front, name, device):
     compiled = front(PROGRAMS[name])
@@ -80,7 +91,7 @@ def test_views_are_eagers(front, name, device):
     assert not sf.stats()["fallbacks"]
 
 
-@fronts
+@pytest.mark.parametrize("front", [sf.jit, slow(sf.compile)])
 @pytest.mark.parametrize("take", [lambda x: x.T, lambda x: x[:, :3], lambda x: x[:, 1:3]])
 @interpreted
 def test_refusals(front, take, device):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from test_dtype_views import slow
 
 import shapefuse as sf
 from shapefuse.nvfuser import DataType, FusionDefinition
@@ -55,7 +56,7 @@ def moves(a, places, mask):
     return torch.cat([a, filled]).T[::2], F.pad(a[places], (1, 2)), a == filled, a.bool()
 
 
-@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize("front", [sf.jit, slow(sf.compile)])
 @interpreted
 def test_what_eager_has_is_lowered(front, device):
     def computes(a):
@@ -70,6 +71,7 @@ def test_what_eager_has_is_lowered(front, device):
     assert not sf.stats()["fallbacks"]
 
 
+@pytest.mark.slow
 def test_moves(device):
     a = every_value(E4M3).view(16, 16)
     operands = [x.to(device) for x in (a, torch.tensor([3, 15]), torch.rand(16, 16) < 0.5)]

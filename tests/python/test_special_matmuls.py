@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from test_dtype_views import slow
 from test_epilogues import GENERATED
 
 import shapefuse as sf
@@ -76,7 +77,8 @@ def test_scaled_in_the_general_loop(device, general_loop, any_scales):
 @pytest.mark.parametrize(
     "sizes, dtypes, fast, tiles",
     [
-        ((250, 496, 2064), (E4M3, E4M3), True, "64 x 256"),
+        slow((250, 496, 2064), (E4M3, E4M3), True, "64 x 256"),
+        ((70, 48, 144), (E4M3, E4M3), True, "64 x 64"),
         ((250, 240, 400), (E4M3, E5M2), False, "64 x 128"),
         ((9, 48, 4112), (E5M2, E4M3), False, "16 x 64"),
     ],
@@ -125,7 +127,7 @@ def test_integers_in_the_general_loop(device, general_loop):
     check_integer(sf.jit(integer, **GENERATED), 19, 72, 1032, device)
 
 
-@pytest.mark.parametrize("sizes", [(250, 248, 400), (20, 56, 4112)])
+@pytest.mark.parametrize("sizes", [(250, 248, 400), slow((20, 56, 4112))])
 @on_hopper
 def test_integers_on_tensor_cores(sizes, device, wgmma_loop):
     compiled = sf.jit(integer, **GENERATED)
@@ -169,7 +171,7 @@ def test_groups_in_the_general_loop(form, device, general_loop):
         torch.testing.assert_close(compiled(*operands), wanted, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("is_transposed", [slow(False), True])
 @on_hopper
 def test_groups_of_rows_on_tensor_cores(is_transposed, device, wgmma_loop):
     def layer(x, w, offsets, factors):
@@ -195,7 +197,7 @@ def test_groups_along_the_depth_on_tensor_cores(device, wgmma_loop):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("target", ["cpu", "cuda-emulated"], indirect=True)
+@pytest.mark.parametrize("target", ["cpu", slow("cuda-emulated")], indirect=True)
 def test_bad_offsets_stay_in_bounds(form, device):
     compiled = sf.jit(grouped, **GENERATED)
     a, b, offsets = grouped_operands(form, [8, 16, 72, 136, 136], 136, device)
@@ -204,7 +206,7 @@ def test_bad_offsets_stay_in_bounds(form, device):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize("front", [sf.jit, slow(sf.compile)])
 @pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 def test_grouped_gradients(front, form, device):
     a, b, offsets = grouped_operands(form, [8, 8, 24], 24, device, n=8)

@@ -100,7 +100,14 @@ def scaled_matmul(a: Tensor, b: Tensor, bias: Tensor | None, *given: Any) -> Ten
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, _wanted: int) -> Tensor:
-    a, b = (x if _has_whole_rows(x.mT) else _with_whole_rows(x) for x in (a, b))
+    """A copy is contiguous across the groups' axis, which lets them start anywhere."""
+
+    def readable(x: Tensor, by_columns: bool) -> Tensor:
+        if _has_whole_rows(x) or _has_whole_rows(x.mT):
+            return x
+        return _with_whole_rows(x.mT).mT if by_columns else _with_whole_rows(x)
+
+    a, b = readable(a, a.ndim == b.ndim), readable(b, a.ndim != b.ndim)
     return torch._grouped_mm(a, b, offsets.contiguous()).contiguous()
 
 
