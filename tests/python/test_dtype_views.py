@@ -72,9 +72,7 @@ def sharing(tensors):
 @pytest.mark.parametrize(
     "front, name",
     [(sf.jit, name) for name in PROGRAMS]
-    + [
-        (sf.compile, name) if name == "of a result" else slow(sf.compile, name) for name in PROGRAMS
-    ],
+    + [(sf.compile, x) if x == "of a result" else slow(sf.compile, x) for x in PROGRAMS],
 )
 @interpreted
 def test_views_are_eagers(front, name, device):

@@ -164,11 +164,23 @@ def _scaled_matmul(
 
 
 @_enters("_scaled_mm_v2")
-def _scaled_by_recipe(request: Request, a: Value, b: Value, *given: Any) -> Value | None:
-    scales_a, recipe_a, swizzle_a, scales_b, recipe_b, swizzle_b, bias, out_dtype, *rest = given
-    summed_axes, use_fast_accum = *rest, *([], False)[len(rest) :]
+def _scaled_by_recipe(
+    request: Request,
+    a: Value,
+    b: Value,
+    scales_a: Sequence[Value],
+    recipe_a: Sequence[int],
+    swizzle_a: Sequence[int],
+    scales_b: Sequence[Value],
+    recipe_b: Sequence[int],
+    swizzle_b: Sequence[int],
+    bias: Value | None,
+    out_dtype: DType | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Value | None:
     is_plain = list(recipe_a) == list(recipe_b) in ([_TENSOR_WISE], [_ROW_WISE])
-    if not is_plain or any([*swizzle_a, *swizzle_b]) or summed_axes:
+    if not is_plain or any([*swizzle_a, *swizzle_b]) or contraction_dim:
         raise Unsupported
     scales = scales_a[0], scales_b[0]
     return _scaled_matmul(request, a, b, *scales, bias, None, out_dtype, use_fast_accum)

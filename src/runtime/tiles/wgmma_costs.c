@@ -10,6 +10,9 @@ enum { FEWEST_SPLIT_BOXES = 4, SHALLOW_BOXES = 4, DEEP_BOXES = 128 };
 /* The instructions that a scheduler issues in a cycle while the tensor cores run, and otherwise. */
 #define HIDDEN_ISSUE_RATE 0.2
 #define ISSUE_RATE 0.8
+/* Where the libraries fall behind. */
+#define BESIDE_GROUPED_LIBRARY 0.95
+#define INT8_SLOWDOWN 1.4
 
 static int64_t product_boxes(const sf_tile_problem *problem, int product) {
   int64_t depth = problem->shape.products[product].depth;
@@ -118,19 +121,22 @@ sf_wgmma_time sf_time_wgmma(const sf_tile_problem *problem, const sf_wgmma_layou
 double sf_beside_library(const sf_tile_problem *problem, double time) {
   enum { ODD_PITCH_SLOWDOWN = 5 };
   const sf_tile_shape *shape = &problem->shape;
+  if (problem->grouping) return BESIDE_GROUPED_LIBRARY;
   int64_t boxes = depth_boxes(problem);
   double squares = (double)shape->batch * (double)shape->rows * (double)shape->columns / 128 / 128 *
                    sf_planes_of(problem->combination) / problem->machine->processors;
   double arithmetic = squares * (double)boxes * SQUARE_BOX_TIME;
   bool is_odd = sf_is_half(problem->result_dtype) && shape->columns % 8;
-  double library =
-      5.0 + 0.05 * (double)sf_min(boxes, 40) +
-      __builtin_fmax(arithmetic * (is_odd ? ODD_PITCH_SLOWDOWN : 1), memory_time(problem));
+  double slowdown = is_odd                              ? ODD_PITCH_SLOWDOWN
+                    : problem->operand_dtype == SF_INT8 ? INT8_SLOWDOWN
+                                                        : 1;
+  double library = 5.0 + 0.05 * (double)sf_min(boxes, 40) +
+                   __builtin_fmax(arithmetic * slowdown, memory_time(problem));
   bool is_short_and_deep = boxes >= DEEP_BOXES && shape->rows > 96 && shape->rows <= 256;
   bool is_large_and_shallow = boxes <= SHALLOW_BOXES && arithmetic > 4;
   bool is_slowed_by_bias = problem->has_bias && sf_is_half(problem->operand_dtype) &&
                            (is_short_and_deep || is_large_and_shallow);
   if (is_slowed_by_bias) library *= 1.12;
   if (problem->operand_dtype == SF_FLOAT32) time *= 1.08;
-  return is_odd || is_slowed_by_bias ? time / library : __builtin_fmax(time / library, 1);
+  return slowdown > 1 || is_slowed_by_bias ? time / library : __builtin_fmax(time / library, 1);
 }
