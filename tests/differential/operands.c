@@ -33,7 +33,10 @@ sf_value is_positive(generator *g, sf_value x) {
 }
 
 sf_dtype any_dtype(generator *g) {
-  if (percent(g->d, 40)) return (sf_dtype)below(g->d, SF_DTYPE_COUNT);
+  if (percent(g->d, 40)) {
+    sf_dtype dtype = (sf_dtype)below(g->d, SF_DTYPE_COUNT);
+    return dtype == SF_FLOAT8_E4M3FN ? SF_FLOAT8_E5M2 : dtype; /* a span's ends need infinity */
+  }
   return ONE_OF(g->d, SF_FLOAT32, SF_FLOAT32, SF_FLOAT32, SF_BFLOAT16, SF_FLOAT16, SF_INT32);
 }
 

@@ -10,6 +10,7 @@ typedef struct {
 
 static format format_of(sf_dtype dtype) {
   switch (dtype) {
+  case SF_FLOAT8_E5M2: return (format){0x1p-3, 0x1p-14, 57344};
   case SF_FLOAT16: return (format){0x1p-11, 0x1p-14, 65504};
   case SF_BFLOAT16: return (format){0x1p-8, FLT_MIN, 0x1.fep127};
   case SF_FLOAT32: return (format){0x1p-24, FLT_MIN, FLT_MAX};
