@@ -219,7 +219,11 @@ class Dispatch(TorchDispatchMode):
             made = self._decompose(decomposition, given, kwargs)
         tensors = tensors_in(args, kwargs)
         tracks = self._tensors.tracks(tensors)
-        answer = self._ask(op, args, kwargs, tracks)
+        given_storages = [self._view(x).storage for x in tensors]
+        may_alias = any(
+            self._view(x).storage is held for x in tensors_in(made) for held in given_storages
+        )
+        answer = self._ask(op, args, kwargs, tracks, may_alias)
         subgradient = tracks and _look_up(SUBGRADIENTS, op)
         may_be_view = op.is_view or op._can_decompose()
         if not subgradient and (any(x.is_view for x in answer.results) if answer else may_be_view):
@@ -257,10 +261,12 @@ class Dispatch(TorchDispatchMode):
 
     # Kernels
 
-    def _ask(self, op: Any, args: Any, kwargs: dict[str, Any], tracks: int) -> eager.Answer | None:
+    def _ask(
+        self, op: Any, args: Any, kwargs: dict[str, Any], tracks: int, may_alias: bool = False
+    ) -> eager.Answer | None:
         if self._kernel is not None:
             return None
-        answer = eager.ask(self._tensors, op, args, kwargs, bool(tracks))
+        answer = eager.ask(self._tensors, op, args, kwargs, bool(tracks), may_alias)
         if tracks:
             for view in answer.saved if answer else map(self._view, tensors_in(args, kwargs)):
                 view.storage.is_saved = True

@@ -188,9 +188,15 @@ def _first_answer(
 
 
 def ask(
-    tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any], differentiates: bool
+    tensors: Tensors,
+    op: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    differentiates: bool,
+    may_alias: bool = False,
 ) -> Answer | None:
-    """Raises if eager refuses the call. None if that turns on values which are not known."""
+    """Raises if eager refuses the call. None if that turns on values which are not known.
+    `may_alias` says that some device's kernel could return a view."""
     on_gpu = tensors.device != _CPU
     question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
     general, actual = question.concrete(True), question.concrete(False)
@@ -211,6 +217,7 @@ def ask(
             attempts = attempts[-2:]
     # Each device has its own kernels, but for the pointwise ones.
     may_vary = torch.Tag.pointwise not in op.tags and not all(x.is_row_major for x in operands)
+    may_vary |= may_alias
     if is_backward and not (may_vary and is_final):
         return None
     with _asking, outside_the_trace(op, tensors.device):
