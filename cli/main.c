@@ -15,11 +15,11 @@ typedef struct {
 } command;
 
 static const command commands[] = {
-    {"run", "PROGRAM.sf [INPUT=FILE]... [NAME=NUMBER]...",
+    {"run", "PROGRAM.sf|BUNDLE [INPUT=FILE]... [NAME=NUMBER]...",
      "Run a program, and save its outputs as .npy files", FOR_RUN, run_command},
-    {"explain", "PROGRAM.sf [SIZE=NUMBER]... [INPUT=FILE]...",
+    {"explain", "PROGRAM.sf|BUNDLE [SIZE=NUMBER]... [INPUT=FILE]...",
      "Show a program's kernels, and what was fused and why", FOR_EXPLAIN, explain_command},
-    {"bench", "PROGRAM.sf [SIZE=NUMBER]... [INPUT=FILE]...",
+    {"bench", "PROGRAM.sf|BUNDLE [SIZE=NUMBER]... [INPUT=FILE]...",
      "Time a program, beside a plain copy of as many bytes", FOR_BENCH, bench_command},
     {"kmeans", "DATA -k K", "Cluster the rows of a .npy, .fvecs or CSV file", FOR_KMEANS,
      kmeans_command},

@@ -117,3 +117,7 @@ def test_pip_installs_the_last_commit(source, tmp_path, monkeypatch):
         f"{example}\nimport shapefuse\nassert shapefuse.stats()['launches']"
     )
     run(python, "example.py")
+
+    prefix = (packages / "shapefuse").resolve()
+    run("cmake", "-S", "gone/examples/bundles", "-B", "programs", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", "programs")
