@@ -25,6 +25,7 @@ from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, strides_in_order
 from shapefuse._jit.torch import eager
 from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, plain, tensors_in
+from shapefuse._torch.eager_layouts import is_view_of_any
 from shapefuse._torch.host import OUR_DTYPES
 
 Kind = tuple[DType, Shape, Shape]  # with the strides
@@ -109,10 +110,9 @@ def kind_of(view: View) -> Kind:
 
 def own(made: Sequence[torch.Tensor], given: Sequence[Any]) -> list[torch.Tensor]:
     """A run may write to a call's results, so each needs memory of its own."""
-    seen = list(filter(torch.is_tensor, given))
+    seen = list(given)
     for x in made:
-        is_shared = any(torch._C._is_alias_of(x, other) for other in seen)  # type: ignore[attr-defined]
-        seen.append(x.clone() if is_shared else x)
+        seen.append(x.clone() if is_view_of_any(x, seen) else x)
     return seen[len(seen) - len(made) :]
 
 

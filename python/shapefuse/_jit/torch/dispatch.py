@@ -268,8 +268,9 @@ class Dispatch(TorchDispatchMode):
             return None
         answer = eager.ask(self._tensors, op, args, kwargs, bool(tracks), may_alias)
         if tracks:
-            for view in answer.saved if answer else map(self._view, tensors_in(args, kwargs)):
-                view.storage.is_saved = True
+            tensors = tensors_in(args, kwargs)
+            for position in answer.saved if answer else range(len(tensors)):
+                self._view(tensors[position]).storage.is_saved = True
             logits = self._view(args[0]).storage if op.__name__.startswith("nll_loss") else None
             while logits:  # which are too large to copy
                 logits.is_saved, logits = True, logits.logits

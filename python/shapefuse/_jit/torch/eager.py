@@ -22,10 +22,9 @@ from shapefuse import _C
 from shapefuse._builder import Size, dense_strides
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import Scalar, scalar_in
-from shapefuse._jit.core.views import View
 from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, out_names, tensors_in
 from shapefuse._operators.promotion import is_literal
-from shapefuse._torch.eager_layouts import Layout, miniature
+from shapefuse._torch.eager_layouts import Layout, is_view_of_any, miniature
 
 _CPU = torch.device("cpu")
 _KEYS = torch._C.DispatchKey
@@ -52,18 +51,17 @@ class Result(NamedTuple):
 
 class Answer(NamedTuple):
     results: list[Result]  # one for each tensor returned
-    saved: list[View]  # the operands that autograd keeps
+    saved: list[int]  # the operands that autograd keeps, by position among the call's tensors
 
 
 @dataclasses.dataclass(frozen=True)
 class _Operand(Layout):
-    view: View
+    position: int  # the first at which this tensor is given
     requires_grad: bool
 
     def filled(self, fill: int, device: torch.device) -> torch.Tensor:
         """Never a leaf, which autograd would not let be written."""
-        reach = sum(max(n - 1, 0) * step for n, step in zip(self.sizes, self.strides, strict=True))
-        memory = torch.full([reach + 1], fill, dtype=self.dtype, device=device)
+        memory = torch.full([max(self.span, 1)], fill, dtype=self.dtype, device=device)
         if self.requires_grad:
             memory.copy_(memory.new_full((), fill, requires_grad=True))
         return memory.as_strided(self.sizes, self.strides)
@@ -78,7 +76,7 @@ class _Question:
     def __init__(self, tensors: Tensors, op: Any, arguments: Any, differentiates: bool) -> None:
         self._tensors, self._builder, self._op = tensors, tensors.trace.builder, op
         self._arguments, self._differentiates = arguments, differentiates
-        self._outs = out_names(op)
+        self._outs, self._views = out_names(op), list(map(tensors.view, tensors_in(arguments)))
         self.is_exact = not op.name().startswith(_TURNS_ON_DATA)  # so that a refusal is final
 
     def _size(self, size: Size, is_general: bool) -> int:
@@ -101,7 +99,8 @@ class _Question:
                 strides[axis] = span * (1 + has_gap)
                 span, even = strides[axis] * max(sizes[axis], 1), stride * view.shape[axis]
         requires_grad = self._differentiates and bool(view.tracked)
-        return _Operand(tuple(sizes), tuple(strides), x.dtype, x.device, view, requires_grad)
+        position = self._views.index(view)
+        return _Operand(tuple(sizes), tuple(strides), x.dtype, x.device, position, requires_grad)
 
     def _number(self, number: Scalar) -> Any:
         value = number.current()
@@ -118,17 +117,14 @@ class _Question:
         return args, tuple((key, each(_dense, x) if key in self._outs else x) for key, x in kwargs)
 
     def run(self, arguments: Any, on_cpu: bool, fill: int = 0) -> Answer:
-        made: dict[View, torch.Tensor] = {}
+        made: dict[int, torch.Tensor] = {}
 
         def real(x: Any) -> Any:
             if not isinstance(x, _Operand):
                 return _CPU if on_cpu and isinstance(x, torch.device) else x
-            if x.view not in made:
-                made[x.view] = x.filled(fill, _CPU if on_cpu else x.device)
-            return made[x.view]
-
-        def is_among(x: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
-            return any(torch._C._is_alias_of(x, other) for other in others)  # type: ignore[attr-defined]
+            if x.position not in made:
+                made[x.position] = x.filled(fill, _CPU if on_cpu else x.device)
+            return made[x.position]
 
         args, kwargs = each(real, arguments)
         saved: list[torch.Tensor] = []
@@ -137,10 +133,10 @@ class _Question:
         )
         with hooks if self._differentiates else contextlib.nullcontext():
             results = tensors_in(self._op(*args, **dict(kwargs)))
-        answer = Answer([], [view for view, x in made.items() if is_among(x, saved)])
+        answer = Answer([], [position for position, x in made.items() if is_view_of_any(x, saved)])
         for x in results:
             layout = Layout(x.shape, x.stride(), x.dtype, x.device)
-            flags = is_among(x, made.values()), x.requires_grad, is_among(x, saved)
+            flags = is_view_of_any(x, [*made.values()]), x.requires_grad, is_view_of_any(x, saved)
             has_gaps = x.numel() > 0 and not x.permute(layout.order).is_contiguous()
             keeps_gaps = has_gaps and x.stride() == next(iter(made.values())).stride()
             answer.results.append(Result(layout, *flags, keeps_gaps))
@@ -157,17 +153,18 @@ def outside_the_trace(op: Any, device: torch.device, autocasts: bool = False) ->
     excluded = _PLAIN_EXCLUDED
     if autocasts:
         excluded = excluded.remove(_KEYS.AutocastCPU if device == _CPU else _KEYS.AutocastCUDA)
-    states = [generator.get_state() for generator in generators]
-    try:
-        with (
-            torch.inference_mode(False),
-            torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, excluded),
-            warnings.catch_warnings(action="ignore"),
-        ):
+    with (
+        _asking,
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, excluded),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        states = [generator.get_state() for generator in generators]
+        try:
             yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
 
 def _first_answer(
@@ -197,9 +194,20 @@ def ask(
 ) -> Answer | None:
     """Raises if eager refuses the call. None if that turns on values which are not known.
     `may_alias` says that some device's kernel could return a view."""
-    on_gpu = tensors.device != _CPU
     question = _Question(tensors, op, (args, tuple(kwargs.items())), differentiates)
     general, actual = question.concrete(True), question.concrete(False)
+    # A model's layers ask alike. As text, 1 differs from 1.0 and True.
+    settings = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    key = op, repr((general, actual, settings, question.is_exact, may_alias))
+    if key not in tensors.answers:
+        tensors.answers[key] = _answer(question, op, tensors.device, general, actual, may_alias)
+    return tensors.answers[key]
+
+
+def _answer(
+    question: _Question, op: Any, device: torch.device, general: Any, actual: Any, may_alias: bool
+) -> Answer | None:
+    on_gpu = device != _CPU
     operands = [x for x in leaves_in(actual) if isinstance(x, Layout)]
     if not operands or (on_gpu and torch.cuda.is_current_stream_capturing()):
         return None
@@ -220,7 +228,7 @@ def ask(
     may_vary |= may_alias
     if is_backward and not (may_vary and is_final):
         return None
-    with _asking, outside_the_trace(op, tensors.device):
+    with outside_the_trace(op, device):
         answer = _first_answer(question, attempts, on_gpu and may_vary and not is_empty)
         if is_empty and is_final:  # kernels have rules of their own for these
             for_empty = _first_answer(question, attempts[-2:])
@@ -237,6 +245,6 @@ def autocast_dtype(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any])
     """That of a composite's first result under autocast, or None."""
     question = _Question(tensors, op, (args, tuple(kwargs.items())), False)
     general = question.concrete(True)
-    with _asking, outside_the_trace(op, tensors.device, autocasts=True):
+    with outside_the_trace(op, tensors.device, autocasts=True):
         answer = _first_answer(question, [(miniature(general), False, 0), (general, False, 0)])
     return answer.results[0].layout.dtype if isinstance(answer, Answer) else None

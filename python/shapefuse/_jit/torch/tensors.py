@@ -92,6 +92,7 @@ class Tensors:
         self.device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self.differentiates = trace.host.differentiates
         self.borrowed: set[Storage] = set()  # the memory of captured NumPy arrays
+        self.answers: dict[Any, Any] = {}  # eager's, by question
 
     def wrap(self, view: View, device: Any = None) -> TracedTensor:
         numbers, builder = self.trace.numbers, self.trace.builder
@@ -106,6 +107,7 @@ class Tensors:
             dtype=TORCH_DTYPES[view.dtype.code],
             device=device or self.device,
             requires_grad=bool(view.tracked),
+            storage_size=0,  # which is slow to work out
         )
         builder.follows_hints = follows_hints
         x.traced, x.owner = view, self.trace
