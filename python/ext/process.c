@@ -1,4 +1,4 @@
-/* process.c: sharing the interpreter's signals, and PyTorch's count of threads. */
+/* process.c: the interpreter's signals, PyTorch's count of threads, and the cache's folder. */
 #include "module.h"
 
 #include "shapefuse/system.h"
@@ -11,9 +11,20 @@ static bool has_signal_raised(void) {
   return has_raised;
 }
 
-int sf_py_add_process(PyObject *Py_UNUSED(module)) {
+static PyObject *cache_folder(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+  sf_cache_info cache;
+  sf_error err;
+  if (sf_cache_describe(&cache, &err) != SF_OK) return sf_py_raise(&err);
+  return PyUnicode_DecodeFSDefault(cache.folder);
+}
+
+int sf_py_add_process(PyObject *module) {
+  static PyMethodDef functions[] = {
+      {"cache_folder", cache_folder, METH_NOARGS, "Where built kernels are kept."},
+      {NULL, NULL, 0, NULL},
+  };
   sf_set_interrupt_check(has_signal_raised);
-  return 0;
+  return PyModule_AddFunctions(module, functions);
 }
 
 /* OpenMP keeps a count for each thread, which PyTorch sets when that thread first asks for it. */

@@ -70,9 +70,15 @@ def _parameter_names(function: Any, count: int) -> list[str]:
 class Call:
     """The places of one call: its arguments, down to their leaves, and what the function reads."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        refuses_effects: bool = False,
+    ) -> None:
         self.function, self.pattern = function, Pattern(args, kwargs)
-        self.state = State(self.pattern)
+        self.state = State(self.pattern, refuses_effects)
         self.leaves: list[Place] = []  # arrays and numbers
         self.others: list[Place] = []  # what is captured, though it is an argument
         self.containers: set[Place] = set()
@@ -224,6 +230,8 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
         for change in in_lent:
             change.undo()
         stored = _undo_traced_stores(trace, changes)
+    if changes or state.has_changed_context or any(x.first_write for x in trace.inputs):
+        state.note_effect()
     if stored:
         raise _C.ArgumentError(
             f"the function stores a traced value in '{stored[0]}', which only the call that "
@@ -233,6 +241,7 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
     observer.readings.refuse([change.now for change in in_lent])
     call.refuse_changed_containers()
     observer.calls.require_settings()
+    state.require_library_code()
     outcome = _Outcome(returned, made_again, frozenset(stores.counters(state, in_lent)), None)
     if observer.missed_some:
         return outcome._replace(unsettled="a debugger stopped in it")
@@ -281,9 +290,10 @@ def trace_call(
         call = make_call()
         try:
             return _trace(call, options, foreignness, assumed)
-        except (_Restart, SpeaksTorch) as restart:
-            for change in list(call.state.writes.changes()):  # the next trace makes them again
-                change.undo()
-            if isinstance(restart, SpeaksTorch):
+        except BaseException as error:
+            if isinstance(error, _Restart | SpeaksTorch) or call.state.refuses_effects:
+                for change in list(call.state.writes.changes()):  # the next trace makes them again
+                    change.undo()
+            if not isinstance(error, _Restart):
                 raise
-            assumed = restart.assumptions
+            assumed = error.assumptions

@@ -36,6 +36,7 @@ class Function(_C.Dispatcher):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._foreignness = function, options, foreignness
+        self._make_call = functools.partial(Call, function)
         self._subjects: list[str] = []  # of the newest trace
         self._converted: dict[Foreignness, Function] = {}  # for DLPack arrays
         self._locks: dict[int, threading.RLock] = {}  # by process, since a fork may find one held
@@ -91,7 +92,7 @@ class Function(_C.Dispatcher):
         )
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        cause, make_call = self._cause(), functools.partial(Call, self._function, args, kwargs)
+        cause, make_call = self._cause(), functools.partial(self._make_call, args, kwargs)
         traced = trace_call(make_call, self._options, self._foreignness)
         _log.traced(getattr(self, "__name__", type(self._function).__name__), cause)
         if not traced.unsettled:

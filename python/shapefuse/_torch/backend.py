@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from shapefuse import _C, _stats
 from shapefuse._padding import check_options
-from shapefuse._torch import effects, wrappers
+from shapefuse._torch import artifacts, effects, saved_graphs, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.corrections import bounds, floats
@@ -35,17 +35,20 @@ def compile_graph(
     _inputs: Sequence[Any],
     options: Mapping[str, Any],
     deterministic: bool = False,
+    note_program: Callable[[_C.Program], None] = lambda _: None,
 ) -> Boxed:
     """Compiles one functional ATen graph: an inference, forward or backward graph."""
     _stats.traces["torch.compile"] += 1
     try:
         with unset_fake_temporarily():
-            return GraphLowering(module, options, deterministic).compile()
+            boxed: Any = GraphLowering(module, options, deterministic).compile()
     except Untranslatable:
         for node in module.graph.nodes:
             if isinstance(node.target, torch._ops.OperatorBase):
                 _stats.fallbacks[operator_name(node.target)] += 1
         return make_boxed_func(module.forward)
+    note_program(boxed.program)
+    return boxed
 
 
 def _keep_symbols_of_bases(inputs: Sequence[Any]) -> None:
@@ -88,6 +91,7 @@ def backend(
     *,
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
+    note_program: Callable[[_C.Program], None] = lambda _: None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="shapefuse")` calls with each graph that it captures.
 
@@ -98,10 +102,14 @@ def backend(
     check_options(options or {})
     require_corrections(module)
     log_trace()
+    artifacts.adopt_loaded_kernels()
     bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
     compiler = functools.partial(
-        compile_graph, options=options or {}, deterministic=_asks_for_determinism(module)
+        compile_graph,
+        options=options or {},
+        deterministic=_asks_for_determinism(module),
+        note_program=note_program,
     )
     lower = functools.partial(
         lower_with_writes,
@@ -120,3 +128,5 @@ record_extremes()
 record_scalar_calls()
 record_stand_ins()
 correct_the_tracer()
+artifacts.save_kernels_too()
+saved_graphs.take_part_in_aot_compile()

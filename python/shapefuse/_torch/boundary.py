@@ -75,5 +75,5 @@ class Boundary:
 
         needed = slot_count or derived or self.finishes or self.aliases
         boxed: Any = run if needed else functools.partial(program.consume)
-        boxed._boxed_call = True
+        boxed._boxed_call, boxed.program = True, program
         return boxed

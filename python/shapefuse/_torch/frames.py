@@ -8,6 +8,7 @@ leaves it off, and gives the tracer the shape environment below.
 import contextlib
 import inspect
 import logging
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from shapefuse._torch import patches
 from shapefuse._torch.writes import visible_copies
 
 _ORDINARY_SIZE = sympy.Integer(3)
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 
 
 class _Attempt:
@@ -50,6 +52,7 @@ class _SmallSizesToo(ShapeEnv):
     def __init__(self, attempt: _Attempt, **settings: Any) -> None:
         super().__init__(**settings)
         self.attempt = attempt
+        self._batches: set[sympy.Basic] = set()
         self._ones: dict[sympy.Basic, sympy.Integer] = {}
 
     def create_symbol(self, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +66,8 @@ class _SmallSizesToo(ShapeEnv):
         symbol = super().create_symbol(val, source, *args, **kwargs)
         if symbol.is_Symbol and not self.is_unbacked_symint(symbol):
             self._update_var_to_range(symbol, ValueRanges(0 if leads else 1, int_oo))
+            if leads:
+                self._batches.add(symbol)
             if val == 1:
                 self._ones[symbol] = _ORDINARY_SIZE
         return symbol
@@ -73,6 +78,8 @@ class _SmallSizesToo(ShapeEnv):
         general = kwargs.get("fallback_value")
         if general is not None and _is_asked_by_squeeze(sym_node.expr):
             kwargs["fallback_value"] = general = None
+        elif general is None and self._is_about_a_batch_of_one(sym_node.expr):
+            general = isinstance(sym_node.expr, sympy.Ne)
         if general is None:
             if self.attempt.assumed_not_one and self._is_broadcast(sym_node):
                 self.attempt.misled = True
@@ -83,6 +90,19 @@ class _SmallSizesToo(ShapeEnv):
                 self.attempt.assumed_not_one = True
                 return general
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
+
+    def _is_about_a_batch_of_one(self, condition: sympy.Basic) -> bool:
+        """Attention asks whether its mask has one row before it asks whether the rows match."""
+        if not isinstance(condition, sympy.Eq | sympy.Ne) or condition.rhs != 1:
+            return False
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        askers = (
+            frame for frame in frames if "torch/fx/experimental" not in frame.f_code.co_filename
+        )
+        asker = next(frame for frame in askers if frame.f_globals is not globals())
+        known = asker.f_locals  # of Dynamo's run_node, or of an fx.Interpreter
+        target = getattr(known.get("node"), "target", known.get("target"))
+        return condition.lhs in self._batches and target is _ATTENTION
 
     def _is_broadcast(self, sym_node: Any) -> bool:
         """Whether this requires a size that is 1 to equal one that is not."""
@@ -108,6 +128,38 @@ def _is_asked_by_squeeze(condition: sympy.Basic) -> bool:
     while frame is not None and frame.f_code.co_name not in ("__torch_dispatch__", "squeeze"):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name == "squeeze"
+
+
+def _expanding_ones(broadcast: Callable[..., Any]) -> Callable[..., Any]:
+    """An axis of size 1 can be expanded without asking whether the other size is 1 too."""
+
+    def maybe_broadcast(*operands: Any, **options: Any) -> Any:
+        common = torch._refs._broadcast_shapes(
+            *(x.shape for x in filter(torch.is_tensor, operands))
+        )
+
+        def expanded(x: Any) -> Any:
+            if not torch.is_tensor(x) or x.dim() != len(common):
+                return x
+            pairs = zip(x.shape, common, strict=True)
+            is_open = any(type(a) is int and a == 1 and type(b) is not int for a, b in pairs)
+            return x.expand(common) if is_open else x
+
+        return broadcast(*map(expanded, operands), **options)
+
+    return maybe_broadcast
+
+
+def _without_guards(select: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel of a convolution is chosen again when it runs."""
+
+    def select_backend(*args: Any, **kwargs: Any) -> Any:
+        context = torch._guards.TracingContext.try_get()  # None in any other thread
+        shape_env = context and context.fake_mode and context.fake_mode.shape_env
+        with shape_env.suppress_guards() if shape_env else contextlib.nullcontext():
+            return select(*args, **kwargs)
+
+    return select_backend
 
 
 def is_misled(graph: torch.fx.Graph) -> bool:
@@ -151,6 +203,8 @@ def _settings(attempt: _Attempt) -> Iterator[None]:
             recompile_limit=64,  # past it PyTorch runs the function eagerly
         ),
         patches.applied("torch._dynamo.output_graph:ShapeEnv", lambda _: attempt.shape_env),
+        patches.applied("torch._refs:_maybe_broadcast", _expanding_ones),
+        patches.applied("torch._C:_select_conv_backend", _without_guards),
         # Of PyTorch's two ways to find a view's strides, this picks the one that does not guard.
         patches.applied(
             "torch._subclasses.fake_impls:_view_has_unbacked_input", lambda _: lambda *_: True

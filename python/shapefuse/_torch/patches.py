@@ -76,6 +76,13 @@ PATCHES: dict[str, Patch] = {
     "torch._functorch.partitioners:reordering_to_mimic_autograd_engine": Patch(
         "the effects at the start of a backward are dropped"
     ),
+    "torch._dynamo.aot_compile:aot_compile_fullgraph": Patch(
+        "it traces without these corrections, and saves only Inductor's results",
+        changes_results=False,
+    ),
+    "torch.compiler._cache:CacheArtifactManager.serialize": Patch(
+        "it cannot save the kernels that were built after a trace", changes_results=False
+    ),
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symfloat": Patch(
         "every float attribute becomes an input", changes_results=False
     ),
@@ -84,6 +91,12 @@ PATCHES: dict[str, Patch] = {
     ),
     "torch._dynamo.output_graph:ShapeEnv": Patch(
         "under sf.compile, sizes of 0 and 1 are traced again", changes_results=False
+    ),
+    "torch._refs:_maybe_broadcast": Patch(
+        "under sf.compile, a broadcast guards on sizes of 1", changes_results=False
+    ),
+    "torch._C:_select_conv_backend": Patch(
+        "under sf.compile, a convolution guards on its batch", changes_results=False
     ),
     "torch._subclasses.fake_impls:_view_has_unbacked_input": Patch(
         "under sf.compile, a view guards on sizes of 1", changes_results=False

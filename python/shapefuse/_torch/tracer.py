@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._dynamo import eval_frame
 from torch._dynamo.exc import BackendCompilerFailed
 
 from shapefuse import _C
@@ -15,7 +16,9 @@ from shapefuse._arguments import positional_names
 from shapefuse._marks import MARKED, Mark, broken_mark
 from shapefuse._padding import check_options
 from shapefuse._torch.backend import backend
+from shapefuse._torch.direct import Direct
 from shapefuse._torch.frames import FrameTracer, is_misled
+from shapefuse._torch.rehearsal import rehearsable, rehearsing
 
 Path = tuple[Any, ...]  # a position or keyword, then a key for each container on the way
 Marks = tuple[tuple[Path, int, Mark], ...]  # an argument, an axis and its mark
@@ -24,14 +27,15 @@ Marks = tuple[tuple[Path, int, Mark], ...]  # an argument, an axis and its mark
 class _Backend:
     """PyTorch reuses traced code only under the same back end object."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], programs: list[_C.Program]) -> None:
         self.__name__, self.compiler_fn = "shapefuse", backend  # as on torch.compile's wrapper
-        self._options = options
+        self.kwargs, self._programs = {"options": options}, programs
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if is_misled(module.graph):
             return module.forward
-        return backend(module, inputs, options=self._options)
+        wrap = rehearsable(module.graph)
+        return wrap(backend(module, inputs, **self.kwargs, note_program=self._programs.append))
 
 
 def _marks_in(held: Any, path: Path) -> Iterator[tuple[Path, int, Mark]]:
@@ -107,11 +111,20 @@ class _Versions:
         return None
 
 
+def _only_infers() -> bool:
+    """And whether the user has left Dynamo to itself."""
+    is_steered = eval_frame._stance.stance != "default" or torch._dynamo.config.disable
+    return not (torch.is_grad_enabled() or is_steered)
+
+
 def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> Any:
     check_options(options)
 
+    programs: list[_C.Program] = []
+
     def compile(function: Any) -> Any:
-        context: Any = torch._dynamo.optimize(_Backend(options), nopython=fullgraph, dynamic=True)
+        compiler = _Backend(options, programs)
+        context: Any = torch._dynamo.optimize(compiler, nopython=fullgraph, dynamic=True)
         if hasattr(context, "callback"):  # unless the tracer has been switched off
             context.callback = FrameTracer(context.callback)
         return context(function)
@@ -120,10 +133,7 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
     is_module = isinstance(compiled, torch.nn.Module) and compiled is not model
     unmarked = compiled.forward if is_module else compiled
 
-    @functools.wraps(model.forward if is_module else model, updated=())
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return model(*args, **kwargs)
+    def through_dynamo(*args: Any, **kwargs: Any) -> Any:
         version = versions.choose(args, kwargs) if MARKED or versions.marked else None
         try:
             return (version or unmarked)(*args, **kwargs)
@@ -132,7 +142,24 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
                 raise failure.inner_exception from None
             raise
 
-    if not is_module:
-        return dispatch
-    compiled.forward = dispatch
-    return compiled
+    direct = Direct(model, options, through_dynamo, refuses_effects=True)
+
+    @functools.wraps(model.forward if is_module else model, updated=())
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return model(*args, **kwargs)
+        return (direct if is_module and _only_infers() else through_dynamo)(*args, **kwargs)
+
+    def precompile(*args: Any, **kwargs: Any) -> None:
+        """Traces for these arguments, and builds every kernel that their marks' bounds allow."""
+        if not (is_module and _only_infers() and direct.precompiles(*args, **kwargs)):
+            with rehearsing():
+                through_dynamo(*args, **kwargs)
+            while programs:
+                programs.pop().precompile()
+
+    entry = compiled if is_module else dispatch
+    if is_module:
+        compiled.forward = dispatch
+    vars(entry)["precompile"] = precompile
+    return entry

@@ -4,6 +4,8 @@ Our corrections to the tracer apply only then. The back end may stand behind wra
 own, which can be seen through, and a user's, which is known only once it has called us.
 """
 
+import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -13,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # The back end, and the wrappers that have called it.
 _OURS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_captures_for_us = contextvars.ContextVar("captures_for_us", default=False)
 
 
 def current_output() -> Any:
@@ -36,9 +39,23 @@ def claim(compiler: Any) -> None:
     _OURS[compiler] = True
 
 
+def leads_to_us(compiler: Any) -> bool:
+    return any(each in _OURS for each in _compilers(compiler))
+
+
+@contextlib.contextmanager
+def capturing_for_us() -> Iterator[None]:
+    """For a capture in which the tracer is not told of the back end."""
+    token = _captures_for_us.set(True)
+    try:
+        yield
+    finally:
+        _captures_for_us.reset(token)
+
+
 def is_tracing_for_us() -> bool:
-    compilers = _compilers(getattr(current_output(), "compiler_fn", None))
-    return any(each in _OURS for each in compilers)
+    output = current_output()
+    return output is not None and (_captures_for_us.get() or leads_to_us(output.compiler_fn))
 
 
 def trace_again() -> NoReturn:

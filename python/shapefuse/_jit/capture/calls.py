@@ -90,8 +90,12 @@ class Calls:
         if function is np.datetime64 and given[:1] in (["now"], ["today"]):
             return Effect.CLOCK
         effect, name = kinds.effect_of(function), kinds.name_of(function)
+        if effect is Effect.REPORTS:
+            self._state.note_effect()
+            return Effect.NOTHING
         if effect is Effect.UNKNOWN:
             if _only_reports(function, given, is_discarded):
+                self._state.note_effect()
                 return Effect.NOTHING
             is_random = name in ("os.urandom", "os.getrandom")
             raise cannot_guard(f"a random generator that uses {name}" if is_random else name)
@@ -150,6 +154,8 @@ class Calls:
         holds_data = hasattr(type(x), "__dlpack__") or is_buffer(x) or name == "seed"
         is_quiet = is_discarded and all(map(is_value, rest)) and not holds_data
         if is_quiet or name in _REPORTS:
+            if kinds.package_of(base) != "torch":
+                self._state.note_effect()
             return Effect.NOTHING
         if kinds.effect_of(base) is Effect.UNKNOWN and self._state.place_of(x) is None:
             raise cannot_guard(kinds.name_of(base))

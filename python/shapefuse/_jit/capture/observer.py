@@ -21,7 +21,7 @@ from shapefuse._jit.capture.calls import Calls, python_function, unbound
 from shapefuse._jit.capture.clock import Readings
 from shapefuse._jit.capture.reach import read_within
 from shapefuse._jit.core import kinds
-from shapefuse._jit.core.code import Owner, followed, owner_of
+from shapefuse._jit.core.code import Owner, followed, has_effects, owner_of
 from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.results import is_traced
@@ -314,6 +314,10 @@ class Observer:
         other = dialect.stand_in(callee) if self._has_stand_ins(frame) else callee
         if function is logging.Logger.isEnabledFor:
             self.calls.note_setting(function, [*bound, *_arguments(operands[1:], is_packed)])
+        elif (
+            function and self._state.refuses_effects and has_effects(function.__code__.co_filename)
+        ):
+            self._state.note_effect()
         if owner is Owner.SILENT or (owner < Owner.OPAQUE and other is callee):
             return
         given = [*bound, *_arguments(operands[1:], is_packed), *keywords.values()]

@@ -32,6 +32,10 @@ _OWNERS = {
     **dict.fromkeys(("importlib", "zipimport", "abc", "inspect", "linecache"), Owner.SILENT),
     "importlib.resources": Owner.LIBRARY,
 }
+_WITH_EFFECTS = (
+    *("logging", "warnings", "_py_warnings", "traceback", "pdb", "tqdm"),
+    *("torch._dynamo", "torch.distributed.", "torch.nn.parallel", "torch.autograd.profiler"),
+)
 
 
 def _library_module(path: str) -> str | None:
@@ -58,6 +62,12 @@ def owner_of(path: str) -> Owner:
     return _OWNERS.get(name, Owner.LIBRARY)
 
 
+@functools.cache
+def has_effects(path: str) -> bool:
+    """Whether it is code that reports, speaks to Dynamo, or works with other processes."""
+    return (_library_module(path) or "").startswith(_WITH_EFFECTS)
+
+
 def is_users_namespace(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of a module that is no library's."""
     path, name = namespace.get("__file__"), namespace.get("__name__")
@@ -67,9 +77,13 @@ def is_users_namespace(namespace: dict[str, Any]) -> bool:
     return top not in _PACKAGES and top not in sys.stdlib_module_names
 
 
+def is_immutable_class(kind: type) -> bool:
+    return bool(kind.__flags__ & (1 << 8))
+
+
 def is_users_class(kind: type) -> bool:
     name = vars(kind).get("__module__")
-    if kind.__flags__ & (1 << 8) or not isinstance(name, str):  # immutable
+    if is_immutable_class(kind) or not isinstance(name, str):
         return False
     module = sys.modules.get(name)
     return is_users_namespace({"__name__": name} if module is None else vars(module))

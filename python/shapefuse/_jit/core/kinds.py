@@ -123,7 +123,8 @@ def name_of(function: Any) -> str:
 class Effect(enum.Enum):
     """What a function in C can depend on."""
 
-    NOTHING = enum.auto()  # it reports, or passes its arguments on without a look inside
+    NOTHING = enum.auto()  # it passes its arguments on without a look inside
+    REPORTS = enum.auto()  # nothing either, but it shows outside
     ENTRIES = enum.auto()  # the entries of the containers that it is given
     ARGUMENTS = enum.auto()  # all that its arguments hold
     SETTING = enum.auto()  # a setting of the process, which it is cheap and safe to ask for again
@@ -133,9 +134,10 @@ class Effect(enum.Enum):
 
 _EFFECTS = {
     Effect.NOTHING: """object type super method isinstance issubclass callable __build_class__
-        print breakpoint warnings.warn time.sleep os.putenv os.unsetenv sys._getframe sys.exc_info
+        sys._getframe sys.exc_info
         functools.partial weakref.ReferenceType weakref.proxy thread.allocate_lock thread.RLock
         sys.gettrace sys.settrace""",
+    Effect.REPORTS: "print breakpoint warnings.warn time.sleep os.putenv os.unsetenv",
     Effect.ENTRIES: """len bool iter next reversed enumerate zip list tuple dict any all
         collections.OrderedDict collections.deque itertools.chain itertools.islice""",
     Effect.ARGUMENTS: """sys.intern os.fspath os._path_normpath os._path_splitroot_ex io.StringIO

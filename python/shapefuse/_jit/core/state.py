@@ -21,7 +21,7 @@ import numpy as np
 
 from shapefuse import _C
 from shapefuse._jit.core import kinds
-from shapefuse._jit.core.code import is_users_class, is_users_namespace
+from shapefuse._jit.core.code import is_immutable_class, is_users_class, is_users_namespace
 from shapefuse._jit.core.foreign import is_foreign
 from shapefuse._jit.core.kinds import CONTAINERS, is_code, is_plain_class, is_value, member_of
 from shapefuse._jit.core.pattern import MISSING, Fetch, Pattern, Place, Test, is_array
@@ -48,9 +48,13 @@ def _contents(x: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes(), np.ma.getmask(x).tobytes()
 
 
+class HasEffects(BaseException):
+    """No Exception, so that the function that is traced does not catch it."""
+
+
 class State:
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
+    def __init__(self, pattern: Pattern, refuses_effects: bool) -> None:
+        self.pattern, self.refuses_effects = pattern, refuses_effects
         self.arrays: dict[int, Place] = {}  # by id
         self.objects: dict[int, Place] = {}  # by id, whatever else has an identity
         self.writes = Writes()
@@ -65,8 +69,19 @@ class State:
         self._dicts: dict[int, dict[str, Any] | None] = {}  # by the id of the object
         self._cells: dict[int, tuple[Any, Place, int]] = {}  # with a function, and its position
         self._compared: list[tuple[Place, Place]] = []  # arrays, and their contents
+        self._of_libraries: list[tuple[Any, str, str]] = []  # namespace or class, key and name
         self._pinned: set[int] = set()
         self._context = contextvars.copy_context()
+
+    def note_effect(self) -> None:
+        """Before the function does more than compute its results, as when it prints."""
+        if self.refuses_effects:
+            raise HasEffects
+
+    @property
+    def has_changed_context(self) -> bool:
+        now, before = contextvars.copy_context(), self._context
+        return any(before.get(variable, MISSING) is not x for variable, x in now.items())
 
     # Capturing
 
@@ -229,6 +244,8 @@ class State:
             self.rearrange(x)
         elif self.is_lent(x):
             self.assigned_in_lent.append((x, key))
+        elif self._is_container(x) or id(x) in self._prefixes:
+            self.note_effect()
         if self.may_change(x) is not None and is_value(key) and not is_augmented:
             self._assigned.add((id(x), key))
 
@@ -237,11 +254,12 @@ class State:
     def read_global(
         self, namespace: dict[str, Any], key: str, prefix: str = "", is_augmented: bool = False
     ) -> None:
-        """A library's code, constants and private tables are taken as fixed."""
+        """A library's private constants and tables are taken as fixed."""
         if is_users_namespace(namespace):
             self._prefixes.setdefault(id(namespace), (namespace, prefix))
             self._read_key(namespace, key, None, is_augmented)
         elif self.is_first_read(namespace, key) and key in namespace:
+            self._of_libraries.append((namespace, key, prefix + key))
             self._capture_from_library(namespace[key], prefix, key)
 
     def _capture_from_library(self, x: Any, prefix: str, key: str) -> None:
@@ -292,6 +310,7 @@ class State:
             self._write_slot(cell, "cell_contents", name, is_augmented)
 
     def _write_slot(self, holder: Any, key: str, name: str, is_augmented: bool) -> None:
+        self.note_effect()
         self.writes.keep_attribute(holder, key, name)
         if not is_augmented:
             self._assigned.add((id(holder), key))
@@ -311,8 +330,11 @@ class State:
         if any(map(is_users_class, kind.__mro__)):
             self._read.update((id(base), key) for base in kind.__mro__)
             self._add(found, f"{kind.__name__}.{key}", Fetch.MEMBER, None, (kind, key))
-        elif found is not MISSING and not hasattr(type(found), "__get__"):
-            self._capture_from_library(found, f"{kind.__name__}.", key)
+        elif found is not MISSING:
+            if not is_immutable_class(kind):
+                self._of_libraries.append((kind, key, f"{kind.__name__}.{key}"))
+            if not hasattr(type(found), "__get__"):
+                self._capture_from_library(found, f"{kind.__name__}.", key)
 
     def read_special_method(self, kind: type, function: Any) -> None:
         """For a function that the interpreter may have found in the class, as it does __len__."""
@@ -434,6 +456,17 @@ class State:
             self._compared.append((place, self.pattern.places[-1]))
 
     # After the function has run
+
+    def require_library_code(self) -> None:
+        """Has every call notice a patch. The function itself may have made one for a while."""
+        for holder, key, name in self._of_libraries:
+            is_class = isinstance(holder, type)
+            x = member_of(holder, key) if is_class else holder.get(key, MISSING)
+            is_constant = is_value(x) and not key.startswith("_")
+            if is_code(x) or callable(x) or is_constant or hasattr(type(x), "__get__"):
+                fetch = Fetch.MEMBER if is_class else Fetch.GLOBAL
+                place = self.pattern.add(x, name, fetch, None, (holder, key))
+                place.require(Test.EQUAL if is_constant else Test.IDENTICAL, x)
 
     def release(self) -> None:
         """Lets go of all that was captured, since a program may keep its trace."""
