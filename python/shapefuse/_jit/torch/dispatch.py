@@ -107,8 +107,8 @@ class Dispatch(TorchDispatchMode):
             if rewrite := _look_up(REWRITES, op):
                 return self._substitute(op, rewrite, args, kwargs)
             if call := _look_up(LIBRARY, op):
-                with self._modes.library_call(op):
-                    return self._lower(op, functools.partial(call, self._trace), args, kwargs)
+                self._modes.note_library_call(op)
+                return self._lower(op, functools.partial(call, self._trace), args, kwargs)
         if op.__name__.startswith("scaled_dot_product_attention"):
             return self._substitute(op, _attention_by_steps, args, kwargs)
         if op in COMPOSITES or _COMPOSITE in op.py_kernels:
@@ -129,13 +129,14 @@ class Dispatch(TorchDispatchMode):
         return self._call(op, args, kwargs)
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._modes.note_library_call(op)
         kind = self._tensors.device.type
         with self._autocast_within(op):
             is_cast = op.namespace != "aten" and torch.is_autocast_enabled(kind)
         autocast: Any = torch._C._DisableAutocast
         if is_cast:
             autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
-        with self._in_kernel(op), self._modes.library_call(op):
+        with self._in_kernel(op):
             return calls.trace_call(self._tensors, op, args, kwargs, self._decompose, autocast)
 
     def _check(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -159,18 +159,12 @@ class Modes:
         builder.default_float = OUR_DTYPES[torch.get_default_dtype()]
         builder.deterministic |= torch.are_deterministic_algorithms_enabled()
 
-    @contextlib.contextmanager
-    def library_call(self, op: Any) -> Iterator[None]:
-        """Around the tracing of one, in which eager is asked about it."""
+    def note_library_call(self, op: Any) -> None:
         self._calls_libraries = True
         for name, read in _OF_LIBRARIES.items():
             if read() != self._around[name]:
                 raise untraceable(f"a change of {name} inside the function", _AROUND_THE_CALL)
-        order = _C._get_sdp_priority_order()
-        yield
         if "attention" in op.__name__:
-            if self._around[_SDPA][-1] == order:  # PyTorch settles it in its first call on a GPU
-                self._around[_SDPA][-1] = _C._get_sdp_priority_order()
             if self._attention not in (None, _attention_kernels()):
                 raise untraceable(f"attention under two settings of {_SDPA}", "two functions")
             self._attention = _attention_kernels()
