@@ -320,7 +320,7 @@ static sf_status build_candidates(survey *work, sf_error *err) {
   candidate *all = work->candidates.items;
   if (all) qsort(all, (size_t)work->candidates.count, sizeof *all, by_family_and_hits);
   SF_LIST(sf_wanted_variant) wanted = {0};
-  for (int i = 0, place = 0; i < work->candidates.count; i++) {
+  for (int i = 0, place = 0; all && i < work->candidates.count; i++) {
     const sf_wanted_variant *own = &all[i].variant;
     place = i && own->family == all[i - 1].variant.family ? place + 1 : 0;
     if ((place <= MOST_VARIANTS || all[i].hits >= general_hits) &&
