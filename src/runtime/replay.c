@@ -7,14 +7,16 @@
 
 enum {
   FEWEST_LAUNCHES = 4, /* fewer are cheaper one by one */
-  MOST_RECORDS = 16,   /* that start at one step */
-  GRAPH_PRICE = 32     /* in runs: at length, no more than one in so many makes a graph */
+  MOST_RECORDS = 32,   /* that start at one step */
+  MOST_ALIKE = 4,
+  GRAPH_PRICE = 32 /* in runs: at length, no more than one in so many makes a graph */
 };
 
 struct sf_record {
   sf_record *next;
   void *stream;
   const void *workspace;
+  uint64_t inputs;
   SF_LIST(int64_t) values; /* of the symbols, then the scalar arguments */
   SF_LIST(sf_recorded_step) steps;
   SF_LIST(const void *) addresses;
@@ -146,12 +148,22 @@ static bool serves(const sf_record *record, const sf_running *run) {
   return is_same;
 }
 
-static sf_record *take_known(const sf_running *run, shelf *own) {
+/* An allocator tends to give a loop's inputs a few addresses in turn, so a few records may differ
+ * only in those. Beyond that, the oldest of them is brought up to date. */
+static sf_record *take_known(const sf_running *run, shelf *own, bool *out_is_known) {
+  *out_is_known = false;
   if (!own->records) return NULL;
   sf_lock();
-  sf_record *before = NULL, *record = own->records;
-  for (; record && !serves(record, run); record = record->next) before = record;
-  if (record) take(&own->records, before);
+  sf_record *before = NULL, *before_oldest = NULL, *record = own->records;
+  int alike = 0;
+  for (; record; before = record, record = record->next) {
+    if (!serves(record, run)) continue;
+    if (record->inputs == run->piece->inputs) break;
+    before_oldest = before;
+    alike++;
+  }
+  *out_is_known = record;
+  if (record || alike >= MOST_ALIKE) record = take(&own->records, record ? before : before_oldest);
   sf_unlock();
   return record;
 }
@@ -161,9 +173,8 @@ sf_status sf_open_piece(const sf_running *run, int first, sf_error *err) {
   piece->first = piece->end = first;
   piece->noted = piece->launches = piece->addresses = 0;
   piece->current = (sf_recorded_step){0};
-  piece->record = take_known(run, &piece->records->shelves[first]);
-  piece->is_known = piece->record;
-  if (piece->is_known) return SF_OK;
+  piece->record = take_known(run, &piece->records->shelves[first], &piece->is_known);
+  if (piece->record) return SF_OK;
   int symbols = run->image->binder->symbols.count, scalars = piece->records->scalars.count;
   if (!piece->spare) piece->spare = sf_heap_alloc(sizeof *piece->spare);
   sf_record *record = piece->spare;
@@ -261,19 +272,19 @@ static sf_launch_graph *borrow_graph(shelf *own, const sf_record *record) {
   return graph;
 }
 
-static bool buy_graph(shelf *own, sf_record *record) {
-  if (own->debt >= MOST_RECORDS * GRAPH_PRICE) return false;
+static bool buy_graph(shelf *own, sf_record *record, int most_owed) {
+  if (own->debt >= most_owed * GRAPH_PRICE) return false;
   own->debt += GRAPH_PRICE;
   record->graph = sf_make_launch_graph(&record->sequence);
   return record->graph;
 }
 
-/* Sizes that have come again get a graph of their own. New ones update that of other sizes. */
+/* A call that has come again gets a graph of its own. A new one updates that of another. */
 static void find_graph(shelf *own, sf_record *record, bool is_known) {
   if (own->debt > 0) own->debt--;
-  if (record->graph || (is_known && buy_graph(own, record))) return;
+  if (record->graph || (is_known && buy_graph(own, record, MOST_RECORDS / 2))) return;
   record->graph = borrow_graph(own, record);
-  if (!record->graph && !is_known) buy_graph(own, record);
+  if (!record->graph) buy_graph(own, record, MOST_RECORDS);
 }
 
 /* Returns the record that had to make room, or NULL: the oldest, or better one with no graph. */
@@ -299,6 +310,7 @@ sf_status sf_launch_piece(const sf_running *run, sf_error *err) {
   shelf *own = &piece->records->shelves[piece->first];
   void *stream = run->host->stream;
   piece->record = NULL;
+  record->inputs = piece->inputs;
   record->steps.count = piece->noted;
   record->sequence.launches.count = piece->launches;
   if (record->graph && !sf_have_same_kernels(&record->graph->given, &record->sequence)) {

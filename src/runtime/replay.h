@@ -29,12 +29,13 @@ struct sf_piece {
   const sf_image_step *steps;
   sf_record *record; /* NULL between pieces */
   sf_record *spare;
-  bool is_known;                  /* the record is from an earlier run */
+  bool is_known;                  /* an earlier run had the same sizes and addresses */
   int first, end;                 /* the steps that it has so far */
   int noted, launches, addresses; /* its places in the record */
   sf_recorded_step current;
   double bytes;          /* allocated since it began */
   const void *workspace; /* the latest */
+  uint64_t inputs;       /* a hash of the arguments' addresses */
   int scratch_count;     /* its steps share the last, which is the largest */
   int64_t scratch_bytes;
   sf_memory_block scratches[SF_MOST_SCRATCHES];

@@ -322,6 +322,7 @@ static inline void take_arguments(const sf_running *run) {
     if (argument < 0) continue;
     const sf_tensor *given = &run->arguments[argument].tensor;
     run->blocks[id] = (sf_memory_block){given->data, given->owner, false};
+    if (run->piece) run->piece->inputs = 31 * run->piece->inputs + (uintptr_t)given->data;
   }
 }
 

@@ -51,8 +51,8 @@ def test_new_sizes_addresses_and_scalars_give_the_same_bits(device, monkeypatch)
 
     plain, replayed = without_replay(step, monkeypatch, *arguments(3, 0.5)), sf.jit(step)
     kept = []
-    calls = [(3, 0.5), (3, 0.5), (3, 0.5), (5, 0.5), (3, 0.25), (3, 0.5, 1), (3, 0.5), (5, 0.5)]
-    for call in calls + [(rows, 2.0) for rows in range(2, 22)] + calls:
+    calls = [*[(3, 0.5)] * 7, (5, 0.5), (3, 0.25), (3, 0.5, 1), (3, 0.5), (5, 0.5)]
+    for call in calls + [(rows, 2.0) for rows in range(2, 40)] + calls:
         x, weight, total, scale = arguments(*call)
         expected_total = total.clone()
         expected, *plain_counts = counted(plain, x, weight, expected_total, scale)
