@@ -1,40 +1,23 @@
 /* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
 #include "base/scalar.h"
 #include "runtime/attention/attention.h"
+#include "runtime/buffers.h"
 #include "runtime/call.h"
 #include "runtime/generated.h"
 #include "runtime/replay.h"
 
 #include <stdlib.h>
 
-enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4, MOST_WIDE_BYTES = 64 << 20 };
-
-/* Writes only the axes that the window has: this is on the path of every call. */
-static void describe(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
-  out->data = out->owner = NULL;
-  out->dtype = window->dtype;
-  out->device = run->program->machine->device;
-  out->rank = window->rank;
-  for (int axis = 0; axis < window->rank; axis++) {
-    out->sizes[axis] = window->sizes[axis] < 0 ? -1 : run->slots[window->sizes[axis]];
-    out->strides[axis] = window->strides[axis] < 0 ? -1 : run->slots[window->strides[axis]];
-  }
-}
+enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4 };
 
 static void *moved(void *data, int64_t elements, sf_dtype dtype) {
   return data ? (char *)data + elements * sf_dtype_bytes(dtype) : NULL;
 }
 
 static void locate(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
-  describe(run, window, out);
+  sf_describe_window(run, window, out);
   out->data = moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
   out->owner = run->blocks[window->buffer].owner;
-}
-
-static void release(const sf_running *run, int buffer) {
-  if (run->blocks[buffer].is_held)
-    run->host->release(run->host->context, run->blocks[buffer].owner);
-  run->blocks[buffer].is_held = false;
 }
 
 static sf_status read_item(const sf_running *run, const sf_image_step *step, sf_error *err) {
@@ -57,7 +40,7 @@ static sf_status check_results(const sf_running *run, const sf_image_step *step,
     SF_TRY(sf_bind_results(run->image->binder, step->stage, results, run->slots, err));
   for (int i = 0; i < step->result_count; i++) {
     sf_tensor declared;
-    describe(run, &step->results[i], &declared);
+    sf_describe_window(run, &step->results[i], &declared);
     SF_TRY(sf_check_result(step->name, i, &declared, &results[i], err));
   }
   return SF_OK;
@@ -69,7 +52,8 @@ static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_
   int64_t *sizes = (int64_t *)(operands + run->image->most_tensors);
   for (int i = 0; i < step->operand_count; i++) locate(run, &step->operands[i], &operands[i]);
   for (int i = 0; i < step->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
-  for (int i = 0; i < step->result_count; i++) describe(run, &step->described[i], &results[i]);
+  for (int i = 0; i < step->result_count; i++)
+    sf_describe_window(run, &step->described[i], &results[i]);
   if (step->kind == SF_RUN_PRODUCT)
     SF_TRY(sf_call_library(run->host, &step->product, operands, results, err));
   else
@@ -77,7 +61,7 @@ static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_
                         sizes, step->result_count, results, err));
   sf_status status = check_results(run, step, results, err);
   for (int i = 0; i < step->result_count; i++) {
-    release(run, step->results[i].buffer);
+    sf_release_buffer(run, step->results[i].buffer);
     if (step->results[i].buffer)
       run->blocks[step->results[i].buffer] =
           (sf_memory_block){results[i].data, results[i].owner, true};
@@ -87,119 +71,16 @@ static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_
   return status;
 }
 
-/* The caller numbers its arguments without the weights. */
-static void report_finished(const sf_running *run, int argument) {
-  const sf_program *program = run->program;
-  int earlier = 0;
-  for (; earlier < program->weight_count && program->weights[earlier].argument <= argument;
-       earlier++)
-    if (program->weights[earlier].argument == argument) return;
-  run->host->finished(run->host->context, argument - earlier);
-}
-
-static void end_step(const sf_running *run, const sf_image_step *step) {
-  for (int i = 0; i < step->released.count; i++) {
-    int buffer = step->released.items[i], argument = run->image->buffers.items[buffer].argument;
-    release(run, buffer);
-    if (argument >= 0 && run->host->finished) report_finished(run, argument);
-  }
-}
-
-/* Launches an open piece, and then releases what its steps were the last to use. */
-static sf_status close_piece(const sf_running *run, sf_error *err) {
-  sf_piece *piece = run->piece;
-  if (!sf_is_open(piece)) return SF_OK;
-  bool blocks = piece->launches && run->program->machine->device.kind == SF_DEVICE_CPU;
-  if (blocks) sf_set_blocking(run, true);
-  sf_status status = sf_launch_piece(run, err);
-  if (blocks) sf_set_blocking(run, false);
-  for (int i = piece->first; i < piece->end; i++) end_step(run, &run->image->steps.items[i]);
-  while (piece->scratch_count)
-    run->host->release(run->host->context, piece->scratches[--piece->scratch_count].owner);
-  piece->bytes = piece->scratch_bytes = 0;
-  return status == SF_OK && blocks ? sf_take_fault(run, err) : status;
-}
-
-static sf_status ask_host(const sf_running *run, sf_tensor *tensor, sf_memory_block *out_block,
-                          sf_error *err) {
-  if (run->piece) {
-    double bytes = sf_dtype_bytes(tensor->dtype);
-    for (int axis = 0; axis < tensor->rank; axis++) bytes *= (double)tensor->sizes[axis];
-    if (run->piece->bytes + bytes > SF_MOST_PIECE_BYTES) SF_TRY(close_piece(run, err));
-    run->piece->bytes = sf_is_open(run->piece) ? run->piece->bytes + bytes : 0;
-  }
-  SF_TRY(run->host->allocate(run->host->context, tensor, err));
-  *out_block = (sf_memory_block){tensor->data, tensor->owner, true};
-  return SF_OK;
-}
-
-static sf_status allocate(const sf_running *run, int id, sf_error *err) {
-  const sf_image_buffer *buffer = &run->image->buffers.items[id];
-  const sf_memory_block *workspace = &run->blocks[buffer->workspace];
-  if (workspace->data) {
-    run->blocks[id] =
-        (sf_memory_block){workspace->data + run->slots[buffer->offset], workspace->owner, false};
-    return SF_OK;
-  }
-  if (run->blocks[id].is_held ||
-      (buffer->role == SF_WIDE_WORKSPACE && run->slots[*buffer->whole.sizes] > MOST_WIDE_BYTES))
-    return SF_OK;
-  sf_tensor tensor;
-  describe(run, &buffer->whole, &tensor);
-  SF_TRY(ask_host(run, &tensor, &run->blocks[id], err));
-  if (buffer->role && run->piece) run->piece->workspace = tensor.data;
-  return SF_OK;
-}
-
-sf_status sf_take_scratch(const sf_running *run, int64_t bytes, sf_memory_block *out_block,
-                          sf_error *err) {
-  sf_piece *piece = run->piece;
-  if (!sf_is_open(piece) || bytes > piece->scratch_bytes) {
-    int64_t room = bytes;
-    if (sf_is_open(piece)) room = sf_max(room, sf_max(2 * piece->scratch_bytes, SF_LEAST_SCRATCH));
-    sf_tensor scratch = {.dtype = SF_UINT8,
-                         .device = run->program->machine->device,
-                         .rank = 1,
-                         .sizes = {room + SF_SCRATCH_ALIGNMENT},
-                         .strides = {1}};
-    SF_TRY(ask_host(run, &scratch, out_block, err));
-    out_block->data += -(uintptr_t)out_block->data % SF_SCRATCH_ALIGNMENT;
-    if (!sf_is_open(piece)) return SF_OK;
-    piece->scratches[piece->scratch_count++] = *out_block;
-    piece->scratch_bytes = room;
-  }
-  piece->current.scratch_bytes = bytes;
-  piece->current.scratch = piece->scratches[piece->scratch_count - 1].data;
-  *out_block = (sf_memory_block){.data = piece->current.scratch};
-  return SF_OK;
-}
-
-static sf_status start_step(const sf_running *run, const sf_image_step *step, sf_error *err) {
-  for (int i = 0; i < step->allocated.count; i++)
-    SF_TRY(allocate(run, step->allocated.items[i], err));
-  return SF_OK;
-}
-
-/* For steps that run as one, of which the first has been started. */
-static sf_status start_together(const sf_running *run, const sf_image_step *first, int steps,
-                                unsigned stored, sf_error *err) {
-  for (int i = 0; i < steps; i++) {
-    if (i) SF_TRY(start_step(run, first + i, err));
-    if (stored >> i & 1 && first[i].optional) SF_TRY(allocate(run, first[i].optional, err));
-  }
-  return SF_OK;
-}
-
 static sf_status run_by_itself(const sf_running *run, int number, sf_tensor *room,
                                sf_recorded_step *out_done, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[number];
   *out_done = (sf_recorded_step){.steps = 1, .stored = step->kind == SF_RUN_KERNELS};
   if (step->kind == SF_RUN_KERNELS) {
-    SF_TRY(start_together(run, step, 1, 1, err));
+    SF_TRY(sf_start_together(run, step, 1, 1, err));
     return sf_run_kernels(run, number, err);
   }
   if (sf_lacks_library(step)) return SF_OK; /* it is empty */
-  SF_TRY(close_piece(run, err));
+  SF_TRY(sf_close_piece(run, err));
   return step->kind == SF_RUN_ITEM ? read_item(run, step, err) : make_call(run, step, room, err);
 }
 
@@ -210,7 +91,8 @@ static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int
   sf_choose_matmul(run, number, &choice);
   if (!choice.epilogue) return run_by_itself(run, number, room, out_done, err);
   *out_done = (sf_recorded_step){.steps = choice.steps, .stored = choice.stored};
-  SF_TRY(start_together(run, &run->image->steps.items[number], choice.steps, choice.stored, err));
+  SF_TRY(
+      sf_start_together(run, &run->image->steps.items[number], choice.steps, choice.stored, err));
   return sf_run_generated(run, number, &choice, err);
 }
 
@@ -218,7 +100,7 @@ static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int
 static sf_status bind_open_strides(const sf_running *run, const sf_image_step *step,
                                    const sf_attention_choice *choice, sf_error *err) {
   sf_tensor output;
-  describe(run, step->described, &output);
+  sf_describe_window(run, step->described, &output);
   sf_close_strides(&choice->call, &output);
   return check_results(run, step, &output, err);
 }
@@ -233,36 +115,22 @@ static __attribute__((noinline)) sf_status run_attention(const sf_running *run, 
     return run_by_itself(run, number, room, out_done, err);
   *out_done = (sf_recorded_step){.steps = 1, .stored = 1};
   if (step->stage) {
-    SF_TRY(close_piece(run, err));
+    SF_TRY(sf_close_piece(run, err));
     SF_TRY(bind_open_strides(run, step, &choice, err));
   }
-  SF_TRY(start_together(run, step, 1, 1, err));
+  SF_TRY(sf_start_together(run, step, 1, 1, err));
   locate(run, &run->image->buffers.items[step->results->buffer].whole, room);
   return sf_run_attention(run, number, &choice, room, err);
-}
-
-/* Gives the next step the memory that it had when it was recorded, if it was. */
-static sf_status start_as_recorded(const sf_running *run, const sf_image_step *step,
-                                   sf_error *err) {
-  const sf_recorded_step *known = sf_recall_step(run->piece);
-  if (!known) return SF_OK;
-  int64_t scratch_bytes = known->scratch_bytes;
-  SF_TRY(start_together(run, step, known->steps, known->stored, err));
-  if (!scratch_bytes || !sf_is_open(run->piece)) return SF_OK;
-  sf_memory_block scratch;
-  SF_TRY(sf_take_scratch(run, scratch_bytes, &scratch, err));
-  if (scratch.is_held) run->host->release(run->host->context, scratch.owner);
-  return SF_OK;
 }
 
 /* Moves `number` past the step, and past those that ran as one with it. */
 static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[*number];
   sf_piece *piece = run->piece;
-  SF_TRY(start_step(run, step, err));
+  SF_TRY(sf_start_step(run, step, err));
   if (piece && (step->kind == SF_RUN_KERNELS || step->kind == SF_RUN_PRODUCT)) {
     if (!sf_is_open(piece)) SF_TRY(sf_open_piece(run, *number, err));
-    SF_TRY(start_as_recorded(run, step, err));
+    SF_TRY(sf_start_as_recorded(run, step, err));
     if (sf_repeat_step(run)) return *number = piece->end, SF_OK;
   }
   sf_recorded_step done;
@@ -271,7 +139,7 @@ static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, s
                                  : run_by_itself(run, *number, room, &done, err));
   *number += done.steps;
   if (sf_is_open(piece)) return sf_note_step(run, done.steps, done.stored, err);
-  for (int i = 0; i < done.steps; i++) end_step(run, step + i);
+  for (int i = 0; i < done.steps; i++) sf_end_step(run, step + i);
   return SF_OK;
 }
 
@@ -349,12 +217,12 @@ static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, 
   for (int step = 0; step < run->image->steps.count && status == SF_OK;)
     status = run_step(run, &step, room, err);
   if (run->piece) { /* the steps before a failure are run, as they are without replay */
-    sf_status last = close_piece(run, status == SF_OK ? err : NULL);
+    sf_status last = sf_close_piece(run, status == SF_OK ? err : NULL);
     if (status == SF_OK) status = last;
     sf_discard_record(run->piece->spare);
   }
   if (status == SF_OK) status = make_results(run, results, err);
-  for (int id = 1; id < run->image->buffers.count; id++) release(run, id);
+  for (int id = 1; id < run->image->buffers.count; id++) sf_release_buffer(run, id);
   return status;
 }
 
