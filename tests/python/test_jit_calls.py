@@ -91,7 +91,13 @@ def accumulated(x, _):
     return total * x
 
 
+class Careless(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x.clone()), x * x)[1])
+    backward = staticmethod(lambda ctx, g: ctx.saved_tensors[0].mul_(2).mul_(g))
+
+
 CASES = {
+    "backward writes": lambda x, _: Careless.apply(x) * x.sin(),
     "reversed": lambda x, _: Reverse.apply(x).sin() + Reverse.apply(x * 2) + x,
     "returned view": lambda x, _: Reverse.apply(x),
     "context": lambda x, k: Rounded.apply(x.sin(), x[0], k),

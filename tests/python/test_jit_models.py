@@ -1,5 +1,6 @@
 """Unmodified models under sf.jit: their caches, their output classes, and other tracers."""
 
+import contextvars
 import copy
 import threading
 import types
@@ -93,6 +94,20 @@ def test_a_returned_cache_serves_the_next_call():
 
 
 @traced_only
+@pytest.mark.parametrize("name", ["llama", *slow("bert", "gpt2", "t5")])
+@torch.no_grad()
+def test_sf_compile_infers_without_dynamo(name):
+    model = tiny(name, "cpu")
+    fast, graphs = sf.compile(model), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for shape in (3, 7), (1, 5):
+        given = batch(*shape, "cpu")
+        given["labels"] = given["input_ids"]
+        assert_same(fast(**given).logits, model(**given).logits, CLOSE)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+    assert sf.stats()["traces"] == 1
+
+
+@traced_only
 def test_only_the_tracing_thread_is_told_that_it_compiles():
     elsewhere = []
 
@@ -114,6 +129,23 @@ def test_only_the_tracing_thread_is_told_that_it_compiles():
     assert sf.jit(function)(torch.zeros(())) == 1
     thread.join()
     assert elsewhere == [False]
+
+
+@traced_only
+def test_a_threads_own_value_stays_its_own():
+    class Variable:
+        def __init__(self):
+            self.own, self.shared = contextvars.ContextVar("own"), None
+
+        def set(self, value):
+            if torch.compiler.is_compiling():
+                self.shared = value
+            else:
+                self.own.reset(self.own.set(value))
+
+    variable = Variable()
+    sf.jit(lambda x: (variable.set(1), x + 1)[1])(torch.zeros(2))
+    assert variable.shared is None
 
 
 @traced_only
@@ -156,6 +188,13 @@ class TestLentObjects:
             held.spare = 0
             fast(torch.tensor(value), held)
         assert vars(held) == {"stack": [4, 2]}
+
+    def test_slots_are_refused(self):
+        class Slotted:
+            __slots__ = ("rows",)
+
+        with pytest.raises(sf.ArgumentError, match=r"stores a traced value in 'held\.rows'"):
+            sf.jit(lambda x, held: setattr(held, "rows", x + 1))(torch.ones(2), Slotted())
 
     def test_tracing_alone_stores_nothing(self):
         cache = self.new_cache()

@@ -224,8 +224,8 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
         read_within(state, returned, Effect.ENTRIES, refuses=False)
     finally:
         changes = list(state.writes.changes())
-        in_lent = [change for change in changes if state.is_lent(change.holder)]
-        changes = [change for change in changes if not state.is_lent(change.holder)]
+        in_lent = [change for change in changes if stores.is_made_again(state, change)]
+        changes = [change for change in changes if not stores.is_made_again(state, change)]
         made_again = stores.recipes(state, in_lent)
         for change in in_lent:
             change.undo()

@@ -111,6 +111,11 @@ class _Versions:
         return None
 
 
+class _Module(eval_frame.OptimizedModule):
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        self.forward.precompile(*args, **kwargs)  # type: ignore[attr-defined]
+
+
 def _only_infers() -> bool:
     """And whether the user has left Dynamo to itself."""
     is_steered = eval_frame._stance.stance != "default" or torch._dynamo.config.disable
@@ -158,8 +163,8 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
             while programs:
                 programs.pop().precompile()
 
-    entry = compiled if is_module else dispatch
-    if is_module:
-        compiled.forward = dispatch
-    vars(entry)["precompile"] = precompile
-    return entry
+    vars(dispatch)["precompile"] = precompile
+    if not is_module:
+        return dispatch
+    compiled.__class__, compiled.forward = _Module, dispatch
+    return compiled

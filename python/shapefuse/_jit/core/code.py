@@ -30,6 +30,7 @@ _OWNERS = {
     **dict.fromkeys(("torch._tensor", "torch._jit_internal", "torch.functional"), Owner.OPAQUE),
     **dict.fromkeys(("logging", "warnings", "_py_warnings", "traceback", "pdb"), Owner.SILENT),
     **dict.fromkeys(("importlib", "zipimport", "abc", "inspect", "linecache"), Owner.SILENT),
+    "torch.fx.experimental.sym_node": Owner.OPAQUE,
     "importlib.resources": Owner.LIBRARY,
 }
 _WITH_EFFECTS = (

@@ -3,13 +3,20 @@
 The trace's own stores are undone. Every call makes them after its run, from that run's results.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+from shapefuse._jit.core.kinds import CONTAINERS
 from shapefuse._jit.core.pattern import MISSING, Fetch, Place
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.state import State
 from shapefuse._jit.core.writes import WHOLE, Change
+
+
+def is_made_again(state: State, change: Change) -> bool:
+    """An object's attributes are the entries of its dict, unless it has slots."""
+    return state.is_lent(change.holder) and isinstance(change.holder, CONTAINERS)
 
 
 def _refill(x: Any, *items: Any) -> None:
@@ -20,9 +27,10 @@ def _refill(x: Any, *items: Any) -> None:
 def _store(holder: Any, key: Any, now: Any) -> Recipe:
     if key is WHOLE:
         return Recipe(_refill, [holder, *now])
+    kind: Any = OrderedDict if isinstance(holder, OrderedDict) else dict  # and not a subclass
     if now is MISSING:
-        return Recipe(type(holder).pop, [holder, key, None])
-    return Recipe(type(holder).__setitem__, [holder, key, now])
+        return Recipe(kind.pop, [holder, key, None])
+    return Recipe(kind.__setitem__, [holder, key, now])
 
 
 def recipes(state: State, changes: list[Change]) -> list[Recipe]:

@@ -108,6 +108,11 @@ def kind_of(view: View) -> Kind:
     return view.dtype, view.shape, strides_in_order(view.shape, view.order)
 
 
+def kept_apart(x: Any) -> Any:
+    """A copy of an operand that is in a run's memory. A parameter never is."""
+    return x.clone() if torch.is_tensor(x) and not isinstance(x, torch.nn.Parameter) else x
+
+
 def own(made: Sequence[torch.Tensor], given: Sequence[Any]) -> list[torch.Tensor]:
     """A run may write to a call's results, so each needs memory of its own."""
     seen = list(given)
@@ -224,10 +229,9 @@ def _forward(
     def call(*operands: Any) -> list[torch.Tensor]:
         given = list(operands)
         for position, x in enumerate(operands):
-            if isinstance(x, torch.Tensor):  # a run uses its memory again, but not a parameter's
-                is_kept = tracked and not isinstance(x, torch.nn.Parameter)
-                x = x.detach().clone() if is_kept or position in written else x.detach()
-                given[position] = x.requires_grad_(position in tracked)
+            if isinstance(x, torch.Tensor):
+                x = kept_apart(x) if tracked else x.clone() if position in written else x
+                given[position] = x.detach().requires_grad_(position in tracked)
         with torch.set_grad_enabled(bool(tracked)), autocast():
             args, kwargs = read(given)
             made = tensors_in(op(*args, **kwargs))
@@ -276,14 +280,13 @@ def trace_call(
     if not is_custom and op._schema.returns:
         with contextlib.suppress(_C.ArgumentError):  # zeros may be what it refuses
             answer = eager.ask(tensors, op, args, kwargs, bool(tracks))
+    shapes = list(_kinds(tensors, op, examples, answer))
     if examples is NotImplemented:
+        if is_custom:
+            raise untraceable(f"the operator {op}", "torch.library.register_fake for it")
         if answer is None or any(str(each.type) != "Tensor" for each in op._schema.returns):
-            remedy = "torch.library.register_fake to say what it returns, or sf.compile"
-            raise untraceable(f"the operator {op}", *[remedy] * is_custom)
-        shapes = list(_kinds(tensors, op, examples, answer))
+            raise untraceable(f"the operator {op}")
         examples = tuple(torch.Tensor for _ in shapes) if len(shapes) > 1 else torch.Tensor
-    else:
-        shapes = list(_kinds(tensors, op, examples, answer))
     is_plain = all(
         x is None or x is torch.Tensor or (torch.is_tensor(x) and x.layout is torch.strided)
         for x in leaves_in(examples)

@@ -13,7 +13,7 @@ from shapefuse._builder import Value
 from shapefuse._jit.core.code import followed
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View
-from shapefuse._jit.torch.calls import Arguments, kind_of, own
+from shapefuse._jit.torch.calls import Arguments, kept_apart, kind_of, own
 from shapefuse._jit.torch.tensors import Tensors, tensors_in
 
 APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
@@ -46,7 +46,8 @@ def _backward(function: Any, read: Callable[..., Any], wanted: list[int]) -> Cal
     backward = function.vjp if function.backward is torch.autograd.Function.backward else None
 
     def call(*operands: Any) -> list[torch.Tensor]:
-        attributes, seeds, kinds = read(operands)
+        # A backward may write to what it saved, which a run may share with something else.
+        attributes, seeds, kinds = read(list(map(kept_apart, operands)))
         context = _Context(**attributes)
         found = (backward or function.backward)(context, *seeds)
         found = found if isinstance(found, tuple) else (found,)
