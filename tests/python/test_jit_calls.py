@@ -157,6 +157,12 @@ def test_effects_and_writes_happen_in_every_call(device):
     assert (total.tolist(), SEEN) == ([8] * 3, ["first", "second"] * 2)
 
 
+def test_no_kernel_is_tried_on_made_up_pivots(device):
+    a, b = torch.eye(3, device=device) * 2, torch.ones(3, 2, device=device)
+    solve = sf.jit(lambda *xs: torch.linalg.ldl_solve(*xs))
+    assert_same(solve(*torch.linalg.ldl_factor(a), b), b / 2, strides=False)
+
+
 def test_what_cannot_be_called_is_refused(device):
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: (ctx.mark_dirty(x), x.mul_(2))[1])

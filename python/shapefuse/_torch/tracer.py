@@ -35,7 +35,8 @@ class _Backend:
         if is_misled(module.graph):
             return module.forward
         wrap = rehearsable(module.graph)
-        return wrap(backend(module, inputs, **self.kwargs, note_program=self._programs.append))
+        options, note = self.kwargs["options"], self._programs.append
+        return wrap(backend(module, inputs, options=options, note_program=note))
 
 
 def _marks_in(held: Any, path: Path) -> Iterator[tuple[Path, int, Mark]]:

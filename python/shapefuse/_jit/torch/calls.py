@@ -277,7 +277,10 @@ def trace_call(
     if written and tracks:
         raise untraceable(f"the gradient of {op}, which writes to an operand")
     examples, answer = _examples(tensors, op, args, kwargs, within), None
-    if not is_custom and op._schema.returns:
+    # A kernel may trust its integers, as LAPACK does its pivots, so made-up ones are a last resort.
+    is_needed = examples is NotImplemented or op.name() in _LEAVE_NOTES
+    is_safe = all(x.is_floating_point() for x in operands)
+    if not is_custom and op._schema.returns and (is_needed or is_safe):
         with contextlib.suppress(_C.ArgumentError):  # zeros may be what it refuses
             answer = eager.ask(tensors, op, args, kwargs, bool(tracks))
     shapes = list(_kinds(tensors, op, examples, answer))
