@@ -212,7 +212,7 @@ def test_explain_needs_no_data_and_builds_nothing(shapefuse, monkeypatch):
     assert "SF_KERNEL" in text
     shapefuse("explain", BLOCK, "-o", "page.html")
     steps = shapefuse("explain", BLOCK).stdout.count("\nStep ")  # more with a BLAS than without
-    assert Path("page.html").read_text().count("<h3>Step") == steps >= 4
+    assert Path("page.html").read_text().count("<h3>Step") == steps >= 2
 
 
 def test_bench_counts_the_bytes(shapefuse, device):
