@@ -206,9 +206,10 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *firs
 
 /* Whether the memory traffic and the launches that fusing saves make up for a slower main loop.
  * Times are in the bytes that the machine could move meanwhile. */
-static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, unsigned kept) {
+static bool gains_by_fusing(const sf_image *image, const sf_matmul_choice *choice,
+                            bool has_epilogue, unsigned kept) {
   enum { TENSOR_CORE_BALANCE = 250, PLAIN_BALANCE = 12 }; /* operations for each byte */
-  enum { LIBRARY_CALL = 70000000 };
+  enum { LIBRARY_CALL = 70000000, MANY_STEPS = 16 };
   const sf_tile_problem *problem = &choice->problem;
   const sf_tile_shape *shape = &problem->shape;
   bool is_cuda = problem->machine->is_cuda;
@@ -227,8 +228,9 @@ static bool gains_by_fusing(const sf_matmul_choice *choice, bool has_epilogue, u
     if (has_epilogue) saved += result * (kept >> i & 1 ? 1 : 2) + i * launch;
     if (problem->prologue_parts) saved += launch + depth * columns * width;
   }
-  /* However little a library has to do, the host takes this long to call it. */
-  double library = __builtin_fmax(bare, is_cuda ? calls * LIBRARY_CALL : 0);
+  /* Many short steps are bound by the host, which takes this long to call a library. */
+  double library =
+      __builtin_fmax(bare, is_cuda && image->steps.count >= MANY_STEPS ? calls * LIBRARY_CALL : 0);
   return choice->time * bare < library + saved;
 }
 
@@ -250,13 +252,14 @@ void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *choic
   choice->reason =
       sf_lacks_library(matmul) ? "there is no library" : "fusing saves more than it costs";
   if (first->fused >= 0 && !unfused &&
-      (has_no_rival || gains_by_fusing(choice, true, matmul->fusion.kept)))
+      (has_no_rival || gains_by_fusing(run->image, choice, true, matmul->fusion.kept)))
     return;
   choice->epilogue = NULL;
   const char *refusal = first->alone < 0 ? unfused : try_epilogue(run, first, false, choice);
   if (choice->epilogue && is_forced && refusal) take_general_class(run, first, choice);
   if (choice->epilogue &&
-      (is_forced || (!refusal && (has_no_rival || gains_by_fusing(choice, false, 0))))) {
+      (is_forced ||
+       (!refusal && (has_no_rival || gains_by_fusing(run->image, choice, false, 0))))) {
     if (!sf_lacks_library(matmul)) choice->reason = "it is faster than the library at this shape";
     if (unfused) choice->reason = unfused;
     return;

@@ -75,18 +75,18 @@ def test_host_work_splits_a_call_into_pieces(device):
         assert torch.equal(got, split(x)) and replays == 2
 
 
-def test_small_matmuls_are_part_of_the_piece(device):
-    def layers(x, weights):
-        for weight in weights:
-            x = F.linear(x, weight).relu()
+def test_small_matmuls_of_a_long_program_are_generated(device):
+    def layers(x, weight):
+        for _ in range(16):
+            x = F.linear(x, weight)
         return x
 
     compiled = sf.jit(layers)
     for rows in (2, 2, 12, 2):
-        x, *weights = (torch.randn(n, 64, device=device).bfloat16() / 4 for n in (rows, *[64] * 4))
-        got, *counts = counted(compiled, x, weights)
-        torch.testing.assert_close(got, layers(x, weights), atol=0.05, rtol=0.05)
-        assert counts == [1, 4]
+        x, shuffle = torch.randn(rows, 64), torch.eye(64)[torch.randperm(64)]
+        x, shuffle = (each.to(device, torch.bfloat16) for each in (x, shuffle))
+        got, *counts = counted(compiled, x, shuffle)
+        assert torch.equal(got, layers(x, shuffle)) and counts == [1, 16]
 
 
 def test_cache_writes_ride_on_their_projections(device):
@@ -99,7 +99,7 @@ def test_cache_writes_ride_on_their_projections(device):
         return (q.relu()[:, :, None] * keys[: x.shape[0]] + values[: x.shape[0]]).amax(3)
 
     compiled = sf.jit(layer)
-    for rows in (3, 3, 9):
+    for rows in (3, 3, 7):
         x, *weights = (
             torch.randint(3, (n, 64), device=device).bfloat16() for n in (rows, *[64] * 3)
         )
