@@ -188,6 +188,14 @@ def test_each_side_of_a_branch_on_a_size_is_traced_and_they_share_state(path):
     assert results == [1, 1, 2, 14]
 
 
+def test_sizes_of_one_and_zero_are_not_special(path):
+    def function(a, b):
+        return (a + b).shape[0] + (1 if b.shape[0] else 2)
+
+    sf.export(function, (np.ones(1), np.ones(3)), path)
+    assert [sf.load(path)(np.ones(a), np.ones(b)) for a, b in [(1, 4), (5, 5), (1, 0)]] == [5, 6, 2]
+
+
 def _loops(x):
     return sum(range(x.shape[0]), start=x.shape[1])
 
@@ -198,11 +206,11 @@ def test_a_loop_over_a_marked_size_is_refused(path):
 
 
 def test_a_loop_over_an_unmarked_size_is_a_warning_and_then_an_error(path):
-    with pytest.warns(UserWarning, match="serves only calls where"):
+    with pytest.warns(UserWarning, match="may refuse calls unless"):
         sf.export(_loops, (rows(3),), path)
     assert sf.load(path)(rows(3)) == 6
     with pytest.raises(sf.GuardError):
-        sf.load(path)(rows(1))
+        sf.load(path)(rows(50))
 
 
 def test_a_failed_export_keeps_the_old_file(path):

@@ -22,7 +22,7 @@ from shapefuse._marks import MARKED
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 Point = dict[tuple[int, int | None], int]  # sizes, by leaf and axis
 
-_MOST_CASES = 8
+_MOST_CASES = 12
 _FUNCTIONS = {"min": min, "max": max, "ceildiv": _C.ceildiv, "select": _C.sym_select}
 _EQUALITY = re.compile(r"^(?:guard|check) \(?(\w+) == (\w+)\b(?! [-+*/%])", re.M)
 _compiled = functools.cache(lambda guard: compile(guard, "<guard>", "eval"))
@@ -45,22 +45,26 @@ class _Case:
                 return guard
         return None
 
-    def _groups(self) -> list[set[str]]:
-        """The symbols that must be equal, and so vary together."""
+    def _groups(self) -> list[frozenset[str]]:
+        """The symbols that vary together: those that are equal, and those that must be."""
         groups = {size.symbol: {size.symbol} for size in self.call.sizes}
         for a, b in _EQUALITY.findall(self.call.text):
             if a in groups and b in groups:
                 joined = groups[a] | groups[b]
                 groups.update(dict.fromkeys(joined, joined))
-        return list({id(group): group for group in groups.values()}.values())
+        sizes = self.call.sizes
+        alike = [{other.symbol for other in sizes if other.value == size.value} for size in sizes]
+        return list(dict.fromkeys(map(frozenset, [*alike, *groups.values()])))
 
-    def _values_to_try(self, group: set[str], value: int) -> list[int]:
+    def _values_to_try(self, group: frozenset[str], value: int) -> list[int]:
         about = [guard for guard in self.guards if group & set(re.findall(r"\w+", guard))]
         if any(re.fullmatch(r"\(?\w+ == \d+(\) != 0)?", guard) for guard in about):
+            if value == 1:  # it may have been broadcast
+                return sorted({2, *self.point.values()})
             return [value + 1, value - 1] if value != 2 else [3]  # 1 would only broadcast
         limits = {*self.point.values(), *map(int, re.findall(r"\b\d+", " ".join(about)))}
         near = {limit + step for limit in limits for step in (-1, 0, 1)}
-        return sorted(near | {1, 2, 2 * value, 1 << 12}) if about else []
+        return sorted(near | {1, 2, 2 * value, 1 << 12}, key=lambda n: (n <= 0, n)) if about else []
 
     def neighbours(self) -> Iterator[tuple[Point, bool]]:
         """Sizes within the marks that differ in one way, and whether the marks bound that."""
@@ -69,10 +73,10 @@ class _Case:
             ends = [
                 end for size in sizes for end in (size.mark.min, size.mark.max) if end is not None
             ]
-            is_number = all(size.axis is None for size in sizes)
-            values = [n for n in self._values_to_try(group, sizes[0].value) if n > 0 or is_number]
-            for value in values + ends:
-                if all(size.axis is None or size.mark.allows(value) for size in sizes):
+            for value in self._values_to_try(group, sizes[0].value) + ends:
+                if all(
+                    size.axis is None or (value >= 0 and size.mark.allows(value)) for size in sizes
+                ):
                     changed = {(size.leaf, size.axis): value for size in sizes}
                     yield self.point | changed, any(size.mark.max is not None for size in sizes)
 
@@ -106,7 +110,7 @@ def _give_up(guard: str | None, reason: str, is_marked: bool) -> None:
             "the marks, or do not branch or loop on that size."
         )
     warnings.warn(
-        f"the bundle serves only calls where {guard}, since {reason}. Mark that size as static "
+        f"the bundle may refuse calls unless {guard}, since {reason}. Mark that size as static "
         "or give it bounds, or do not branch or loop on it.",
         stacklevel=4,
     )
@@ -134,7 +138,6 @@ def find(function: Any, example: Example) -> list[ExportedCall]:
             elif len(cases) < _MOST_CASES:
                 cases.append(_Case(call))
             else:
-                guard = cases[0].broken_guard(point)
                 _give_up(guard, f"other sizes need over {_MOST_CASES} traces", is_marked)
-                return [cases[0].call]
+                return [case.call for case in cases]
     return [case.call for case in cases]
