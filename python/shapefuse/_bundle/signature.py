@@ -69,7 +69,7 @@ def leaf_names(tree: Tree, name: str = "") -> Iterator[tuple[int, str]]:
     if isinstance(content, list):
         for key, each in enumerate(content) if kind in ("tuple", "list") else content:
             is_bare = not name and isinstance(key, str)
-            yield from leaf_names(each, key if is_bare else f"{name or 'output'}_{key}")
+            yield from leaf_names(each, str(key) if is_bare else f"{name or 'output'}_{key}")
     elif kind not in ("is", "repr"):
         yield content, name
 

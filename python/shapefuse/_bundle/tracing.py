@@ -204,7 +204,7 @@ class ExportedCall(Call):
     def _find_sizes(self, positions: Mapping[Place, int]) -> list[FreeSize]:
         found = []
         for storage in self.trace.inputs:
-            if storage.place in positions:
+            if storage.place and storage.place in positions:
                 x, leaf = storage.place.value, self.leaves.index(storage.place)
                 for axis, size in enumerate(storage.first_value.shape):
                     mark = MARKED.get(id(x), {}).get(axis, Mark("dynamic"))
