@@ -19,7 +19,7 @@ LAYERS = [
     "_jit.capture",
     "_jit.numpy _jit.torch",
     "_compile _jit kmeans nvfuser",
-    "_front_ends",
+    "_bundle _front_ends",
     "__init__",
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}

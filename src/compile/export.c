@@ -138,8 +138,10 @@ static sf_status refuse_calls(const sf_image *image, sf_error *err) {
 /* It is built from the stored text, as a later release would build it. */
 static sf_status add_image(exporter *self, const sf_machine *machine, int count,
                            const sf_bound_weight *bound, sf_stored_image *out, sf_error *err) {
-  SF_TRY(sf_compile_stored(self->text, &self->trailer, machine, &self->program, err));
-  const sf_image *image = self->program->image;
+  sf_program *program;
+  SF_TRY(sf_compile_stored(self->text, &self->trailer, machine, &program, err));
+  self->program = program;
+  const sf_image *image = program->image;
   SF_TRY(refuse_calls(image, err));
   SF_TRY(sf_precompile_with(self->program, count, bound, err));
   sf_archive archive = {.arena = &self->arena};

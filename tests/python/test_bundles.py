@@ -108,6 +108,13 @@ def test_arguments_and_results_nest(path):
             loaded(*args, **kwargs)
 
 
+def test_a_float_divisor_of_zero_raises_as_in_python(path):
+    sf.export(lambda x: 1 / x, (2.0,), path)
+    assert sf.load(path)(4) == 0.25
+    with pytest.raises(ZeroDivisionError):
+        sf.load(path)(0.0)
+
+
 class Total(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -267,6 +274,20 @@ def test_a_bundle_of_version_1_is_built_again(monkeypatch):
     monkeypatch.setenv("SHAPEFUSE_CC", "absent")
     with pytest.raises(sf.Error, match=r"another release's|this processor is"):
         sf.load(STORED)
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param("cpu", marks=pytest.mark.slow), "cuda"], indirect=True
+)
+def test_convolution_and_attention_serve_other_lengths(path, device):
+    layers = torch.nn.Conv1d(4, 4, 3, padding=1), torch.nn.TransformerEncoderLayer(16, 2, 24)
+    model = torch.nn.Sequential(*layers).eval()
+    example = bounded(torch.ones(2, 4, 16, device=device), 9)
+    sf.export(model.to(device), (example,), path)
+    loaded, model = sf.load(path), model.cpu()
+    for length in 1, 5, 9:
+        x = torch.randn(length, 4, 16)
+        torch.testing.assert_close(loaded(x), model(x).detach(), atol=1e-4, rtol=1e-4)
 
 
 def _llama():

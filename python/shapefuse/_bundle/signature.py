@@ -5,6 +5,7 @@ A bundle keeps this as JSON in its notes, so it is part of the stored format:
 
     ["array", position]                     the position is null for an argument that is not read
     ["int" | "float" | "bool", position]    a number; "scalar" for a result that is NumPy's
+    ["divisor", position]                   a float argument that must not be 0
     ["is", value]                           a constant
     ["repr", text]                          a constant that JSON cannot hold
     ["tuple" | "list", [tree, ...]]
@@ -24,7 +25,7 @@ from shapefuse._jit.core.pattern import parts_of
 
 Tree = Sequence[Any]
 VERSION = 1
-NUMBERS: dict[str, Any] = {"int": int, "float": float, "bool": bool}
+_NUMBERS: dict[str, Any] = {"int": int, "float": float, "bool": bool}
 _ABSENT = object()
 
 
@@ -60,7 +61,7 @@ def assemble(tree: Tree, results: Sequence[Any]) -> Any:
     x = results[content]
     if kind == "array" or (kind == "scalar" and not hasattr(x, "__getitem__")):
         return x
-    return x[()] if kind == "scalar" else NUMBERS[kind](x)
+    return x[()] if kind == "scalar" else _NUMBERS[kind](x)
 
 
 def leaf_names(tree: Tree, name: str = "") -> Iterator[tuple[int, str]]:
@@ -84,9 +85,13 @@ def _is_constant(tree: Tree) -> bool:
 def _number(kind: str, x: Any, name: str) -> Any:
     if isinstance(x, numbers.Integral if kind == "int" else numbers.Real):
         number = operator.index(x) if kind == "int" else float(x)  # type: ignore[arg-type]
-        if kind == "float" or abs(number) < 1 << 63:
+        if kind == "divisor" and not number:
+            raise ZeroDivisionError(f"the function divides by '{name}', which is 0")
+        if kind != "int" or abs(number) < 1 << 63:
             return number
-    raise _C.DTypeError(f"'{name}' takes a 64-bit {kind}, but was given {x!r}.")
+    raise _C.DTypeError(
+        f"'{name}' takes a 64-bit {'int' if kind == 'int' else 'float'}, but was given {x!r}."
+    )
 
 
 def _flatten(tree: Tree, x: Any, name: str, flat: list[Any]) -> None:
@@ -101,7 +106,7 @@ def _flatten(tree: Tree, x: Any, name: str, flat: list[Any]) -> None:
                 f"'{name}' was fixed at {content} by the export, but is {x!r}. Pass that value, "
                 "or export again."
             )
-    elif kind in NUMBERS or kind == "array":
+    elif kind in ("array", "int", "float", "divisor"):
         if content is not None:
             flat[content] = x if kind == "array" else _number(kind, x, name)
     else:

@@ -162,6 +162,8 @@ class ExportedCall(Call):
                 )
             return _constant(x.item() if isinstance(x, np.generic) else x)
         kind = "float" if isinstance(x, float | np.floating) else "int"
+        if any(each.test is Test.TRUE and each.name == place.name for each in self.pattern.places):
+            kind = "divisor"
         return [kind, positions.get(place)]
 
     def compile(self, _options: Mapping[str, Any]) -> Compiled:
