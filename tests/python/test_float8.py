@@ -80,7 +80,7 @@ def test_moves(device):
 
 @pytest.mark.parametrize("front", [sf.jit, sf.compile])
 @pytest.mark.parametrize(
-    "function", [lambda a: a + a, lambda a: a.exp(), lambda a: a * a.float(), lambda a: a.sum()]
+    "function", [lambda a: a + a, lambda a: a.exp(), lambda a: a * a.float(), torch.rand_like]
 )
 @interpreted
 def test_what_eager_refuses_is_refused(front, function, device):

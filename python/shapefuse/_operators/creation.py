@@ -138,6 +138,8 @@ def rand(builder: Builder, shape: Shape, *, dtype: DType | None = None, **option
     if options.get("generator") is not None:
         raise Unsupported
     dtype = dtype or builder.default_float
+    if dtype not in _SIGNIFICANT_BITS:
+        raise _C.DTypeError(f"rand is not defined on {dtype}. Draw a wider float, and convert it.")
     count = _SIGNIFICANT_BITS[dtype]
     return (_random_bits(builder, shape, count).to(math_type(dtype)) * 2.0**-count).to(dtype)
 
