@@ -91,12 +91,14 @@ PRIMITIVES = {
     "convolution": lambda x, y: F.conv1d(x[None], y[None, :, :2]),
 }
 NO_GRADIENT = """input scalar constant size iota copy bitcast not and or xor shift_left shift_right
-    random_bits eq ne lt le arg_reduce item result attention_backward convolution_backward"""
+    random_bits eq ne lt le arg_reduce item result attention_backward convolution_backward
+    scaled_matmul"""
+NOT_IN_FLOAT64 = {"grouped_matmul"}  # test_special_matmuls.py has its gradients
 
 
 @pytest.mark.parametrize("target", ["interpreter"], indirect=True)
 def test_every_primitive_is_covered():
-    assert set(_C.OPS) - set(PRIMITIVES) == set(NO_GRADIENT.split())
+    assert set(_C.OPS) - set(PRIMITIVES) - NOT_IN_FLOAT64 == set(NO_GRADIENT.split())
 
 
 @traced_only

@@ -196,6 +196,16 @@ def test_groups_along_the_depth_on_tensor_cores(device, wgmma_loop):
     assert "wgmma" in variant_of(compiled, a, b, offsets)
 
 
+@pytest.mark.parametrize("target", [slow("cuda-emulated"), "cuda"], indirect=True)
+def test_offsets_from_the_kernel_before(device, wgmma_loop):
+    """A kernel may start while that one still runs."""
+    compiled = sf.jit(lambda x, w, counts: grouped(x, w, counts.cumsum(0).int()), **GENERATED)
+    x, w, _ = grouped_operands("rows", [0] * 8, 160, device)
+    for _ in range(8):
+        counts = torch.randint(20, (8,), device=device)
+        assert torch.equal(compiled(x, w, counts), 2 * by_slices(x, w, counts.cumsum(0)))
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("target", ["cpu", slow("cuda-emulated")], indirect=True)
 def test_bad_offsets_stay_in_bounds(form, device):
