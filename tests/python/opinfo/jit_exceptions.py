@@ -10,6 +10,7 @@ REFUSED = {
     ("max_pool2d_with_indices_backward", "numbers"): "PyTorch takes only plain ints for its window",
     ("nn.functional.cross_entropy", "writes"): "its backward reads the logits",
     ("kron", "writes"): "eager's backward reads the operands too, but does not see them change",
+    ("addbmm", "in_place"): "a target that must be resized",
     ("masked_select", "out"): "an out that must be resized",
     ("nonzero", "out"): "an out that must be resized",
 }
