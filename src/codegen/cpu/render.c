@@ -23,15 +23,24 @@ static const char *lane_of(sf_renderer *r, int id, const char *lane, int depth) 
 
 static const char *lane_k(sf_renderer *r, int id) { return lane_of(r, id, "k", 0); }
 
-static const char *gathered(sf_renderer *r, const sf_instruction *at) {
+static const char *lane_by_lane(sf_renderer *r, const sf_instruction *at, int mask) {
   sf_text lanes = {.arena = r->text->arena};
   for (int k = 0; k < r->ir->lanes; k++) {
     const char *lane = SF_SAY(r, "%d", k);
-    if (at->operands[2]) sf_text_add(&lanes, "!t%d[%d] ? 0 : ", at->operands[2], k);
+    if (mask) sf_text_add(&lanes, "!t%d[%d] ? 0 : ", mask, k);
     sf_text_add(&lanes, "%s[%s], ", sf_pointer_text(r, at), lane_of(r, at->operands[1], lane, 0));
   }
   return SF_SAY(r, "(v%s){%s}%s", sf_dtype_short_name(at->dtype), lanes.chars,
                 at->dtype == SF_BOOL ? " != 0" : "");
+}
+
+/* Most vectors have every lane, and then one branch does for all. */
+static const char *gathered(sf_renderer *r, const sf_instruction *at) {
+  int mask = at->operands[2];
+  const char *whole = lane_by_lane(r, at, 0);
+  return mask ? SF_SAY(r, "__builtin_expect(sf_any(~t%d), 0) ? %s : %s", mask,
+                       lane_by_lane(r, at, mask), whole)
+              : whole;
 }
 
 /* A load or store of neighbouring elements; `value` is a store's, after a comma. */

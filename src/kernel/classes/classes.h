@@ -82,8 +82,8 @@ enum { SF_BY_THREAD, SF_BY_WARP };
 enum { SF_TILE_SIDE = 64 };
 
 /* pointwise.c. A GPU's vectors run over the flat index, or within each row where that keeps more
- * loads wide. Where places are costly to work out and the same in every plane, a thread keeps its
- * place and goes through the planes. */
+ * loads wide. Where places are costly to work out and the same in every plane, a thread on either
+ * machine keeps its place and goes through the planes. */
 enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE };
 
 /* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension. */

@@ -2,6 +2,7 @@
 #include "kernel/classes/classes.h"
 
 enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, FEWEST_PLANES = 16 };
+enum { LONGEST_ROW_AS_PLANES = 4 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   int64_t total = sf_max(g->inner_size, 1), bytes = 0, loads = 0;
@@ -28,16 +29,37 @@ static bool has_alike_planes(const sf_geometry *g) {
   return true;
 }
 
+static bool is_scattered(const sf_geometry *g, const sf_class *class) {
+  return !g->kernel->is_scatter && !class->is_empty && g->count > 1 &&
+         sf_is_mostly_scattered(g, class);
+}
+
 static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
-  return g->machine->is_cuda && !g->kernel->is_scatter && !class->is_empty && g->count > 1 &&
+  return g->machine->is_cuda && is_scattered(g, class) &&
          g->dimensions[0].extent >= FEWEST_PLANES &&
-         g->inner_size / g->dimensions[0].extent >= SF_WARP && sf_is_mostly_scattered(g, class) &&
-         has_alike_planes(g);
+         g->inner_size / g->dimensions[0].extent >= SF_WARP && has_alike_planes(g);
+}
+
+/* Rows too short for vectors become the planes, so that vectors run along the next dimension. */
+static bool classify_planes_on_cpu(sf_geometry *g, sf_class *class) {
+  int last = g->count - 1;
+  if (g->machine->is_cuda || !is_scattered(g, class)) return false;
+  if (g->dimensions[last].extent <= LONGEST_ROW_AS_PLANES &&
+      g->dimensions[last - 1].extent > g->dimensions[last].extent) {
+    for (int moved = 0; moved < last; moved++) sf_move_dimension(g, 0, last);
+    sf_classify_strides(g, class);
+  } else if (g->count == 2 || !has_alike_planes(g)) {
+    return false;
+  }
+  class->mode = SF_BY_PLANE;
+  sf_choose_vectors(g, last, false, class);
+  return true;
 }
 
 bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
+  if (classify_planes_on_cpu(g, class)) return true;
   if (goes_by_plane(g, class)) {
     sf_choose_scattered_vectors(g, class);
     class->mode = SF_BY_PLANE;

@@ -2,6 +2,7 @@
 #include "schedule/auto/auto.h"
 
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, LOOPS_OUTSIDE_STEP = 3 };
+enum { CPU_PLANES = 8 }; /* more would evict one another where their size is a power of two */
 
 static void apply_on_cpu(sf_schedule *s) {
   sf_nest nest = sf_level_nest(s);
@@ -12,6 +13,18 @@ static void apply_on_cpu(sf_schedule *s) {
     sf_bind_blocks(s, &nest, columns + 1);
     sf_prefetch_stream(s, 0);
   }
+  sf_transform_all_like(s, &nest);
+}
+
+/* [groups of planes, rows, runs, columns, planes, lanes] */
+static void apply_by_plane_on_cpu(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  if (nest.count > 2) sf_merge(s, &nest, 1, nest.count - 2);
+  int runs = sf_vectorize(s, &nest, -1);
+  sf_split_off(s, &nest, runs, SF_CPU_RUN, SF_SERIAL);
+  sf_split_off(s, &nest, 0, CPU_PLANES, SF_SERIAL);
+  sf_move(&nest, 1, runs + 2);
+  sf_bind_blocks(s, &nest, runs + 1);
   sf_transform_all_like(s, &nest);
 }
 
@@ -38,7 +51,7 @@ static void apply_by_plane(sf_schedule *s) {
 
 void sf_schedule_pointwise(sf_schedule *s) {
   if (s->class->mode == SF_BY_PLANE) {
-    apply_by_plane(s);
+    (s->machine->is_cuda ? apply_by_plane : apply_by_plane_on_cpu)(s);
     return;
   }
   if (!s->machine->is_cuda) {
