@@ -214,6 +214,22 @@ static sf_status finish_groups(sf_planner *p, sf_error *err) {
   return SF_OK;
 }
 
+static bool is_host_work(const sf_node *node) {
+  return node->op == SF_OP_CALL || node->op == SF_OP_ITEM;
+}
+
+/* A call that reads no tensor, such as the one for random seeds, runs straight after the host's
+ * earlier work, where it parts no kernels. Returns the first host work left to place. */
+static uint32_t place_calls_early(sf_planner *p, uint32_t id) {
+  for (; id < (uint32_t)p->graph->nodes.count; id++) {
+    const sf_node *node = &p->graph->nodes.items[id];
+    if (!is_host_work(node)) continue;
+    if (node->operand_count || sf_is_barrier(node) || p->nodes[id].binds_symbol) break;
+    place_host_work(p, (sf_value){id});
+  }
+  return id;
+}
+
 static sf_status plan_all(sf_planner *p, sf_error *err) {
   const sf_graph *graph = p->graph;
   p->nodes = SF_NEW(p->arena, sf_node_plan, graph->nodes.count);
@@ -223,15 +239,17 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
   sf_find_roots(p);
   sf_assign_locations(p);
   find_early_parts(p);
+  uint32_t next_host_work = place_calls_early(p, 1);
   for (sf_value value = {1}; value.id < (uint32_t)graph->nodes.count; value.id++) {
     const sf_node *node = sf_planned(p, value);
     sf_node_plan *plan = &p->nodes[value.id];
-    if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM)
+    if (value.id == next_host_work) {
       place_host_work(p, value);
-    else if (node->op == SF_OP_RESULT)
+      next_host_work = place_calls_early(p, value.id + 1);
+    } else if (node->op == SF_OP_RESULT)
       plan->step = sf_buffer_of(p, plan->location.buffer)->last_write =
           p->nodes[node->operands[0].id].step;
-    else if (plan->is_root && !plan->is_alias && node->op != SF_OP_INPUT)
+    else if (plan->is_root && !plan->is_alias && node->op != SF_OP_INPUT && !is_host_work(node))
       SF_TRY(place_root(p, value, err));
     if (plan->window.buffer)
       SF_TRY(
