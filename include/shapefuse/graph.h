@@ -70,7 +70,7 @@ SF_API sf_value sf_reduce(sf_graph *graph, sf_op combine, sf_value x, int count,
  * 0 if there is no element. */
 SF_API sf_value sf_arg_reduce(sf_graph *graph, sf_op combine, sf_value x, int count,
                               const int *axes);
-/* The inclusive running reduction. */
+/* The inclusive running reduction. Floats may also combine by logaddexp. */
 SF_API sf_value sf_scan(sf_graph *graph, sf_op combine, sf_value x, int axis);
 
 SF_API sf_value sf_reshape(sf_graph *graph, sf_value x, int rank, const sf_sym *sizes);

@@ -20,7 +20,9 @@ typedef enum {
  * truncates and rem takes the dividend's sign; floor_div floors and mod takes the divisor's sign;
  * a zero divisor gives 0 and MIN / -1 wraps. round ties to even. Shifts by a negative count or by
  * the width or more shift everything out. random_bits(seed, counter) is word counter % 4 of the
- * Philox4x32-10 block counter / 4, from 0 to 2^32 - 1.
+ * Philox4x32-10 block counter / 4, from 0 to 2^32 - 1. logaddexp is log(exp(a) + exp(b)). The
+ * polynomials, from chebyshev_u to legendre, take x and a degree, which is truncated. They are 0
+ * for a negative degree and NaN above 2^15, and have no gradient.
  *
  *  id  name  operands (-1: varies)  operand kinds  flags */
 #define SF_OPS(X)                                                                                  \
@@ -90,6 +92,12 @@ typedef enum {
   X(LE, "le", 2, SF_KIND_ANY, SF_POINTWISE | SF_COMPARES)                                          \
   X(SELECT, "select", 3, SF_KIND_ANY, SF_POINTWISE)                                                \
   X(CHECKED, "checked", 2, SF_KIND_ANY, SF_POINTWISE)                                              \
+  X(LOGADDEXP, "logaddexp", 2, SF_KIND_FLOAT, SF_MATH)                                             \
+  X(CHEBYSHEV_U, "chebyshev_u", 2, SF_KIND_FLOAT, SF_MATH)                                         \
+  X(HERMITE_H, "hermite_h", 2, SF_KIND_FLOAT, SF_MATH)                                             \
+  X(HERMITE_HE, "hermite_he", 2, SF_KIND_FLOAT, SF_MATH)                                           \
+  X(LAGUERRE, "laguerre", 2, SF_KIND_FLOAT, SF_MATH)                                               \
+  X(LEGENDRE, "legendre", 2, SF_KIND_FLOAT, SF_MATH)                                               \
   X(RESHAPE, "reshape", 1, SF_KIND_ANY, SF_VIEW)                                                   \
   X(PERMUTE, "permute", 1, SF_KIND_ANY, SF_VIEW)                                                   \
   X(EXPAND, "expand", 1, SF_KIND_ANY, SF_VIEW)                                                     \

@@ -221,6 +221,33 @@ static double floor_quotient(double a, double b) {
   return quotient == 0 ? copysign(0, a / b) : quotient;
 }
 
+static double log_add_exp(double a, double b) {
+  if (a == b) return a + M_LN2; /* infinities have no difference */
+  return (a > b ? a : b) + log1p(exp(-fabs(a - b)));
+}
+
+/* The polynomial of degree k + 1, from those of degrees k and k - 1. */
+static double next_polynomial(sf_op op, double x, double k, double now, double before) {
+  switch (op) {
+  case SF_OP_CHEBYSHEV_U: return 2 * x * now - before;
+  case SF_OP_HERMITE_H: return 2 * x * now - 2 * k * before;
+  case SF_OP_HERMITE_HE: return x * now - k * before;
+  case SF_OP_LAGUERRE: return ((2 * k + 1 - x) * now - k * before) / (k + 1);
+  default: return ((2 * k + 1) * x * now - k * before) / (k + 1);
+  }
+}
+
+static double polynomial(sf_op op, double x, double degree) {
+  if (!(degree <= 0x1p15)) return NAN;
+  double now = degree > -1, before = 0;
+  for (int k = 0; k + 1 <= degree; k++) {
+    double next = next_polynomial(op, x, k, now, before);
+    before = now;
+    now = next;
+  }
+  return now;
+}
+
 static double real_binary(sf_op op, double a, double b) {
   switch (op) {
   case SF_OP_ADD: return a + b;
@@ -234,7 +261,9 @@ static double real_binary(sf_op op, double a, double b) {
   case SF_OP_MAXIMUM: return a > b || isnan(a) ? a : b;
   case SF_OP_MINIMUM: return a < b || isnan(a) ? a : b;
   case SF_OP_ATAN2: return atan2(a, b);
-  default: return copysign(a, b);
+  case SF_OP_COPYSIGN: return copysign(a, b);
+  case SF_OP_LOGADDEXP: return log_add_exp(a, b);
+  default: return polynomial(op, a, b);
   }
 }
 
@@ -331,7 +360,7 @@ sf_scalar sf_scalar_apply(sf_op op, sf_dtype from, sf_dtype to, const sf_scalar 
 sf_scalar sf_identity(sf_op combine, sf_dtype dtype) {
   if (combine == SF_OP_ADD || combine == SF_OP_MUL)
     return sf_scalar_cast((sf_scalar){.integer = combine == SF_OP_MUL}, SF_INT64, dtype);
-  bool is_lowest = combine == SF_OP_MAXIMUM;
+  bool is_lowest = combine != SF_OP_MINIMUM;
   if (sf_is_float(dtype)) return (sf_scalar){.real = is_lowest ? -INFINITY : INFINITY};
   if (sf_dtype_kind(dtype) != SF_KIND_SIGNED)
     return (sf_scalar){.integer = is_lowest ? 0 : wrapped(-1, dtype)};

@@ -89,7 +89,7 @@ static bool place_later(sf_expression *e, const sf_task *task, sf_mapping *out) 
 
 static sf_dtype accumulator_for(const sf_node *node, sf_dtype dtype) {
   bool drifts = node->op == SF_OP_SCAN && sf_is_float(dtype) &&
-                (node->reduce.combine == SF_OP_ADD || node->reduce.combine == SF_OP_MUL);
+                node->reduce.combine != SF_OP_MAXIMUM && node->reduce.combine != SF_OP_MINIMUM;
   return drifts ? SF_FLOAT64 : sf_is_narrow_float(dtype) ? SF_FLOAT32 : dtype;
 }
 

@@ -35,6 +35,15 @@ static sf_value padded(sf_graph *graph, sf_value x, int axis, sf_sym before, sf_
   return sf_pad(graph, x, befores, afters, fill);
 }
 
+/* No reduction combines by logaddexp, so those totals are the ends of the blocks' own scans. */
+static sf_value block_totals(sf_graph *graph, sf_op combine, sf_value blocks, int axis) {
+  if (combine != SF_OP_LOGADDEXP) return sf_reduce(graph, combine, blocks, 1, &axis);
+  sf_sym one = sf_literal(graph, 1);
+  sf_sym last = sf_sym_sub(graph->env, sf_value_sizes(graph, blocks)[axis], one);
+  sf_value ends = sf_narrow(graph, sf_scan(graph, combine, blocks, axis), axis, last, one, one);
+  return sf_reduce(graph, SF_OP_MAXIMUM, ends, 1, &axis);
+}
+
 static sf_value scan_in_blocks(sf_graph *graph, sf_node scan, int axis) {
   sf_env *env = graph->env;
   sf_op combine = scan.reduce.combine;
@@ -47,12 +56,13 @@ static sf_value scan_in_blocks(sf_graph *graph, sf_node scan, int axis) {
   split[axis + 1] = block;
 
   /* A running sum of floats is kept in float64, as in a scan that is not split. */
-  sf_dtype wide = combine == SF_OP_ADD && sf_is_float(scan.dtype) ? SF_FLOAT64 : scan.dtype;
+  bool sums = combine == SF_OP_ADD || combine == SF_OP_LOGADDEXP;
+  sf_dtype wide = sums && sf_is_float(scan.dtype) ? SF_FLOAT64 : scan.dtype;
   sf_value identity = sf_constant(graph, wide, sf_identity(combine, wide));
   sf_value x = padded(graph, sf_cast(graph, scan.operands[0], wide), axis, zero,
                       sf_sym_sub(env, whole[axis], length), identity);
   x = sf_reshape(graph, x, scan.rank + 1, split);
-  sf_value totals = sf_reduce(graph, combine, x, 1, (int[]){axis + 1});
+  sf_value totals = block_totals(graph, combine, x, axis + 1);
   sf_value earlier = padded(graph, sf_scan(graph, combine, totals, axis), axis, one,
                             sf_literal(graph, -1), identity);
   split[axis + 1] = one;

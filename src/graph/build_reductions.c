@@ -1,10 +1,11 @@
 /* build_reductions.c: reductions, scans, and operators that follow indices. */
 #include "graph/build.h"
 
-static bool valid_combine(sf_graph *graph, sf_op op, sf_op combine) {
+static bool valid_combine(sf_graph *graph, sf_op op, sf_op combine, sf_dtype dtype) {
   bool is_extreme = combine == SF_OP_MAXIMUM || combine == SF_OP_MINIMUM;
   bool is_arithmetic = combine == SF_OP_ADD || combine == SF_OP_MUL;
   if (is_extreme || (is_arithmetic && op != SF_OP_ARG_REDUCE)) return true;
+  if (combine == SF_OP_LOGADDEXP && op == SF_OP_SCAN && sf_is_float(dtype)) return true;
   if (combine == SF_OP_COPY && op == SF_OP_SCATTER) return true;
   return sf_reject(graph, SF_ERR_INVALID, "%s cannot combine by %s. Use %s%smaximum or minimum.",
                    sf_op_describe(op)->name, sf_op_describe(combine)->name,
@@ -32,7 +33,7 @@ static sf_value reduction(sf_graph *graph, sf_op op, sf_op combine, sf_value x, 
   const char *who = sf_op_describe(op)->name;
   const sf_node *from = sf_operand(graph, who, x);
   uint32_t mask = 0;
-  if (!from || !valid_combine(graph, op, combine) ||
+  if (!from || !valid_combine(graph, op, combine, from->dtype) ||
       !axis_mask(graph, who, from->rank, count, axes, &mask))
     return sf_no_value();
   if (!mask) return op == SF_OP_REDUCE ? x : sf_filled(graph, SF_INT64, 0, from->rank, from->sizes);
@@ -115,7 +116,7 @@ sf_value sf_scatter(sf_graph *graph, sf_op combine, sf_value x, const sf_subscri
                     sf_value updates, bool wrap) {
   const sf_node *into = sf_operand(graph, "scatter", x);
   const sf_node *from = sf_operand(graph, "scatter", updates);
-  if (!into || !from || !valid_combine(graph, SF_OP_SCATTER, combine) ||
+  if (!into || !from || !valid_combine(graph, SF_OP_SCATTER, combine, into->dtype) ||
       !sf_same_dtype(graph, "scatter", into->dtype, from->dtype))
     return sf_no_value();
   indexing made = {.node = sf_node_on(graph, SF_OP_SCATTER, &x, into->rank, into->sizes),

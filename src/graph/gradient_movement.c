@@ -1,6 +1,8 @@
 /* gradient_movement.c: the gradients of views, reductions, scans and indexing. */
 #include "graph/gradient.h"
 
+#include <math.h>
+
 typedef struct {
   int rank;
   const sf_sym *sizes;
@@ -234,12 +236,26 @@ static sf_value through_running_product(sf_graph *graph, sf_value g, sf_value x,
   return sf_select(graph, equals(graph, zeros, 0), before, zero_unless(graph, is_first, at_zero));
 }
 
+/* The sum of g exp(x - y) from each place to the end, over the positive elements of g. It is taken
+ * in logarithms, since exp(-y) alone may overflow. */
+static sf_value through_running_log_sum(sf_graph *graph, sf_value g, sf_value x, sf_value y,
+                                        int axis) {
+  sf_value logs = sf_binary(graph, SF_OP_SUB, sf_unary(graph, SF_OP_LOG, g), y);
+  logs = sf_select(graph, sf_binary(graph, SF_OP_LE, g, sf_number_like(graph, g, 0)),
+                   sf_number_like(graph, g, -INFINITY), logs);
+  logs = reversed(graph, sf_scan(graph, SF_OP_LOGADDEXP, reversed(graph, logs, axis), axis), axis);
+  return sf_unary(graph, SF_OP_EXP, sf_binary(graph, SF_OP_ADD, logs, x));
+}
+
 static sf_value through_scan(sf_graph *graph, const sf_node *node, sf_value g, sf_value y) {
   int axis = sf_next_bit(node->reduce.axes, 0);
   if (node->reduce.combine == SF_OP_ADD) return sums_to_end(graph, g, axis);
   sf_value x = sf_widened(graph, node->operands[0]);
   y = sf_widened(graph, y);
   if (node->reduce.combine == SF_OP_MUL) return through_running_product(graph, g, x, y, axis);
+  if (node->reduce.combine == SF_OP_LOGADDEXP)
+    return sf_binary(graph, SF_OP_SUB, through_running_log_sum(graph, g, x, y, axis),
+                     through_running_log_sum(graph, sf_unary(graph, SF_OP_NEG, g), x, y, axis));
   /* A running extreme comes from the last element that set or equalled it. */
   shape over = {node->rank, node->sizes};
   sf_subscript places[SF_MAX_RANK];

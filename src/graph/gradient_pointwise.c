@@ -114,6 +114,12 @@ static term through_first(sf_op op, term g, term a, term b, term y) {
   case SF_OP_MINIMUM: return through_extreme(g, a, b, between(SF_OP_LT, b, a));
   case SF_OP_ATAN2: return product(g, over_squared_length(b, a, b));
   case SF_OP_COPYSIGN: return product(g, product(sign(a), sign(y)));
+  case SF_OP_LOGADDEXP: return product(g, of(SF_OP_SIGMOID, difference(a, b)));
+  case SF_OP_CHEBYSHEV_U:
+  case SF_OP_HERMITE_H:
+  case SF_OP_HERMITE_HE:
+  case SF_OP_LAGUERRE:
+  case SF_OP_LEGENDRE: return through_unary(SF_OP_FLOOR, g, a, y);
   default: return g; /* add, sub, mod and rem */
   }
 }
@@ -132,7 +138,7 @@ static term through_second(sf_op op, term g, term a, term b, term y) {
   }
   case SF_OP_ATAN2: return product(minus_g, over_squared_length(a, a, b));
   case SF_OP_COPYSIGN: return through_unary(SF_OP_FLOOR, g, b, y);
-  default: return through_first(op, g, b, a, y); /* those that commute, and floor_div */
+  default: return through_first(op, g, b, a, y); /* those that commute, and those with no slope */
   }
 }
 

@@ -39,9 +39,9 @@ static void list_conversions(sf_dtype from) {
 static void list_cases(void) {
   for (sf_dtype type = 0; type < SF_DTYPE_COUNT; type++) {
     list_conversions(type);
-    for (sf_op op = SF_OP_NEG; op <= SF_OP_SELECT && !sf_is_narrow_float(type); op++) {
+    for (sf_op op = SF_OP_NEG; op <= SF_OP_LEGENDRE && !sf_is_narrow_float(type); op++) {
       const sf_op_info *info = sf_op_describe(op);
-      if (info->flags & SF_POINTWISE && info->kinds & sf_dtype_kind(type) &&
+      if (op != SF_OP_CHECKED && info->kinds & sf_dtype_kind(type) &&
           (op != SF_OP_RANDOM_BITS || type == SF_INT64))
         add_case(op, type, info->flags & SF_COMPARES ? SF_BOOL : type);
     }

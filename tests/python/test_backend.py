@@ -58,12 +58,12 @@ def test_a_wrong_fake_implementation_is_named(target):
 @on_interpreter
 def test_library_calls_and_fallbacks_are_counted_apart(target):
     def fn(x):
-        return torch.special.i0((x @ x.t()).sigmoid()).sort().values + 1
+        return (x @ x.t()).sigmoid().igamma(x[:, :1].exp()).sort().values + 1
 
     x = torch.randn(4, 6)
     assert_same(compiled(fn)(x), fn(x))
     stats = sf.stats()
-    assert stats["fallbacks"] == {"aten.i0.default": 1}
+    assert stats["fallbacks"] == {"aten.igamma.default": 1}
     assert sorted(name.split(".")[1] for name in stats["library_calls"]) == ["mm", "sort"]
     sf.reset_stats()
     assert not any(sf.stats().values())
@@ -92,7 +92,7 @@ def test_what_kernels_cannot_hold_passes_through(name, target):
     for x in (torch.rand(3, 8), -3 * torch.rand(5, 6)):
         assert_same(fast(x), FOREIGN[name](x))
     assert "aten.add.Tensor" not in sf.stats()["fallbacks"]
-    assert "aten.mul.Tensor" not in sf.stats()["fallbacks"] or name == "complex"
+    assert "aten.mul.Tensor" not in sf.stats()["fallbacks"]
 
 
 @on_real_devices

@@ -336,7 +336,7 @@ class TestErrors:
             (lambda x: x @ x, "inner sizes"),
             (lambda x: x[:1].expand(2, 3).add_(1), "broadcast view"),
             (lambda x: collections.deque([x]), "in a deque"),
-            (lambda x: x.to(torch.complex64), "cannot trace"),
+            (lambda x: x.to(torch.complex64).prod(), "cannot trace"),
         ],
     )
     def test_bad_functions(self, fn, message):

@@ -85,6 +85,7 @@ PRIMITIVES = {
     "reduce": lambda x, y: (x.sum(0), y.sum(), x.prod(1), x.amax(1), y.amin((0, 1))),
     "scan": lambda x, y: (x.cumsum(1), y.cumprod(0)),
     "call": lambda x, y: x.sort().values,
+    "logaddexp": lambda x, y: (x * y).logcumsumexp(1),
     "checked": lambda x, y: F.binary_cross_entropy(x, y),
     "matmul": lambda x, y: x @ y.t(),
     "attention": lambda x, y: F.scaled_dot_product_attention(x[None], y[None], (x * y)[None]),
@@ -92,7 +93,7 @@ PRIMITIVES = {
 }
 NO_GRADIENT = """input scalar constant size iota copy bitcast not and or xor shift_left shift_right
     random_bits eq ne lt le arg_reduce item result attention_backward convolution_backward
-    scaled_matmul"""
+    scaled_matmul chebyshev_u hermite_h hermite_he laguerre legendre"""
 NOT_IN_FLOAT64 = {"grouped_matmul"}  # test_special_matmuls.py has its gradients
 
 

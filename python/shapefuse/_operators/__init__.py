@@ -8,6 +8,7 @@ front ends to call.
 
 from shapefuse._operators import (  # noqa: F401 (importing a family enters it in the table)
     activations,
+    bessel,
     bits,
     creation,
     domains,
@@ -15,9 +16,12 @@ from shapefuse._operators import (  # noqa: F401 (importing a family enters it i
     indexing,
     norms,
     pointwise,
+    polynomials,
     pooling,
     reductions,
+    sampling,
     scalar_ranges,
+    special,
     views,
 )
 from shapefuse._operators.table import LIBRARY_CALLS, Lowering, Unsupported, find_lowering

@@ -120,13 +120,13 @@ def iota(
     return arange(builder, start, start + length * step, step, dtype=dtype)
 
 
-def _random_words(builder: Builder, shape: Shape) -> Value:
+def random_words(builder: Builder, shape: Shape) -> Value:
     """Integers from 0 to 2^32 - 1, from a Philox stream of their own."""
     return builder.next_seed().apply("random_bits", builder.iota(math.prod(shape)).reshape(shape))
 
 
 def _random_bits(builder: Builder, shape: Shape, count: int) -> Value:
-    words = _random_words(builder, shape)
+    words = random_words(builder, shape)
     if count <= 32:
         return words.apply("shift_right", 32 - count)
     return words.apply("shift_left", count - 32) | _random_bits(builder, shape, count - 32)

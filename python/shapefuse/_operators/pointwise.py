@@ -127,10 +127,10 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     return rounding("trunc", arithmetic("div", result_type(a, b), a, b))
 
 
-def _product(x: Value, count: int) -> Value:
+def repeated_product(x: Value, count: int) -> Value:
     if count == 1:
         return x
-    half = _product(x, count // 2)
+    half = repeated_product(x, count // 2)
     return half * half * x if count % 2 else half * half
 
 
@@ -150,13 +150,13 @@ def power(base: Operand, exponent: Operand) -> Value:
     if exponent == 0:
         return x.builder.full(x.shape, 1, dtype)
     if exponent in (1, 2):
-        return _product(x, int(exponent))
+        return repeated_product(x, int(exponent))
     if exponent in range(3, _LARGEST_POWER_AS_PRODUCT + 1):
-        return _product(x.to(math_type(dtype)), int(exponent)).to(dtype)
+        return repeated_product(x.to(math_type(dtype)), int(exponent)).to(dtype)
     if dtype.is_float and exponent in (0.5, -0.5, -1):
         return x.apply({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent])
     if dtype.is_float and exponent == -2:
-        return _product(x.to(math_type(dtype)), 2).apply("reciprocal").to(dtype)
+        return repeated_product(x.to(math_type(dtype)), 2).apply("reciprocal").to(dtype)
     return arithmetic("pow", dtype, x, exponent)
 
 

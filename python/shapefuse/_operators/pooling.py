@@ -228,18 +228,13 @@ def adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
     return grad
 
 
-def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Value, Value]:
-    """The first maximum wins, or the last NaN. A short bin repeats its last element."""
-    builder, lead = x.builder, x.rank - rank
-    builder.check(len(counts) == rank and lead in (1, 2), "adaptive pooling takes images")
-    places, widths, flat = [], [], builder.constant(0, INT64)
-    for i, (size, count) in enumerate(zip(x.shape[lead:], counts, strict=True)):
-        builder.check(size >= 1, _NEEDS_AN_ELEMENT)
-        is_even = _divides(builder, count, size)
-        widths.append(size // count if is_even else _C.ceildiv(size, _C.sym_max(count, 1)) + 1)
-        start, end = _bin_edges(builder.iota(count, 2 * rank - 1 - i), size, count)
-        places.append((start + builder.iota(widths[i], rank - 1 - i)).minimum(end - 1))
-        flat = flat * size + places[i]
+def _largest_in_bins(
+    x: Value, places: Sequence[Value], counts: Sequence[Size], widths: Sequence[Size]
+) -> tuple[Value, Value]:
+    """The first maximum wins, or the last NaN. `places` run over the bins, and then within one."""
+    lead, flat = x.rank - len(places), x.builder.constant(0, INT64)
+    for size, place in zip(x.shape[lead:], places, strict=True):
+        flat = flat * size + place
     bins = x.gather([*range(lead), *places], [*x.shape[:lead], *counts, *widths])
     axes = list(range(x.rank, bins.rank))
     best = bins.reduce("maximum", axes, keep=True)
@@ -248,7 +243,49 @@ def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Valu
     return best.reshape(first.shape), (last_nan < 0).select(first, last_nan)
 
 
+def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Value, Value]:
+    """A short bin repeats its last element."""
+    builder, lead = x.builder, x.rank - rank
+    builder.check(len(counts) == rank and lead in (1, 2), "adaptive pooling takes images")
+    places, widths = [], []
+    for i, (size, count) in enumerate(zip(x.shape[lead:], counts, strict=True)):
+        builder.check(size >= 1, _NEEDS_AN_ELEMENT)
+        is_even = _divides(builder, count, size)
+        widths.append(size // count if is_even else _C.ceildiv(size, _C.sym_max(count, 1)) + 1)
+        start, end = _bin_edges(builder.iota(count, 2 * rank - 1 - i), size, count)
+        places.append((start + builder.iota(widths[i], rank - 1 - i)).minimum(end - 1))
+    return _largest_in_bins(x, places, counts, widths)
+
+
+def fractional_max_pool(
+    rank: int, x: Value, kernel: Sequence[Size], counts: Sequence[Size], samples: Value
+) -> tuple[Value, Value]:
+    """Windows start at even steps that are rounded down, from a phase that each plane draws."""
+    builder, lead = x.builder, x.rank - rank
+    is_image = len(kernel) == len(counts) == rank and lead in (1, 2) and samples.rank == 3
+    builder.check(is_image, "fractional pooling takes images, and samples of rank 3")
+    batch, channels = (1, *x.shape[:lead])[-2:]
+    fits = (samples.shape[0] >= batch) & (samples.shape[1] == channels) & (samples.shape[2] == rank)
+    builder.check(fits, "fractional pooling needs a sample for each axis of each plane")
+    # Eager's steps round to these types, and in two dimensions its samples start with the width.
+    dtype, places = math_type(x.dtype) if builder.on_gpu else x.dtype, []
+    samples = builder.detach(samples).narrow(0, 0, batch).to(dtype)
+    for i, (size, width, count) in enumerate(zip(x.shape[lead:], kernel, counts, strict=True)):
+        fits = (width >= 1) & (count + width - 1 <= size)
+        builder.check(fits, "fractional pooling needs a place for each window")
+        phase = samples.narrow(2, 1 - i if rank == 2 else i, 1)
+        phase = phase.reshape([*x.shape[:lead], *[1] * (2 * rank)])
+        step = builder.constant(size - width, dtype) / builder.constant(count - 1, dtype)
+        window = builder.iota(count, 2 * rank - 1 - i)
+        start = ((window.to(dtype) + phase) * step).to(INT64) - (phase * step).to(INT64)
+        start = window.eq(count - 1).select(size - width, start)
+        places.append(start + builder.iota(width, rank - 1 - i))
+    return _largest_in_bins(x, places, counts, kernel)
+
+
 for _rank in (2, 3):
     lowers(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, _rank))
     lowers(f"adaptive_max_pool{_rank}d_backward")(partial(max_pool_backward, _rank))
     lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(adaptive_avg_pool_backward, _rank))
+    lowers(f"fractional_max_pool{_rank}d")(partial(fractional_max_pool, _rank))
+    lowers(f"fractional_max_pool{_rank}d_backward")(partial(max_pool_backward, _rank))

@@ -130,6 +130,11 @@ def logsumexp(x: Value, dim: Axes, keepdim: bool = False) -> Value:
     return sums.apply("log") + shift.reshape(sums.shape)
 
 
+@lowers("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(x: Value, dim: int) -> Value:
+    return _running("logaddexp", x, dim)
+
+
 def _norm_of_any_order(size: Value, order: Value, dim: Axes, keepdim: bool) -> Value:
     """For an order that may turn out to be 0 or infinite, which are no powers."""
     counts, is_extreme = order.eq(0), isinf(order)

@@ -15,6 +15,7 @@ from shapefuse._padding import check_options
 from shapefuse._torch import artifacts, effects, saved_graphs, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
+from shapefuse._torch.complex_graphs import lower_with_pairs
 from shapefuse._torch.corrections import bounds, floats
 from shapefuse._torch.corrections.eager_rules import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.corrections.extremes import record_extremes
@@ -41,7 +42,9 @@ def compile_graph(
     _stats.traces["torch.compile"] += 1
     try:
         with unset_fake_temporarily():
-            boxed: Any = GraphLowering(module, options, deterministic).compile()
+            boxed: Any = lower_with_pairs(
+                module, lambda real: GraphLowering(real, options, deterministic).compile()
+            )
     except Untranslatable:
         for node in module.graph.nodes:
             if isinstance(node.target, torch._ops.OperatorBase):

@@ -13,6 +13,7 @@ from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64
 from shapefuse._torch.boundary import Boundary, Foreign
 from shapefuse._torch.calls import Callback, is_note_result
+from shapefuse._torch.complex_graphs import OnPairs
 from shapefuse._torch.host import OUR_DTYPES, Place
 from shapefuse._torch.sizes import SYMBOLIC, Untranslatable
 from shapefuse._torch.storage import Node, Storage, leaves, traced
@@ -107,6 +108,7 @@ class Handover:
         held: list[Any] = [None] * (len(fake) if several else 1)
         returned: dict[str, tuple[int | None, Any]] = {}  # what each stands for, and where it goes
         fresh = schema is not None and all(each.alias_info is None for each in schema.returns)
+        fresh |= isinstance(op, OnPairs)
         for position in used:
             x, text = (fake[position], f"made[{position}]") if several else (fake, "made")
             if self.place.holds(x) and not is_note_result(node, position):

@@ -21,6 +21,7 @@ from shapefuse._operators.axes import wrap_axis
 from shapefuse._operators.products import PRODUCTS
 from shapefuse._torch.boundary import Boundary, Boxed, Foreign
 from shapefuse._torch.calls import is_note_operand
+from shapefuse._torch.complex_graphs import OnPairs
 from shapefuse._torch.handover import Handover, count_fallback, operator_name
 from shapefuse._torch.host import OUR_DTYPES, Place, framework, new_builder
 from shapefuse._torch.sizes import SYMBOLIC, Sizes, Untranslatable, expression, is_ragged
@@ -274,7 +275,7 @@ class GraphLowering:
             return self._seeded(node)
         if "val" not in node.meta and node.users:
             raise Untranslatable(f"{op} was traced without a result")
-        if operator_name(op) in PRODUCTS:
+        if operator_name(op) in PRODUCTS and not isinstance(op, OnPairs):
             with contextlib.suppress(Unsupported):
                 return lower_product(node, self.storage, self.place, self._conform)
         if self._fits_a_kernel(node):
@@ -300,7 +301,7 @@ class GraphLowering:
 
     def _in_kernels(self, node: Node) -> Any:
         op = node.target
-        lowering = find_lowering(operator_name(op))
+        lowering = op.lower if isinstance(op, OnPairs) else find_lowering(operator_name(op))
         if not lowering and op not in _ON_MEMORY:
             raise Unsupported
         args, kwargs = map_aggregate((node.args, node.kwargs), self._operand)

@@ -38,7 +38,7 @@ def _viewed(node: Node) -> Node | None:
         return _viewed(node.args[0])
     is_view = isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
     is_view = is_view or node.target in (aten._unsafe_view.default, aten.copy_.default)
-    return node.args[0] if is_view else None
+    return node.args[0] if is_view and isinstance(node.args[0], torch.fx.Node) else None
 
 
 def root(node: Node) -> Node:

@@ -84,6 +84,18 @@
   X(erfc, __VA_ARGS__)                                                                             \
   X(lgamma, __VA_ARGS__)
 
+/* `next` has degree k + 1, where `now` has k and `before` k - 1. */
+#define SF_POLYNOMIAL(name, T, next)                                                               \
+  SF_INLINE T sf_##name##_##T(T a, T degree) {                                                     \
+    if (!(degree <= 32768)) return (T)SF_LIBM(sqrt)(-1.0);                                         \
+    f64 x = a, now = degree > -1, before = 0;                                                      \
+    for (f64 k = 0; k + 1 <= degree; k++) {                                                        \
+      f64 after = next;                                                                            \
+      before = now, now = after;                                                                   \
+    }                                                                                              \
+    return (T)now;                                                                                 \
+  }
+
 /* `f` is libm's suffix for the type. */
 #define SF_FLOAT_OPS(T, f)                                                                         \
   SF_ANY_OPS(T)                                                                                    \
@@ -104,6 +116,14 @@
   SF_BINARY(pow, T, SF_LIBM(pow##f)(a, b))                                                         \
   SF_BINARY(atan2, T, SF_LIBM(atan2##f)(a, b))                                                     \
   SF_BINARY(copysign, T, SF_LIBM(copysign##f)(a, b))                                               \
+  SF_BINARY(logaddexp, T,                                                                          \
+            a == b ? a + 0.6931471805599453                                                        \
+                   : (a > b ? a : b) + SF_LIBM(log1p)(SF_LIBM(exp)(-SF_LIBM(fabs)((f64)a - b))))   \
+  SF_POLYNOMIAL(chebyshev_u, T, (2 * x * now - before))                                            \
+  SF_POLYNOMIAL(hermite_h, T, (2 * x * now - 2 * k * before))                                      \
+  SF_POLYNOMIAL(hermite_he, T, (x * now - k * before))                                             \
+  SF_POLYNOMIAL(laguerre, T, ((2 * k + 1 - x) * now - k * before) / (k + 1))                       \
+  SF_POLYNOMIAL(legendre, T, ((2 * k + 1) * x * now - k * before) / (k + 1))                       \
   SF_INLINE T sf_fma_##T(T a, T b, T c) { return SF_LIBM(fma##f)(a, b, c); }                       \
   SF_INLINE T sf_mod_##T(T a, T b) {                                                               \
     T rest = sf_rem_##T(a, b);                                                                     \

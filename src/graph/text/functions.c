@@ -40,6 +40,7 @@ static const function functions[] = {
     {"cumprod", SF_OP_SCAN, SF_OP_MUL, 2, {TENSOR, AXIS}},
     {"cummax", SF_OP_SCAN, SF_OP_MAXIMUM, 2, {TENSOR, AXIS}},
     {"cummin", SF_OP_SCAN, SF_OP_MINIMUM, 2, {TENSOR, AXIS}},
+    {"logcumsumexp", SF_OP_SCAN, SF_OP_LOGADDEXP, 2, {TENSOR, AXIS}},
     {"reshape", SF_OP_RESHAPE, 0, 2, {TENSOR, SIZES}},
     {"permute", SF_OP_PERMUTE, 0, 2, {TENSOR, ORDER}},
     {"expand", SF_OP_EXPAND, 0, 2, {TENSOR, SIZES}},

@@ -304,7 +304,8 @@ class Trace:
         place.require(Test.ARRAY, test)
         return layout, by_axis
 
-    def array_input(self, place: Place, is_static: bool = False) -> View:
+    def array_input(self, place: Place, is_static: bool = False, is_pairs: bool = False) -> View:
+        """With `is_pairs`, the last axis holds the two parts of complex numbers."""
         if place.slot in self._views:
             return self._views[place.slot]
         twin = self._by_identity.get(id(place.value)) if self._shares_arrays else None
@@ -313,6 +314,8 @@ class Trace:
             self.pattern.require_answer(lambda *slots: slots[first] is slots[second], place.name)
             return self._views.setdefault(place.slot, twin)
         layout, marks = self.require_array(place, is_static)
+        if is_pairs:
+            marks[-1] = Mark("static")
         if layout.cuda_index == self.host.cuda_index:
             shape = [self._axis_size(place, i, layout.sizes[i], m) for i, m in enumerate(marks)]
             strides = strides_in_order(shape, layout.order)
@@ -332,13 +335,16 @@ class Trace:
         self.inputs.append(view.storage)
         return view
 
-    def captured_input(self, array: Any) -> View:
-        """An array that the function reached by itself. It is read afresh by every call."""
+    def captured_place(self, array: Any) -> Place:
         place = self.state.arrays.get(id(array))
         if place is None:
             place = self.state.arrays[id(array)] = self.pattern.root(array, "captured")
             self.state.require_identities()
-        return self.array_input(place, is_static=not self.varies(array))
+        return place
+
+    def captured_input(self, array: Any) -> View:
+        """An array that the function reached by itself. It is read afresh by every call."""
+        return self.array_input(self.captured_place(array), is_static=not self.varies(array))
 
     def varies(self, array: Any) -> bool:
         """Whether a captured array has run-time sizes: a tensor that is lent, and no parameter."""

@@ -17,7 +17,7 @@ from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.stand_ins import number_functions
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
-from shapefuse._jit.torch import compiling, custom_gradients, scans
+from shapefuse._jit.torch import compiling, complexes, custom_gradients, scans
 from shapefuse._jit.torch import numbers as torch_numbers
 from shapefuse._jit.torch.dispatch import Dispatch
 from shapefuse._jit.torch.functions import FunctionMode
@@ -42,6 +42,8 @@ class TorchDialect:
     wrap_number = staticmethod(torch_numbers.wrap)
 
     def argument(self, place: Place) -> Any:
+        if isinstance(place.value, torch.Tensor) and place.value.is_complex():
+            return complexes.complex_input(self._tensors, place)
         if isinstance(place.value, torch.Tensor | np.ndarray):
             view = self._trace.array_input(place)
             return self._tensors.wrap(view, place.value.device)
@@ -55,10 +57,13 @@ class TorchDialect:
         return _FOR_NUMPY.get(id(x), x)
 
     def view_of(self, x: Any) -> View | None:
+        x = x.pairs if isinstance(x, complexes.TracedComplex) else x
         return self._tensors.view(x) if isinstance(x, TracedTensor) else None
 
     def recipe(self, x: TracedTensor) -> Recipe | None:
         """PyTorch takes its own views, so that autograd knows them and counts writes to them."""
+        if isinstance(x, complexes.TracedComplex):
+            return Recipe(x.finisher(), [x.pairs])
         view = x.traced
         if x.recipe is None or not (view.starts_history and view.tracked):
             return x.recipe
@@ -67,6 +72,8 @@ class TorchDialect:
 
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         """Every tensor is computed on the call's device, and moved if it belongs on another."""
+        if isinstance(x, complexes.TracedComplex):
+            return x.finisher()
         if not isinstance(x, TracedTensor) or x.device == self._tensors.device:
             return None
         return functools.partial(torch.Tensor.to, device=x.device)

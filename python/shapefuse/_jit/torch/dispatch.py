@@ -23,7 +23,7 @@ from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, order_like
-from shapefuse._jit.torch import calls, eager, writes
+from shapefuse._jit.torch import calls, complexes, eager, writes
 from shapefuse._jit.torch.checks import CHECKS
 from shapefuse._jit.torch.library import LIBRARY
 from shapefuse._jit.torch.modes import Modes
@@ -98,6 +98,10 @@ class Dispatch(TorchDispatchMode):
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, torch.Generator) for x in leaves_in(args, kwargs)):
             raise untraceable(f"{op} with a torch.Generator", "the default one, or sf.compile")
+        if complexes.involves_complex(op, args, kwargs):
+            with contextlib.suppress(Unsupported), self:
+                return complexes.trace_complex(self._tensors, op, args, kwargs)
+            raise untraceable(f"this call of {op} with complex numbers", "sf.compile")
         with contextlib.suppress(Unsupported):
             self._check(op, args, kwargs)
             if special := _look_up(SPECIAL, op):

@@ -10,6 +10,7 @@ from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View
+from shapefuse._jit.torch.complexes import as_traced
 from shapefuse._jit.torch.modes import Modes
 from shapefuse._jit.torch.tensors import (
     FORMAT_RANKS,
@@ -71,7 +72,11 @@ class FunctionMode(TorchFunctionMode):
         tensors = self._tensors
 
         def traced(x: Any) -> Any:
-            return tensors.wrap(tensors.view(x), x.device) if tensors.trace.varies(x) else x
+            if not tensors.trace.varies(x):
+                return x
+            return (
+                as_traced(tensors, x) if x.is_complex() else tensors.wrap(tensors.view(x), x.device)
+            )
 
         is_needed = any(map(tensors.trace.varies, tensors_in(arguments)))
         return each(traced, arguments) if is_needed else arguments

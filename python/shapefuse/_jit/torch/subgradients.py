@@ -15,8 +15,9 @@ import torch
 
 from shapefuse._builder import Operand, Value
 from shapefuse._dtypes import math_type
-from shapefuse._operators import Unsupported, indexing, norms, reductions, views
+from shapefuse._operators import Unsupported, bessel, indexing, norms, reductions, special, views
 from shapefuse._operators.axes import reduced_axes
+from shapefuse._operators.pointwise import sign
 from shapefuse._operators.promotion import converted, is_literal, promoted
 
 
@@ -144,6 +145,37 @@ def _fixed_statistics(found: Any, *_arguments: Any) -> Any:
     return y, *map(y.builder.detach, statistics)
 
 
+def _with_slope(y: Value, x: Value, slope: Value) -> Value:
+    """For a function whose approximation has a less exact derivative, or none where it joins."""
+    builder: Any = y.builder
+    return builder.with_gradient_of((x.to(slope.dtype) * builder.detach(slope)).to(y.dtype), y)
+
+
+def _by_formula(slope: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda y, x: _with_slope(y, x, slope(*converted(math_type(y.dtype), x, y)))
+
+
+def _slope_of_i1(x: Value, y: Value, is_scaled: bool = False) -> Value:
+    slope = bessel.bessel_i(x, 0, is_scaled) - y / x
+    return (x.apply("abs") < 1e-20).select(0.5, slope - y * sign(x) if is_scaled else slope)
+
+
+def _zeta(y: Value, s: Operand, q: Operand) -> Value:
+    """Eager has no slope along the exponent."""
+    s, q = converted(y.dtype, s, q)
+    return _with_slope(y, q, -s * special.zeta(s + 1, q))
+
+
+_SLOPES: dict[str, Callable[[Value, Value], Value]] = {  # from x and the result
+    "digamma": lambda x, _: special.polygamma(1, x),
+    "i0": lambda x, _: bessel.bessel_i(x, 1),
+    "special_erfcx": lambda x, y: x * y * 2 - 2 / math.sqrt(math.pi),
+    "special_i0e": lambda x, y: bessel.bessel_i(x, 1, is_scaled=True) - y * sign(x),
+    "special_i1": _slope_of_i1,
+    "special_i1e": partial(_slope_of_i1, is_scaled=True),
+    "special_ndtri": lambda _, y: (y * y * 0.5).apply("exp") * math.sqrt(2 * math.pi),
+}
+
 SUBGRADIENTS: dict[str, Callable[..., Any]] = {
     "_euclidean_dist": _flat_at_zero,
     "_safe_softmax": _safe_softmax,
@@ -163,13 +195,17 @@ SUBGRADIENTS: dict[str, Callable[..., Any]] = {
     "min.dim": _extreme_with_place,
     "native_group_norm": _fixed_statistics,
     "native_layer_norm": _fixed_statistics,
+    "polygamma": lambda y, n, x: _with_slope(y, x, special.polygamma(n + 1, x)),
     "relu": _relu,
     "special_xlog1py": partial(_x_log_y, "log1p"),
+    "special_zeta": _zeta,
     "std.correction": lambda *args, **options: _std_mean(*args, **options)[0],
     "std_mean.correction": _std_mean,
     "xlogy": partial(_x_log_y, "log"),
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
     **{f"adaptive_max_pool{rank}d": partial(_max_pool, rank) for rank in (2, 3)},
+    **{f"fractional_max_pool{rank}d": partial(_max_pool, rank) for rank in (2, 3)},
+    **{name: _by_formula(slope) for name, slope in _SLOPES.items()},
 }
 
 # Where a decomposition uses an operator with another slope than its own.

@@ -11,6 +11,7 @@ import torch
 
 from shapefuse import _C
 from shapefuse._jit.core.numbers import operand_of, scalar_in
+from shapefuse._jit.core.pattern import Place
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import Storage, View, strides_in_order
@@ -91,6 +92,7 @@ class Tensors:
         index = trace.host.cuda_index
         self.device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         self.differentiates = trace.host.differentiates
+        self.complex_inputs: dict[Place, Any] = {}
         self.borrowed: set[Storage] = set()  # the memory of captured NumPy arrays
         self.answers: dict[Any, Any] = {}  # eager's, by question
 

@@ -5,6 +5,7 @@ from shapefuse._torch.stand_ins import (  # noqa: F401 (importing a family enter
     autocast,
     destinations,
     layouts,
+    transformers,
 )
 from shapefuse._torch.stand_ins.table import STAND_INS
 

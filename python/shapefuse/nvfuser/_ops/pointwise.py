@@ -8,14 +8,14 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Value, dense_strides
 from shapefuse._dtypes import BOOL, INT32
-from shapefuse._operators import activations
+from shapefuse._operators import activations, complex_math
 from shapefuse._operators import pointwise as real
+from shapefuse._operators.complex_math import Complex
 from shapefuse._operators.promotion import is_literal
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._items import Item, Lowering, common_type, host_scalar
-from shapefuse.nvfuser._ops import complex_math, real_math
-from shapefuse.nvfuser._ops.complex_math import Complex
+from shapefuse.nvfuser._ops import real_math
 from shapefuse.nvfuser._ops.host_scalars import fold, fold_cast
 from shapefuse.nvfuser._ops.table import (
     MaybeScalar,

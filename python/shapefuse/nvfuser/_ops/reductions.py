@@ -6,14 +6,13 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Value
 from shapefuse._dtypes import INT64, math_type
-from shapefuse._operators import norms
+from shapefuse._operators import complex_math, norms
 from shapefuse._operators import reductions as real
 from shapefuse._operators.axes import count_over
+from shapefuse._operators.complex_math import Complex
 from shapefuse.nvfuser import _types as types
 from shapefuse.nvfuser._enums import DataType
 from shapefuse.nvfuser._items import Item, Lowering
-from shapefuse.nvfuser._ops import complex_math
-from shapefuse.nvfuser._ops.complex_math import Complex
 from shapefuse.nvfuser._ops.table import (
     Arguments,
     Axes,

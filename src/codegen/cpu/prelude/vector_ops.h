@@ -50,6 +50,12 @@
   SF_RARE_MATH(SF_UNARY_BY_LANE, T, SF_OUTLINE)                                                    \
   SF_UNARY_BY_LANE(erfinv, T, SF_OUTLINE)                                                          \
   SF_BINARY_BY_LANE(atan2, T, SF_OUTLINE)                                                          \
+  SF_BINARY_BY_LANE(logaddexp, T, SF_OUTLINE)                                                      \
+  SF_BINARY_BY_LANE(chebyshev_u, T, SF_OUTLINE)                                                    \
+  SF_BINARY_BY_LANE(hermite_h, T, SF_OUTLINE)                                                      \
+  SF_BINARY_BY_LANE(hermite_he, T, SF_OUTLINE)                                                     \
+  SF_BINARY_BY_LANE(laguerre, T, SF_OUTLINE)                                                       \
+  SF_BINARY_BY_LANE(legendre, T, SF_OUTLINE)                                                       \
   SF_VECTOR_UNARY(abs, T, (vu##bits)a &(u##bits) - 1 / 2)                                          \
   SF_VECTOR_UNARY(reciprocal, T, 1 / a)                                                            \
   SF_VECTOR_UNARY(rsqrt, T, 1 / sf_sqrt_v##T(a))                                                   \
