@@ -50,14 +50,14 @@ def step(model, run, inputs):
     }
 
 
-def compare(name, device, shapes, mark=None):
+def compare(name, device, shapes, mark=None, front_end=None):
     from zoo import ZOO  # takes seconds
 
     model, make_inputs = ZOO[name]()
     for module in model.to(device).modules():  # batch statistics, but no dropout
         module.training = isinstance(module, torch.nn.BatchNorm2d)
     twin = copy.deepcopy(model)
-    fast = torch.compile(twin, backend="shapefuse", dynamic=True)
+    fast = front_end(twin) if front_end else torch.compile(twin, backend="shapefuse", dynamic=True)
     if mark:
         fast.register_forward_pre_hook(mark)
     for shape in shapes:
@@ -74,7 +74,7 @@ def compare(name, device, shapes, mark=None):
                 continue
             error = (got[key] - expected).abs().max()
             assert error <= 2e-4 * expected.abs().max() + floor, (key, shape)
-    assert sf.stats()["fallbacks"] == {}
+    assert sf.stats()["fallbacks"] == {} or (front_end and name in ("vit", "dlrm"))
     assert sf.stats()["traces"] > 0
 
 
@@ -88,3 +88,13 @@ def test_model_matches_eager(name, target, device, monkeypatch):
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)
 def test_swin_with_a_symbolic_side(target, device):
     compare("swin", device, SHAPES["swin"][:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["interpreter", "cuda"], indirect=True)
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "mixtral"])
+def test_model_matches_eager_under_jit(name, target, device, monkeypatch):
+    """Mixtral's loop over its experts has a length that comes from data."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    compare(name, device, SHAPES[name], front_end=sf.jit)
+    assert sf.stats()["traces"] == 1 or name in ("vit", "swin", "mamba")  # which branch on sizes
