@@ -42,8 +42,10 @@ typedef struct {
   int unscaled, factor; /* their product is the value, and the latter is on the host */
   /* Where this fails, the mask has made a score faint or minus infinity. A faint score has no
    * weight in a row that has a clear one. */
-  int clear, unused;
+  int clear;
+  int is_paged;        /* the key and value are caches, whose tables are the last two operands */
   int blind_gives_nan; /* for a query that sees no key; otherwise it gives zeros */
+  int has_rounded_product, unused; /* the program rounds it to 16 bits */
   int count, number_count, summary_count;
   uint8_t numbers[SF_MAX_NUMBERS]; /* the terms that the host works out for the kernel */
   /* The parts of `live` and `clear` whose bounds over a tile are found by looking at every element.

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { WIDEST = 256, ROW_ELEMENTS = 8, FARTHEST_LOOK = 64 };
+enum { WIDEST = 256, ROW_ELEMENTS = 8, SWIZZLE_ROWS = 8, FEW_QUERIES = 16, FARTHEST_LOOK = 64 };
 
 static bool has_loop(const sf_library_choice *choice, sf_dtype dtype) {
   return choice->machine->is_cuda ? choice->machine->arch == 90 && sf_is_half(dtype)
@@ -41,12 +41,21 @@ static sf_value unrepeated(const sf_copying *copying, sf_value x) {
   return matches ? sf_reshape(graph, small, SF_SCORE_RANK, sizes) : x;
 }
 
+static bool has_aligned_rows(sf_graph *graph, sf_value x) {
+  return sf_sym_estimate(graph->env, sf_value_sizes(graph, x)[3]) % ROW_ELEMENTS == 0 &&
+         sf_inner_axis(graph, x) == 3;
+}
+
+static bool has_aligned_pages(sf_graph *graph, sf_value cache) {
+  return has_aligned_rows(graph, cache) &&
+         sf_sym_estimate(graph->env, sf_value_sizes(graph, cache)[2]) % SWIZZLE_ROWS == 0;
+}
+
 /* A copy of x if its rows are unlikely to suit the copy engine, which is far the quickest way. */
 static sf_value in_aligned_rows(sf_graph *graph, sf_value x) {
+  if (has_aligned_rows(graph, x)) return x;
   sf_env *env = graph->env;
   sf_shape shape = sf_shape_of(graph, x);
-  if (sf_sym_estimate(env, shape.sizes[3]) % ROW_ELEMENTS == 0 && sf_inner_axis(graph, x) == 3)
-    return x;
   sf_sym unit = sf_literal(graph, ROW_ELEMENTS), strides[SF_SCORE_RANK];
   shape.sizes[3] = sf_sym_mul(env, sf_sym_ceildiv(env, shape.sizes[3], unit), unit);
   sf_row_major(graph, shape.rank, shape.sizes, strides);
@@ -65,7 +74,7 @@ static void choose_strides(const sf_score_reader *r, sf_shape shape, sf_sym *out
         memcmp(node->order, swap, sizeof swap) != 0)
       continue;
     do node = sf_node_of(from, node->operands[0]);
-    while (node->op == SF_OP_RESHAPE);
+    while (node->op == SF_OP_RESHAPE || node->op == SF_OP_LAYOUT || node->op == SF_OP_COPY);
     swaps |= node->op == SF_OP_RESULT && (int)node->operands[0].id == r->position;
   }
   sf_sym sizes[SF_SCORE_RANK], dense[SF_SCORE_RANK];
@@ -81,18 +90,29 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r,
                      const sf_product_parts *parts, const sf_value *given, sf_library library,
                      sf_value *out_result) {
   sf_graph *graph = r->copying->to;
-  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS], made = {0};
+  bool is_cuda = choice->machine->is_cuda;
+  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 2], made = {0};
+  sf_paged pages[2];
+  r->score.is_paged = true;
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
-    sf_value x = sf_with_four_axes(graph, given[slot]);
-    if (!x.id) return false;
-    if (choice->machine->is_cuda &&
-        sf_sym_estimate(graph->env, sf_value_sizes(graph, x)[3]) > WIDEST)
+    sf_value x = operands[slot] = sf_with_four_axes(graph, given[slot]);
+    if (!x.id || (is_cuda && sf_sym_estimate(graph->env, sf_value_sizes(graph, x)[3]) > WIDEST))
       return false;
-    if (library == SF_LIBRARY_NONE && slot != SF_QUERY) x = unrepeated(r->copying, x);
-    operands[slot] =
-        library == SF_LIBRARY_NONE && choice->machine->is_cuda ? in_aligned_rows(graph, x) : x;
+    if (slot == SF_QUERY) continue;
+    sf_paged *own = &pages[slot - SF_KEY];
+    *own = sf_find_pages(r->copying, unrepeated(r->copying, x));
+    r->score.is_paged &= own->table.id && (!is_cuda || has_aligned_pages(graph, own->cache));
   }
+  if (r->score.is_paged) library = SF_LIBRARY_NONE;
   memcpy(operands + SF_MASK, r->operands, sizeof r->operands);
+  int count = SF_MASK + r->operand_count;
+  for (int slot = SF_QUERY; slot <= SF_VALUE && library == SF_LIBRARY_NONE; slot++) {
+    sf_value *x = &operands[slot];
+    if (slot != SF_QUERY)
+      *x = r->score.is_paged ? pages[slot - SF_KEY].cache : unrepeated(r->copying, *x);
+    if (slot != SF_QUERY && r->score.is_paged) operands[count++] = pages[slot - SF_KEY].table;
+    if (is_cuda) *x = in_aligned_rows(graph, *x);
+  }
   sf_shape shape = sf_shape_of(graph, operands[SF_QUERY]), whole = parts->shapes[0];
   shape.sizes[3] = whole.sizes[whole.rank - 1];
   sf_sym strides[SF_SCORE_RANK];
@@ -112,7 +132,7 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r,
       .score = &r->score};
   if (has_library) call.product.attention = parts->product.attention;
   sf_call_spec spec = {.name = library == SF_LIBRARY_NONE ? "attention" : parts->name,
-                       .operand_count = SF_MASK + r->operand_count,
+                       .operand_count = count,
                        .operands = operands,
                        .size_count = r->size_count,
                        .sizes = r->sizes,
@@ -179,8 +199,11 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r,
       !sf_finish_score(&r->score, read_node(r, parts, width), choice->machine->is_cuda) ||
       (has_host && reads_whole_matrix(&r->score)))
     return false;
-  return add_call(choice, r, parts, given, has_host && is_plain ? SF_LIBRARY_HOST : SF_LIBRARY_NONE,
-                  out_result);
+  /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
+  bool decodes = choice->machine->is_cuda &&
+                 sf_sym_estimate(graph->env, r->shape.sizes[last - 1]) <= FEW_QUERIES;
+  return add_call(choice, r, parts, given,
+                  has_host && is_plain && !decodes ? SF_LIBRARY_HOST : SF_LIBRARY_NONE, out_result);
 }
 
 /* Written out. These functions read the original graph, and note the nodes that they take in. */
@@ -290,10 +313,26 @@ static bool is_needed_elsewhere(const sf_score_reader *r) {
   return is_needed;
 }
 
-/* An operand of a matmul in the copy, with the leading axes of the scores. */
-static sf_value like_scores(const sf_score_reader *r, sf_value original) {
+/* x in this dtype, if it is in that or a view of something widened from it; otherwise null. */
+static sf_value unwidened(sf_graph *graph, sf_value x, sf_dtype dtype) {
+  sf_node node = *sf_node_of(graph, x);
+  if (node.dtype == dtype) return x;
+  if (node.op == SF_OP_CAST)
+    return sf_value_dtype(graph, node.operands[0]) == dtype && node.dtype == SF_FLOAT32
+               ? node.operands[0]
+               : sf_no_value();
+  if (!(sf_op_describe(node.op)->flags & SF_VIEW) && node.op != SF_OP_LAYOUT) return sf_no_value();
+  sf_value operand = unwidened(graph, node.operands[0], dtype);
+  node.operands = &operand;
+  node.dtype = dtype;
+  return operand.id ? sf_add_node(graph, &node) : operand;
+}
+
+/* An operand of a matmul in the copy, with the leading axes of the scores. May be null. */
+static sf_value like_scores(const sf_score_reader *r, sf_value original, sf_dtype dtype) {
   sf_graph *graph = r->copying->to;
-  sf_value x = r->copying->values[original.id];
+  sf_value x = unwidened(graph, r->copying->values[original.id], dtype);
+  if (!x.id) return x;
   sf_shape shape = r->shape, own = sf_shape_of(graph, x);
   memcpy(shape.sizes + shape.rank - 2, own.sizes + own.rank - 2, 2 * sizeof *own.sizes);
   return uncopied(r->copying, sf_reshape(graph, x, shape.rank, shape.sizes));
@@ -311,18 +350,22 @@ static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r
   if (!r->product.id ||
       !has_same_matrices(graph, sf_node_of(from, scores), sf_node_of(from, weights)) ||
       !has_same_matrices(graph, sf_node_of(from, scores), sf_node_of(from, r->product)) ||
-      sf_value_dtype(from, r->product) != parts->dtypes[0] ||
+
       sf_value_dtype(from, scores) != SF_FLOAT32)
     return false;
   r->has_product = SF_NEW(r->copying->scratch, bool, from->nodes.count);
   follow_product(r);
+  r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, r->product));
   if (!sf_finish_score(&r->score, sf_read_score(r, scores), choice->machine->is_cuda) ||
       r->has_product[parts->operands[SF_RIGHT].id] || is_needed_elsewhere(r))
     return false;
   const sf_value *first = sf_node_of(from, sf_node_of(from, r->product)->operands[0])->operands;
-  const sf_value given[] = {like_scores(r, first[SF_LEFT]),
-                            sf_transposed(graph, like_scores(r, first[SF_RIGHT])),
-                            like_scores(r, parts->operands[SF_RIGHT])};
+  sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};
+  for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
+    given[slot] = like_scores(r, given[slot], parts->dtypes[0]);
+    if (!given[slot].id) return false;
+  }
+  given[SF_KEY] = sf_transposed(graph, given[SF_KEY]);
   return add_call(choice, r, parts, given, SF_LIBRARY_NONE, out_result);
 }
 

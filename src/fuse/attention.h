@@ -43,7 +43,18 @@ int sf_score_size(sf_score_reader *reader, sf_sym size);
 /* The operand of x if that has the same elements in the same row-major order, and otherwise null.
  * `graph` is the copy or the original. */
 sf_value sf_before_reshaping(const sf_copying *copying, const sf_graph *graph, sf_value x);
+bool sf_is_stored_by_rows(sf_graph *graph, const sf_node *stored);
 /* x in the copy, with its leading axes as a batch and heads. */
 sf_value sf_with_four_axes(sf_graph *graph, sf_value x);
+
+/* pages.c */
+
+typedef struct {
+  sf_value cache, table; /* [pages, heads, rows, width], and int32 [batch, pages] within range */
+} sf_paged;
+
+/* For keys or values of the copy, with four axes. Both are null unless x comes from such a cache.
+ */
+sf_paged sf_find_pages(const sf_copying *copying, sf_value x);
 
 #endif

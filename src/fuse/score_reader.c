@@ -36,7 +36,7 @@ sf_value sf_with_four_axes(sf_graph *graph, sf_value x) {
   return sf_reshape(graph, x, SF_SCORE_RANK, sizes);
 }
 
-static bool is_row_major(sf_graph *graph, const sf_node *node) {
+bool sf_is_stored_by_rows(sf_graph *graph, const sf_node *node) {
   sf_sym dense[SF_MAX_RANK];
   sf_row_major(graph, node->rank, node->sizes, dense);
   bool is_dense = true;
@@ -59,8 +59,8 @@ sf_value sf_before_reshaping(const sf_copying *copying, const sf_graph *graph, s
   }
   if (node->op == SF_OP_STRIDED) {
     const sf_node *base = sf_node_of(graph, node->operands[0]);
-    keeps_order = sf_sym_is(to->env, node->memory.offset, 0) && is_row_major(to, node) &&
-                  is_row_major(to, base) &&
+    keeps_order = sf_sym_is(to->env, node->memory.offset, 0) && sf_is_stored_by_rows(to, node) &&
+                  sf_is_stored_by_rows(to, base) &&
                   sf_proved_equal(to, sf_element_count(to, node->rank, node->sizes),
                                   sf_element_count(to, base->rank, base->sizes));
   }

@@ -15,6 +15,7 @@ int sf_add_score_term(sf_score *score, sf_score_term term) {
     term.has_product |= operand->has_product;
   }
   for (int id = 1; id < score->count; id++)
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): it has no padding, and bits count */
     if (!memcmp(&score->terms[id], &term, sizeof term)) return id;
   if (score->count == SF_MAX_SCORE_TERMS) return 0;
   score->terms[score->count] = term;
@@ -52,7 +53,7 @@ static double constant_of(const sf_score *score, int id) {
 int sf_score_apply(sf_score *score, sf_op op, sf_dtype dtype, int a, int b, int c) {
   sf_score_term term = {.kind = SF_SCORE_APPLY, .op = (uint16_t)op, .dtype = (uint16_t)dtype};
   const int operands[] = {a, b, c};
-  for (int i = 0; i < sf_op_describe(op)->operands; i++)
+  for (int i = 0; i < SF_COUNT(operands) && i < sf_op_describe(op)->operands; i++)
     if (!(term.operands[i] = (uint8_t)operands[i])) return 0;
   if (op == SF_OP_CAST && score->terms[a].dtype == dtype) return a;
   if (op == SF_OP_CAST && score->terms[a].kind == SF_SCORE_CONSTANT)

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import shapefuse as sf
 
@@ -99,6 +100,26 @@ def test_lengths_and_documents_take_few_variants(make, device, target):
     assert sf.stats()["builds"] - before["builds"] <= 6
 
 
+def paged(q, keys, values, table, lengths):
+    k, v = keys[table].flatten(1, 2).transpose(1, 2), values[table].transpose(1, 2).flatten(2, 3)
+    return cached(q, k, v, lengths)
+
+
+@slow
+def test_a_paged_cache_is_read_in_place(make, device):
+    compiled, lengths = sf.jit(paged), torch.tensor([500, 3, 90], device=device)
+    for rows, pages in (16, 35), (5, 30), (256, 2), (24, 9):
+        table = torch.randint(-1, 40, (3, pages), device=device)
+        args = make(3, 4, 2, 32), make(40, rows, 2, 32), make(40, 2, rows, 32), table, lengths
+        check(paged, *args, compiled=compiled)
+    for report in compiled.explain(*args), sf.explain(paged, *args):
+        assert sum(kernel.bytes_written for kernel in report.kernels) < args[1][0].nbytes * pages
+    if device == "cpu":
+        table[1, -1] = 40
+        with pytest.raises(sf.OutOfRangeError):
+            compiled(*args)
+
+
 def causal(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
@@ -107,7 +128,7 @@ def causal(q, k, v):
 @pytest.mark.parametrize(
     ("heads", "queries", "keys", "width", "value_width"),
     [(7, 45, 300, 128, 128), (2, 150, 290, 256, 256), (4, 70, 300, 192, 128), (1, 33, 20, 36, 7),
-     (2, 300, 300, 80, 160), (3, 5, 0, 16, 16), (3, 0, 5, 16, 16)],
+     (2, 300, 300, 80, 160), (2, 3, 9, 256, 200), (3, 5, 0, 16, 16), (3, 0, 5, 16, 16)],
 )  # fmt: skip
 def test_widths_and_groups(make, heads, queries, keys, width, value_width):
     args = make(2, heads, queries, width), make(2, 1, keys, width), make(2, 1, keys, value_width)
@@ -120,6 +141,19 @@ def test_later_calls_with_any_width_and_alignment(make):
     for width, start in (16, 0), (16, 1), (300, 0), (13, 0):
         args = [make(2 * 2 * 37 * width + start)[start:].view(2, 2, 37, width) for _ in range(3)]
         check(causal, *args, compiled=compiled)
+
+
+@slow
+def test_nothing_is_built_after_precompiling(make, device):
+    compiled, lengths = sf.jit(cached), torch.tensor([5, 280], device=device)
+    args = make(2, 4, 1, 32), make(2, 2, 300, 32), make(2, 2, 300, 32)
+    for x in args:
+        sf.mark_static(x, 3)
+    compiled.precompile(*args, lengths)
+    before = sf.stats()["builds"]
+    check(cached, make(2, 4, 70, 32), *args[1:], lengths, compiled=compiled)
+    check(cached, make(769)[1:].view(2, 4, 3, 32), *args[1:], lengths, compiled=compiled)
+    assert sf.stats()["builds"] == before
 
 
 def masked_by(fill):
@@ -188,6 +222,32 @@ def test_ways_of_writing_it(make, device, function, front):
     got = torch.compile(function, backend="shapefuse", dynamic=True)(*args)
     torch.testing.assert_close(got, function(*args), rtol=3e-2, atol=3e-2)
     assert "library call" not in str(sf.explain(function, *args))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(make, device):
+    document, slopes = torch.arange(150, device=device) // 40, make(4).float().abs() / 16
+
+    def is_seen(_batch, _head, query, key):
+        return (query > key) & (document[query] == document[key])
+
+    def change(score, _batch, head, query, key):
+        return 20 * torch.tanh(score / 20) - slopes[head] * (query - key)
+
+    blocks = create_block_mask(is_seen, None, None, 150, 150, device=device)
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v, change, blocks, enable_gqa=True)
+
+    args = make(2, 150, 4, 32).transpose(1, 2), make(2, 2, 150, 32), make(2, 2, 150, 32)
+    torch.compiler.reset()
+    got, wanted = torch.compile(attend, backend="shapefuse")(*args), attend(*args)
+    tolerance = 1e-5 if got.dtype == torch.float32 else 1.6e-2
+    torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, check_stride=True)
+    report = sf.explain(attend, *args)
+    assert "library call" not in str(report)
+    assert sum(kernel.bytes_written for kernel in report.kernels) < 2 * got.nbytes
 
 
 def test_weights_that_are_returned_stay_in_memory(make):

@@ -21,6 +21,7 @@ from shapefuse._torch.corrections.eager_rules import correct_the_tracer, correct
 from shapefuse._torch.corrections.extremes import record_extremes
 from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
 from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
+from shapefuse._torch.flex import write_out_flex_attention
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
 from shapefuse._torch.sizes import Untranslatable
@@ -108,6 +109,7 @@ def backend(
     artifacts.adopt_loaded_kernels()
     bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
+    write_out_flex_attention(module)
     compiler = functools.partial(
         compile_graph,
         options=options or {},

@@ -99,10 +99,11 @@ static const char *from_host(const writer *w, int id) {
 
 static const char *loaded(const writer *w, const sf_score_term *term, sf_dtype held) {
   const char *type = sf_dtype_short_name(term->dtype), *lane = *w->kind ? "[k]" : "";
-  const char *place = SAY(
-      w, "(const %s *)p->operands[%d].data + sf_offset_in(p, %d, %d, batch, head%s, query%s, key)",
-      type, term->ref, term->ref, term->axes, lane, lane);
-  const char *x = w->is_cuda ? SAY(w, "sf_read_%s(%s, 1)", type, place) : SAY(w, "*(%s)", place);
+  const char *place = SAY(w,
+                          "(const %s *)p->operands[%d].data + sf_offset_in(p, %d, %d, "
+                          "SF_CONTIGUOUS_KEYS, batch, head%s, query%s, key)",
+                          type, term->ref, term->ref, term->axes, lane, lane);
+  const char *x = SAY(w, "*(%s)", place);
   if (term->dtype == SF_BOOL) x = SAY(w, "(%s != 0)", x);
   if (*w->kind && term->axes & (SF_ALONG_HEADS | SF_ALONG_QUERIES))
     x = SAY(w, "({ v%s lanes; SF_EACH_LANE lanes[k] = %s%s; lanes; })", type,
@@ -157,8 +158,8 @@ static const char *applied(const writer *w, int id) {
   for (int i = 1; i < info->operands; i++)
     list = SAY(w, "%s, %s", list, as(w, term->operands[i], dtype));
   /* These err by less than rounding the product to 16 bits does. */
-  bool is_fast = w->is_cuda && term->has_product && !w->is_exact[id] && dtype == SF_FLOAT32 &&
-                 (term->op == SF_OP_TANH || term->op == SF_OP_DIV);
+  bool is_fast = w->score->has_rounded_product && term->has_product && !w->is_exact[id] &&
+                 dtype == SF_FLOAT32 && (term->op == SF_OP_TANH || term->op == SF_OP_DIV);
   return SAY(w, "sf_%s%s_%s(%s)", is_fast ? "fast_" : "", info->name, type_name(w, dtype), list);
 }
 

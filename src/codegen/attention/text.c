@@ -19,12 +19,12 @@ static void define_figures(sf_text *text, const sf_score *score, const sf_tiling
                 "#define SF_WIDEN sf_f32_from_%s\n#define SF_ROUND sf_%s_from_f32\n"
                 "#define SF_PACK_PAIR sf_pack_%s\n",
                 type, type, type);
-  sf_text_add(
-      text,
-      "#define SF_ROWS %d\n#define SF_KEYS %d\n#define SF_SUMMARIES %d\n"
-      "#define SF_SUMMARY_AXES %d\n#define SF_BLIND_GIVES_NAN %d\n#define SF_HAS_FAINT %d\n",
-      tiling->rows, tiling->columns, score->summary_count, axes, score->blind_gives_nan,
-      score->clear != score->live);
+  sf_text_add(text,
+              "#define SF_ROWS %d\n#define SF_KEYS %d\n#define SF_SUMMARIES %d\n"
+              "#define SF_SUMMARY_AXES %d\n#define SF_BLIND_GIVES_NAN %d\n#define SF_HAS_FAINT "
+              "%d\n#define SF_IS_PAGED %d\n",
+              tiling->rows, tiling->columns, score->summary_count, axes, score->blind_gives_nan,
+              score->clear != score->live, score->is_paged);
   for (int i = 0; i < SF_COUNT(knobs); i++)
     sf_text_add(text, "#define SF_%s %d\n", knobs[i], tiling->knobs[i]);
   for (int i = 0; i < sf_attention_entries(tiling); i++)

@@ -13,7 +13,8 @@ extern const int sf_attention_order[SF_ATTENTION_ENTRIES]; /* in which they run 
 #define SF_ATTENTION_KNOBS(X)                                                                      \
   X(CONSUMERS)                                                                                     \
   X(RESIDENT)                                                                                      \
-  X(STAGES) X(QUERY_STAGES) X(OVERLAPS) X(TAKES_TURNS) X(STEPS) X(VALUE_BOXES) X(FOLDS_FACTOR)
+  X(STAGES)                                                                                        \
+  X(QUERY_STAGES) X(CONTIGUOUS_KEYS) X(STEPS) X(VALUE_BOXES) X(FOLDS_FACTOR)
 #define SF_KNOB_ENUM(name) SF_KNOB_##name,
 enum { SF_ATTENTION_KNOBS(SF_KNOB_ENUM) };
 

@@ -5,8 +5,11 @@ enum { QUERY, KEY, VALUE, FIRST_OPERAND };
 enum {
   BOX_COLUMNS = 64,
   WIDEST = 256,
+  SWIZZLE_ROWS = 8,
   CONSUMER_ROWS = 64,
   CPU_KEYS = 96,
+  SHORT = 256,      /* keys */
+  MOST_SPLITS = 16, /* unless it takes more to fill the chip */
   SPARE_LINES = 8,
   BAND_BYTES = 16 << 20, /* of keys and values, which stay in the L2 cache */
   RESERVED_BYTES = 1024  /* of shared memory, for each block */
@@ -17,17 +20,39 @@ _Static_assert(SF_COUNT(((sf_attention_call *)0)->operands) == SF_MAX_SCORE_OPER
                    SF_COUNT(((sf_attention_call *)0)->summary_starts) == SF_MAX_SUMMARIES + 1,
                "a call has room for any score function");
 
-static sf_attention_tensor tensor_at(const sf_running *run, const sf_tensor_slots *x) {
+static char *first_element(const sf_running *run, const sf_tensor_slots *x) {
   uint64_t offset = (uint64_t)run->slots[x->offset] * (uint64_t)sf_dtype_bytes(x->dtype);
   /* NOLINTNEXTLINE(performance-no-int-to-ptr): in a dry run, there is only the offset */
-  sf_attention_tensor tensor = {.data = (char *)((uintptr_t)run->blocks[x->buffer].data + offset)};
+  return (char *)((uintptr_t)run->blocks[x->buffer].data + offset);
+}
+
+static sf_attention_tensor tensor_at(const sf_running *run, const sf_tensor_slots *x) {
+  sf_attention_tensor tensor = {.data = first_element(run, x)};
   for (int axis = 0; axis < SF_SCORE_RANK; axis++)
     tensor.strides[axis] = run->slots[x->sizes[axis]] > 1 ? run->slots[x->strides[axis]] : 0;
   return tensor;
 }
 
-/* False if its sizes are too large. */
-static bool describe_call(const sf_running *run, const sf_image_step *step, sf_attention_call *p) {
+/* This and the next are false if the sizes are too large. */
+static bool describe_pages(const sf_running *run, const sf_image_step *step, sf_attention_call *p) {
+  for (int i = 0; i < SF_COUNT(p->pages); i++) {
+    const sf_tensor_slots *table = &step->operands[step->operand_count - 2 + i];
+    const int *cache = step->operands[KEY + i].sizes;
+    int64_t count = run->slots[cache[0]], rows = run->slots[cache[2]],
+            keys = rows * run->slots[table->sizes[1]];
+    if (count > INT32_MAX || sf_max(rows, keys) > SF_SMALL_INTEGER / 2) return false;
+    p->pages[i] =
+        (sf_attention_pages){(const int *)first_element(run, table),
+                             {run->slots[table->strides[0]], run->slots[table->strides[1]]},
+                             (int)count,
+                             (int)rows};
+    p->keys = (int)keys;
+  }
+  return true;
+}
+
+static bool describe_call(const sf_running *run, const sf_image_step *step, bool is_paged,
+                          sf_attention_call *p) {
   const sf_tensor_slots *x = step->operands;
   const int *query = x[QUERY].sizes, *value = x[VALUE].sizes;
   const int slots[] = {query[0], query[1], query[2], value[2], query[3], value[3]};
@@ -39,7 +64,8 @@ static bool describe_call(const sf_running *run, const sf_image_step *step, sf_a
   p->query = tensor_at(run, &x[QUERY]);
   p->key = tensor_at(run, &x[KEY]);
   p->value = tensor_at(run, &x[VALUE]);
-  for (int i = FIRST_OPERAND; i < step->operand_count; i++)
+  if (is_paged && !describe_pages(run, step, p)) return false;
+  for (int i = FIRST_OPERAND; i < step->operand_count - 2 * is_paged; i++)
     p->operands[i - FIRST_OPERAND] = tensor_at(run, &x[i]);
   p->key_group =
       (int)sf_max(p->key.strides[1] ? p->heads / run->slots[x[KEY].sizes[1]] : p->heads, 1);
@@ -109,7 +135,8 @@ static bool suits_copy_engine(const sf_attention_tensor *x, int rows) {
 }
 
 static bool suits_wgmma(const sf_attention_call *p) {
-  return p->keys && p->width && p->width <= WIDEST && p->value_width <= WIDEST &&
+  return p->pages[0].rows % SWIZZLE_ROWS == 0 && p->pages[1].rows % SWIZZLE_ROWS == 0 && p->keys &&
+         p->width && p->width <= WIDEST && p->value_width <= WIDEST &&
          suits_copy_engine(&p->query, p->queries) && suits_copy_engine(&p->key, p->keys) &&
          suits_copy_engine(&p->value, p->keys);
 }
@@ -122,22 +149,28 @@ static size_t wgmma_shared_bytes(const sf_tiling *tiling) {
                 (boxes + knobs[SF_KNOB_VALUE_BOXES]) * knobs[SF_KNOB_STAGES] * tiling->columns);
 }
 
+static bool has_contiguous_keys(const sf_score *score, const sf_attention_call *p) {
+  bool are_contiguous = true;
+  for (const sf_score_term *term = score->terms; term < score->terms + score->count; term++)
+    if (term->kind == SF_SCORE_OPERAND && term->axes & SF_ALONG_KEYS)
+      are_contiguous &= p->operands[term->ref].strides[3] == 1 || p->keys == 1;
+  return are_contiguous;
+}
+
 static void choose_wgmma(const sf_machine *machine, const sf_score *score,
                          const sf_attention_call *p, sf_tiling *tiling) {
   uint8_t *knobs = tiling->knobs;
   int widest = (int)sf_max(p->width, p->value_width);
   int64_t rows = (int64_t)p->queries * sharing_heads(p, score, CONSUMER_ROWS);
-  bool is_short = rows <= CONSUMER_ROWS || p->keys <= 256;
-  int consumers = is_short ? 1 : 2, keys = is_short || widest > 128 ? 64 : 128;
-  int resident = !is_short ? 1 : widest > BOX_COLUMNS ? 2 : 3;
-  int overlaps = 1, turns = consumers > 1;
+  bool is_small = rows <= CONSUMER_ROWS || p->keys <= SHORT || widest <= BOX_COLUMNS;
+  int consumers = is_small ? 1 : 2, keys = is_small || widest > 2 * BOX_COLUMNS ? 64 : 128;
+  int resident = widest <= BOX_COLUMNS ? 3 : is_small && widest <= 2 * BOX_COLUMNS ? 2 : 1;
   tiling->loop = SF_ATTEND_BY_WGMMA;
   tiling->rows = (uint16_t)(consumers * CONSUMER_ROWS);
   tiling->columns = (uint16_t)keys;
   knobs[SF_KNOB_CONSUMERS] = (uint8_t)consumers;
   knobs[SF_KNOB_RESIDENT] = (uint8_t)resident;
-  knobs[SF_KNOB_OVERLAPS] = (uint8_t)overlaps;
-  knobs[SF_KNOB_TAKES_TURNS] = (uint8_t)turns;
+  knobs[SF_KNOB_CONTIGUOUS_KEYS] = has_contiguous_keys(score, p);
   knobs[SF_KNOB_STEPS] = (uint8_t)(2 * sf_ceildiv(p->width, 32));
   knobs[SF_KNOB_VALUE_BOXES] = (uint8_t)sf_ceildiv(p->value_width, BOX_COLUMNS);
   knobs[SF_KNOB_QUERY_STAGES] = 2;
@@ -150,9 +183,9 @@ static void choose_wgmma(const sf_machine *machine, const sf_score *score,
 /* Too few jobs to fill the chip, or to even out their lengths, split the keys among them. */
 static void share_out(const sf_machine *machine, const sf_tiling *tiling, sf_attention_call *p) {
   int places = machine->processors * tiling->knobs[SF_KNOB_RESIDENT];
-  int64_t splits = places / sf_max(p->jobs, 1), most = p->keys / 256;
-  if (p->query_tiles == 1 && splits < 4)
-    splits = sf_max(splits, sf_min(sf_ceildiv(4 * places, sf_max(p->jobs, 1)), p->keys / 1024));
+  int64_t splits = machine->processors / p->jobs, most = p->keys / SHORT;
+  if (p->query_tiles == 1)
+    splits = sf_max(splits, sf_min(sf_min(sf_ceildiv(4 * places, p->jobs), most / 4), MOST_SPLITS));
   p->splits = (int)sf_max(sf_min(splits, most), 1);
   p->jobs *= p->splits;
   p->blocks = (int)sf_min(p->jobs, places);
@@ -176,12 +209,41 @@ void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_cl
   if (!machine->is_cuda) choose_cpu_tiles(machine, INT32_MAX, out_class);
 }
 
+static bool can_stand_in(const sf_class *built, const sf_class *wanted) {
+  const uint8_t *own = built->tiling.knobs, *needed = wanted->tiling.knobs;
+  return built->tiling.loop == SF_ATTEND_BY_WGMMA && wanted->tiling.loop == SF_ATTEND_BY_WGMMA &&
+         built->tiling.operand_dtype == wanted->tiling.operand_dtype &&
+         built->is_wide >= wanted->is_wide && own[SF_KNOB_STEPS] >= needed[SF_KNOB_STEPS] &&
+         own[SF_KNOB_VALUE_BOXES] >= needed[SF_KNOB_VALUE_BOXES] &&
+         own[SF_KNOB_FOLDS_FACTOR] <= needed[SF_KNOB_FOLDS_FACTOR] &&
+         own[SF_KNOB_CONTIGUOUS_KEYS] <= needed[SF_KNOB_CONTIGUOUS_KEYS];
+}
+
+static int width_of(const sf_class *class) {
+  return class->tiling.knobs[SF_KNOB_STEPS] + 4 * class->tiling.knobs[SF_KNOB_VALUE_BOXES];
+}
+
+/* The narrowest variant that was built and can do the work, or else the far slower general one. */
+static void take_nearest_class(const sf_machine *machine, const sf_family *family,
+                               sf_class *class) {
+  const sf_class *best = NULL;
+  for (const sf_variant *each = family->variants; each; each = each->next)
+    if (can_stand_in(&each->class, class) && (!best || width_of(&each->class) < width_of(best)))
+      best = &each->class;
+  if (best)
+    memcpy(class, best, sf_class_bytes(family->kernel));
+  else
+    sf_general_attention_class(machine, class->tiling.operand_dtype, class);
+}
+
 /* For attention with no mask, or a causal one. */
 static bool beats_library(const sf_attention_call *p, const sf_score *score,
                           const sf_class *class) {
   if (class->tiling.loop == SF_ATTEND_ON_CPU)
     return p->tile_heads > 1 || (score->terms[score->live].axes && p->queries >= class->lanes);
-  return false;
+  if (class->tiling.loop != SF_ATTEND_BY_WGMMA) return false;
+  return p->keys <= SHORT || p->queries * p->tile_heads <= CONSUMER_ROWS ||
+         (score->terms[score->live].axes && class->tiling.columns == 128);
 }
 
 bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
@@ -194,7 +256,7 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   bool has_library = step->product.library != SF_LIBRARY_NONE;
   *p = (sf_attention_call){.factor = 1};
   sf_general_attention_class(machine, step->operands->dtype, class);
-  choice->is_too_large = !describe_call(run, step, p);
+  choice->is_too_large = !describe_call(run, step, score->is_paged, p);
   if (!sf_has_work(choice)) return !has_library;
   class->is_wide = false;
   float factor = work_out_numbers(run, step, score, choice);
@@ -205,13 +267,14 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
   }
   if (family->is_complete && !sf_find_variant(family, class))
-    sf_general_attention_class(machine, step->operands->dtype, class);
+    take_nearest_class(machine, family, class);
   if (class->tiling.knobs[SF_KNOB_FOLDS_FACTOR]) p->factor = factor;
   cut_into_tiles(p, score, &class->tiling);
   if (class->tiling.loop == SF_ATTEND_BY_WGMMA) share_out(machine, &class->tiling, p);
   bool is_tiled = class->tiling.loop != SF_ATTEND_GENERALLY;
   choice->summaries = is_tiled && p->keys ? p->summary_starts[score->summary_count] : 0;
-  choice->has_tickets = class->tiling.loop == SF_ATTEND_BY_WGMMA && p->jobs > p->blocks;
+  choice->has_tickets =
+      class->tiling.loop == SF_ATTEND_BY_WGMMA && p->jobs > p->blocks && p->keys > SHORT;
   choice->shared_bytes = machine->is_cuda
                              ? wgmma_shared_bytes(&class->tiling)
                              : sizeof(float) * class->tiling.rows *

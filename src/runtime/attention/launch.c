@@ -37,6 +37,7 @@ static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
   const int groups[] = {1, p->key_group, p->value_group};
   for (int i = 0; i < SF_COUNT(tensors); i++) {
     const long long *strides = tensors[i]->strides;
+    const sf_attention_pages *pages = i && p->pages[i - 1].rows ? &p->pages[i - 1] : NULL;
     sf_boxed_array array = {
         .data = tensors[i]->data,
         .sizes = {i == 2 ? p->value_width : p->width, i ? p->keys : p->queries,
@@ -47,6 +48,11 @@ static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
         .box_planes = i ? 1 : p->tile_heads,
         .outer_size = strides[0] ? p->batch : 1,
         .outer_stride_bytes = sf_max(2 * strides[0], 16)};
+    if (pages) {
+      array.sizes[1] = pages->rows;
+      array.box_rows = (int)sf_min(pages->rows & -pages->rows, tiling->columns);
+      array.outer_size = strides[0] ? pages->count : 1;
+    }
     SF_TRY(sf_encode_tensor_map(machine, &array, &all->maps[i], err));
   }
   return SF_OK;
@@ -80,10 +86,12 @@ void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice,
     out[SF_ATTEND] = (sf_launch){.blocks = p->blocks,
                                  .threads = {128 * (knobs[SF_KNOB_CONSUMERS] + 1), 1, 1},
                                  .may_start_early = out[SF_SUMMARISE].blocks,
+                                 .follows = true,
                                  .shared_bytes = choice->shared_bytes};
     out[SF_MERGE] = (sf_launch){.blocks = p->splits > 1 ? rows_of(p) : 0,
                                 .threads = {64 * knobs[SF_KNOB_VALUE_BOXES], 1, 1},
-                                .may_start_early = true};
+                                .may_start_early = true,
+                                .follows = true};
   }
 }
 

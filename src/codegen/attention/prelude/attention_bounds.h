@@ -87,11 +87,10 @@ SF_INLINE sf_bounds sf_summary_of(const sf_attention_call *p, i32 number, i32 ax
   return p->summaries[p->summary_starts[number] + place];
 }
 
-/* A tile may reach past the last key. */
-SF_INLINE i64 sf_offset_in(const sf_attention_call *p, i32 operand, i32 axes, i32 batch, i32 head,
-                           i32 query, i32 key) {
+SF_INLINE i64 sf_offset_in(const sf_attention_call *p, i32 operand, i32 axes, b8 is_contiguous,
+                           i32 batch, i32 head, i32 query, i32 key) {
   const i64 *strides = p->operands[operand].strides;
   return (axes & 1 ? batch * strides[0] : 0) + (axes & 2 ? head * strides[1] : 0) +
          (axes & 4 ? query * strides[2] : 0) +
-         (axes & 8 ? (u32)sf_minimum_i32(key, p->keys - 1) * strides[3] : 0);
+         (axes & 8 ? key * (is_contiguous ? 1 : strides[3]) : 0);
 }

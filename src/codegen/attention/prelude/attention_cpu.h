@@ -80,12 +80,20 @@ SF_INLINE void take_tile(const sf_attention_call *p, tile_rows *rows, i32 number
   while (first < last && is_unseen(p, rows, tile, first)) first++;
   while (first < last && is_unseen(p, rows, tile, last)) last--;
   const i32 count = last + 1 - first;
-  multiply(scores, count, (f32 *)sf_row_of(&p->key, job.batch, job.head / p->key_group, first),
-           p->key.strides[2], p->key.strides[3], queries, p->width, 0);
+  for (i32 done = 0, run; done < count; done += run) {
+    const sf_place_of_key place = sf_locate_key(p, SF_OF_KEYS, job.batch, first + done);
+    run = sf_minimum_i32(place.run, count - done);
+    multiply(scores + done, run, sf_key_at(p, SF_OF_KEYS, job.head, place), p->key.strides[2],
+             p->key.strides[3], queries, p->width, 0);
+  }
   weigh(p, rows, scores, first, count, !sf_bound_live(p, tile).low);
-  multiply(sums, p->value_width,
-           (f32 *)sf_row_of(&p->value, job.batch, job.head / p->value_group, first),
-           p->value.strides[3], p->value.strides[2], scores, count, &rows->rescales);
+  for (i32 done = 0, run; done < count; done += run) {
+    const sf_place_of_key place = sf_locate_key(p, SF_OF_VALUES, job.batch, first + done);
+    run = sf_minimum_i32(place.run, count - done);
+    multiply(sums, p->value_width, sf_key_at(p, SF_OF_VALUES, job.head, place), p->value.strides[3],
+             p->value.strides[2], scores + done, run, &rows->rescales);
+    EACH(v, VECTORS) rows->rescales.parts[v] = SF_F32(1);
+  }
 }
 
 #define AT(x, row) (x)[(row) / SF_LANES][(row) % SF_LANES]

@@ -17,7 +17,7 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_attention_call call, const i64 first_bl
     f32 score = SF_MINUS_INFINITY;
     if (key < p->keys && sf_is_live(p, batch, head, query, key)) {
       const sf_operand *other =
-          (const sf_operand *)sf_row_of(&p->key, batch, head / p->key_group, key);
+          sf_key_at(p, SF_OF_KEYS, head, sf_locate_key(p, SF_OF_KEYS, batch, key));
       f32 product = 0;
       for (i32 i = 0; i < p->width; i++)
         product = sf_fma_f32(SF_WIDEN(own[i * p->query.strides[3]]),
@@ -35,7 +35,7 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_attention_call call, const i64 first_bl
       const f32 share = sf_f32_bits_u32(sf_from_lane(sf_u32_bits_f32(weight), i));
       if (!sf_from_lane(score != SF_MINUS_INFINITY, i)) continue;
       const sf_operand *value =
-          (const sf_operand *)sf_row_of(&p->value, batch, head / p->value_group, first + i);
+          sf_key_at(p, SF_OF_VALUES, head, sf_locate_key(p, SF_OF_VALUES, batch, first + i));
       total += share;
       SF_EACH(8)
       if (column + 32 * k < p->value_width)

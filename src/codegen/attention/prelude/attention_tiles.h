@@ -46,6 +46,29 @@ SF_INLINE char *sf_row_of(const sf_attention_tensor *x, i32 batch, i32 head, i32
                        (i64)sizeof(sf_operand);
 }
 
+enum { SF_OF_KEYS, SF_OF_VALUES };
+
+/* Where a key or value lies along the first and third axes, and how many follow it there. */
+typedef struct {
+  i32 outer, row, run;
+} sf_place_of_key;
+
+SF_INLINE sf_place_of_key sf_locate_key(const sf_attention_call *p, i32 which, i32 batch, u32 key) {
+  const sf_attention_pages *pages = &p->pages[which];
+  sf_place_of_key place = {batch, (i32)key, (i32)(p->keys - key)};
+  if (!SF_IS_PAGED) return place;
+  place.outer = pages->table[batch * pages->strides[0] + key / pages->rows * pages->strides[1]];
+  place.row = key % pages->rows;
+  place.run = pages->rows - place.row;
+  return place;
+}
+
+SF_INLINE const sf_operand *sf_key_at(const sf_attention_call *p, i32 which, i32 head,
+                                      sf_place_of_key place) {
+  return (const sf_operand *)sf_row_of(which ? &p->value : &p->key, place.outer,
+                                       head / (which ? p->value_group : p->key_group), place.row);
+}
+
 /* Takes the next index of a table, or 0 along an axis that it lacks. */
 SF_INLINE i32 sf_take_index(u32 *place, b8 has_axis, u32 size) {
   if (!has_axis) return 0;

@@ -5,6 +5,7 @@
 
 #define LANE (SF_THREAD_X & 31)
 #define LOG2_E 1.44269504f
+#define MOST_EXCESS 6
 
 #define BOXES ((SF_STEPS + 3) / 4) /* of 64 columns, in a query or key */
 #define QUERY_BOX_BYTES (SF_ROWS * 128)
@@ -18,8 +19,7 @@
 #define VALUES(stage) (KEYS(SF_STAGES) + (stage)*SF_VALUE_BOXES * KEY_BOX_BYTES)
 #define FULL(map, stage) (VALUES(SF_STAGES) + 16 * (3 * (stage) + (map)))
 #define EMPTY(map, stage) (FULL(map, stage) + 8)
-#define TURN(consumer) (FULL(0, SF_STAGES) + 8 * (consumer))
-#define JOB(stage) ((sf_job *)(SF_SHARED_MEMORY + TURN(4)) + (stage))
+#define JOB(stage) ((sf_job *)(SF_SHARED_MEMORY + FULL(0, SF_STAGES)) + (stage))
 #define NOTE(stage) ((i32 *)JOB(SF_QUERY_STAGES) + (stage))
 
 /* Each thread starts with an equal share of the registers, and the producer's group gives most up.
@@ -45,48 +45,63 @@ SF_INLINE void advance(ring_place *ring, u32 stages) {
   if (++ring->stage == stages) ring->stage = 0, ring->parity ^= 1;
 }
 
+SF_INLINE f32 base_of(f32 top) { return top == SF_MINUS_INFINITY ? 0 : top; }
+
 /* The producer. */
 
-SF_INLINE void fetch(const attention_params *all, i32 map, u32 place, i32 boxes, u32 box_bytes,
-                     i32 batch, i32 head, i32 row, u32 stage) {
+SF_INLINE void fetch(const attention_params *all, i32 map, u32 place, i32 outer, i32 head, i32 row,
+                     u32 stage) {
   const sf_attention_call *p = &all->call;
   const i64 *strides = (map == QUERY_MAP ? &p->query
                         : map == KEY_MAP ? &p->key
                                          : &p->value)
                            ->strides;
-  const i32 rows = map == QUERY_MAP ? p->tile_heads * p->tile_queries : SF_KEYS;
-  sf_mbarrier_expect(FULL(map, stage), boxes * rows * 128);
-  SF_EACH(boxes)
-  sf_copy_deep_box(place + k * box_bytes, &all->maps[map], 64 * k, row, strides[1] ? head : 0,
-                   strides[0] ? batch : 0, FULL(map, stage));
+  SF_EACH(map == VALUE_MAP ? SF_VALUE_BOXES : BOXES)
+  sf_copy_deep_box(place + k * (map == QUERY_MAP ? QUERY_BOX_BYTES : KEY_BOX_BYTES),
+                   &all->maps[map], 64 * k, row, strides[1] ? head : 0, strides[0] ? outer : 0,
+                   FULL(map, stage));
 }
 
+/* From a cache, each lane fetches a piece that lies within a page. Any past the end repeat the
+ * last. */
 SF_INLINE void send_tile(const attention_params *all, i32 batch, const i32 *heads, i32 note,
                          ring_place *ring) {
+  const sf_attention_call *p = &all->call;
   const u32 stage = ring->stage, key = (u32)note / NOTE_FLAGS * SF_KEYS;
-  if (LANE == 0) {
-    sf_mbarrier_wait(EMPTY(KEY_MAP, stage), ring->parity ^ 1);
-    *NOTE(stage) = note;
-    fetch(all, KEY_MAP, KEYS(stage), BOXES, KEY_BOX_BYTES, batch, heads[0], key, stage);
-    sf_mbarrier_wait(EMPTY(VALUE_MAP, stage), ring->parity ^ 1);
-    fetch(all, VALUE_MAP, VALUES(stage), SF_VALUE_BOXES, KEY_BOX_BYTES, batch, heads[1], key,
-          stage);
+  sf_place_of_key places[2];
+  i32 firsts[2];
+  SF_EACH(2) {
+    const i32 piece =
+        SF_IS_PAGED ? sf_minimum_i32(p->pages[k].rows & -p->pages[k].rows, SF_KEYS) : SF_KEYS;
+    firsts[k] = LANE * piece;
+    places[k] = sf_locate_key(p, k, batch,
+                              SF_IS_PAGED ? sf_minimum_i32(key + firsts[k], p->keys - piece) : key);
+  }
+  SF_EACH(2) {
+    if (LANE == 0) {
+      sf_mbarrier_wait(EMPTY(KEY_MAP + k, stage), ring->parity ^ 1);
+      if (k == SF_OF_KEYS) *NOTE(stage) = note;
+      sf_mbarrier_expect(FULL(KEY_MAP + k, stage), (k ? SF_VALUE_BOXES : BOXES) * KEY_BOX_BYTES);
+    }
+    if (SF_IS_PAGED) sf_sync_warp();
+    if (firsts[k] < SF_KEYS)
+      fetch(all, KEY_MAP + k, (k ? VALUES(stage) : KEYS(stage)) + firsts[k] * 128, places[k].outer,
+            heads[k], places[k].row, stage);
   }
   advance(ring, SF_STAGES);
 }
 
-/* Each lane judges a tile. A job whose tiles are all empty still gets one. Gives the next job. */
-SF_INLINE i32 send_tiles(const attention_params *all, sf_job job, ring_place *ring) {
+/* Each lane judges a tile. A job whose tiles are all empty still gets one. */
+SF_INLINE void send_tiles(const attention_params *all, sf_job job, ring_place *ring) {
   const sf_attention_call *p = &all->call;
   const i32 heads[2] = {(i32)((u32)job.head / p->key_group), (i32)((u32)job.head / p->value_group)};
   i32 held = -1;
-  if (SF_SUMMARIES) sf_await_earlier_launch();
   const b8 has_clear_tile = SF_HAS_FAINT && sf_ballot(sf_has_clear_tile(p, job, LANE, 32));
   SF_KEEP_LOOP
   for (i32 first = job.split; first < p->key_tiles; first += 32 * p->splits) {
     const i32 own = first + LANE * p->splits;
     const sf_tile tile = sf_tile_at(p, job, sf_minimum_i32(own, p->key_tiles - 1));
-    const u32 partial = sf_ballot(!sf_bound_live(p, tile).low || (own + 1) * SF_KEYS > p->keys);
+    const u32 partial = sf_ballot(!sf_bound_live(p, tile).low);
     const b8 is_taken = own < p->key_tiles && !sf_is_empty(p, tile, has_clear_tile);
     SF_KEEP_LOOP
     for (u32 left = sf_ballot(is_taken); left; left &= left - 1) {
@@ -97,9 +112,12 @@ SF_INLINE i32 send_tiles(const attention_params *all, sf_job job, ring_place *ri
   }
   if (held < 0) held = job.split * NOTE_FLAGS + IS_PARTIAL;
   send_tile(all, job.batch, heads, held | IS_LAST, ring);
-  if (!p->tickets) return p->jobs;
-  sf_await_earlier_launch();
-  return p->blocks + sf_from_lane(LANE == 0 ? sf_take_ticket(p->tickets) : 0, 0);
+}
+
+/* Only the first lane's answer counts. */
+SF_INLINE i32 job_after(const sf_attention_call *p, i32 number) {
+  if (!p->tickets || LANE) return number + p->blocks;
+  return p->blocks + sf_take_ticket(p->tickets);
 }
 
 /* A job with a negative batch ends the block. */
@@ -112,12 +130,17 @@ SF_INLINE void produce(const attention_params *all) {
     if (LANE == 0) {
       sf_mbarrier_wait(EMPTY(QUERY_MAP, queries.stage), queries.parity ^ 1);
       *JOB(queries.stage) = job;
-      fetch(all, QUERY_MAP, QUERIES(queries.stage), BOXES, QUERY_BOX_BYTES, job.batch, job.head,
-            job.query, queries.stage);
+      sf_mbarrier_expect(FULL(QUERY_MAP, queries.stage),
+                         BOXES * p->tile_heads * p->tile_queries * 128);
+      fetch(all, QUERY_MAP, QUERIES(queries.stage), job.batch, job.head, job.query, queries.stage);
     }
-    number = send_tiles(all, job, &keys);
+    /* Asking early hides the wait from a small job, and asking late shares out large ones evenly.
+     */
+    const b8 asks_early = SF_SUMMARIES && SF_CONSUMERS == 1;
+    if (asks_early) number = job_after(p, number);
+    send_tiles(all, job, &keys);
+    number = sf_from_lane(asks_early ? number : job_after(p, number), 0);
   }
-  sf_let_next_launch_start();
   if (LANE) return;
   sf_mbarrier_wait(EMPTY(QUERY_MAP, queries.stage), queries.parity ^ 1);
   JOB(queries.stage)->batch = -1;
@@ -132,9 +155,8 @@ SF_INLINE void produce(const attention_params *all) {
 typedef struct {
   i32 number;
   ring_place queries, keys, values;
-  u32 turns;
   i32 batch, heads[2], rows[2];
-  sf_truth exists[2];
+  sf_truth exists[2], has_large_top;
   f32 tops[2], totals[2], rescales[2];
 } consumer;
 
@@ -142,21 +164,11 @@ SF_INLINE void release(u32 mbarrier) {
   if (LANE == 0) sf_mbarrier_arrive(mbarrier);
 }
 
-/* Consumers start their products in turn, so that one's exponentials run beside another's. */
-SF_INLINE void await_turn(consumer *c) {
-  if (SF_TAKES_TURNS) sf_mbarrier_wait(TURN(c->number), (c->turns++ & 1) ^ !c->number);
-}
-
-SF_INLINE void pass_turn(const consumer *c) {
-  if (SF_TAKES_TURNS) release(TURN(c->number + 1 < SF_CONSUMERS ? c->number + 1 : 0));
-}
-
 SF_INLINE i32 start_scores(consumer *c, f32 *scores) {
   const u64 left = sf_describe_operand(QUERIES(c->queries.stage) + c->number * 64 * 128, 16);
   const u64 right = sf_describe_operand(KEYS(c->keys.stage), 16);
   sf_mbarrier_wait(FULL(KEY_MAP, c->keys.stage), c->keys.parity);
   const i32 note = sf_uniform(*NOTE(c->keys.stage));
-  await_turn(c);
   sf_wgmma_fence();
   SF_EACH(SF_STEPS)
   SF_WGMMA(SF_OPERAND, SF_KEYS, scores, left + (k / 4 * QUERY_BOX_BYTES + k % 4 * 32) / 16,
@@ -198,79 +210,87 @@ SF_INLINE void end_sums(consumer *c, f32 *sums) {
 
 SF_INLINE void score_tile(const sf_attention_call *p, const consumer *c, f32 *scores, i32 note) {
   const i32 key = (u32)note / NOTE_FLAGS * SF_KEYS + LANE % 4 * 2, left = p->keys - key;
-#define POINT p, c->batch, c->heads[ROW_OF(k)], c->rows[ROW_OF(k)], key + COLUMN_OF(k)
-  SF_EACH(SCORES) scores[k] = sf_score(POINT, scores[k]);
-  if (!(note & IS_PARTIAL)) return;
-  SF_EACH(SCORES) scores[k] = sf_is_live(POINT) ? scores[k] : SF_MINUS_INFINITY;
-  if (((u32)note / NOTE_FLAGS + 1) * SF_KEYS <= p->keys) return;
-  SF_EACH(SCORES) scores[k] = COLUMN_OF(k) < left ? scores[k] : SF_MINUS_INFINITY;
+#define POINT(column) p, c->batch, c->heads[ROW_OF(k)], c->rows[ROW_OF(k)], key + (column)
+  if (((u32)note / NOTE_FLAGS + 1) * SF_KEYS > p->keys) {
+    SF_EACH(SCORES) {
+      const i32 column = sf_minimum_i32(COLUMN_OF(k), left - 1);
+      const f32 score = sf_score(POINT(column), scores[k]);
+      scores[k] = sf_is_live(POINT(column)) & (COLUMN_OF(k) < left) ? score : SF_MINUS_INFINITY;
+    }
+    return;
+  }
+  SF_EACH(SCORES) scores[k] = sf_score(POINT(COLUMN_OF(k)), scores[k]);
+  if (note & IS_PARTIAL)
+    SF_EACH(SCORES) scores[k] = sf_is_live(POINT(COLUMN_OF(k))) ? scores[k] : SF_MINUS_INFINITY;
 }
 
-/* Turns products into weights. A NaN passes by the largest score, and shows in the total. */
-SF_INLINE void weigh(const sf_attention_call *p, consumer *c, f32 *scores, i32 note) {
-  const f32 factor = p->factor * LOG2_E;
-  f32 parts[4], bases[2], offsets[2];
+/* Moves each row's top up to its largest score. */
+SF_INLINE void raise_tops(consumer *c, const f32 *largest, f32 factor) {
   sf_truth is_large = 0;
+  SF_EACH(2) {
+    f32 top = SF_LIBM(fmaxf)(largest[k], c->tops[k]);
+    top = SF_LIBM(fmaxf)(top, sf_shuffle_xor_f32(top, 1));
+    top = SF_LIBM(fmaxf)(top, sf_shuffle_xor_f32(top, 2));
+    c->rescales[k] = sf_fast_exp2_f32((c->tops[k] - base_of(top)) * factor);
+    c->totals[k] *= c->rescales[k];
+    c->tops[k] = top;
+    is_large |= c->exists[k] && sf_abs_f32(base_of(top) * factor) > 1024;
+  }
+  c->has_large_top = sf_ballot(is_large);
+}
+
+/* Turns products into weights, and tells whether the tops have moved. They stay while no weight
+ * would pass 2^MOST_EXCESS. A NaN passes them by, and shows in the total. */
+SF_INLINE sf_truth weigh(const sf_attention_call *p, consumer *c, f32 *scores, i32 note) {
+  const f32 factor = p->factor * LOG2_E;
+  f32 parts[4], largest[2], offsets[2];
+  sf_truth exceeds = 0;
   score_tile(p, c, scores, note);
   SF_EACH(SCORES) parts[k % 4] = k < 4 ? scores[k] : SF_LIBM(fmaxf)(parts[k % 4], scores[k]);
   SF_EACH(2) {
-    f32 top = SF_LIBM(fmaxf)(SF_LIBM(fmaxf)(parts[2 * k], parts[2 * k + 1]), c->tops[k]);
-    top = SF_LIBM(fmaxf)(top, sf_shuffle_xor_f32(top, 1));
-    top = SF_LIBM(fmaxf)(top, sf_shuffle_xor_f32(top, 2));
-    bases[k] = top == SF_MINUS_INFINITY ? 0 : top;
-    offsets[k] = -bases[k] * factor;
-    c->rescales[k] = sf_fast_exp2_f32((c->tops[k] - bases[k]) * factor);
-    c->tops[k] = top;
-    is_large |= c->exists[k] && sf_abs_f32(offsets[k]) > 1024;
+    largest[k] = SF_LIBM(fmaxf)(parts[2 * k], parts[2 * k + 1]);
+    exceeds |= c->exists[k] && (largest[k] - c->tops[k]) * factor > MOST_EXCESS;
   }
-  /* The rounding of a large offset would show in the weights. */
-  if (sf_ballot(is_large)) {
-    SF_EACH(SCORES) scores[k] -= bases[ROW_OF(k)];
+  const sf_truth moves = sf_ballot(exceeds);
+  if (moves) raise_tops(c, largest, factor);
+  SF_EACH(2) offsets[k] = -base_of(c->tops[k]) * factor;
+  if (c->has_large_top) { /* the rounding of its offset would show in the weights */
+    SF_EACH(SCORES) scores[k] -= base_of(c->tops[ROW_OF(k)]);
     offsets[0] = offsets[1] = 0;
   }
   SF_EACH(SCORES) scores[k] = sf_fast_exp2_f32(sf_fma_f32(scores[k], factor, offsets[ROW_OF(k)]));
   SF_EACH(SCORES) parts[k % 4] = k < 4 ? scores[k] : parts[k % 4] + scores[k];
-  SF_EACH(2)
-  c->totals[k] = sf_fma_f32(c->totals[k], c->rescales[k], parts[2 * k] + parts[2 * k + 1]);
+  SF_EACH(2) c->totals[k] += parts[2 * k] + parts[2 * k + 1];
+  return moves;
 }
 
-SF_INLINE void prepare_sums(const consumer *c, const f32 *scores, f32 *sums, u32 *weights) {
-  SF_EACH(SUMS) sums[k] *= c->rescales[ROW_OF(k)];
+SF_INLINE void prepare_sums(const consumer *c, sf_truth rescales, const f32 *scores, f32 *sums,
+                            u32 *weights) {
+  if (rescales) SF_EACH(SUMS) sums[k] *= c->rescales[ROW_OF(k)];
   SF_EACH(SCORES / 2) weights[k] = SF_PACK_PAIR(scores[2 * k], scores[2 * k + 1]);
   SF_EACH(SUMS) SF_PIN(sums[k]);
   SF_EACH(SCORES / 2) SF_PIN_PAIR(weights[k]);
 }
 
-/* With SF_OVERLAPS, a tile's weights are worked out while those before them are multiplied. */
+/* A tile's weights are worked out while those before them are multiplied. */
 SF_INLINE void attend(const sf_attention_call *p, consumer *c, f32 *sums) {
   u32 weights[SCORES / 2];
-  i32 note;
-  SF_KEEP_LOOP
-  do {
-    f32 scores[SCORES];
-    note = start_scores(c, scores);
-    pass_turn(c);
-    SF_WGMMA_WAIT(0);
-    end_scores(c, scores, note);
-    weigh(p, c, scores, note);
-    prepare_sums(c, scores, sums, weights);
-    if (SF_OVERLAPS) break;
-    start_sums(c, sums, weights);
-    end_sums(c, sums);
-  } while (!(note & IS_LAST));
-  if (!SF_OVERLAPS) return;
+  f32 scores[SCORES];
+  i32 note = start_scores(c, scores);
+  SF_WGMMA_WAIT(0);
+  end_scores(c, scores, note);
+  weigh(p, c, scores, note);
+  prepare_sums(c, 0, scores, sums, weights);
   SF_KEEP_LOOP
   while (!(note & IS_LAST)) {
-    f32 scores[SCORES];
     note = start_scores(c, scores);
     start_sums(c, sums, weights);
-    pass_turn(c);
     SF_WGMMA_WAIT(1);
     end_scores(c, scores, note);
-    weigh(p, c, scores, note);
+    const sf_truth moves = weigh(p, c, scores, note);
     SF_EACH(SCORES) SF_PIN(scores[k]);
     end_sums(c, sums);
-    prepare_sums(c, scores, sums, weights);
+    prepare_sums(c, moves, scores, sums, weights);
   }
   start_sums(c, sums, weights);
   end_sums(c, sums);
@@ -340,6 +360,7 @@ SF_INLINE void consume(const sf_attention_call *p, i32 number) {
       c.tops[k] = SF_MINUS_INFINITY;
       c.totals[k] = 0;
     }
+    c.has_large_top = 0;
     f32 sums[SUMS] = {0};
     attend(p, &c, sums);
     SF_EACH(2) store_row(p, &c, k, job.split, sums + 2 * k);
@@ -354,16 +375,21 @@ void SF_ATTEND(const SF_GRID_CONSTANT attention_params all, const i64 first_bloc
       sf_mbarrier_init(FULL(k, 0), 1);
       sf_mbarrier_init(EMPTY(k, 0), 4 * SF_CONSUMERS);
     }
-    SF_EACH(SF_CONSUMERS) sf_mbarrier_init(TURN(k), 4);
     sf_publish_mbarriers();
   }
+  sf_follow_earlier_launch(first_block);
   sf_barrier();
   const i32 warp = sf_uniform(SF_THREAD_X / 32);
   if (warp < 4) {
+#if SHARE < 256
     SF_LOWER_REGISTERS(PRODUCER_REGISTERS);
+#endif
     if (warp == 0) produce(&all);
+    sf_outlast_earlier_launch(first_block);
   } else {
+#if SHARE < 256
     SF_RAISE_REGISTERS(CONSUMER_REGISTERS);
+#endif
     consume(&all.call, warp / 4 - 1);
   }
 }
@@ -390,7 +416,7 @@ void SF_MERGE(const SF_GRID_CONSTANT attention_params all, const i64 first_block
   const u32 row = SF_BLOCK, column = SF_THREAD_X, head = row / p->queries;
   const f32 factor = p->factor * LOG2_E;
   f32 top = SF_MINUS_INFINITY, total = 0, sum = 0;
-  sf_await_earlier_launch();
+  sf_follow_earlier_launch(first_block);
   for (i32 first = 0; first < p->splits; first += 8) {
     f32 tops[8], totals[8], sums[8], highest = top;
     SF_EACH(8) {
@@ -398,7 +424,7 @@ void SF_MERGE(const SF_GRID_CONSTANT attention_params all, const i64 first_block
       sums[k] = own[column], tops[k] = own[2 * SUMS], totals[k] = own[2 * SUMS + 1];
       highest = SF_LIBM(fmaxf)(highest, tops[k]);
     }
-    const f32 base = highest == SF_MINUS_INFINITY ? 0 : highest;
+    const f32 base = base_of(highest);
     const f32 rescale = sf_fast_exp2_f32((top - base) * factor);
     top = highest, total *= rescale, sum *= rescale;
     SF_EACH(8) {

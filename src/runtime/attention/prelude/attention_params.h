@@ -11,6 +11,13 @@ typedef struct {
   long long strides[4];
 } sf_attention_tensor;
 
+/* For keys or values in a cache, whose first axis then counts pages. */
+typedef struct {
+  const int *table;
+  long long strides[2];
+  int count, rows; /* the cache's pages, and the keys in each; 0 if there are none */
+} sf_attention_pages;
+
 typedef struct {
   long long low, high;
 } sf_bounds;
@@ -23,6 +30,7 @@ typedef union {
 
 typedef struct {
   sf_attention_tensor query, key, value, output, operands[8];
+  sf_attention_pages pages[2];
   sf_attention_number numbers[16];
   /* The tables lie end to end. Each has an entry for each tile, along the axes of its term. */
   sf_bounds *summaries;
