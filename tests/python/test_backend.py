@@ -241,6 +241,7 @@ def test_padding_shows_only_in_the_outputs_that_ask_for_it(target, device):
 
 @on_real_devices
 def test_odd_matmuls_are_extended_with_zeros(target, device, monkeypatch):
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
     seen = []
 
     def record(a, b, *others):
