@@ -101,6 +101,14 @@ def test_planes_that_share_their_indices(target, device):
     check(resampled, [(data(device, *shape),) for shape in [(3, 7, 12, 14), (5, 67, 13, 15)]])
 
 
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_very_short_rows_become_planes(target, device):
+    def pixels(x):
+        return (x + 1).mT.contiguous()
+
+    check(pixels, [(data(device, *shape),) for shape in [(5, 3, 2101), (1, 4, 13), (9, 2, 3)]])
+
+
 def test_rows_that_are_read_once(target, device):
     def picked(x):
         return torch.logsumexp(x, -1), x.argmax(-1), (x > 3).any(-1)

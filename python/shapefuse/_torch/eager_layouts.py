@@ -166,15 +166,14 @@ def _into_operand(function: Any, place: int) -> Callable[..., Any]:
 def refusal_of_out(function: Any, arguments: Any, place: int | None) -> str | None:
     """Eager's message, if it takes a call but for the dtype of its `out`, or because that overlaps
     the operand at this place."""
-    attempts = map(_on_the_cpu, (miniature(arguments), arguments))
-    for (args, kwargs), fill in itertools.product(attempts, (0, 1)):
+    for args, kwargs in map(_on_the_cpu, (miniature(arguments), arguments)):
         others = tuple(pair for pair in kwargs if pair[0] != "out")
-        if isinstance(_ask(function, (args, others), fill), str):
+        if isinstance(_ask(function, (args, others)), str):
             continue
         if place is None:
-            answer = _ask(function, (args, kwargs), fill)
+            answer = _ask(function, (args, kwargs))
         else:
-            answer = _ask(_into_operand(function, place), (args, others), fill)
-        is_about_out = isinstance(answer, str) and re.search("type|cast|bool|memory|Long", answer)
+            answer = _ask(_into_operand(function, place), (args, others))
+        is_about_out = isinstance(answer, str) and re.search("type|cast|bool|memory", answer)
         return str(answer) if is_about_out else None
     return None

@@ -130,7 +130,7 @@ def _pointwise(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> 
     builder.differentiates = bool(tracks)
 
     def operand(x: Any, real: Any) -> Any:
-        held = x if isinstance(x, complex) else tensors.operand(real)
+        held: Any = x if isinstance(x, complex) else tensors.operand(real)
         return from_pairs(held) if isinstance(x, TracedComplex) else held
 
     options = {key: operand(x, x) for key, x in kwargs.items() if key in ("alpha", "rounding_mode")}
@@ -151,7 +151,7 @@ def _pointwise(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> 
 def trace_complex(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs under the trace's dispatch mode, which sees what is done to the pairs."""
     args, kwargs = each(functools.partial(as_traced, tensors), (args, kwargs))
-    first = args[0] if args else None
+    first: Any = args[0] if args else None
     if op is aten.view_as_complex.default:
         return _view_as_complex(tensors, first)
     if op is aten.view_as_real.default:

@@ -61,3 +61,10 @@ def _empty_into(*args: Any, **kwargs: Any) -> Any:
     """PyTorch's trace does not resize `out` to rank 0."""
     is_lone = kwargs.get("out") is not None and args in (((),), ([],))
     return torch.zeros(*args, **kwargs) if is_lone else None
+
+
+@stands_in_for(torch.multinomial)
+def _multinomial(*_args: Any, out: Tensor | None = None, **_options: Any) -> None:
+    """The tracer would convert the categories to any dtype."""
+    if out is not None and out.dtype is not torch.int64:
+        raise RuntimeError(f"multinomial needs an out of torch.int64, not {out.dtype}")
