@@ -107,6 +107,19 @@ def test_sf_compile_infers_without_dynamo(name):
     assert sf.stats()["traces"] == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("rows", [(1, 3), (3, 1)])
+def test_sf_compile_trains_on_a_batch_of_one_with_no_second_trace(rows):
+    torch.compiler.reset()
+    model = tiny("llama", "cpu")
+    fast = sf.compile(model)
+    for count in rows:
+        given = batch(count, 6, "cpu") | {"use_cache": False}
+        assert_same(fast(**given).logits, model(**given).logits, CLOSE)
+    assert sf.stats()["traces"] == 2  # one for each pass
+
+
 @traced_only
 def test_only_the_tracing_thread_is_told_that_it_compiles():
     elsewhere = []

@@ -106,6 +106,8 @@ class _SmallSizesToo(ShapeEnv):
 
     def _is_broadcast(self, sym_node: Any) -> bool:
         """Whether this requires a size that is 1 to equal one that is not."""
+        if self._suppress_guards_tls():  # PyTorch is only rebuilding a result that it has cached
+            return False
         involved = not self._ones.keys().isdisjoint(sym_node.expr.free_symbols)
         return involved and sym_node.hint is False and _is_required(sym_node.expr)
 
