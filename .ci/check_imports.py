@@ -12,8 +12,8 @@ PACKAGE = "shapefuse"
 # Lowest first. A module may import from its own part, and from the layers before its own.
 LAYERS = [
     "_C",
-    "_arguments _dtypes _log _numpy_host _padding _stats",
-    "_builder _explain _marks _overlap",
+    "_arguments _dtypes _log _padding _stats",
+    "_builder _explain _marks _numpy_host _overlap",
     "_operators",
     "_torch _jit.core",
     "_jit.capture",
