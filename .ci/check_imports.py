@@ -12,13 +12,14 @@ PACKAGE = "shapefuse"
 # Lowest first. A module may import from its own part, and from the layers before its own.
 LAYERS = [
     "_C",
-    "_arguments _dtypes _log _padding _stats",
+    "_arguments _dtypes _hooks _log _padding _stats",
     "_builder _explain _marks _numpy_host _overlap",
     "_operators",
     "_torch _jit.core",
     "_jit.capture",
     "_jit.numpy _jit.torch",
-    "_compile _jit kmeans nvfuser",
+    "_jit kmeans nvfuser",
+    "_compile",
     "_bundle _front_ends",
     "__init__",
 ]

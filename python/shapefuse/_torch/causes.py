@@ -18,7 +18,7 @@ def log_trace() -> None:
     failures = guard_failures.get(frame, [])[-earlier:] if earlier else []
     lines = (str(each).split("\n")[0].split("  # ")[0] for each in failures)
     causes = [line.partition(": ")[2].strip() for line in lines]
-    wrappers = ("shapefuse/_torch/tracer.py", "torch/_dynamo/external_utils.py")
+    wrappers = ("shapefuse/_compile/tracer.py", "torch/_dynamo/external_utils.py")
     own = next((c for c in context.traced_code if not c.co_filename.endswith(wrappers)), frame)
     name = own.co_qualname.removesuffix(".forward").rpartition(".")[2]
     _log.traced(name, "; ".join(dict.fromkeys(causes)) or None)

@@ -18,9 +18,9 @@ from torch._dynamo.aot_compile_types import SerializableCallable
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from shapefuse import _hooks
 from shapefuse._padding import check_options
 from shapefuse._torch import patches, wrappers
-from shapefuse._torch.direct import Direct
 
 FixedSizes = list[list[int]]  # for each input, the axes whose sizes the guards fix
 
@@ -62,8 +62,6 @@ def _graph(steps: list[Any], attributes: dict[str, Any]) -> GraphModule:
 
 class SavedGraph(SerializableCallable):
     def __init__(self, module: GraphModule, fixed: FixedSizes, options: Mapping[str, Any]) -> None:
-        from shapefuse._torch.tracer import compile_model
-
         def with_fixed_sizes(*inputs: Any) -> Any:
             for x, axes in zip(inputs, fixed, strict=True):
                 for axis in axes:
@@ -71,8 +69,7 @@ class SavedGraph(SerializableCallable):
             return module.forward(*inputs)
 
         self._parts = module, fixed, options
-        otherwise = compile_model(module.forward, False, options)
-        self._run = Direct(with_fixed_sizes, options, otherwise, refuses_effects=False)
+        self._run = _hooks.compile_captured(module.forward, with_fixed_sizes, options)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._run(*inputs)

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from shapefuse import _C
+from shapefuse import _C, _hooks
 
 
 def compile(model: Any = None, /, *, fullgraph: bool = False, **options: Any) -> Any:
@@ -21,9 +21,19 @@ def compile(model: Any = None, /, *, fullgraph: bool = False, **options: Any) ->
             f"sf.compile takes a function or module, not a {type(model).__name__}."
         )
     try:
-        from shapefuse._torch.tracer import compile_model
+        from shapefuse._compile.tracer import compile_model
     except ModuleNotFoundError as missing:
         if missing.name not in ("torch", "sympy"):
             raise
         raise _C.Error("sf.compile needs PyTorch. Run `pip install shapefuse[torch]`.") from missing
     return compile_model(model, fullgraph, options)
+
+
+def _compile_captured(forward: Any, wrapped: Any, options: Any) -> Any:
+    from shapefuse._compile.direct import Direct
+    from shapefuse._compile.tracer import compile_model
+
+    return Direct(wrapped, options, compile_model(forward, False, options), refuses_effects=False)
+
+
+_hooks.compile_captured = _compile_captured

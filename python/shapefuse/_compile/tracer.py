@@ -13,10 +13,10 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from shapefuse import _C
 from shapefuse._arguments import positional_names
+from shapefuse._compile.direct import Direct
 from shapefuse._marks import MARKED, Mark, broken_mark
 from shapefuse._padding import check_options
 from shapefuse._torch.backend import backend
-from shapefuse._torch.direct import Direct
 from shapefuse._torch.frames import FrameTracer, is_misled
 from shapefuse._torch.rehearsal import rehearsable, rehearsing
 
