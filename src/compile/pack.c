@@ -2,9 +2,11 @@
 
 #include "kernel/classes/assumptions.h"
 
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define EACH(item, list)                                                                           \
   for (__typeof__(*(list).items) *item = (list).items; item && item < (list).items + (list).count; \
-       item++) /* NOLINT(bugprone-macro-parentheses) */
+       item++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static void pack_code(sf_packed packed) {
   const sf_sym_code *code = packed.original;

@@ -89,7 +89,8 @@ static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_
   variant->code = sf_sym_code_create(&draft->arena, draft->env);
   variant->entry_count = sf_attention_entries(&variant->class.tiling);
   variant->entries = SF_NEW(&draft->arena, sf_entry, variant->entry_count);
-  for (int i = 0; i < variant->entry_count; i++) variant->entries[i].name = names[i];
+  for (int i = 0; i < variant->entry_count && i < SF_COUNT(names); i++)
+    variant->entries[i].name = names[i];
   draft->source = sf_attention_source(&draft->arena, machine, draft->family->score, &variant->class,
                                       names, &draft->prelude_length);
   return SF_OK;

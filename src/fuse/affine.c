@@ -89,11 +89,11 @@ static bool refine(sf_expression *e, int axis, sf_sym step, sf_sym size) {
       sf_is_unit(e->p, inner) || !is_at_most(e, e->p->zero, step))
     return false;
   *domain = e->domain;
+  domain->nested = (domain->nested & ((2U << axis) - 1)) | domain->nested >> axis << (axis + 1);
   for (int moved = domain->count++; moved > axis; moved--) {
     domain->extents[moved] = domain->extents[moved - 1];
     domain->origins[moved] = domain->origins[moved - 1];
   }
-  domain->nested = (domain->nested & ((2U << axis) - 1)) | domain->nested >> axis << (axis + 1);
   domain->extents[axis] = outer;
   domain->extents[axis + 1] = inner;
   return e->starts_again = true;

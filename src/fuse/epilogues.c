@@ -178,8 +178,9 @@ static int fuse_with(const finder *f, int reader, int *out_matmuls) {
     if (!group || (fusion.combination == SF_PAIRED && !same_left(f, &sources))) continue;
     if (sources.count == 2 && !agree_on_prologue(f, &sources, reader, fusion.combination)) continue;
     for (int i = 0; i < sources.count; i++) out_matmuls[i] = f->uses[sources.buffers[i]].producer;
-    step_at(f, *out_matmuls)->fused = group;
-    step_at(f, *out_matmuls)->fusion = fusion;
+    sf_plan_step *first = step_at(f, f->uses[sources.buffers[0]].producer);
+    first->fused = group;
+    first->fusion = fusion;
     break;
   }
   return found.count;

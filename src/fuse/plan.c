@@ -259,8 +259,8 @@ static sf_status plan_all(sf_planner *p, sf_error *err) {
     SF_TRY(place_copy(p, p->output_copies.items[i], err));
   SF_TRY(place_write_backs(p, err));
   SF_TRY(finish_groups(p, err));
-  if (p->error.status) return sf_fail(err, p->error.status, "%s", p->error.message);
-  return sf_env_status(p->env, err);
+  SF_TRY(sf_env_status(p->env, err));
+  return p->error.status ? sf_fail(err, p->error.status, "%s", p->error.message) : SF_OK;
 }
 
 static sf_status rescued_plan(sf_planner *p, sf_error *err) {

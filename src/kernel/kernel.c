@@ -142,7 +142,7 @@ const void *sf_kernel_key(const sf_kernel *kernel, sf_arena *arena, size_t *out_
   for (int i = 0; i < SF_COUNT(parts); i++) *out_bytes += parts[i].bytes;
   char *key = sf_arena_alloc(arena, *out_bytes), *at = key;
   for (int i = 0; i < SF_COUNT(parts); at += parts[i++].bytes)
-    memcpy(at, parts[i].data, parts[i].bytes);
+    if (parts[i].bytes) memcpy(at, parts[i].data, parts[i].bytes);
   return key;
 }
 

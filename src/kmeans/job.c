@@ -40,9 +40,9 @@ sf_status sf_km_check_tensor(km_job *job, const char *name, const sf_tensor *ten
 }
 
 static sf_status check_data(const sf_kmeans_data *data, const sf_tensor *centroids, sf_error *err) {
-  SF_TRY(SF_CHECK_SIZE(sf_kmeans_data, data, err));
   if (!data || !data->points || !centroids)
     return sf_fail(err, SF_ERR_INVALID, "k-means: pass both points and centroids");
+  SF_TRY(SF_CHECK_SIZE(sf_kmeans_data, data, err));
   const sf_tensor *points = data->points;
   if (points->rank != 3 || centroids->rank != 3)
     return sf_fail(err, SF_ERR_SHAPE,

@@ -180,7 +180,7 @@ static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, 
   sf_instruction made = {.code = SF_IR_APPLY, .op = op, .dtype = dtype, .ref = approximate};
   sf_scalar values[3] = {{0}};
   bool folds = op != SF_OP_BITCAST;
-  for (int i = 0; i < count; i++) {
+  for (int i = 0; i < count && i < SF_COUNT(values); i++) {
     made.operands[i] = operands[i];
     made.is_vector |= sf_is_vector(ir, operands[i]);
     values[i] = sf_instruction_of(ir, operands[i])->constant;

@@ -247,6 +247,5 @@ sf_status sf_lower(sf_schedule *s, const sf_order *order, sf_lowered *out_lowere
     while (end < order->count && !order->steps[end].starts_launch) end++;
     lower_launch(&l, (span){.steps = order->steps + first, .count = end - first});
   }
-  if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
-  return sf_env_status(s->env, err);
+  return sf_schedule_outcome(s, err);
 }

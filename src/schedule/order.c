@@ -207,8 +207,7 @@ static sf_status check_loops(const sf_schedule *s, int id, sf_error *err) {
 }
 
 sf_status sf_order_stages(sf_schedule *s, sf_order *out_order, sf_error *err) {
-  if (s->error.status) return sf_fail(err, s->error.status, "%s", s->error.message);
-  SF_TRY(sf_env_status(s->env, err));
+  SF_TRY(sf_schedule_outcome(s, err));
   for (int id = 0; id < s->stages.count; id++)
     if (sf_stage_of(s, id)->kind != SF_STAGE_DROPPED) SF_TRY(check_loops(s, id, err));
   if (s->is_arranged) {

@@ -79,6 +79,12 @@ typedef struct {
   sf_error error;       /* the first illegal request */
 } sf_schedule;
 
+/* A failure of the sizes comes first, since it makes later requests look illegal. */
+static inline sf_status sf_schedule_outcome(const sf_schedule *s, sf_error *err) {
+  SF_TRY(sf_env_status(s->env, err));
+  return s->error.status ? sf_fail(err, s->error.status, "%s", s->error.message) : SF_OK;
+}
+
 /* One stage for each store and reduction, each with a serial loop for every dimension. */
 void sf_schedule_start(sf_schedule *s, sf_arena *arena, sf_env *env, const sf_kernel *kernel,
                        const sf_machine *machine, const sf_class *class);

@@ -56,8 +56,8 @@ static void start(generator *g) {
 }
 
 static void take_step(generator *g, const weighted_step *among, int count) {
-  int sum = 0, chosen = 0, last = g->values.count - 1;
-  for (int i = 0; i < count; i++) sum += among[i].weight;
+  int sum = among->weight, chosen = 0, last = g->values.count - 1;
+  for (int i = 1; i < count; i++) sum += among[i].weight;
   for (int ticket = below(g->d, sum); ticket >= among[chosen].weight;)
     ticket -= among[chosen++].weight;
   g->subject = g->values.items[percent(g->d, 80) ? last : below(g->d, last + 1)];

@@ -10,6 +10,8 @@ import pytest
 # Last, so that bench/kernels.py does not hide the `kernels` package that transformers imports.
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
 os.environ["SHAPEFUSE_VERIFY"] = "1"
+# JAX would take most of the GPU's memory from the other workers.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ import re
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 DTYPES = {
     "b8": torch.bool,
@@ -19,6 +20,7 @@ DTYPES = {
     "i16": torch.int16,
     "i32": torch.int32,
     "i64": torch.int64,
+    "f8e5m2": torch.float8_e5m2,
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "f32": torch.float32,
@@ -42,6 +44,22 @@ def in_float32(function):
             return function(*arguments, **keywords)
         wide = [x.float() if isinstance(x, torch.Tensor) else x for x in arguments]
         return function(*wide, **keywords).to(dtype)
+
+    return widened
+
+
+def without_float8(function):
+    """PyTorch only moves and casts 8-bit floats, so other work on them is done in float32."""
+
+    def is_float8(x):
+        return isinstance(x, torch.Tensor) and x.dtype == torch.float8_e5m2
+
+    def widened(*arguments, **keywords):
+        if not any(map(is_float8, tree_leaves((arguments, keywords)))):
+            return function(*arguments, **keywords)
+        arguments, keywords = tree_map_only(is_float8, torch.Tensor.float, (arguments, keywords))
+        result = function(*arguments, **keywords)
+        return result.to(torch.float8_e5m2) if result.is_floating_point() else result
 
     return widened
 
@@ -138,7 +156,7 @@ def scatter(x, at, updates, combine, wrap=False):
     flat, operands = x.flatten(), (0, places.flatten(), updates.flatten())
     if combine is torch.clone:
         return flat.scatter(*operands).reshape(x.shape)
-    how = {torch.add: "sum", torch.mul: "prod", torch.maximum: "amax", torch.minimum: "amin"}
+    how = {NAMES[name]: reduction for name, reduction in COMBINERS.items()}
     return flat.scatter_reduce(*operands, how[combine]).reshape(x.shape)
 
 
@@ -201,6 +219,9 @@ NAMES = {
     "gather": gather,
     "scatter": scatter,
 }
+COMBINERS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
+MOVES = {*DTYPES, "uint8", "bitcast", "copy", "layout", "strided", "reshape", "permute", "expand"}
+NAMES |= {name: without_float8(f) for name, f in NAMES.items() if callable(f) and name not in MOVES}
 
 
 def run(text, symbols, arguments, updated):

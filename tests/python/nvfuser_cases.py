@@ -29,6 +29,12 @@ class Index(NamedTuple):
     limit: int
 
 
+class Given(NamedTuple):
+    """An int32 operand with these elements."""
+
+    elements: list
+
+
 class Case(NamedTuple):
     name: str
     define: Callable
@@ -65,6 +71,8 @@ def operands(case, dtype, layout=contiguous, device="cpu"):
         return torch.rand(shape, generator=generator).double() * (case.high - case.low) + case.low
 
     def make(shape):
+        if isinstance(shape, Given):
+            return torch.tensor(shape.elements, dtype=torch.int32)
         if isinstance(shape, Index):
             # Distinct along the second axis, so that a scatter has one result.
             ranks = torch.rand(shape.shape, generator=generator).argsort(
@@ -388,6 +396,15 @@ LIBRARY = [
     *(
         Case("matmul", ops.matmul, torch.matmul, (*FLOATS, *COMPLEX), shapes)
         for shapes in (((2, 1, 5, 4), (3, 4, 6)), ((4,), (4,)), (SHAPE, (4,)), ((5,), SHAPE))
+    ),
+    Case(
+        "grouped_mm",
+        ops.grouped_mm,
+        lambda a, b, ends: torch.cat(
+            [x @ w for x, w in zip(a.tensor_split(ends[:-1].tolist()), b, strict=True)]
+        ),
+        (torch.float32,),
+        ((7, 8), (3, 8, 16), Given([2, 2, 7])),
     ),
     Case("linear", ops.linear, F.linear, FLOATS, (SHAPE, (6, 4), (6,))),
     Case(

@@ -343,15 +343,17 @@ class TestErrors:
         with pytest.raises(sf.Error, match=message):
             sf.jit(fn)(r(2, 3))
 
-    @pytest.mark.parametrize(
-        "make",
-        [lambda: r(2).to_sparse(), lambda: r(2, dtype=torch.cfloat), lambda: r(2, device="meta")],
-    )
+    @pytest.mark.parametrize("make", [lambda: r(2).to_sparse(), lambda: r(2, device="meta")])
     def test_bad_tensors(self, make):
         fast = sf.jit(torch.neg)
         fast(r(2))
         with pytest.raises(sf.Error):
             fast(make())
+
+    def test_a_complex_tensor_after_a_real_one(self):
+        fast, z = sf.jit(torch.neg), r(2, dtype=torch.cfloat)
+        fast(r(2))
+        assert torch.equal(fast(z), -z)
 
     def test_bad_decorations(self):
         with pytest.raises(sf.ArgumentError, match="not a int"):

@@ -95,8 +95,10 @@ def test_a_returned_cache_serves_the_next_call():
 
 @traced_only
 @pytest.mark.parametrize("name", ["llama", *slow("bert", "gpt2", "t5")])
+@pytest.mark.filterwarnings("error:the function changed")
 @torch.no_grad()
 def test_sf_compile_infers_without_dynamo(name):
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # from now on it watches new modules
     model = tiny(name, "cpu")
     fast, graphs = sf.compile(model), torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for shape in (3, 7), (1, 5):

@@ -115,11 +115,14 @@ def test_products_on_a_gpu(name, use_libraries, front_end, target, device, compu
         ("CUDNN", True),
     ],
 )
-def test_attention_runs_the_kernel_that_eager_would(kernel, has_bias, target, device, computed):
+def test_attention_runs_the_kernel_that_eager_would(
+    kernel, has_bias, target, device, computed, monkeypatch
+):
     def fn(packed, *bias):
         query, key, value = packed.permute(2, 0, 3, 1, 4)
         return attend(query, key, value, *bias, is_causal=len(bias) == 0)
 
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
     fast = compiled(fn)
     for length in (72, 200):
         args = draw([(2, length, 3, 4, 64)], device, torch.bfloat16)

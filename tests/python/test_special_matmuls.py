@@ -9,7 +9,6 @@ from test_dtype_views import slow
 from test_epilogues import GENERATED
 
 import shapefuse as sf
-from shapefuse.nvfuser import DataType, FusionDefinition
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 everywhere = pytest.mark.parametrize(
@@ -237,12 +236,3 @@ def test_the_library_computes_them_too(front, device, general_loop):
     assert torch.equal(front(grouped)(*operands), 2 * by_slices(*operands))
     names = {f"aten.{name}.default" for name in ("_scaled_mm", "_int_mm", "_grouped_mm")}
     assert set(sf.stats()["library_calls"]) == names and not sf.stats()["fallbacks"]
-
-
-@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
-def test_nvfusers_grouped_mm(device):
-    operands = grouped_operands("rows", [3, 3, 10], 10, device, torch.float32)
-    with FusionDefinition() as fd:
-        a, b = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1, -1])
-        fd.add_output(fd.ops.grouped_mm(a, b, fd.define_tensor([-1], dtype=DataType.Int32)))
-    assert torch.equal(fd.execute(list(operands))[0], by_slices(*operands))

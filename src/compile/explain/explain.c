@@ -296,11 +296,13 @@ static sf_status add_steps(explainer *self, sf_error *err) {
       SF_TRY(add_attention(self, i, err));
       continue;
     }
-    sf_matmul_choice choice;
-    if (sf_may_generate(running)) sf_choose_matmul(&self->run, i, &choice);
-    if (sf_may_generate(running) && (choice.epilogue || !planned->group)) {
-      SF_TRY(add_matmul(self, &i, &choice, err));
-      continue;
+    if (sf_may_generate(running)) {
+      sf_matmul_choice choice;
+      sf_choose_matmul(&self->run, i, &choice);
+      if (choice.epilogue || !planned->group) {
+        SF_TRY(add_matmul(self, &i, &choice, err));
+        continue;
+      }
     }
     if (!planned->group) {
       bool is_read = sf_node_of(&self->graph, planned->node)->op == SF_OP_ITEM;

@@ -209,7 +209,7 @@ static void choose_lanes(const sf_geometry *g, sf_class *class) {
   /* A CPU's source has vectors of one length. */
   if (!g->machine->is_cuda && class->tiling.prologue_lanes)
     class->tiling.prologue_lanes = (uint8_t)(lanes > 1 ? lanes : SF_SCALAR_LANES);
-  if (lanes == 1) return;
+  if (lanes <= 1) return;
   if (g->machine->is_cuda || last > class->first_column)
     class->divisible = (uint32_t)(g->dimensions[last].extent % lanes == 0) << last;
   for (int f = 0; g->machine->is_cuda && f < g->kernel->forms.count; f++)

@@ -279,5 +279,5 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
                              ? wgmma_shared_bytes(&class->tiling)
                              : sizeof(float) * class->tiling.rows *
                                    (size_t)(p->width + CPU_KEYS + p->value_width + 2 * SPARE_LINES);
-  return !has_library || beats_library(p, score, class);
+  return !has_library || (run->image->main_loops && beats_library(p, score, class));
 }

@@ -190,8 +190,7 @@ sf_status sf_translate_tensors(const sf_sched *sched, sf_scheduled_kernel *sched
   start_schedule(&t);
   sf_translate_loops(&t);
   sf_shape_stages(&t);
-  if (t.s->error.status) return sf_fail(err, t.s->error.status, "%s", t.s->error.message);
-  SF_TRY(sf_env_status(scheduled->env, err));
+  SF_TRY(sf_schedule_outcome(t.s, err));
   sf_limit_tensors(&t);
   return SF_OK;
 }

@@ -20,6 +20,8 @@ class Owner(enum.IntEnum):
 
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _PACKAGES = ("shapefuse", "torch", "numpy", "scipy", "cupy", "jax", "jaxlib", "tqdm")
+# Once Dynamo has run, it keeps a list of the modules that are made, for its own traces alone.
+_MODULE_TAGGER = "torch._dynamo.mutation_guard"
 # By module or package. The opaque ones fill caches, show progress, or lead to the tracer.
 _OWNERS = {
     **dict.fromkeys(_PACKAGES, Owner.LIBRARY),
@@ -31,6 +33,7 @@ _OWNERS = {
     **dict.fromkeys(("logging", "warnings", "_py_warnings", "traceback", "pdb"), Owner.SILENT),
     **dict.fromkeys(("importlib", "zipimport", "abc", "inspect", "linecache"), Owner.SILENT),
     "torch.fx.experimental.sym_node": Owner.OPAQUE,
+    _MODULE_TAGGER: Owner.SILENT,
     "importlib.resources": Owner.LIBRARY,
 }
 _WITH_EFFECTS = (
@@ -66,7 +69,8 @@ def owner_of(path: str) -> Owner:
 @functools.cache
 def has_effects(path: str) -> bool:
     """Whether it is code that reports, speaks to Dynamo, or works with other processes."""
-    return (_library_module(path) or "").startswith(_WITH_EFFECTS)
+    name = _library_module(path) or ""
+    return name.startswith(_WITH_EFFECTS) and name != _MODULE_TAGGER
 
 
 def is_users_namespace(namespace: dict[str, Any]) -> bool:
