@@ -3,7 +3,7 @@
 #include "runtime/tiles/prelude/cpu_blocking.h"
 #include "runtime/tiles/tiles.h"
 
-enum { WIDTH, OWN_COLUMNS }; /* knobs */
+enum { WIDTH, OWN_COLUMNS, OWN_ROWS }; /* knobs */
 enum {
   CACHE_LINE = 64,
   NARROWEST_TILE = 16,
@@ -134,6 +134,7 @@ static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
   for (int i = 0; !problem->prologue_parts && i < product_count(problem); i++)
     if (shape->products[i].right.depth_stride != 1) return 0;
   if (problem->prologue_parts) tiling->knobs[WIDTH] = 0; /* its lanes, which are not yet final */
+  tiling->knobs[OWN_ROWS] = has_32_registers(problem) ? 4 : 3;
   enum { ENDING = 12 }; /* adding up the lanes, in steps of the sum */
   double ending = 1 + ENDING * width_of(problem) / (double)sf_max(total_depth(problem), 1);
   return whole_time(problem, tiling,
@@ -143,12 +144,15 @@ static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
 static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *tiling,
                               void *scratch, sf_loop_call *out_call, sf_error *err) {
   enum { STEP_BYTES = 2048 };
+  int64_t run = sf_max(tiling->prologue_parts * tiling->prologue_lanes, CACHE_LINE);
   (void)scratch, (void)err;
   const sf_tile_shape *shape = &problem->shape;
   sf_cpu_blocking *blocking = start_call(problem, tiling, out_call);
   sf_launch *launch = out_call->launches;
   launch->blocks = sf_tile_count(shape, tiling);
-  blocking->depth_step = (shape->rows == 1 ? 4 : 1) * STEP_BYTES / sum_bytes(problem);
+  int64_t longest = (shape->rows == 1 ? 4 : 1) * STEP_BYTES / sum_bytes(problem);
+  int64_t runs = sf_ceildiv(sf_max(shape->products[0].depth, 1), run);
+  blocking->depth_step = sf_ceildiv(runs, sf_ceildiv(runs * run, longest)) * run;
   for (int i = 0; i < product_count(problem); i++)
     blocking->left[i] =
         reserve(problem, shape->rows * (shape->products[i].depth + CACHE_LINE), launch);
@@ -251,7 +255,7 @@ static sf_status prepare_packed(const sf_tile_problem *problem, const sf_tiling 
 const sf_main_loop sf_dots_loop = {.name = "dots",
                                    .entry_count = 1,
                                    .takes_prologues = true,
-                                   .knobs = {"WIDTH", "OWN_COLUMNS"},
+                                   .knobs = {"WIDTH", "OWN_COLUMNS", "OWN_ROWS"},
                                    .choose = choose_dots,
                                    .prepare = prepare_dots};
 

@@ -1,10 +1,9 @@
 /* dots_loop.h: a few rows on a CPU, as dot products with the lanes along the depth.
  *
- * The weights come from memory once, SF_OWN_COLUMNS lines at a time, while the next lines are
- * prefetched. Further rows find each step of them in the first cache. The left operand is copied,
- * with its rows interleaved a register at a time. */
+ * The weights come from memory once, SF_OWN_COLUMNS lines at a time. Further passes over the rows
+ * find each step of them in the first cache. The left operand is copied, with its rows interleaved
+ * a register at a time. */
 
-#define SF_OWN_ROWS 3
 #if SF_PROLOGUE_PARTS
 typedef sf_sum sf_weight;
 #define SF_LOAD_WEIGHTS(from) (*(const sf_register *)(from))
@@ -13,18 +12,30 @@ typedef sf_operand sf_weight;
 #define SF_LOAD_WEIGHTS sf_load_operands
 #endif
 
-/* What is prefetched next, and how far that moves with each step of an inner loop. */
+/* The columns that are summed together. Where memory is the limit they lie far apart, so that each
+ * continues a stream of its own: a processor fetches ahead in each stream, and one alone gets only
+ * two thirds of its bandwidth. */
 typedef struct {
-  const char *place;
+  i64 first, spread, end;
+  i64 next; /* the first of the following group */
+} sf_columns;
+
+/* The streams that are prefetched in turn, and how far each then moves. */
+#define SF_STREAMS (SF_PROLOGUE_PARTS ? 1 : SF_OWN_COLUMNS)
+typedef struct {
+  const char *places[SF_STREAMS];
   i64 pace;
 } sf_lookahead;
 
 SF_INLINE void sf_look_ahead(sf_lookahead *ahead, const int bytes) {
+  const char *place = ahead->places[0];
   SF_UNROLLED (i, (bytes + SF_CACHE_LINE - 1) / SF_CACHE_LINE)
-    __builtin_prefetch(ahead->place + i * SF_CACHE_LINE);
-  ahead->place += ahead->pace;
+    __builtin_prefetch(place + i * SF_CACHE_LINE);
+  SF_UNROLLED (j, SF_STREAMS - 1) ahead->places[j] = ahead->places[j + 1];
+  ahead->places[SF_STREAMS - 1] = place + ahead->pace;
 }
 
+#define SF_RUN_ELEMENT(k, from) SF_WIDEN((from)[k * SF_PROLOGUE_PARTS])
 SF_OUTLINE void sf_copy_rows(const sf_tile_product *of, i64 batch, i64 rows, sf_register *to) {
   const i64 depth = of->depth, stride = of->left.depth_stride;
   for (i64 row = 0; row < rows; row++) {
@@ -32,6 +43,12 @@ SF_OUTLINE void sf_copy_rows(const sf_tile_product *of, i64 batch, i64 rows, sf_
     i64 k = 0;
     for (; SF_PROLOGUE_PARTS < 2 && stride == 1 && k + SF_WIDTH <= depth; k += SF_WIDTH)
       to[k / SF_WIDTH * rows + row] = sf_load_operands(from + k);
+#if SF_PROLOGUE_PARTS > 1
+    for (; stride == 1 && k < depth; k += SF_RUN)
+      SF_UNROLLED (part, SF_PROLOGUE_PARTS)
+        to[(k / SF_WIDTH + part) * rows + row] =
+            (sf_register){SF_FOR_LANES(SF_RUN_ELEMENT, from + k + part)};
+#endif
     for (; k < depth; k++)
       ((sf_sum *)(to + sf_place_of(k) / SF_WIDTH * rows + row))[sf_place_of(k) % SF_WIDTH] =
           SF_WIDEN(from[k * stride]);
@@ -45,7 +62,7 @@ SF_INLINE void sf_multiply_rows(const int rows, const sf_register *left, i64 pit
   SF_UNROLLED (i, rows)
     SF_UNROLLED (j, SF_OWN_COLUMNS) own[i][j] = sf_broadcast(0);
   for (i64 k = 0; k < count; k += SF_WIDTH, left += pitch) {
-    sf_look_ahead(ahead, SF_PROLOGUE_PARTS ? 1 : SF_OWN_COLUMNS * SF_WIDTH * sizeof(sf_weight));
+    if (rows > 1) sf_look_ahead(ahead, SF_PROLOGUE_PARTS ? 1 : 2 * SF_WIDTH * sizeof(sf_weight));
     SF_UNROLLED (j, SF_OWN_COLUMNS) {
       const sf_register right = SF_LOAD_WEIGHTS(lines[j] + k);
       SF_UNROLLED (i, rows) own[i][j] = sf_multiply_add(left[i], right, own[i][j]);
@@ -77,16 +94,29 @@ SF_INLINE void sf_multiply_unpacking(const sf_cpu_params *p, int plane, i64 colu
 }
 #endif
 
+#if SF_PROLOGUE_PARTS
 /* The lines after these, at the pace that reaches their end together with the sums. */
-SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 batch, i64 column, i64 rows) {
-  const i64 stride = of->right.line_stride * (SF_PROLOGUE_PARTS ? 1 : sizeof(sf_operand));
-  i64 steps = of->depth / SF_WIDTH * sf_parts_of(rows, SF_OWN_ROWS);
-  if (SF_PROLOGUE_PARTS > 1 && rows == 1) steps /= SF_PROLOGUE_PARTS + !SF_PROLOGUE_PARTS;
+SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 column, i64 rows, i32 passes) {
+  const i64 stride = of->right.line_stride;
+  const i32 steps = rows == 1 ? of->depth / SF_RUN : of->depth / SF_WIDTH * passes;
   const b8 is_dense = steps && stride <= 2 * of->depth * (i64)sizeof(sf_operand);
-  return (sf_lookahead){(const char *)sf_element(&of->right, batch, 0, 0) +
-                            (column + SF_OWN_COLUMNS) * stride,
+  return (sf_lookahead){{of->right.data + column * stride},
                         is_dense ? sf_parts_of(SF_OWN_COLUMNS * stride, steps) : 0};
 }
+#else
+/* The next step, for which memory would otherwise idle until the last pass is over. */
+SF_INLINE sf_lookahead sf_next_step(const sf_tile_product *of, i64 batch, const sf_columns *own,
+                                    i64 depth, i32 passes) {
+  const b8 is_last = depth + SF_WIDTH > of->depth;
+  sf_lookahead ahead = {
+      .pace = passes > 1 ? (i32)(SF_STREAMS * SF_WIDTH * sizeof(sf_weight)) / passes : 0};
+  SF_UNROLLED (j, SF_STREAMS)
+    ahead.places[j] = (const char *)sf_element(&of->right, batch,
+                                               (is_last ? own->next : own->first) + j * own->spread,
+                                               is_last ? 0 : depth);
+  return ahead;
+}
+#endif
 
 #define SF_OTHER_LANE(k, distance) ((k ^ distance) % SF_WIDTH)
 SF_INLINE sf_sum sf_sum_of_lanes(sf_register v) {
@@ -96,44 +126,52 @@ SF_INLINE sf_sum sf_sum_of_lanes(sf_register v) {
   return v[0] + v[1];
 }
 
-/* Adds `factor` times a product's SF_OWN_COLUMNS columns to the tile at `to`. */
-SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64 batch, i64 column,
-                               sf_sum factor, sf_sum *to, char *scratch) {
+/* Adds `factor` times some columns of a product to the sums of the first, at `to`. */
+SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64 batch,
+                               const sf_columns *restrict own, sf_sum factor, sf_sum *to,
+                               char *scratch) {
   const sf_tile_product *of = &p->shape.products[product];
-  const i64 rows = p->shape.rows, step = p->blocking.depth_step;
-  const i64 whole = of->depth / SF_WIDTH * SF_WIDTH;
+  const i64 step = p->blocking.depth_step, whole = of->depth / SF_WIDTH * SF_WIDTH;
+  const i32 rows = p->shape.rows, passes = (rows + SF_OWN_ROWS - 1) / SF_OWN_ROWS;
   const sf_register *left = (sf_register *)(scratch + p->blocking.left[product % SF_PRODUCTS]);
-  sf_lookahead ahead = sf_next_lines(of, batch, column, rows);
   sf_register sums[SF_TILE_ROWS][SF_OWN_COLUMNS];
   for (i64 i = 0; i < rows; i++)
     SF_UNROLLED (j, SF_OWN_COLUMNS) sums[i][j] = sf_broadcast(0);
   const sf_weight *lines[SF_OWN_COLUMNS];
+#if SF_PROLOGUE_PARTS
+  sf_lookahead ahead = sf_next_lines(of, own->next, rows, passes);
+#endif
   for (i64 first = 0, count; first < whole; first += count, left += count / SF_WIDTH * rows) {
     count = sf_least(step, whole - first);
 #if SF_PROLOGUE_PARTS
     if (rows == 1) {
-      sf_multiply_unpacking(p, product, column, first, count, left, &ahead, *sums);
+      sf_multiply_unpacking(p, product, own->first, first, count, left, &ahead, *sums);
       continue;
     }
     sf_sum *staged = (sf_sum *)(scratch + p->blocking.right);
-    sf_unpack_lines(p, product, column, first, count, staged, step);
+    sf_unpack_lines(p, product, own->first, first, count, staged, step);
     SF_UNROLLED (j, SF_OWN_COLUMNS) lines[j] = staged + j * step;
 #else
+    sf_lookahead ahead = sf_next_step(of, batch, own, first + count, passes);
     SF_UNROLLED (j, SF_OWN_COLUMNS)
-      lines[j] = sf_element(&of->right, batch, sf_least(column + j, p->shape.columns - 1), first);
+      lines[j] = sf_element(&of->right, batch, sf_least(own->first + j * own->spread, own->end - 1),
+                            first);
 #endif
-    i64 i = 0;
-    for (; i + SF_OWN_ROWS <= rows; i += SF_OWN_ROWS)
-      sf_multiply_rows(SF_OWN_ROWS, left + i, rows, lines, count, &ahead, sums + i);
-    if (rows - i == 2) sf_multiply_rows(2, left + i, rows, lines, count, &ahead, sums + i);
-    if (rows - i == 1) sf_multiply_rows(1, left + i, rows, lines, count, &ahead, sums + i);
+    for (i32 pass = passes, i = 0, taken; pass; pass--, i += taken) {
+      taken = (rows - i) / pass;
+      SF_UNROLLED (fewer, SF_OWN_ROWS - (SF_PROLOGUE_PARTS > 0))
+        if (taken == SF_OWN_ROWS - fewer)
+          sf_multiply_rows(SF_OWN_ROWS - fewer, left + i, rows, lines, count, &ahead, sums + i);
+    }
   }
   for (i64 i = 0; i < rows; i++)
-    for (i64 j = 0; j < sf_least(SF_OWN_COLUMNS, p->shape.columns - column); j++) {
+    SF_UNROLLED (j, SF_OWN_COLUMNS) {
+      const i64 column = own->first + j * own->spread;
+      if (column >= own->end) continue;
       sf_sum sum = sf_sum_of_lanes(sums[i][j]);
       for (i64 k = whole; !SF_PROLOGUE_PARTS && k < of->depth; k++)
-        sum += left[i][k - whole] * SF_WIDEN(*sf_element(&of->right, batch, column + j, k));
-      to[i * SF_TILE_PITCH + j] += factor * sum;
+        sum += left[i][k - whole] * SF_WIDEN(*sf_element(&of->right, batch, column, k));
+      to[i * SF_TILE_PITCH + j * own->spread] += factor * sum;
     }
 }
 
@@ -143,6 +181,9 @@ SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, ch
   for (i64 number = first_block; number < end_block; number++) {
     const i64 batch = number / across, column = number % across * SF_TILE_COLUMNS;
     const i64 columns = sf_least(SF_TILE_COLUMNS, p->shape.columns - column);
+    const i64 groups = sf_parts_of(columns, SF_OWN_COLUMNS);
+    const i64 spread = SF_PROLOGUE_PARTS ? 1 : groups,
+              apart = SF_PROLOGUE_PARTS ? SF_OWN_COLUMNS : 1;
     for (int product = 0; (number == first_block || !column) && product < SF_PRODUCTS; product++)
       sf_copy_rows(&p->shape.products[product], batch, rows,
                    (sf_register *)(scratch + p->blocking.left[product]));
@@ -152,9 +193,12 @@ SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, ch
         for (i64 j = 0; j < SF_TILE_COLUMNS; j++)
           tile[i * SF_TILE_PITCH + j] = sf_bias_of(p, plane, column + j);
       for (int product = 0; product < SF_PRODUCTS; product++)
-        for (i64 j = 0; j < columns; j += SF_OWN_COLUMNS)
-          sf_add_columns(p, plane + product, batch, column + j,
-                         product ? (sf_sum)p->shape.factor : 1, tile + j, scratch);
+        for (i64 j = 0; j < groups * apart; j += apart) {
+          const i64 next = j + apart < groups * apart ? j + apart : SF_TILE_COLUMNS;
+          const sf_columns own = {column + j, spread, column + columns, column + next};
+          sf_add_columns(p, plane + product, batch, &own, product ? (sf_sum)p->shape.factor : 1,
+                         tile + j, scratch);
+        }
     }
     sf_round_and_finish(p, number, rows, scratch);
   }
