@@ -455,10 +455,6 @@ static PyObject *graph_product(sf_py_graph *self, PyObject *args) {
   return list;
 }
 
-static PyObject *graph_products(sf_py_graph *self, PyObject *Py_UNUSED(args)) {
-  return sf_py_list_products(self->graph);
-}
-
 static PyObject *graph_output(sf_py_graph *self, PyObject *args) {
   sf_value x;
   sizes_arg strides = {.env = self->env};
@@ -522,16 +518,16 @@ static void graph_dealloc(PyObject *object) {
   { #name, SF_PY_METHOD(graph_##name), METH_VARARGS, NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(dtype),       METHOD(sizes),         METHOD(input),        METHOD(scalar_input),
-    METHOD(size_input),  METHOD(real),          METHOD(integer),      METHOD(size_value),
-    METHOD(iota),        METHOD(apply),         METHOD(cast),         METHOD(bitcast),
-    METHOD(reduce),      METHOD(arg_reduce),    METHOD(scan),         METHOD(reshape),
-    METHOD(expand),      METHOD(permute),       METHOD(slice),        METHOD(narrow),
-    METHOD(pad),         METHOD(cat),           METHOD(layout),       METHOD(strided),
-    METHOD(gather),      METHOD(scatter),       METHOD(item),         METHOD(nonzero),
-    METHOD(call),        METHOD(product),       METHOD(products),     METHOD(output),
-    METHOD(output_size), METHOD(output_view),   METHOD(output_count), METHOD(update),
-    METHOD(checked),     {NULL, NULL, 0, NULL},
+    METHOD(dtype),         METHOD(sizes),        METHOD(input),   METHOD(scalar_input),
+    METHOD(size_input),    METHOD(real),         METHOD(integer), METHOD(size_value),
+    METHOD(iota),          METHOD(apply),        METHOD(cast),    METHOD(bitcast),
+    METHOD(reduce),        METHOD(arg_reduce),   METHOD(scan),    METHOD(reshape),
+    METHOD(expand),        METHOD(permute),      METHOD(slice),   METHOD(narrow),
+    METHOD(pad),           METHOD(cat),          METHOD(layout),  METHOD(strided),
+    METHOD(gather),        METHOD(scatter),      METHOD(item),    METHOD(nonzero),
+    METHOD(call),          METHOD(product),      METHOD(output),  METHOD(output_size),
+    METHOD(output_view),   METHOD(output_count), METHOD(update),  METHOD(checked),
+    {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject sf_py_graph_type = {

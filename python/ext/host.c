@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "activity.h"
 #include "products.h"
 #include "tensor.h"
 
@@ -224,7 +225,8 @@ static sf_status product(void *context, const sf_product *product, const sf_tens
   sf_py_host *host = context;
   const sf_product_info *info = sf_product_describe(product->op);
   PyObject *function = PyTuple_GetItem(host->products, product->op - SF_OP_MATMUL);
-  if (!function) return callback_failed(err);
+  if (!function || sf_py_count_product(host->counted, product, operands->rank) < 0)
+    return callback_failed(err);
   PyObject *arguments[MOST_PRODUCT_ARGUMENTS];
   int count = 0;
   for (; info->operands[count] && !PyErr_Occurred(); count++) {
@@ -248,7 +250,7 @@ static void blocking(void *context, bool starting) {
 }
 
 int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls,
-                    PyObject *products) {
+                    PyObject *products, PyObject *counted) {
   *host = (sf_py_host){.host = {.context = host,
                                 .allocate = allocate,
                                 .release = release,
@@ -258,7 +260,8 @@ int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject
                                 .product = products == Py_None ? NULL : product},
                        .framework = framework,
                        .calls = calls,
-                       .products = products};
+                       .products = products,
+                       .counted = counted};
   if (framework->device.kind == SF_DEVICE_CPU && sf_py_adopt_thread_count() < 0) return -1;
   return sf_py_current_stream(framework->tensor_type, framework->device, &host->host.stream);
 }

@@ -22,11 +22,12 @@ typedef struct {
   const sf_py_framework *framework;
   PyObject *calls;    /* a tuple of callables, by token */
   PyObject *products; /* a tuple of callables in the order of the ops, or None */
+  PyObject *counted;  /* as for sf_py_count_product */
   PyThreadState *suspended;
 } sf_py_host;
 
-/* Borrows the framework and the tuples. Returns 0, or -1 with an exception set. */
+/* Borrows the framework and the other objects. Returns 0, or -1 with an exception set. */
 int sf_py_host_init(sf_py_host *host, const sf_py_framework *framework, PyObject *calls,
-                    PyObject *products);
+                    PyObject *products, PyObject *counted);
 
 #endif

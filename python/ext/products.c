@@ -43,15 +43,3 @@ PyObject *sf_py_attribute(const sf_product *product, const sf_attribute_info *at
   default: return factor->is_given ? PyFloat_FromDouble(factor->value) : Py_NewRef(Py_None);
   }
 }
-
-static void list_product(void *list, const sf_product *product, const char *name, int rank) {
-  if (*(PyObject **)list) sf_py_append(list, Py_BuildValue("siI", name, rank, product->operands));
-}
-
-PyObject *sf_py_list_products(const sf_graph *graph) {
-  PyObject *list = PyList_New(0);
-  sf_error err;
-  if (sf_each_product(graph, list_product, (void *)&list, &err) == SF_OK) return list;
-  Py_XDECREF(list);
-  return sf_py_raise(&err);
-}

@@ -12,7 +12,4 @@ int sf_py_read_attributes(PyObject *dict, sf_product *product);
 /* A new reference. `rank` is that of the product's first operand. */
 PyObject *sf_py_attribute(const sf_product *product, const sf_attribute_info *attribute, int rank);
 
-/* A list with the name, the first operand's rank and the operand bits of each live product. */
-PyObject *sf_py_list_products(const sf_graph *graph);
-
 #endif

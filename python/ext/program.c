@@ -23,7 +23,7 @@ typedef struct {
   sf_program *program; /* NULL on the interpreter, which needs the graph instead */
   sf_py_graph *graph;
   sf_py_framework *framework;
-  PyObject *calls, *products, *captured;
+  PyObject *calls, *products, *captured, *counted;
   source *inputs, *returns;
   int parameter_count, input_count, result_count, return_count;
   bool returns_one;
@@ -114,7 +114,8 @@ static void finished(void *context, int argument) {
 }
 
 static int execute(const program_object *self, run_state *run) {
-  if (sf_py_host_init(&run->host, self->framework, self->calls, self->products) < 0) return -1;
+  if (sf_py_host_init(&run->host, self->framework, self->calls, self->products, self->counted) < 0)
+    return -1;
   run->host.host.finished = finished;
   sf_error err;
   int count = self->input_count;
@@ -291,7 +292,9 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
   self->captured = Py_NewRef(captured);
   self->parameter_count = parameters;
   self->result_count = sf_graph_output_count(graph->graph);
-  self->inputs = parse_sources(self, inputs, FROM_CAPTURED + 1, &self->input_count);
+  self->counted = PyDict_New();
+  if (self->counted)
+    self->inputs = parse_sources(self, inputs, FROM_CAPTURED + 1, &self->input_count);
   if (self->inputs)
     self->returns = parse_sources(self, returns, FROM_RESULTS + 1, &self->return_count);
   self->returns_one = returns_one && self->return_count == 1;
@@ -317,6 +320,7 @@ static void program_dealloc(PyObject *object) {
   Py_DECREF(self->calls);
   Py_DECREF(self->products);
   Py_DECREF(self->captured);
+  Py_XDECREF(self->counted);
   PyMem_Free(self->inputs);
   PyMem_Free(self->returns);
   Py_TYPE(object)->tp_free(object);

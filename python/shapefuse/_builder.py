@@ -21,13 +21,6 @@ _FROM_CALLER, _FROM_CAPTURED, _FROM_RESULTS = range(3)
 AS_TENSOR, _AS_UPDATED_TENSOR, AS_NUMBER = range(3)
 _SEEDS_PER_DRAW = 64
 # What `sf.stats` calls a product that has no name of its own.
-_PRODUCT_NAMES = {
-    "attention": "aten._scaled_dot_product_attention",
-    "attention_backward": "aten._scaled_dot_product_attention_backward",
-    "convolution": "aten.convolution.default",
-    "convolution_backward": "aten.convolution_backward.default",
-    "grouped_matmul": "aten._grouped_mm.default",
-}
 
 
 class Source(NamedTuple):
@@ -367,19 +360,6 @@ class Builder:
         is_open = not op.endswith("matmul") and any(strides is None for strides in results.values())
         made = self.graph.product(_OPS[op], name, ids, attributes, dict(results), is_open)
         return [Value(self, id) if id else None for id in made]
-
-    def library_products(self, options: Mapping[str, Any]) -> Iterator[str]:
-        """The names of the products that the host's library will compute."""
-        if not options.get("use_libraries", True):
-            return
-        for name, rank, slots in self.graph.products():
-            if name == "matmul":
-                added, plain = ("addmm", "mm") if rank == 2 else ("baddbmm", "bmm")
-                yield f"aten.{added if slots & 4 else plain}.default"
-            elif name == "scaled_matmul":
-                yield f"aten.{'_scaled_mm' if slots >> 2 else '_int_mm'}.default"
-            else:
-                yield _PRODUCT_NAMES.get(name, name)
 
     def output(self, x: Value, strides: Shape | None = None) -> Source:
         return Source(_FROM_RESULTS, self.graph.output(x.id, strides))

@@ -193,6 +193,18 @@ def test_a_matrix_times_a_vector_runs_the_kernel_for_that(front_end, target):
     assert "aten::mv" in {event.name for event in profile.events()}
 
 
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+def test_a_product_counts_once_the_library_has_computed_it(target):
+    fast, weight = sf.jit(lambda x, w: (x @ w).relu()), torch.ones(1024, 1024)
+    fast(torch.ones(4, 1024), weight.T)
+    assert sf.stats()["library_calls"] == {}
+    for _ in range(2):
+        for _ in range(3):
+            fast(torch.ones(4, 64), weight[:64, :64].T)
+        assert sf.stats()["library_calls"] == {"aten.mm.default": 1}
+        sf.reset_stats()
+
+
 @on_interpreter
 def test_a_product_that_nothing_uses_is_not_counted(target):
     sf.jit(lambda x: (x @ x, x.t() @ x)[1])(torch.ones(2, 2))

@@ -97,7 +97,6 @@ class GraphLowering:
         self._share_versions(results)
         count = len(self.parameters) + len(self.boundary.derived)
         program = self.builder.compile(framework(self.place.device), count, returns, self.options)
-        _stats.library_calls.update(self.builder.library_products(self.options))
         for name in self.handover.names:
             if name.startswith(LIBRARY_CALLS):
                 _stats.library_calls[name] += 1

@@ -150,7 +150,7 @@ class Executable:
         self.draws, self.updated = lowering.draws, frozenset(lowering.updated_positions)
         sizes = (size if isinstance(size, int) else size.hint for size in lowering.summed_counts)
         self.longest_sum = max((size or 1 for size in sizes), default=1)
-        self._library_calls = [*lowering.library_calls, *lowering.library_products(options)]
+        self._library_calls = lowering.library_calls
 
         inputs = list(enumerate(described for _, described in fusion.declared))
         self._input_count = len(inputs)

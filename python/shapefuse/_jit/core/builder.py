@@ -194,7 +194,7 @@ class GuardingBuilder(Builder):
         part = copy.copy(self)
         part.graph, part._inputs = graph, sources
         program = part.compile(framework, parameters, returns, options)
-        _stats.library_calls.update([*self.library_calls, *part.library_products(options)])
+        _stats.library_calls.update(self.library_calls)
         _stats.fallbacks.update(self.fallbacks)
         self.library_calls.clear()
         self.fallbacks.clear()
