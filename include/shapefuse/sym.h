@@ -49,6 +49,9 @@ SF_API sf_sym sf_sym_mul(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_div(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_mod(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_ceildiv(sf_env *env, sf_sym a, sf_sym b);
+/* As sf_sym_div, but common factors cancel even if they may be 0, so (8*n) / n is always 8. This
+ * is the size that a reshape infers. */
+SF_API sf_sym sf_sym_cancel(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_min(sf_env *env, sf_sym a, sf_sym b);
 SF_API sf_sym sf_sym_max(sf_env *env, sf_sym a, sf_sym b);
 

@@ -322,6 +322,10 @@ static PyObject *ceildiv(PyObject *Py_UNUSED(module), PyObject *const *args, Py_
   return count != 2 ? wrong_count("ceildiv", "2", count) : call(sf_sym_ceildiv, args, count);
 }
 
+static PyObject *cancel(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+  return count != 2 ? wrong_count("cancel", "2", count) : call(sf_sym_cancel, args, count);
+}
+
 static PyObject *sym_select(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
   return count != 3 ? wrong_count("sym_select", "3", count) : call(NULL, args, count);
 }
@@ -333,6 +337,8 @@ static PyMethodDef functions[] = {
      "sym_max(a, b, /, *more)\n--\n\nThe greatest of ints or size expressions, without a guard."},
     {"ceildiv", SF_PY_METHOD(ceildiv), METH_FASTCALL,
      "ceildiv(a, b, /)\n--\n\na / b rounded up, for ints or size expressions."},
+    {"cancel", SF_PY_METHOD(cancel), METH_FASTCALL,
+     "cancel(a, b, /)\n--\n\na // b, but common factors cancel even if they may be 0."},
     {"sym_select", SF_PY_METHOD(sym_select), METH_FASTCALL,
      "sym_select(condition, if_true, if_false, /)\n--\n\nOne of two sizes, without a guard."},
     {0},

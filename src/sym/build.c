@@ -30,6 +30,11 @@ static sf_sym divide(sf_env *env, builder form, sf_sym a, sf_sym b) {
   return sf_env_fail(env, SF_ERR_INVALID, "a size expression divides by zero");
 }
 
+static sf_sym cancel(sf_env *env, sf_sym a, sf_sym b) {
+  sf_sym quotient = sf_form_divide_exactly(env, a, b);
+  return quotient.id ? quotient : sf_form_div(env, a, b);
+}
+
 static sf_sym lesser(sf_env *env, sf_sym a, sf_sym b) {
   if (sf_sym_proves(env, sf_form_le(env, a, b))) return a;
   return sf_sym_proves(env, sf_form_le(env, b, a)) ? b : sf_form_min(env, a, b);
@@ -60,6 +65,7 @@ sf_sym sf_sym_mod(sf_env *env, sf_sym a, sf_sym b) { return divide(env, sf_form_
 sf_sym sf_sym_ceildiv(sf_env *env, sf_sym a, sf_sym b) {
   return divide(env, sf_form_ceildiv, a, b);
 }
+sf_sym sf_sym_cancel(sf_env *env, sf_sym a, sf_sym b) { return divide(env, cancel, a, b); }
 sf_sym sf_sym_min(sf_env *env, sf_sym a, sf_sym b) { return build(env, lesser, a, b); }
 sf_sym sf_sym_max(sf_env *env, sf_sym a, sf_sym b) { return build(env, greater, a, b); }
 sf_sym sf_sym_eq(sf_env *env, sf_sym a, sf_sym b) { return build(env, sf_form_eq, a, b); }

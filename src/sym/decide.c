@@ -155,12 +155,6 @@ bool sf_sym_equal(sf_env *env, sf_sym a, sf_sym b) {
   return answer.id != 0;
 }
 
-static sf_sym divide_exactly(sf_env *env, sf_sym a, sf_sym b) {
-  sf_sym quotient, rest;
-  bool is_exact = sf_form_long_divide(env, a, b, &quotient, &rest) && sf_sym_is(env, rest, 0);
-  return is_exact ? quotient : SF_NULL_SYM;
-}
-
 static bool is_atom(const sf_env *env, sf_sym a) {
   return sf_node_of(env, a)->form != SF_FORM_SUM && sf_node_of(env, a)->form != SF_FORM_PRODUCT;
 }
@@ -191,14 +185,14 @@ static sf_sym divide_rewritten(sf_env *env, sf_sym a, sf_sym b, const facts *fou
       continue;
     a = sf_form_replace(env, a, atom, replacement);
     b = sf_form_replace(env, b, atom, replacement);
-    sf_sym quotient = divide_exactly(env, a, b);
+    sf_sym quotient = sf_form_divide_exactly(env, a, b);
     if (quotient.id) return quotient;
   }
   return SF_NULL_SYM;
 }
 
 static sf_sym find_quotient(sf_env *env, sf_sym a, sf_sym b) {
-  sf_sym quotient = divide_exactly(env, a, b);
+  sf_sym quotient = sf_form_divide_exactly(env, a, b);
   if (quotient.id) return quotient;
   facts found;
   gather(env, a, b, false, &found);

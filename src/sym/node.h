@@ -125,6 +125,8 @@ sf_sym sf_form_scale(sf_env *env, sf_sym a, int64_t scale);
 sf_sym sf_form_mul(sf_env *env, sf_sym a, sf_sym b);
 /* Splits a into quotient * b + rest, taking as many whole terms as it can. */
 bool sf_form_long_divide(sf_env *env, sf_sym a, sf_sym b, sf_sym *out_quotient, sf_sym *out_rest);
+/* The quotient if long division leaves no rest, or else the null handle. */
+sf_sym sf_form_divide_exactly(sf_env *env, sf_sym a, sf_sym b);
 /* Replaces an atom in a polynomial, but not inside other atoms. */
 sf_sym sf_form_replace(sf_env *env, sf_sym a, sf_sym atom, sf_sym replacement);
 

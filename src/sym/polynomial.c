@@ -201,3 +201,9 @@ sf_sym sf_form_replace(sf_env *env, sf_sym a, sf_sym atom, sf_sym replacement) {
   }
   return result;
 }
+
+sf_sym sf_form_divide_exactly(sf_env *env, sf_sym a, sf_sym b) {
+  sf_sym quotient, rest;
+  bool is_exact = sf_form_long_divide(env, a, b, &quotient, &rest) && sf_sym_is(env, rest, 0);
+  return is_exact ? quotient : SF_NULL_SYM;
+}

@@ -18,7 +18,7 @@ def reshape(x: Value, shape: Shape) -> Value:
     for axis, size in enumerate(shape):
         if is_literal(size, -1):
             rest = math.prod(replaced(shape, axis))
-            return x.reshape(replaced(shape, axis, math.prod(x.shape) // rest))
+            return x.reshape(replaced(shape, axis, _C.cancel(math.prod(x.shape), rest)))
     return x.reshape(shape)
 
 

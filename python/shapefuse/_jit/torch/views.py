@@ -115,7 +115,7 @@ def _flatten(_trace: Trace, x: View, first: int = 0, last: int = -1) -> View:
 
 def _unflatten(_trace: Trace, x: View, dim: int, sizes: Sequence[Size]) -> View:
     axis, rest = wrap_axis(dim, x.rank), math.prod(n for n in sizes if not is_literal(n, -1))
-    sizes = [x.shape[axis] // rest if is_literal(size, -1) else size for size in sizes]
+    sizes = [_C.cancel(x.shape[axis], rest) if is_literal(size, -1) else size for size in sizes]
     return x.reshape(replaced(x.shape, axis, *sizes), always_view=True)
 
 
