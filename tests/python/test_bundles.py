@@ -203,6 +203,35 @@ def test_sizes_of_one_and_zero_are_not_special(path):
     assert [sf.load(path)(np.ones(a), np.ones(b)) for a, b in [(1, 4), (5, 5), (1, 0)]] == [5, 6, 2]
 
 
+def test_sizes_at_which_a_view_has_no_meaning_are_not_traced(path):
+    def function(x, mask):
+        return x.shape[0] + (1 if mask.view(x.shape[0], -1).shape[1] < x.shape[1] else 2)
+
+    sf.reset_stats()
+    sf.export(function, (torch.ones(2, 7), torch.ones(2, 7)), path)
+    assert sf.stats()["traces"] == 2
+    assert [sf.load(path)(np.ones((3, 4), "f"), np.ones((3, n), "f")) for n in (2, 4)] == [4, 5]
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_is_generated(path, largest):
+    x = torch.tensor([[1, torch.nan, torch.inf, 1, -torch.inf], [-torch.inf] * 5, [5, 2, 9, 4, 3]])
+    sf.mark_static(x, [0, 1])
+    sf.export(lambda x: x.topk(4, largest=largest), (x,), path)
+    values, places = sf.load(path)(x)
+    stable = x.sort(descending=largest, stable=True)
+    torch.testing.assert_close(values, stable.values[:, :4], equal_nan=True)
+    assert torch.equal(places, stable.indices[:, :4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_recurrent_layer_is_unrolled(path, bias):
+    model, x = torch.nn.LSTM(3, 4, 2, bias, True, bidirectional=True), torch.randn(3, 2, 3)
+    sf.export(model, (bounded(x[:2]),), path)
+    torch.testing.assert_close(sf.load(path)(x), model(x))
+
+
 def _loops(x):
     return sum(range(x.shape[0]), start=x.shape[1])
 

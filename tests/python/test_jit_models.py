@@ -122,6 +122,64 @@ def test_sf_compile_trains_on_a_batch_of_one_with_no_second_trace(rows):
     assert sf.stats()["traces"] == 2  # one for each pass
 
 
+@traced_or_on_gpu
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        ("LSTM", {"proj_size": 2}),
+        ("GRU", {"bias": False}),
+        ("RNN", {"nonlinearity": "relu"}),
+    ],
+)
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_one_trace_of_a_recurrent_layer_serves_every_length(kind, options, trains, device):
+    model = getattr(torch.nn, kind)(3, 4, **options).to(device)
+    fast = sf.jit(model)
+    for shape in (2, 5), (1, 1), (6, 3):
+        x = torch.randn(*shape, 3, device=device)
+        with torch.set_grad_enabled(trains):
+            got, want = fast(x), model(x)
+        assert_same(got, want, CLOSE, strides=False)
+        if trains:
+            found = [torch.autograd.grad(y.sum(), list(model.parameters())) for y, _ in (got, want)]
+            assert_same(*found, CLOSE, strides=False)
+    assert sf.stats()["traces"] == 1
+
+
+@traced_only
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_pytorchs_transformer_takes_its_masks():
+    model = torch.nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval()
+    fast = sf.jit(model)
+    for rows, length, is_causal in (2, 4, True), (1, 6, False):
+        x, y = torch.randn(rows, length, 8), torch.randn(rows, 3, 8)
+        is_padding = torch.arange(length) > torch.arange(rows)[:, None] + 1
+        masks = dict.fromkeys(["src_key_padding_mask", "memory_key_padding_mask"], is_padding)
+        causal = model.generate_square_subsequent_mask(3)
+        masks["tgt_mask"] = causal if is_causal else causal.t().contiguous()
+        assert_same(fast(x, y, **masks), model(x, y, **masks), CLOSE, strides=False)
+    assert sf.stats()["traces"] == 1
+
+
+@traced_only
+def test_an_inferred_size_loses_the_factors_that_cancel():
+    seen = []
+
+    def heads(x):
+        seen.append(repr(x.view(*x.shape[:2], -1, 4).shape[2]))
+        seen.append(repr(x.flatten(0, 1).unflatten(0, (-1, x.shape[1])).shape[0]))
+        return x + 1
+
+    x = torch.ones(3, 5, 8)
+    sf.mark_static(x, 2)
+    with pytest.warns(UserWarning, match="changed 'seen"):
+        sf.jit(heads)(x)
+    assert seen == ["2", "x_0"]
+
+
 @traced_only
 def test_only_the_tracing_thread_is_told_that_it_compiles():
     elsewhere = []

@@ -4,6 +4,7 @@ A trace that branched on a size has a guard, and a bundle cannot trace again. So
 beforehand, at sizes on the other side of each guard.
 """
 
+import contextlib
 import functools
 import re
 import warnings
@@ -35,14 +36,13 @@ class _Case:
         self.guards = [each.strip() for each in re.findall(r'^guard ([^"\n]+)', call.text, re.M)]
 
     def broken_guard(self, point: Point) -> str | None:
-        """A size expression is also one of Python's."""
+        """A size expression is also one of Python's. One that divides by 0 breaks no guard, since
+        the function has no meaning there, as with `x.view(0, -1)`."""
         values = {size.symbol: point[size.leaf, size.axis] for size in self.call.sizes}
-        for guard in self.guards:
-            try:
+        with contextlib.suppress(ZeroDivisionError):
+            for guard in self.guards:
                 if not eval(_compiled(guard), {**_FUNCTIONS}, values):
                     return guard
-            except ZeroDivisionError:
-                return guard
         return None
 
     def _groups(self) -> list[frozenset[str]]:

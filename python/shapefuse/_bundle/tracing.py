@@ -80,7 +80,7 @@ class ExportedCall(Call):
     """A call whose trace ends as a graph that needs nothing of Python."""
 
     def begin(self, trace: Trace) -> None:
-        self.trace = trace
+        self.trace, trace.is_shipped = trace, True
         vars(trace.builder).update(call=_refuse_call)
         vars(trace).update(derived_size=_refuse_derived, varies=lambda _array: False)
 

@@ -35,6 +35,7 @@ _OWNERS = {
     "torch.fx.experimental.sym_node": Owner.OPAQUE,
     _MODULE_TAGGER: Owner.SILENT,
     "importlib.resources": Owner.LIBRARY,
+    "torch.nn.modules.transformer": Owner.USER,  # it branches on data unless it gets stand-ins
 }
 _WITH_EFFECTS = (
     *("logging", "warnings", "_py_warnings", "traceback", "pdb", "tqdm"),

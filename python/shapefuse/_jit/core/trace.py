@@ -120,6 +120,7 @@ class Trace:
         self.builder = host.new_builder()
         self.env = self.builder.env
         self.dialect: Dialect
+        self.is_shipped = False  # whether it will run where there is no Python to call
         self.inputs: list[Storage] = []
         self.size_places: dict[str, Place] = {}  # of the integers that are inputs, by symbol
         self._shares_arrays = shares_arrays

@@ -23,7 +23,7 @@ from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, strides_in_order
-from shapefuse._jit.torch import eager
+from shapefuse._jit.torch import eager, recurrent
 from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, plain, tensors_in
 from shapefuse._torch.eager_layouts import is_view_of_any
 from shapefuse._torch.host import OUR_DTYPES
@@ -169,6 +169,8 @@ def _examples(tensors: Tensors, op: Any, args: Any, kwargs: Any, within: Within)
     """Results with the right dtypes and shapes, or NotImplemented if only a run can tell."""
     if not op._schema.returns:
         return None
+    if op in recurrent.WHOLE:
+        return within(recurrent.like_results, args, kwargs)
     if kernel := simple_registry.singleton.find(op.name()).fake_impl.kernel:
         return within(functools.partial(_by_fake_kernel, tensors, kernel), args, kwargs)
     builder = tensors.trace.builder

@@ -6,6 +6,7 @@ PyTorch's own flag is the process's. This stand-in is seen by the tracing thread
 import contextvars
 import sys
 from types import FrameType
+from typing import Any
 
 from shapefuse import _C
 from shapefuse._jit.core.kinds import is_plain_class
@@ -23,3 +24,8 @@ def _wraps_a_context_variable(frame: FrameType | None) -> bool:
 def is_compiling() -> bool:
     asker = sys._getframe(1)  # which may be a helper
     return not any(map(_wraps_a_context_variable, (asker, asker.f_back)))
+
+
+def is_said_to_be_causal(_mask: Any, is_causal: bool | None = None, _size: Any = None) -> bool:
+    """`nn.Transformer` would read its mask for a hint that changes no result."""
+    return is_causal is True

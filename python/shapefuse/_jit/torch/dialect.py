@@ -29,6 +29,7 @@ _BY_NAME: dict[str, Any] = {  # since their modules may not have been imported
     "torch.compiler.is_compiling": compiling.is_compiling,
     "torch._utils.is_compiling": compiling.is_compiling,
     "torch._dynamo.external_utils.is_compiling": compiling.is_compiling,
+    "torch.nn.modules.transformer._detect_is_causal_mask": compiling.is_said_to_be_causal,
     "torch._higher_order_ops.associative_scan.associative_scan": scans.associative_scan,
 }
 

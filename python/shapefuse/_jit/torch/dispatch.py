@@ -23,7 +23,7 @@ from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, order_like
-from shapefuse._jit.torch import calls, complexes, eager, writes
+from shapefuse._jit.torch import calls, complexes, eager, recurrent, writes
 from shapefuse._jit.torch.checks import CHECKS
 from shapefuse._jit.torch.library import LIBRARY
 from shapefuse._jit.torch.modes import Modes
@@ -115,6 +115,8 @@ class Dispatch(TorchDispatchMode):
                 return self._lower(op, functools.partial(call, self._trace), args, kwargs)
         if op.__name__.startswith("scaled_dot_product_attention"):
             return self._substitute(op, _attention_by_steps, args, kwargs)
+        if op in recurrent.WHOLE and not (self._trace.is_shipped or self._is_autocast(op)):
+            return self._call(op, args, kwargs)
         if op in COMPOSITES or _COMPOSITE in op.py_kernels:
             return self._substitute(op, COMPOSITES.get(op, op.decompose), args, kwargs)
         if op._can_decompose():
@@ -135,10 +137,8 @@ class Dispatch(TorchDispatchMode):
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._modes.note_library_call(op)
         kind = self._tensors.device.type
-        with self._autocast_within(op):
-            is_cast = op.namespace != "aten" and torch.is_autocast_enabled(kind)
         autocast: Any = torch._C._DisableAutocast
-        if is_cast:
+        if op.namespace != "aten" and self._is_autocast(op):
             autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
         with self._in_kernel(op):
             return calls.trace_call(self._tensors, op, args, kwargs, self._decompose, autocast)
@@ -166,10 +166,13 @@ class Dispatch(TorchDispatchMode):
         finally:
             self._is_below_autocast = was_below
 
+    def _is_autocast(self, op: Any) -> bool:
+        with self._autocast_within(op):
+            return torch.is_autocast_enabled(self._tensors.device.type)
+
     def _autocast_operands(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """For a composite whose parts autocast will not meet, since others stand for them."""
-        with self._autocast_within(op):
-            is_cast = op._can_decompose() and torch.is_autocast_enabled(self._tensors.device.type)
+        is_cast = op._can_decompose() and self._is_autocast(op)
         first = next(iter(tensors_in(args)), None)
         if not is_cast or first is None or not first.is_floating_point():
             return args

@@ -22,6 +22,7 @@ from shapefuse import _C
 from shapefuse._builder import Size, dense_strides
 from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.numbers import Scalar, scalar_in
+from shapefuse._jit.torch import recurrent
 from shapefuse._jit.torch.tensors import Tensors, each, leaves_in, out_names, tensors_in
 from shapefuse._operators.promotion import is_literal
 from shapefuse._torch.eager_layouts import Layout, is_view_of_any, miniature
@@ -218,6 +219,7 @@ def _answer(
     fills = (1, 0) if op is torch.ops.aten.nonzero.default else (0, 1)
     is_backward = "_backward" in op.name()  # such a kernel takes its operands' sizes on trust
     sizes = [actual] if is_backward else [miniature(general), general, actual]
+    sizes = [general] if op in recurrent.WHOLE else sizes  # oneDNN trusts the weights' sizes too
     attempts = list(itertools.product(sizes[:1] if on_gpu else sizes, [True], fills))
     if on_gpu and is_final:
         attempts += itertools.product(sizes, [False], [0])

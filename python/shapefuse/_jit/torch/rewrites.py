@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shapefuse._jit.torch import recurrent
 from shapefuse._operators import Unsupported
 
 aten = torch.ops.aten
@@ -46,5 +47,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "geometric.default": _geometric,
     "index_fill.int_Tensor": _index_fill,
+    "mkldnn_rnn_layer.default": recurrent.lstm_layer,
     "max_pool1d.default": aten.max_pool1d.default.decompose,  # which has a kernel for plain tensors
 }
