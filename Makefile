@@ -47,7 +47,7 @@ test: test-c test-python
 test-c: $(c_build)/build.ninja
 	cmake --build $(c_build) -j $(JOBS) $(if $(C_TEST),--target $(C_TEST))
 	cd $(c_build) && OMP_WAIT_POLICY=passive ctest -j $(JOBS) --output-on-failure --no-tests=error \
-	  $(if $(C_TEST),-R '^$(C_TEST)')
+	  $(if $(C_TEST),-R '^$(C_TEST)$$')
 
 test-python: $(call packages,test) build
 	OMP_WAIT_POLICY=passive $(interpreter) -m pytest -q --dist=loadfile -n $(JOBS) --maxprocesses=8 \

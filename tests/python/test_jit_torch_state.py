@@ -43,6 +43,20 @@ CHANGES = {
         lambda s: s.append(nn.Linear(3, 3)),
     ),
     "forward": (layers, lambda s, x: s(x), lambda s: setattr(s[0], "forward", torch.neg)),
+    **{
+        f"tensors listed for {name}": (
+            lambda: [torch.ones((), dtype=torch.int32), torch.ones(1), 0.1],
+            lambda s, x, make=make: x * make(x, [s]),
+            lambda s: s[0].add_(2),
+        )
+        for name, make in {
+            "tensor": lambda _, data: torch.tensor(data),
+            "as_tensor": lambda _, data: torch.as_tensor(data, dtype=torch.float64),
+            "asarray": lambda _, data: torch.asarray(data),
+            "new_tensor": torch.Tensor.new_tensor,
+            "new": torch.Tensor.new,
+        }.items()
+    },
     "list as an argument": (lambda: [0, 1], lambda s, x: F.pad(x, s), list.reverse),
 }
 
@@ -108,3 +122,12 @@ def test_without_tensor_arguments_captured_ones_choose_the_device(device):
         made = sf.jit(lambda scale: calls.append(1) or weight * scale)(2.0)
     torch.testing.assert_close(made, weight * 2)
     assert calls == [1]
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "read", [lambda: X._version, lambda: torch.Tensor([X[0]]), lambda: torch.FloatTensor([X[0]])]
+)
+def test_reads_of_a_tensor_that_no_call_could_repeat_are_refused(read):
+    with pytest.raises(sf.ArgumentError, match="cannot trace"):
+        sf.jit(lambda x: x * read())(X)

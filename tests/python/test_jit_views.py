@@ -235,6 +235,47 @@ def test_the_order_of_strides_with_gaps_selects_a_trace():
     assert_as_eager(torch.sin, *layouts, traces=2)
 
 
+@traced_only
+def test_an_axis_of_one_does_not_hide_the_order_of_its_neighbours():
+    layouts = [lambda: [r(4, 3, 6)[..., ::2]], lambda: [r(7, 1, 2).permute(2, 1, 0)]]
+    assert_as_eager(lambda x: x.copy_(x.flip(0)).sin(), *layouts)
+
+
+@traced_only
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, y: torch._foreach_add_([x, x], 1),
+        lambda x, y: torch._foreach_mul_([x, x.t(), y], [2, 3, 4]),
+        lambda x, y: torch._foreach_add_([x, y], [y, x]),
+        lambda x, y: torch._foreach_addcmul_([x, y], [y, x], [y, x], torch.tensor([2.0, 3.0])),
+    ],
+)
+def test_the_members_of_a_list_are_updated_in_turn(update):
+    def fn(x, y):
+        update(x, y)
+        return x + y
+
+    assert_as_eager(fn, lambda: [r(3, 3), r(3, 3)], lambda: [r(3, 3)] * 2)
+
+
+@traced_only
+def test_a_list_update_gives_no_gradient_to_a_member_that_had_none():
+    assert_as_eager(
+        lambda x, y: (torch._foreach_add_([x, y], 1), x, y)[1:],
+        lambda: [r(3, requires_grad=True) * 1, r(3)],
+    )
+
+
+@traced_only
+def test_a_mask_of_rank_0_takes_no_branch():
+    def fn(x):
+        x[x > 0] = 7
+        return x
+
+    assert_as_eager(fn, lambda: [torch.tensor(1.0)], lambda: [torch.tensor(-1.0)], traces=1)
+
+
 # Generated programs. A step makes a tensor of rank 3 from another, or writes to it.
 
 STEPS = [

@@ -47,7 +47,7 @@ def _interleaved_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _addmv(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    return torch.addmv(bias.reshape(-1), a, b[:, 0], **factors)[:, None]
+    return torch.addmv(bias.reshape(-1).expand(len(a)), a, b[:, 0], **factors)[:, None]
 
 
 def matmul(

@@ -312,7 +312,7 @@ class Observer:
         function, dialect = python_function(callee), self._trace.dialect
         owner = Owner.OPAQUE if function is None else owner_of(function.__code__.co_filename)
         other = dialect.stand_in(callee) if self._has_stand_ins(frame) else callee
-        if function is logging.Logger.isEnabledFor:
+        if function in (logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel):
             self.calls.note_setting(function, [*bound, *_arguments(operands[1:], is_packed)])
         elif (
             function and self._state.refuses_effects and has_effects(function.__code__.co_filename)

@@ -512,7 +512,7 @@ def guarded_order(shape: Shape, strides: Shape) -> list[int]:
 
     moving = [axis for axis, stride in enumerate(strides) if hint(stride) != 0]
     ordered = sorted(moving, key=lambda i: (-abs(hint(strides[i]) or 0), hint(shape[i]) == 1))
-    for outer, inner in itertools.pairwise(ordered):
+    for outer, inner in itertools.combinations(ordered, 2):  # an axis between may have size 1
         guard(abs(strides[outer]) >= abs(strides[inner]), outer, inner)
     for axis, stride in enumerate(strides):
         guard(stride != 0 if axis in moving else stride == 0, axis)

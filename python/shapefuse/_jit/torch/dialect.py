@@ -17,7 +17,7 @@ from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.stand_ins import number_functions
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import View
-from shapefuse._jit.torch import compiling, complexes, custom_gradients, scans
+from shapefuse._jit.torch import compiling, complexes, custom_gradients, listed, scans
 from shapefuse._jit.torch import numbers as torch_numbers
 from shapefuse._jit.torch.dispatch import Dispatch
 from shapefuse._jit.torch.functions import FunctionMode
@@ -87,6 +87,7 @@ class TorchDialect:
 
     def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
         self._modes.note_call(function, arguments)
+        listed.refuse_tensor_class(function, arguments)
 
     @contextlib.contextmanager
     def untraced(self) -> Iterator[None]:

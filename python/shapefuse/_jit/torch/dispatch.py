@@ -122,6 +122,9 @@ class Dispatch(TorchDispatchMode):
         if op._can_decompose():
             with self._autocast_within(op):
                 return self._decompose(op.decompose, args, kwargs)
+        if writes.updates_several(op, args):
+            with self:
+                return writes.update_in_turn(op, args, kwargs)
         if writes.writes_its_result(op):
             return self._mutate(op, args, kwargs)
         lowering = None if op._schema.is_mutable else find_lowering(str(op))

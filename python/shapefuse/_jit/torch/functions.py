@@ -10,6 +10,7 @@ from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View
+from shapefuse._jit.torch import listed
 from shapefuse._jit.torch.complexes import as_traced
 from shapefuse._jit.torch.modes import Modes
 from shapefuse._jit.torch.tensors import (
@@ -48,7 +49,7 @@ class FunctionMode(TorchFunctionMode):
             attribute = function.__self__.__name__
             if attribute == "data" and name == "__get__":
                 return args[0].detach()
-            if attribute == "grad" or name == "__set__":
+            if attribute in ("grad", "_version") or name == "__set__":
                 raise untraceable(f"this use of Tensor.{attribute}", "an argument, or sf.compile")
             if attribute in _OF_AUTOGRAD and isinstance(args[0], TracedTensor):
                 return self._ask_autograd(args[0].traced, attribute)
@@ -56,6 +57,8 @@ class FunctionMode(TorchFunctionMode):
             return self._is_contiguous(*args, **(kwargs or {}))
         if name == "stride":
             self._tensors.view(args[0]).guard_strides()
+        if name == "__setitem__" and _is_lone_flag(args[1]):
+            args = args[0][None], args[1][None], *args[2:]
         if name in ("__getitem__", "__setitem__"):
             args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
         if name == "tolist":
@@ -64,6 +67,8 @@ class FunctionMode(TorchFunctionMode):
             raise untraceable(f"Tensor.{name}")
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
             return torch.full((), *args, **(kwargs or {}))
+        if function in listed.CONSTRUCTORS and listed.lists_tensors(args, kwargs or {}):
+            return listed.CONSTRUCTORS[function](*args, **(kwargs or {}))
         if kwargs and kwargs.get("out") is not None:  # eager is asked about the very operator
             return function(*args, **kwargs)
         return STAND_INS.get(function, function)(*args, **(kwargs or {}))
@@ -96,6 +101,11 @@ class FunctionMode(TorchFunctionMode):
         if memory_format not in FORMAT_RANKS:
             is_dense |= math.prod(view.shape) == 0
         return self._tensors.trace.builder.holds(is_dense)
+
+
+def _is_lone_flag(key: Any) -> bool:
+    """PyTorch would branch on a mask of rank 0."""
+    return isinstance(key, torch.Tensor) and key.dtype is torch.bool and not key.dim()
 
 
 def _as_index(x: Any) -> Any:

@@ -20,6 +20,22 @@ def writes_its_result(op: Any) -> bool:
     return is_named_so and op._schema.is_mutable and op.namespace == "aten"
 
 
+def updates_several(op: Any, args: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1
+
+
+def update_in_turn(op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A later member of a list sees an earlier write, and has a gradient of its own."""
+    count = len(args[0])
+    has_scalars = "addc" in op.__name__ and torch.is_tensor(args[-1])  # one for each member
+    lists = [isinstance(x, list | tuple) or (has_scalars and torch.is_tensor(x)) for x in args]
+    if any(is_list and len(x) != count for x, is_list in zip(args, lists, strict=True)):
+        raise _C.ArgumentError(f"the lists of {op} must have one length.")
+    for i in range(count):
+        op(*(x[i : i + 1] if cut else x for x, cut in zip(args, lists, strict=True)), **kwargs)
+
+
 def _twin_of(op: Any) -> Any:
     name, is_in_place = op.overloadpacket.__name__, not out_names(op)
     if is_in_place:
