@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import pickle
 import threading
 import types
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from against_eager import assert_same
 from jit_targets import traced_only, traced_or_on_gpu
+from torch.nn.utils import prune
 
 import shapefuse as sf
 
@@ -162,6 +164,45 @@ def test_pytorchs_transformer_takes_its_masks():
         masks["tgt_mask"] = causal if is_causal else causal.t().contiguous()
         assert_same(fast(x, y, **masks), model(x, y, **masks), CLOSE, strides=False)
     assert sf.stats()["traces"] == 1
+
+
+@traced_only
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+@pytest.mark.parametrize(
+    "hook",
+    [
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_a_weight_that_a_hook_works_out_follows_its_parameters(hook):
+    def made():
+        torch.manual_seed(0)
+        return hook(torch.nn.Linear(3, 4))
+
+    ours, theirs = made(), made()
+    fast = sf.jit(ours)
+    for rows in 2, 5, 1:
+        x = torch.randn(rows, 3)
+        got, want = fast(x), theirs(x)
+        assert_same(got, want, CLOSE)
+        for model, y in (ours, got), (theirs, want):
+            y.sum().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+    assert sf.stats()["traces"] == 1
+
+
+@traced_only
+@pytest.mark.parametrize("wrap", [sf.jit, sf.compile])
+@torch.no_grad()
+def test_a_copy_of_a_compiled_module_has_its_own_weights(wrap):
+    fast, x = wrap(torch.nn.Linear(3, 4, bias=False)), torch.randn(2, 3)
+    before = fast(x)
+    for twin in copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
+        twin.weight.mul_(2)
+        twin.precompile(x)
+        assert_same((twin(x), fast(x)), (2 * before, before))
 
 
 @traced_only

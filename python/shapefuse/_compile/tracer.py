@@ -113,6 +113,10 @@ class _Versions:
 
 
 class _Module(eval_frame.OptimizedModule):
+    def __reduce__(self) -> Any:
+        """A copy is compiled afresh."""
+        return compile_model, (self._orig_mod, *self.forward.settings)  # type: ignore[attr-defined]
+
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
         self.forward.precompile(*args, **kwargs)  # type: ignore[attr-defined]
 
@@ -164,7 +168,7 @@ def compile_model(model: Any, fullgraph: bool, options: Mapping[str, Any]) -> An
             while programs:
                 programs.pop().precompile()
 
-    vars(dispatch)["precompile"] = precompile
+    vars(dispatch).update(precompile=precompile, settings=(fullgraph, options))
     if not is_module:
         return dispatch
     compiled.__class__, compiled.forward = _Module, dispatch

@@ -204,6 +204,16 @@ def _undo_traced_stores(trace: Trace, changes: list[Change]) -> list[str]:
     return [change.name for change in stores]
 
 
+def _without_scratch(trace: Trace) -> Iterator[Change]:
+    """Gives the changes, but undoes those to what the library works out anew for each call."""
+    for change in list(trace.state.writes.changes()):
+        is_read = any(trace.state.read_and_changed([change]))
+        if trace.dialect.is_scratch(change.holder, change.key) and not is_read:
+            change.undo()
+        else:
+            yield change
+
+
 class _Outcome(NamedTuple):
     returned: Any
     stores: list[results.Recipe]
@@ -223,7 +233,7 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
         observer.readings.refuse([returned])
         read_within(state, returned, Effect.ENTRIES, refuses=False)
     finally:
-        changes = list(state.writes.changes())
+        changes = list(_without_scratch(trace))
         in_lent = [change for change in changes if stores.is_made_again(state, change)]
         changes = [change for change in changes if not stores.is_made_again(state, change)]
         made_again = stores.recipes(state, in_lent)

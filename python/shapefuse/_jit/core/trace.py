@@ -67,6 +67,9 @@ class Dialect(Protocol):
         """Sees each call of a function written in C, and may refuse it. A method's object is the
         first argument."""
 
+    def is_scratch(self, holder: Any, key: Any) -> bool:
+        """Whether the library sets this entry before each use, so that a call need not store it."""
+
     def untraced(self) -> contextlib.AbstractContextManager[None]:
         """Within `tracing`, for code whose results outlive the trace."""
 

@@ -196,6 +196,9 @@ class NumpyDialect:
 
     untraced = tracing
 
+    def is_scratch(self, holder: Any, key: Any) -> bool:
+        return False
+
     def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
         """NumPy's arrays see all that matters."""
 

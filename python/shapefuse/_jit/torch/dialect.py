@@ -10,6 +10,9 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shapefuse._jit.core.pattern import Place
@@ -25,6 +28,7 @@ from shapefuse._jit.torch.host import TorchHost
 from shapefuse._jit.torch.tensors import Tensors, TracedTensor
 
 _FOR_NUMPY = number_functions(np)
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _BY_NAME: dict[str, Any] = {  # since their modules may not have been imported
     "torch.compiler.is_compiling": compiling.is_compiling,
     "torch._utils.is_compiling": compiling.is_compiling,
@@ -88,6 +92,14 @@ class TorchDialect:
     def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
         self._modes.note_call(function, arguments)
         listed.refuse_tensor_class(function, arguments)
+
+    def is_scratch(self, holder: Any, key: Any) -> bool:
+        """The weight that the hook of `weight_norm`, `spectral_norm` or `prune` works out."""
+        hooks = holder.get("_forward_pre_hooks", {}) if type(holder) is dict else {}
+        return any(
+            isinstance(hook, _WEIGHT_HOOKS) and key in map(vars(hook).get, ("name", "_tensor_name"))
+            for hook in hooks.values()
+        )
 
     @contextlib.contextmanager
     def untraced(self) -> Iterator[None]:
