@@ -45,6 +45,10 @@ WITH_A_SCALAR = {
     "add": lambda x, s: x.add(x, alpha=s),
     "sub": lambda x, s: x.sub(x, alpha=s),
     "addcmul": lambda x, s: x.addcmul(x, x, value=s),
+    "addr": lambda x, s: x.addr(x, x, alpha=s),
+    "addmm": lambda x, s: x.addmm(x[:, None], x[None], beta=s),
+    "addmv": lambda x, s: x.addmv(x[:, None], x[1:], alpha=s),
+    "list's maximum": lambda x, s: torch._foreach_maximum([x], s),
     "index_add": lambda x, s: x.index_add(0, places(x), x, alpha=s),
     "pow": lambda x, s: x**s,
     "mul": lambda x, s: x * s,
@@ -109,6 +113,11 @@ DOMAINS = {
     "one_hot": (lambda c: aten.one_hot(c, 3), [0, 2], [[0, 3], [-1, 0]]),
     "class": (lambda c: F.nll_loss(torch.ones(2, 3), c), [0, 2], [[0, 3], [-1, 0]]),
     "repeats": (lambda n: n.repeat_interleave(n, output_size=3), [1, 2], [[1, 1]]),
+    "padding of labels": (
+        lambda c: F.multilabel_margin_loss(torch.ones(3), c),
+        [1, -1, 2],
+        [[1, -1, 3], [1, -1, -2]],
+    ),
     "unpool": (unpool, [0, 1], [[2, 0], [0, -1]]),
 }
 
@@ -134,6 +143,17 @@ def test_an_empty_tensor_holds_no_bad_value(front, target):
         return x[:0].bernoulli(), 7 // x[:0].long()
 
     assert_same(front(fn)(torch.ones(3)), fn(torch.ones(3)))
+
+
+@traced_only_on_a_cpu
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+def test_an_empty_tensor_has_no_norm_of_a_negative_order(front, target):
+    def fn(x):
+        return torch.linalg.vector_norm(x, -1)
+
+    fast = front(fn)
+    for length in (3, 0):
+        assert_raises_as_eager(fast, fn, torch.ones(length))
 
 
 @traced_only_on_a_cpu

@@ -12,10 +12,11 @@ _SAME_NAME = """
     rsqrt reciprocal exp expm1 log log1p log2 log10 sin cos tan tanh sigmoid erf erfc floor ceil
     round trunc copy zero
 """
+_CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max"}  # as which eager takes a scalar
 
 
 def _for_each(name: str, builder: Builder, *args: Any, **kwargs: Any) -> list[Value]:
-    lowering = find_lowering(f"aten.{name}.default")
+    lowering = find_lowering(f"aten.{_CLAMPS.get(name, name)}.default")
     assert lowering is not None
     count = next(len(x) for x in args if isinstance(x, list | tuple))
 

@@ -285,6 +285,15 @@ lowers("addcdiv")(partial(_add_combined, "div"))
 lowers("prims.fma")(lambda a, b, x: _add_combined("mul", x, a, b))
 
 
+@lowers("addr")
+def add_outer(x: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    """With a beta of 0, x may hold NaN."""
+    dtype = result_type(x, a, b)
+    x, a, b, beta, alpha = widened(dtype, x, a, b, beta, alpha)
+    outer = mul(mul(alpha, a.reshape([*a.shape, 1])), b)
+    return add(mul(beta, beta.eq(0).select(0, x)).expand(outer.shape), outer).to(dtype)
+
+
 @lowers("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy", "prims.view_of")
 def identity(x: Value, **_layout: Any) -> Value:
     return x

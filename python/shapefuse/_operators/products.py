@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from shapefuse import _C
 from shapefuse._builder import Number, Operand, Shape, Size, Value, dense_strides
-from shapefuse._dtypes import FLOAT8, FLOAT32, FLOAT64, INT64, DType
+from shapefuse._dtypes import FLOAT8, FLOAT32, FLOAT64, INT64, DType, math_type
 from shapefuse._operators import pointwise
 from shapefuse._operators.promotion import is_literal
+from shapefuse._operators.scalar_ranges import fitting
 from shapefuse._operators.table import Function, Unsupported
 from shapefuse._operators.views import transpose
 
@@ -105,6 +106,8 @@ def _truncated(x: Operand) -> Operand:
 def _add_product(
     request: Request, bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1
 ) -> Value:
+    kept_in = a.dtype if b.rank == 1 else math_type(a.dtype)
+    alpha, beta = (fitting(a.builder, x, kept_in) for x in (alpha, beta))
     factors = {"alpha": alpha, "beta": beta}
     factors = {name: x for name, x in factors.items() if not is_literal(x, 1)}
     if not factors or (a.dtype.is_float and all(isinstance(x, int | float) for x in (alpha, beta))):

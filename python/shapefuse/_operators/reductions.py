@@ -163,5 +163,7 @@ def vector_norm(
     elif is_literal(order, math.inf) or is_literal(order, -math.inf):
         norm = extreme_value("maximum" if order > 0 else "minimum", size, dim, keepdim)
     else:
+        if order < 0:
+            _non_empty_axes(x, dim)
         norm = power(total(power(size, order), dim, keepdim), 1 / order)
     return norm.to(dtype)

@@ -151,6 +151,12 @@ def _scaled_term(lower: Lowering, builder: Builder, *args: Any, value: Operand =
     return lower(x, a, b, fitting(builder, value, dtype))
 
 
+@checks("addr")
+def _factors(lower: Lowering, builder: Builder, *operands: Value, **factors: Operand) -> Any:
+    dtype = result_type(*operands)
+    return lower(*operands, **{name: fitting(builder, x, dtype) for name, x in factors.items()})
+
+
 @checks("lerp.Scalar")
 def _lerp(lower: Lowering, builder: Builder, start: Value, end: Value, weight: Operand) -> Any:
     return lower(start, end, fitting(builder, weight, math_type(start.dtype)))

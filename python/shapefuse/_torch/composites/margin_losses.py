@@ -43,7 +43,8 @@ def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int) -> tup
     _require_shape(torch.atleast_2d(target), scores.shape, "each sample needs a list of labels")
     listed = target.reshape(scores.shape)
     is_listed = (listed == -1).cumsum(1) == 0
-    labels = listed * is_listed
+    is_refused = (listed < -1) | (listed >= scores.shape[1])  # on a CPU, even in the padding
+    labels = listed * (is_listed if scores.is_cuda else is_listed | is_refused)
     is_other = torch.zeros_like(labels).scatter_add(1, labels, is_listed.long()) == 0
     margins = 1 - scores.gather(1, labels).unsqueeze(2) + scores.unsqueeze(1)
     counts = is_listed.unsqueeze(2) & is_other.unsqueeze(1) & (margins > 0)
