@@ -104,14 +104,15 @@ static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
   const bool *stays = NULL;
   Py_ssize_t count = 0;
-  int input_count = 0;
-  if (!PyArg_ParseTuple(args, "O!iy#", &sf_py_graph_type, &graph, &input_count, &stays, &count))
+  int input_count = 0, is_cuda = 0;
+  if (!PyArg_ParseTuple(args, "O!piy#", &sf_py_graph_type, &graph, &is_cuda, &input_count, &stays,
+                        &count))
     return NULL;
   int output_count = (int)count - input_count;
   sf_passes passes;
   sf_error err;
-  if (sf_split_passes_keeping(graph->graph, input_count, output_count, stays, &passes, &err) !=
-      SF_OK)
+  if (sf_split_passes_keeping(graph->graph, is_cuda ? SF_DEVICE_CUDA : SF_DEVICE_CPU, input_count,
+                              output_count, stays, &passes, &err) != SF_OK)
     return sf_py_raise(&err);
   PyObject *sources = list_sources(&passes);
   free(passes.sources);

@@ -4,8 +4,8 @@
 
 #include "base/scalar.h"
 
-enum { SF_MAX_SCORE_TERMS = 128, SF_MAX_NUMBERS = 16, SF_MAX_SUMMARIES = 4 };
-enum { SF_MAX_SCORE_OPERANDS = 8 };
+enum { SF_MAX_SCORE_TERMS = 192, SF_MAX_NUMBERS = 16, SF_MAX_SUMMARIES = 4 };
+enum { SF_MAX_SCORE_OPERANDS = 8, SF_MAX_GRADIENTS = 8 };
 
 /* The axes of the scores, and sets of them. */
 enum { SF_BATCH_AXIS, SF_HEAD_AXIS, SF_QUERY_AXIS, SF_KEY_AXIS, SF_SCORE_RANK };
@@ -23,8 +23,22 @@ typedef enum {
   SF_SCORE_PRODUCT, /* in float32 */
   SF_SCORE_INDEX,   /* along its one axis */
   SF_SCORE_OPERAND, /* the tensor that comes `ref` places after the first that follows the value */
-  SF_SCORE_APPLY
+  SF_SCORE_RANDOM,  /* on a CPU: random_bits(a seed, a start for the row + the key) >> `ref` */
+  SF_SCORE_APPLY,
+  /* Only a backward pass has these. The last three are the same along the keys. */
+  SF_SCORE_SECOND_PRODUCT, /* of the output's gradient and a value */
+  SF_SCORE_WEIGHT,         /* exp(score - top) */
+  SF_SCORE_TOP,            /* the largest score */
+  SF_SCORE_TOTAL,          /* of the weights */
+  SF_SCORE_ROW_SUM         /* of the term `summed` */
 } sf_score_kind;
+
+/* A result of a backward pass is a term at every query and key, which is 0 wherever the weight is.
+ * It is whole, or multiplied by a matrix that has a row for each key, or for each query. */
+enum { SF_WHOLE, SF_OVER_KEYS, SF_OVER_QUERIES };
+typedef struct {
+  uint8_t term, form;
+} sf_score_gradient;
 
 /* Terms are positions in the list, after their operands, and 0 stands for none. */
 typedef struct {
@@ -45,8 +59,14 @@ typedef struct {
   int clear;
   int is_paged;        /* the key and value are caches, whose tables are the last two operands */
   int blind_gives_nan; /* for a query that sees no key; otherwise it gives zeros */
-  int has_rounded_product, unused; /* the program rounds it to 16 bits */
-  int count, number_count, summary_count;
+  int has_rounded_product; /* the program rounds it to 16 bits */
+  int sink;                /* a further score in each row, for no value; or 0 */
+  int kept;                /* a factor of the weights once they are summed, as in dropout; or 0 */
+  /* With gradients, it is a backward pass. Its last operands are the output's gradient, and a
+   * matrix for each. */
+  int summed, gradient_count;
+  sf_score_gradient gradients[SF_MAX_GRADIENTS];
+  int count, number_count, summary_count, unused;
   uint8_t numbers[SF_MAX_NUMBERS]; /* the terms that the host works out for the kernel */
   /* The parts of `live` and `clear` whose bounds over a tile are found by looking at every element.
    */

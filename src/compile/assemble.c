@@ -93,8 +93,9 @@ static int family_of(assembler *a, const sf_kernel *kernel, const sf_kernel *pro
 static int attention_family(assembler *a, const sf_score *score) {
   const int64_t *known = sf_map_get(&a->family_ids, score, sizeof *score);
   if (known) return (int)*known;
-  sf_family family = {
-      .kernel = SF_NEW(a->arena, sf_kernel, 1), .score = score, .name = "attention"};
+  sf_family family = {.kernel = SF_NEW(a->arena, sf_kernel, 1),
+                      .score = score,
+                      .name = score->gradient_count ? "attention_backward" : "attention"};
   sf_map_put(&a->family_ids, a->arena, score, sizeof *score, a->image->families.count);
   return SF_PUSH(a->arena, a->image->families, family);
 }
@@ -207,7 +208,10 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
   step->results = describe_results(a, call, false);
   for (int i = 0; i < call->result_count && a->result_ids[value.id]; i++) {
     int buffer = step->results[i].buffer = a->result_ids[value.id][i];
-    if (planned->alone || step->has_score) step->optional = buffer;
+    if (i && buffer && step->has_score)
+      SF_PUSH(a->arena, step->allocated, buffer);
+    else if (!i && (planned->alone || step->has_score))
+      step->optional = buffer;
     if (buffer) describe_buffer(a, buffer);
     use_buffer(a, step, buffer);
   }
@@ -275,7 +279,7 @@ static void assemble_steps(assembler *a) {
       visit_buffers(a, i, &step, use_buffer);
     } else if (is_always_generated(sf_node_of(a->graph, planned->node), planned)) {
       assemble_host_work(a, &step, planned);
-      if (sf_is_always_stored(compilation, i)) {
+      if (step.optional && sf_is_always_stored(compilation, i)) {
         SF_PUSH(a->arena, step.allocated, step.optional);
         step.optional = 0;
       }

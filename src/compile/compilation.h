@@ -10,6 +10,7 @@ typedef struct {
   sf_arena arena;
   sf_graph *graph;
   sf_graph *chunked; /* the given graph with its logits in chunks, or NULL */
+  sf_graph *fused;   /* that with attention's backward passes as calls, or NULL */
   sf_plan plan;
   SF_LIST(const sf_plan_step *) planned; /* for each of the image's steps */
   _Atomic bool has_batches;              /* see sf_provide_for_batches */

@@ -68,7 +68,10 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
     followed.recast =
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
   if (!sched) SF_TRY(sf_chunk_logits(&self->arena, graph, &self->chunked, err));
-  SF_TRY(sf_graph_simplified(self->chunked ? self->chunked : graph, followed, &self->graph, err));
+  if (self->chunked) graph = self->chunked;
+  if (!sched && !asked->machine->is_cuda)
+    SF_TRY(sf_fuse_backward_regions(&self->arena, graph, &self->fused, err));
+  SF_TRY(sf_graph_simplified(self->fused ? self->fused : graph, followed, &self->graph, err));
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
                        schedules_tensors, &self->plan, err));
@@ -100,6 +103,7 @@ static void destroy(sf_program *program) {
     sf_arena_free(&self->arena);
     sf_graph_destroy(self->graph);
     sf_graph_destroy(self->chunked);
+    sf_graph_destroy(self->fused);
     free(self);
   }
   free(program);

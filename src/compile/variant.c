@@ -80,9 +80,9 @@ static sf_status draft_prologue(sf_draft *draft, const sf_machine *machine, sf_e
 
 /* Its host half works out the launches, so its entries have only names. */
 static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_error *err) {
-  static const char *const names[] = {[SF_ATTEND] = "attention",
-                                      [SF_SUMMARISE] = "attention_summaries",
-                                      [SF_MERGE] = "attention_merge"};
+  const char *const names[] = {[SF_ATTEND] = draft->family->name,
+                               [SF_SUMMARISE] = "attention_summaries",
+                               [SF_MERGE] = "attention_merge"};
   sf_variant *variant = &draft->variant;
   draft->env = sf_env_create();
   if (!draft->env) return sf_out_of_memory(err);

@@ -6,39 +6,11 @@
 #include <math.h>
 
 enum { WIDEST = 256, ROW_ELEMENTS = 8, SWIZZLE_ROWS = 8, FEW_QUERIES = 16, FARTHEST_LOOK = 64 };
+enum { MOST_FACTORS = 4 };
 
 static bool has_loop(const sf_library_choice *choice, sf_dtype dtype) {
   return choice->machine->is_cuda ? choice->machine->arch == 90 && sf_is_half(dtype)
                                   : dtype == SF_FLOAT32;
-}
-
-/* The earliest value of which x is only a copy or a chain of reshapes, with x's own shape. */
-static sf_value uncopied(const sf_copying *copying, sf_value x) {
-  sf_graph *graph = copying->to;
-  sf_shape shape = sf_shape_of(graph, x);
-  for (sf_value at = x; at.id; at = sf_before_reshaping(copying, graph, at)) {
-    bool is_same = sf_value_rank(graph, at) == shape.rank;
-    for (int axis = 0; is_same && axis < shape.rank; axis++)
-      is_same = sf_proved_equal(graph, sf_value_sizes(graph, at)[axis], shape.sizes[axis]);
-    if (is_same) x = at;
-  }
-  return x;
-}
-
-/* Keys or values that are repeated for each head of a group, without the repeats. */
-static sf_value unrepeated(const sf_copying *copying, sf_value x) {
-  sf_graph *graph = copying->to;
-  const sf_node node = *sf_node_of(graph, x), *repeated = &node;
-  for (sf_value at = x; at.id; at = sf_before_reshaping(copying, graph, at))
-    repeated = sf_node_of(graph, at);
-  if (repeated->op != SF_OP_EXPAND || repeated->rank != SF_SCORE_RANK + 1) return x;
-  sf_value small = repeated->operands[0];
-  const sf_sym *own = sf_value_sizes(graph, small), sizes[] = {own[0], own[1], own[3], own[4]};
-  bool matches =
-      sf_sym_is(graph->env, own[2], 1) && sf_proved_equal(graph, own[1], repeated->sizes[1]);
-  for (int axis = 0; axis < SF_SCORE_RANK; axis++)
-    matches &= axis == SF_HEAD_AXIS || sf_proved_equal(graph, sizes[axis], node.sizes[axis]);
-  return matches ? sf_reshape(graph, small, SF_SCORE_RANK, sizes) : x;
 }
 
 static bool has_aligned_rows(sf_graph *graph, sf_value x) {
@@ -63,19 +35,19 @@ static sf_value in_aligned_rows(sf_graph *graph, sf_value x) {
 }
 
 /* Heads lie inside queries if the result is next transposed so, as it is before they are joined. */
-static void choose_strides(const sf_score_reader *r, sf_shape shape, sf_sym *out_strides) {
+static void choose_strides(const sf_score_reader *r, int position, sf_shape shape,
+                           sf_sym *out_strides) {
   static const int swap[] = {0, 2, 1, 3};
   const sf_graph *from = r->copying->from;
   bool swaps = false;
-  for (int id = r->position + 1; id < sf_min(r->position + FARTHEST_LOOK, from->nodes.count);
-       id++) {
+  for (int id = position + 1; id < sf_min(position + FARTHEST_LOOK, from->nodes.count); id++) {
     const sf_node *node = &from->nodes.items[id];
     if (node->op != SF_OP_PERMUTE || node->rank != SF_SCORE_RANK || !r->copying->is_live[id] ||
         memcmp(node->order, swap, sizeof swap) != 0)
       continue;
     do node = sf_node_of(from, node->operands[0]);
     while (node->op == SF_OP_RESHAPE || node->op == SF_OP_LAYOUT || node->op == SF_OP_COPY);
-    swaps |= node->op == SF_OP_RESULT && (int)node->operands[0].id == r->position;
+    swaps |= node->op == SF_OP_RESULT && (int)node->operands[0].id == position;
   }
   sf_sym sizes[SF_SCORE_RANK], dense[SF_SCORE_RANK];
   for (int axis = 0; axis < SF_SCORE_RANK; axis++)
@@ -86,12 +58,12 @@ static void choose_strides(const sf_score_reader *r, sf_shape shape, sf_sym *out
 }
 
 /* `parts` is the product whose result this is, and `given` has the query, key and value. */
-static bool add_call(const sf_library_choice *choice, sf_score_reader *r,
+static bool add_call(const sf_library_choice *choice, sf_score_reader *r, int position,
                      const sf_product_parts *parts, const sf_value *given, sf_library library,
-                     sf_value *out_result) {
+                     sf_value *out_results) {
   sf_graph *graph = r->copying->to;
   bool is_cuda = choice->machine->is_cuda;
-  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 2], made = {0};
+  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 2], made[2] = {0};
   sf_paged pages[2];
   r->score.is_paged = true;
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
@@ -100,7 +72,7 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r,
       return false;
     if (slot == SF_QUERY) continue;
     sf_paged *own = &pages[slot - SF_KEY];
-    *own = sf_find_pages(r->copying, unrepeated(r->copying, x));
+    *own = sf_find_pages(r->copying, sf_unrepeated(r->copying, x));
     r->score.is_paged &= own->table.id && (!is_cuda || has_aligned_pages(graph, own->cache));
   }
   if (r->score.is_paged) library = SF_LIBRARY_NONE;
@@ -109,128 +81,82 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r,
   for (int slot = SF_QUERY; slot <= SF_VALUE && library == SF_LIBRARY_NONE; slot++) {
     sf_value *x = &operands[slot];
     if (slot != SF_QUERY)
-      *x = r->score.is_paged ? pages[slot - SF_KEY].cache : unrepeated(r->copying, *x);
+      *x = r->score.is_paged ? pages[slot - SF_KEY].cache : sf_unrepeated(r->copying, *x);
     if (slot != SF_QUERY && r->score.is_paged) operands[count++] = pages[slot - SF_KEY].table;
     if (is_cuda) *x = in_aligned_rows(graph, *x);
   }
   sf_shape shape = sf_shape_of(graph, operands[SF_QUERY]), whole = parts->shapes[0];
   shape.sizes[3] = whole.sizes[whole.rank - 1];
-  sf_sym strides[SF_SCORE_RANK];
-  choose_strides(r, shape, strides);
+  sf_sym strides[SF_SCORE_RANK], row_strides[SF_SCORE_RANK - 1];
+  sf_row_major(graph, SF_SCORE_RANK - 1, shape.sizes, row_strides);
+  choose_strides(r, position, shape, strides);
   bool has_library = library != SF_LIBRARY_NONE;
-  sf_result_type type = {parts->dtypes[0], shape.rank, shape.sizes,
-                         has_library ? parts->strides[0] : strides};
+  sf_result_type types[] = {
+      {parts->dtypes[0], shape.rank, shape.sizes, has_library ? parts->strides[0] : strides},
+      {SF_FLOAT32, shape.rank - 1, shape.sizes, row_strides}};
   sf_library_call call = {
       .product = {.size = sizeof(sf_product),
                   .op = SF_OP_ATTENTION,
                   .operands = 7,
-                  .results = 1,
+                  .results = parts->product.results,
                   .has_open_strides = has_library && parts->product.has_open_strides,
                   .attention = {.size = sizeof(sf_attention_attributes),
                                 .log_sum_exp_multiple = 1}},
       .library = library,
       .score = &r->score};
-  if (has_library) call.product.attention = parts->product.attention;
+  if (has_library || parts->product.results > 1) call.product.attention = parts->product.attention;
   sf_call_spec spec = {.name = library == SF_LIBRARY_NONE ? "attention" : parts->name,
                        .operand_count = count,
                        .operands = operands,
                        .size_count = r->size_count,
                        .sizes = r->sizes,
-                       .result_count = 1,
-                       .results = &type};
-  sf_add_call(graph, SF_OP_CALL, spec, &call, &made);
-  *out_result = sf_reshape(graph, made, whole.rank, whole.sizes);
+                       .result_count = __builtin_popcount(parts->product.results),
+                       .results = types};
+  sf_add_call(graph, SF_OP_CALL, spec, &call, made);
+  SF_EACH_BIT (slot, parts->product.results)
+    out_results[slot] = sf_reshape(graph, made[slot], whole.rank - slot, whole.sizes);
   return true;
 }
 
 /* The node. */
 
-static int where_seen(sf_score *score, int is_seen, int x) {
-  int unseen = sf_score_constant(score, SF_FLOAT32, (sf_scalar){.real = -INFINITY});
-  return sf_score_apply(score, SF_OP_SELECT, SF_FLOAT32, is_seen, x, unseen);
-}
-
-static int read_node(sf_score_reader *r, const sf_product_parts *parts, sf_sym width) {
-  sf_graph *graph = r->copying->to;
-  sf_score *score = &r->score;
-  sf_factor given = parts->product.attention.scale;
-  int scale = sf_score_constant(score, SF_FLOAT64, (sf_scalar){.real = given.value});
-  if (!given.is_given) {
-    scale = sf_score_size(r, sf_sym_max(graph->env, width, sf_literal(graph, 1)));
-    scale = sf_score_apply(score, SF_OP_CAST, SF_FLOAT64, scale, 0, 0);
-    scale = sf_score_apply(score, SF_OP_RSQRT, SF_FLOAT64, scale, 0, 0);
-  }
-  int x = sf_score_apply(score, SF_OP_MUL, SF_FLOAT32, sf_score_product(score),
-                         sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, scale, 0, 0), 0);
-  if (parts->operands[SF_MASK].id) {
-    int mask = sf_read_score(r, parts->operands[SF_MASK]);
-    x = score->terms[mask].dtype == SF_BOOL
-            ? where_seen(score, mask, x)
-            : sf_score_apply(score, SF_OP_ADD, SF_FLOAT32, x,
-                             sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, mask, 0, 0), 0);
-  }
-  if (!parts->product.attention.is_causal) return x;
-  int key = sf_score_index(score, SF_ALONG_KEYS), query = sf_score_index(score, SF_ALONG_QUERIES);
-  return where_seen(score, sf_score_apply(score, SF_OP_LE, SF_BOOL, key, query, 0), x);
-}
-
-static bool reads_whole_matrix(const sf_score *score) {
-  bool reads = false;
-  for (int id = 1; id < score->count; id++)
-    reads |= score->terms[id].kind == SF_SCORE_OPERAND &&
-             (score->terms[id].axes & SF_ALONG_TILE) == SF_ALONG_TILE;
-  return reads;
-}
-
-/* The host's library keeps a bias that is in memory anyway. With no mask, each call chooses. */
-static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r,
-                      const sf_product_parts *parts, sf_value *out_result) {
-  sf_graph *graph = r->copying->to;
+/* The host's library keeps a bias that is in memory anyway. With no mask, each call chooses, or if
+ * a log-sum-exp is wanted, only what is causal is generated. */
+static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int position,
+                      const sf_product_parts *parts, sf_value *out_results) {
+  const sf_attention_attributes *by = &parts->product.attention;
   bool has_host = choice->library == SF_LIBRARY_HOST, is_plain = !parts->operands[SF_MASK].id;
+  bool gives_sums = parts->product.results > 1;
   sf_value given[SF_MASK];
-  for (int slot = SF_QUERY; slot <= SF_VALUE; slot++)
-    given[slot] = r->copying->values[parts->operands[slot].id];
-  r->shape = sf_shape_of(graph, given[SF_QUERY]);
-  int last = r->shape.rank - 1;
-  sf_sym width = r->shape.sizes[last];
-  r->shape.sizes[last] = sf_value_sizes(graph, given[SF_KEY])[last - 1];
-  if (parts->product.attention.dropout > 0 ||
-      (has_host && is_plain && r->shape.rank != SF_SCORE_RANK) ||
-      !sf_finish_score(&r->score, read_node(r, parts, width), choice->machine->is_cuda) ||
-      (has_host && reads_whole_matrix(&r->score)))
+  if (by->dropout > 0 || !(parts->product.results & 1) ||
+      (gives_sums &&
+       (!r->is_on_cpu || by->log_sum_exp_multiple > 1 || (has_host && is_plain && !by->is_causal))))
+    return false;
+  int root = sf_read_attention_node(r, parts, &(int){0}, given);
+  if ((has_host && is_plain && r->shape.rank != SF_SCORE_RANK) ||
+      !sf_finish_score(&r->score, root) || (has_host && sf_reads_whole_matrix(&r->score)))
     return false;
   /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
-  bool decodes = choice->machine->is_cuda &&
-                 sf_sym_estimate(graph->env, r->shape.sizes[last - 1]) <= FEW_QUERIES;
-  return add_call(choice, r, parts, given,
-                  has_host && is_plain && !decodes ? SF_LIBRARY_HOST : SF_LIBRARY_NONE, out_result);
+  bool decodes = !r->is_on_cpu && sf_sym_estimate(r->copying->to->env,
+                                                  r->shape.sizes[r->shape.rank - 2]) <= FEW_QUERIES;
+  bool chooses = has_host && is_plain && !decodes && !gives_sums;
+  return add_call(choice, r, position, parts, given, chooses ? SF_LIBRARY_HOST : SF_LIBRARY_NONE,
+                  out_results);
 }
 
-/* Written out. These functions read the original graph, and note the nodes that they take in. */
+/* Written out. These functions read the original graph. */
 
-static const sf_node *taken(sf_score_reader *r, sf_value x) {
-  r->is_read[x.id] = true;
-  return sf_node_of(r->copying->from, x);
-}
+typedef struct {
+  sf_softmax softmax;
+  bool blind_gives_nan;
+  bool drops_a_column; /* the last of the softmax, which is a sink's */
+  int factor_count;    /* of the weights, after the softmax */
+  sf_value factors[MOST_FACTORS];
+} weighting;
 
-/* The operand of a reduction over the last axis, if x spreads its result back along that. */
-static sf_value reduced_by(sf_score_reader *r, sf_value x, sf_op combine) {
-  const sf_node *node = taken(r, x);
-  if (node->op == SF_OP_EXPAND) node = taken(r, node->operands[0]);
-  if (node->op != SF_OP_RESHAPE) return sf_no_value();
-  const sf_node *reduction = taken(r, node->operands[0]);
-  bool matches = reduction->op == SF_OP_REDUCE && reduction->reduce.combine == combine &&
-                 reduction->rank == node->rank - 1 &&
-                 reduction->reduce.axes == 1U << reduction->rank;
-  for (int axis = 0; matches && axis < reduction->rank; axis++)
-    matches = sf_proved_equal(r->copying->to, node->sizes[axis], reduction->sizes[axis]);
-  return matches ? reduction->operands[0] : sf_no_value();
-}
-
-/* The operand of this unary operator, if x is that or an expand of it. */
-static sf_value operand_of(sf_score_reader *r, sf_value x, sf_op op) {
-  taken(r, x);
-  const sf_node *node = taken(r, sf_unexpanded(r->copying->from, x));
+/* The operand of this operator that comes first, if x is that or an expand of it. */
+static sf_value operand_of(const sf_graph *graph, sf_value x, sf_op op) {
+  const sf_node *node = sf_node_of(graph, sf_unexpanded(graph, x));
   return node->op == op ? node->operands[0] : sf_no_value();
 }
 
@@ -239,142 +165,138 @@ static bool is_number(const sf_graph *graph, sf_value x, double number) {
   return node->op == SF_OP_CONSTANT && node->constant.real == number;
 }
 
-/* The scores, if the weights are their softmax over the last axis. */
-static sf_value scores_behind(sf_score_reader *r, sf_value weights) {
-  const sf_graph *from = r->copying->from;
-  const sf_node *node = taken(r, weights);
-  if (sf_before_reshaping(r->copying, from, weights).id ||
-      (node->op == SF_OP_CAST && sf_is_float(node->dtype)))
-    return scores_behind(r, node->operands[0]);
-  if (node->op == SF_OP_SELECT && is_number(from, node->operands[1], 0)) {
-    sf_value top = operand_of(r, node->operands[0], SF_OP_EQ),
-             scores = scores_behind(r, node->operands[2]);
-    const sf_node *test = sf_node_of(from, sf_unexpanded(from, node->operands[0]));
-    r->score.blind_gives_nan = false;
-    return top.id && is_number(from, test->operands[1], -INFINITY) &&
-                   reduced_by(r, top, SF_OP_MAXIMUM).id == scores.id
-               ? scores
-               : sf_no_value();
+static bool drops_last_column(const sf_copying *copying, const sf_node *node) {
+  sf_graph *graph = copying->to;
+  bool drops = node->op == SF_OP_SLICE;
+  for (int axis = 0; drops && axis < node->rank; axis++) {
+    sf_sym size =
+        sf_sym_add(graph->env, node->sizes[axis], sf_literal(graph, axis == node->rank - 1));
+    drops = sf_proved_equal(graph, node->slice.start[axis], sf_literal(graph, 0)) &&
+            sf_sym_is(graph->env, node->slice.step[axis], 1) &&
+            sf_proved_equal(graph, size, sf_value_sizes(copying->from, node->operands[0])[axis]);
   }
-  if (node->op != SF_OP_MUL && node->op != SF_OP_DIV) return sf_no_value();
-  sf_value terms = node->operands[0], sum = node->operands[1];
-  if (node->op == SF_OP_MUL) sum = operand_of(r, sum, SF_OP_RECIPROCAL);
-  if (reduced_by(r, sum, SF_OP_ADD).id != terms.id || taken(r, terms)->op != SF_OP_EXP)
+  return drops;
+}
+
+static bool is_softmax(const sf_copying *copying, const sf_node *node, weighting *found) {
+  if (node->op != SF_OP_MUL && node->op != SF_OP_DIV) return false;
+  sf_value total = node->operands[1];
+  if (node->op == SF_OP_MUL) total = operand_of(copying->from, total, SF_OP_RECIPROCAL);
+  found->blind_gives_nan = true;
+  return sf_find_softmax(copying, sf_row_reduction(copying, total, SF_OP_ADD), &found->softmax) &&
+         found->softmax.weights.id == node->operands[0].id;
+}
+
+static bool find_weighting(const sf_copying *copying, sf_value weights, weighting *found) {
+  const sf_graph *from = copying->from;
+  const sf_node *node = sf_node_of(from, weights);
+  if (sf_before_reshaping(copying, from, weights).id ||
+      (node->op == SF_OP_CAST && sf_is_float(node->dtype)))
+    return find_weighting(copying, node->operands[0], found);
+  if (is_softmax(copying, node, found)) return true;
+  if (node->op == SF_OP_SELECT && is_number(from, node->operands[1], 0)) {
+    sf_value top = operand_of(from, node->operands[0], SF_OP_EQ);
+    const sf_node *test = sf_node_of(from, sf_unexpanded(from, node->operands[0]));
+    if (!top.id || !is_number(from, test->operands[1], -INFINITY) ||
+        !find_weighting(copying, node->operands[2], found))
+      return false;
+    found->blind_gives_nan = false;
+    return sf_row_reduction(copying, top, SF_OP_MAXIMUM).id == found->softmax.top.id;
+  }
+  if (drops_last_column(copying, node))
+    return found->drops_a_column = is_softmax(copying, sf_node_of(from, node->operands[0]), found);
+  for (int i = 0; node->op == SF_OP_MUL && i < 2 && found->factor_count < MOST_FACTORS; i++) {
+    weighting inner = *found;
+    inner.factors[inner.factor_count++] = node->operands[!i];
+    if (find_weighting(copying, node->operands[i], &inner)) return *found = inner, true;
+  }
+  return false;
+}
+
+/* The scores of the keys alone, or null. A second shift by the largest score changes nothing. */
+static sf_value without_sinks(const sf_copying *copying, sf_value joined, sf_value *out_sinks) {
+  const sf_node *node = sf_node_of(copying->from, joined);
+  if (sf_subtracted_top(copying, joined).id) node = sf_node_of(copying->from, node->operands[0]);
+  if (node->op != SF_OP_CAT || node->operand_count != 2 || node->axis != node->rank - 1)
     return sf_no_value();
-  const sf_node *below = taken(r, taken(r, terms)->operands[0]);
-  r->score.blind_gives_nan = true;
-  return below->op == SF_OP_SUB &&
-                 reduced_by(r, below->operands[1], SF_OP_MAXIMUM).id == below->operands[0].id
-             ? below->operands[0]
-             : sf_no_value();
+  *out_sinks = node->operands[1];
+  sf_sym columns = sf_value_sizes(copying->from, *out_sinks)[node->axis];
+  return sf_sym_is(copying->to->env, columns, 1) ? node->operands[0] : sf_no_value();
 }
 
-static bool is_bare_matmul(const sf_node *node) {
-  return node->op == SF_OP_MATMUL && node->operand_count == 2;
-}
-
-static bool has_same_matrices(sf_graph *graph, const sf_node *a, const sf_node *b) {
-  return a->rank >= 2 && b->rank >= 2 &&
-         sf_proved_equal(graph, a->sizes[a->rank - 1], b->sizes[b->rank - 1]) &&
-         sf_proved_equal(graph, a->sizes[a->rank - 2], b->sizes[b->rank - 2]);
-}
-
-/* The result of the matmul that the scores are a pointwise function of. */
-static sf_value product_behind(sf_score_reader *r, sf_value x, int *looks) {
-  const sf_node *node = sf_node_of(r->copying->from, x);
-  if (node->op == SF_OP_RESULT)
-    return is_bare_matmul(sf_node_of(r->copying->from, node->operands[0])) ? x : sf_no_value();
-  if (!(sf_op_describe(node->op)->flags & SF_POINTWISE) &&
-      !sf_before_reshaping(r->copying, r->copying->from, x).id)
-    return sf_no_value();
-  sf_value found = {0};
-  for (int i = 0; i < node->operand_count && !found.id && --*looks > 0; i++)
-    found = product_behind(
-        r, node->operands[(i + (node->op == SF_OP_SELECT)) % node->operand_count], looks);
-  return found;
-}
-
-/* Marks what follows from the product, short of the second matmul's result. */
-static void follow_product(sf_score_reader *r) {
-  const sf_graph *from = r->copying->from;
-  r->has_product[r->product.id] = r->is_read[r->product.id] = true;
-  for (int id = (int)r->product.id + 1; id < from->nodes.count; id++)
-    for (int i = 0; id != r->position && i < from->nodes.items[id].operand_count; i++)
-      r->has_product[id] |= r->has_product[from->nodes.items[id].operands[i].id];
-}
-
-/* Whether anything else, such as a backward pass, needs the scores or the weights. */
-static bool is_needed_elsewhere(const sf_score_reader *r) {
+/* Marks what follows from the product, short of the second matmul's result. False if anything
+ * else, such as a backward pass, needs some of that. */
+static bool follow_product(sf_score_reader *r, int position) {
   const sf_graph *from = r->copying->from;
   const bool *is_root = sf_root_nodes(r->copying->scratch, from);
-  bool is_needed = false;
-  for (int id = (int)r->product.id; id < from->nodes.count; id++)
-    is_needed |= r->has_product[id] && r->copying->is_live[id] && (is_root[id] || !r->is_read[id]);
-  return is_needed;
-}
-
-/* x in this dtype, if it is in that or a view of something widened from it; otherwise null. */
-static sf_value unwidened(sf_graph *graph, sf_value x, sf_dtype dtype) {
-  sf_node node = *sf_node_of(graph, x);
-  if (node.dtype == dtype) return x;
-  if (node.op == SF_OP_CAST)
-    return sf_value_dtype(graph, node.operands[0]) == dtype && node.dtype == SF_FLOAT32
-               ? node.operands[0]
-               : sf_no_value();
-  if (!(sf_op_describe(node.op)->flags & SF_VIEW) && node.op != SF_OP_LAYOUT) return sf_no_value();
-  sf_value operand = unwidened(graph, node.operands[0], dtype);
-  node.operands = &operand;
-  node.dtype = dtype;
-  return operand.id ? sf_add_node(graph, &node) : operand;
-}
-
-/* An operand of a matmul in the copy, with the leading axes of the scores. May be null. */
-static sf_value like_scores(const sf_score_reader *r, sf_value original, sf_dtype dtype) {
-  sf_graph *graph = r->copying->to;
-  sf_value x = unwidened(graph, r->copying->values[original.id], dtype);
-  if (!x.id) return x;
-  sf_shape shape = r->shape, own = sf_shape_of(graph, x);
-  memcpy(shape.sizes + shape.rank - 2, own.sizes + own.rank - 2, 2 * sizeof *own.sizes);
-  return uncopied(r->copying, sf_reshape(graph, x, shape.rank, shape.sizes));
-}
-
-static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r,
-                             const sf_product_parts *parts, sf_value *out_result) {
-  sf_graph *graph = r->copying->to;
-  const sf_graph *from = r->copying->from;
-  r->is_read = SF_NEW(r->copying->scratch, bool, from->nodes.count);
-  sf_value weights = parts->operands[SF_LEFT], scores = scores_behind(r, weights);
-  if (!scores.id) return false;
-  r->shape = sf_shape_of(from, scores);
-  r->product = product_behind(r, scores, &(int){FARTHEST_LOOK});
-  if (!r->product.id ||
-      !has_same_matrices(graph, sf_node_of(from, scores), sf_node_of(from, weights)) ||
-      !has_same_matrices(graph, sf_node_of(from, scores), sf_node_of(from, r->product)) ||
-
-      sf_value_dtype(from, scores) != SF_FLOAT32)
-    return false;
+  int first = (int)r->leaves[SF_SCORE_PRODUCT].id;
   r->has_product = SF_NEW(r->copying->scratch, bool, from->nodes.count);
-  follow_product(r);
-  r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, r->product));
-  if (!sf_finish_score(&r->score, sf_read_score(r, scores), choice->machine->is_cuda) ||
-      r->has_product[parts->operands[SF_RIGHT].id] || is_needed_elsewhere(r))
+  r->has_product[first] = true;
+  for (int id = first; id < from->nodes.count; id++) {
+    for (int i = 0; id != position && i < from->nodes.items[id].operand_count; i++)
+      r->has_product[id] |= r->has_product[from->nodes.items[id].operands[i].id];
+    if (r->has_product[id] && is_root[id]) return false;
+  }
+  return true;
+}
+
+/* In float32, or 0 if it needs the product. */
+static int apart_from_product(sf_score *score, int x) {
+  return score->terms[x].has_product ? 0 : sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, x, 0, 0);
+}
+
+/* Only a CPU's loop has these. */
+static bool read_sinks_and_factors(sf_score_reader *r, sf_value sinks, const weighting *found) {
+  sf_score *score = &r->score;
+  if (!r->is_on_cpu) return !sinks.id && !found->factor_count;
+  if (sinks.id && !(score->sink = apart_from_product(score, sf_read_score(r, sinks)))) return false;
+  for (int i = 0; i < found->factor_count; i++) {
+    int factor = apart_from_product(score, sf_read_matrices(r, found->factors[i], false));
+    score->kept = i ? sf_score_apply(score, SF_OP_MUL, SF_FLOAT32, score->kept, factor, 0) : factor;
+    if (!score->kept) return false;
+  }
+  return true;
+}
+
+static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r, int position,
+                             const sf_product_parts *parts, sf_value *out_results) {
+  const sf_graph *from = r->copying->from;
+  weighting found = {0};
+  if (!find_weighting(r->copying, parts->operands[SF_LEFT], &found)) return false;
+  sf_value scores = found.softmax.scores, sinks = {0};
+  if (found.drops_a_column) scores = without_sinks(r->copying, scores, &sinks);
+  sf_value product = r->leaves[SF_SCORE_PRODUCT] = sf_product_behind(r->copying, scores, NULL);
+  r->shape = sf_shape_of(from, scores);
+  if (!product.id || r->shape.rank < 2 || sf_value_dtype(from, scores) != SF_FLOAT32 ||
+      !sf_is_like_scores(r, parts->operands[SF_LEFT]) || !sf_is_like_scores(r, product) ||
+      !follow_product(r, position) || r->has_product[parts->operands[SF_RIGHT].id])
     return false;
-  const sf_value *first = sf_node_of(from, sf_node_of(from, r->product)->operands[0])->operands;
+  r->score.blind_gives_nan = found.blind_gives_nan;
+  r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, product));
+  if (!read_sinks_and_factors(r, sinks, &found) ||
+      !sf_finish_score(&r->score, sf_read_score(r, scores)))
+    return false;
+  const sf_value *first = sf_node_of(from, sf_node_of(from, product)->operands[0])->operands;
   sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
-    given[slot] = like_scores(r, given[slot], parts->dtypes[0]);
+    given[slot] = sf_beside_scores(r, given[slot], parts->dtypes[0]);
     if (!given[slot].id) return false;
   }
-  given[SF_KEY] = sf_transposed(graph, given[SF_KEY]);
-  return add_call(choice, r, parts, given, SF_LIBRARY_NONE, out_result);
+  given[SF_KEY] = sf_transposed(r->copying->to, given[SF_KEY]);
+  return add_call(choice, r, position, parts, given, SF_LIBRARY_NONE, out_results);
 }
 
-bool sf_fuse_attention(const void *choice, const sf_copying *copying, int position,
+bool sf_fuse_attention(const void *context, const sf_copying *copying, int position,
                        sf_value *out_results) {
+  const sf_library_choice *choice = context;
   const sf_node *node = &copying->from->nodes.items[position];
   sf_product_parts parts = sf_parts_of(node);
-  if (parts.product.results != 1 || !has_loop(choice, parts.dtypes[0])) return false;
-  sf_score_reader reader = {.copying = copying, .position = position, .score.count = 1};
-  if (node->op == SF_OP_ATTENTION) return fuse_node(choice, &reader, &parts, out_results);
-  return is_bare_matmul(node) && fuse_written_out(choice, &reader, &parts, out_results);
+  if (!has_loop(choice, sf_value_dtype(copying->from, *node->operands))) return false;
+  sf_score_reader reader = {
+      .copying = copying, .is_on_cpu = !choice->machine->is_cuda, .score.count = 1};
+  if (node->op == SF_OP_ATTENTION_BACKWARD)
+    return reader.is_on_cpu && sf_fuse_backward_node(choice, &reader, &parts, out_results);
+  if (node->op == SF_OP_ATTENTION) return fuse_node(choice, &reader, position, &parts, out_results);
+  return node->op == SF_OP_MATMUL && node->operand_count == 2 &&
+         fuse_written_out(choice, &reader, position, &parts, out_results);
 }

@@ -3,49 +3,91 @@
 #define SF_FUSE_ATTENTION_H
 
 #include "fuse/libraries.h"
+#include "graph/softmax.h"
 
 /* An sf_product_fusion, whose context is an sf_library_choice. It takes an attention node with the
  * work that makes its mask, or a matmul with the softmax, the scores and the matmul before it. */
 bool sf_fuse_attention(const void *choice, const sf_copying *copying, int position,
                        sf_value *out_results);
 
+/* attention_regions.c: for a CPU, a copy in which the backward passes of attention that are written
+ * out have become calls, or NULL if there can be none. Needs a rescuer. */
+sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_graph **out_graph,
+                                   sf_error *err);
+
 /* score_terms.c. A term of 0 as an operand gives 0, and so does a score that has no more room. */
 
 int sf_add_score_term(sf_score *score, sf_score_term term);
 int sf_score_constant(sf_score *score, sf_dtype dtype, sf_scalar value);
-int sf_score_product(sf_score *score);
+int sf_score_real(sf_score *score, double value);
+/* The product, or a kind that only a backward pass has. */
+int sf_score_leaf(sf_score *score, sf_score_kind kind);
 int sf_score_index(sf_score *score, int axes);
 /* The operands that it does not take are not read. */
 int sf_score_apply(sf_score *score, sf_op op, sf_dtype dtype, int a, int b, int c);
+/* Whether a term is 0 wherever the weight is, as long as the rest is finite. */
+bool sf_vanishes_with_weight(const sf_score *score, int root);
 /* Takes the mask out of this term, and fills in the rest of the score. False if it cannot. */
-bool sf_finish_score(sf_score *score, int root, bool may_approximate);
+bool sf_finish_score(sf_score *score, int root);
 
 /* score_reader.c */
 
 /* Reads nodes that broadcast to the scores. */
 typedef struct {
   const sf_copying *copying;
-  int position;   /* of the product that gives the output */
+  bool is_on_cpu;
   sf_shape shape; /* of the scores */
   sf_score score;
   int operand_count, size_count;
   sf_value operands[SF_MAX_SCORE_OPERANDS]; /* in the copy, with four axes */
   sf_sym sizes[SF_MAX_NUMBERS];
-  bool *has_product; /* for each node, whether it follows from the first matmul; or NULL */
-  sf_value product;  /* that matmul's result */
-  bool *is_read;     /* for each node: it was taken in. NULL with `has_product` */
+  sf_value leaves[SF_SCORE_ROW_SUM + 1]; /* by kind: the node that the loop works out, if any */
+  bool *has_product;                     /* for each node, whether it follows from those; or NULL */
   int visits;
 } sf_score_reader;
 
-/* The term for a node of the original graph, or 0. */
+/* The term for a node of the original graph that broadcasts to the scores, or 0. */
 int sf_read_score(sf_score_reader *reader, sf_value x);
+/* The same for one that has an element for each score, perhaps with other leading axes. */
+int sf_read_matrices(sf_score_reader *reader, sf_value x, bool is_transposed);
 int sf_score_size(sf_score_reader *reader, sf_sym size);
-/* The operand of x if that has the same elements in the same row-major order, and otherwise null.
- * `graph` is the copy or the original. */
-sf_value sf_before_reshaping(const sf_copying *copying, const sf_graph *graph, sf_value x);
-bool sf_is_stored_by_rows(sf_graph *graph, const sf_node *stored);
+/* Whether a node of the original graph has matrices of the same sizes as the scores. */
+bool sf_is_like_scores(const sf_score_reader *reader, sf_value x);
 /* x in the copy, with its leading axes as a batch and heads. */
 sf_value sf_with_four_axes(sf_graph *graph, sf_value x);
+
+/* attention_operands.c. The values that these give are in the copy. */
+
+/* Reads the scores of an attention node of either form, and gives its query, key and value. */
+int sf_read_attention_node(sf_score_reader *reader, const sf_product_parts *parts, int *out_scale,
+                           sf_value *out_operands);
+/* Whether the host's library should keep a node, whose mask is in memory anyway. */
+bool sf_reads_whole_matrix(const sf_score *score);
+/* An operand of a matmul in the original graph, with the leading axes of the scores; or null. */
+sf_value sf_beside_scores(const sf_score_reader *reader, sf_value original, sf_dtype dtype);
+/* Keys or values that are repeated for each head of a group, without the repeats. */
+sf_value sf_unrepeated(const sf_copying *copying, sf_value x);
+
+/* attention_backward.c */
+
+/* A call that is being put together. Its values are in the copy, with the leading axes of the
+ * scores. */
+typedef struct {
+  sf_score_reader reader;
+  sf_value operands[SF_MASK], gradient; /* the query, key and value; that of the output */
+  sf_value matrices[SF_MAX_GRADIENTS], results[SF_MAX_GRADIENTS];
+} sf_backward_call;
+
+/* Each adds a result, or is false. A null matrix is a column of ones. */
+bool sf_add_attention_gradient(sf_backward_call *call, int term, int form, sf_value matrix);
+/* For a term that is to be summed along these axes of the scores: it sums along one at most. */
+bool sf_add_gradient_sums(sf_backward_call *call, int term, uint32_t axes);
+/* Adds the call to the copy, and sets its results. */
+bool sf_finish_backward_call(sf_backward_call *call, int scores);
+/* A result of sf_add_gradient_sums, with the axes of the scores in their order. */
+sf_value sf_partly_summed(const sf_backward_call *call, int number);
+bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reader *reader,
+                           const sf_product_parts *parts, sf_value *out_results);
 
 /* pages.c */
 

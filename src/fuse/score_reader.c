@@ -4,10 +4,12 @@
 
 #include "graph/rewrite.h"
 
-enum { NO_AXIS = -1, MOST_VISITS = 4096 };
+enum { NO_AXIS = -1, MOST_VISITS = 1 << 14, LEADING_AXES = 1 << SF_BATCH_AXIS | SF_ALONG_HEADS };
 
-/* Along each of a node's axes, the index is `starts` plus that of an axis of the scores, if any. */
+/* Along each of a node's axes, the index is `starts` plus that of an axis of the frame, if any. The
+ * frame is the shape of the scores, or one whose leading axes are a reshape of theirs. */
 typedef struct {
+  const sf_shape *frame;
   int axes[SF_MAX_RANK];
   sf_sym starts[SF_MAX_RANK];
 } place;
@@ -36,42 +38,11 @@ sf_value sf_with_four_axes(sf_graph *graph, sf_value x) {
   return sf_reshape(graph, x, SF_SCORE_RANK, sizes);
 }
 
-bool sf_is_stored_by_rows(sf_graph *graph, const sf_node *node) {
-  sf_sym dense[SF_MAX_RANK];
-  sf_row_major(graph, node->rank, node->sizes, dense);
-  bool is_dense = true;
-  for (int axis = 0; is_dense && axis < node->rank; axis++) {
-    sf_sym stride = node->memory.strides[axis];
-    is_dense = sf_proved_equal(graph, stride, dense[axis]) || is_unit(graph, node->sizes[axis]);
-  }
-  return is_dense;
-}
-
-sf_value sf_before_reshaping(const sf_copying *copying, const sf_graph *graph, sf_value x) {
-  sf_graph *to = copying->to;
-  const sf_node *node = sf_node_of(graph, x);
-  bool keeps_order = node->op == SF_OP_RESHAPE || node->op == SF_OP_COPY ||
-                     node->op == SF_OP_LAYOUT || node->op == SF_OP_PERMUTE;
-  for (int axis = 0, last = -1; node->op == SF_OP_PERMUTE && axis < node->rank; axis++) {
-    if (is_unit(to, node->sizes[axis])) continue;
-    keeps_order &= node->order[axis] > last;
-    last = node->order[axis];
-  }
-  if (node->op == SF_OP_STRIDED) {
-    const sf_node *base = sf_node_of(graph, node->operands[0]);
-    keeps_order = sf_sym_is(to->env, node->memory.offset, 0) && sf_is_stored_by_rows(to, node) &&
-                  sf_is_stored_by_rows(to, base) &&
-                  sf_proved_equal(to, sf_element_count(to, node->rank, node->sizes),
-                                  sf_element_count(to, base->rank, base->sizes));
-  }
-  return keeps_order ? node->operands[0] : sf_no_value();
-}
-
 static int axes_at(const sf_score_reader *r, int rank, const place *at) {
   int axes = 0;
   for (int i = 0; i < rank; i++)
-    if (at->axes[i] != NO_AXIS) axes |= 1 << one_of_four(r->shape.rank, at->axes[i]);
-  return axes;
+    if (at->axes[i] != NO_AXIS) axes |= 1 << one_of_four(at->frame->rank, at->axes[i]);
+  return at->frame != &r->shape && axes & ~SF_ALONG_TILE ? axes | LEADING_AXES : axes;
 }
 
 static int read_operand(sf_score_reader *r, sf_value original, const place *at) {
@@ -79,7 +50,7 @@ static int read_operand(sf_score_reader *r, sf_value original, const place *at) 
   if (r->has_product && r->has_product[original.id]) return 0;
   sf_value x = r->copying->values[original.id];
   int rank = sf_value_rank(graph, x), axes = axes_at(r, rank, at), order[SF_MAX_RANK], placed = 0;
-  sf_shape own = r->shape, whole = r->shape;
+  sf_shape own = *at->frame, whole = own;
   for (int axis = 0; axis < own.rank; axis++) {
     own.sizes[axis] = sf_literal(graph, 1);
     if (!(axes >> one_of_four(own.rank, axis) & 1)) whole.sizes[axis] = own.sizes[axis];
@@ -88,7 +59,7 @@ static int read_operand(sf_score_reader *r, sf_value original, const place *at) 
     for (int i = 0; i < rank && x.id; i++) {
       if (at->axes[i] != axis) continue;
       sf_sym length =
-          axis == NO_AXIS ? sf_literal(graph, 1) : (own.sizes[axis] = r->shape.sizes[axis]);
+          axis == NO_AXIS ? sf_literal(graph, 1) : (own.sizes[axis] = at->frame->sizes[axis]);
       order[placed++] = i;
       if (sf_proved_equal(graph, sf_value_sizes(graph, x)[i], length)) continue;
       /* This is in range wherever there is a score, but must be so even if there is none. */
@@ -98,7 +69,13 @@ static int read_operand(sf_score_reader *r, sf_value original, const place *at) 
     }
   if (!x.id) return 0;
   x = sf_reshape(graph, sf_permute(graph, x, order), own.rank, own.sizes);
-  x = sf_with_four_axes(graph, sf_expand(graph, x, whole.rank, whole.sizes));
+  x = sf_expand(graph, x, whole.rank, whole.sizes);
+  if (at->frame != &r->shape && axes & LEADING_AXES) {
+    own = r->shape;
+    memcpy(own.sizes + own.rank - 2, whole.sizes + whole.rank - 2, 2 * sizeof *own.sizes);
+    x = sf_reshape(graph, x, own.rank, own.sizes);
+  }
+  x = sf_with_four_axes(graph, x);
   int ref = 0;
   while (ref < r->operand_count && r->operands[ref].id != x.id) ref++;
   if (!x.id || ref == SF_MAX_SCORE_OPERANDS) return 0;
@@ -151,6 +128,7 @@ static bool move_through(const sf_score_reader *r, const sf_node *node, const pl
                          place *out) {
   sf_graph *graph = r->copying->to;
   const sf_node *from = sf_node_of(r->copying->from, node->operands[0]);
+  out->frame = at->frame;
   for (int i = 0; i < SF_MAX_RANK; i++)
     out->axes[i] = NO_AXIS, out->starts[i] = sf_literal(graph, 0);
   if (node->op == SF_OP_RESHAPE) return move_through_reshape(graph, node, from, at, out);
@@ -164,7 +142,7 @@ static bool move_through(const sf_score_reader *r, const sf_node *node, const pl
       out->starts[i] = sf_sym_add(graph->env, at->starts[i], node->slice.start[i]);
     }
     if (node->op != SF_OP_PAD) continue;
-    sf_sym length = at->axes[i] == NO_AXIS ? sf_literal(graph, 1) : r->shape.sizes[at->axes[i]];
+    sf_sym length = at->axes[i] == NO_AXIS ? sf_literal(graph, 1) : at->frame->sizes[at->axes[i]];
     if (!sf_sym_is(graph->env, node->before[i], 0) ||
         !sf_proved(graph, sf_sym_le(graph->env, sf_sym_add(graph->env, at->starts[i], length),
                                     from->sizes[i])))
@@ -173,22 +151,117 @@ static bool move_through(const sf_score_reader *r, const sf_node *node, const pl
   return true;
 }
 
-/* Whether the node is the first matmul's result, or a reshape of it, read in its own order. It
- * then counts as read. */
-static bool is_product(const sf_score_reader *r, sf_value x, const place *at) {
+/* Whether the node is read whole and in its own order, along the frame's first `rank` axes. */
+static bool is_in_order(sf_graph *graph, const sf_node *node, const place *at, int rank) {
+  int own = 0;
+  for (int axis = 0; axis <= rank; axis++) {
+    while (own < node->rank && is_unit(graph, node->sizes[own])) own++;
+    if (axis == rank || is_unit(graph, at->frame->sizes[axis])) continue;
+    if (own == node->rank || at->axes[own] != axis ||
+        !sf_proved_equal(graph, node->sizes[own++], at->frame->sizes[axis]))
+      return false;
+  }
+  return own == node->rank;
+}
+
+static bool has_matrices_of_scores(const sf_score_reader *r, const sf_shape *shape) {
+  sf_graph *graph = r->copying->to;
+  const sf_shape *scores = &r->shape;
+  return shape->rank >= 2 &&
+         sf_proved_equal(graph, shape->sizes[shape->rank - 1], scores->sizes[scores->rank - 1]) &&
+         sf_proved_equal(graph, shape->sizes[shape->rank - 2], scores->sizes[scores->rank - 2]);
+}
+
+bool sf_is_like_scores(const sf_score_reader *r, sf_value x) {
+  sf_shape shape = sf_shape_of(r->copying->from, x);
+  return has_matrices_of_scores(r, &shape);
+}
+
+/* For a node that broadcasts to the frame. */
+static place place_in(const sf_score_reader *r, const sf_shape *frame, sf_value x) {
   sf_graph *graph = r->copying->to;
   const sf_node *node = sf_node_of(r->copying->from, x);
-  bool is_whole = r->product.id && node->rank == r->shape.rank && r->has_product[x.id];
-  for (int i = 0; is_whole && i < node->rank; i++)
-    is_whole = sf_proved_equal(graph, node->sizes[i], r->shape.sizes[i]) &&
-               (at->axes[i] == i || is_unit(graph, node->sizes[i]));
-  sf_value source = x;
-  while (is_whole && source.id && source.id != r->product.id)
-    source = sf_before_reshaping(r->copying, r->copying->from, source);
-  if (!is_whole || !source.id) return false;
-  for (; x.id != source.id; x = sf_node_of(r->copying->from, x)->operands[0])
-    r->is_read[x.id] = true;
-  return true;
+  bool is_same = frame->rank == r->shape.rank;
+  for (int axis = 0; is_same && axis < frame->rank; axis++)
+    is_same = sf_proved_equal(graph, frame->sizes[axis], r->shape.sizes[axis]);
+  place at = {.frame = is_same ? &r->shape : frame};
+  for (int i = 0; i < node->rank; i++) {
+    at.axes[i] = is_unit(graph, node->sizes[i]) ? NO_AXIS : i + frame->rank - node->rank;
+    at.starts[i] = sf_literal(graph, 0);
+  }
+  return at;
+}
+
+static int scaled(sf_score *score, int x, sf_factor by) {
+  return by.is_given
+             ? sf_score_apply(score, SF_OP_MUL, SF_FLOAT32, x, sf_score_real(score, by.value), 0)
+             : x;
+}
+
+/* A product comes with its matmul's factors and bias. */
+static int read_leaf(sf_score_reader *r, sf_score_kind kind, const place *at) {
+  const sf_graph *from = r->copying->from;
+  const sf_node *node = sf_node_of(from, r->leaves[kind]);
+  sf_score *score = &r->score;
+  if (!is_in_order(r->copying->to, node, at, at->frame->rank - (kind >= SF_SCORE_TOP))) return 0;
+  int x = sf_score_leaf(score, kind);
+  if (node->op == SF_OP_RESULT) {
+    sf_product_parts parts = sf_parts_of(sf_node_of(from, node->operands[0]));
+    sf_matmul_attributes by = parts.product.matmul;
+    sf_value bias = parts.operands[SF_BIAS];
+    x = scaled(score, x, by.alpha);
+    if (bias.id && !(by.beta.is_given && by.beta.value == 0)) {
+      int added = read_at(r, bias, place_in(r, parts.shapes, bias));
+      added = scaled(score, sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, added, 0, 0), by.beta);
+      x = sf_score_apply(score, SF_OP_ADD, SF_FLOAT32, x, added, 0);
+    }
+  }
+  return sf_score_apply(score, SF_OP_CAST, node->dtype, x, 0, 0);
+}
+
+/* The earliest value like the scores, or the iota, of which x is only a chain of reshapes. */
+static sf_value unreshaped(const sf_score_reader *r, sf_value x) {
+  const sf_graph *from = r->copying->from;
+  sf_value found = {0};
+  while ((x = sf_before_reshaping(r->copying, from, x)).id)
+    if (sf_node_of(from, x)->op == SF_OP_IOTA || sf_is_like_scores(r, x)) found = x;
+  return found;
+}
+
+/* The place of a row's first score among them all. */
+static int read_row_start(sf_score_reader *r) {
+  sf_graph *graph = r->copying->to;
+  sf_score *score = &r->score;
+  int start = 0;
+  for (int axis = 0; axis < SF_KEY_AXIS; axis++) {
+    sf_sym next = sf_literal(graph, 1);
+    for (int i = 0; i < r->shape.rank; i++)
+      if (one_of_four(r->shape.rank, i) == axis + 1)
+        next = sf_sym_mul(graph->env, next, r->shape.sizes[i]);
+    int index = sf_score_index(score, 1 << axis);
+    start = axis ? sf_score_apply(score, SF_OP_ADD, SF_INT64, start, index, 0) : index;
+    start = sf_score_apply(score, SF_OP_MUL, SF_INT64, start, sf_score_size(r, next), 0);
+  }
+  return start;
+}
+
+/* A shift of random bits that are counted by the scores' places, as for dropout; or 0. */
+static int read_random(sf_score_reader *r, const sf_node *shift, const place *at) {
+  const sf_graph *from = r->copying->from;
+  const sf_node *bits = sf_node_of(from, shift->operands[0]);
+  const sf_node *by = sf_node_of(from, sf_repeated_value(from, shift->operands[1]));
+  if (!r->is_on_cpu || bits->op != SF_OP_RANDOM_BITS || by->op != SF_OP_CONSTANT ||
+      by->constant.integer < 2 || by->constant.integer >= 32 ||
+      !is_in_order(r->copying->to, bits, at, at->frame->rank) ||
+      sf_node_of(from, unreshaped(r, bits->operands[1]))->op != SF_OP_IOTA)
+    return 0;
+  int seed = read_at(r, bits->operands[0], *at), start = read_row_start(r);
+  if (!seed || !start || r->score.terms[seed].axes) return 0;
+  return sf_add_score_term(&r->score, (sf_score_term){.kind = SF_SCORE_RANDOM,
+                                                      .dtype = SF_INT64,
+                                                      .ref = (int32_t)by->constant.integer,
+                                                      .operands = {(uint8_t)seed, (uint8_t)start},
+                                                      .axes = SF_ALONG_KEYS});
 }
 
 /* Costly work that a row or a column of scores would repeat is done beforehand. */
@@ -211,9 +284,11 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
   int axes = axes_at(r, node->rank, &at), operands[3] = {0};
   place inner;
   if (++r->visits > MOST_VISITS) return 0;
-  if (r->is_read) r->is_read[x.id] = true;
-  if (is_product(r, x, &at))
-    return sf_score_apply(score, SF_OP_CAST, node->dtype, sf_score_product(score), 0, 0);
+  for (int kind = 0; kind < SF_COUNT(r->leaves); kind++)
+    if (r->leaves[kind].id == x.id) return read_leaf(r, kind, &at);
+  if (r->has_product && r->has_product[x.id] && unreshaped(r, x).id &&
+      is_in_order(r->copying->to, node, &at, at.frame->rank))
+    return sf_read_matrices(r, unreshaped(r, x), false);
   switch (node->op) {
   case SF_OP_CONSTANT: return sf_score_constant(score, node->dtype, node->constant);
   case SF_OP_SIZE: return sf_score_size(r, node->size);
@@ -223,6 +298,11 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
                                                     .ref = node->memory.position});
   case SF_OP_IOTA:
     return axes & ~SF_ALONG_TILE ? read_operand(r, x, &at) : read_index(r, axes, at.starts[0]);
+  case SF_OP_SHIFT_RIGHT: {
+    int bits = read_random(r, node, &at);
+    if (bits) return bits;
+    break;
+  }
   case SF_OP_COPY:
   case SF_OP_LAYOUT: return read_at(r, node->operands[0], at);
   case SF_OP_RESHAPE:
@@ -240,12 +320,17 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
 }
 
 int sf_read_score(sf_score_reader *r, sf_value x) {
-  sf_graph *graph = r->copying->to;
-  const sf_node *node = sf_node_of(r->copying->from, x);
-  place at = {0};
-  for (int i = 0; i < node->rank; i++) {
-    at.axes[i] = is_unit(graph, node->sizes[i]) ? NO_AXIS : i + r->shape.rank - node->rank;
-    at.starts[i] = sf_literal(graph, 0);
-  }
+  return read_at(r, x, place_in(r, &r->shape, x));
+}
+
+int sf_read_matrices(sf_score_reader *r, sf_value x, bool is_transposed) {
+  sf_shape own = sf_shape_of(r->copying->from, x), frame = own;
+  int last = own.rank - 1;
+  if (is_transposed && last > 0)
+    frame.sizes[last] = own.sizes[last - 1], frame.sizes[last - 1] = own.sizes[last];
+  if (!has_matrices_of_scores(r, &frame)) return 0;
+  place at = place_in(r, &frame, x);
+  for (int i = last - 1; is_transposed && i <= last; i++)
+    if (at.axes[i] != NO_AXIS) at.axes[i] = 2 * last - 1 - i;
   return read_at(r, x, at);
 }

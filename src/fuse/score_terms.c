@@ -7,7 +7,7 @@
 
 int sf_add_score_term(sf_score *score, sf_score_term term) {
   term.is_on_host = term.kind <= SF_SCORE_SCALAR || term.kind == SF_SCORE_APPLY;
-  term.has_product = term.kind == SF_SCORE_PRODUCT;
+  term.has_product = term.kind == SF_SCORE_PRODUCT || term.kind > SF_SCORE_APPLY;
   for (int i = 0; i < 3 && term.operands[i]; i++) {
     const sf_score_term *operand = &score->terms[term.operands[i]];
     term.axes |= operand->axes;
@@ -28,10 +28,14 @@ int sf_score_constant(sf_score *score, sf_dtype dtype, sf_scalar value) {
       (sf_score_term){.kind = SF_SCORE_CONSTANT, .dtype = (uint16_t)dtype, .constant = value});
 }
 
-int sf_score_product(sf_score *score) {
-  return sf_add_score_term(score, (sf_score_term){.kind = SF_SCORE_PRODUCT,
-                                                  .dtype = SF_FLOAT32,
-                                                  .axes = (1 << SF_SCORE_RANK) - 1});
+int sf_score_leaf(sf_score *score, sf_score_kind kind) {
+  int axes = (1 << SF_SCORE_RANK) - 1 - (kind >= SF_SCORE_TOP ? SF_ALONG_KEYS : 0);
+  return sf_add_score_term(
+      score, (sf_score_term){.kind = (uint8_t)kind, .dtype = SF_FLOAT32, .axes = (uint8_t)axes});
+}
+
+int sf_score_real(sf_score *score, double value) {
+  return sf_score_constant(score, SF_FLOAT32, (sf_scalar){.real = (float)value});
 }
 
 int sf_score_index(sf_score *score, int axes) {
@@ -225,6 +229,8 @@ static void choose_summaries(sf_score *score) {
 static bool list_numbers(sf_score *score) {
   bool is_needed[SF_MAX_SCORE_TERMS] = {0};
   is_needed[score->value] = is_needed[score->live] = is_needed[score->clear] = true;
+  is_needed[score->sink] = is_needed[score->kept] = is_needed[score->summed] = true;
+  for (int i = 0; i < score->gradient_count; i++) is_needed[score->gradients[i].term] = true;
   sf_mark_needed(score, is_needed);
   for (int id = 1; id < score->count; id++) {
     if (!is_needed[id] || !score->terms[id].is_on_host ||
@@ -236,19 +242,38 @@ static bool list_numbers(sf_score *score) {
   return true;
 }
 
-bool sf_finish_score(sf_score *score, int root, bool may_approximate) {
+bool sf_vanishes_with_weight(const sf_score *score, int root) {
+  bool vanishes[SF_MAX_SCORE_TERMS] = {0};
+  for (int id = 1; id <= root; id++) {
+    const sf_score_term *term = &score->terms[id];
+    bool a = vanishes[term->operands[0]], b = vanishes[term->operands[1]];
+    vanishes[id] = term->kind == SF_SCORE_WEIGHT || constant_of(score, id) == 0;
+    if (term->kind != SF_SCORE_APPLY) continue;
+    switch (term->op) {
+    case SF_OP_MUL: vanishes[id] = a || b; break;
+    case SF_OP_ADD:
+    case SF_OP_SUB: vanishes[id] = a && b; break;
+    case SF_OP_SELECT: vanishes[id] = b && vanishes[term->operands[2]]; break;
+    case SF_OP_DIV:
+    case SF_OP_NEG:
+    case SF_OP_CAST: vanishes[id] = a; break;
+    default: break;
+    }
+  }
+  return vanishes[root];
+}
+
+bool sf_finish_score(sf_score *score, int root) {
   if (!root) return false;
   parted whole = part(score, root, &(parting){.ceiling = -INFINITY});
   parted bright = part(score, root, &(parting){.ceiling = -FAINT});
   score->live = whole.live;
   score->clear = is_moderate(score, bright.value) ? bright.live : whole.live;
-  score->value = may_approximate ? regrouped(score, whole.value, (int[SF_MAX_SCORE_TERMS]){0})
-                                 : sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, whole.value, 0, 0);
+  score->value = regrouped(score, whole.value, (int[SF_MAX_SCORE_TERMS]){0});
   bool scales = is_scaling(score, score->value);
   const uint8_t *operands = score->terms[score->value].operands;
   score->unscaled = scales ? operands[0] : score->value;
-  score->factor =
-      scales ? operands[1] : sf_score_constant(score, SF_FLOAT32, (sf_scalar){.real = 1});
+  score->factor = scales ? operands[1] : sf_score_real(score, 1);
   if (score->terms[score->clear].has_product) score->clear = score->live;
   if (score->count == SF_MAX_SCORE_TERMS || score->terms[score->live].has_product) return false;
   choose_summaries(score);

@@ -3,10 +3,12 @@
  * The backward pass computes again what it needs, down to the values that it loads: inputs, results
  * of work that is not cheap, and values that would take more loads to compute than to store. Of
  * an input that the caller may overwrite it loads a copy, or something smaller that is made of it.
- * Large logits are not cheap, but are computed again to save their memory.
+ * Large logits, and on a CPU attention's scores, are not cheap, but are computed again to save
+ * their memory.
  */
 #include "graph/copy.h"
 #include "graph/logits.h"
+#include "graph/softmax.h"
 #include "shapefuse/gradient.h"
 
 #include <stdlib.h>
@@ -23,6 +25,7 @@ typedef struct {
   const sf_graph *whole;
   int input_count, output_count;
   const bool *stays;
+  bool recomputes_attention;
   sf_arena arena;
   sf_passes passes;
   bool *in_forward, *in_backward, *is_loaded;
@@ -133,13 +136,16 @@ static bool is_cheap(const sf_graph *graph, uint32_t id, loads *needs) {
   return read < 3 * own;
 }
 
-/* Marks the large logits, and what is as large and made of them. */
-static bool *find_logits(division *work) {
+/* Marks the large logits and the scores, and what is as large and made of them. */
+static bool *find_too_large(division *work) {
   const sf_graph *whole = work->whole;
   const bool *live = sf_live_nodes(&work->arena, whole);
   bool *marked = SF_NEW(&work->arena, bool, whole->nodes.count);
+  const sf_copying copying = {work->passes.forward, whole, &work->arena, live, NULL};
   sf_logits logits;
   for (int i = 1; i < whole->nodes.count; i++) {
+    if (work->recomputes_attention)
+      sf_mark_attention(&copying, (sf_value){(uint32_t)i}, work->in_forward, marked);
     if (!work->in_forward[i] ||
         !sf_find_logits(&work->arena, whole, i, live, work->in_forward, &logits))
       continue;
@@ -154,9 +160,9 @@ static void find_backward(division *work) {
   loads *needs = SF_NEW(&work->arena, loads, count);
   work->is_loaded = SF_NEW(&work->arena, bool, count);
   work->in_backward = SF_NEW(&work->arena, bool, count);
-  const bool *is_logit = find_logits(work);
+  const bool *is_too_large = find_too_large(work);
   for (uint32_t i = 1; i < (uint32_t)count; i++) {
-    if (is_logit[i]) continue;
+    if (is_too_large[i]) continue;
     work->is_loaded[i] = work->in_forward[i]
                              ? !is_cheap(whole, i, needs) || spares_copies(work, i, &needs[i])
                              : is_input(&whole->nodes.items[i]);
@@ -291,8 +297,9 @@ static sf_status rescued_division(division *work, sf_error *err) {
   return status;
 }
 
-sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int output_count,
-                                  const bool *stays, sf_passes *out_passes, sf_error *err) {
+sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device_kind device, int input_count,
+                                  int output_count, const bool *stays, sf_passes *out_passes,
+                                  sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
   if (input_count < 0 || input_count > graph->parameters.count || output_count < 0 ||
       output_count > graph->outcomes.count)
@@ -303,6 +310,7 @@ sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int ou
                    .input_count = input_count,
                    .output_count = output_count,
                    .stays = stays,
+                   .recomputes_attention = device == SF_DEVICE_CPU,
                    .passes = {sf_graph_create(graph->env), sf_graph_create(graph->env), NULL}};
   sf_status status = rescued_division(&work, err);
   sf_arena_free(&work.arena);
@@ -317,5 +325,6 @@ sf_status sf_split_passes_keeping(const sf_graph *graph, int input_count, int ou
 
 sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
                           sf_passes *out_passes, sf_error *err) {
-  return sf_split_passes_keeping(graph, input_count, output_count, NULL, out_passes, err);
+  return sf_split_passes_keeping(graph, SF_DEVICE_CPU, input_count, output_count, NULL, out_passes,
+                                 err);
 }

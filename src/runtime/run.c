@@ -119,7 +119,11 @@ static __attribute__((noinline)) sf_status run_attention(const sf_running *run, 
     SF_TRY(bind_open_strides(run, step, &choice, err));
   }
   SF_TRY(sf_start_together(run, step, 1, 1, err));
-  locate(run, &run->image->buffers.items[step->results->buffer].whole, room);
+  for (int i = 0; i < step->result_count; i++) {
+    int buffer = step->results[i].buffer;
+    room[i] = (sf_tensor){0};
+    if (buffer) locate(run, &run->image->buffers.items[buffer].whole, &room[i]);
+  }
   return sf_run_attention(run, number, &choice, room, err);
 }
 

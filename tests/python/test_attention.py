@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_cases import positions
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import shapefuse as sf
@@ -19,11 +20,6 @@ def make(target, device):
     torch.manual_seed(0)
     dtype = torch.float32 if target == "cpu" else torch.bfloat16
     return lambda *shape: torch.randn(shape, device=device).to(dtype)
-
-
-def positions(q, k):
-    query, key = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
-    return query[:, None], key
 
 
 def is_generated(compiled, *args):
@@ -259,59 +255,68 @@ def test_weights_that_are_returned_stay_in_memory(make):
     assert "attention" not in [kernel.name for kernel in report.kernels]
 
 
-def random_integer(seeded, depth):
-    """Source text over query, key, head, rows, columns, lengths and shift."""
-    if not depth:
-        return seeded.choice(["query", "key", "query", "key", "rows", "columns", "(query - key)"])
-    a, b = (random_integer(seeded, seeded.randrange(depth)) for _ in range(2))
-    n = seeded.choice([2, 7, 50, 128, 150])
-    return seeded.choice(
-        [f"({a} + {b})", f"({a} - {b})", f"({a} - {n})", f"({a} // {n})", f"({a} % {n})", f"(-{a})",
-         f"{a}.abs()", f"torch.minimum({a}, {b})", f"({a} * {b})", f"({a} + shift)",
-         f"({a} - lengths)", f"({a} + {n} * head)", f"{a}.to(torch.int8).long()",
-         f"({a} * {2**61 + n})", f"torch.where({a} < {n}, {b}, {n})"]
-    )  # fmt: skip
+def with_sinks(q, k, v, sinks):
+    """As in gpt-oss."""
+    query, key = positions(q, k)
+    scores = q @ k.mT / 4 + torch.where(key < query, 0, torch.finfo(torch.float32).min)
+    joined = torch.cat([scores, sinks.view(-1, 1, 1).expand(*q.shape[:-1], 1)], -1)
+    return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
 
 
-def random_mask(seeded, depth):
-    if not depth:
-        test = seeded.choice(["<", "<=", ">", ">=", "<", "==", "!="])
-        a, b = (random_integer(seeded, seeded.randrange(3)) for _ in range(2))
-        return f"({a} {test} {seeded.choice([b, b, 'lengths', 100])})"
-    a, b = (random_mask(seeded, seeded.randrange(depth)) for _ in range(2))
-    return seeded.choice(
-        [f"({a} & {b})", f"({a} & {b})", f"({a} | {b})", f"({a} ^ {b})", f"(~{a})"]
-    )
+def with_a_biased_matmul(q, k, v, slopes):
+    """As in BLOOM."""
+    bias = (slopes[:, None, None] * positions(q, k)[1] / 64).repeat(q.shape[0], 1, 1)
+    scores = bias.baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, beta=0.5, alpha=0.25)
+    weights = scores.view(*q.shape[:-1], k.shape[-2]).softmax(-1)
+    return torch.bmm(weights.flatten(0, 1), v.flatten(0, 1))
 
 
-SCORES = [
-    "s * 0.2",
-    "8 * torch.tanh(s / 20)",
-    "s / 5 - (query - key).abs() * 0.0078125",
-    "s * 0.1 + bias",
-    "torch.where(key < 9, s / 4, s.relu() / 8)",
-    "(s * 0.3).sigmoid() * 3",
-]
+def with_gated_heads(q, k, v, gates):
+    return (q @ k.mT / 4).softmax(-1) * gates[:, None, None] @ v
+
+
+@pytest.mark.parametrize(
+    "function",
+    [with_sinks, *(pytest.param(f, marks=slow) for f in (with_a_biased_matmul, with_gated_heads))],
+)
+def test_work_around_the_softmax(make, target, function):
+    if target != "cpu" and function is not with_a_biased_matmul:
+        pytest.skip("only the CPU's loop takes it in")
+    args, compiled = [make(2, 4, 110, 16) for _ in range(3)], sf.jit(function)
+    check(function, *args, make(4), compiled=compiled)
+    if function is with_sinks:
+        check(function, *args, torch.tensor([200, -200, math.nan, math.inf]), compiled=compiled)
 
 
 @slow
-@pytest.mark.parametrize("seed", range(24))
-def test_random_masks_and_score_functions(make, device, seed):
-    seeded = random.Random(seed)
-    masked = f"({seeded.choice(SCORES)}).masked_fill(~{random_mask(seeded, 2)}, -torch.inf)"
-    names = "s, query, key, head, shift, bias, rows, columns, lengths"
-    change = eval(f"lambda {names}: {masked}", {"torch": torch})
+def test_a_faint_key_counts_where_the_others_are_fainter(make, target):
+    def attend(q, k, v, drop):
+        is_late = positions(q, k)[1] > 100
+        return ((q @ k.mT).masked_fill(is_late, -1e9) - drop * ~is_late).softmax(-1) @ v
 
-    def attend(q, k, v, *rest):
-        head = torch.arange(q.shape[1], device=q.device)[:, None, None]
-        shift = k.shape[-2] - q.shape[-2]
-        return change(q @ k.mT, *positions(q, k), head, shift, *rest).softmax(-1).to(v.dtype) @ v
+    if target != "cpu":
+        pytest.skip("a GPU takes a faint mask to outweigh any score")
+    args = [make(2, 300, 16) for _ in range(3)]
+    check(attend, *args, torch.tensor([3, 1e30]).view(2, 1, 1))
 
-    queries, keys = seeded.randint(130, 290), seeded.randint(200, 400)
-    rows, columns = ((torch.rand(n, device=device) < 0.1).cumsum(0) * 9 for n in (queries, keys))
-    lengths = torch.randint(keys, (2, 1, 1, 1), device=device)
-    q, k, v = make(2, 2, queries, 16), make(2, 2, keys, 16), make(2, 2, keys, 16)
-    rest, compiled = (make(2, 1, keys), rows[:, None], columns, lengths), sf.jit(attend)
-    check(attend, q, k, v, *rest, compiled=compiled)
-    # With equal products and tall values, any live element that is skipped shows.
-    check(attend, q * 0, k, v * 4, *rest, compiled=compiled)
+
+@slow
+def test_a_boolean_mask_is_recovered_from_the_bias_for_cudnn(make, device, target):
+    """Without a GPU, PyTorch is made to take attention apart as it does on one."""
+
+    def as_for_cudnn(q, k, v, mask):
+        bias = torch.where(mask, 0.0, torch.scalar_tensor(-65504.0, dtype=q.dtype))
+        return torch._scaled_dot_product_cudnn_attention(q, k, v, bias, False)[0]
+
+    op = torch.ops.aten.scaled_dot_product_attention.default
+    q, k, v = (make(1, 2, 400, 16) for _ in range(3))
+    document = torch.arange(400, device=device) // 50
+    wanted = packed(q, k, v, document)
+    v[:, :, :64] = math.nan
+    torch.compiler.reset()
+    with pytest.MonkeyPatch.context() as patch:
+        if target != "cuda":
+            patch.setattr(op, "_dispatch_cache", {})
+            patch.setitem(op.py_kernels, torch.DispatchKey.CompositeImplicitAutograd, as_for_cudnn)
+        got = torch.compile(packed, backend="shapefuse")(q, k, v, document)
+    torch.testing.assert_close(got[:, :, 256:], wanted[:, :, 256:], rtol=3e-2, atol=3e-2)

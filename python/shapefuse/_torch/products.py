@@ -20,6 +20,7 @@ aten = torch.ops.aten
 _DTYPES = [getattr(torch, dtype.name) for dtype in DTYPES]
 _ROW_BYTES = 16
 _LEAST_INTERLEAVED_ROWS = 512  # with fewer, the extra launches cost more than they save
+_HIDDEN_FROM_CUDNN = -65504.0  # as in scaled_dot_product_attention
 _NO_DROPOUT = -0.0  # as 0.0, but for the bytes of a key: see _for_cudnn
 
 
@@ -149,6 +150,8 @@ def attention(*given: Any) -> Any:
             *operands, mask, sums, *settings, scale=scale
         )
     elif kernel == Kernel.CUDNN:
+        if mask is not None and mask.dtype is torch.bool:
+            mask = torch.where(mask, 0.0, query.new_full((), _HIDDEN_FROM_CUDNN))
         made = torch._scaled_dot_product_cudnn_attention(
             *operands, mask, sums, *settings, scale=scale
         )

@@ -16,6 +16,10 @@ from shapefuse._torch.host import OUR_DTYPES, Place
 from shapefuse._torch.sizes import SYMBOLIC
 from shapefuse._torch.storage import Node, Storage, traced
 
+aten = torch.ops.aten
+
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+
 
 def _operand(node: Node, storage: Storage, place: Place, given: Any) -> Any:
     """A matmul takes any strides, and its factors must be known for it to round only once."""
@@ -48,6 +52,19 @@ def _idle_state(node: Node, position: int, place: Place) -> torch.Tensor:
         return torch.empty(fake.shape, dtype=fake.dtype, device=place.device)
 
 
+def _with_the_callers_mask(node: Node) -> tuple[Any, ...]:
+    """The arguments. For cuDNN, `scaled_dot_product_attention` turns a boolean mask into a finite
+    bias, under which no tile could be skipped."""
+    is_cudnn = node.target is aten._scaled_dot_product_cudnn_attention.default
+    bias = node.args[3] if is_cudnn and not node.args[4] else None
+    if bias is None or bias.target is not aten.where.self:
+        return tuple(node.args)
+    source, of_bias = (each.meta.get("source_fn_stack", [])[-1:] for each in (node, bias))
+    if source != of_bias or [function for _, function in source] != [_ATTENTION]:
+        return tuple(node.args)
+    return *node.args[:3], bias.args[0], *node.args[4:]
+
+
 def lower_product(
     node: Node, storage: Storage, place: Place, conform: Callable[[Value, torch.Tensor], Value]
 ) -> Any:
@@ -61,7 +78,8 @@ def lower_product(
     }
     if not strides:
         raise Unsupported
-    args, kwargs = map_aggregate((node.args, node.kwargs), partial(_operand, node, storage, place))
+    given = _with_the_callers_mask(node), node.kwargs
+    args, kwargs = map_aggregate(given, partial(_operand, node, storage, place))
     made = PRODUCTS[name](Request(name, strides), *args, **kwargs)
     if is_single:
         return conform(made, fakes[0])

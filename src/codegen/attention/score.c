@@ -25,6 +25,7 @@ static double reach_of(const writer *w, const sf_score_term *term, bool is_wide)
   if (term->kind == SF_SCORE_CONSTANT) return fabs((double)term->constant.integer);
   if (term->is_on_host) return is_wide ? INFINITY : SF_SMALL_INTEGER;
   if (term->kind == SF_SCORE_INDEX) return SF_SMALL_INTEGER;
+  if (term->kind == SF_SCORE_RANDOM) return UINT32_MAX >> term->ref;
   if (term->kind != SF_SCORE_APPLY) return INFINITY;
   double a = w->reach[term->operands[0]], b = w->reach[term->operands[1]];
   switch (term->op) {
@@ -168,9 +169,22 @@ static const char *value_of(const writer *w, int id) {
   sf_dtype held = held_type(w, id);
   if (term->is_on_host) return spread(w, from_host(w, id), held);
   switch (term->kind) {
-  case SF_SCORE_PRODUCT: return "product";
-  case SF_SCORE_INDEX: return term->axes == SF_ALONG_KEYS ? spread(w, "key", held) : "query";
+  case SF_SCORE_PRODUCT: return *w->kind ? "keys.products[at]" : "product";
+  case SF_SCORE_SECOND_PRODUCT: return "keys.second_products[at]";
+  case SF_SCORE_WEIGHT: return "keys.weights[at]";
+  case SF_SCORE_TOP: return "rows->top";
+  case SF_SCORE_TOTAL: return "rows->total";
+  case SF_SCORE_ROW_SUM: return "rows->row_sum";
+  case SF_SCORE_INDEX:
+    return term->axes == SF_ALONG_QUERIES ? "query"
+           : term->axes == SF_ALONG_HEADS
+               ? "head"
+               : spread(w, term->axes == SF_ALONG_KEYS ? "key" : "batch", held);
   case SF_SCORE_OPERAND: return loaded(w, term, held);
+  case SF_SCORE_RANDOM:
+    return *w->kind ? SAY(w, "(vi32)(bits%d[key - keys.first] >> %d)", id, term->ref)
+                    : SAY(w, "sf_random_bits_i64(t%d, (i64)t%d + key) >> %d", term->operands[0],
+                          term->operands[1], term->ref);
   default: break;
   }
   const char *x = applied(w, id);
@@ -202,17 +216,48 @@ static void add_point_functions(const writer *w, int score) {
   sf_text_add(w->text, "  return t%d;\n}\n", w->score->live);
 }
 
-static void add_vector_function(const writer *w, const char *name, int root, const char *result) {
+static void draw_random_bits(const writer *w, int root) {
+  bool is_needed[SF_MAX_SCORE_TERMS] = {0};
+  is_needed[root] = true;
+  sf_mark_needed(w->score, is_needed);
+  for (int id = 1; id <= root; id++)
+    if (is_needed[id] && term_of(w, id)->kind == SF_SCORE_RANDOM)
+      sf_text_add(w->text,
+                  "  vu32 bits%d[SF_KEYS + 12];\n"
+                  "  sf_random_keys(t%d[0], (vi64[]){%s}, key, keys.count, bits%d);\n",
+                  id, term_of(w, id)->operands[0], as(w, term_of(w, id)->operands[1], SF_INT64),
+                  id);
+}
+
+static void add_vector_function(const writer *w, const char *name, int root, const char *before,
+                                const char *after) {
   sf_text_add(w->text,
-              "\nSF_INLINE void %s(const sf_attention_call *p, i32 batch, vi32 head, vi32 query, "
-              "i32 key, i32 count, vf32 *scores, i32 pitch) {\n",
+              "\nSF_INLINE void %s(const sf_attention_call *restrict p, const sf_rows *rows, "
+              "sf_keys keys, vf32 *to) {\n"
+              "  const i32 batch = rows->batch;\n"
+              "  const vi32 head = rows->head, query = rows->query;\n"
+              "  i32 key = keys.first;\n",
               name);
   define_terms(w, root, SF_ALONG_KEYS, 0);
-  sf_text_add(
-      w->text,
-      "  for (; count; count--, key++, scores += pitch) {\n  const vf32 product = *scores;\n");
+  draw_random_bits(w, root);
+  sf_text_add(w->text,
+              "  for (i64 at = 0; at < keys.count * SF_VECTORS; at += SF_VECTORS, key++) {\n");
   define_terms(w, root, SF_ALONG_KEYS, SF_ALONG_KEYS);
-  sf_text_add(w->text, "  *scores = %s;\n  }\n}\n", result);
+  sf_text_add(w->text, "  to[at] = %st%d%s;\n  }\n}\n", before, root, after);
+}
+
+/* Neighbouring gradients with one term share its values. */
+static void add_gradient_functions(const writer *w) {
+  const char *list = "";
+  add_vector_function(w, "sf_summed_keys", w->score->summed, "", "");
+  for (int i = 0; i < w->score->gradient_count; i++) {
+    sf_score_gradient own = w->score->gradients[i];
+    bool is_new = !i || own.term != w->score->gradients[i - 1].term;
+    const char *name = is_new ? SAY(w, "sf_gradient_keys_%d", i) : "0";
+    if (is_new) add_vector_function(w, name, own.term, "", "");
+    list = SAY(w, "%s {%s, %d},", list, name, own.form);
+  }
+  sf_text_add(w->text, "\n#define SF_GRADIENTS%s\n", list);
 }
 
 static void add_summarised(const writer *w) {
@@ -280,8 +325,10 @@ void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class
     return;
   }
   w.kind = "v";
-  add_vector_function(&w, "sf_score_keys", score->value, SAY(&w, "t%d", score->value));
-  add_vector_function(
-      &w, "sf_mask_keys", score->live,
-      SAY(&w, "sf_select_vf32(t%d, product, SF_F32(SF_MINUS_INFINITY))", score->live));
+  add_vector_function(&w, "sf_score_keys", score->value, "", "");
+  add_vector_function(&w, "sf_mask_keys", score->live, "sf_select_vf32(",
+                      ", to[at], SF_F32(SF_MINUS_INFINITY))");
+  if (score->kept) add_vector_function(&w, "sf_keep_keys", score->kept, "to[at] * ", "");
+  if (score->sink) add_vector_function(&w, "sf_sink_keys", score->sink, "", "");
+  if (score->gradient_count) add_gradient_functions(&w);
 }

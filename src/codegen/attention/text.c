@@ -50,7 +50,13 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
   sf_text_add(&text, "%s%s", sf_embedded_attention_params_h, sf_embedded_attention_bounds_h);
   *out_prelude_length = text.length;
   define_figures(&text, score, &class->tiling, names);
+  if (!machine->is_cuda)
+    sf_text_add(&text, "#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n\n%s%s", score->sink != 0,
+                score->kept != 0, sf_embedded_attention_training_h, sf_embedded_attention_lines_h);
   sf_add_score_functions(&text, score, class, machine->is_cuda);
-  sf_text_add(&text, "\n%s\n%s", sf_embedded_attention_tiles_h, loops[class->tiling.loop]);
+  sf_text_add(&text, "\n%s\n%s%s", sf_embedded_attention_tiles_h,
+              machine->is_cuda ? "" : sf_embedded_attention_cpu_rows_h,
+              score->gradient_count ? sf_embedded_attention_cpu_backward_h
+                                    : loops[class->tiling.loop]);
   return text.chars;
 }

@@ -263,9 +263,14 @@ static sf_status add_attention(explainer *self, int number, sf_error *err) {
   *draft = (sf_draft){0};
   SF_TRY(sf_draft_variant(draft, family, self->run.program->machine, &choice.class, err));
   sf_launch launches[SF_ATTENTION_ENTRIES];
-  sf_plan_attention(&self->run, &choice, launches);
+  sf_plan_attention(&choice, launches);
   const sf_attention_call *p = &choice.call;
-  int64_t rows = (int64_t)p->batch * p->heads * p->queries * sf_dtype_bytes(step->operands->dtype);
+  int64_t written = 0;
+  for (const sf_tensor_slots *x = step->results; x < step->results + step->result_count; x++) {
+    int64_t bytes = sf_dtype_bytes(x->dtype);
+    for (int axis = 0; axis < x->rank; axis++) bytes *= self->run.slots[x->sizes[axis]];
+    written += bytes;
+  }
   for (int i = 0; i < SF_ATTENTION_ENTRIES; i++) {
     int entry = sf_attention_order[i];
     if (!launches[entry].blocks) continue;
@@ -281,8 +286,7 @@ static sf_status add_attention(explainer *self, int number, sf_error *err) {
             .grid_expression = sf_format(&self->arena, "%" PRId64, launches[entry].blocks),
             .threads = launches[entry].threads[0],
             .bytes_read = SF_UNKNOWN, /* the mask decides */
-            .bytes_written =
-                entry == (p->splits > 1 ? SF_MERGE : SF_ATTEND) ? rows * p->value_width : 0});
+            .bytes_written = entry == (p->splits > 1 ? SF_MERGE : SF_ATTEND) ? written : 0});
   }
   return SF_OK;
 }

@@ -22,13 +22,11 @@ static sf_value number(const expansion *self, double value) {
 }
 
 /* The sizes of a key or value with an axis for the heads that share each of its own, if any do. */
-static bool group_heads(const expansion *self, int slot, sf_sym *out_sizes) {
-  sf_shape own = sf_shape_of(self->graph, self->parts->operands[slot]);
-  int axis = self->rank - 3;
-  if (axis < 0 || sf_proved_equal(self->graph, own.sizes[axis], self->column.sizes[axis]))
-    return false;
+static bool group_heads(sf_graph *graph, sf_shape own, const sf_sym *of_query, sf_sym *out_sizes) {
+  int axis = own.rank - 3;
+  if (axis < 0 || sf_proved_equal(graph, own.sizes[axis], of_query[axis])) return false;
   for (int i = 0; i < own.rank; i++) out_sizes[i + (i > axis)] = own.sizes[i];
-  out_sizes[axis + 1] = sf_sym_div(self->graph->env, self->column.sizes[axis], own.sizes[axis]);
+  out_sizes[axis + 1] = sf_sym_div(graph->env, of_query[axis], own.sizes[axis]);
   return true;
 }
 
@@ -36,21 +34,22 @@ static sf_value for_each_head(const expansion *self, int slot) {
   sf_graph *graph = self->graph;
   sf_value x = sf_widened(graph, self->parts->operands[slot]);
   sf_sym grouped[SF_MAX_RANK + 1], single[SF_MAX_RANK + 1];
-  if (!group_heads(self, slot, grouped)) return x;
+  sf_shape whole = sf_shape_of(graph, self->parts->operands[slot]);
+  if (!group_heads(graph, whole, self->column.sizes, grouped)) return x;
   int rank = self->rank;
   memcpy(single, grouped, sizeof *single * (size_t)(rank + 1));
   single[rank - 2] = sf_literal(graph, 1);
-  sf_shape whole = sf_shape_of(graph, self->parts->operands[slot]);
   whole.sizes[rank - 3] = self->column.sizes[rank - 3];
   x = sf_expand(graph, sf_reshape(graph, x, rank + 1, single), rank + 1, grouped);
   return sf_reshape(graph, x, rank, whole.sizes);
 }
 
-static sf_value summed_over_sharers(const expansion *self, int slot, sf_value gradient) {
+sf_value sf_sum_over_sharers(sf_graph *graph, sf_value gradient, sf_shape like) {
   sf_sym grouped[SF_MAX_RANK + 1];
-  if (!group_heads(self, slot, grouped)) return gradient;
-  gradient = sf_reshape(self->graph, gradient, self->rank + 1, grouped);
-  return sf_reduce(self->graph, SF_OP_ADD, gradient, 1, (int[]){self->rank - 2});
+  if (!gradient.id || !group_heads(graph, like, sf_value_sizes(graph, gradient), grouped))
+    return gradient;
+  gradient = sf_reshape(graph, gradient, like.rank + 1, grouped);
+  return sf_reduce(graph, SF_OP_ADD, gradient, 1, (int[]){like.rank - 2});
 }
 
 static expansion start(sf_graph *graph, const sf_product_parts *parts, sf_multiplier by) {
@@ -164,9 +163,10 @@ void sf_expand_attention_backward(sf_graph *graph, const sf_product_parts *parts
       found = sf_sum_to(graph, of_scores, parts->shapes[slot]);
     else
       found =
-          summed_over_sharers(&self, slot,
+          sf_sum_over_sharers(graph,
                               times(&self, sf_transposed(graph, slot == SF_KEY ? scaled : weights),
-                                    slot == SF_KEY ? self.query : gradient));
+                                    slot == SF_KEY ? self.query : gradient),
+                              parts->shapes[slot]);
     out_results[slot] = sf_cast(graph, found, parts->dtypes[slot]);
   }
 }

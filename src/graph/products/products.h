@@ -67,6 +67,8 @@ sf_value sf_transposed(sf_graph *graph, sf_value x);
 sf_value sf_scaled(sf_graph *graph, sf_value x, sf_factor factor);
 /* Sums over the axes along which `like` broadcasts to x. */
 sf_value sf_sum_to(sf_graph *graph, sf_value x, sf_shape like);
+/* Sums the gradient of keys or values over the heads that share each of those in `like`. */
+sf_value sf_sum_over_sharers(sf_graph *graph, sf_value gradient, sf_shape like);
 /* Sums over all axes but the channels. */
 sf_value sf_channel_sums(sf_graph *graph, sf_value x);
 

@@ -3,6 +3,7 @@
 #define SF_ATTENTION_H
 
 #include "runtime/attention/prelude/attention_params.h"
+#include "runtime/attention/prelude/attention_training.h"
 #include "runtime/program.h"
 
 /* A class's `tiling.loop`. Its `rows` and `columns` are a tile's rows and keys. */
@@ -31,12 +32,12 @@ typedef struct {
   size_t shared_bytes;
   int64_t summaries; /* the entries of all their tables */
   bool has_tickets;  /* in a GPU's memory */
-  bool is_too_large;
+  bool is_too_large, is_backward;
+  bool has_results; /* that are not empty */
 } sf_attention_choice;
 
 static inline bool sf_has_work(const sf_attention_choice *choice) {
-  const sf_attention_call *p = &choice->call;
-  return !choice->is_too_large && p->batch && p->heads && p->queries && p->value_width;
+  return !choice->is_too_large && choice->has_results;
 }
 
 /* choose.c */
@@ -47,13 +48,17 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
 /* The class that takes any call. */
 void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class);
 
+sf_attention_tensor sf_attention_operand(const sf_running *run, const sf_tensor_slots *x);
+/* The heads that share each one of an operand. */
+int sf_sharing_heads(const sf_running *run, const sf_tensor_slots *x, int heads);
+
 /* launch.c */
 
 /* By entry point. One with no blocks is left out. */
-void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice, sf_launch *out);
+void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out);
 /* Gives an output the order of the query's axes, as PyTorch's kernels do. */
 void sf_close_strides(const sf_attention_call *p, sf_tensor *output);
-sf_status sf_run_attention(const sf_running *run, int number, sf_attention_choice *choice,
-                           const sf_tensor *output, sf_error *err);
+sf_status sf_run_attention(const sf_running *run, int number, const sf_attention_choice *choice,
+                           const sf_tensor *results, sf_error *err);
 
 #endif

@@ -10,9 +10,11 @@ enum {
   CPU_KEYS = 96,
   SHORT = 256,      /* keys */
   MOST_SPLITS = 16, /* unless it takes more to fill the chip */
-  SPARE_LINES = 8,
-  BAND_BYTES = 16 << 20, /* of keys and values, which stay in the L2 cache */
-  RESERVED_BYTES = 1024  /* of shared memory, for each block */
+  CPU_JOBS = 4,     /* for each thread, to even out their lengths */
+  WORK_FOR_THREADS = 1 << 18,
+  MOST_SPARE_SUMS = 1 << 27, /* for the keys and values, of threads that share a head */
+  BAND_BYTES = 16 << 20,     /* of keys and values, which stay in the L2 cache */
+  RESERVED_BYTES = 1024      /* of shared memory, for each block */
 };
 
 _Static_assert(SF_COUNT(((sf_attention_call *)0)->operands) == SF_MAX_SCORE_OPERANDS &&
@@ -26,11 +28,16 @@ static char *first_element(const sf_running *run, const sf_tensor_slots *x) {
   return (char *)((uintptr_t)run->blocks[x->buffer].data + offset);
 }
 
-static sf_attention_tensor tensor_at(const sf_running *run, const sf_tensor_slots *x) {
+sf_attention_tensor sf_attention_operand(const sf_running *run, const sf_tensor_slots *x) {
   sf_attention_tensor tensor = {.data = first_element(run, x)};
   for (int axis = 0; axis < SF_SCORE_RANK; axis++)
     tensor.strides[axis] = run->slots[x->sizes[axis]] > 1 ? run->slots[x->strides[axis]] : 0;
   return tensor;
+}
+
+int sf_sharing_heads(const sf_running *run, const sf_tensor_slots *x, int heads) {
+  int64_t own = run->slots[x->sizes[SF_HEAD_AXIS]];
+  return (int)sf_max(own > 1 && run->slots[x->strides[SF_HEAD_AXIS]] ? heads / own : heads, 1);
 }
 
 /* This and the next are false if the sizes are too large. */
@@ -51,7 +58,7 @@ static bool describe_pages(const sf_running *run, const sf_image_step *step, sf_
   return true;
 }
 
-static bool describe_call(const sf_running *run, const sf_image_step *step, bool is_paged,
+static bool describe_call(const sf_running *run, const sf_image_step *step, const sf_score *score,
                           sf_attention_call *p) {
   const sf_tensor_slots *x = step->operands;
   const int *query = x[QUERY].sizes, *value = x[VALUE].sizes;
@@ -61,16 +68,16 @@ static bool describe_call(const sf_running *run, const sf_image_step *step, bool
     if (run->slots[slots[i]] > SF_SMALL_INTEGER / 2) return false;
     *sizes[i] = (int)run->slots[slots[i]];
   }
-  p->query = tensor_at(run, &x[QUERY]);
-  p->key = tensor_at(run, &x[KEY]);
-  p->value = tensor_at(run, &x[VALUE]);
-  if (is_paged && !describe_pages(run, step, p)) return false;
-  for (int i = FIRST_OPERAND; i < step->operand_count - 2 * is_paged; i++)
-    p->operands[i - FIRST_OPERAND] = tensor_at(run, &x[i]);
-  p->key_group =
-      (int)sf_max(p->key.strides[1] ? p->heads / run->slots[x[KEY].sizes[1]] : p->heads, 1);
-  p->value_group = (int)sf_max(p->value.strides[1] ? p->heads / run->slots[value[1]] : p->heads, 1);
-  return (double)p->batch * p->heads * p->queries < INT32_MAX / 2;
+  p->query = sf_attention_operand(run, &x[QUERY]);
+  p->key = sf_attention_operand(run, &x[KEY]);
+  p->value = sf_attention_operand(run, &x[VALUE]);
+  if (score->is_paged && !describe_pages(run, step, p)) return false;
+  int trailing = score->gradient_count ? 1 + score->gradient_count : 2 * score->is_paged;
+  for (int i = FIRST_OPERAND; i < step->operand_count - trailing; i++)
+    p->operands[i - FIRST_OPERAND] = sf_attention_operand(run, &x[i]);
+  p->key_group = sf_sharing_heads(run, &x[KEY], p->heads);
+  p->value_group = sf_sharing_heads(run, &x[VALUE], p->heads);
+  return (double)p->batch * p->heads * (double)sf_max(p->queries, 1) < INT32_MAX / 2;
 }
 
 /* Returns the factor. */
@@ -102,9 +109,9 @@ static float work_out_numbers(const sf_running *run, const sf_image_step *step,
 }
 
 /* The most heads that share their keys, their values and their mask, and divide those evenly. */
-static int sharing_heads(const sf_attention_call *p, const sf_score *score, int most) {
+static int tile_heads(const sf_attention_call *p, const sf_score *score, int most) {
   int heads = (score->terms[score->live].axes | score->terms[score->clear].axes) & SF_ALONG_HEADS ||
-                      !p->query.strides[1]
+                      !p->query.strides[1] || score->gradient_count
                   ? 1
                   : (int)sf_min(p->key_group, sf_max(most, 1));
   while (p->key_group % heads || p->value_group % heads) heads--;
@@ -112,8 +119,8 @@ static int sharing_heads(const sf_attention_call *p, const sf_score *score, int 
 }
 
 static void cut_into_tiles(sf_attention_call *p, const sf_score *score, const sf_tiling *tiling) {
-  p->tile_heads = sharing_heads(p, score, tiling->rows / (p->queries > 8 ? 8 : 1));
-  p->tile_queries = (int)sf_min(tiling->rows / p->tile_heads, p->queries);
+  p->tile_heads = tile_heads(p, score, tiling->rows / (p->queries > 8 ? 8 : 1));
+  p->tile_queries = (int)sf_max(sf_min(tiling->rows / p->tile_heads, p->queries), 1);
   p->query_tiles = (int)sf_ceildiv(p->queries, p->tile_queries);
   p->key_tiles = (int)sf_ceildiv(p->keys, tiling->columns);
   p->splits = p->band = 1;
@@ -161,7 +168,7 @@ static void choose_wgmma(const sf_machine *machine, const sf_score *score,
                          const sf_attention_call *p, sf_tiling *tiling) {
   uint8_t *knobs = tiling->knobs;
   int widest = (int)sf_max(p->width, p->value_width);
-  int64_t rows = (int64_t)p->queries * sharing_heads(p, score, CONSUMER_ROWS);
+  int64_t rows = (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS);
   bool is_small = rows <= CONSUMER_ROWS || p->keys <= SHORT || widest <= BOX_COLUMNS;
   int consumers = is_small ? 1 : 2, keys = is_small || widest > 2 * BOX_COLUMNS ? 64 : 128;
   int resident = widest <= BOX_COLUMNS ? 3 : is_small && widest <= 2 * BOX_COLUMNS ? 2 : 1;
@@ -200,6 +207,20 @@ static void choose_cpu_tiles(const sf_machine *machine, int64_t rows, sf_class *
   class->tiling.loop = SF_ATTEND_ON_CPU;
   class->tiling.rows = (uint16_t)(vectors * class->lanes);
   class->tiling.columns = CPU_KEYS;
+}
+
+/* A job of the backward pass is a head, unless there are too few to share out. */
+static void share_among_threads(int workers, bool is_backward, sf_attention_call *p) {
+  int heads = p->batch * p->heads;
+  double work = (double)heads * p->queries * p->keys * (p->width + p->value_width);
+  p->blocks = work < WORK_FOR_THREADS ? 1 : workers;
+  if (!is_backward) return;
+  int64_t sums = sf_max((int64_t)p->keys * (p->width + p->value_width), 1);
+  p->blocks = (int)sf_min(p->blocks, heads + MOST_SPARE_SUMS / sums);
+  if (heads % p->blocks)
+    p->splits = (int)sf_min(sf_ceildiv(CPU_JOBS * p->blocks, heads), p->query_tiles);
+  p->jobs = heads * p->splits;
+  p->blocks = (int)sf_min(p->blocks, p->jobs);
 }
 
 void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class) {
@@ -256,12 +277,16 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   bool has_library = step->product.library != SF_LIBRARY_NONE;
   *p = (sf_attention_call){.factor = 1};
   sf_general_attention_class(machine, step->operands->dtype, class);
-  choice->is_too_large = !describe_call(run, step, score->is_paged, p);
+  choice->is_too_large = !describe_call(run, step, score, p);
+  choice->is_backward = score->gradient_count;
+  choice->has_results =
+      p->batch && p->heads &&
+      (choice->is_backward || (p->queries && (p->value_width || step->result_count > 1)));
   if (!sf_has_work(choice)) return !has_library;
   class->is_wide = false;
   float factor = work_out_numbers(run, step, score, choice);
   if (!machine->is_cuda) {
-    choose_cpu_tiles(machine, (int64_t)p->queries * sharing_heads(p, score, CONSUMER_ROWS), class);
+    choose_cpu_tiles(machine, (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS), class);
   } else if (suits_wgmma(p)) {
     choose_wgmma(machine, score, p, &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
@@ -271,13 +296,14 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   if (class->tiling.knobs[SF_KNOB_FOLDS_FACTOR]) p->factor = factor;
   cut_into_tiles(p, score, &class->tiling);
   if (class->tiling.loop == SF_ATTEND_BY_WGMMA) share_out(machine, &class->tiling, p);
+  if (!machine->is_cuda) share_among_threads(run->workers, choice->is_backward, p);
   bool is_tiled = class->tiling.loop != SF_ATTEND_GENERALLY;
-  choice->summaries = is_tiled && p->keys ? p->summary_starts[score->summary_count] : 0;
+  choice->summaries =
+      is_tiled && p->keys && p->queries ? p->summary_starts[score->summary_count] : 0;
   choice->has_tickets =
       class->tiling.loop == SF_ATTEND_BY_WGMMA && p->jobs > p->blocks && p->keys > SHORT;
-  choice->shared_bytes = machine->is_cuda
-                             ? wgmma_shared_bytes(&class->tiling)
-                             : sizeof(float) * class->tiling.rows *
-                                   (size_t)(p->width + CPU_KEYS + p->value_width + 2 * SPARE_LINES);
+  choice->shared_bytes = machine->is_cuda ? wgmma_shared_bytes(&class->tiling)
+                                          : sizeof(float) * class->tiling.rows *
+                                                (size_t)(p->width + CPU_KEYS + p->value_width);
   return !has_library || (run->image->main_loops && beats_library(p, score, class));
 }

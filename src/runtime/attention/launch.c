@@ -3,12 +3,21 @@
 
 #include "runtime/replay.h"
 
-enum { BLOCK_WARPS = 4, TICKET_BYTES = 64, GENERAL_COLUMNS = 256, WORK_FOR_THREADS = 1 << 18 };
+#include <math.h>
 
-typedef struct {
-  sf_attention_call call;
-  sf_tensor_map maps[3];
+enum { BLOCK_WARPS = 4, LINE_BYTES = 64, GENERAL_COLUMNS = 256 };
+
+/* Each loop's parameters start with the call. */
+typedef union {
+  struct {
+    sf_attention_call call;
+    sf_tensor_map maps[3];
+  };
+  sf_training_call training;
 } attention_params;
+
+_Static_assert(SF_COUNT(((sf_training_call *)0)->gradients) == SF_MAX_GRADIENTS,
+               "a call has room for any backward pass");
 
 void sf_close_strides(const sf_attention_call *p, sf_tensor *output) {
   bool heads_are_inner = p->query.strides[1] && p->query.strides[1] < p->query.strides[2];
@@ -20,14 +29,53 @@ void sf_close_strides(const sf_attention_call *p, sf_tensor *output) {
   }
 }
 
+static sf_attention_tensor as_result(const sf_tensor *x) {
+  sf_attention_tensor result = {.data = x->data};
+  for (int axis = 0; axis < x->rank; axis++) result.strides[axis] = x->strides[axis];
+  return result;
+}
+
 static void set_output(sf_attention_call *p, const sf_tensor *output) {
-  p->output.data = output->data;
+  p->output = as_result(output);
   p->stores_vectors =
       (uintptr_t)output->data % 8 == 0 && p->value_width % 4 == 0 && output->strides[3] == 1;
-  for (int axis = 0; axis < SF_SCORE_RANK; axis++) {
-    p->output.strides[axis] = output->strides[axis];
-    p->stores_vectors &= axis == 3 || output->sizes[axis] == 1 || output->strides[axis] % 4 == 0;
+  for (int axis = 0; axis < 3; axis++)
+    p->stores_vectors &= output->sizes[axis] == 1 || output->strides[axis] % 4 == 0;
+}
+
+/* A block's share of the partials is laid out by attention_cpu_backward.h. */
+static void set_gradients(const sf_running *run, const sf_image_step *step, const sf_score *score,
+                          int rows, const sf_tensor *results, sf_training_call *all) {
+  const sf_attention_call *p = &all->call;
+  const sf_tensor_slots *matrices = step->operands + step->operand_count - score->gradient_count;
+  int64_t lines = 3 * (int64_t)p->keys + 2 * (int64_t)p->key_tiles;
+  all->output_gradient = sf_attention_operand(run, matrices - 1);
+  for (int i = 0; i < score->gradient_count; i++) {
+    int width = (int)run->slots[matrices[i].sizes[3]];
+    all->gradients[i] =
+        (sf_attention_gradient){as_result(&results[i]), sf_attention_operand(run, &matrices[i]),
+                                width, sf_sharing_heads(run, &matrices[i], p->heads)};
+    lines += score->gradients[i].form == SF_OVER_QUERIES
+                 ? sf_ceildiv(width, rows) * (rows + p->keys)
+                 : width;
   }
+  all->block_floats = lines * rows;
+}
+
+/* PyTorch's kernel for the CPU gives 0 for a query that sees no key, and its backward needs that.
+ */
+static void set_results(const sf_running *run, const sf_image_step *step,
+                        const sf_attention_choice *choice, const sf_tensor *results,
+                        attention_params *all) {
+  if (choice->is_backward) {
+    set_gradients(run, step, sf_family_of(run->image, step)->score, choice->class.tiling.rows,
+                  results, &all->training);
+    return;
+  }
+  set_output(&all->call, results);
+  if (step->result_count == 1) return;
+  all->training.log_sum_exp = as_result(&results[1]);
+  all->training.blind_log_sum_exp = step->product.product.attention.host_kernel ? 0 : -INFINITY;
 }
 
 static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
@@ -64,7 +112,7 @@ static int64_t rows_of(const sf_attention_call *p) {
 
 const int sf_attention_order[SF_ATTENTION_ENTRIES] = {SF_SUMMARISE, SF_ATTEND, SF_MERGE};
 
-void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice, sf_launch *out) {
+void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
   const sf_attention_call *p = &choice->call;
   const int64_t entries = choice->summaries;
   memset(out, 0, sizeof *out * SF_ATTENTION_ENTRIES);
@@ -74,11 +122,9 @@ void sf_plan_attention(const sf_running *run, const sf_attention_choice *choice,
     out[SF_ATTEND] =
         (sf_launch){.blocks = sf_ceildiv(warps, BLOCK_WARPS), .threads = {32 * BLOCK_WARPS, 1, 1}};
   } else if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) {
-    double work = (double)rows_of(p) * p->keys * (p->width + p->value_width);
-    int workers = work < WORK_FOR_THREADS ? 1 : run->workers;
-    out[SF_SUMMARISE] = (sf_launch){.blocks = entries, .threads = {workers}};
-    out[SF_ATTEND] =
-        (sf_launch){.blocks = workers, .threads = {workers}, .shared_bytes = choice->shared_bytes};
+    out[SF_SUMMARISE] = (sf_launch){.blocks = entries, .threads = {p->blocks}};
+    out[SF_ATTEND] = (sf_launch){
+        .blocks = p->blocks, .threads = {p->blocks}, .shared_bytes = choice->shared_bytes};
   } else {
     out[SF_SUMMARISE] =
         (sf_launch){.blocks = sf_max(sf_ceildiv(entries, BLOCK_WARPS), choice->has_tickets),
@@ -103,57 +149,64 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
   bool has_maps = tiling->loop == SF_ATTEND_BY_WGMMA;
   sf_launch launches[SF_ATTENTION_ENTRIES];
   if (has_maps) SF_TRY(encode_maps(run->program->machine, tiling, all, err));
-  sf_plan_attention(run, choice, launches);
+  sf_plan_attention(choice, launches);
   for (int i = 0; i < SF_ATTENTION_ENTRIES; i++) {
     sf_launch *launch = &launches[order[i]];
     launch->stream = run->host->stream;
     launch->params = all;
-    launch->params_bytes = has_maps ? sizeof *all : sizeof all->call;
+    launch->params_bytes = has_maps ? offsetof(attention_params, maps) + sizeof all->maps
+                           : tiling->loop == SF_ATTEND_ON_CPU ? sizeof all->training
+                                                              : sizeof all->call;
     if (launch->blocks)
       SF_TRY(sf_submit(run->piece, variant->entries[order[i]].function, launch, err));
   }
   return SF_OK;
 }
 
-static sf_status attend(const sf_running *run, int number, const sf_attention_choice *choice,
-                        sf_error *err) {
-  const sf_family *family = sf_family_of(run->image, &run->image->steps.items[number]);
-  const sf_tiling *tiling = &choice->class.tiling;
-  const sf_host *host = run->host;
-  sf_variant *variant = sf_find_variant(family, &choice->class);
-  if (!variant || !variant->module)
-    SF_TRY(sf_obtain_variant(run, number, family, &choice->class, &variant, err));
-  attention_params all = {.call = choice->call};
-  sf_attention_call *p = &all.call;
-  int64_t entries = choice->summaries;
-  int64_t partials =
-      p->splits > 1 ? rows_of(p) * p->splits * (64 * tiling->knobs[SF_KNOB_VALUE_BOXES] + 2) : 0;
-  sf_memory_block scratch = {0};
-  if (choice->has_tickets || entries || partials) {
-    int64_t bytes =
-        TICKET_BYTES + entries * (int64_t)sizeof(sf_bounds) + partials * (int64_t)sizeof(float);
-    SF_TRY(sf_take_scratch(run, bytes, &scratch, err));
-    p->tickets = choice->has_tickets ? (int *)scratch.data : NULL;
-    p->summaries = (sf_bounds *)(scratch.data + TICKET_BYTES);
-    p->partials = (float *)(p->summaries + entries);
-  }
-  int taken = 0; /* a CPU's launches are never held back */
-  if (tiling->loop == SF_ATTEND_ON_CPU) p->tickets = &taken;
-  bool blocks = run->program->machine->device.kind == SF_DEVICE_CPU && !sf_is_open(run->piece);
-  if (blocks) sf_set_blocking(run, true);
-  sf_status status = launch_all(run, variant, choice, &all, err);
-  if (blocks) sf_set_blocking(run, false);
-  if (scratch.is_held) host->release(host->context, scratch.owner);
-  return status;
+/* It holds the tickets, the summaries and the partials. In a backward pass, the turns follow. */
+static sf_status take_scratch(const sf_running *run, const sf_attention_choice *choice,
+                              attention_params *all, sf_memory_block *out_scratch, sf_error *err) {
+  sf_attention_call *p = &all->call;
+  int64_t turns = choice->is_backward && p->splits > 1 ? p->batch * p->heads : 0;
+  int64_t columns = 64 * choice->class.tiling.knobs[SF_KNOB_VALUE_BOXES] + 2;
+  int64_t partials = choice->is_backward ? p->blocks * all->training.block_floats
+                     : p->splits > 1     ? rows_of(p) * p->splits * columns
+                                         : 0;
+  if (!choice->has_tickets && !choice->summaries && !partials) return SF_OK;
+  int64_t start =
+      LINE_BYTES * (1 + sf_ceildiv(choice->summaries * (int64_t)sizeof(sf_bounds), LINE_BYTES));
+  SF_TRY(
+      sf_take_scratch(run, start + (partials + turns) * (int64_t)sizeof(float), out_scratch, err));
+  p->tickets = choice->has_tickets ? (int *)out_scratch->data : NULL;
+  p->summaries = (sf_bounds *)(out_scratch->data + LINE_BYTES);
+  p->partials = (float *)(out_scratch->data + start);
+  if (turns) all->training.turns = memset(p->partials + partials, 0, (size_t)turns * sizeof(int));
+  return SF_OK;
 }
 
-sf_status sf_run_attention(const sf_running *run, int number, sf_attention_choice *choice,
-                           const sf_tensor *output, sf_error *err) {
+sf_status sf_run_attention(const sf_running *run, int number, const sf_attention_choice *choice,
+                           const sf_tensor *results, sf_error *err) {
   if (choice->is_too_large)
     return sf_fail(
         err, SF_ERR_LIMIT,
         "attention has an axis of over %d elements, or over %d rows. Compute it in parts.",
         SF_SMALL_INTEGER / 2, INT32_MAX / 2);
-  set_output(&choice->call, output);
-  return sf_has_work(choice) ? attend(run, number, choice, err) : SF_OK;
+  if (!sf_has_work(choice)) return SF_OK;
+  const sf_image_step *step = &run->image->steps.items[number];
+  const sf_family *family = sf_family_of(run->image, step);
+  sf_variant *variant = sf_find_variant(family, &choice->class);
+  if (!variant || !variant->module)
+    SF_TRY(sf_obtain_variant(run, number, family, &choice->class, &variant, err));
+  attention_params all = {.training = {.call = choice->call}};
+  sf_memory_block scratch = {0};
+  set_results(run, step, choice, results, &all);
+  SF_TRY(take_scratch(run, choice, &all, &scratch, err));
+  int taken = 0; /* a CPU's launches are never held back */
+  if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) all.call.tickets = &taken;
+  bool blocks = run->program->machine->device.kind == SF_DEVICE_CPU && !sf_is_open(run->piece);
+  if (blocks) sf_set_blocking(run, true);
+  sf_status status = launch_all(run, variant, choice, &all, err);
+  if (blocks) sf_set_blocking(run, false);
+  if (scratch.is_held) run->host->release(run->host->context, scratch.owner);
+  return status;
 }

@@ -95,9 +95,11 @@ def _vector_norm(y: Value, x: Value, *args: Any, **options: Any) -> Value:
 
 
 def _safe_softmax(y: Value, x: Value, dim: int, dtype: Any = None) -> Value:
-    """A row of nothing but minus infinity has no gradient."""
-    is_masked = x.eq(-math.inf).reduce("minimum", reduced_axes(x, dim), keep=True)
-    return is_masked.select(0, norms.softmax(is_masked.select(0, x.to(y.dtype)), dim))
+    """The gradient comes from the result, so a row of nothing but minus infinity has none."""
+    builder: Any = y.builder
+    weights, x = (each.to(math_type(y.dtype)) for each in (builder.detach(y), x))
+    mean = (weights * x).reduce("add", reduced_axes(x, dim), keep=True)
+    return builder.with_gradient_of((weights * (x + -mean)).to(y.dtype), y)
 
 
 def _hardsigmoid(y: Value, x: Value) -> Value:

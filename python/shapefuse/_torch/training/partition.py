@@ -16,7 +16,7 @@ from shapefuse._operators import find_lowering
 from shapefuse._torch import effects
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
-from shapefuse._torch.training import logits, saved
+from shapefuse._torch.training import attention, logits, saved
 
 aten = torch.ops.aten
 
@@ -128,6 +128,8 @@ def partition(
     _tag_the_whole_backward(graph, results)
     returned = set(map(root, results))
     checked = saved.checked_by_autograd(graph, returned, gradients)
+    for node in list(attention.worth_recomputing(graph)):
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     if any(map(must_recompute, graph.nodes)):
         _seed_checkpointed_draws(module)
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):

@@ -1,137 +1,124 @@
-/* attention_cpu.h: attention in float32 on a CPU. Vectors run along a tile's rows, so keys and
- * values are read one number at a time, wherever they lie, and the softmax never crosses lanes. */
+/* attention_cpu.h: the forward pass in float32 on a CPU. */
 
-#define VECTORS (SF_ROWS / SF_LANES)
-#define LINES (VECTORS > 1 ? 6 : 8) /* whose sums are in registers together */
-#define EACH(i, count) _Pragma("GCC unroll 8") for (i32 i = 0; i < (count); i++)
+#define RUNS 16 /* of whole heads that a thread takes, if there are enough */
+#define SHORT_HEAD 256
 
-/* One number for each row. */
-typedef struct {
-  vf32 parts[VECTORS];
-} line;
-
-typedef struct {
-  sf_job job;
-  b8 has_clear_tile;
-  vi32 heads[VECTORS], queries[VECTORS];
-  line tops, totals, rescales;
-} tile_rows;
-
-/* to[j] = rescales * to[j] + the sum over i of from[j, i] * lines[i], or without `rescales` only
- * that sum. There is room in `to` for LINES too many. */
-SF_INLINE void multiply(line *to, i32 count, const f32 *from, i64 line_stride, i64 depth_stride,
-                        const line *lines, i32 depth, const line *rescales) {
-  for (i32 first = 0; first < count; first += LINES) {
-    vf32 sums[LINES][VECTORS];
-    const f32 *starts[LINES];
-    EACH(j, LINES) starts[j] = from + sf_minimum_i32(first + j, count - 1) * line_stride;
-    EACH(j, LINES) EACH(v, VECTORS) sums[j][v] = SF_F32(0);
-    for (i64 i = 0, at = 0; i < depth; i++, at += depth_stride) {
-      vf32 own[VECTORS];
-      EACH(v, VECTORS) own[v] = lines[i].parts[v];
-      EACH(j, LINES) {
-        const vf32 factor = SF_F32(starts[j][at]);
-        EACH(v, VECTORS) sums[j][v] = sf_fma_vf32(factor, own[v], sums[j][v]);
-      }
-    }
-    EACH(j, LINES) EACH(v, VECTORS) {
-      vf32 *own = &to[first + j].parts[v];
-      *own = rescales ? sf_fma_vf32(*own, rescales->parts[v], sums[j][v]) : sums[j][v];
-    }
-  }
+/* Turns products into weights, and gives the factor for the sums so far. */
+SF_INLINE vf32 weigh(const sf_attention_call *p, sf_rows *rows, sf_keys keys, b8 is_partial,
+                     vf32 *scores) {
+  keys.products = scores;
+  const vf32 top = score_rows(p, rows, keys, is_partial, scores);
+  const vf32 base = sf_zero_where(top == SF_MINUS_INFINITY, top);
+  const vf32 rescale = weight_of(rows->top - base);
+  rows->total = rows->total * rescale + weigh_below(base, scores, keys.count);
+  rows->top = top;
+#if SF_KEEPS_SOME
+  sf_keep_keys(p, rows, keys, scores);
+#endif
+  return rescale;
 }
 
-/* Weights that would be subnormal are slow to multiply, and become 0. */
-SF_INLINE vf32 weight_of(vf32 below) {
-  const vb8 vanishes = below < -87.0f;
-  return sf_zero_where(vanishes, sf_exp_vf32(sf_zero_where(vanishes, below)));
-}
-
-/* A NaN passes by the largest score, and shows in the total. */
-SF_OUTLINE void weigh(const sf_attention_call *p, tile_rows *rows, line *scores, i32 first,
-                      i32 count, b8 is_partial) {
-  for (i32 v = 0; v < VECTORS; v++) {
-    vf32 *own = &scores->parts[v], top = rows->tops.parts[v], total = SF_F32(0);
-    sf_score_keys(p, rows->job.batch, rows->heads[v], rows->queries[v], first, count, own, VECTORS);
-    if (is_partial)
-      sf_mask_keys(p, rows->job.batch, rows->heads[v], rows->queries[v], first, count, own,
-                   VECTORS);
-    for (i32 i = 0; i < count; i++)
-      top = sf_select_vf32(own[i * VECTORS] > top, own[i * VECTORS], top);
-    const vf32 base = sf_zero_where(top == SF_MINUS_INFINITY, top);
-    for (i32 i = 0; i < count; i++) total += own[i * VECTORS] = weight_of(own[i * VECTORS] - base);
-    rows->rescales.parts[v] = weight_of(rows->tops.parts[v] - base);
-    rows->totals.parts[v] = rows->totals.parts[v] * rows->rescales.parts[v] + total;
-    rows->tops.parts[v] = top;
-  }
-}
-
-SF_INLINE b8 is_unseen(const sf_attention_call *p, const tile_rows *rows, sf_tile tile, i32 key) {
-  tile.keys[0] = tile.keys[1] = key;
-  return sf_is_empty(p, tile, rows->has_clear_tile);
-}
-
-SF_INLINE void take_tile(const sf_attention_call *p, tile_rows *rows, i32 number,
+SF_INLINE void take_tile(const sf_attention_call *p, tile_rows *rows, sf_tile tile, sf_keys keys,
                          const line *queries, line *scores, line *sums) {
   const sf_job job = rows->job;
-  const sf_tile tile = sf_tile_at(p, job, number);
-  if (sf_is_empty(p, tile, rows->has_clear_tile)) return;
-  i32 first = tile.keys[0], last = tile.keys[1];
-  while (first < last && is_unseen(p, rows, tile, first)) first++;
-  while (first < last && is_unseen(p, rows, tile, last)) last--;
-  const i32 count = last + 1 - first;
-  for (i32 done = 0, run; done < count; done += run) {
-    const sf_place_of_key place = sf_locate_key(p, SF_OF_KEYS, job.batch, first + done);
-    run = sf_minimum_i32(place.run, count - done);
-    multiply(scores + done, run, sf_key_at(p, SF_OF_KEYS, job.head, place), p->key.strides[2],
-             p->key.strides[3], queries, p->width, 0);
-  }
-  weigh(p, rows, scores, first, count, !sf_bound_live(p, tile).low);
-  for (i32 done = 0, run; done < count; done += run) {
-    const sf_place_of_key place = sf_locate_key(p, SF_OF_VALUES, job.batch, first + done);
-    run = sf_minimum_i32(place.run, count - done);
-    multiply(sums, p->value_width, sf_key_at(p, SF_OF_VALUES, job.head, place), p->value.strides[3],
-             p->value.strides[2], scores + done, run, &rows->rescales);
-    EACH(v, VECTORS) rows->rescales.parts[v] = SF_F32(1);
+  const b8 is_partial = !sf_bound_live(p, tile).low;
+  line rescales;
+  multiply_by_each(p, SF_OF_KEYS, rows, keys, queries, scores);
+  for (i32 v = 0; v < SF_VECTORS; v++)
+    rescales.parts[v] = weigh(p, &rows->vectors[v], keys, is_partial, &scores->parts[v]);
+  for (i32 done = 0, run; done < keys.count; done += run) {
+    const sf_place_of_key place = sf_locate_key(p, SF_OF_VALUES, job.batch, keys.first + done);
+    const factors from = {sf_key_at(p, SF_OF_VALUES, job.head, place), p->value.strides[3],
+                          p->value.strides[2]};
+    run = sf_minimum_i32(place.run, keys.count - done);
+    multiply(sums, p->value_width, from, scores + done, run, &rescales, &rows->ahead);
+    EACH(v, SF_VECTORS) rescales.parts[v] = SF_F32(1);
   }
 }
 
-#define AT(x, row) (x)[(row) / SF_LANES][(row) % SF_LANES]
+SF_INLINE void start_rows(const sf_attention_call *p, sf_rows *rows) {
+  rows->top = SF_F32(SF_MINUS_INFINITY);
+  rows->total = SF_F32(0);
+#if SF_HAS_SINK
+  vf32 sink;
+  sf_sink_keys(p, rows, (sf_keys){0, 1}, &sink);
+  rows->top = raised_top(rows->top, &sink, 1);
+  rows->total = weigh_below(sf_zero_where(sink == SF_MINUS_INFINITY, rows->top), &sink, 1);
+#endif
+}
 
-/* Rows beyond the edges repeat the last. */
-SF_INLINE void do_job(const sf_attention_call *p, sf_job job, line *queries) {
-  line *scores = queries + p->width, *sums = scores + SF_KEYS + LINES;
-  tile_rows rows = {job, sf_has_clear_tile(p, job, 0, 1)};
-  for (i32 row = 0; row < SF_ROWS; row++) {
-    const i32 head = job.head + sf_minimum_i32(row / p->tile_queries, p->tile_heads - 1);
-    const i32 query = sf_minimum_i32(job.query + row % p->tile_queries, p->queries - 1);
-    const f32 *from = (f32 *)sf_row_of(&p->query, job.batch, head, query);
-    AT(rows.heads, row) = head, AT(rows.queries, row) = query;
-    AT(rows.tops.parts, row) = SF_MINUS_INFINITY;
-    for (i64 i = 0; i < p->width; i++) ((f32 *)&queries[i])[row] = from[i * p->query.strides[3]];
+SF_INLINE void store_results(const sf_training_call *all, const tile_rows *rows, line *sums) {
+  const sf_attention_call *p = &all->call;
+  line logarithms;
+  for (i32 v = 0; v < SF_VECTORS; v++) {
+    const sf_rows *own = &rows->vectors[v];
+    const vb8 is_blind = own->total == 0;
+    const vf32 share = 1 / own->total, blind = SF_F32(p->keys ? SF_BLIND : 0);
+    for (i32 i = 0; i < p->value_width; i++)
+      sums[i].parts[v] = sf_select_vf32(is_blind, blind, sums[i].parts[v] * share);
+    if (all->log_sum_exp.data)
+      logarithms.parts[v] = sf_select_vf32(is_blind, SF_F32(all->blind_log_sum_exp),
+                                           own->top + sf_log_vf32(own->total));
   }
-  __builtin_memset(sums, 0, sizeof *sums * (p->value_width + LINES));
-  for (i32 tile = 0; tile < p->key_tiles; tile++) take_tile(p, &rows, tile, queries, scores, sums);
-  for (i32 i = 0; i < p->value_width; i++) EACH(v, VECTORS) {
-      const vf32 total = rows.totals.parts[v];
-      sums[i].parts[v] =
-          sf_select_vf32(total == 0, SF_F32(p->keys ? SF_BLIND : 0), sums[i].parts[v] / total);
+  store_rows(sums, p->value_width, &p->output, rows, 0);
+  store_rows(&logarithms, 1, &all->log_sum_exp, rows, 0);
+}
+
+SF_INLINE void foresee_rows(lookahead *ahead, const sf_attention_tensor *x, i32 batch, i32 head,
+                            i32 first, i32 end) {
+  const char *row = sf_row_of(x, batch, head, first);
+  for (i32 i = first; x->strides[3] == 1 && i < end; i++, row += x->strides[2] * sizeof(f32))
+    ahead->rows[ahead->count++] = row;
+}
+
+/* A short head is over too soon for the processor to fetch ahead by itself. So each job fetches the
+ * next one's rows, and its share of the next head's keys and values. */
+SF_INLINE void foresee(const sf_attention_call *p, i32 ticket, i32 end, lookahead *ahead) {
+  const i32 share = (p->keys + p->query_tiles - 1) / p->query_tiles;
+  ahead->done = ahead->count = 0;
+  ahead->bytes = sf_minimum_i32(p->width, p->value_width) * sizeof(f32);
+  if (ticket + 1 == end) return;
+  sf_job job = sf_locate_job(p, ticket + 1);
+  for (i32 head = job.head; head < job.head + p->tile_heads; head++) EACH(i, 2)
+  foresee_rows(ahead, i ? &p->output : &p->query, job.batch, head, job.query,
+               sf_minimum_i32(job.query + p->tile_queries, p->queries));
+  if (SF_IS_PAGED || p->keys > SHORT_HEAD || share > SF_ROWS || ticket + p->query_tiles >= end)
+    return;
+  job = sf_locate_job(p, ticket + p->query_tiles);
+  const i32 first = job.query / p->tile_queries * share;
+  EACH(i, 2)
+  foresee_rows(ahead, i ? &p->value : &p->key, job.batch,
+               job.head / (i ? p->value_group : p->key_group), first,
+               sf_minimum_i32(first + share, p->keys));
+}
+
+SF_INLINE void do_job(const sf_training_call *all, i32 ticket, i32 end, line *queries) {
+  const sf_attention_call *p = &all->call;
+  line *scores = queries + p->width, *sums = scores + SF_KEYS;
+  const sf_job job = sf_locate_job(p, ticket);
+  tile_rows rows;
+  place_rows(p, job, &rows);
+  load_rows(queries, p->width, &p->query, &rows);
+  foresee(p, ticket, end, &rows.ahead);
+  for (i32 skipping = FIRST_SKIPPING;; skipping++) {
+    EACH(v, SF_VECTORS) start_rows(p, &rows.vectors[v]);
+    __builtin_memset(sums, 0, sizeof *sums * p->value_width);
+    for (i32 number = 0; number < p->key_tiles; number++) {
+      const sf_tile tile = sf_tile_at(p, job, number);
+      const sf_keys keys = keys_in(p, tile, skipping);
+      if (keys.count) take_tile(p, &rows, tile, keys, queries, scores, sums);
     }
-  for (i32 row = 0; row < p->tile_heads * p->tile_queries; row++) {
-    if (job.query + row % p->tile_queries >= p->queries) continue;
-    f32 *to = (f32 *)sf_row_of(&p->output, job.batch, AT(rows.heads, row), AT(rows.queries, row));
-    for (i64 i = 0; i < p->value_width; i++) to[i * p->output.strides[3]] = ((f32 *)&sums[i])[row];
+    if (skipping != SKIPS_FAINT || has_moderate_tops(&rows)) break;
   }
+  store_results(all, &rows, sums);
 }
 
 SF_KERNEL void SF_ATTEND(const void *params, i64 first_block, i64 end_block, void *scratch) {
   const sf_attention_call *p = params;
-  for (i32 job; (job = __atomic_fetch_add(p->tickets, 1, __ATOMIC_RELAXED)) < p->jobs;)
-    do_job(p, sf_locate_job(p, job), scratch);
-}
-
-SF_KERNEL void SF_SUMMARISE(const void *params, i64 first_block, i64 end_block, void *scratch) {
-  const sf_attention_call *p = params;
-  for (i64 entry = first_block; entry < end_block; entry++)
-    p->summaries[entry] = sf_summarise_share(p, entry, 0, 1);
+  const i32 heads = p->jobs / p->query_tiles / (RUNS * p->blocks);
+  const i32 run = heads ? heads * p->query_tiles : 1;
+  for (i32 first; (first = __atomic_fetch_add(p->tickets, run, __ATOMIC_RELAXED)) < p->jobs;) {
+    const i32 end = sf_minimum_i32(first + run, p->jobs);
+    for (i32 ticket = first; ticket < end; ticket++) do_job(params, ticket, end, scratch);
+  }
 }

@@ -1,0 +1,23 @@
+/* attention_training.h: a call with what only training needs. It follows attention_params.h. */
+#ifndef SF_ATTENTION_TRAINING_H
+#define SF_ATTENTION_TRAINING_H
+
+/* One result of a backward pass. Its `data` is null if nothing uses it. */
+typedef struct {
+  sf_attention_tensor result, matrix;
+  int width, group; /* of the matrix: its columns, and the heads that share one */
+} sf_attention_gradient;
+
+typedef struct {
+  sf_attention_call call;
+  sf_attention_tensor log_sum_exp; /* a result of the forward pass, unless its `data` is null */
+  float blind_log_sum_exp;         /* for a query that sees no key */
+  sf_attention_tensor output_gradient;
+  sf_attention_gradient gradients[8];
+  /* A job of the backward pass takes every `splits`th tile of one head's queries. For each head,
+   * this counts the jobs that have added their sums to the results, which they do in order. */
+  int *turns;
+  long long block_floats; /* each block's share of the call's `partials` */
+} sf_training_call;
+
+#endif

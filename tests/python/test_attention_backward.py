@@ -1,0 +1,189 @@
+"""The generated backward pass of attention on the CPU, and dropout."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_cases import check_gradients, positions
+from torch.utils.checkpoint import checkpoint
+
+import shapefuse as sf
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    monkeypatch.delenv("SHAPEFUSE_TARGET", raising=False)
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def compile_with(front, function):
+    if front == "jit":
+        return sf.jit(function)
+    return torch.compile(function, backend="shapefuse", dynamic=True)
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def packed(q, k, v, places):
+    """The first queries see nothing."""
+    document = (places > 1).cumsum(0)
+    return F.scaled_dot_product_attention(q, k, v, document[: q.shape[-2], None] - 1 == document)
+
+
+def with_a_bias(q, k, v, bias):
+    return F.scaled_dot_product_attention(q, k, v, bias)
+
+
+def windowed(q, k, v, slope):
+    query, key = positions(q, k)
+    behind = query - key
+    scores = 30 * torch.tanh(q @ k.mT / 120) - slope[:, None, None] * behind / 16
+    return scores.masked_fill((behind < 0) | (behind >= 40), -math.inf).softmax(-1) @ v
+
+
+def with_a_table(q, k, v, table):
+    query, key = positions(q, k)
+    bias = F.embedding((key - query).clamp(-16, 15) + 16, table).permute(2, 0, 1)
+    return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+def faintly_masked(q, k, v, bias, temperature):
+    query, key = positions(q, k)
+    mask = torch.where(key > query, torch.finfo(torch.float32).min, 0)
+    return (q @ k.mT * temperature.sigmoid() + bias + mask).softmax(-1) @ v
+
+
+def with_a_biased_matmul(q, k, v, bias):
+    scores = bias.baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.25)
+    weights = scores.view(*q.shape[:-1], k.shape[-2]).softmax(-1)
+    return torch.bmm(weights.flatten(0, 1), v.flatten(0, 1))
+
+
+def by_einsum(q, k, v):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 4).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def with_a_blind_row(q, k, v):
+    query, key = positions(q, k)
+    return (q @ k.mT / 4).masked_fill(key >= query, -math.inf).softmax(-1) @ v
+
+
+def with_a_shared_bias(q, k, v, bias):
+    for _ in range(2):
+        q = (q @ k.mT / 4 + bias).softmax(-1) @ v
+    return q
+
+
+def checkpointed(q, k, v):
+    return checkpoint(lambda *args: by_einsum(*args).sin(), q, k, v, use_reentrant=False)
+
+
+OTHER_SHAPES = {
+    causal: [],
+    packed: [(110,)],
+    windowed: [(4,)],
+    with_a_bias: [(1, 4, 70, 110)],
+    with_a_table: [(32, 4)],
+    faintly_masked: [(3, 1, 1, 110), (4, 70, 1)],
+    with_a_biased_matmul: [(12, 1, 110)],
+    by_einsum: [],
+    with_a_blind_row: [],
+    with_a_shared_bias: [(3, 4, 70, 110)],
+    checkpointed: [],
+}
+QUICK = ("jit", causal), ("compile", packed), ("jit", windowed)
+
+
+@pytest.mark.parametrize(
+    ("front", "function"),
+    [
+        pytest.param(front, function, marks=() if (front, function) in QUICK else slow)
+        for front in ("jit", "compile")
+        for function in OTHER_SHAPES
+        if (front, function) != ("jit", checkpointed)
+    ],
+)
+def test_ways_of_writing_it(front, function):
+    heads = 2 if function is causal else 4
+    shapes = (3, 4, 70, 24), (3, heads, 110, 24), (3, heads, 110, 24), *OTHER_SHAPES[function]
+    check_gradients(function, compile_with(front, function), *map(torch.randn, shapes))
+
+
+@slow
+def test_any_sizes_and_strides():
+    compiled = sf.jit(causal)
+    for queries, keys, width, value_width in [
+        (33, 20, 36, 7), (3, 300, 5, 80), (200, 200, 64, 64), (1, 1, 1, 1),
+        (0, 5, 8, 8), (5, 0, 8, 8),
+    ]:  # fmt: skip
+        q, k = torch.randn(2, queries, 6, width).transpose(1, 2), torch.randn(2, 2, width, keys).mT
+        v = torch.randn(2, 2, keys, 2 * value_width)[..., ::2]
+        check_gradients(causal, compiled, q, k, v)
+
+
+def test_threads_that_share_a_head_give_the_same_bits():
+    compiled, args = sf.jit(causal), [torch.randn(1, 3, 300, 20) for _ in range(3)]
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        first, *later = (check_gradients(causal, compiled, *args) for _ in range(4))
+    finally:
+        torch.set_num_threads(before)
+    assert all(all(map(torch.equal, first, each)) for each in later)
+
+
+@slow
+@pytest.mark.parametrize("front", ["jit", "compile"])
+def test_masked_tiles_are_skipped(front):
+    q, k, v = (torch.randn(2, 4, 400, 16) for _ in range(3))
+    compiled, slope = compile_with(front, windowed), torch.rand(4)
+    k[:, :, :20] = v[:, :, :20] = math.nan
+    found = torch.autograd.grad(compiled(q.requires_grad_(), k, v, slope).sum(), q)[0]
+    assert found[:, :, :20].isnan().all() and found[:, :, 192:].isfinite().all()
+
+
+def dropped(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, is_causal=True)
+
+
+@pytest.mark.parametrize("front", ["jit", pytest.param("compile", marks=slow)])
+def test_both_passes_drop_the_same_weights(front):
+    """With the identity as values, the output is the weights."""
+    q, k = torch.randn(2, 2, 3, 101, 16)
+    v, compiled = torch.eye(101).repeat(2, 3, 1, 1), compile_with(front, dropped)
+
+    def with_one_seed(*args):
+        torch.manual_seed(1)
+        return compiled(*args)
+
+    is_kept = with_one_seed(*(x.clone().requires_grad_() for x in (q, k, v))) > 0
+    assert is_kept.sum() / torch.ones(2, 3, 101, 101).tril().sum() == pytest.approx(0.75, abs=0.01)
+
+    def by_definition(q, k, v):
+        query, key = positions(q, k)
+        return (q @ k.mT / 4).masked_fill(key > query, -math.inf).softmax(-1) * is_kept / 0.75 @ v
+
+    check_gradients(by_definition, with_one_seed, q, k, v)
+
+
+@slow
+def test_dropout_draws_what_it_draws_when_the_weights_are_stored():
+    def attend(q, k, v):
+        weights = F.dropout((q @ k.mT / 4).softmax(-1), 0.5)
+        return weights @ v, weights
+
+    args, outputs = torch.randn(3, 2, 3, 203, 16), []
+    for compiled in sf.jit(attend), sf.jit(lambda *args: attend(*args)[:1]):
+        compiled(*args)
+        torch.manual_seed(1)
+        outputs.append(compiled(*args)[0])
+    torch.testing.assert_close(*outputs)
+    assert "attention" in [kernel.name for kernel in compiled.explain(*args).kernels]
