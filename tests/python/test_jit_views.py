@@ -268,6 +268,21 @@ def test_a_list_update_gives_no_gradient_to_a_member_that_had_none():
 
 
 @traced_only
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_view_of_a_written_input_is_newer_than_the_write(mode):
+    def fn(x):
+        with mode():
+            x[1:] = x[:-1] * 2
+        return x.chunk(2)[0]
+
+    def gradient(call):
+        x = torch.arange(4.0, requires_grad=True)
+        return torch.autograd.grad(call(x * 1).square().sum(), x)
+
+    assert_same(gradient(sf.jit(fn)), gradient(fn))
+
+
+@traced_only
 def test_a_mask_of_rank_0_takes_no_branch():
     def fn(x):
         x[x > 0] = 7

@@ -281,13 +281,15 @@ def _trace(
         trace.watch_unread_arrays()
         compiled = cast(results.CompilingHost, trace.host).compile(trace, made, options)
     _stats.traces["jit"] += 1
-    run = updates.with_updates(trace, compiled.run)
+    run = updates.whole_call(trace, compiled)
     if foreignness is not None:
         inputs = [(each.place, each.first_write) for each in trace.inputs if each.place]
         names = {place.slot: place.name for place, _ in inputs}
         run = foreign.with_loans(run, names, [place.slot for place, write in inputs if write])
     slots, subjects = pattern.slots(), pattern.subjects()
-    traced = Traced(pattern.compile(run), compiled._replace(run=run), slots, subjects, unsettled)
+    traced = Traced(
+        pattern.compile(run), results.Compiled(run, compiled.programs), slots, subjects, unsettled
+    )
     call.state.release()
     return traced
 

@@ -26,6 +26,7 @@ Assemble = Callable[[Sequence[Any]], Any]
 class Compiled(NamedTuple):
     run: Run
     programs: list[_C.Program]
+    assemble: Assemble | None = None  # makes what the function returns from what the run does
 
 
 class CompilingHost(Host, Protocol):
@@ -222,9 +223,7 @@ class Results:
         program = builder.compile_part(
             builder.whole, builder.sources, framework, slot_count, returns, options
         )
-        assemble = self.assemble
-        run = program if self.is_flat else lambda *slots: assemble(program(*slots))
-        return Compiled(run, [program])
+        return Compiled(program, [program], None if self.is_flat else self.assemble)
 
 
 def is_traced(trace: Trace, x: Any) -> bool:

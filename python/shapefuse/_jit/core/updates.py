@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from shapefuse import _C
-from shapefuse._jit.core.results import Run
+from shapefuse._jit.core.results import Compiled, Run
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import Storage
 from shapefuse._overlap import Times, hazard_finder, is_hazard
@@ -24,12 +24,13 @@ def needs_shared_arrays(trace: Trace) -> bool:
     )
 
 
-def with_updates(trace: Trace, run: Run) -> Run:
-    """Adds what a call that writes to its inputs must do before and after."""
+def whole_call(trace: Trace, compiled: Compiled) -> Run:
+    """Results are assembled last, since autograd refuses a view that is older than a write."""
+    run, assemble = compiled.run, compiled.assemble
     placed = {storage.place.slot: storage for storage in trace.inputs if storage.place}
     written = [slot for slot, storage in placed.items() if storage.first_write]
     if not written:
-        return run
+        return run if assemble is None else lambda *slots: assemble(run(*slots))
     find_hazard = hazard_finder({slot: _times(storage) for slot, storage in placed.items()})
     names = {place.slot: place.name for place in trace.pattern.places if place.slot in placed}
     note_updates = trace.host.note_updates
@@ -47,6 +48,6 @@ def with_updates(trace: Trace, run: Run) -> Run:
             refuse(slots, *pair)
         result = run(*slots)
         note_updates([slots[slot] for slot in written])
-        return result
+        return result if assemble is None else assemble(result)
 
     return updating

@@ -128,7 +128,7 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
     passes = _differentiate(trace, outputs, ys, inputs, stays, options)
     differentiated = list(map(_slot, inputs))
     positions = {source: position for position, source in enumerate(outputs)}
-    slot_count, assemble = len(trace.pattern.places), results.assemble
+    slot_count = len(trace.pattern.places)
     held = [each for each in results.sources if each not in (*outputs, parameter(each.place))]
     constants = tuple(map(builder.captured, held))
     positions |= {source: len(outputs) + i for i, source in enumerate(held)}
@@ -143,9 +143,9 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
         for slot, position in copied.items():
             slots[slot].copy_(made[position])
         pool = (*made, *constants, *slots)
-        return assemble([pool[pick] for pick in picks])
+        return [pool[pick] for pick in picks]
 
-    return Compiled(run, [passes.forward, passes.backward])
+    return Compiled(run, [passes.forward, passes.backward], results.assemble)
 
 
 def _differentiate(
