@@ -15,7 +15,8 @@ typedef enum {
   MEMBER,
   DICT,
   CELL,
-  CONTEXT
+  CONTEXT,
+  ANY_ITEM /* of a list of strings, the first that is a key */
 } fetch_kind;
 typedef enum {
   ANY,
@@ -82,6 +83,13 @@ static PyObject *context_value(PyObject *variable) {
   return PyContextVar_Get(variable, NULL, &value) < 0 ? NULL : value;
 }
 
+static PyObject *first_item(PyObject *dict, PyObject *keys) {
+  PyObject *item = NULL;
+  for (Py_ssize_t i = 0; !item && i < PyList_GET_SIZE(keys); i++)
+    item = PyDict_GetItem(dict, PyList_GET_ITEM(keys, i));
+  return item;
+}
+
 /* Up to Python 3.12, each change to a dict gives it a version that no dict has had. */
 static PyObject *item_of(PyObject *dict, sf_py_step *step) {
 #if PY_VERSION_HEX < 0x030D0000
@@ -93,8 +101,9 @@ static PyObject *item_of(PyObject *dict, sf_py_step *step) {
   uint64_t version = 0;
 #endif
   if (!version || version != step->version) {
-    step->item = PyDict_GetItemWithError(dict, step->key);
-    step->version = PyUnicode_CheckExact(step->key) && !PyErr_Occurred() ? version : 0;
+    bool is_any = step->fetch == ANY_ITEM;
+    step->item = is_any ? first_item(dict, step->key) : PyDict_GetItemWithError(dict, step->key);
+    step->version = (is_any || PyUnicode_CheckExact(step->key)) && !PyErr_Occurred() ? version : 0;
   }
   return Py_XNewRef(step->item);
 }
@@ -104,6 +113,7 @@ static PyObject *fetch(sf_py_step *step, PyObject *const *slots, PyObject *const
   switch (step->fetch) {
   case ARGUMENT: return Py_NewRef(arguments[step->place]);
   case ROOT: return Py_NewRef(step->key);
+  case ANY_ITEM:
   case ITEM: return item_of(slots[step->parent], step);
   case ELEMENT: return PySequence_GetItem(slots[step->parent], step->place);
   case ATTRIBUTE: return PyObject_GetAttr(slots[step->parent], step->key);
@@ -373,6 +383,7 @@ static bool parse_fetch(sf_py_step *step, Py_ssize_t slot, Py_ssize_t argument_c
   case MEMBER: return PyArg_Parse(step->key, "(O!U)", &PyType_Type, &step->holder, &step->key);
   case CELL:
   case ELEMENT: return has_parent && PyArg_Parse(step->key, "n", &step->place);
+  case ANY_ITEM: return has_parent && PyList_Check(step->key);
   case ITEM:
   case DICT:
   case ATTRIBUTE: return has_parent;

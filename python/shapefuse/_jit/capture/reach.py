@@ -33,6 +33,8 @@ def is_buffer(x: Any) -> bool:
 def read_within(state: State, operand: Any, depth: Effect, refuses: bool = True) -> None:
     """Has every call test it. With `refuses`, what cannot be tested is an error, unless it is only
     an attribute of something: few functions in C look at those."""
+    if is_value(operand) or (is_array(operand) and not isinstance(operand, np.ndarray)):
+        return
     pending, seen = collections.deque([(operand, refuses)]), set()
     while pending:
         x, refuses = pending.popleft()

@@ -35,16 +35,21 @@ _INERT = (
 )
 
 
-def is_value(x: Any) -> bool:
-    """Whether it is immutable, and compares by value."""
-    kind = type(x)
+@functools.lru_cache(maxsize=1024)
+def _are_values(kind: type) -> bool | None:
+    """None if that depends on their parts."""
     if issubclass(kind, _VALUES):
         return True
-    if issubclass(kind, tuple | frozenset):
-        return all(map(is_value, x))
-    if kind is slice:
-        return is_value((x.start, x.stop, x.step))
+    if issubclass(kind, tuple | frozenset | slice):
+        return None
     return kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")
+
+
+def is_value(x: Any) -> bool:
+    """Whether it is immutable, and compares by value."""
+    if (answer := _are_values(type(x))) is not None:  # type: ignore[arg-type]
+        return answer
+    return all(map(is_value, (x.start, x.stop, x.step) if type(x) is slice else x))
 
 
 def bound_object(function: Any) -> Any:

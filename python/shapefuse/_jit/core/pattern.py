@@ -16,7 +16,7 @@ from shapefuse._marks import MARKED
 
 # These two are in step with python/ext/jit_pattern.c.
 Fetch = enum.IntEnum(
-    "Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL CONTEXT", start=0
+    "Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL CONTEXT ANY_ITEM", start=0
 )
 Test = enum.IntEnum(
     "Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY CODE ABSENT TRUE", start=0
@@ -88,6 +88,14 @@ class Place:
         self.test, self.expected = test, expected
 
 
+def _subject(place: Place) -> str:
+    if place.test is Test.ARRAY:
+        return f"the type, rank, dtype, device, layout, marks or fixed sizes of '{place.name}'"
+    if place.fetch is Fetch.ANY_ITEM:
+        return f"'{' or '.join(place.key)}' in '{place.name}'"
+    return f"'{place.name}'"
+
+
 class Pattern:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.positional_count, self.keywords = len(args), tuple(kwargs)
@@ -96,6 +104,7 @@ class Pattern:
         self.batched: list[Place] = []
         self._derived: set[int] = set()
         self._settings: set[Any] = set()
+        self._absent_keys: dict[Place, list[str]] = {}
 
     def add(self, value: Any, name: str, fetch: Fetch, parent: Place | None, key: Any) -> Place:
         place = Place(len(self.places), value, name, fetch, parent, key)
@@ -114,6 +123,13 @@ class Pattern:
     def again(self, place: Place) -> Place:
         """Another place with the same object, for a second test."""
         return self.add(place.value, place.name, place.fetch, place.parent, place.key)
+
+    def require_absent(self, holder: Place, key: str) -> None:
+        """One step serves all the keys that a dict must lack, of which a module has several."""
+        if holder not in self._absent_keys:
+            keys = self._absent_keys[holder] = []
+            self.add(MISSING, holder.name, Fetch.ANY_ITEM, holder, keys).require(Test.ABSENT)
+        self._absent_keys[holder].append(key)
 
     def setting(self, read: Callable[[], Any], name: str) -> None:
         """Requires that a function keeps giving the answer that it gives now."""
@@ -155,12 +171,7 @@ class Pattern:
 
     def subjects(self) -> list[str]:
         """For each step, what has changed if it fails."""
-        return [
-            f"the type, rank, dtype, device, layout, marks or fixed sizes of '{place.name}'"
-            if place.test is Test.ARRAY
-            else f"'{place.name}'"
-            for place in self.places
-        ]
+        return list(map(_subject, self.places))
 
     def compile(self, run: Callable[..., Any]) -> _C.Pattern:
         """Keeps no argument alive, other than those that it compares by identity."""

@@ -196,6 +196,9 @@ class State:
         is_tally = is_augmented and (found is MISSING or is_value(found)) and not self.is_lent(x)
         if is_tally or (id(x), WHOLE) in self._read or not self.is_first_read(x, key):
             return
+        if found is MISSING and parent is not None and type(key) is str:
+            self.pattern.require_absent(parent, key)
+            return
         name = self._entry_name(x, key)
         if parent is None:
             self._add(found, name, Fetch.GLOBAL, None, (x, key))

@@ -20,6 +20,7 @@ from shapefuse._operators import Unsupported
 from shapefuse._torch.host import OUR_DTYPES, TORCH_DTYPES
 
 FORMAT_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+_NESTS = (tuple, list, dict)
 
 
 class TracedTensor(torch.Tensor):
@@ -43,24 +44,29 @@ class TracedTensor(torch.Tensor):
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:
     """Maps over the lists, tuples and dicts of an operator's arguments or results."""
+    if not isinstance(x, _NESTS):
+        return function(x)
     if isinstance(x, dict):
         return {key: each(function, item) for key, item in x.items()}
-    if isinstance(x, list | tuple):
-        items = [each(function, item) for item in x]
-        return items if isinstance(x, list) else tuple(items)
-    return function(x)
+    items = [each(function, item) if isinstance(item, _NESTS) else function(item) for item in x]
+    return items if isinstance(x, list) else tuple(items)
 
 
 def leaves_in(*arguments: Any) -> list[Any]:
     found: list[Any] = []
-    each(found.append, arguments)
+    for x in arguments:
+        if isinstance(x, _NESTS):
+            found += leaves_in(*(x.values() if isinstance(x, dict) else x))
+        else:
+            found.append(x)
     return found
 
 
 def tensors_in(*arguments: Any) -> list[torch.Tensor]:
-    return [x for x in leaves_in(arguments) if isinstance(x, torch.Tensor)]
+    return [x for x in leaves_in(*arguments) if isinstance(x, torch.Tensor)]
 
 
+@functools.cache
 def out_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
