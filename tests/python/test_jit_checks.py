@@ -146,3 +146,40 @@ def test_an_out_must_have_the_result_s_shape_and_memory_of_its_own():
     x = r(4)
     with pytest.raises(sf.Error, match="share memory"):
         sf.jit(lambda x, out: torch.cumsum(x, 0, out=out))(x[1:], x[:-1])
+
+
+def _asserts(x):
+    assert x.max().item() <= x.shape[0]
+    return x + 1
+
+
+def _raises(x):
+    if (x > 3).any():
+        raise ValueError(f"{x} is too large")
+    return x + 1
+
+
+def _raises_at_the_end(x):
+    if not x.max().item() > 3.0:
+        return x + 1
+    raise ValueError
+
+
+@pytest.mark.parametrize("function", [_asserts, _raises, _raises_at_the_end])
+def test_a_branch_on_data_that_only_raises_is_tested_by_every_call(function):
+    fast, line = sf.jit(function), function.__code__.co_firstlineno + 1
+    assert fast(torch.tensor([1.0, 2, 3])).tolist() == [2, 3, 4]
+    with pytest.raises(sf.ShapeError, match=f"would raise at line {line}"):
+        fast(torch.tensor([1.0, 5]))
+
+
+def test_a_branch_on_a_size_raises_the_functions_own_error():
+    def function(x):
+        if x.shape[0] > 2:
+            raise KeyError
+        return x + 1
+
+    fast = sf.jit(function)
+    assert fast(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(KeyError):
+        fast(torch.ones(3))

@@ -16,6 +16,7 @@ class Instruction(NamedTuple):
     following: int  # the offset of the next instruction
     is_discarded: bool  # whether nothing looks at its result
     is_augmented: bool  # whether it loads or stores the target of an assignment such as +=
+    raises_if: bool | None  # the outcome of a branch that can only lead to a raise
 
 
 # By action and number of operands.
@@ -108,12 +109,35 @@ def _augmented_targets(listed: list[dis.Instruction]) -> set[dis.Positions]:
     }
 
 
+def _only_raises(listed: list[dis.Instruction], offset: int) -> bool:
+    """Whether every way on from here ends in a raise, and has no loop."""
+    reached = {offset}
+    for each, following in zip(listed, [*listed[1:], listed[-1]], strict=True):
+        if each.offset not in reached or each.opname == "RAISE_VARARGS":
+            continue
+        if each.opname.startswith(("RETURN", "YIELD", "RERAISE")) or "BACKWARD" in each.opname:
+            return False
+        reached.update([each.argval] * (each.opcode in _JUMPS))
+        reached.update([following.offset] * (each.opname not in _ENDS))
+    return True
+
+
+def _raises_if(listed: list[dis.Instruction], position: int) -> bool | None:
+    rest = (each for each in listed[position:] if each.opname not in ("TO_BOOL", "EXTENDED_ARG"))
+    if not (branch := next(rest)).opname.startswith("POP_JUMP"):
+        return None
+    jumps_if = branch.opname.endswith("TRUE")
+    sides = (jumps_if, branch.argval), (not jumps_if, next(rest).offset)
+    return next((outcome for outcome, offset in sides if _only_raises(listed, offset)), None)
+
+
 @functools.lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> dict[int, Instruction]:
     """By offset."""
     listed = list(dis.get_instructions(code))
     depths, found = stack_depths(code, listed), {}
     targets = _augmented_targets(listed)
+    raises = any(each.opname == "RAISE_VARARGS" for each in listed)
     start = None  # an instruction is reported at its first prefix
     for position, each in enumerate(listed):
         start = each.offset if start is None else start
@@ -132,6 +156,7 @@ def instructions(code: CodeType) -> dict[int, Instruction]:
                 rest[0].offset if rest else -1,
                 bool(rest) and rest[0].opname == "POP_TOP",
                 each.positions in targets,
+                _raises_if(listed, position) if raises and action[0] == "test" else None,
             )
         start = None
     return found

@@ -6,6 +6,7 @@ operands by their stand-ins. It does that on the frame's own stack, so no other 
 
 import functools
 import logging
+import math
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from typing import Any
 import numpy as np
 
 from shapefuse import _C
+from shapefuse._builder import Size
+from shapefuse._dtypes import BOOL
 from shapefuse._jit.capture import monitor
 from shapefuse._jit.capture.bytecode import Instruction, instructions
 from shapefuse._jit.capture.calls import Calls, python_function, unbound
@@ -277,8 +280,22 @@ class Observer:
     def test(self, frame: FrameType, at: Instruction, x: Any) -> None:
         if source := self.readings.source_among([x], 0):
             raise self.readings.refusal(source)
-        if hasattr(type(x), "__len__") and not kinds.is_plain_class(type(x)):
+        if at.raises_if is not None and (truth := self._truth(x)) is not None:
+            reason = f"{frame.f_code.co_filename} would raise at line {frame.f_lineno}"
+            goes_on = self._trace.expect(truth != at.raises_if, reason)
+            _C.replace_operand(frame, at.first, goes_on != at.raises_if)
+        elif hasattr(type(x), "__len__") and not kinds.is_plain_class(type(x)):
             self.unpack(frame, at, x)
+
+    def _truth(self, x: Any) -> Size:
+        """Of a traced number or element. Dynamo can raise the function's own error."""
+        if self._state.refuses_effects:
+            return None
+        if isinstance(number := scalar_in(x), Scalar):
+            return number.truth()
+        view = self._trace.dialect.view_of(x)
+        is_element = view and self._trace.builder.proves(math.prod(view.shape) == 1)
+        return view.value.to(BOOL).item() != 0 if view and is_element else None
 
     def format(self, frame: FrameType, at: Instruction, x: Any, *_specification: Any) -> None:
         self._follow_clock(frame, at, [x])

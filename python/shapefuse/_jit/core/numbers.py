@@ -213,8 +213,11 @@ class Scalar:
         """What sf.check does."""
         self.trace.builder.check(self.size() != 0, reason or "sf.check must hold")
 
+    def truth(self) -> Size:
+        return size_of(self if self.kind is bool else self != 0) != 0
+
     def __bool__(self) -> bool:
-        return self.trace.guard(size_of(self if self.kind is bool else self != 0) != 0)
+        return self.trace.guard(self.truth())
 
     def __index__(self) -> int:
         return self.trace.pin(self.size())
