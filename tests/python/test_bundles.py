@@ -144,6 +144,20 @@ def test_an_exported_program_is_taken(path):
     assert sf.load(path)(WEIGHT.copy()).tolist() == [2, 3, 4]
 
 
+class Prefix(torch.nn.Module):
+    def forward(self, x):
+        count = (x > 1).sum().item()
+        torch._check(count <= 2)
+        return x.double()[:count]
+
+
+def test_the_assertions_of_an_exported_program_are_shipped(path):
+    sf.export(torch.export.export(Prefix(), (torch.ones(3),)), (torch.ones(3),), path)
+    assert sf.load(path)(WEIGHT).tolist() == [1, 2]
+    with pytest.raises(sf.ShapeError, match="<= 2"):
+        sf.load(path)(WEIGHT + 1)
+
+
 class Holder:
     def __init__(self):
         self.kept = torch.ones(3)

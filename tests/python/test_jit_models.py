@@ -206,6 +206,24 @@ def test_a_copy_of_a_compiled_module_has_its_own_weights(wrap):
 
 
 @traced_only
+def test_a_higher_order_operator_is_refused_by_name():
+    def function(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    with pytest.raises(sf.ArgumentError, match="higher-order operator cond"):
+        sf.jit(function)(torch.ones(2))
+
+
+@traced_only
+def test_asking_for_the_gradient_that_a_tensor_has_changes_nothing():
+    """As transformers does to its embeddings for checkpointing."""
+    fast, x = sf.jit(lambda x: (x * 2).requires_grad_().sum()), torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(fast(x), x)[0].tolist() == [2, 2]
+    with pytest.raises(sf.ArgumentError, match="requires_grad_"):
+        fast(x.detach())
+
+
+@traced_only
 def test_an_inferred_size_loses_the_factors_that_cancel():
     seen = []
 

@@ -16,7 +16,9 @@ from shapefuse._marks import MARKED
 
 # These two are in step with python/ext/jit_pattern.c.
 Fetch = enum.IntEnum(
-    "Fetch", "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL CONTEXT ANY_ITEM", start=0
+    "Fetch",
+    "ARGUMENT ROOT ITEM ELEMENT ATTRIBUTE CALL GLOBAL MEMBER DICT CELL CONTEXT ANY_ITEM",
+    start=0,
 )
 Test = enum.IntEnum(
     "Test", "ANY IDENTICAL EQUAL TYPE LENGTH KEYS SAME_AS ARRAY CODE ABSENT TRUE", start=0

@@ -57,6 +57,8 @@ def _look_up(table: dict[str, Any], op: Any) -> Any:
 
 
 class Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True  # so as to refuse them by name
+
     def __init__(self, tensors: Tensors, modes: Modes) -> None:
         super().__init__()
         self._tensors, self._modes, self._view = tensors, modes, tensors.view
@@ -85,6 +87,8 @@ class Dispatch(TorchDispatchMode):
     @unreported
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trace.require_active()
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            raise untraceable(f"the higher-order operator {op.name()}", "where, or sf.compile")
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         self._dtype_error = None

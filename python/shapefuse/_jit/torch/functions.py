@@ -63,6 +63,8 @@ class FunctionMode(TorchFunctionMode):
             args = (*_after_selects(args[0], _as_index(args[1])), *args[2:])
         if name == "tolist":
             return _as_list(args[0])
+        if name == "requires_grad_" and self._has_flag(*args, **(kwargs or {})):
+            return args[0]
         if name in self._REFUSED:
             raise untraceable(f"Tensor.{name}")
         if name in ("tensor", "as_tensor") and isinstance(scalar_in(args[0]), Scalar):
@@ -91,6 +93,9 @@ class FunctionMode(TorchFunctionMode):
         if view.tracked and attribute != "requires_grad":
             raise untraceable(f"Tensor.{attribute} of a tensor that needs a gradient")
         return bool(view.tracked) or _OF_AUTOGRAD[attribute]
+
+    def _has_flag(self, x: torch.Tensor, requires_grad: bool = True) -> bool:
+        return self._ask_autograd(self._tensors.view(x), "requires_grad") == requires_grad
 
     def _is_contiguous(self, x: torch.Tensor, memory_format: Any = None) -> bool:
         view = self._tensors.view(x)

@@ -3,6 +3,7 @@
 Each takes the trace's `Tensors` and then the operator's arguments.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from shapefuse._builder import Value
 from shapefuse._dtypes import BOOL
+from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.trace import layout_of, untraceable
 from shapefuse._jit.core.views import View
 from shapefuse._jit.torch import numbers
@@ -72,7 +74,30 @@ def _new_empty_strided(tensors: Tensors, x: Tensor, *layout: Any, **options: Any
     return _empty_strided(tensors, *layout, **{"dtype": x.dtype, "device": x.device} | given)
 
 
+def _assert_metadata(
+    _: Tensors, x: Tensor, size: Any = None, stride: Any = None, dtype: Any = None, **options: Any
+) -> None:
+    """`torch.export` puts one before each cast. If it fails, PyTorch is left to say so."""
+    device = options.get("device") or x.device
+    if size or stride or dtype not in (None, x.dtype) or device.type != x.device.type:
+        raise Unsupported
+
+
+def _assert_scalar(tensors: Tensors, condition: Any, reason: str) -> None:
+    number = scalar_in(condition)
+    tensors.trace.builder.check(number.truth() if type(number) is Scalar else bool(number), reason)
+
+
+def _constrain(tensors: Tensors, size: Any, *, min: Any = None, max: Any = None) -> None:
+    if min is not None:
+        _assert_scalar(tensors, size >= min, f"a size must be at least {min}")
+    if max is not None:
+        _assert_scalar(tensors, size <= max, f"a size must be at most {max}")
+
+
 SPECIAL: dict[str, Callable[..., Any]] = {
+    "_assert_scalar": _assert_scalar,
+    "_assert_tensor_metadata": _assert_metadata,
     "_local_scalar_dense": _item,
     "detach_": _detach_in_place,
     "empty_permuted.default": _empty_permuted,
@@ -81,6 +106,8 @@ SPECIAL: dict[str, Callable[..., Any]] = {
     "item": _item,
     "lift_fresh": _lift_fresh,
     "new_empty_strided.default": _new_empty_strided,
+    "sym_constrain_range": _constrain,
+    "sym_constrain_range_for_size": functools.partial(_constrain, min=0),
     # An operator that PyTorch wrote for fixed sizes asks for these.
     "numel.default": lambda tensors, x: tensors.trace.pin(math.prod(tensors.view(x).shape)),
     "size.default": lambda tensors, x: list(map(tensors.trace.pin, tensors.view(x).shape)),
