@@ -41,7 +41,7 @@ add_custom_command(
   VERBATIM)
 
 # What a call needs, which links without the compiler.
-set(for_calls "/src/(base|device|runtime|kernel/classes)/|/src/(sym/flat|kernel/(geometry|kernel|patterns))\\.c$")
+set(for_calls "/src/(base|device|runtime|kernel/classes)/|/src/(sym/flat|kernel/(coordinates|geometry|kernel|patterns))\\.c$")
 set(runtime_only ${PROJECT_SOURCE_DIR}/src/runtime/alone.c)
 list(REMOVE_ITEM sources ${runtime_only})
 set(runtime_sources ${sources})

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_CUDA_LANES = 8, SCATTERED_LANES = 2, FEWEST_CPU_LANES = 4, MOST_CPU_LANES = 16 };
+enum { MOST_CUDA_LANES = 8, SCATTERED_LANES = 2, MOST_CPU_LANES = 16 };
 
 const int64_t sf_no_strides[SF_MAX_FORMS];
 
@@ -77,7 +77,8 @@ static void collapse_level(const sf_geometry *g, sf_levels level, level_shape *s
 
 static bool is_kept_inside(const sf_geometry *g, const level_shape *kept,
                            const level_shape *reduced) {
-  if (g->kernel->is_scan || kept->size <= 1 || !reduced->size) return false;
+  if ((g->kernel->is_scan && g->machine->is_cuda) || kept->size <= 1 || !reduced->size)
+    return false;
   return reduced->size == 1 ||
          is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
 }
@@ -243,20 +244,40 @@ static int find_anchor(const sf_geometry *g, const sf_class *class) {
   return anchor;
 }
 
-static int cpu_lanes(const sf_geometry *g) {
-  uint32_t along = g->dimensions[g->count - 1].sources;
+static bool gains_from_narrow_coordinates(const sf_geometry *g) {
+  enum { LONGEST_WINDOW_STEP = 2 };
+  bool gains = false;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    int64_t step = g->dimensions[g->count - 1].strides[f];
+    if (form_at(g, f)->use == SF_FORM_TILE || g->kernel->nested) return false;
+    gains |=
+        form_at(g, f)->use == SF_FORM_INDEX || (form_at(g, f)->use == SF_FORM_LOAD && step &&
+                                                step != 1 && llabs(step) <= LONGEST_WINDOW_STEP);
+  }
+  return gains;
+}
+
+/* The bytes of a lane, in the widest of the vectors that a term takes and gives. */
+static int lane_bytes(const sf_kernel *kernel, const sf_term *term, uint32_t along, bool is_wide) {
+  if (term->is_coordinate && term->dtype == SF_INT64 && !is_wide) return 4;
+  int bytes = sf_dtype_bytes(term->dtype);
+  for (int i = 0; i < SF_COUNT(term->operands) && !term->is_coordinate; i++) {
+    const sf_term *operand = sf_term_of(kernel, term->operands[i]);
+    if (operand->is_coordinate && operand->axes & along && term->kind != SF_TERM_LOAD)
+      bytes = (int)sf_max(bytes, sf_dtype_bytes(operand->dtype));
+  }
+  return bytes;
+}
+
+static int cpu_lanes(const sf_geometry *g, uint32_t along, bool is_wide) {
   int widest = 4;
-  bool is_plain = !g->kernel->reduces;
   for (int id = 1; id < g->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(g->kernel, id);
     /* The nested level is most of the work, so wider values outside it take several registers. */
     if (g->kernel->nested ? term->axes & g->kernel->nested
                           : (term->axes & along) || sf_is_reduction(term))
-      widest = (int)sf_max(widest, sf_dtype_bytes(term->dtype));
-    is_plain &= term->kind != SF_TERM_APPLY || !(sf_op_describe(term->op)->flags & SF_COSTLY);
+      widest = (int)sf_max(widest, lane_bytes(g->kernel, term, along, is_wide));
   }
-  /* A masked store costs more than a few plain ones. */
-  if (is_plain && g->count > 1 && g->dimensions[g->count - 1].extent < FEWEST_CPU_LANES) return 1;
   return (int)sf_min(g->machine->vector_bytes / widest, MOST_CPU_LANES);
 }
 
@@ -305,12 +326,22 @@ static void choose_cuda_vectors(const sf_geometry *g, int first, bool may_peel, 
 
 void sf_choose_vectors(const sf_geometry *g, int first, bool may_peel, sf_class *class) {
   if (class->is_empty || (g->kernel->is_scatter && g->machine->is_cuda)) return;
-  if (!g->machine->is_cuda)
-    class->lanes = (uint8_t)cpu_lanes(g);
-  else
+  if (g->machine->is_cuda) {
     choose_cuda_vectors(
         g, first, may_peel,
         may_peel && sf_is_mostly_scattered(g, class) ? SCATTERED_LANES : MOST_CUDA_LANES, class);
+    return;
+  }
+  class->is_wide = !gains_from_narrow_coordinates(g) || !sf_has_narrow_coordinates(g);
+  class->lanes = (uint8_t)cpu_lanes(g, g->dimensions[g->count - 1].sources, class->is_wide);
+}
+
+bool sf_choose_vectors_across_rows(const sf_geometry *g, sf_class *class) {
+  if (class->is_wide && !sf_has_narrow_coordinates(g)) return false;
+  const sf_dimension *last = &g->dimensions[g->count - 1];
+  class->is_wide = false;
+  class->lanes = (uint8_t)cpu_lanes(g, last->sources | last[-1].sources, false);
+  return true;
 }
 
 void sf_choose_scattered_vectors(const sf_geometry *g, sf_class *class) {

@@ -77,6 +77,10 @@ uint32_t sf_level_dimensions(const sf_class *class, sf_levels level);
 void sf_collapse(sf_geometry *geometry, sf_class *out_class);
 
 bool sf_needs_wide_indices(const sf_geometry *geometry);
+/* What a CPU's class means by not being wide, since its counters always are: that coordinates fit
+ * 32 bits and pass their tests, and that the same goes for the distances between a load's elements,
+ * but for offsets that come from a tensor. */
+bool sf_has_narrow_coordinates(const sf_geometry *geometry);
 
 /* Moves a dimension inwards. */
 void sf_move_dimension(sf_geometry *geometry, int from, int to);
@@ -107,6 +111,10 @@ bool sf_is_mostly_scattered(const sf_geometry *geometry, const sf_class *class);
  * CPU's run along the innermost, with masked tails and any alignment, so that neither makes a
  * class. */
 void sf_choose_vectors(const sf_geometry *geometry, int first, bool may_peel, sf_class *class);
+
+/* The same for a CPU's vectors over the last two dimensions. False unless coordinates are narrow.
+ */
+bool sf_choose_vectors_across_rows(const sf_geometry *geometry, sf_class *class);
 
 /* The same for a GPU's scattered reads, with no peeling. */
 void sf_choose_scattered_vectors(const sf_geometry *geometry, sf_class *class);

@@ -12,10 +12,12 @@ sf_term sf_with_dependences(const sf_kernel *kernel, sf_term term) {
   term.axes = sf_has_form(&term) ? kernel->forms.items[term.ref].axes : 0;
   term.follows = sf_is_reduction(&term) ? term.ref : 0;
   term.pass = 0;
+  term.is_coordinate = term.kind != SF_TERM_LOAD && !sf_is_reduction(&term);
   for (int i = 0; i < SF_COUNT(term.operands); i++) {
     const sf_term *operand = sf_term_of(kernel, term.operands[i]);
     term.axes |= operand->axes;
     term.follows |= operand->follows;
+    term.is_coordinate &= operand->is_coordinate || !term.operands[i];
     if (operand->pass > term.pass) term.pass = operand->pass;
   }
   if (term.kind == SF_TERM_SCAN) {

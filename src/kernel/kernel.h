@@ -57,12 +57,13 @@ typedef struct {
   sf_dtype dtype;
   int operands[3];
   int ref;
-  uint32_t axes;     /* those that it varies along */
-  sf_levels follows; /* the levels of the reductions that it is or needs */
-  int pass;          /* how many of those, but for nested ones, must finish one after another */
-  int reducer;       /* of a reduction: its own */
-  int16_t fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
-  int16_t approximate;     /* a few units of float32 error cannot show in any result */
+  uint32_t axes;        /* those that it varies along */
+  sf_levels follows;    /* the levels of the reductions that it is or needs */
+  int pass;             /* how many of those, but for nested ones, must finish one after another */
+  int reducer;          /* of a reduction: its own */
+  bool fits_first_pass; /* of a reduction: some reducer finds it without waiting for another */
+  bool is_coordinate;   /* it follows from the point and the call's numbers, and from no tensor */
+  int16_t approximate;  /* a few units of float32 error cannot show in any result */
 } sf_term;
 
 typedef struct {

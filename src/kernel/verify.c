@@ -86,7 +86,7 @@ static sf_status verify_term(const sf_kernel *kernel, int id, sf_error *err) {
   sf_term derived = sf_with_dependences(kernel, *term);
   SF_ENSURE(err,
             term->axes == derived.axes && term->pass == derived.pass &&
-                term->follows == derived.follows,
+                term->follows == derived.follows && term->is_coordinate == derived.is_coordinate,
             "its axes or pass do not follow from its operands");
   return SF_OK;
 }

@@ -123,6 +123,7 @@ static int phase_of(sf_ir *ir, int offset) {
 int sf_emit_load(sf_lowering *l, sf_access access, int scope) {
   const int *two = sf_ir_two_values(l->ir, access.offset.value);
   if (two) return load_two(l, access, two[0], (int[]){two[1], two[2]}, scope);
+  if (access.fits_window && access.offset.shape == SF_SCATTERED) return sf_load_window(l, access);
   sf_instruction load = describe(l->ir, SF_IR_LOAD, access);
   load.scope = scope;
   if (l->ir->is_cuda && load.ref == SF_CONTIGUOUS)
@@ -140,25 +141,6 @@ void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine) {
   store.operands[3] = store.is_vector ? sf_ir_splat(l->ir, value) : value;
 
   sf_ir_here(l->ir, store);
-}
-
-void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
-  sf_ir *ir = l->ir;
-  const sf_schedule *s = l->s;
-  for (int form = 0; form < s->kernel->forms.count; form++) {
-    const sf_form *own = &s->kernel->forms.items[form];
-    uint32_t moves = s->class->forms[form].moves;
-    bool is_wanted = (own->use == SF_FORM_LOAD && stage->prefetches_loads) ||
-                     (own->use == SF_FORM_STORE && stage->prefetches_stores);
-    if (!is_wanted || own->is_indirect || moves != (1U << s->class->count) - 1) continue;
-
-    sf_access access = sf_form_access(l, point, form, 0, 0, 0);
-    if (access.offset.shape == SF_UNIFORM || access.offset.shape == SF_SCATTERED) continue;
-    int ahead = sf_ir_op(ir, SF_OP_MUL, sf_size_at(l, stage->ahead),
-                         sf_stride_at(l, form, stage->ahead_dimension));
-    access.offset = (sf_index){sf_ir_op(ir, SF_OP_ADD, access.offset.value, ahead), SF_UNIFORM};
-    sf_ir_here(ir, describe(ir, SF_IR_PREFETCH, access));
-  }
 }
 
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to) {

@@ -85,10 +85,30 @@ static int divide_ramp(sf_lowering *l, int start, sf_sym divisor) {
       second);
 }
 
+/* A vector that holds whole rows has the same pattern of them wherever it starts. */
+static void take_apart_narrowly(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
+                                sf_index *out_inner) {
+  sf_ir *ir = l->ir;
+  int rows_before = sf_ir_index(ir, 0);
+  if (whole.shape == SF_ALIGNED_RAMP && divides(l, extent, sf_sym_int(l->env, ir->lanes))) {
+    rows_before = sf_divide_by(l, whole.value, extent);
+    whole.value = sf_ir_index(ir, 0);
+  }
+  int lanes = sf_narrowed(ir, sf_index_lanes(l, whole));
+  int row = sf_ir_divide(ir, lanes, (sf_argument){.kind = SF_ARG_SIZE, .size = extent});
+  int start = sf_ir_op(ir, SF_OP_MUL, row, sf_narrowed(ir, sf_size_at(l, extent)));
+  *out_outer = plain_index(l, sf_ir_op(ir, SF_OP_ADD, rows_before, sf_ir_cast(ir, row, SF_INT64)));
+  *out_inner = plain_index(l, sf_ir_cast(ir, sf_ir_op(ir, SF_OP_SUB, lanes, start), SF_INT64));
+}
+
 static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
                        sf_index *out_inner) {
   bool straddles =
       whole.shape == SF_RAMP || (whole.shape == SF_ALIGNED_RAMP && !holds_whole_vectors(l, extent));
+  if (straddles && sf_narrows_coordinates(l)) {
+    take_apart_narrowly(l, whole, extent, out_outer, out_inner);
+    return;
+  }
   int start = whole.value;
   if (straddles) whole = plain_index(l, sf_index_lanes(l, whole));
   bool has_two = straddles && sf_sym_range(l->env, extent).min >= l->ir->lanes;

@@ -29,6 +29,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_READ] = {"read", 2, SF_ON_BOTH, false},
       [SF_IR_WRITE] = {"write", 3, SF_ON_BOTH, true},
       [SF_IR_LOAD] = {"load", 2, SF_ON_BOTH, false},
+      [SF_IR_LOAD_WINDOW] = {"load_window", 5, SF_ON_CPU, false},
       [SF_IR_STORE] = {"store", 2, SF_ON_BOTH, true},
       [SF_IR_SEND] = {"send", 6, SF_ON_GPU, true},
       [SF_IR_PREFETCH] = {"prefetch", 2, SF_ON_CPU, true},
@@ -131,6 +132,14 @@ int sf_ir_lane(sf_ir *ir, int value, int lane) {
                                          .dtype = sf_type_of(ir, value),
                                          .operands = {value},
                                          .ref = lane});
+}
+
+int sf_ir_swap_lanes(sf_ir *ir, int vector, int distance) {
+  return sf_ir_pure(ir, (sf_instruction){.code = SF_IR_SWAP_LANES,
+                                         .dtype = sf_type_of(ir, vector),
+                                         .is_vector = true,
+                                         .operands = {vector},
+                                         .ref = distance});
 }
 
 int sf_ir_lane_range(sf_ir *ir, int low, int high) {

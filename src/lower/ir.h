@@ -37,14 +37,15 @@ typedef enum {
   SF_IR_WRITE,      /* (variable, position, value) */
   /* `live` is a bool for a scalar access and a set for a vector; none means always. The base is an
    * address, or in shared memory a byte offset. A lane that is not live loads anything. */
-  SF_IR_LOAD,     /* (base, offset, live, and for a GPU's unaligned vector the offset's phase) */
-  SF_IR_STORE,    /* (base, offset, live, value), combined by `op` */
-  SF_IR_SEND,     /* (base, offset, live, value, block of the cluster, mailbox) */
-  SF_IR_PREFETCH, /* (base, offset), on a CPU */
-  SF_IR_STAGE,    /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
-  SF_IR_YIELD,    /* (vector): part `ref` of a prologue's run */
-  SF_IR_FAULT,    /* (record, is faulty, index, limit) */
-  SF_IR_SYNC      /* of kind `ref` */
+  SF_IR_LOAD,        /* (base, offset, live, and for a GPU's unaligned vector the offset's phase) */
+  SF_IR_LOAD_WINDOW, /* (base, offset, places, last, those that exist): see vector_memory.h */
+  SF_IR_STORE,       /* (base, offset, live, value), combined by `op` */
+  SF_IR_SEND,        /* (base, offset, live, value, block of the cluster, mailbox) */
+  SF_IR_PREFETCH,    /* (base, offset), on a CPU */
+  SF_IR_STAGE,       /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
+  SF_IR_YIELD,       /* (vector): part `ref` of a prologue's run */
+  SF_IR_FAULT,       /* (record, is faulty, index, limit) */
+  SF_IR_SYNC         /* of kind `ref` */
 } sf_code;
 
 enum { SF_ON_CPU = 1, SF_ON_GPU = 2, SF_ON_BOTH = 3 };
@@ -135,6 +136,7 @@ int sf_ir_index(sf_ir *ir, int64_t value);
 int sf_ir_argument(sf_ir *ir, sf_dtype dtype, sf_argument argument);
 int sf_ir_splat(sf_ir *ir, int value);
 int sf_ir_lane(sf_ir *ir, int value, int lane);
+int sf_ir_swap_lanes(sf_ir *ir, int vector, int distance);
 int sf_ir_lane_range(sf_ir *ir, int low, int high);
 int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype);
 /* Any pointwise operator but the casts. Halves go through float32 where the target needs it. */

@@ -143,6 +143,8 @@ static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
     for (int k = 0; k < SF_COUNT(terms); k++) sf_term_at(l, point, terms[k]);
   }
   for (int i = 0; i < steps->count; i++)
+    if (stage_at(l, steps, i)->ahead.id) sf_prefetch_loads(l, point, stage_at(l, steps, i));
+  for (int i = 0; i < steps->count; i++)
     if (stage_at(l, steps, i)->kind == SF_STAGE_STORE) store(l, point, stage_at(l, steps, i));
 }
 
@@ -202,8 +204,7 @@ static void shape_launch(sf_lowering *l, span *steps) {
 static void lower_launch(sf_lowering *l, span steps) {
   const sf_schedule *s = l->s;
   l->ir = SF_NEW(s->arena, sf_ir, 1);
-  sf_ir_start(l->ir, s->arena, s->machine->is_cuda, s->class->lanes,
-              s->class->is_wide ? SF_INT64 : SF_INT32);
+  sf_ir_start(l->ir, s->arena, s->machine->is_cuda, s->class->lanes, sf_counter_type(s));
   shape_launch(l, &steps);
   if (s->class->scheduler == SF_SCHEDULER_TILES && !l->lowered->launches.count) {
     const int *tiles = stage_at(l, &steps, 0)->nest.axes + steps.blocks - 2;

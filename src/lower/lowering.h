@@ -99,7 +99,7 @@ typedef struct {
   sf_dtype dtype;
   int base;
   sf_index offset;
-  bool is_shared;
+  bool is_shared, fits_window;
   sf_validity validity;
 } sf_access;
 
@@ -109,9 +109,23 @@ sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int of
                          uint32_t roots);
 int sf_emit_load(sf_lowering *l, sf_access access, int scope);
 void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine);
-void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage);
 /* False if this copy to shared memory cannot bypass the registers. */
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
+
+/* prefetch.c */
+
+/* Before a stage's work: the accesses whose forms say where they go. */
+void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage);
+/* After it: the loads that had to be worked out. */
+void sf_prefetch_loads(sf_lowering *l, const sf_point *point, const sf_stage *stage);
+
+/* coordinates.c */
+
+bool sf_narrows_coordinates(const sf_lowering *l);
+/* An int64 as an int32; any other value as it is. */
+int sf_narrowed(sf_ir *ir, int value);
+/* A scattered load whose lanes are less than 2^31 elements apart. */
+int sf_load_window(sf_lowering *l, sf_access access);
 
 /* storage.c */
 

@@ -60,6 +60,12 @@ static bool accumulate_products(sf_lowering *l, int id, int product, int mask, s
   return true;
 }
 
+static int has_bit(sf_ir *ir, int value, int64_t bits) {
+  sf_dtype dtype = sf_type_of(ir, value);
+  value = sf_ir_op(ir, SF_OP_AND, value, sf_ir_constant(ir, dtype, (sf_scalar){bits}));
+  return sf_ir_op(ir, SF_OP_NE, value, sf_ir_constant(ir, dtype, (sf_scalar){0}));
+}
+
 /* Returns the running results within a vector, and leaves the last of them in `out_total`. */
 static int scan_lanes(sf_lowering *l, int id, int vector, int lanes, sf_state *out_total) {
   sf_ir *ir = l->ir;
@@ -93,6 +99,22 @@ static void scan_in_warp(sf_lowering *l, sf_point *point, int id, int value) {
   point->terms[sf_stage_of(l->s, id)->term] = sf_combine(l, id, before, own).parts[0];
 }
 
+/* The same among a CPU's lanes, each of which keeps the total so far. */
+static void scan_in_vector(sf_lowering *l, sf_point *point, int id, int value) {
+  sf_ir *ir = l->ir;
+  sf_state total = {{sf_ir_splat(ir, value)}}, own = total;
+  int numbers = sf_narrowed(ir, sf_index_lanes(l, (sf_index){sf_ir_index(ir, 0), SF_RAMP}));
+  for (int distance = 1; distance < ir->lanes; distance *= 2) {
+    sf_state other = {{sf_ir_swap_lanes(ir, total.parts[0], distance)}};
+    int is_later = has_bit(ir, numbers, distance);
+    own = sf_select_state(ir, is_later, sf_combine(l, id, other, own), own);
+    total = sf_combine(l, id, total, other);
+  }
+  sf_state carried = sf_read_slot(l, point, id);
+  sf_write_slot(l, point, id, sf_combine(l, id, carried, total));
+  point->terms[sf_stage_of(l->s, id)->term] = sf_combine(l, id, carried, own).parts[0];
+}
+
 /* The tuple of an earlier stage, or the inputs of the elements at this point. */
 static sf_state incoming(sf_lowering *l, sf_point *point, int id) {
   const sf_reducer *reducer = sf_reducer_at(l, id);
@@ -117,13 +139,9 @@ static int join_halves(sf_ir *ir, sf_op op, int vector) {
   const int *widened = operands_if(ir, vector, SF_OP_CAST);
   if ((op != SF_OP_MAXIMUM && op != SF_OP_MINIMUM) || !widened) return 0;
   int halves = widened[0];
-  sf_instruction swap = {
-      .code = SF_IR_SWAP_LANES, .dtype = sf_type_of(ir, halves), .is_vector = true};
-  if (!sf_is_half(swap.dtype) || !sf_is_vector(ir, halves)) return 0;
-  for (swap.ref = ir->lanes / 2; swap.ref; swap.ref /= 2) {
-    swap.operands[0] = halves;
-    halves = sf_ir_op(ir, op, halves, sf_ir_pure(ir, swap));
-  }
+  if (!sf_is_half(sf_type_of(ir, halves)) || !sf_is_vector(ir, halves)) return 0;
+  for (int distance = ir->lanes / 2; distance; distance /= 2)
+    halves = sf_ir_op(ir, op, halves, sf_ir_swap_lanes(ir, halves, distance));
   return sf_ir_cast(ir, sf_ir_lane(ir, halves, 0), sf_type_of(ir, vector));
 }
 
@@ -138,12 +156,6 @@ static int equal_lane(sf_ir *ir, int condition) {
       sf_instruction_of(ir, terms[1])->code != SF_IR_LANE_NUMBERS)
     return 0;
   return sf_ir_apply(ir, SF_OP_SUB, (int[]){wanted, sf_ir_cast(ir, terms[0], SF_INT64), 0}, false);
-}
-
-static int has_bit(sf_ir *ir, int value, int64_t bits) {
-  sf_dtype dtype = sf_type_of(ir, value);
-  value = sf_ir_op(ir, SF_OP_AND, value, sf_ir_constant(ir, dtype, (sf_scalar){bits}));
-  return sf_ir_op(ir, SF_OP_NE, value, sf_ir_constant(ir, dtype, (sf_scalar){0}));
 }
 
 static int lane_at(sf_ir *ir, int vector, int lane, int first, int count) {
@@ -194,6 +206,11 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   if (is_scan && sf_reduces_with(l->s, stage, SF_THREAD_X)) {
     scan_in_warp(l, point, id,
                  sf_state_where(l, id, sf_validity_mask(l, validity), added).parts[0]);
+    return;
+  }
+  if (is_scan && !l->ir->is_cuda && sf_reduces_last(l->s, stage, SF_VECTOR)) {
+    scan_in_vector(l, point, id,
+                   sf_state_where(l, id, sf_validity_mask(l, validity), added).parts[0]);
     return;
   }
   sf_state before = sf_read_slot(l, point, id);

@@ -14,17 +14,31 @@ static int is_negative(sf_lowering *l, const sf_point *point, int form) {
   sf_index value = form_value(l, point, form);
   int zero = sf_ir_index(ir, 0);
   /* No aligned vector holds both -1 and 0. */
+  if (value.shape == SF_SCATTERED && sf_narrows_coordinates(l))
+    return sf_ir_op(ir, SF_OP_LT, sf_narrowed(ir, value.value), sf_narrowed(ir, zero));
   if (value.shape != SF_RAMP || l->s->class->forms[form].aligned)
     return sf_ir_op(ir, SF_OP_LT, value.value, zero);
   int below = sf_ir_lane_range(ir, zero, sf_ir_op(ir, SF_OP_SUB, zero, value.value));
   return sf_validity_mask(l, (sf_validity){.lanes = below});
 }
 
+/* A test that the class has settled is no condition. */
+static int unless_settled(const sf_lowering *l, int condition) {
+  const sf_instruction *at = sf_instruction_of(l->ir, condition);
+  return sf_narrows_coordinates(l) && at->code == SF_IR_CONSTANT && at->constant.integer
+             ? 0
+             : condition;
+}
+
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
   const sf_term *term = sf_term_of(l->s->kernel, id);
   int offset = sf_term_at(l, point, term->operands[0]),
-      mask = sf_term_at(l, point, term->operands[1]);
-  return sf_form_access(l, point, term->ref, offset, mask, l->tested_roots[id]);
+      mask = unless_settled(l, sf_term_at(l, point, term->operands[1]));
+  sf_access access = sf_form_access(l, point, term->ref, offset, mask, l->tested_roots[id]);
+  access.fits_window =
+      sf_narrows_coordinates(l) &&
+      (!sf_is_vector(l->ir, offset) || sf_term_of(l->s->kernel, term->operands[0])->is_coordinate);
+  return access;
 }
 
 /* An index that is repeated along an empty axis picks nothing, though its test is hoisted out of
@@ -60,6 +74,8 @@ static int report_unless(sf_lowering *l, const sf_point *point, int id, int pass
 static int test_range(sf_lowering *l, const sf_point *point, int id, const int *operands) {
   sf_ir *ir = l->ir;
   int index = operands[0], limit = operands[1];
+  if (sf_narrows_coordinates(l) && sf_term_of(l->s->kernel, id)->is_coordinate)
+    return operands[2] ? operands[2] : sf_ir_constant(ir, SF_BOOL, (sf_scalar){.integer = 1});
   int least = sf_term_of(l->s->kernel, id)->ref ? sf_ir_op(ir, SF_OP_NEG, limit, 0)
                                                 : sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
   int is_inside =
@@ -143,6 +159,7 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
                                        .is_vector = true,
                                        .operands = {operands[0], sf_ir_lane(ir, operands[1], 0)}});
   if (term->op == SF_OP_CAST) return sf_ir_cast(ir, operands[0], term->dtype);
+  if (term->op == SF_OP_SELECT && !unless_settled(l, operands[0])) return operands[1];
   if (ir->is_cuda && divides_by_size(l->s->kernel, term))
     return sf_ir_op(ir, SF_OP_MUL, operands[0],
                     sf_ir_apply(ir, SF_OP_RECIPROCAL, (int[]){operands[1], 0, 0}, true));
@@ -155,6 +172,25 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
                                          .operands = {operands[0]}});
 }
 
+static bool is_narrow(const sf_lowering *l, const sf_term *term, const int *operands) {
+  return sf_narrows_coordinates(l) && term->is_coordinate && term->op != SF_OP_BITCAST &&
+         (term->kind == SF_TERM_APPLY || term->kind == SF_TERM_QUOTIENT) &&
+         (sf_is_vector(l->ir, operands[0]) || sf_is_vector(l->ir, operands[1]) ||
+          sf_is_vector(l->ir, operands[2]));
+}
+
+static int compute_narrowly(sf_lowering *l, const sf_point *point, const sf_term *term,
+                            int *operands) {
+  sf_term narrow = *term;
+  if (term->dtype == SF_INT64) narrow.dtype = SF_INT32;
+  for (int i = 0; i < SF_COUNT(term->operands); i++) operands[i] = sf_narrowed(l->ir, operands[i]);
+  sf_argument divisor = {.kind = SF_ARG_SCALAR, .ref = term->ref};
+  return sf_ir_cast(l->ir,
+                    term->kind == SF_TERM_QUOTIENT ? sf_ir_divide(l->ir, operands[0], divisor)
+                                                   : apply(l, point, &narrow, operands),
+                    term->dtype);
+}
+
 int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   sf_ir *ir = l->ir;
   const sf_term *term = sf_term_of(l->s->kernel, id);
@@ -162,6 +198,7 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   if (field) return field;
   for (int i = 0; i < SF_COUNT(operands); i++)
     operands[i] = sf_term_at(l, point, term->operands[i]);
+  if (is_narrow(l, term, operands)) return compute_narrowly(l, point, term, operands);
   sf_argument scalar = {.kind = SF_ARG_SCALAR, .ref = term->ref};
   switch (term->kind) {
   case SF_TERM_CONSTANT: return constant(l, term);

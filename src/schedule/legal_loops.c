@@ -110,7 +110,7 @@ static bool keeps_peeled_order(const sf_schedule *s, const sf_stage *stage) {
 static void limit_extents(sf_schedule *s, const sf_nest *nest) {
   sf_sym points = sf_sym_int(s->env, 1);
   for (int i = 0; i < nest->count; i++) points = sf_sym_mul(s->env, points, sf_extent(s, nest, i));
-  sf_limit_size(s, points, s->class->is_wide ? INT64_C(1) << 60 : INT32_MAX,
+  sf_limit_size(s, points, sf_counter_type(s) == SF_INT64 ? INT64_C(1) << 60 : INT32_MAX,
                 "the loops would count to {}, which overflows the indices.");
 }
 

@@ -49,11 +49,12 @@ static bool reduces_by_warp(const check *c, const sf_stage *stage) {
 static const char *check_scan(const check *c, const sf_stage *stage) {
   const sf_schedule *s = c->s;
   sf_nest along = sf_loops_over(s, &stage->nest, stage->reduced_roots);
-  if (stage->at + along.count != stage->nest.count || !sf_runs_in_order(s->axes.items, along) ||
-      stage->memory != SF_LOCAL)
-    return "is a scan, so its loops must take the elements in order, inside all kept loops";
+  if ((stage->at + along.count != stage->nest.count && s->machine->is_cuda) ||
+      !sf_runs_in_order(s->axes.items, along) || stage->memory != SF_LOCAL)
+    return "is a scan, so its loops must take the elements in order, and on a GPU lie inside all "
+           "kept loops";
   int serial = along.count - !!loop_of(s, &along, SF_VECTOR) - 1;
-  if (sf_parallel_types(s, &along) < 1U << SF_VECTOR) return NULL;
+  if (sf_parallel_types(s, &along) < 1U << SF_VECTOR || !s->machine->is_cuda) return NULL;
   bool ends_in_warp = serial >= 0 && sf_axis_of(s, along.axes[serial])->parallel == SF_THREAD_X;
   along.count = serial;
   if (ends_in_warp && reduces_by_warp(c, stage) && sf_parallel_types(s, &along) < 1U << SF_VECTOR)

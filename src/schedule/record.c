@@ -130,18 +130,10 @@ void sf_pipeline(sf_schedule *s, int stage) {
   sf_apply_primitive(s, PRIMITIVE(PIPELINE, .arguments = {stage}));
 }
 
-void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance) {
-  sf_apply_primitive(s, PRIMITIVE(PREFETCH, .arguments = {stage, dimension, true, true},
+void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance, sf_accesses wanted) {
+  bool loads = wanted & SF_LOADS, stores = wanted & SF_STORES;
+  sf_apply_primitive(s, PRIMITIVE(PREFETCH, .arguments = {stage, dimension, loads, stores},
                                   .text = text_of(s, distance)));
-}
-
-void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
-                       sf_sym distance) {
-  const char *text = text_of(s, distance);
-  sf_apply_primitive(
-      s, PRIMITIVE(PREFETCH, .arguments = {for_loads, dimension, true, false}, .text = text));
-  sf_apply_primitive(
-      s, PRIMITIVE(PREFETCH, .arguments = {for_stores, dimension, false, true}, .text = text));
 }
 
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory) {

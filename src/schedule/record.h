@@ -51,11 +51,9 @@ void sf_set_layout(sf_schedule *s, int stage, int axis);
 /* Fills a local cache one iteration early, in the serial loop just outside its position. Only a
  * plain load can be: any other term would read its operands of the wrong iteration. */
 void sf_pipeline(sf_schedule *s, int stage);
-/* Makes a CPU's stage ask the cache for the contiguous accesses further along a dimension. */
-void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance);
-/* The same, with one stage asking for the loads and another for the stores. */
-void sf_prefetch_apart(sf_schedule *s, int for_loads, int for_stores, int dimension,
-                       sf_sym distance);
+typedef enum { SF_LOADS = 1, SF_STORES = 2, SF_ACCESSES = 3 } sf_accesses;
+/* Makes a CPU's stage ask the cache for the kernel's accesses further along a dimension. */
+void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance, sf_accesses wanted);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */
 int sf_rfactor(sf_schedule *s, int stage, const sf_nest *left, sf_memory memory);

@@ -107,6 +107,9 @@ static inline sf_axis *sf_axis_of(const sf_schedule *s, int axis) { return &s->a
 static inline sf_stage *sf_stage_of(const sf_schedule *s, int stage) {
   return &s->stages.items[stage];
 }
+static inline sf_dtype sf_counter_type(const sf_schedule *s) {
+  return s->class->is_wide || !s->machine->is_cuda ? SF_INT64 : SF_INT32;
+}
 sf_sym sf_extent(const sf_schedule *s, const sf_nest *nest, int position);
 static inline uint32_t sf_level_roots(const sf_schedule *s, sf_levels level) {
   return sf_level_dimensions(s->class, level);

@@ -121,7 +121,7 @@ static const char *assume(const statement *st, const sf_primitive *p) {
     return assume_dimensions(st, given[0], given[1], given[2]);
   if (p->kind == SF_PRIMITIVE_ASSUME_LEVELS) return assume_levels(st, given, given[3]);
   if (p->kind == SF_PRIMITIVE_ASSUME_MACHINE) {
-    st->class->is_wide = given[1] == WIDE_BITS || !st->machine->is_cuda;
+    st->class->is_wide = given[1] == WIDE_BITS;
     return given[1] == WIDE_BITS || given[1] == NARROW_BITS ? NULL : "indices have 32 or 64 bits";
   }
   if (p->kind != SF_PRIMITIVE_ASSUME_VECTORS && p->kind != SF_PRIMITIVE_ASSUME_ACCESS &&

@@ -111,6 +111,10 @@ static const char memory_kernels[] =
     "  vb8 mask = sf_lt_vi32(sf_lane_numbers_vi32(), sf_splat_vi32(end));"
     "  v##T v = sf_load_masked_v##T(p[0], mask);"
     "  sf_store_masked_v##T(p[1], v, mask); sf_store_v##T(p[2], v); }"
+    "SF_KERNEL void window_##T" HEAD
+    "  vi32 k = sf_lane_numbers_vi32(), places = k * (i32)(end - 1) / (SF_LANES - 1);"
+    "  if (end < 2 * SF_LANES) places += (places >= SF_LANES) & (i32)(2 * SF_LANES - end);"
+    "  sf_store_v##T(p[1], sf_load_window_v##T(p[0], places, end - 1, k < (i32)end)); }"
     "SF_KERNEL void swapped_##T" HEAD
     "  sf_store_v##T(p[1], sf_swap_lanes_v##T(sf_load_v##T(p[0]), 1));"
     "  sf_store_v##T(p[2], sf_swap_lanes_v##T(sf_load_v##T(p[0]), SF_LANES / 2));"
@@ -124,7 +128,7 @@ static void test_memory_of(sf_arena *arena, sf_module *module, int lanes, sf_dty
   const char *type = sf_dtype_short_name(dtype);
   int size = sf_dtype_bytes(dtype), all = lanes * size;
   _Alignas(128) char aligned[128], zeros[128] = {0};
-  for (int i = 1; i <= all; i++) source[-i] = (char)(dtype == SF_BOOL ? i % 3 == 1 : i);
+  for (int i = 1; i <= 3 * all; i++) source[-i] = (char)(dtype == SF_BOOL ? i % 3 == 1 : i);
   for (int used = size; used <= all; used += size) {
     memset(target - all, 0, all);
     run(find_kernel(module, sf_format(arena, "masked_%s", type)), used / size, source - used,
@@ -133,6 +137,13 @@ static void test_memory_of(sf_arena *arena, sf_module *module, int lanes, sf_dty
                    !memcmp(aligned, source - used, used) &&
                    !memcmp(aligned + used, zeros, all - used),
                "masked %s, %d bytes of %d", type, used, all);
+  }
+  for (int span = 1; span <= 3 * lanes; span++) {
+    char *window = source - span * size;
+    run(find_kernel(module, sf_format(arena, "window_%s", type)), span, window, aligned, NULL);
+    for (int k = 0; k < lanes; k++)
+      CHECK_THAT(!memcmp(aligned + k * size, window + k * (span - 1) / (lanes - 1) * size, size),
+                 "a window of %d %s, lane %d of %d", span, type, k, lanes);
   }
   char *from = source - all, *unaligned = target - all - size;
   run(find_kernel(module, sf_format(arena, "swapped_%s", type)), 1, from, aligned, unaligned);

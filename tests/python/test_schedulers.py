@@ -102,7 +102,7 @@ def test_planes_that_share_their_indices(target, device):
 
 
 @pytest.mark.parametrize("target", ["cpu"], indirect=True)
-def test_very_short_rows_become_planes(target, device):
+def test_very_short_rows_share_a_vector(target, device):
     def pixels(x):
         return (x + 1).mT.contiguous()
 

@@ -35,6 +35,11 @@ class _Axis(NamedTuple):
         """How far the last window may pass the end."""
         return self.padding + self.stride - 1
 
+    @property
+    def end(self) -> Size:
+        """Of the last window."""
+        return (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.padding
+
     def starts(self, builder: Builder) -> Value:
         return builder.iota(self.count, self.trailing) * self.stride - self.padding
 
@@ -69,11 +74,7 @@ def _axes(
 def _taps(x: Value, axes: list[_Axis], fill: float) -> Iterator[tuple[list[int], Value]]:
     """For each element of a window, in row-major order: its offsets and its values."""
     lead, builder = x.rank - len(axes), x.builder
-    ends = [(a.count - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 - a.padding for a in axes]
-    after = [
-        0 if builder.proves(end <= a.size) else a.overhang
-        for a, end in zip(axes, ends, strict=True)
-    ]
+    after = [0 if builder.proves(a.end <= a.size) else a.overhang for a in axes]
     padded = x.pad([0] * lead + [a.padding for a in axes], [0] * lead + after, fill)
     for offsets in product(*(range(0, a.kernel * a.dilation, a.dilation) for a in axes)):
         tap = padded
@@ -124,7 +125,11 @@ def _divisor(builder: Builder, axes: list[_Axis], counts_padding: bool) -> Value
     extents = []
     for axis in axes:
         margin, start = axis.padding if counts_padding else 0, axis.starts(builder)
-        extents.append((start + axis.kernel).minimum(axis.size + margin) - start.maximum(-margin))
+        if margin == axis.padding and builder.proves(axis.end <= axis.size + margin):
+            extents.append(builder.constant(axis.kernel, INT64))
+        else:
+            end = (start + axis.kernel).minimum(axis.size + margin)
+            extents.append(end - start.maximum(-margin))
     return reduce(Value.__mul__, extents)
 
 

@@ -62,6 +62,9 @@ static const char *vector_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_LANE_RANGE: return sf_call_text(r, "sf_lane_range", at, sf_name_of);
   case SF_IR_READ: return SF_SAY(r, "t%d[%s]", operands[0], sf_name_of(r, operands[1]));
   case SF_IR_LOAD: return at->ref & SF_CONTIGUOUS ? moved(r, at, "load", "") : gathered(r, at);
+  case SF_IR_LOAD_WINDOW:
+    return SF_SAY(r, "sf_load_window_v%s(%s + %s, t%d, t%d, t%d)", type, sf_pointer_text(r, at),
+                  sf_name_of(r, operands[1]), operands[2], operands[3], operands[4]);
   case SF_IR_DIVIDE: return sf_call_text(r, sf_function_name(r, at, "v"), at, sf_name_of);
   default: return sf_call_text(r, sf_function_name(r, at, "v"), at, vector_of);
   }

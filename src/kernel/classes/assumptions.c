@@ -80,7 +80,7 @@ sf_status sf_fit_stated_class(sf_geometry *g, sf_error *err) {
                    "the axes join into %d outer and %d inner dimensions, and the inner are %s.",
                    found.first_inner, found.count - found.first_inner,
                    sf_level_name(found.inner_level));
-  if (found.is_wide && !stated->is_wide)
+  if (!stated->is_wide && (g->machine->is_cuda ? found.is_wide : !sf_has_narrow_coordinates(g)))
     return sf_fail(err, SF_ERR_SCHEDULE, "the indices need 64 bits.");
   move_cross_dimension(g, stated);
   SF_EACH_BIT (d, stated->divisible)

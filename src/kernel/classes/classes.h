@@ -83,8 +83,9 @@ enum { SF_TILE_SIDE = 64 };
 
 /* pointwise.c. A GPU's vectors run over the flat index, or within each row where that keeps more
  * loads wide. Where places are costly to work out and the same in every plane, a thread on either
- * machine keeps its place and goes through the planes. */
-enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE };
+ * machine keeps its place and goes through the planes. A CPU has a group of small ones in its
+ * cache. */
+enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE, SF_BY_SMALL_PLANE };
 
 /* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension. */
 enum { SF_ONE_RUN, SF_MANY_RUNS };

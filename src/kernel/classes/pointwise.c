@@ -1,8 +1,13 @@
-/* Kernels without a reduction. */
+/* Kernels without a reduction.
+ *
+ * On a CPU the class's `team` says whether vectors run over the last two dimensions, and `depth` is
+ * then the extent of the last, if the code may count on that. */
 #include "kernel/classes/classes.h"
 
+#include <stdlib.h>
+
 enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, FEWEST_PLANES = 16 };
-enum { LONGEST_ROW_AS_PLANES = 4 };
+enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
   int64_t total = sf_max(g->inner_size, 1), bytes = 0, loads = 0;
@@ -35,31 +40,63 @@ static bool is_scattered(const sf_geometry *g, const sf_class *class) {
 }
 
 static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
-  return g->machine->is_cuda && is_scattered(g, class) &&
-         g->dimensions[0].extent >= FEWEST_PLANES &&
+  return is_scattered(g, class) && g->dimensions[0].extent >= FEWEST_PLANES &&
          g->inner_size / g->dimensions[0].extent >= SF_WARP && has_alike_planes(g);
 }
 
-/* Rows too short for vectors become the planes, so that vectors run along the next dimension. */
-static bool classify_planes_on_cpu(sf_geometry *g, sf_class *class) {
-  int last = g->count - 1;
-  if (g->machine->is_cuda || !is_scattered(g, class)) return false;
-  if (g->dimensions[last].extent <= LONGEST_ROW_AS_PLANES &&
-      g->dimensions[last - 1].extent > g->dimensions[last].extent) {
-    for (int moved = 0; moved < last; moved++) sf_move_dimension(g, 0, last);
-    sf_classify_strides(g, class);
-  } else if (g->count == 2 || !has_alike_planes(g)) {
-    return false;
+/* Whether lanes differ in a coordinate, or in the place of a load by anything but one element. */
+static bool has_lane_arithmetic(const sf_geometry *g, const sf_class *class) {
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (g->kernel->forms.items[f].use == SF_FORM_INDEX && class->forms[f].moves >> (g->count - 1))
+      return true;
+  return sf_is_mostly_scattered(g, class);
+}
+
+static bool stores_rows_end_to_end(const sf_geometry *g, const sf_class *class) {
+  for (int i = 0; i < g->kernel->stores.count; i++) {
+    const sf_form_class *form = &class->forms[g->kernel->stores.items[i].form];
+    if (!form->unit || !sf_is_linear(form, g->count - 2, g->count - 1)) return false;
   }
-  class->mode = SF_BY_PLANE;
-  sf_choose_vectors(g, last, false, class);
   return true;
+}
+
+static bool has_small_planes(const sf_geometry *g) {
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = &g->kernel->forms.items[f];
+    int64_t most = SMALL_PLANE_BYTES / sf_dtype_bytes(form->dtype);
+    if (form->use != SF_FORM_INDEX && llabs(g->dimensions[0].strides[f]) > most) return false;
+  }
+  return g->inner_size / g->dimensions[0].extent <= SMALL_PLANE_BYTES;
+}
+
+/* Rows that are shorter than a vector share one. Its lanes must then divide their index, which is
+ * worth it if the outcome is the same for every vector, or for many planes. */
+static void try_joining_rows(const sf_geometry *g, bool has_planes, sf_class *class) {
+  int64_t row = g->dimensions[g->count - 1].extent;
+  bool is_periodic = class->lanes % row == 0;
+  if (row >= class->lanes || !(is_periodic || has_planes) || !stores_rows_end_to_end(g, class) ||
+      !sf_choose_vectors_across_rows(g, class))
+    return;
+  class->team = true;
+  class->depth = is_periodic ? (uint8_t)row : 0;
+}
+
+static void classify_on_cpu(sf_geometry *g, sf_class *class) {
+  sf_choose_vectors(g, g->count - 1, false, class);
+  if (g->kernel->is_scatter || class->is_empty || g->count == 1) return;
+  bool has_planes = g->dimensions[0].extent >= FEWEST_CPU_PLANES && has_alike_planes(g);
+  try_joining_rows(g, has_planes && g->count > 2, class);
+  if (has_planes && (class->team ? g->count > 2 : has_lane_arithmetic(g, class)))
+    class->mode = has_small_planes(g) ? SF_BY_SMALL_PLANE : SF_BY_PLANE;
 }
 
 bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
-  if (classify_planes_on_cpu(g, class)) return true;
+  if (!g->machine->is_cuda) {
+    classify_on_cpu(g, class);
+    return true;
+  }
   if (goes_by_plane(g, class)) {
     sf_choose_scattered_vectors(g, class);
     class->mode = SF_BY_PLANE;
@@ -68,7 +105,6 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   }
   bool by_row = last && g->dimensions[last].extent >= SHORTEST_PEELED_ROW;
   sf_choose_vectors(g, by_row ? last : 0, true, class);
-  if (!g->machine->is_cuda) return true;
   class->mode = by_row && class->is_peeled ? SF_BY_ROW : SF_FLAT;
   class->unroll = (uint8_t)choose_unroll(g, class);
   return true;

@@ -16,13 +16,15 @@ SF_ALL_SCHEDULERS(SF_DECLARE_SCHEDULER)
 /* The elements between a prefetch and the access that it is for. */
 enum { SF_CPU_AHEAD = 512 };
 
-/* Folds both on a GPU. A CPU has the row in its cache, and spares the arithmetic. */
+/* Returns whether it folded both. A second exp would cost a CPU more than a second read. */
 bool sf_fold_passes(sf_schedule *s);
 
 /* Splits off an inner loop of a constant extent and gives it a type. */
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type);
 /* Peels the last loop if the class says so, and splits off its lanes. Returns where the rest is. */
 int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase);
+/* Into equal runs of at most SF_CPU_RUN. */
+void sf_divide_into_runs(sf_schedule *s, sf_nest *nest, int position);
 /* [outer level, inner level]. On a CPU, the innermost dimension stays a loop of its own. */
 sf_nest sf_level_nest(sf_schedule *s);
 /* Divides a loop among at most `blocks` blocks of a cluster. */
@@ -35,6 +37,10 @@ void sf_prefetch_stream(sf_schedule *s, int stage);
 /* The same for one that goes row by row, over `row_length` elements of each. */
 void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length);
 
+/* For a kernel whose every pass comes from memory: makes a stage ask for what it needs itself,
+ * unless another of its pass does. It covers `step` elements for each index along the dimension. */
+void sf_prefetch_for(sf_schedule *s, int id, int dimension, sf_sym step);
+
 /* Caches every load that moves along all of `roots` and is needed at once, so that a GPU thread
  * issues them together. */
 void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots);
@@ -44,7 +50,7 @@ void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position);
 /* Makes a thread that takes several rows load what they have in common only once. */
 void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 
-/* Caches what sf_find_held finds, on a GPU. */
+/* Caches what sf_find_held finds. */
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
 /* Nests that reduce along the inner level (rows) or across it (columns). With a `parts` that is not

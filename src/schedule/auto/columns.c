@@ -10,8 +10,7 @@ static int tile_columns(sf_schedule *s, sf_nest *nest) {
   if (s->machine->is_cuda) {
     sf_split_off(s, nest, columns, 1 << s->class->team, SF_THREAD_X);
   } else {
-    sf_sym run = sf_sym_int(s->env, SF_CPU_RUN);
-    sf_divide(s, nest, columns, sf_sym_ceildiv(s->env, sf_extent(s, nest, columns), run));
+    sf_divide_into_runs(s, nest, columns);
   }
   int blocks = columns; /* rows are the one other loop before the last of them */
   for (int i = 0; i < blocks; i++) sf_move(nest, 1 + i, i);
@@ -59,15 +58,24 @@ static void hold_rows(sf_schedule *s) {
   if (class->unroll > 2) sf_launch_bounds(s, 0, 2 * SF_BLOCK_THREADS);
 }
 
+static void schedule_on_cpu(sf_schedule *s, const sf_nest *nest) {
+  sf_sym vectors = sf_extent(s, nest, -1 - (s->class->lanes > 1));
+  sf_sym width = sf_sym_mul(s->env, vectors, sf_sym_int(s->env, s->class->lanes));
+  for (int id = 0, stages = s->stages.count; id < stages; id++) {
+    bool reduces = sf_stage_of(s, id)->kind == SF_STAGE_REDUCE;
+    sf_prefetch_for(s, id, s->class->first_inner - 1, width);
+    if (reduces) sf_cascade(s, id);
+  }
+  if (s->class->mode == SF_HELD_COLUMNS) sf_hold_in(s, SF_SHARED, nest, sf_leading_blocks(s, nest));
+}
+
 void sf_schedule_columns(sf_schedule *s) {
-  if (s->class->mode == SF_HELD_COLUMNS) {
+  if (s->machine->is_cuda && s->class->mode == SF_HELD_COLUMNS) {
     hold_rows(s);
     return;
   }
   sf_fold_passes(s);
   sf_nest nest = sf_column_nest(s, false, NULL);
   sf_transform_all_like(s, &nest);
-  sf_prefetch_rows(s, 0, sf_axis_of(s, s->class->count - 1)->extent);
-  for (int id = 0, stages = s->stages.count; id < stages; id++)
-    if (sf_stage_of(s, id)->kind == SF_STAGE_REDUCE) sf_cascade(s, id);
+  if (!s->machine->is_cuda) schedule_on_cpu(s, &nest);
 }

@@ -46,7 +46,10 @@ static void place_prefetches(sf_schedule *s) {
   int reduction = last_reduction(s);
   int pass = sf_term_of(s->kernel, sf_stage_of(s, reduction)->term)->pass;
   int store = find_row_store(s, pass);
-  if (s->class->mode == SF_MANY_RUNS && !sf_has_later_pass(s->kernel, false)) {
+  if (s->class->count - s->class->first_inner > 1) {
+    sf_prefetch_for(s, 0, s->class->count - 2, length);
+    if (store >= 0) sf_prefetch_for(s, store, s->class->count - 2, length);
+  } else if (s->class->mode == SF_MANY_RUNS && !sf_has_later_pass(s->kernel, false)) {
     sf_prefetch_stream(s, reduction);
   } else if (store < 0 || is_costly_before(s->kernel, pass)) {
     sf_prefetch_rows(s, reduction, length);
@@ -55,8 +58,9 @@ static void place_prefetches(sf_schedule *s) {
   } else {
     sf_sym wanted = sf_sym_ceildiv(env, sf_sym_int(env, SF_CPU_AHEAD), length);
     sf_sym fitting = sf_sym_div(env, sf_sym_int(env, LONGEST_PREFETCHED_ROW), length);
-    sf_prefetch_apart(s, store, reduction, s->class->first_inner - 1,
-                      sf_sym_min(env, wanted, fitting));
+    sf_prefetch(s, store, s->class->first_inner - 1, sf_sym_min(env, wanted, fitting), SF_LOADS);
+    sf_prefetch(s, reduction, s->class->first_inner - 1, sf_sym_min(env, wanted, fitting),
+                SF_STORES);
   }
 }
 
@@ -88,9 +92,5 @@ void sf_schedule_cpu_rows(sf_schedule *s) {
       sf_transform_like(s, id, &finish);
   }
   place_prefetches(s);
-  sf_held held;
-  sf_find_held(s->kernel, true, &held);
-  for (int i = 0; i < held.count; i++) {
-    sf_cache(s, held.terms[i], SF_SHARED, &nest, row_loops);
-  }
+  sf_hold_in(s, SF_SHARED, &nest, row_loops);
 }

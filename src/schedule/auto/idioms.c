@@ -2,10 +2,10 @@
 #include "schedule/auto/auto.h"
 
 bool sf_fold_passes(sf_schedule *s) {
-  if (!s->machine->is_cuda || s->class->is_empty) return false;
-  sf_fold_softmax(s);
+  if (s->class->is_empty) return false;
+  if (s->machine->is_cuda) sf_fold_softmax(s);
   sf_fold_variance(s);
-  return true;
+  return s->machine->is_cuda;
 }
 
 void sf_split_off(sf_schedule *s, sf_nest *nest, int position, int extent, sf_parallel type) {
@@ -18,6 +18,11 @@ int sf_vectorize(sf_schedule *s, sf_nest *nest, int phase) {
   if (s->class->is_peeled) sf_peel(s, nest, rest, phase);
   if (s->class->lanes > 1) sf_split_off(s, nest, rest, s->class->lanes, SF_VECTOR);
   return rest;
+}
+
+void sf_divide_into_runs(sf_schedule *s, sf_nest *nest, int position) {
+  sf_sym run = sf_sym_int(s->env, SF_CPU_RUN);
+  sf_divide(s, nest, position, sf_sym_ceildiv(s->env, sf_extent(s, nest, position), run));
 }
 
 sf_nest sf_level_nest(sf_schedule *s) {
@@ -44,13 +49,36 @@ void sf_transform_all_like(sf_schedule *s, const sf_nest *reference) {
 
 void sf_prefetch_stream(sf_schedule *s, int stage) {
   if (!s->machine->is_cuda)
-    sf_prefetch(s, stage, s->class->count - 1, sf_sym_int(s->env, SF_CPU_AHEAD));
+    sf_prefetch(s, stage, s->class->count - 1, sf_sym_int(s->env, SF_CPU_AHEAD), SF_ACCESSES);
 }
 
 void sf_prefetch_rows(sf_schedule *s, int stage, sf_sym row_length) {
   if (!s->machine->is_cuda)
     sf_prefetch(s, stage, s->class->first_inner - 1,
-                sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), row_length));
+                sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), row_length), SF_ACCESSES);
+}
+
+static bool sweeps(const sf_schedule *s, const sf_stage *stage) {
+  return stage->kind != SF_STAGE_DROPPED && stage->roots == sf_level_roots(s, SF_TOP_LEVELS);
+}
+
+static int pass_of(const sf_schedule *s, const sf_stage *stage) {
+  if (stage->kind != SF_STAGE_STORE) return sf_term_of(s->kernel, stage->term)->pass - 1;
+  return sf_term_of(s->kernel, s->kernel->stores.items[stage->term].value)->pass;
+}
+
+void sf_prefetch_for(sf_schedule *s, int id, int dimension, sf_sym step) {
+  const sf_stage *stage = sf_stage_of(s, id);
+  if (s->machine->is_cuda || !sweeps(s, stage)) return;
+  int wanted = stage->kind == SF_STAGE_STORE ? SF_ACCESSES : SF_LOADS;
+  for (const sf_stage *other = s->stages.items; other < stage; other++)
+    if (sweeps(s, other) && other->ahead.id && other->ahead_dimension == dimension &&
+        pass_of(s, other) == pass_of(s, stage))
+      wanted &= other->prefetches_stores ? 0 : SF_STORES;
+  step = sf_sym_max(s->env, step, sf_sym_int(s->env, 1));
+  if (wanted)
+    sf_prefetch(s, id, dimension, sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_AHEAD), step),
+                (sf_accesses)wanted);
 }
 
 void sf_split_short_runs(sf_schedule *s, sf_nest *nest, int position) {

@@ -43,7 +43,7 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
 
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position) {
   sf_held held;
-  sf_find_held(s->kernel, false, &held);
+  sf_find_held(s->kernel, !s->machine->is_cuda, &held);
   for (int i = 0; i < held.count; i++) {
     if (s->providers[held.terms[i]] >= 0) continue;
     sf_cache(s, held.terms[i], memory, nest, position);

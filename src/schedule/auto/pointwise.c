@@ -2,29 +2,71 @@
 #include "schedule/auto/auto.h"
 
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, LOOPS_OUTSIDE_STEP = 3 };
-enum { CPU_PLANES = 8 }; /* more would evict one another where their size is a power of two */
+enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
 
-static void apply_on_cpu(sf_schedule *s) {
+/* One thread scatters, so that the order of its updates is fixed. */
+static void scatter_on_cpu(sf_schedule *s) {
   sf_nest nest = sf_level_nest(s);
-  int columns = sf_vectorize(s, &nest, -1);
-  /* One thread scatters, so that the order of its updates is fixed. */
-  if (!s->kernel->is_scatter) {
-    sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
-    sf_bind_blocks(s, &nest, columns + 1);
-    sf_prefetch_stream(s, 0);
-  }
+  sf_vectorize(s, &nest, -1);
   sf_transform_all_like(s, &nest);
+}
+
+/* The dimensions, with those that vectors run along as one. */
+static sf_nest cpu_nest(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  if (s->class->depth) sf_specialize(s, nest.count - 1, s->class->depth);
+  if (s->class->team) sf_merge(s, &nest, nest.count - 2, 2);
+  return nest;
+}
+
+/* [planes, groups of rows, runs, rows, columns, lanes]. Short rows make up a run together. */
+static void apply_on_cpu(sf_schedule *s) {
+  sf_nest nest = cpu_nest(s);
+  if (nest.count > 2) sf_merge(s, &nest, 0, nest.count - 2);
+  int runs = sf_vectorize(s, &nest, -1);
+  sf_sym vectors = sf_sym_max(s->env, sf_extent(s, &nest, runs), sf_sym_int(s->env, 1));
+  sf_split_off(s, &nest, runs, SF_CPU_RUN, SF_SERIAL);
+  if (runs) {
+    sf_split(s, &nest, runs - 1, sf_sym_ceildiv(s->env, sf_sym_int(s->env, SF_CPU_RUN), vectors));
+    sf_move(&nest, runs, runs + 1);
+  }
+  sf_bind_blocks(s, &nest, runs + 1);
+  sf_prefetch_stream(s, 0);
+  sf_transform_all_like(s, &nest);
+}
+
+/* More planes share the work of finding several places, but evict one another from the cache. */
+static int planes_together(const sf_kernel *kernel) {
+  int loads = 0;
+  for (int id = 1; id < kernel->terms.count; id++)
+    loads += sf_term_of(kernel, id)->kind == SF_TERM_LOAD;
+  return loads > 2 ? 2 * CPU_PLANES : CPU_PLANES;
 }
 
 /* [groups of planes, rows, runs, columns, planes, lanes] */
 static void apply_by_plane_on_cpu(sf_schedule *s) {
-  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_nest nest = cpu_nest(s);
   if (nest.count > 2) sf_merge(s, &nest, 1, nest.count - 2);
   int runs = sf_vectorize(s, &nest, -1);
   sf_split_off(s, &nest, runs, SF_CPU_RUN, SF_SERIAL);
-  sf_split_off(s, &nest, 0, CPU_PLANES, SF_SERIAL);
+  sf_split_off(s, &nest, 0, planes_together(s->kernel), SF_SERIAL);
   sf_move(&nest, 1, runs + 2);
   sf_bind_blocks(s, &nest, runs + 1);
+  sf_prefetch(s, 0, s->class->count - 1, sf_sym_int(s->env, AHEAD_IN_PLANE), SF_ACCESSES);
+  sf_transform_all_like(s, &nest);
+}
+
+/* [groups of planes, columns, rows, planes, lanes]. A group stays in the cache, so the order is
+ * free, and what a column takes to work out is done once for all its rows. */
+static void apply_by_small_plane(sf_schedule *s) {
+  sf_nest nest = cpu_nest(s);
+  if (nest.count > 2) sf_merge(s, &nest, 1, nest.count - 2);
+  int columns = sf_vectorize(s, &nest, -1);
+  sf_move(&nest, columns, 1);
+  sf_split_off(s, &nest, 0, planes_together(s->kernel), SF_SERIAL);
+  sf_move(&nest, 1, columns + 1);
+  sf_bind_blocks(s, &nest, 1);
+  sf_prefetch(s, 0, 0, sf_sym_int(s->env, planes_together(s->kernel)), SF_ACCESSES);
   sf_transform_all_like(s, &nest);
 }
 
@@ -50,12 +92,16 @@ static void apply_by_plane(sf_schedule *s) {
 }
 
 void sf_schedule_pointwise(sf_schedule *s) {
+  if (s->class->mode == SF_BY_SMALL_PLANE) {
+    apply_by_small_plane(s);
+    return;
+  }
   if (s->class->mode == SF_BY_PLANE) {
     (s->machine->is_cuda ? apply_by_plane : apply_by_plane_on_cpu)(s);
     return;
   }
   if (!s->machine->is_cuda) {
-    apply_on_cpu(s);
+    (s->kernel->is_scatter ? scatter_on_cpu : apply_on_cpu)(s);
     return;
   }
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));

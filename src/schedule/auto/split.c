@@ -55,6 +55,18 @@ static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
   return sf_streaming_row_nest(s, parts, out_parts);
 }
 
+/* Along the dimension that the loops of a reduction over this level step through next. */
+static void prefetch(sf_schedule *s, int stage, sf_levels level) {
+  int last = s->class->count - 1;
+  sf_sym length = sf_axis_of(s, last)->extent;
+  if (level != s->class->inner_level)
+    sf_prefetch_for(s, stage, s->class->first_inner - 1, length);
+  else if (s->class->first_inner < last)
+    sf_prefetch_for(s, stage, last - 1, length);
+  else
+    sf_prefetch_for(s, stage, last, sf_sym_int(s->env, 1));
+}
+
 void sf_schedule_split(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_levels inner_level = s->class->inner_level;
@@ -73,16 +85,14 @@ void sf_schedule_split(sf_schedule *s) {
     if (stage->kind == SF_STAGE_REDUCE) {
       sf_levels level = sf_term_of(kernel, stage->term)->ref;
       sf_transform_like(s, id, &nests[level]);
-      if (level == inner_level)
-        sf_prefetch_stream(s, id);
-      else
-        sf_prefetch_rows(s, id, sf_axis_of(s, s->class->count - 1)->extent);
+      prefetch(s, id, level);
       int rest = sf_finish_later(s, sf_cascade(s, id), &parts[level], &finishes[level]);
       if (is_read_later && level == SF_REDUCED) sf_keep_global(s, rest);
     } else if (stage->kind == SF_STAGE_STORE) {
       sf_levels span = kernel->stores.items[stage->term].span;
       sf_transform_like(
           s, id, span == SF_TOP_LEVELS ? &nests[SF_REDUCED] : &finishes[SF_TOP_LEVELS ^ span]);
+      prefetch(s, id, SF_REDUCED);
     }
   }
 }

@@ -32,10 +32,11 @@ void sf_schedule_transpose(sf_schedule *s) {
         s->class->forms[term->ref].unit != 1U << (blocks - 2))
       continue;
     int stage = sf_cache(s, id, SF_SHARED, &loads, blocks);
-    if (!s->machine->is_cuda) sf_prefetch(s, stage, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE));
+    if (!s->machine->is_cuda)
+      sf_prefetch(s, stage, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
   }
   if (s->machine->is_cuda)
     sf_batch_loads(s, &stores, blocks, ~0U);
   else
-    sf_prefetch(s, 0, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE));
+    sf_prefetch(s, 0, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
 }

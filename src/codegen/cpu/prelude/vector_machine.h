@@ -19,19 +19,22 @@ SF_VECTOR(f64)
 typedef vu16 vf16, vbf16;
 typedef vi32 vb8; /* 0 or -1 in each lane */
 
+/* f(x, k) for each lane k. */
 #if SF_LANES == 2
-#define SF_ALL(x) x, x
-#define SF_NUMBERS 0, 1
+#define SF_LANE_LIST(f, x) f(x, 0), f(x, 1)
 #elif SF_LANES == 4
-#define SF_ALL(x) x, x, x, x
-#define SF_NUMBERS 0, 1, 2, 3
+#define SF_LANE_LIST(f, x) f(x, 0), f(x, 1), f(x, 2), f(x, 3)
 #elif SF_LANES == 8
-#define SF_ALL(x) x, x, x, x, x, x, x, x
-#define SF_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
+#define SF_LANE_LIST(f, x) f(x, 0), f(x, 1), f(x, 2), f(x, 3), f(x, 4), f(x, 5), f(x, 6), f(x, 7)
 #else
-#define SF_ALL(x) x, x, x, x, x, x, x, x, x, x, x, x, x, x, x, x
-#define SF_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+#define SF_LANE_LIST(f, x)                                                                         \
+  f(x, 0), f(x, 1), f(x, 2), f(x, 3), f(x, 4), f(x, 5), f(x, 6), f(x, 7), f(x, 8), f(x, 9),        \
+      f(x, 10), f(x, 11), f(x, 12), f(x, 13), f(x, 14), f(x, 15)
 #endif
+#define SF_SAME(x, k) x
+#define SF_NUMBER_OF(x, k) k
+#define SF_ALL(x) SF_LANE_LIST(SF_SAME, x)
+#define SF_NUMBERS SF_LANE_LIST(SF_NUMBER_OF, )
 
 #define SF_CONVERT __builtin_convertvector
 #define SF_EACH_LANE for (int k = 0; k < SF_LANES; k++)
@@ -109,9 +112,24 @@ typedef vu64 sf_held64;
     return result;                                                                                 \
   }
 
+/* The lanes of `a` where the mask's are all ones, and else those of `b`. GCC finds no blend in
+ * bits. */
+#define SF_BLEND_BITS(V, mask, a, b) (((a) & (mask)) | ((b) & ~(mask)))
+#if SF_X86 == 32
+typedef f32 sf_register __attribute__((vector_size(32)));
+#define SF_BLEND(V, mask, a, b)                                                                    \
+  (sizeof(V) != sizeof(sf_register)                                                                \
+       ? SF_BLEND_BITS(V, mask, a, b)                                                              \
+       : SF_AS(V, sf_register,                                                                     \
+               __builtin_ia32_blendvps256(SF_AS(sf_register, V, b), SF_AS(sf_register, V, a),      \
+                                          SF_AS(sf_register, V, mask))))
+#else
+#define SF_BLEND SF_BLEND_BITS
+#endif
+
 #define SF_SELECT(T, U, mask)                                                                      \
   SF_INLINE v##T sf_select_v##T(vb8 condition, v##T a, v##T b) {                                   \
-    return (v##T)(((v##U)a & (v##U)(mask)) | ((v##U)b & ~(v##U)(mask)));                           \
+    return (v##T)SF_BLEND(v##U, (v##U)(mask), (v##U)a, (v##U)b);                                   \
   }
 SF_SELECT(f32, u32, condition)
 SF_SELECT(f64, u64, SF_CONVERT(condition, vi64))
@@ -223,10 +241,18 @@ SF_PORTABLE_FLOAT(f64)
 SF_INLINE vu64 sf_low_product_vu64(vu64 a, vu64 b) { return (a & 0xffffffff) * (b & 0xffffffff); }
 #endif
 
+/* GCC 12 would convert each half by itself. */
+#if SF_ON_X86(4) && SF_ON_X86(8)
+SF_INLINE vf64 sf_widen_vf32(vf32 a) SF_X86_BODY(vf64, "vcvtps2pd", a)
+#else
+SF_INLINE vf64 sf_widen_vf32(vf32 a) { return SF_CONVERT(a, vf64); }
+#endif
+
 #if SF_ON_X86(4)
-SF_INLINE vi32 sf_widen_vu8(vu8 a) SF_X86_WIDEN("vpmovzxbd", SF_AS(sf_held8, vu8, a)) SF_INLINE vi32
-    sf_widen_vi8(vi8 a) SF_X86_WIDEN("vpmovsxbd", SF_AS(sf_held8, vi8, a)) SF_INLINE vi32
-    sf_widen_vu16(vu16 a) SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a)) SF_INLINE vi32
+    SF_INLINE vi32 sf_widen_vu8(vu8 a)
+        SF_X86_WIDEN("vpmovzxbd", SF_AS(sf_held8, vu8, a)) SF_INLINE vi32 sf_widen_vi8(vi8 a)
+            SF_X86_WIDEN("vpmovsxbd", SF_AS(sf_held8, vi8, a)) SF_INLINE vi32 sf_widen_vu16(vu16 a)
+                SF_X86_BODY(vi32, "vpmovzxwd", SF_AS(sf_held16, vu16, a)) SF_INLINE vi32
     sf_widen_vi16(vi16 a) SF_X86_BODY(vi32, "vpmovsxwd", SF_AS(sf_held16, vi16, a)) SF_INLINE vf32
     sf_vf32_from_vf16(vf16 a)
         SF_X86_BODY(vf32, "vcvtph2ps", SF_AS(sf_held16, vu16, a)) SF_INLINE sf_held16
@@ -271,15 +297,16 @@ SF_INLINE sf_held8 sf_held_bytes(vi32 a) SF_X86_BODY(sf_held8, "vpmovdb", a) SF_
 }
 SF_INLINE vu16 sf_low_words(vi32 a) { return SF_AS(vu16, sf_held16, sf_held_words(a)); }
 #else
-                SF_INLINE b8 sf_any(vb8 mask) {
-  i32 any = 0;
+                SF_INLINE u32 sf_mask_bits(vb8 mask) {
+  u32 bits = 0;
 #if SF_ON_X86(4)
-  __asm__("vmovmskps %1, %0" : "=r"(any) : "x"(mask));
+  __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
 #else
-  SF_EACH_LANE any |= mask[k];
+  SF_EACH_LANE bits |= mask[k] & 1 << k;
 #endif
-  return any != 0;
+  return bits;
 }
+SF_INLINE b8 sf_any(vb8 mask) { return sf_mask_bits(mask) != 0; }
 SF_INLINE vu16 sf_low_words(vi32 a) { return SF_CONVERT(a, vu16); }
 SF_INLINE vu8 sf_low_bytes(vi32 a) { return SF_CONVERT(sf_low_words(a), vu8); }
 #endif

@@ -36,14 +36,16 @@
   SF_VECTOR_BITWISE(T)                                                                             \
   SF_SELECT(T, u##bits, mask)                                                                      \
   SF_BINARY_BY_LANE(div, T, SF_OUTLINE)                                                            \
-  SF_VECTOR_UNARY(abs, T, (a ^ (v##T)(a < 0)) - (v##T)(a < 0))                                     \
-  SF_VECTOR_BINARY(maximum, T, b ^ ((a ^ b) & (v##T)(a > b)))                                      \
-  SF_VECTOR_BINARY(minimum, T, b ^ ((a ^ b) & (v##T)(a < b)))                                      \
   SF_VECTOR_BINARY(shift_left, T, (a << (b & (bits - 1))) & (v##T)((vu##bits)b < bits))            \
   SF_INLINE v##T sf_shift_right_v##T(v##T a, v##T b) {                                             \
     v##T fits = (v##T)((vu##bits)b < bits);                                                        \
     return (a >> (b & (bits - 1)) & fits) | ((v##T)(a < 0) & ~fits);                               \
   }
+
+#define SF_VECTOR_ORDER(T)                                                                         \
+  SF_VECTOR_UNARY(abs, T, (a ^ (v##T)(a < 0)) - (v##T)(a < 0))                                     \
+  SF_VECTOR_BINARY(maximum, T, b ^ ((a ^ b) & (v##T)(a > b)))                                      \
+  SF_VECTOR_BINARY(minimum, T, b ^ ((a ^ b) & (v##T)(a < b)))
 
 #define SF_VECTOR_FLOAT(T, bits)                                                                   \
   SF_VECTOR_NUMBER(T, bits)                                                                        \
@@ -67,6 +69,17 @@ SF_VECTOR_INTEGER(i8, 8, sf_low_bytes(condition))
 SF_VECTOR_INTEGER(i16, 16, sf_low_words(condition))
 SF_VECTOR_INTEGER(i32, 32, condition)
 SF_VECTOR_INTEGER(i64, 64, SF_CONVERT(condition, vi64))
+SF_VECTOR_ORDER(u8)
+SF_VECTOR_ORDER(i8)
+SF_VECTOR_ORDER(i16)
+SF_VECTOR_ORDER(i64)
+#if SF_ON_X86(4)
+SF_X86_BINARY(maximum, i32, "vpmaxsd")
+SF_X86_BINARY(minimum, i32, "vpminsd")
+SF_VECTOR_UNARY(abs, i32, sf_maximum_vi32(a, -a))
+#else
+SF_VECTOR_ORDER(i32)
+#endif
 SF_VECTOR_FLOAT(f32, 32)
 SF_VECTOR_FLOAT(f64, 64)
 SF_COMMON_MATH(SF_UNARY_BY_LANE, f64, SF_OUTLINE)
@@ -109,7 +122,10 @@ SF_VECTOR_TRUNCATION(f64, i64, 0x1p63)
   SF_VECTOR_CAST(i32, T, narrow)                                                                   \
   SF_VECTOR_CAST(i64, T, wide)                                                                     \
   SF_VECTOR_CAST(f32, T, SF_CONVERT(exact, vf32))                                                  \
-  SF_VECTOR_CAST(f64, T, SF_CONVERT(exact, vf64))
+  SF_VECTOR_CAST(f64, T,                                                                           \
+                 _Generic(x, vf32                                                                  \
+                          : sf_widen_vf32(SF_AS(vf32, v##T, x)), default                           \
+                          : SF_CONVERT(exact, vf64)))
 #define SF_VECTOR_CASTS_THROUGH(T, narrow)                                                         \
   SF_VECTOR_CASTS_FROM(T, narrow, SF_CONVERT(narrow, vi64), narrow)
 SF_VECTOR_CASTS_THROUGH(b8, -x)

@@ -1,0 +1,112 @@
+/* A CPU's vectors of coordinates, in a class that bounds them. They are computed in 32 bits, and a
+ * load whose lanes lie close together reads a window of memory and shuffles it. */
+#include "lower/lowering.h"
+
+/* How far sums and products are followed. Stopping anywhere is right. */
+enum { DEEPEST = 8 };
+
+bool sf_narrows_coordinates(const sf_lowering *l) {
+  return !l->ir->is_cuda && !l->s->class->is_wide;
+}
+
+static bool is_ring_operation(const sf_instruction *at) {
+  return at->code == SF_IR_APPLY &&
+         (at->op == SF_OP_ADD || at->op == SF_OP_SUB || at->op == SF_OP_MUL);
+}
+
+static bool widens(const sf_ir *ir, const sf_instruction *at) {
+  return at->code == SF_IR_APPLY && at->op == SF_OP_CAST && at->dtype == SF_INT64 &&
+         sf_type_of(ir, at->operands[0]) == SF_INT32;
+}
+
+static int lane_numbers(sf_ir *ir) {
+  return sf_ir_pure(
+      ir, (sf_instruction){.code = SF_IR_LANE_NUMBERS, .dtype = SF_INT32, .is_vector = true});
+}
+
+static int narrow_number(sf_ir *ir, int value) {
+  return sf_ir_constant(ir, SF_INT32, (sf_scalar){value});
+}
+
+static int narrowed(sf_ir *ir, int value, int depth) {
+  sf_instruction at = *sf_instruction_of(ir, value);
+  if (at.dtype != SF_INT64) return value;
+  if (widens(ir, &at)) return at.operands[0];
+  if (at.code == SF_IR_LANE_NUMBERS) return lane_numbers(ir);
+  if (!at.is_vector || !is_ring_operation(&at) || depth == DEEPEST)
+    return sf_ir_cast(ir, value, SF_INT32);
+  int first = narrowed(ir, at.operands[0], depth + 1);
+  return sf_ir_op(ir, at.op, first, narrowed(ir, at.operands[1], depth + 1));
+}
+
+int sf_narrowed(sf_ir *ir, int value) { return narrowed(ir, value, 0); }
+
+/* A vector is its first lane plus its steps, modulo 2^32. Each sits in as few loops as it can. */
+typedef struct {
+  int first, steps;
+} spread;
+
+static spread spread_of(sf_ir *ir, int value, int depth) {
+  sf_instruction at = *sf_instruction_of(ir, value);
+  if (!at.is_vector) return (spread){value, narrow_number(ir, 0)};
+  if (at.code == SF_IR_LANE_NUMBERS)
+    return (spread){sf_ir_constant(ir, at.dtype, (sf_scalar){0}), lane_numbers(ir)};
+  if (widens(ir, &at)) {
+    spread narrow = spread_of(ir, at.operands[0], depth);
+    return (spread){sf_ir_cast(ir, narrow.first, SF_INT64), narrow.steps};
+  }
+  if (!is_ring_operation(&at) || depth == DEEPEST ||
+      (at.op == SF_OP_MUL && sf_is_vector(ir, at.operands[1]))) {
+    int first = sf_ir_lane(ir, value, 0), lanes = sf_narrowed(ir, value);
+    return (spread){first, sf_ir_op(ir, SF_OP_SUB, lanes, sf_narrowed(ir, first))};
+  }
+  spread a = spread_of(ir, at.operands[0], depth + 1), b = spread_of(ir, at.operands[1], depth + 1);
+  if (at.op == SF_OP_MUL) b.steps = sf_narrowed(ir, b.first);
+  int first = sf_ir_op(ir, at.op, a.first, b.first);
+  return (spread){first, sf_ir_op(ir, at.op, a.steps, b.steps)};
+}
+
+static int across_lanes(sf_ir *ir, sf_op op, int vector) {
+  for (int distance = 1; distance < ir->lanes; distance *= 2)
+    vector = sf_ir_op(ir, op, vector, sf_ir_swap_lanes(ir, vector, distance));
+  return sf_ir_lane(ir, vector, 0);
+}
+
+/* Takes the conditions that hold for a whole vector out of a set of lanes. */
+static sf_validity separated(sf_ir *ir, sf_validity validity, int condition, int depth) {
+  sf_instruction at = *sf_instruction_of(ir, condition);
+  if (at.is_vector && at.code == SF_IR_APPLY && at.op == SF_OP_AND && depth < DEEPEST)
+    return separated(ir, separated(ir, validity, at.operands[0], depth + 1), at.operands[1],
+                     depth + 1);
+  int *part = at.is_vector ? &validity.lanes : &validity.whole;
+  *part = sf_ir_both(ir, *part, condition);
+  return validity;
+}
+
+/* Two vectors cover a window of less than twice their size by overlapping. */
+static int in_two_vectors(sf_ir *ir, int places, int last) {
+  int overlap = sf_ir_op(ir, SF_OP_SUB, narrow_number(ir, 2 * ir->lanes - 1), last);
+  overlap = sf_ir_op(ir, SF_OP_MAXIMUM, overlap, narrow_number(ir, 0));
+  return sf_ir_select(ir, sf_ir_op(ir, SF_OP_LT, places, narrow_number(ir, ir->lanes)), places,
+                      sf_ir_op(ir, SF_OP_ADD, places, overlap));
+}
+
+int sf_load_window(sf_lowering *l, sf_access access) {
+  sf_ir *ir = l->ir;
+  sf_validity live =
+      separated(ir, (sf_validity){access.validity.whole, 0}, access.validity.lanes, 0);
+  spread offsets = spread_of(ir, access.offset.value, 0);
+  int steps = sf_ir_splat(ir, offsets.steps), none = narrow_number(ir, -1);
+  int lowest = across_lanes(ir, SF_OP_MINIMUM,
+                            sf_ir_select(ir, live.lanes, steps, narrow_number(ir, INT32_MAX)));
+  int places = sf_ir_op(ir, SF_OP_SUB, steps, lowest);
+  int last = across_lanes(ir, SF_OP_MAXIMUM, sf_ir_select(ir, live.lanes, places, none));
+  sf_instruction load = {.code = SF_IR_LOAD_WINDOW, .dtype = access.dtype, .is_vector = true};
+  load.operands[0] = access.base;
+  load.operands[1] = sf_ir_op(ir, SF_OP_ADD, offsets.first, sf_ir_cast(ir, lowest, SF_INT64));
+  load.operands[2] =
+      in_two_vectors(ir, sf_ir_select(ir, live.lanes, places, narrow_number(ir, 0)), last);
+  load.operands[3] = sf_ir_select(ir, live.whole, last, none);
+  load.operands[4] = sf_ir_both(ir, sf_ir_op(ir, SF_OP_LE, lane_numbers(ir), last), live.whole);
+  return sf_ir_pure(ir, load);
+}
