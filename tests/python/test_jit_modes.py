@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from against_eager import assert_same
 from jit_targets import traced_only, traced_or_on_gpu
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import shapefuse as sf
 
@@ -172,3 +174,21 @@ def test_a_gpu_as_the_default_device():
     for device in ("cpu", "cuda", "cpu"):
         with torch.device(device):
             assert_same((made(4), added(x)), (torch.arange(4) * 2, torch.ones(3)))
+
+
+@traced_only
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda fn, x: make_fx(fn)(x)])
+def test_pytorchs_tracers_see_the_operators(record):
+    fast, x = sf.jit(lambda x: x.sin() * 2), r(3)
+    fast(x)
+    assert_same(record(lambda x: fast(x) + 1, r(3))(x), x.sin() * 2 + 1)
+
+
+@traced_only
+def test_a_dispatch_mode_sees_the_operators():
+    fast, x = sf.jit(lambda x: (x @ x).relu(), use_libraries=False), r(3, 3)
+    fast(x)
+    with FlopCounterMode(display=False) as counter:
+        fast(x)
+    assert counter.get_total_flops() == 2 * 3**3

@@ -7,6 +7,7 @@ import pytest
 import torch
 from against_eager import assert_same, compiled, fresh_compiler  # noqa: F401
 from torch._dynamo.output_graph import SubgraphTracer
+from torch.autograd import forward_ad
 
 import shapefuse as sf
 from shapefuse._torch import patches
@@ -69,3 +70,20 @@ def test_a_patch_that_the_tracer_passes_by_is_an_error(target, monkeypatch):
     monkeypatch.setattr(SubgraphTracer, "create_proxy", SubgraphTracer.create_proxy.__wrapped__)
     with pytest.raises(sf.Error, match="create_proxy"):
         sf.compile(phase)(torch.zeros(2), 2.5)
+
+
+def test_a_weight_that_is_unfrozen_later_gets_its_gradient(target):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3).requires_grad_(False), torch.nn.Linear(3, 3))
+    fast, x, weight = compiled(model), torch.randn(2, 3), model[0].weight
+    for _ in range(3):
+        fast(x)
+    model.requires_grad_()
+    assert_same(*(torch.autograd.grad(f(x).sum(), weight) for f in (fast, model)))
+
+
+def test_a_tangent_passes_through_a_compiled_function(target):
+    fast, x = compiled(lambda x: x.sin() * 2), torch.randn(3)
+    fast(x)
+    with forward_ad.dual_level():
+        y = fast(forward_ad.make_dual(x, torch.ones(3)))
+        assert_same(forward_ad.unpack_dual(y).tangent, x.cos() * 2)

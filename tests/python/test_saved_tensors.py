@@ -174,3 +174,33 @@ def test_a_compiled_write_is_seen_by_an_earlier_forward(write, target):
         compiled(write)(w)
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+@on_interpreter
+@pytest.mark.parametrize("front", [compiled, sf.jit])
+def test_hooks_may_give_a_saved_tensor_another_layout(front, target):
+    def fn(x, w, gain):
+        return ((x @ w.t()).sin() @ w).softmax(0) * gain
+
+    def gradient(call):
+        torch.manual_seed(0)
+        x, w, gain = torch.randn(4, 3), torch.randn(5, 3, requires_grad=True), torch.randn(3)
+        with torch.autograd.graph.saved_tensors_hooks(by_columns, torch.detach):
+            y = call(x, w, gain.expand(4, 3))
+        return torch.autograd.grad(y.square().sum(), w)
+
+    def by_columns(x):
+        return x.mT.contiguous().mT if x.is_contiguous() and x.dim() > 1 else x.contiguous()
+
+    assert_same(gradient(front(fn)), gradient(fn), strides=False)
+
+
+@on_interpreter
+def test_a_retained_graph_has_a_second_backward(target):
+    def fn(x):
+        return F.gelu(x @ x.t()).log_softmax(-1)
+
+    x = torch.randn(3, 4, requires_grad=True)
+    results = compiled(fn)(x), fn(x)
+    for row in range(2):
+        assert_same(*(torch.autograd.grad(y[row].sum(), x, retain_graph=True) for y in results))

@@ -20,9 +20,15 @@ from shapefuse._padding import check_options
 _MOST_TRACES = 64
 
 
-def _has_fakes(torch: Any) -> bool:
-    """Whether this thread is in one of PyTorch's tracers, such as that of `torch.export`."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+def _is_recorded() -> bool:
+    """Whether PyTorch is tracing the caller, and so must see the function's operators."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    from shapefuse._jit.torch.modes import is_watched
+
+    return is_watched()
 
 
 class Function(_C.Dispatcher):
@@ -128,8 +134,7 @@ class Function(_C.Dispatcher):
         self._subjects = subjects
 
     def _trace_and_run(self, /, *args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and (torch.compiler.is_dynamo_compiling() or _has_fakes(torch)):
+        if _is_recorded():
             return self._function(*args, **kwargs)
         known = self._patterns
         with self._lock():

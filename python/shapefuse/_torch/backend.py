@@ -16,7 +16,7 @@ from shapefuse._torch import artifacts, effects, saved_graphs, wrappers
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.complex_graphs import lower_with_pairs
-from shapefuse._torch.corrections import bounds, floats
+from shapefuse._torch.corrections import bounds, floats, guards
 from shapefuse._torch.corrections.eager_rules import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.corrections.extremes import record_extremes
 from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
@@ -24,6 +24,7 @@ from shapefuse._torch.corrections.substitutes import record_stand_ins, require_c
 from shapefuse._torch.flex import write_out_flex_attention
 from shapefuse._torch.handover import operator_name
 from shapefuse._torch.lowering import GraphLowering
+from shapefuse._torch.saved_strides import keeping_saved_strides
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
 from shapefuse._torch.training import subclass_versions
@@ -78,6 +79,11 @@ def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> C
         partition_fn=functools.partial(partition, subclasses=subclasses),
         keep_inference_input_mutations=True,
     )(module, inputs)
+    traced = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if traced and traced.bw_donated_idxs:  # no kernel writes to them, so a graph may be retained
+        traced.bw_donated_idxs.clear()
+    if any(getattr(x, "requires_grad", False) for x in inputs) and torch.is_grad_enabled():
+        run = keeping_saved_strides(run)
     return subclass_versions.checked(run, subclasses)
 
 
@@ -106,6 +112,9 @@ def backend(
     check_options(options or {})
     require_corrections(module)
     log_trace()
+    if guards.is_in_forward_mode():
+        _stats.fallbacks["forward-mode differentiation"] += 1
+        return module.forward
     artifacts.adopt_loaded_kernels()
     bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
@@ -129,6 +138,7 @@ wrappers.claim(backend)
 bounds.tell_the_tracer()
 effects.keep_alive()
 floats.start_attributes_constant()
+guards.notice_unfrozen_weights()
 record_extremes()
 record_scalar_calls()
 record_stand_ins()

@@ -57,6 +57,9 @@ PATCHES: dict[str, Patch] = {
     "torch._dynamo.variables.builder:wrap_to_fake_tensor_and_record": Patch(
         "the bounds of a marked axis are unknown to the tracer"
     ),
+    "torch._dynamo.guards:CheckFunctionManager.__init__": Patch(
+        "a weight that is unfrozen after the first call gets no gradient"
+    ),
     "torch._subclasses:FakeTensorMode.dispatch": Patch(
         "some results are traced with other strides than eager's, or as views where it copies"
     ),

@@ -15,6 +15,7 @@ from shapefuse._jit.core.results import Compiled, Results
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import Storage, strides_in_order
 from shapefuse._jit.torch.calls import taped
+from shapefuse._torch.saved_strides import keeping_saved_strides
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -134,12 +135,14 @@ def compile(trace: Trace, results: Results, options: Mapping[str, Any]) -> Compi
     positions |= {source: len(outputs) + i for i, source in enumerate(held)}
     picks = [positions.get(each, each.place - slot_count) for each in results.sources]
 
+    apply = keeping_saved_strides(SfJit.apply)
+
     def run(*slots: Any) -> Any:
         given = list(slots) if copied else slots
         for slot in copied:
             x = slots[slot]
             given[slot] = x.new_empty_strided(x.shape, x.stride()).copy_(x)  # type: ignore[index]
-        made = SfJit.apply(passes, given, *[given[slot] for slot in differentiated])
+        made = apply(passes, given, *[given[slot] for slot in differentiated])
         for slot, position in copied.items():
             slots[slot].copy_(made[position])
         pool = (*made, *constants, *slots)

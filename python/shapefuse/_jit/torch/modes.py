@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from shapefuse._builder import Builder
 from shapefuse._jit.core.pattern import Fetch, Pattern, Test
@@ -86,6 +87,14 @@ _ALL: Settings = {
 }
 
 
+def is_watched() -> bool:
+    """Whether one of PyTorch's tracers, or a dispatch mode, is to see every operator."""
+    modes = _get_current_dispatch_mode_stack()
+    return _C._is_tracing() or any(
+        x.is_infra_mode() or not x.ignore_compile_internals() for x in modes
+    )
+
+
 def guard_settings(pattern: Pattern) -> None:
     """Has the pattern test the settings that change what PyTorch's operators do. Those that are
     slow to read are tested only while something quicker says that they are in use."""
@@ -94,10 +103,12 @@ def guard_settings(pattern: Pattern) -> None:
     for name, is_in_use in (
         ("torch.autocast", _C._is_any_autocast_enabled),
         ("the default device", _C._len_torch_function_stack),
+        ("a dispatch mode", _C._len_torch_dispatch_stack),
     ):
         pattern.setting(is_in_use, name)
         if is_in_use():
-            pattern.setting(_ALL[name], name)
+            pattern.setting(_ALL.get(name, is_watched), name)
+    pattern.setting(_C._is_tracing, "torch.jit.trace")
     if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
         pattern.setting(torch.is_inference_mode_enabled, "torch.inference_mode")
     if forward_ad._current_level >= 0:
