@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import math
 import os
 import struct
 import subprocess
@@ -244,6 +245,18 @@ def test_a_recurrent_layer_is_unrolled(path, bias):
     model, x = torch.nn.LSTM(3, 4, 2, bias, True, bidirectional=True), torch.randn(3, 2, 3)
     sf.export(model, (bounded(x[:2]),), path)
     torch.testing.assert_close(sf.load(path)(x), model(x))
+
+
+def test_conversions_and_rounded_ratios_leave_a_size_free(path):
+    def function(x):
+        n = len(x)
+        return math.ceil(n / 3), int(n * 0.75), math.floor(-n / 2.0), int(n), 1 / float(n + 1)
+
+    sf.reset_stats()
+    sf.export(function, (torch.ones(5),), path)
+    loaded = sf.load(path)
+    assert all(loaded(np.ones(n, "f")) == function(range(n)) for n in range(50))
+    assert sf.stats()["traces"] == 1
 
 
 def _loops(x):

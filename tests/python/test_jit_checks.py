@@ -1,5 +1,7 @@
 """sf.jit refuses the calls that eager refuses, where a mistake could pass for a result."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -183,3 +185,14 @@ def test_a_branch_on_a_size_raises_the_functions_own_error():
     assert fast(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(KeyError):
         fast(torch.ones(3))
+
+
+def test_a_rounded_ratio_is_pythons_for_any_integers():
+    def function(x, a, b):
+        return x, math.floor(a / b), math.ceil(a / b), math.trunc(a / b), math.ceil(a * 0.1)
+
+    fast = sf.jit(function)
+    for a, b in (7, 2), (-7, 2), (7, -2), (30, 3), (2**53 + 1, 1), (2**60 + 1, 3), (0, 5):
+        assert fast(torch.ones(1), a, b)[1:] == function(None, a, b)[1:]
+    with pytest.raises(ZeroDivisionError):
+        fast(torch.ones(1), 1, 0)

@@ -358,7 +358,7 @@ class Observer:
             if effect is Effect.ARGUMENTS:
                 self._follow_clock(frame, at, given)
         if other is callee and self._has_stand_ins(frame):
-            other = stand_in(callee, given)
+            other = stand_in(self._trace, callee, given)
         if other is not callee:
             _C.replace_operand(frame, slot, functools.partial(other, *bound, **keywords))
 

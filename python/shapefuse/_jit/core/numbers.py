@@ -41,6 +41,7 @@ MATH_FUNCTIONS = (
 )
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_MOST_EXACT = 1 << 52
 
 
 def _same_bits(a: float, b: float) -> bool:
@@ -107,7 +108,40 @@ def combine(op: str, *operands: Any) -> Any:
             return trace.number(_ON_SIZES.get(op, _IN_PYTHON[op])(*sizes), kind)
         if op == "pow" and isinstance(last, int):
             return trace.number(sizes[0] ** last, kind)
+    if op in ("floor", "ceil", "trunc") and (whole := _rounded_ratio(op, last)) is not None:
+        return trace.number(whole)
     return Scalar(trace, kind, formula=(op, operands))
+
+
+def _as_ratio(x: Scalar) -> tuple[Size, Size] | None:
+    """For `n / 2` or `n * 0.75`: its dividend and divisor."""
+    op, operands = x._formula or ("", ())
+    if op not in ("div", "mul"):
+        return None
+    parts = []
+    for each in operands:
+        if isinstance(each, Scalar) and each._formula and each._formula[0] == "float":
+            (each,) = each._formula[1]
+        if type(each) is float and math.isfinite(each) and abs(each) < _MOST_EXACT:
+            parts.append(each.as_integer_ratio())
+        elif type(each) is int or (isinstance(each, Scalar) and each._size is not None):
+            parts.append((size_of(each), 1))
+        else:
+            return None
+    (a, b), (c, d) = parts[0], parts[1][:: 1 if op == "mul" else -1]
+    is_small = all(abs(n) < 1 << 31 for n in (a, b, c, d) if isinstance(n, int))
+    return (a * c, b * d) if is_small else None
+
+
+def _rounded_ratio(op: str, x: Scalar) -> Size:
+    """Integer division gives the same, while floats are too fine to round to a whole number."""
+    if (ratio := _as_ratio(x)) is None:
+        return None
+    (a, b), builder = ratio, x.trace.builder
+    if not all(map(builder.holds, (b > 0, b < _MOST_EXACT, abs(a) < _MOST_EXACT))):
+        return None
+    rounds_up = a < 0 if op == "trunc" else op == "ceil"
+    return _C.sym_select(rounds_up, _C.ceildiv(a, b), a // b)
 
 
 def _method(op: str, reflected: bool = False) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ import numpy as np
 
 from shapefuse._jit.core.kinds import package_of
 from shapefuse._jit.core.numbers import MATH_FUNCTIONS, Scalar, combine, scalar_in
+from shapefuse._jit.core.results import is_traced
+from shapefuse._jit.core.trace import Trace
 
 
 def _on_any_number(function: Callable[..., Any], x: Any, *more: Any, **options: Any) -> Any:
@@ -67,7 +69,19 @@ def _with_flags(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*[bool(x) if _is_condition(x) else x for x in args], **kwargs | flags)
 
 
-def stand_in(function: Any, arguments: list[Any]) -> Any:
+def _without_a_guard(trace: Trace, function: Any, x: Any) -> Any:
+    """A bundle could not trace again for each value."""
+    if function is len:
+        return x.shape[0] if getattr(x, "ndim", 0) else len(x)
+    if not isinstance(number := scalar_in(x), Scalar) or number.kind is bool:
+        return function(x)
+    return trace.dialect.wrap_number(combine("trunc" if function is int else "float", number))
+
+
+def stand_in(trace: Trace, function: Any, arguments: list[Any]) -> Any:
+    if trace.is_shipped and id(function) in map(id, (len, int, float)) and len(arguments) == 1:
+        is_needed = is_traced(trace, arguments[0])
+        return functools.partial(_without_a_guard, trace, function) if is_needed else function
     if function is type or function is isinstance:
         is_needed = len(arguments) < 3 and any(_type(x) is not type(x) for x in arguments[:1])
         return (_type if function is type else _isinstance) if is_needed else function
