@@ -81,6 +81,17 @@ def test_a_weight_that_is_unfrozen_later_gets_its_gradient(target):
     assert_same(*(torch.autograd.grad(f(x).sum(), weight) for f in (fast, model)))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_hook_that_is_added_later_runs(mode, target):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+    fast, x = compiled(model), torch.randn(2, 3)
+    with mode():
+        for _ in range(3):
+            fast(x)
+        model[1].register_forward_hook(lambda _module, _inputs, y: y * 2)
+        assert_same(fast(x), model(x))
+
+
 def test_a_tangent_passes_through_a_compiled_function(target):
     fast, x = compiled(lambda x: x.sin() * 2), torch.randn(3)
     fast(x)

@@ -115,6 +115,7 @@ def backend(
     if guards.is_in_forward_mode():
         _stats.fallbacks["forward-mode differentiation"] += 1
         return module.forward
+    guards.note_frozen_weights(inputs)
     artifacts.adopt_loaded_kernels()
     bounds.check_traced_call(module, inputs)
     _keep_symbols_of_bases(inputs)
@@ -138,7 +139,7 @@ wrappers.claim(backend)
 bounds.tell_the_tracer()
 effects.keep_alive()
 floats.start_attributes_constant()
-guards.notice_unfrozen_weights()
+guards.notice_changed_modules()
 record_extremes()
 record_scalar_calls()
 record_stand_ins()

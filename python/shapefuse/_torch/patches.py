@@ -58,7 +58,7 @@ PATCHES: dict[str, Patch] = {
         "the bounds of a marked axis are unknown to the tracer"
     ),
     "torch._dynamo.guards:CheckFunctionManager.__init__": Patch(
-        "a weight that is unfrozen after the first call gets no gradient"
+        "after the first call, a new hook is not run and an unfrozen weight gets no gradient"
     ),
     "torch._subclasses:FakeTensorMode.dispatch": Patch(
         "some results are traced with other strides than eager's, or as views where it copies"

@@ -1,32 +1,46 @@
-"""What autograd depends on, and PyTorch's guards leave untested."""
+"""What results depend on, and PyTorch's guards leave untested."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch.autograd import forward_ad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shapefuse._torch import patches, wrappers
 
-# By these, a module's tensors are taken as unchanged for as long as its dicts are.
-_SHORT_CUTS = ("skip_tensor_guards_with_matching_dict_tags", "use_recursive_dict_tags_for_guards")
+_ALWAYS_OFF = ("skip_nnmodule_hook_guards",)
+# By these, a module's tensors are taken as unchanged for as long as its dicts are. A program tests
+# their layouts itself, but cannot tell that one has come to need a gradient.
+_OFF_IF_FROZEN = (
+    "skip_tensor_guards_with_matching_dict_tags",
+    "use_recursive_dict_tags_for_guards",
+)
+_with_frozen_weights: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+
+
+def note_frozen_weights(inputs: Sequence[Any]) -> None:
+    """Only their graphs pay for testing each tensor."""
+    is_frozen = (isinstance(x, torch.nn.Parameter) and not x.requires_grad for x in inputs)
+    if torch.is_grad_enabled() and any(is_frozen) and (output := wrappers.current_output()):
+        _with_frozen_weights[output] = True
 
 
 def _without_short_cuts(build: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(build)
     def build_guards(self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
         is_ours = wrappers.leads_to_us(getattr(output, "compiler_fn", None))
-        names = _SHORT_CUTS if is_ours and torch.is_grad_enabled() else ()
-        with torch._dynamo.config.patch(dict.fromkeys(names, False)):
+        names = [*_ALWAYS_OFF, *(_OFF_IF_FROZEN if output in _with_frozen_weights else ())]
+        with torch._dynamo.config.patch(dict.fromkeys(names if is_ours else (), False)):
             build(self, code, output, *args, **kwargs)
 
     return build_guards
 
 
-def notice_unfrozen_weights() -> None:
+def notice_changed_modules() -> None:
     patches.install("torch._dynamo.guards:CheckFunctionManager.__init__", _without_short_cuts)
 
 
