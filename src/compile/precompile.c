@@ -217,7 +217,8 @@ static void add_general_candidates(survey *work) {
     if (step->kind == SF_RUN_KERNELS) {
       sf_general_class(sf_family_of(image, step)->kernel, work->run.program->machine, &class);
     } else if (sf_lacks_library(step) && step->has_score) {
-      sf_general_attention_class(work->run.program->machine, step->operands->dtype, &class);
+      sf_general_attention_class(work->run.program->machine, sf_family_of(image, step)->score,
+                                 step->operands->dtype, &class);
     } else if (sf_lacks_library(step)) {
       sf_general_matmul_class(work->run.program, image, step, &class);
       step = &image->epilogues.items[step->alone];

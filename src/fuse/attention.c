@@ -295,7 +295,7 @@ bool sf_fuse_attention(const void *context, const sf_copying *copying, int posit
   sf_score_reader reader = {
       .copying = copying, .is_on_cpu = !choice->machine->is_cuda, .score.count = 1};
   if (node->op == SF_OP_ATTENTION_BACKWARD)
-    return reader.is_on_cpu && sf_fuse_backward_node(choice, &reader, &parts, out_results);
+    return sf_fuse_backward_node(choice, &reader, &parts, out_results);
   if (node->op == SF_OP_ATTENTION) return fuse_node(choice, &reader, position, &parts, out_results);
   return node->op == SF_OP_MATMUL && node->operand_count == 2 &&
          fuse_written_out(choice, &reader, position, &parts, out_results);

@@ -71,7 +71,7 @@ sf_value sf_unrepeated(const sf_copying *copying, sf_value x);
 /* attention_backward.c */
 
 /* A call that is being put together. Its values are in the copy, with the leading axes of the
- * scores. */
+ * scores. The results are in float32. */
 typedef struct {
   sf_score_reader reader;
   sf_value operands[SF_MASK], gradient; /* the query, key and value; that of the output */

@@ -12,7 +12,7 @@ bool sf_add_attention_gradient(sf_backward_call *call, int term, int form, sf_va
     return false;
   if (!matrix.id) {
     sf_sym one = sf_literal(graph, 1), ones[] = {one, one, one, one};
-    matrix = sf_filled(graph, SF_FLOAT32, 1, SF_SCORE_RANK, ones);
+    matrix = sf_filled(graph, sf_value_dtype(graph, call->gradient), 1, SF_SCORE_RANK, ones);
   }
   call->matrices[score->gradient_count] = matrix;
   score->gradients[score->gradient_count++] = (sf_score_gradient){(uint8_t)term, (uint8_t)form};
@@ -53,8 +53,7 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
     if (form == SF_OVER_QUERIES) shapes[i].sizes[2] = keys;
     shapes[i].sizes[3] = form == SF_WHOLE ? keys : sf_value_sizes(graph, matrix)[3];
     sf_row_major(graph, SF_SCORE_RANK, shapes[i].sizes, strides[i]);
-    types[i] = (sf_result_type){sf_value_dtype(graph, operands[SF_QUERY]), SF_SCORE_RANK,
-                                shapes[i].sizes, strides[i]};
+    types[i] = (sf_result_type){SF_FLOAT32, SF_SCORE_RANK, shapes[i].sizes, strides[i]};
   }
   sf_library_call library_call = {.product = {.size = sizeof(sf_product),
                                               .op = SF_OP_ATTENTION_BACKWARD,
@@ -115,9 +114,11 @@ static uint32_t broadcast_axes(const sf_score_reader *r, sf_shape shape) {
 }
 
 /* The host's library keeps what has no mask, or one that is in memory anyway, unless it would have
- * to run the forward pass again. */
+ * to run the forward pass again. A GPU's loop is not tuned, and is only for those who want no
+ * library. */
 bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reader *reader,
                            const sf_product_parts *parts, sf_value *out_results) {
+  if (!reader->is_on_cpu && choice->library != SF_LIBRARY_NONE) return false;
   sf_graph *graph = reader->copying->to;
   sf_backward_call call = {.reader = *reader};
   sf_score *score = &call.reader.score;
@@ -142,9 +143,10 @@ bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reade
   if (!sf_finish_backward_call(&call, scores)) return false;
   int i = 0;
   SF_EACH_BIT (slot, parts->product.results) {
-    out_results[slot] = slot == SF_MASK
-                            ? sf_sum_to(graph, sf_partly_summed(&call, i), parts->shapes[slot])
-                            : sf_sum_over_sharers(graph, call.results[i], parts->shapes[slot]);
+    sf_value sum = slot == SF_MASK
+                       ? sf_sum_to(graph, sf_partly_summed(&call, i), parts->shapes[slot])
+                       : sf_sum_over_sharers(graph, call.results[i], parts->shapes[slot]);
+    out_results[slot] = sf_cast(graph, sum, parts->dtypes[slot]);
     i++;
   }
   return true;

@@ -1,4 +1,4 @@
-"""The generated backward pass of attention on the CPU, and dropout."""
+"""The generated backward pass of attention, and dropout."""
 
 import math
 
@@ -14,8 +14,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu(monkeypatch):
-    monkeypatch.delenv("SHAPEFUSE_TARGET", raising=False)
+def _afresh():
     torch.manual_seed(0)
     torch.compiler.reset()
 
@@ -148,6 +147,40 @@ def test_masked_tiles_are_skipped(front):
     k[:, :, :20] = v[:, :, :20] = math.nan
     found = torch.autograd.grad(compiled(q.requires_grad_(), k, v, slope).sum(), q)[0]
     assert found[:, :, :20].isnan().all() and found[:, :, 192:].isfinite().all()
+
+
+def with_a_masked_bias(q, k, v, bias):
+    query, key = positions(q, k)
+    return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(key > query, -math.inf))
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("function", "dtype", "sizes", "others"),
+    [
+        (causal, torch.bfloat16, (70, 80, 24, 16), []),
+        *(pytest.param(*case, marks=slow) for case in [
+            (causal, torch.float16, (3, 70, 136, 150), []),
+            (causal, torch.bfloat16, (33, 20, 13, 7), []),
+            (causal, torch.bfloat16, (0, 5, 8, 8), []),
+            (causal, torch.bfloat16, (5, 0, 8, 8), []),
+            (packed, torch.bfloat16, (140, 200, 16, 16), [(200,)]),
+            (with_a_masked_bias, torch.float16, (70, 130, 16, 16), [(70, 130)]),
+            (with_a_bias, torch.float16, (70, 130, 16, 16), [(2, 1, 130)]),
+        ]),
+    ],
+)  # fmt: skip
+def test_on_a_gpu_with_no_library(target, device, function, dtype, sizes, others):
+    queries, keys, width, value_width = sizes
+    heads = 1 if function is causal else 2
+    shapes = (1, 2, queries, width), (1, heads, keys, width), (1, heads, keys, value_width), *others
+    args = [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+    compiled = sf.jit(function, use_libraries=False)
+    check_gradients(function, compiled, *args)
+    if function is causal and queries > 64:  # the first queries' tile never meets the last keys
+        args[2][:, :, 64:] = math.nan
+        found = torch.autograd.grad(compiled(args[0].requires_grad_(), *args[1:]).sum(), args[0])[0]
+        assert found[:, :, :64].isfinite().all()
 
 
 def dropped(q, k, v):

@@ -170,8 +170,8 @@ static const char *value_of(const writer *w, int id) {
   if (term->is_on_host) return spread(w, from_host(w, id), held);
   switch (term->kind) {
   case SF_SCORE_PRODUCT: return *w->kind ? "keys.products[at]" : "product";
-  case SF_SCORE_SECOND_PRODUCT: return "keys.second_products[at]";
-  case SF_SCORE_WEIGHT: return "keys.weights[at]";
+  case SF_SCORE_SECOND_PRODUCT: return *w->kind ? "keys.second_products[at]" : "second_product";
+  case SF_SCORE_WEIGHT: return *w->kind ? "keys.weights[at]" : "weight";
   case SF_SCORE_TOP: return "rows->top";
   case SF_SCORE_TOTAL: return "rows->total";
   case SF_SCORE_ROW_SUM: return "rows->row_sum";
@@ -260,6 +260,33 @@ static void add_gradient_functions(const writer *w) {
   sf_text_add(w->text, "\n#define SF_GRADIENTS%s\n", list);
 }
 
+static bool needs_second_product(const sf_score *score, int root) {
+  bool is_needed[SF_MAX_SCORE_TERMS] = {0}, needs = false;
+  is_needed[root] = true;
+  sf_mark_needed(score, is_needed);
+  for (int id = 1; id <= root; id++)
+    needs |= is_needed[id] && score->terms[id].kind == SF_SCORE_SECOND_PRODUCT;
+  return needs;
+}
+
+static void add_gradient_point_function(const writer *w) {
+  const sf_score *score = w->score;
+  sf_text_add(w->text, "\nSF_INLINE f32 sf_gradient_term(const sf_attention_call *p, " POINT
+                       ", i32 number, const sf_row_figures *rows, f32 product, f32 second_product, "
+                       "f32 weight) {\n");
+  for (int i = -1; i < score->gradient_count; i++) {
+    int root = i < 0 ? score->summed : score->gradients[i].term;
+    sf_text_add(w->text, "  if (number == %d) {\n", i);
+    define_terms(w, root, 0, 0);
+    sf_text_add(w->text, "  return t%d;\n  }\n", root);
+  }
+  sf_text_add(w->text, "  return 0;\n}\n\n#define SF_EACH_GRADIENT(X)");
+  for (int i = 0; i < score->gradient_count; i++)
+    sf_text_add(w->text, " X(%d, %d, %d)", i, score->gradients[i].form,
+                needs_second_product(score, score->gradients[i].term));
+  sf_text_add(w->text, "\n");
+}
+
 static void add_summarised(const writer *w) {
   sf_text_add(w->text,
               "\nSF_INLINE i64 sf_summarised(const sf_attention_call *p, i32 number, " POINT
@@ -322,6 +349,7 @@ void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class
   if (is_cuda) {
     add_point_functions(&w,
                         class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value);
+    if (score->gradient_count) add_gradient_point_function(&w);
     return;
   }
   w.kind = "v";

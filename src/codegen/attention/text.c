@@ -36,27 +36,34 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
                                 size_t *out_prelude_length) {
   static const char *const loops[] = {[SF_ATTEND_GENERALLY] = sf_embedded_attention_general_cuh,
                                       [SF_ATTEND_BY_WGMMA] = sf_embedded_attention_wgmma_cuh,
-                                      [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h};
+                                      [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h,
+                                      [SF_ATTEND_BACK_BY_MMA] = sf_embedded_attention_backward_cuh};
   sf_text text = {.arena = arena};
   if (machine->is_cuda) {
     sf_add_cuda_prelude(&text);
     sf_text_add(&text, "%s%s%s%s%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh,
                 sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
                 sf_embedded_attention_units_cuh);
+    if (score->gradient_count)
+      sf_text_add(&text, "%s%s%s#define SF_MMA_STEP sf_mma_%s\n", sf_embedded_fragments_cuh,
+                  sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
+                  sf_dtype_short_name(class->tiling.operand_dtype));
   } else {
     sf_add_cpu_prelude(&text, class->lanes);
     sf_text_add(&text, "#define SF_UNROLL\n");
   }
   sf_text_add(&text, "%s%s", sf_embedded_attention_params_h, sf_embedded_attention_bounds_h);
+  if (!machine->is_cuda || score->gradient_count)
+    sf_text_add(&text, "%s", sf_embedded_attention_training_h);
   *out_prelude_length = text.length;
   define_figures(&text, score, &class->tiling, names);
   if (!machine->is_cuda)
-    sf_text_add(&text, "#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n\n%s%s", score->sink != 0,
-                score->kept != 0, sf_embedded_attention_training_h, sf_embedded_attention_lines_h);
+    sf_text_add(&text, "#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n\n%s", score->sink != 0,
+                score->kept != 0, sf_embedded_attention_lines_h);
   sf_add_score_functions(&text, score, class, machine->is_cuda);
   sf_text_add(&text, "\n%s\n%s%s", sf_embedded_attention_tiles_h,
               machine->is_cuda ? "" : sf_embedded_attention_cpu_rows_h,
-              score->gradient_count ? sf_embedded_attention_cpu_backward_h
-                                    : loops[class->tiling.loop]);
+              score->gradient_count && !machine->is_cuda ? sf_embedded_attention_cpu_backward_h
+                                                         : loops[class->tiling.loop]);
   return text.chars;
 }

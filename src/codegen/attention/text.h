@@ -18,6 +18,9 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
  *     i64 sf_summarised(p, number, point)
  *     sf_bounds sf_bound_live(p, tile), sf_bound_clear(p, tile)
  *
+ * A GPU's backward pass also has sf_gradient_term, and SF_EACH_GRADIENT to list each gradient's
+ * number, its form, and whether it needs the second product.
+ *
  * In place of the first two a CPU has functions of the type sf_keys_function: sf_score_keys and
  * sf_mask_keys; sf_keep_keys and sf_sink_keys if it has those terms; and in a backward pass
  * sf_summed_keys, with SF_GRADIENTS to list each gradient's function and form. */

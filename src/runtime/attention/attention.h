@@ -7,7 +7,8 @@
 #include "runtime/program.h"
 
 /* A class's `tiling.loop`. Its `rows` and `columns` are a tile's rows and keys. */
-enum { SF_ATTEND_GENERALLY, SF_ATTEND_BY_WGMMA, SF_ATTEND_ON_CPU };
+enum { SF_ATTEND_GENERALLY, SF_ATTEND_BY_WGMMA, SF_ATTEND_ON_CPU, SF_ATTEND_BACK_BY_MMA };
+/* In a GPU's backward pass, SF_ATTEND finds each row's figures and SF_MERGE the gradients. */
 enum { SF_ATTEND, SF_SUMMARISE, SF_MERGE, SF_ATTENTION_ENTRIES };
 extern const int sf_attention_order[SF_ATTENTION_ENTRIES]; /* in which they run */
 
@@ -23,18 +24,26 @@ enum { SF_ATTENTION_KNOBS(SF_KNOB_ENUM) };
 enum { SF_SMALL_INTEGER = 1 << 28 };
 
 static inline int sf_attention_entries(const sf_tiling *tiling) {
-  return tiling->loop == SF_ATTEND_BY_WGMMA ? 3 : tiling->loop == SF_ATTEND_ON_CPU ? 2 : 1;
+  return tiling->loop == SF_ATTEND_GENERALLY ? 1 : tiling->loop == SF_ATTEND_ON_CPU ? 2 : 3;
 }
 
 typedef struct {
-  sf_attention_call call; /* less the output and the scratch */
+  union { /* less the results and the scratch */
+    sf_attention_call call;
+    sf_training_call training;
+  };
   sf_class class;
   size_t shared_bytes;
   int64_t summaries; /* the entries of all their tables */
+  int64_t partials;  /* floats */
   bool has_tickets;  /* in a GPU's memory */
   bool is_too_large, is_backward;
   bool has_results; /* that are not empty */
 } sf_attention_choice;
+
+static inline int64_t sf_attention_rows(const sf_attention_call *p) {
+  return (int64_t)p->batch * p->heads * p->queries;
+}
 
 static inline bool sf_has_work(const sf_attention_choice *choice) {
   return !choice->is_too_large && choice->has_results;
@@ -46,11 +55,16 @@ static inline bool sf_has_work(const sf_attention_choice *choice) {
 bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
                          sf_attention_choice *out_choice);
 /* The class that takes any call. */
-void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class);
+void sf_general_attention_class(const sf_machine *machine, const sf_score *score, sf_dtype dtype,
+                                sf_class *out_class);
 
 sf_attention_tensor sf_attention_operand(const sf_running *run, const sf_tensor_slots *x);
 /* The heads that share each one of an operand. */
 int sf_sharing_heads(const sf_running *run, const sf_tensor_slots *x, int heads);
+
+/* backward.c: the rest of the choice for a backward pass, once it is cut into tiles. */
+void sf_choose_backward(const sf_running *run, const sf_image_step *step, const sf_score *score,
+                        sf_attention_choice *choice);
 
 /* launch.c */
 

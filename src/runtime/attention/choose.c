@@ -10,11 +10,10 @@ enum {
   CPU_KEYS = 96,
   SHORT = 256,      /* keys */
   MOST_SPLITS = 16, /* unless it takes more to fill the chip */
-  CPU_JOBS = 4,     /* for each thread, to even out their lengths */
+  BACKWARD_TILE = 64,
   WORK_FOR_THREADS = 1 << 18,
-  MOST_SPARE_SUMS = 1 << 27, /* for the keys and values, of threads that share a head */
-  BAND_BYTES = 16 << 20,     /* of keys and values, which stay in the L2 cache */
-  RESERVED_BYTES = 1024      /* of shared memory, for each block */
+  BAND_BYTES = 16 << 20, /* of keys and values, which stay in the L2 cache */
+  RESERVED_BYTES = 1024  /* of shared memory, for each block */
 };
 
 _Static_assert(SF_COUNT(((sf_attention_call *)0)->operands) == SF_MAX_SCORE_OPERANDS &&
@@ -209,25 +208,15 @@ static void choose_cpu_tiles(const sf_machine *machine, int64_t rows, sf_class *
   class->tiling.columns = CPU_KEYS;
 }
 
-/* A job of the backward pass is a head, unless there are too few to share out. */
-static void share_among_threads(int workers, bool is_backward, sf_attention_call *p) {
-  int heads = p->batch * p->heads;
-  double work = (double)heads * p->queries * p->keys * (p->width + p->value_width);
-  p->blocks = work < WORK_FOR_THREADS ? 1 : workers;
-  if (!is_backward) return;
-  int64_t sums = sf_max((int64_t)p->keys * (p->width + p->value_width), 1);
-  p->blocks = (int)sf_min(p->blocks, heads + MOST_SPARE_SUMS / sums);
-  if (heads % p->blocks)
-    p->splits = (int)sf_min(sf_ceildiv(CPU_JOBS * p->blocks, heads), p->query_tiles);
-  p->jobs = heads * p->splits;
-  p->blocks = (int)sf_min(p->blocks, p->jobs);
-}
-
-void sf_general_attention_class(const sf_machine *machine, sf_dtype dtype, sf_class *out_class) {
+void sf_general_attention_class(const sf_machine *machine, const sf_score *score, sf_dtype dtype,
+                                sf_class *out_class) {
   memset(out_class, 0, offsetof(sf_class, forms));
   out_class->is_wide = true;
   out_class->tiling = (sf_tiling){.rows = 1, .columns = 1, .operand_dtype = (uint8_t)dtype};
   if (!machine->is_cuda) choose_cpu_tiles(machine, INT32_MAX, out_class);
+  if (!machine->is_cuda || !score->gradient_count) return;
+  out_class->tiling.loop = SF_ATTEND_BACK_BY_MMA;
+  out_class->tiling.rows = out_class->tiling.columns = BACKWARD_TILE;
 }
 
 static bool can_stand_in(const sf_class *built, const sf_class *wanted) {
@@ -254,7 +243,7 @@ static void take_nearest_class(const sf_machine *machine, const sf_family *famil
   if (best)
     memcpy(class, best, sf_class_bytes(family->kernel));
   else
-    sf_general_attention_class(machine, class->tiling.operand_dtype, class);
+    sf_general_attention_class(machine, family->score, class->tiling.operand_dtype, class);
 }
 
 /* For attention with no mask, or a causal one. */
@@ -275,8 +264,8 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   sf_attention_call *p = &choice->call;
   sf_class *class = &choice->class;
   bool has_library = step->product.library != SF_LIBRARY_NONE;
-  *p = (sf_attention_call){.factor = 1};
-  sf_general_attention_class(machine, step->operands->dtype, class);
+  choice->training = (sf_training_call){.call.factor = 1};
+  sf_general_attention_class(machine, score, step->operands->dtype, class);
   choice->is_too_large = !describe_call(run, step, score, p);
   choice->is_backward = score->gradient_count;
   choice->has_results =
@@ -287,7 +276,7 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   float factor = work_out_numbers(run, step, score, choice);
   if (!machine->is_cuda) {
     choose_cpu_tiles(machine, (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS), class);
-  } else if (suits_wgmma(p)) {
+  } else if (!choice->is_backward && suits_wgmma(p)) {
     choose_wgmma(machine, score, p, &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
   }
@@ -296,7 +285,10 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   if (class->tiling.knobs[SF_KNOB_FOLDS_FACTOR]) p->factor = factor;
   cut_into_tiles(p, score, &class->tiling);
   if (class->tiling.loop == SF_ATTEND_BY_WGMMA) share_out(machine, &class->tiling, p);
-  if (!machine->is_cuda) share_among_threads(run->workers, choice->is_backward, p);
+  double work = (double)sf_attention_rows(p) * p->keys * (p->width + p->value_width);
+  if (!machine->is_cuda) p->blocks = work < WORK_FOR_THREADS ? 1 : run->workers;
+  int columns = BOX_COLUMNS * class->tiling.knobs[SF_KNOB_VALUE_BOXES] + 2;
+  choice->partials = p->splits > 1 ? sf_attention_rows(p) * p->splits * columns : 0;
   bool is_tiled = class->tiling.loop != SF_ATTEND_GENERALLY;
   choice->summaries =
       is_tiled && p->keys && p->queries ? p->summary_starts[score->summary_count] : 0;
@@ -305,5 +297,6 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   choice->shared_bytes = machine->is_cuda ? wgmma_shared_bytes(&class->tiling)
                                           : sizeof(float) * class->tiling.rows *
                                                 (size_t)(p->width + CPU_KEYS + p->value_width);
+  if (choice->is_backward) sf_choose_backward(run, step, score, choice);
   return !has_library || (run->image->main_loops && beats_library(p, score, class));
 }

@@ -16,9 +16,6 @@ typedef union {
   sf_training_call training;
 } attention_params;
 
-_Static_assert(SF_COUNT(((sf_training_call *)0)->gradients) == SF_MAX_GRADIENTS,
-               "a call has room for any backward pass");
-
 void sf_close_strides(const sf_attention_call *p, sf_tensor *output) {
   bool heads_are_inner = p->query.strides[1] && p->query.strides[1] < p->query.strides[2];
   const int order[] = {3, heads_are_inner ? 1 : 2, heads_are_inner ? 2 : 1, 0};
@@ -43,33 +40,13 @@ static void set_output(sf_attention_call *p, const sf_tensor *output) {
     p->stores_vectors &= output->sizes[axis] == 1 || output->strides[axis] % 4 == 0;
 }
 
-/* A block's share of the partials is laid out by attention_cpu_backward.h. */
-static void set_gradients(const sf_running *run, const sf_image_step *step, const sf_score *score,
-                          int rows, const sf_tensor *results, sf_training_call *all) {
-  const sf_attention_call *p = &all->call;
-  const sf_tensor_slots *matrices = step->operands + step->operand_count - score->gradient_count;
-  int64_t lines = 3 * (int64_t)p->keys + 2 * (int64_t)p->key_tiles;
-  all->output_gradient = sf_attention_operand(run, matrices - 1);
-  for (int i = 0; i < score->gradient_count; i++) {
-    int width = (int)run->slots[matrices[i].sizes[3]];
-    all->gradients[i] =
-        (sf_attention_gradient){as_result(&results[i]), sf_attention_operand(run, &matrices[i]),
-                                width, sf_sharing_heads(run, &matrices[i], p->heads)};
-    lines += score->gradients[i].form == SF_OVER_QUERIES
-                 ? sf_ceildiv(width, rows) * (rows + p->keys)
-                 : width;
-  }
-  all->block_floats = lines * rows;
-}
-
 /* PyTorch's kernel for the CPU gives 0 for a query that sees no key, and its backward needs that.
  */
-static void set_results(const sf_running *run, const sf_image_step *step,
-                        const sf_attention_choice *choice, const sf_tensor *results,
-                        attention_params *all) {
+static void set_results(const sf_image_step *step, const sf_attention_choice *choice,
+                        const sf_tensor *results, attention_params *all) {
   if (choice->is_backward) {
-    set_gradients(run, step, sf_family_of(run->image, step)->score, choice->class.tiling.rows,
-                  results, &all->training);
+    for (int i = 0; i < step->result_count; i++)
+      all->training.gradients[i].result = as_result(&results[i]);
     return;
   }
   set_output(&all->call, results);
@@ -106,10 +83,6 @@ static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
   return SF_OK;
 }
 
-static int64_t rows_of(const sf_attention_call *p) {
-  return (int64_t)p->batch * p->heads * p->queries;
-}
-
 const int sf_attention_order[SF_ATTENTION_ENTRIES] = {SF_SUMMARISE, SF_ATTEND, SF_MERGE};
 
 void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
@@ -118,13 +91,20 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
   memset(out, 0, sizeof *out * SF_ATTENTION_ENTRIES);
   const uint8_t *knobs = choice->class.tiling.knobs;
   if (choice->class.tiling.loop == SF_ATTEND_GENERALLY) {
-    int64_t warps = rows_of(p) * sf_ceildiv(p->value_width, GENERAL_COLUMNS);
+    int64_t warps = sf_attention_rows(p) * sf_ceildiv(p->value_width, GENERAL_COLUMNS);
     out[SF_ATTEND] =
         (sf_launch){.blocks = sf_ceildiv(warps, BLOCK_WARPS), .threads = {32 * BLOCK_WARPS, 1, 1}};
   } else if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) {
     out[SF_SUMMARISE] = (sf_launch){.blocks = entries, .threads = {p->blocks}};
     out[SF_ATTEND] = (sf_launch){
         .blocks = p->blocks, .threads = {p->blocks}, .shared_bytes = choice->shared_bytes};
+  } else if (choice->is_backward) {
+    out[SF_SUMMARISE] = (sf_launch){.blocks = sf_ceildiv(entries, BLOCK_WARPS),
+                                    .threads = {32 * BLOCK_WARPS, 1, 1}};
+    out[SF_ATTEND] = out[SF_MERGE] = (sf_launch){.blocks = p->jobs,
+                                                 .threads = {2 * choice->class.tiling.rows, 1, 1},
+                                                 .shared_bytes = choice->shared_bytes};
+    out[SF_MERGE].blocks = choice->training.head_jobs * p->batch * p->heads;
   } else {
     out[SF_SUMMARISE] =
         (sf_launch){.blocks = sf_max(sf_ceildiv(entries, BLOCK_WARPS), choice->has_tickets),
@@ -134,7 +114,7 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
                                  .may_start_early = out[SF_SUMMARISE].blocks,
                                  .follows = true,
                                  .shared_bytes = choice->shared_bytes};
-    out[SF_MERGE] = (sf_launch){.blocks = p->splits > 1 ? rows_of(p) : 0,
+    out[SF_MERGE] = (sf_launch){.blocks = p->splits > 1 ? sf_attention_rows(p) : 0,
                                 .threads = {64 * knobs[SF_KNOB_VALUE_BOXES], 1, 1},
                                 .may_start_early = true,
                                 .follows = true};
@@ -155,8 +135,8 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
     launch->stream = run->host->stream;
     launch->params = all;
     launch->params_bytes = has_maps ? offsetof(attention_params, maps) + sizeof all->maps
-                           : tiling->loop == SF_ATTEND_ON_CPU ? sizeof all->training
-                                                              : sizeof all->call;
+                           : tiling->loop == SF_ATTEND_GENERALLY ? sizeof all->call
+                                                                 : sizeof all->training;
     if (launch->blocks)
       SF_TRY(sf_submit(run->piece, variant->entries[order[i]].function, launch, err));
   }
@@ -168,10 +148,7 @@ static sf_status take_scratch(const sf_running *run, const sf_attention_choice *
                               attention_params *all, sf_memory_block *out_scratch, sf_error *err) {
   sf_attention_call *p = &all->call;
   int64_t turns = choice->is_backward && p->splits > 1 ? p->batch * p->heads : 0;
-  int64_t columns = 64 * choice->class.tiling.knobs[SF_KNOB_VALUE_BOXES] + 2;
-  int64_t partials = choice->is_backward ? p->blocks * all->training.block_floats
-                     : p->splits > 1     ? rows_of(p) * p->splits * columns
-                                         : 0;
+  int64_t partials = choice->partials;
   if (!choice->has_tickets && !choice->summaries && !partials) return SF_OK;
   int64_t start =
       LINE_BYTES * (1 + sf_ceildiv(choice->summaries * (int64_t)sizeof(sf_bounds), LINE_BYTES));
@@ -197,9 +174,9 @@ sf_status sf_run_attention(const sf_running *run, int number, const sf_attention
   sf_variant *variant = sf_find_variant(family, &choice->class);
   if (!variant || !variant->module)
     SF_TRY(sf_obtain_variant(run, number, family, &choice->class, &variant, err));
-  attention_params all = {.training = {.call = choice->call}};
+  attention_params all = {.training = choice->training};
   sf_memory_block scratch = {0};
-  set_results(run, step, choice, results, &all);
+  set_results(step, choice, results, &all);
   SF_TRY(take_scratch(run, choice, &all, &scratch, err));
   int taken = 0; /* a CPU's launches are never held back */
   if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) all.call.tickets = &taken;

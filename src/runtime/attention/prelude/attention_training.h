@@ -8,14 +8,24 @@ typedef struct {
   int width, group; /* of the matrix: its columns, and the heads that share one */
 } sf_attention_gradient;
 
+/* What a GPU's backward pass keeps in the partials for each query. */
+typedef struct {
+  float top, total, row_sum;
+} sf_row_figures;
+
+/* The columns that it holds in shared memory, and in a block's registers. */
+#define SF_BACKWARD_SLAB 128
+
 typedef struct {
   sf_attention_call call;
   sf_attention_tensor log_sum_exp; /* a result of the forward pass, unless its `data` is null */
   float blind_log_sum_exp;         /* for a query that sees no key */
   sf_attention_tensor output_gradient;
   sf_attention_gradient gradients[8];
-  /* A job of the backward pass takes every `splits`th tile of one head's queries. For each head,
-   * this counts the jobs that have added their sums to the results, which they do in order. */
+  long long head_jobs; /* on a GPU: the tiles and slabs of all the gradients, for one head */
+  /* On a CPU, a job of the backward pass takes every `splits`th tile of one head's queries. For
+   * each head, this counts the jobs that have added their sums to the results, which they do in
+   * order. */
   int *turns;
   long long block_floats; /* each block's share of the call's `partials` */
 } sf_training_call;
