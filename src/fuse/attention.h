@@ -11,7 +11,7 @@ bool sf_fuse_attention(const void *choice, const sf_copying *copying, int positi
                        sf_value *out_results);
 
 /* attention_regions.c: for a CPU, a copy in which the backward passes of attention that are written
- * out have become calls, or NULL if there can be none. Needs a rescuer. */
+ * out have become calls, or NULL if there are none. Needs a rescuer. */
 sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_graph **out_graph,
                                    sf_error *err);
 

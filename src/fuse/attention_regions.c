@@ -297,11 +297,18 @@ sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_gr
                    SF_NEW(arena, sf_value, count)};
   const region **regions = SF_NEW(arena, const region *, count); /* by their first exits */
   region found;
+  bool has_regions = false;
   for (uint32_t id = 1; id < (uint32_t)count; id++) {
     if (!find_region(&f.copying, (sf_value){id}, &found)) continue;
     uint32_t first = UINT32_MAX;
     for (int i = 0; i < found.exit_count; i++) first = (uint32_t)sf_min(first, found.exits[i].id);
     regions[first] = SF_COPY(arena, &found, 1);
+    has_regions = true;
+  }
+  if (!has_regions) {
+    sf_graph_destroy(to);
+    *out_graph = NULL;
+    return SF_OK;
   }
   sf_copy_inputs(to, graph, values);
   for (uint32_t id = 1; id < (uint32_t)count && to->error.status == SF_OK; id++) {

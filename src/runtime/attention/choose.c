@@ -113,7 +113,7 @@ static int tile_heads(const sf_attention_call *p, const sf_score *score, int mos
                       !p->query.strides[1] || score->gradient_count
                   ? 1
                   : (int)sf_min(p->key_group, sf_max(most, 1));
-  while (p->key_group % heads || p->value_group % heads) heads--;
+  while (heads > 1 && (p->key_group % heads || p->value_group % heads)) heads--;
   return heads;
 }
 

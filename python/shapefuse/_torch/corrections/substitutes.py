@@ -15,6 +15,7 @@ from shapefuse._torch.corrections.eager_rules import refusing_out
 from shapefuse._torch.corrections.exact_numbers import exact_operator
 from shapefuse._torch.corrections.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
+from shapefuse._torch.stand_ins.jagged import JAGGED_STAND_INS, is_jagged_on_cpu
 
 _CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
 _corrected = weakref.WeakSet[Any]()  # the contexts of such traces
@@ -22,6 +23,11 @@ _corrected = weakref.WeakSet[Any]()  # the contexts of such traces
 
 def _example(x: Any) -> Any:
     return x.node.meta.get("example_value") if isinstance(x, torch.fx.Proxy) else x
+
+
+def _entry(table: dict[Any, Callable[..., Any]], target: Any) -> Callable[..., Any] | None:
+    """A target need not be hashable."""
+    return next((each for original, each in table.items() if original is target), None)
 
 
 def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
@@ -32,9 +38,10 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
         refuse := refusing_out(target, *map_aggregate((args, kwargs), _example))
     ):
         return refuse
-    found = next((each for original, each in STAND_INS.items() if original is target), None)
     operands = list(map(_example, (*args, *kwargs.values())))
-    if found:
+    if any(map(is_jagged_on_cpu, operands)) and (found := _entry(JAGGED_STAND_INS, target)):
+        return found
+    if found := _entry(STAND_INS, target):
         return None if any(map(is_traceable_wrapper_subclass, operands)) else found
     if not kind.startswith("call"):
         return None

@@ -12,10 +12,12 @@ REDUCTIONS = ("none", "mean", "sum")  # in the order of PyTorch's codes
 STAND_INS: dict[Any, Callable[..., Any]] = {}
 
 
-def stands_in_for(*originals: Any) -> Callable[[Callable[..., Any]], None]:
+def stands_in_for(
+    *originals: Any, table: dict[Any, Callable[..., Any]] = STAND_INS
+) -> Callable[[Callable[..., Any]], None]:
     def register(rewritten: Callable[..., Any]) -> None:
         for original in originals:
-            STAND_INS[original] = _before(original, rewritten)
+            table[original] = _before(original, rewritten)
 
     return register
 
