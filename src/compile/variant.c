@@ -99,7 +99,7 @@ static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_
 static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
   if (draft->family->score) return write_attention(draft, machine, err);
   SF_TRY(schedule_and_lower(draft, draft->family->kernel, machine, err));
-  if (draft->family->prologue) SF_TRY(draft_prologue(draft, machine, err));
+  if (draft->variant.class.tiling.prologue_parts) SF_TRY(draft_prologue(draft, machine, err));
   const sf_ir *prologue = draft->prologue ? draft->prologue->lowered.launches.items[0] : NULL;
   const sf_ir *first = draft->lowered.launches.items[0];
   if (first->tiling && !sf_sym_is(draft->env, first->shared_bytes, 0))

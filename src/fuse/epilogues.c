@@ -15,6 +15,7 @@ typedef struct {
   const sf_graph *graph;
   sf_plan *plan;
   buffer_use *uses;
+  bool is_on_cpu;
 } finder;
 
 static sf_plan_step *step_at(const finder *f, int step) { return &f->plan->steps.items[step]; }
@@ -83,6 +84,27 @@ static bool can_join(const finder *f, int step, int reader) {
   return true;
 }
 
+static bool is_of_windows(const finder *f, sf_value x) {
+  const sf_node *node = sf_node_of(f->graph, x);
+  while (node->op != SF_OP_STRIDED &&
+         (sf_op_describe(node->op)->flags & SF_VIEW || node->op == SF_OP_LAYOUT))
+    node = sf_node_of(f->graph, node->operands[0]);
+  return node->op == SF_OP_STRIDED;
+}
+
+/* A CPU's main loop can read such a right operand from where the group would. */
+static bool copies_windows(const finder *f, const sf_group *group, int matmul) {
+  const sf_kernel *kernel = &group->kernel;
+  const sf_store *store = kernel->stores.items;
+  const sf_term *value = sf_term_of(kernel, store->value);
+  return f->is_on_cpu && is_of_windows(f, node_at(f, matmul)->operands[SF_RIGHT]) &&
+         kernel->stores.count == 1 && !kernel->is_scatter && !store->offset && !store->mask &&
+         sf_is_plain_load(value) && !sf_is_narrow_float(value->dtype) &&
+         node_at(f, matmul)->library_call->library == SF_LIBRARY_NONE &&
+         sf_sym_same(group->forms.items[store->form].origin,
+                     step_at(f, matmul)->operands[SF_RIGHT].offset);
+}
+
 /* The step that can be a matmul's prologue until step `last`, or -1. */
 static int find_prologue(const finder *f, int matmul, int last) {
   const sf_node *node = node_at(f, matmul);
@@ -98,6 +120,7 @@ static int find_prologue(const finder *f, int matmul, int last) {
   sf_plan_step *producer = step_at(f, step);
   for (int form = 0; form < producer->group->forms.count; form++)
     if (f->uses[producer->group->forms.items[form].buffer].producer >= 0) return -1;
+  if (copies_windows(f, producer->group, matmul)) producer->prologue = producer->group;
   if (!producer->prologue)
     producer->prologue =
         sf_group_as_prologue(f->arena, f->graph->env, producer->group,
@@ -116,7 +139,8 @@ static bool agree_on_prologue(const finder *f, const sf_tile_sources *sources, i
   if (steps[0] < 0 || steps[1] < 0) return steps[0] == steps[1];
   for (int i = 0; i < 2; i++)
     keys[i] = sf_kernel_key(&step_at(f, steps[i])->prologue->kernel, f->arena, &bytes[i]);
-  return combination == SF_PAIRED && bytes[0] == bytes[1] && !memcmp(keys[0], keys[1], bytes[0]);
+  return combination == SF_PAIRED && step_at(f, *steps)->prologue != step_at(f, *steps)->group &&
+         bytes[0] == bytes[1] && !memcmp(keys[0], keys[1], bytes[0]);
 }
 
 static double estimated_work(const finder *f, int buffer) {
@@ -204,7 +228,7 @@ static void gather(const finder *f, unit *units, int last, const int *matmuls, i
 }
 
 void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, bool may_fuse, sf_plan *plan) {
-  finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count)};
+  finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count), true};
   find_uses(&f);
   int count = plan->steps.count, matmuls[2];
   unit *units = SF_NEW(arena, unit, count);

@@ -104,6 +104,8 @@ static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a
 static void without_host(const sf_library_choice *choice, sf_graph *graph,
                          const sf_product_parts *parts, sf_value *out_results) {
   sf_multiplier by = {within_attention, choice};
+  sf_library_choice generated = *choice; /* a library would need a copy of the windows */
+  generated.library = SF_LIBRARY_NONE;
   switch (parts->product.op) {
   case SF_OP_MATMUL: out_results[0] = lower_matmul(choice, graph, parts); break;
   case SF_OP_ATTENTION: sf_expand_attention(graph, parts, by, out_results); break;
@@ -112,6 +114,7 @@ static void without_host(const sf_library_choice *choice, sf_graph *graph,
     break;
   default:
     if (choice->is_on_gpu || choice->expands_matmuls) by.multiply = NULL;
+    by.context = &generated;
     sf_expand_convolution(graph, parts, by, out_results);
   }
 }

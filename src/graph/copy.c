@@ -52,11 +52,8 @@ static bool is_replaced(const copier *self, sf_value x) {
   const sf_node *node = sf_node_of(self->from, x);
   if (node->op != SF_OP_RESULT || !self->results[node->operands[0].id]) return false;
   const sf_node *copy = sf_node_of(self->to, self->values[x.id]);
-  if (copy->op != SF_OP_RESULT) return true;
-  const sf_library_call *call = sf_node_of(self->to, copy->operands[0])->library_call;
-  return call && call->score &&
-         memcmp(copy->memory.strides, node->memory.strides, sizeof(sf_sym) * (size_t)node->rank) !=
-             0;
+  return copy->op != SF_OP_RESULT || memcmp(copy->memory.strides, node->memory.strides,
+                                            sizeof(sf_sym) * (size_t)node->rank) != 0;
 }
 
 static bool had_open_strides(const copier *self, sf_value result) {

@@ -142,6 +142,11 @@ static sf_tile_operand heaviest_load(const sf_geometry *g, int64_t first_column)
   return heaviest;
 }
 
+/* Such a prologue is the step's own kernel, which no main loop runs. */
+static bool only_copies(const sf_image *image, const sf_image_step *step) {
+  return image->epilogues.items[step->prologue].family == step->family;
+}
+
 static bool describe_prologues(const sf_running *run, const sf_image_step *first,
                                sf_matmul_choice *choice) {
   sf_tile_problem *problem = &choice->problem;
@@ -188,8 +193,14 @@ static const char *try_epilogue(const sf_running *run, const sf_image_step *firs
   if (problem->grouping == SF_GROUPED_ROWS && choice->geometry.kernel->reduces)
     return "its tiles follow its groups, which a reduction cannot";
   if (domain.second_column) pair_columns(problem, domain.second_column);
-  if (first->prologue_count && !describe_prologues(run, first, choice))
+  if (first->prologue_count && only_copies(run->image, first)) {
+    if (!sf_bind_step(run, first, choice->prologues) ||
+        !sf_read_through_windows(choice->prologues, domain.sizes[SF_BATCH],
+                                 domain.sizes[SF_COLUMNS], problem))
+      return "its windows do not line up with its axes";
+  } else if (first->prologue_count && !describe_prologues(run, first, choice)) {
     return "its weights cannot be unpacked in vectors";
+  }
   shape->batch = domain.covered[SF_BATCH];
   shape->rows = domain.covered[SF_ROWS];
   shape->columns = domain.covered[SF_COLUMNS];

@@ -11,6 +11,7 @@ LAYOUTS = {
     "columns": lambda x: x.mT.contiguous().mT,
     "gaps": lambda x: x.repeat_interleave(2, -1)[..., ::2],
 }
+PHASES = {"stride": (2, 3), "padding": (1, 0), "output_padding": (1, 2), "groups": 2}
 
 
 def whole(*shape, dtype=torch.float32):
@@ -86,18 +87,34 @@ def test_the_number_of_threads_changes_no_bit(threads):
 
 
 @pytest.mark.parametrize(
-    ("convolve", "image", "filters", "options"),
+    ("convolve", "image", "filters", "options", "loop"),
     [
-        (F.conv1d, (1, 5, 40), (16, 5, 3), {"stride": 2, "padding": 1}),
-        (F.conv2d, (2, 6, 9, 11), (32, 3, 3, 2), {"groups": 2, "dilation": (2, 1), "padding": 1}),
-        (F.conv_transpose2d, (2, 4, 5, 6), (4, 16, 3, 3), {"stride": 2, "output_padding": 1}),
+        (F.conv1d, (1, 5, 40), (16, 5, 3), {"stride": 2, "padding": 1}, "packed"),
+        (F.conv2d, (2, 100, 9, 31), (32, 50, 3, 2), {"groups": 2, "dilation": (2, 1)}, "packed"),
+        (F.conv_transpose2d, (2, 4, 5, 6), (4, 16, 3, 3), {"stride": 2, "padding": 1}, "packed"),
+        (F.conv_transpose2d, (2, 4, 5, 6), (4, 2, 4, 3), PHASES, "stencil"),
+        (F.conv2d, (2, 3, 30, 21), (3, 1, 3, 3), {"groups": 3, "padding": 1}, "stencil"),
+        (F.conv3d, (1, 20, 3, 5, 38), (3, 20, 2, 2, 2), {"stride": 2}, "stencil"),
     ],
 )
-def test_a_convolution_is_a_matmul_over_windows(convolve, image, filters, options):
-    x, w = whole(*image).movedim(1, -1).contiguous().movedim(-1, 1), whole(*filters)
+def test_a_convolution_reads_its_windows_in_place(convolve, image, filters, options, loop):
+    x, w = whole(*image), whole(*filters)
     compiled = sf.jit(lambda x: convolve(x, w, **options), use_libraries=False)
     assert torch.equal(compiled(x), convolve(x, w, **options))
-    assert "packed main loop" in str(sf.explain(compiled, x))
+    (step,) = (s for s in sf.explain(compiled, x).steps if "matmul" in s.operators)
+    assert "prologue" in step.choice and f"{loop} main loop" in step.kernels[0].variant
+    w.numpy()[:] += 1
+    channels_last = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    assert torch.equal(compiled(channels_last), convolve(x, w, **options))
+
+
+def test_a_generated_convolution_can_be_saved_for_the_backward():
+    def layer(x, w):
+        return F.conv1d(x, w, stride=3).relu()
+
+    x, w = whole(3, 1, 20).requires_grad_(), whole(4, 1, 6)
+    layers = layer, sf.jit(layer, use_libraries=False)
+    assert torch.equal(*(torch.autograd.grad(each(x, w).sum(), x)[0] for each in layers))
 
 
 def test_a_changed_weight_is_seen():

@@ -21,7 +21,10 @@ static const char *const wgmma_files[MOST_FILES] = {
 #define SF_CPU_FILES sf_embedded_cpu_blocking_h, sf_embedded_cpu_registers_h
 static const char *const dots_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_dots_loop_h};
 static const char *const axpy_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_axpy_loop_h};
-static const char *const packed_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_packed_loop_h};
+static const char *const packed_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_window_cursor_h,
+                                                     sf_embedded_packed_loop_h};
+static const char *const stencil_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_window_cursor_h,
+                                                      sf_embedded_stencil_loop_h};
 
 static void define_types(sf_text *text, const sf_tiling *tiling) {
   const char *operand = sf_dtype_short_name(tiling->operand_dtype);

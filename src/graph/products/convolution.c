@@ -5,6 +5,8 @@
 
 enum { BATCH, GROUP, RESULT_CHANNEL, SOURCE_CHANNEL, PLACES };
 
+static const int64_t unit_steps[SF_MAX_SPATIAL_AXES] = {1, 1, 1};
+
 typedef struct {
   sf_graph *graph;
   const sf_convolution_attributes *by;
@@ -34,11 +36,16 @@ static sf_sym span(const expansion *self, sf_sym count, int64_t step) {
   return sf_sym_mul(env, sf_sym_sub(env, count, self->one), sf_sym_int(env, step));
 }
 
+static bool uses_matmul(const expansion *self, sf_value x) {
+  return x.id && self->matmuls.multiply && sf_is_float(sf_value_dtype(self->graph, x));
+}
+
 /* Windows on x, `steps` apart, at as many places as `result` has, after `before` zeros. */
 static sf_value windows(const expansion *self, sf_value x, sf_shape result, const int64_t *steps,
                         const sf_sym *before) {
   sf_graph *graph = self->graph;
   sf_env *env = graph->env;
+  if (uses_matmul(self, x)) x = sf_widened(graph, x);
   if (!x.id) return x;
   sf_shape padded = sf_shape_of(graph, x), view = factor_shape(self);
   sf_sym first[SF_MAX_RANK] = {self->zero, self->zero},
@@ -48,6 +55,9 @@ static sf_value windows(const expansion *self, sf_value x, sf_shape result, cons
     sf_sym places = sf_sym_max(env, result.sizes[2 + i], self->one);
     sf_sym length =
         sf_sym_add(env, sf_sym_add(env, span(self, places, steps[i]), reach), self->one);
+    if (sf_sym_is(env, before[i], 0) &&
+        sf_proved(graph, sf_sym_le(env, length, padded.sizes[2 + i])))
+      length = padded.sizes[2 + i]; /* to cut off the rest would copy x */
     first[2 + i] = before[i];
     last[2 + i] = sf_sym_sub(env, sf_sym_sub(env, length, before[i]), padded.sizes[2 + i]);
     padded.sizes[2 + i] = length;
@@ -95,10 +105,9 @@ static sf_value as_matrices(const expansion *self, sf_value factor, sf_sym rows,
   return sf_layout(self->graph, sf_reshape(self->graph, factor, SF_COUNT(sizes), sizes), strides);
 }
 
-/* Sums over the source channels and the taps. Where many result channels share the windows, those
- * are copied into a matrix with a column for each place. */
+/* Sums over the source channels and the taps. For a matmul, the windows are a matrix with a column
+ * for each place, which a main loop reads without making it. */
 static sf_value weighted(const expansion *self, sf_value x, sf_value weight, sf_shape result) {
-  enum { FEWEST_CHANNELS = 8, LARGEST_COPY = 32 }; /* the latter in sizes of the result */
   sf_graph *graph = self->graph;
   if (!x.id || !weight.id) return sf_no_value();
   int taps = PLACES + self->axes, order[SF_MAX_RANK];
@@ -106,17 +115,14 @@ static sf_value weighted(const expansion *self, sf_value x, sf_value weight, sf_
   sf_sym channels = factor.sizes[RESULT_CHANNEL];
   sf_sym depth = sf_sym_mul(graph->env, factor.sizes[SOURCE_CHANNEL],
                             sf_element_count(graph, self->axes, factor.sizes + taps));
-  int64_t reuse = sf_sym_estimate(graph->env, channels);
-  if (!self->matmuls.multiply || !sf_is_float(sf_value_dtype(graph, x)) ||
-      reuse < FEWEST_CHANNELS || sf_sym_estimate(graph->env, depth) / LARGEST_COPY > reuse)
-    return sum_of_terms(self, x, weight, SOURCE_CHANNEL, taps, result);
+  if (!uses_matmul(self, x)) return sum_of_terms(self, x, weight, SOURCE_CHANNEL, taps, result);
   for (int axis = 0; axis < term_rank(self); axis++)
     order[axis] = axis < PLACES ? axis : axis < taps ? axis + self->axes : axis - self->axes;
   sf_sym places = sf_element_count(graph, self->axes, result.sizes + 2);
   x = sf_permute(graph, x, order);
   if (!x.id) return x;
   x = as_matrices(self, x, depth, places);
-  weight = sf_expand(graph, as_matrices(self, weight, channels, depth), 4,
+  weight = sf_expand(graph, as_matrices(self, sf_widened(graph, weight), channels, depth), 4,
                      (sf_sym[]){result.sizes[0], self->groups, channels, depth});
   return sf_reshape(graph, self->matmuls.multiply(self->matmuls.context, graph, weight, x),
                     result.rank, result.sizes);
@@ -136,6 +142,10 @@ static sf_value correlated(const expansion *self, sf_value x, sf_value weight, s
   return weighted(self, x, weight_as_factor(self, weight), result);
 }
 
+static sf_value turned_round(const expansion *self, sf_value x, int axis, sf_sym size) {
+  return sf_narrow(self->graph, x, axis, span(self, size, 1), size, sf_literal(self->graph, -1));
+}
+
 /* With step - 1 zeros after each element along the axis. */
 static sf_value spread_out(const expansion *self, sf_value x, int axis, int64_t step) {
   sf_graph *graph = self->graph;
@@ -153,14 +163,88 @@ static sf_value spread_out(const expansion *self, sf_value x, int axis, int64_t 
   return sf_reshape(graph, x, shape.rank, shape.sizes);
 }
 
+/* Whether each phase of the strides has the same number of taps. */
+static bool has_even_phases(const expansion *self) {
+  bool is_even = true, is_strided = false;
+  for (int i = 0; i < self->axes; i++) {
+    int64_t taps = 0, stride = self->by->stride[i];
+    is_even &= self->by->dilation[i] == 1 &&
+               sf_sym_is_int(self->graph->env, self->weight.sizes[2 + i], &taps) &&
+               taps % stride == 0;
+    is_strided |= stride > 1;
+  }
+  return is_even && is_strided;
+}
+
+/* From [groups * sources, results, taps * phases...] to [groups * results * phases, sources,
+ * taps...], with the taps turned round. */
+static sf_value weight_by_phases(const expansion *self, sf_value weight, sf_shape *out_shape) {
+  enum { SOURCES = 1, RESULTS, TAPS };
+  sf_graph *graph = self->graph;
+  sf_sym sizes[SF_MAX_RANK] = {self->groups, per_group(self, self->weight.sizes[0]),
+                               self->weight.sizes[1]};
+  int order[SF_MAX_RANK] = {0, RESULTS}, rank = TAPS + 2 * self->axes;
+  *out_shape = (sf_shape){self->weight.rank,
+                          {sf_sym_mul(graph->env, *sizes, sizes[RESULTS]), sizes[SOURCES]}};
+  order[2 + self->axes] = SOURCES;
+  for (int i = 0; i < self->axes; i++) {
+    int tap = TAPS + 2 * i;
+    sizes[tap + 1] = sf_literal(graph, self->by->stride[i]);
+    sizes[tap] = out_shape->sizes[2 + i] =
+        sf_sym_div(graph->env, self->weight.sizes[2 + i], sizes[tap + 1]);
+    out_shape->sizes[0] = sf_sym_mul(graph->env, out_shape->sizes[0], sizes[tap + 1]);
+    order[2 + i] = tap + 1;
+    order[TAPS + self->axes + i] = tap;
+  }
+  weight = sf_reshape(graph, weight, rank, sizes);
+  for (int tap = TAPS; tap < rank; tap += 2) weight = turned_round(self, weight, tap, sizes[tap]);
+  return sf_reshape(graph, sf_permute(graph, weight, order), out_shape->rank, out_shape->sizes);
+}
+
+/* As `transposed`, with no zeros to multiply: each phase of the strides is a channel of an ordinary
+ * correlation, and those are then interleaved. */
+static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value weight,
+                                     sf_shape result) {
+  sf_graph *graph = self->graph;
+  sf_env *env = graph->env;
+  expansion inner = *self;
+  weight = weight_by_phases(self, weight, &inner.weight);
+  sf_shape phases = sf_shape_of(graph, x), split = result, whole = result;
+  sf_sym reaches[SF_MAX_SPATIAL_AXES], before[SF_MAX_RANK] = {self->zero, self->zero},
+                                       after[SF_MAX_RANK] = {self->zero, self->zero};
+  int order[SF_MAX_RANK] = {0, 1};
+  phases.sizes[1] = inner.weight.sizes[0];
+  split.rank += self->axes;
+  for (int i = 0; i < self->axes; i++) {
+    int axis = 2 + i;
+    reaches[i] = span(self, inner.weight.sizes[axis], 1);
+    split.sizes[axis] = sf_literal(graph, self->by->stride[i]);
+    split.sizes[axis + self->axes] = phases.sizes[axis] =
+        sf_sym_add(env, phases.sizes[axis], reaches[i]);
+    whole.sizes[axis] = sf_sym_mul(env, phases.sizes[axis], split.sizes[axis]);
+    before[axis] = sf_literal(graph, -self->by->padding[i]);
+    after[axis] =
+        sf_sym_sub(env, sf_sym_sub(env, result.sizes[axis], before[axis]), whole.sizes[axis]);
+    order[2 + 2 * i] = axis + self->axes;
+    order[3 + 2 * i] = axis;
+  }
+  x = windows(&inner, x, phases, unit_steps, reaches);
+  x = weighted(&inner, x, weight_as_factor(&inner, weight), phases);
+  x = sf_permute(graph, sf_reshape(graph, x, split.rank, split.sizes), order);
+  x = sf_reshape(graph, x, whole.rank, whole.sizes);
+  return sf_pad(graph, x, before, after, sf_number_like(graph, x, 0));
+}
+
 /* The adjoint of `correlated`: a correlation of x, spread out, with the weight turned round. */
 static sf_value transposed(const expansion *self, sf_value x, sf_value weight, sf_shape result) {
   sf_graph *graph = self->graph;
+  if (uses_matmul(self, x) && has_even_phases(self))
+    return transposed_by_phases(self, x, weight, result);
   sf_sym before[SF_MAX_SPATIAL_AXES];
   for (int i = 0; i < self->axes; i++) {
     sf_sym taps = self->weight.sizes[2 + i];
     x = spread_out(self, x, 2 + i, self->by->stride[i]);
-    weight = sf_narrow(graph, weight, 2 + i, span(self, taps, 1), taps, sf_literal(graph, -1));
+    weight = turned_round(self, weight, 2 + i, taps);
     before[i] = sf_sym_sub(graph->env, span(self, taps, self->by->dilation[i]),
                            sf_literal(graph, self->by->padding[i]));
   }
@@ -168,7 +252,7 @@ static sf_value transposed(const expansion *self, sf_value x, sf_value weight, s
   for (int axis = 0; axis < SF_MAX_RANK; axis++) order[axis] = axis;
   order[RESULT_CHANNEL] = SOURCE_CHANNEL;
   order[SOURCE_CHANNEL] = RESULT_CHANNEL;
-  x = windows(self, x, result, (int64_t[]){1, 1, 1}, before);
+  x = windows(self, x, result, unit_steps, before);
   return weighted(self, x, sf_permute(graph, weight_as_factor(self, weight), order), result);
 }
 

@@ -41,6 +41,7 @@ double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_til
   for (int loop = 0; loop < SF_COUNT(loops); loop++) {
     if (!(allowed >> loop & 1) && loop < SF_COUNT(loops) - 1) continue;
     if (problem->prologue_parts && !loops[loop]->takes_prologues) continue;
+    if (problem->has_windows && !loops[loop]->takes_windows) continue;
     if (sf_dtype_bytes(problem->operand_dtype) == 1 && !loops[loop]->takes_bytes) continue;
     if (problem->grouping && !loops[loop]->takes_groups) continue;
     *out_tiling = (sf_tiling){.loop = (uint8_t)loop,

@@ -1,9 +1,10 @@
-/* The CPU's main loops: `dots` and `axpy` for a few rows, and `packed` for any problem. */
+/* The CPU's main loops: `dots`, `axpy` and `stencil` for a few rows, and `packed` for any problem.
+ */
 #include "kernel/classes/tiles.h"
-#include "runtime/tiles/prelude/cpu_blocking.h"
 #include "runtime/tiles/tiles.h"
 
-enum { WIDTH, OWN_COLUMNS, OWN_ROWS }; /* knobs */
+/* The knobs. The last is each loop's own. */
+enum { WIDTH, OWN_COLUMNS, OWN_ROWS, PLACE_STRIDE = OWN_ROWS, HAS_WINDOWS = OWN_ROWS };
 enum {
   CACHE_LINE = 64,
   NARROWEST_TILE = 16,
@@ -66,11 +67,15 @@ static bool is_plain_float(sf_dtype dtype) {
 }
 
 /* Narrow tiles are shared more evenly, and wide ones leave a reduction fewer partial results. */
-static bool start_tiling(const sf_tile_problem *problem, int rows, sf_tiling *tiling) {
+static int usual_columns(const sf_tile_problem *problem) {
+  return problem->shape.columns >= 1024 ? 64 : 32;
+}
+
+static bool start_tiling(const sf_tile_problem *problem, int rows, int fewest_columns,
+                         sf_tiling *tiling) {
   if (problem->machine->is_cuda || !is_plain_float(problem->operand_dtype)) return false;
-  int64_t columns = problem->shape.columns, wanted = columns >= 1024 ? 64 : 32;
   int64_t width = NARROWEST_TILE;
-  while (width <= WIDEST_TILE && (width < wanted || width % problem->column_group))
+  while (width <= WIDEST_TILE && (width < fewest_columns || width % problem->column_group))
     width += NARROWEST_TILE;
   tiling->rows = (uint16_t)rows;
   tiling->columns = tiling->pitch = (uint16_t)width;
@@ -106,10 +111,14 @@ static int64_t reserve(const sf_tile_problem *problem, int64_t sums, sf_launch *
   return offset;
 }
 
+static int64_t reserve_offsets(const sf_tile_problem *problem, int64_t count, sf_launch *launch) {
+  return reserve(problem, count * (int64_t)sizeof(int64_t) / sum_bytes(problem), launch);
+}
+
 static sf_cpu_blocking *start_call(const sf_tile_problem *problem, const sf_tiling *tiling,
                                    sf_loop_call *call) {
   loop_params *params = (loop_params *)call->params;
-  *params = (loop_params){.shape = problem->shape};
+  *params = (loop_params){.shape = problem->shape, .blocking.windows = problem->windows};
   call->params_bytes = sizeof *params;
   call->launches[0] = (sf_launch){.threads = {threads_for(problem, problem->workers), 1, 1}};
   reserve(problem, (int64_t)sf_planes_of(problem->combination) * tiling->rows * tiling->pitch,
@@ -129,7 +138,7 @@ static double few_rows_time(const sf_tile_problem *problem, double usual) {
 static double choose_dots(const sf_tile_problem *problem, sf_tiling *tiling) {
   const sf_tile_shape *shape = &problem->shape;
   if (shape->rows > FEW_ROWS || total_depth(problem) > MOST_DOT_TERMS / shape->rows ||
-      !start_tiling(problem, FEW_ROWS, tiling))
+      !start_tiling(problem, FEW_ROWS, usual_columns(problem), tiling))
     return 0;
   for (int i = 0; !problem->prologue_parts && i < product_count(problem); i++)
     if (shape->products[i].right.depth_stride != 1) return 0;
@@ -163,7 +172,8 @@ static sf_status prepare_dots(const sf_tile_problem *problem, const sf_tiling *t
 static double choose_axpy(const sf_tile_problem *problem, sf_tiling *tiling) {
   enum { STARTING = 16 }; /* a stretch of weights, in columns */
   const sf_tile_shape *shape = &problem->shape;
-  if (shape->rows > FEW_ROWS || !start_tiling(problem, FEW_ROWS, tiling)) return 0;
+  if (shape->rows > FEW_ROWS || !start_tiling(problem, FEW_ROWS, usual_columns(problem), tiling))
+    return 0;
   for (int i = 0; i < product_count(problem); i++)
     if (shape->products[i].right.line_stride != 1) return 0;
   double time = few_rows_time(problem, (shape->rows == 1 ? 1.4 : 1) * (is_amd() ? 0.8 : 1.2));
@@ -186,6 +196,29 @@ static sf_status prepare_axpy(const sf_tile_problem *problem, const sf_tiling *t
   return SF_OK;
 }
 
+static double choose_stencil(const sf_tile_problem *problem, sf_tiling *tiling) {
+  enum { COLUMNS = 256 };
+  int64_t stride = *problem->windows.columns.strides;
+  if (!problem->has_windows || problem->has_bias || problem->shape.rows > FEW_ROWS || stride < 1 ||
+      stride > 2 || !start_tiling(problem, FEW_ROWS, COLUMNS, tiling))
+    return 0;
+  tiling->pitch += NARROWEST_TILE; /* for a last register's other lanes */
+  tiling->knobs[PLACE_STRIDE] = (uint8_t)stride;
+  return 1;
+}
+
+static sf_status prepare_stencil(const sf_tile_problem *problem, const sf_tiling *tiling,
+                                 void *scratch, sf_loop_call *out_call, sf_error *err) {
+  enum { DEPTH_STEP = 128 };
+  (void)scratch, (void)err;
+  sf_cpu_blocking *blocking = start_call(problem, tiling, out_call);
+  out_call->launches->blocks = sf_tile_count(&problem->shape, tiling);
+  blocking->depth_step = DEPTH_STEP;
+  blocking->sums = reserve(problem, tiling->pitch, out_call->launches);
+  blocking->right = reserve_offsets(problem, total_depth(problem), out_call->launches);
+  return SF_OK;
+}
+
 /* Each side's time for one weight is counted in rows of arithmetic. A library packs the weights,
  * and this loop the rows; it copies the weights only if they do not lie along the depth. */
 static double packed_time(const sf_tile_problem *problem) {
@@ -201,8 +234,9 @@ static double packed_time(const sf_tile_problem *problem) {
 }
 
 static double choose_packed(const sf_tile_problem *problem, sf_tiling *tiling) {
-  if (!start_tiling(problem, PACKED_ROWS, tiling)) return 0;
+  if (!start_tiling(problem, PACKED_ROWS, usual_columns(problem), tiling)) return 0;
   if (has_32_registers(problem)) tiling->knobs[OWN_COLUMNS] = 8;
+  tiling->knobs[HAS_WINDOWS] = problem->has_windows;
   return whole_time(problem, tiling, packed_time(problem));
 }
 
@@ -244,7 +278,10 @@ static sf_status prepare_packed(const sf_tile_problem *problem, const sf_tiling 
   blocking->keeps_left = shape->columns > columns * blocking->across &&
                          total_depth(problem) <= MOST_PACKED_BYTES / sum_bytes(problem) / rows;
   blocking->sums = reserve(problem, planes * rows * columns, launch);
-  blocking->right = reserve(problem, (tiling->columns + CACHE_LINE) * blocking->depth_step, launch);
+  blocking->right =
+      problem->has_windows
+          ? reserve_offsets(problem, blocking->depth_step + columns, launch)
+          : reserve(problem, (tiling->columns + CACHE_LINE) * blocking->depth_step, launch);
   for (int i = 0; i < product_count(problem); i++)
     blocking->left[i] = reserve(
         problem, rows * (blocking->keeps_left ? shape->products[i].depth : blocking->depth_step),
@@ -265,9 +302,17 @@ const sf_main_loop sf_axpy_loop = {.name = "axpy",
                                    .choose = choose_axpy,
                                    .prepare = prepare_axpy};
 
+const sf_main_loop sf_stencil_loop = {.name = "stencil",
+                                      .entry_count = 1,
+                                      .takes_windows = true,
+                                      .knobs = {"WIDTH", "OWN_COLUMNS", "PLACE_STRIDE"},
+                                      .choose = choose_stencil,
+                                      .prepare = prepare_stencil};
+
 const sf_main_loop sf_packed_loop = {.name = "packed",
                                      .entry_count = 1,
                                      .takes_prologues = true,
-                                     .knobs = {"WIDTH", "OWN_COLUMNS"},
+                                     .takes_windows = true,
+                                     .knobs = {"WIDTH", "OWN_COLUMNS", "HAS_WINDOWS"},
                                      .choose = choose_packed,
                                      .prepare = prepare_packed};

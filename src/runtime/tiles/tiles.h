@@ -22,11 +22,12 @@
 #define SF_TILES_H
 
 #include "device/target.h"
-#include "kernel/tiling.h"
+#include "kernel/geometry.h"
+#include "runtime/tiles/prelude/cpu_blocking.h"
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(mma) X(dots) X(axpy) X(packed) X(general)
+#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(mma) X(dots) X(axpy) X(stencil) X(packed) X(general)
 
 typedef struct {
   const sf_machine *machine;
@@ -39,6 +40,8 @@ typedef struct {
   int has_bias;                       /* a bit for each product */
   int prologue_parts, prologue_lanes; /* the most lanes that it can take */
   int64_t prologue_segments[2];       /* for each plane, the extent of its last axis */
+  bool has_windows;                   /* they stand in for the strides of the right operand */
+  sf_windows windows;
   bool allows_tf32, allows_fast_sums;
   int column_group; /* a tile's columns must be a multiple of this */
   int finish_cost;  /* about how many instructions the epilogue spends on an element */
@@ -59,7 +62,7 @@ typedef struct {
   const char *name;
   int entry_count;
   bool follows; /* for every entry, as in an sf_launch */
-  bool takes_prologues;
+  bool takes_prologues, takes_windows;
   bool takes_bytes, takes_groups;  /* 8-bit operands, with their scales; any grouping */
   const char *knobs[SF_MAX_KNOBS]; /* their names in the text, less "SF_" */
   /* Sets the tile's figures and the knobs. Returns the time that it expects for the bare product,
@@ -81,6 +84,11 @@ sf_status sf_allowed_loops(uint32_t *out_loops, sf_error *err);
 bool sf_may_use_wgmma(const sf_machine *machine, uint32_t allowed);
 /* Asks those loops in turn, and then the last. Returns as their `choose` does. */
 double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_tiling *out_tiling);
+
+/* Has a problem read what this kernel copies into its right operand, which has so many matrices and
+ * columns. False if their axes do not line up. */
+bool sf_read_through_windows(const sf_geometry *copy, int64_t batch, int64_t columns,
+                             sf_tile_problem *problem);
 
 /* A multiple of 256. */
 static inline int64_t sf_loop_scratch_bytes(const sf_tile_problem *problem,

@@ -13,6 +13,7 @@
 typedef struct {
   i64 batch, row, rows, column, columns;
   i64 height; /* its rows, in whole panels */
+  i64 origin; /* of its batch's windows */
 } sf_block;
 
 /* Lanes are interleaved within 16 bytes and exchanged between them, as the instructions do it. */
@@ -78,7 +79,8 @@ SF_INLINE void sf_stage(sf_sum *to, const sf_operand *from, i64 stride, i64 coun
 typedef struct {
   const sf_sum *lines[SF_OWN_COLUMNS];
   i64 stride, count;
-  i64 ahead; /* the elements from each to one that is wanted soon */
+  const i64 *offsets; /* of windows, in place of the stride */
+  i64 ahead;          /* the elements from each to one that is wanted soon */
   sf_sum factor;
   b8 is_first;
 } sf_weights;
@@ -90,11 +92,14 @@ SF_INLINE void sf_multiply_panel(const int vectors, const sf_register *panel, co
     SF_UNROLLED (i, vectors) own[j][i] = sf_broadcast(0);
   const i64 stride = w->stride;
   const sf_register *const end = panel + w->count * SF_OWN_VECTORS;
+  const i64 *offsets = w->offsets;
   for (i64 at = 0; panel < end;) {
-    SF_UNROLLED (j, SF_OWN_COLUMNS) __builtin_prefetch(w->lines[j] + at + w->ahead);
+    SF_UNROLLED (j, SF_HAS_WINDOWS ? 0 : SF_OWN_COLUMNS)
+      __builtin_prefetch(w->lines[j] + at + w->ahead);
     const sf_register *stop = panel + SF_LINE_STEPS * SF_OWN_VECTORS;
-    if (stop > end) stop = end;
+    if (SF_HAS_WINDOWS || stop > end) stop = end;
     do {
+      if (SF_HAS_WINDOWS) at = *offsets++, __builtin_prefetch(w->lines[0] + at + SF_LINE_STEPS);
       sf_register left[SF_OWN_VECTORS];
       SF_UNROLLED (i, vectors) left[i] = panel[i];
       SF_UNROLLED (j, SF_OWN_COLUMNS) {
@@ -141,6 +146,14 @@ SF_INLINE void sf_find_weights(const sf_cpu_params *p, int product, const sf_blo
   for (i64 i = 0; i < (i64)((f32)w->count * sf_minimum_f32(bytes, 8)); i += SF_CACHE_LINE)
     SF_UNROLLED (j, SF_OWN_COLUMNS) __builtin_prefetch(next + j * x->line_stride + i);
   sf_unpack_lines(p, product, b->column + column, first, w->count, staged, pitch);
+#elif SF_HAS_WINDOWS
+  i64 *const steps = (i64 *)staged, *const places = steps + p->blocking.depth_step;
+  if (!column) sf_list_offsets(&p->blocking.windows.depth, first, w->count, steps);
+  if (!column && !first)
+    sf_list_offsets(&p->blocking.windows.columns, b->column, b->columns, places);
+  w->offsets = steps;
+  SF_UNROLLED (j, SF_OWN_COLUMNS)
+    w->lines[j] = (const sf_sum *)x->data + b->origin + places[column + sf_least(j, left - 1)];
 #else
   const sf_operand *from = sf_element(x, b->batch, b->column + column, first);
   if (x->line_stride == 1 && x->depth_stride != 1) {
@@ -242,6 +255,7 @@ SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, ch
       sf_block b = {.batch = strip / down, .row = strip % down * SF_TILE_ROWS};
       b.rows = sf_least(tall * SF_TILE_ROWS, p->shape.rows - b.row);
       b.height = sf_parts_of(b.rows, SF_PANEL_ROWS) * SF_PANEL_ROWS;
+      if (SF_HAS_WINDOWS) b.origin = sf_seek(&blocking->windows.batch, b.batch).offset;
       for (i64 tile = first; tile < end; tile += blocking->column_tiles) {
         const i64 wide = sf_least(blocking->column_tiles, end - tile);
         b.column = tile * SF_TILE_COLUMNS;
