@@ -42,9 +42,7 @@ def main() -> None:
                 raise SystemExit(f"the bundle of {name} is wrong at batch {batch}")
             calls = partial(bundle, x.numpy()), partial(model, x)
             own, eager = (1e3 * seconds(call, "cpu") for call in calls)
-            print(
-                f"{name:14}batch {batch}: bundle {own:6.1f} ms, eager {eager:6.1f} ms", flush=True
-            )
+            print(f"{name:14}batch {batch}: bundle {own:6.1f} ms, eager {eager:6.1f} ms")
 
 
 if __name__ == "__main__":

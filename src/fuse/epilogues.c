@@ -118,9 +118,9 @@ static int find_prologue(const finder *f, int matmul, int last) {
       !can_join(f, step, last))
     return -1;
   sf_plan_step *producer = step_at(f, step);
+  if (copies_windows(f, producer->group, matmul)) return producer->prologue = producer->group, step;
   for (int form = 0; form < producer->group->forms.count; form++)
     if (f->uses[producer->group->forms.items[form].buffer].producer >= 0) return -1;
-  if (copies_windows(f, producer->group, matmul)) producer->prologue = producer->group;
   if (!producer->prologue)
     producer->prologue =
         sf_group_as_prologue(f->arena, f->graph->env, producer->group,

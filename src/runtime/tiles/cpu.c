@@ -1,5 +1,4 @@
-/* The CPU's main loops: `dots`, `axpy` and `stencil` for a few rows, and `packed` for any problem.
- */
+/* The CPU's main loops: `dots`, `axpy` and `stencil` for a few rows, and `packed` for any. */
 #include "kernel/classes/tiles.h"
 #include "runtime/tiles/tiles.h"
 
