@@ -75,7 +75,7 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
                        schedules_tensors, &self->plan, err));
-  sf_plan_epilogues(&self->arena, self->graph, !sched, &self->plan);
+  sf_plan_epilogues(&self->arena, self->graph, asked->machine, !sched, &self->plan);
   SF_TRY(sf_inspect_plan(&self->arena, self->graph, &self->plan, err));
   if (sched)
     SF_TRY(sf_attach_schedules(&self->arena, sched, asked->machine, self->graph->env, &self->plan,

@@ -227,8 +227,10 @@ static void gather(const finder *f, unit *units, int last, const int *matmuls, i
     units[own->steps[i]].has_moved = step_at(f, own->steps[i])->joins_next = true;
 }
 
-void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, bool may_fuse, sf_plan *plan) {
-  finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count), true};
+void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, const sf_machine *machine,
+                       bool may_fuse, sf_plan *plan) {
+  finder f = {arena, graph, plan, SF_NEW(arena, buffer_use, plan->buffers.count),
+              !machine->is_cuda};
   find_uses(&f);
   int count = plan->steps.count, matmuls[2];
   unit *units = SF_NEW(arena, unit, count);

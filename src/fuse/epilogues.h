@@ -2,13 +2,15 @@
 #ifndef SF_EPILOGUES_H
 #define SF_EPILOGUES_H
 
+#include "base/machine.h"
 #include "fuse/plan.h"
 
 /* Gives each matmul that can be generated the kernel that stores its tiles. With `may_fuse`, it
  * also moves matmuls to just before the group that first reads them, and gives the first of them
  * that group as an epilogue. A group that only computes a matmul's right operand moves along, as
  * its prologue. The steps stay right by themselves, so each call can choose. */
-void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, bool may_fuse, sf_plan *plan);
+void sf_plan_epilogues(sf_arena *arena, const sf_graph *graph, const sf_machine *machine,
+                       bool may_fuse, sf_plan *plan);
 
 /* tile_kernel.c */
 

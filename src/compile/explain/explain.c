@@ -155,7 +155,9 @@ static int64_t operand_bytes(const sf_matmul_choice *matmul) {
     int64_t line = product->depth * sf_dtype_bytes(problem->operand_dtype);
     if (!i || problem->combination == SF_SUMMED)
       bytes += line * shape->rows * (product->left.batch_stride ? shape->batch : 1);
-    if (!problem->prologue_parts)
+    if (problem->has_windows)
+      bytes += sf_windows_reach(&problem->windows) * sf_dtype_bytes(problem->operand_dtype);
+    else if (!problem->prologue_parts)
       bytes += line * shape->columns * (product->right.batch_stride ? shape->batch : 1);
     for (int f = 0;
          problem->prologue_parts && !product->first_column && f < unpacked->kernel->forms.count;

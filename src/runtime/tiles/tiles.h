@@ -90,6 +90,9 @@ double sf_choose_tiling(const sf_tile_problem *problem, uint32_t allowed, sf_til
 bool sf_read_through_windows(const sf_geometry *copy, int64_t batch, int64_t columns,
                              sf_tile_problem *problem);
 
+/* The elements from the first that they read to the last. */
+int64_t sf_windows_reach(const sf_windows *windows);
+
 /* A multiple of 256. */
 static inline int64_t sf_loop_scratch_bytes(const sf_tile_problem *problem,
                                             const sf_tiling *tiling) {

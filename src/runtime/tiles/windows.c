@@ -52,3 +52,7 @@ bool sf_read_through_windows(const sf_geometry *copy, int64_t batch, int64_t col
   windows->last_window = largest_offset(&windows->batch) + largest_offset(&windows->columns);
   return true;
 }
+
+int64_t sf_windows_reach(const sf_windows *windows) {
+  return windows->last_window + largest_offset(&windows->depth) + 1;
+}
