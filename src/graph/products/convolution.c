@@ -82,7 +82,7 @@ static sf_value windows(const expansion *self, sf_value x, sf_shape result, cons
 }
 
 static sf_value plain_windows(const expansion *self, sf_value x, sf_shape result) {
-  sf_sym before[SF_MAX_SPATIAL_AXES];
+  sf_sym before[SF_MAX_SPATIAL_AXES] = {0};
   for (int i = 0; i < self->axes; i++) before[i] = sf_literal(self->graph, self->by->padding[i]);
   return windows(self, x, result, self->by->stride, before);
 }
@@ -210,7 +210,7 @@ static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value
   expansion inner = *self;
   weight = weight_by_phases(self, weight, &inner.weight);
   sf_shape phases = sf_shape_of(graph, x), split = result, whole = result;
-  sf_sym reaches[SF_MAX_SPATIAL_AXES], before[SF_MAX_RANK] = {self->zero, self->zero},
+  sf_sym reaches[SF_MAX_SPATIAL_AXES] = {0}, before[SF_MAX_RANK] = {self->zero, self->zero},
                                        after[SF_MAX_RANK] = {self->zero, self->zero};
   int order[SF_MAX_RANK] = {0, 1};
   phases.sizes[1] = inner.weight.sizes[0];
@@ -240,7 +240,7 @@ static sf_value transposed(const expansion *self, sf_value x, sf_value weight, s
   sf_graph *graph = self->graph;
   if (uses_matmul(self, x) && has_even_phases(self))
     return transposed_by_phases(self, x, weight, result);
-  sf_sym before[SF_MAX_SPATIAL_AXES];
+  sf_sym before[SF_MAX_SPATIAL_AXES] = {0};
   for (int i = 0; i < self->axes; i++) {
     sf_sym taps = self->weight.sizes[2 + i];
     x = spread_out(self, x, 2 + i, self->by->stride[i]);
