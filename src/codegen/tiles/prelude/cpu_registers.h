@@ -57,6 +57,14 @@ typedef sf_lane_number sf_lane_numbers __attribute__((vector_size(SF_REGISTER_BY
   __builtin_shuffle(a, b, (sf_lane_numbers){SF_FOR_LANES(source, x)})
 #endif
 
+/* Lanes are interleaved within 16 bytes and exchanged between them, as the instructions do it. */
+#define SF_NEAR (16 / SF_SUM_BYTES)
+#define SF_LOW(k, d)                                                                               \
+  (d < SF_NEAR ? k / SF_NEAR * SF_NEAR + k % SF_NEAR / 2 + k % 2 * SF_WIDTH                        \
+   : k & d     ? k - d + SF_WIDTH                                                                  \
+               : k)
+#define SF_HIGH(k, d) (SF_LOW(k, d) + (d < SF_NEAR ? SF_NEAR / 2 : d))
+
 #define SF_SAME(k, x) x
 SF_INLINE sf_register sf_broadcast(sf_sum x) { return (sf_register){SF_FOR_LANES(SF_SAME, x)}; }
 

@@ -104,14 +104,17 @@ SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 column, i64 
                         is_dense ? sf_parts_of(SF_OWN_COLUMNS * stride, steps) : 0};
 }
 #else
-/* The next step, for which memory would otherwise idle until the last pass is over. */
+/* The next step, for which memory would otherwise idle until the last pass is over. A single pass
+ * is faster with no prefetching. */
 SF_INLINE sf_lookahead sf_next_step(const sf_tile_product *of, i64 batch, const sf_columns *own,
                                     i64 depth, i32 passes) {
   const b8 is_last = depth + SF_WIDTH > of->depth;
   sf_lookahead ahead = {
       .pace = passes > 1 ? (i32)(SF_STREAMS * SF_WIDTH * sizeof(sf_weight)) / passes : 0};
   SF_UNROLLED (j, SF_STREAMS)
-    ahead.places[j] = (const char *)sf_element(&of->right, batch,
+    ahead.places[j] =
+        passes == 1 ? (const char *)of
+                    : (const char *)sf_element(&of->right, batch,
                                                (is_last ? own->next : own->first) + j * own->spread,
                                                is_last ? 0 : depth);
   return ahead;
@@ -119,11 +122,19 @@ SF_INLINE sf_lookahead sf_next_step(const sf_tile_product *of, i64 batch, const 
 #endif
 
 #define SF_OTHER_LANE(k, distance) ((k ^ distance) % SF_WIDTH)
-SF_INLINE sf_sum sf_sum_of_lanes(sf_register v) {
+#define SF_FOLD(a, b, d) (SF_SHUFFLE(a, b, SF_LOW, d) + SF_SHUFFLE(a, b, SF_HIGH, d))
+
+/* The sum of each register's lanes. */
+SF_INLINE void sf_sum_lanes(const sf_register of[SF_OWN_COLUMNS], sf_sum *to) {
+#if SF_WIDTH == 2
+  SF_UNROLLED (j, SF_OWN_COLUMNS) to[j] = of[j][0] + of[j][1];
+#else
+  const sf_register even = SF_FOLD(of[0], of[2], 2), odd = SF_FOLD(of[1], of[3], 2);
+  sf_register v = SF_FOLD(even, odd, 1);
   if (SF_WIDTH > 8) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 8);
   if (SF_WIDTH > 4) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 4);
-  if (SF_WIDTH > 2) v += SF_SHUFFLE(v, v, SF_OTHER_LANE, 2);
-  return v[0] + v[1];
+  SF_UNROLLED (j, SF_OWN_COLUMNS) to[j] = v[j];
+#endif
 }
 
 /* Adds `factor` times some columns of a product to the sums of the first, at `to`. */
@@ -164,14 +175,16 @@ SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64
           sf_multiply_rows(SF_OWN_ROWS - fewer, left + i, rows, lines, count, &ahead, sums + i);
     }
   }
-  for (i64 i = 0; i < rows; i++)
-    SF_UNROLLED (j, SF_OWN_COLUMNS) {
-      const i64 column = own->first + j * own->spread;
-      if (column >= own->end) continue;
-      sf_sum sum = sf_sum_of_lanes(sums[i][j]);
-      for (i64 k = whole; !SF_PROLOGUE_PARTS && k < of->depth; k++)
-        sum += left[i][k - whole] * SF_WIDEN(*sf_element(&of->right, batch, column, k));
-      to[i * SF_TILE_PITCH + j * own->spread] += factor * sum;
+  for (i64 i = 0; i < rows; i++) {
+    sf_sum dots[SF_OWN_COLUMNS];
+    sf_sum_lanes(sums[i], dots);
+    SF_UNROLLED (j, SF_OWN_COLUMNS) to[i * SF_TILE_PITCH + j * own->spread] += factor * dots[j];
+  }
+  for (i64 k = whole; !SF_PROLOGUE_PARTS && k < of->depth; k++)
+    for (i64 j = 0; own->first + j < own->end; j += own->spread) {
+      const sf_sum weight = SF_WIDEN(*sf_element(&of->right, batch, own->first + j, k));
+      for (i64 i = 0; i < rows; i++)
+        to[i * SF_TILE_PITCH + j] += factor * (left[i][k - whole] * weight);
     }
 }
 
@@ -189,9 +202,9 @@ SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, ch
                    (sf_register *)(scratch + p->blocking.left[product]));
     for (int plane = 0; plane < SF_PLANES; plane++) {
       sf_sum *tile = (sf_sum *)scratch + plane * SF_PLANE_SIZE;
-      for (i64 i = 0; i < rows; i++)
-        for (i64 j = 0; j < SF_TILE_COLUMNS; j++)
-          tile[i * SF_TILE_PITCH + j] = sf_bias_of(p, plane, column + j);
+      for (i64 j = 0; j < SF_TILE_COLUMNS; j++) tile[j] = sf_bias_of(p, plane, column + j);
+      for (i64 i = 1; i < rows; i++)
+        __builtin_memcpy(tile + i * SF_TILE_PITCH, tile, SF_TILE_COLUMNS * sizeof *tile);
       for (int product = 0; product < SF_PRODUCTS; product++)
         for (i64 j = 0; j < groups * apart; j += apart) {
           const i64 next = j + apart < groups * apart ? j + apart : SF_TILE_COLUMNS;

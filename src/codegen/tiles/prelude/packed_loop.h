@@ -16,13 +16,6 @@ typedef struct {
   i64 origin; /* of its batch's windows */
 } sf_block;
 
-/* Lanes are interleaved within 16 bytes and exchanged between them, as the instructions do it. */
-#define SF_NEAR (16 / SF_SUM_BYTES)
-#define SF_LOW(k, d)                                                                               \
-  (d < SF_NEAR ? k / SF_NEAR * SF_NEAR + k % SF_NEAR / 2 + k % 2 * SF_WIDTH                        \
-   : k & d     ? k - d + SF_WIDTH                                                                  \
-               : k)
-#define SF_HIGH(k, d) (SF_LOW(k, d) + (d < SF_NEAR ? SF_NEAR / 2 : d))
 #define SF_EXCHANGE(v, d)                                                                          \
   SF_UNROLLED (i, SF_WIDTH)                                                                        \
     if (!(i & d)) {                                                                                \
