@@ -69,6 +69,21 @@ def test_only_the_filled_part_of_a_cache_is_read(make, device):
     assert spoilt[1, :3].all() and spoilt.sum() == spoilt[1, :3].numel()
 
 
+def test_one_query_for_each_of_a_few_heads(make, target):
+    if target != "cpu":
+        pytest.skip("only a CPU has a loop of its own for these")
+    compiled, lengths = sf.jit(cached), torch.tensor([1, 97, 203])
+    for group, width, value_width in (
+        (1, 16, 16),
+        (2, 48, 80),
+        (3, 64, 16),
+        (5, 64, 64),
+        (7, 16, 32),
+    ):
+        k, v = make(3, 210, 2, width).transpose(1, 2), make(3, 2, 210, value_width)
+        check(cached, make(3, 2 * group, 1, width), k, v, lengths, compiled=compiled)
+
+
 def test_written_out_attention_is_one_kernel(make):
     q, k, v = (make(1, 100, 2, 32).transpose(1, 2) for _ in range(3))
     check(windowed, q, k, v, make(2).abs() / 8)
@@ -108,6 +123,7 @@ def test_a_paged_cache_is_read_in_place(make, device):
         table = torch.randint(-1, 40, (3, pages), device=device)
         args = make(3, 4, 2, 32), make(40, rows, 2, 32), make(40, 2, rows, 32), table, lengths
         check(paged, *args, compiled=compiled)
+        check(paged, args[0][:, :, :1], *args[1:], compiled=compiled)
     for report in compiled.explain(*args), sf.explain(paged, *args):
         assert sum(kernel.bytes_written for kernel in report.kernels) < args[1][0].nbytes * pages
     if device == "cpu":

@@ -61,9 +61,12 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
     sf_text_add(&text, "#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n\n%s", score->sink != 0,
                 score->kept != 0, sf_embedded_attention_lines_h);
   sf_add_score_functions(&text, score, class, machine->is_cuda);
-  sf_text_add(&text, "\n%s\n%s%s", sf_embedded_attention_tiles_h,
-              machine->is_cuda ? "" : sf_embedded_attention_cpu_rows_h,
-              score->gradient_count && !machine->is_cuda ? sf_embedded_attention_cpu_backward_h
-                                                         : loops[class->tiling.loop]);
+  bool is_forward = !score->gradient_count;
+  sf_text_add(&text, "\n%s\n", sf_embedded_attention_tiles_h);
+  if (!machine->is_cuda)
+    sf_text_add(&text, "%s%s", sf_embedded_attention_cpu_rows_h,
+                is_forward ? sf_embedded_attention_cpu_decoding_h
+                           : sf_embedded_attention_cpu_backward_h);
+  if (machine->is_cuda || is_forward) sf_text_add(&text, "%s", loops[class->tiling.loop]);
   return text.chars;
 }

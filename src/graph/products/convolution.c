@@ -5,8 +5,6 @@
 
 enum { BATCH, GROUP, RESULT_CHANNEL, SOURCE_CHANNEL, PLACES };
 
-static const int64_t unit_steps[SF_MAX_SPATIAL_AXES] = {1, 1, 1};
-
 typedef struct {
   sf_graph *graph;
   const sf_convolution_attributes *by;
@@ -211,7 +209,7 @@ static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value
   weight = weight_by_phases(self, weight, &inner.weight);
   sf_shape phases = sf_shape_of(graph, x), split = result, whole = result;
   sf_sym reaches[SF_MAX_SPATIAL_AXES] = {0}, before[SF_MAX_RANK] = {self->zero, self->zero},
-                                       after[SF_MAX_RANK] = {self->zero, self->zero};
+         after[SF_MAX_RANK] = {self->zero, self->zero};
   int order[SF_MAX_RANK] = {0, 1};
   phases.sizes[1] = inner.weight.sizes[0];
   split.rank += self->axes;
@@ -228,7 +226,7 @@ static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value
     order[2 + 2 * i] = axis + self->axes;
     order[3 + 2 * i] = axis;
   }
-  x = windows(&inner, x, phases, unit_steps, reaches);
+  x = windows(&inner, x, phases, (int64_t[]){1, 1, 1}, reaches);
   x = weighted(&inner, x, weight_as_factor(&inner, weight), phases);
   x = sf_permute(graph, sf_reshape(graph, x, split.rank, split.sizes), order);
   x = sf_reshape(graph, x, whole.rank, whole.sizes);
@@ -252,7 +250,7 @@ static sf_value transposed(const expansion *self, sf_value x, sf_value weight, s
   for (int axis = 0; axis < SF_MAX_RANK; axis++) order[axis] = axis;
   order[RESULT_CHANNEL] = SOURCE_CHANNEL;
   order[SOURCE_CHANNEL] = RESULT_CHANNEL;
-  x = windows(self, x, result, unit_steps, before);
+  x = windows(self, x, result, (int64_t[]){1, 1, 1}, before);
   return weighted(self, x, sf_permute(graph, weight_as_factor(self, weight), order), result);
 }
 

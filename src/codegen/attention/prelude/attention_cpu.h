@@ -23,7 +23,14 @@ SF_INLINE void take_tile(const sf_attention_call *p, tile_rows *rows, sf_tile ti
   const sf_job job = rows->job;
   const b8 is_partial = !sf_bound_live(p, tile).low;
   line rescales;
-  multiply_by_each(p, SF_OF_KEYS, rows, keys, queries, scores);
+  const b8 decodes = is_decoding(p);
+  streams ahead;
+  if (decodes) {
+    ahead = streams_from(p, job, keys.first + keys.count);
+    dot_each_key(p, job, keys, scores, &ahead);
+  } else {
+    multiply_by_each(p, SF_OF_KEYS, rows, keys, queries, scores);
+  }
   for (i32 v = 0; v < SF_VECTORS; v++)
     rescales.parts[v] = weigh(p, &rows->vectors[v], keys, is_partial, &scores->parts[v]);
   for (i32 done = 0, run; done < keys.count; done += run) {
@@ -31,7 +38,10 @@ SF_INLINE void take_tile(const sf_attention_call *p, tile_rows *rows, sf_tile ti
     const factors from = {sf_key_at(p, SF_OF_VALUES, job.head, place), p->value.strides[3],
                           p->value.strides[2]};
     run = sf_minimum_i32(place.run, keys.count - done);
-    multiply(sums, p->value_width, from, scores + done, run, &rescales, &rows->ahead);
+    if (decodes)
+      add_values(p, from.data, run, scores + done, &rescales, sums, &ahead);
+    else
+      multiply(sums, p->value_width, from, scores + done, run, &rescales, &rows->ahead);
     EACH(v, SF_VECTORS) rescales.parts[v] = SF_F32(1);
   }
 }
@@ -98,8 +108,10 @@ SF_INLINE void do_job(const sf_training_call *all, i32 ticket, i32 end, line *qu
   const sf_job job = sf_locate_job(p, ticket);
   tile_rows rows;
   place_rows(p, job, &rows);
-  load_rows(queries, p->width, &p->query, &rows);
-  foresee(p, ticket, end, &rows.ahead);
+  if (!is_decoding(p)) {
+    load_rows(queries, p->width, &p->query, &rows);
+    foresee(p, ticket, end, &rows.ahead);
+  }
   for (i32 skipping = FIRST_SKIPPING;; skipping++) {
     EACH(v, SF_VECTORS) start_rows(p, &rows.vectors[v]);
     __builtin_memset(sums, 0, sizeof *sums * p->value_width);
