@@ -116,13 +116,13 @@ typedef vu64 sf_held64;
  * bits. */
 #define SF_BLEND_BITS(V, mask, a, b) (((a) & (mask)) | ((b) & ~(mask)))
 #if SF_X86 == 32
-typedef f32 sf_register __attribute__((vector_size(32)));
+typedef f32 sf_blended __attribute__((vector_size(32)));
 #define SF_BLEND(V, mask, a, b)                                                                    \
-  (sizeof(V) != sizeof(sf_register)                                                                \
+  (sizeof(V) != sizeof(sf_blended)                                                                 \
        ? SF_BLEND_BITS(V, mask, a, b)                                                              \
-       : SF_AS(V, sf_register,                                                                     \
-               __builtin_ia32_blendvps256(SF_AS(sf_register, V, b), SF_AS(sf_register, V, a),      \
-                                          SF_AS(sf_register, V, mask))))
+       : SF_AS(V, sf_blended,                                                                      \
+               __builtin_ia32_blendvps256(SF_AS(sf_blended, V, b), SF_AS(sf_blended, V, a),        \
+                                          SF_AS(sf_blended, V, mask))))
 #else
 #define SF_BLEND SF_BLEND_BITS
 #endif

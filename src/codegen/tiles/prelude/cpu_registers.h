@@ -65,8 +65,8 @@ typedef sf_lane_number sf_lane_numbers __attribute__((vector_size(SF_REGISTER_BY
                : k)
 #define SF_HIGH(k, d) (SF_LOW(k, d) + (d < SF_NEAR ? SF_NEAR / 2 : d))
 
-#define SF_SAME(k, x) x
-SF_INLINE sf_register sf_broadcast(sf_sum x) { return (sf_register){SF_FOR_LANES(SF_SAME, x)}; }
+#define SF_REPEATED(k, x) x
+SF_INLINE sf_register sf_broadcast(sf_sum x) { return (sf_register){SF_FOR_LANES(SF_REPEATED, x)}; }
 
 SF_INLINE sf_register sf_multiply_add(sf_register a, sf_register b, sf_register c) {
 #if SF_X86 >= SF_REGISTER_BYTES && SF_SUM_BYTES == 4
