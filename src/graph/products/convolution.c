@@ -205,20 +205,23 @@ static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value
                                      sf_shape result) {
   sf_graph *graph = self->graph;
   sf_env *env = graph->env;
+  sf_convolution_attributes plainly = {.stride = {1, 1, 1}, .dilation = {1, 1, 1}};
   expansion inner = *self;
+  inner.by = &plainly;
   weight = weight_by_phases(self, weight, &inner.weight);
   sf_shape phases = sf_shape_of(graph, x), split = result, whole = result;
-  sf_sym reaches[SF_MAX_SPATIAL_AXES] = {0}, before[SF_MAX_RANK] = {self->zero, self->zero},
+  sf_sym before[SF_MAX_RANK] = {self->zero, self->zero},
          after[SF_MAX_RANK] = {self->zero, self->zero};
   int order[SF_MAX_RANK] = {0, 1};
   phases.sizes[1] = inner.weight.sizes[0];
   split.rank += self->axes;
   for (int i = 0; i < self->axes; i++) {
     int axis = 2 + i;
-    reaches[i] = span(self, inner.weight.sizes[axis], 1);
+    sf_sym reach = span(self, inner.weight.sizes[axis], 1);
+    sf_sym_is_int(env, reach, &plainly.padding[i]);
     split.sizes[axis] = sf_literal(graph, self->by->stride[i]);
     split.sizes[axis + self->axes] = phases.sizes[axis] =
-        sf_sym_add(env, phases.sizes[axis], reaches[i]);
+        sf_sym_add(env, phases.sizes[axis], reach);
     whole.sizes[axis] = sf_sym_mul(env, phases.sizes[axis], split.sizes[axis]);
     before[axis] = sf_literal(graph, -self->by->padding[i]);
     after[axis] =
@@ -226,8 +229,7 @@ static sf_value transposed_by_phases(const expansion *self, sf_value x, sf_value
     order[2 + 2 * i] = axis + self->axes;
     order[3 + 2 * i] = axis;
   }
-  x = windows(&inner, x, phases, (int64_t[]){1, 1, 1}, reaches);
-  x = weighted(&inner, x, weight_as_factor(&inner, weight), phases);
+  x = correlated(&inner, x, weight, phases);
   x = sf_permute(graph, sf_reshape(graph, x, split.rank, split.sizes), order);
   x = sf_reshape(graph, x, whole.rank, whole.sizes);
   return sf_pad(graph, x, before, after, sf_number_like(graph, x, 0));
