@@ -131,3 +131,26 @@ def test_without_tensor_arguments_captured_ones_choose_the_device(device):
 def test_reads_of_a_tensor_that_no_call_could_repeat_are_refused(read):
     with pytest.raises(sf.ArgumentError, match="cannot trace"):
         sf.jit(lambda x: x * read())(X)
+
+
+def tagged(x, **attributes):
+    vars(x).update(attributes)
+    return x
+
+
+@on_cpu
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    ("fn", "others"),
+    [
+        (lambda x, y: x * 2 if x is y else x - y, [X, X + 1]),
+        (lambda x, y: x * 2 if y is not X else x - y, [X, X + 1]),
+        (lambda x, y: x * getattr(y, "gain", 5), [X, tagged(X + 1, gain=2), tagged(X + 1, gain=3)]),
+        (lambda x, y: x * y.gain, [tagged(X + 1, gain=X * 2), tagged(X + 1, gain=X * 3)]),
+        (lambda x, y: x + isinstance(y, nn.Parameter), [X + 1, nn.Parameter(X + 1, False)]),
+    ],
+)
+def test_an_argument_has_its_identity_class_and_attributes(fn, others, order):
+    fast = sf.jit(fn)
+    for y in order(others):
+        assert torch.equal(fast(X, y), fn(X, y))

@@ -222,8 +222,8 @@ class _Outcome(NamedTuple):
 
 
 def _run_function(call: Call, trace: Trace) -> _Outcome:
-    state, observer = call.state, Observer(trace)
     stand_ins = {place: trace.dialect.argument(place) for place in call.leaves}
+    state, observer = call.state, Observer(trace, stand_ins)
     try:
         for place in call.others:
             state.watch(place)

@@ -9,7 +9,7 @@ import logging
 import math
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -27,6 +27,7 @@ from shapefuse._jit.core import kinds
 from shapefuse._jit.core.code import Owner, followed, has_effects, owner_of
 from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
+from shapefuse._jit.core.pattern import Place, is_array
 from shapefuse._jit.core.results import is_traced
 from shapefuse._jit.core.stand_ins import stand_in
 from shapefuse._jit.core.trace import Trace
@@ -53,7 +54,8 @@ def _is_users(frame: FrameType) -> bool:
 class Observer:
     """Its methods that are named in bytecode.py each take a frame, an instruction and operands."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, stand_ins: Mapping[Place, Any]) -> None:
+        self._arguments = {id(x): place for place, x in stand_ins.items() if is_array(place.value)}
         self._trace, self._state = trace, trace.state
         self.readings, self.calls = Readings(), Calls(trace)
         self.missed_some = False
@@ -235,14 +237,20 @@ class Observer:
         else:
             self.operate(frame, at, key, x)
 
-    def same(self, _frame: FrameType, _at: Instruction, a: Any, b: Any) -> None:
+    def same(self, frame: FrameType, at: Instruction, a: Any, b: Any) -> None:
+        """Each argument has a stand-in of its own, though two may be one array."""
+        one, other = (self._arguments.get(id(x)) or self._state.place_of(x) for x in (a, b))
+        if a is b or not (one and other and is_array(one.value) and is_array(other.value)):
+            return self._tell_apart(a, b)
+        _C.replace_operand(frame, at.first, one.value)
+        _C.replace_operand(frame, at.first + 1, other.value)
+        return self._state.compare_identities(one, other)
+
+    def _tell_apart(self, a: Any, b: Any) -> None:
         """Two captured objects that differ now may be one later."""
-        state = self._state
-        one, other = state.place_of(a), state.place_of(b)
-        could_be_one = a is not b and type(a) is type(b)
-        if one and other and could_be_one and state.is_first_read(a, ("is", id(b))):
-            first, second = one.slot, other.slot
-            state.pattern.require_answer(lambda *slots: slots[first] is slots[second], one.name)
+        one, other = self._state.place_of(a), self._state.place_of(b)
+        if one and other and a is not b and type(a) is type(b):
+            self._state.compare_identities(one, other)
 
     def operate(self, frame: FrameType, at: Instruction, *operands: Any) -> None:
         first = operands[0]
@@ -264,7 +272,7 @@ class Observer:
         if at.name == "+=" and issubclass(type(given[0]), CONTAINERS):
             state.rearrange(given.pop(0))
         if at.name in ("==", "!="):
-            self.same(frame, at, *operands)
+            self._tell_apart(*operands)
         for x in given:
             is_followed = kinds.is_plain_class(type(x)) and type(x) is not types.SimpleNamespace
             is_shallow = is_followed or (at.name in _JOINS and not meets_array)

@@ -150,6 +150,12 @@ class State:
             self._pinned.add(id(x))
             self.pattern.root(x, place.name).require(Test.SAME_AS, place.slot)
 
+    def compare_identities(self, one: Place, other: Place) -> None:
+        """Requires that the two places keep holding one object, or two."""
+        first, second = one.slot, other.slot
+        if self.is_first_read(one, ("is", second)):
+            self.pattern.require_answer(lambda *slots: slots[first] is slots[second], one.name)
+
     def require_identities(self) -> None:
         """For when the function reached an array unseen. Which array it reaches may then turn on
         which objects it is given."""
@@ -414,6 +420,13 @@ class State:
                 raise cannot_guard(f"'{name}', which is another object each time")
         elif not (is_augmented and is_value(found)) and self.is_first_read(x, key):
             self._add(found, name, Fetch.ATTRIBUTE, place, key)
+
+    def input_attribute(self, place: Place, key: str) -> Any:
+        """One that the caller has set on an array, or MISSING."""
+        found = getattr(place.value, key, MISSING)
+        if self.is_first_read(place, key):
+            self._add(found, f"{place.name}.{key}", Fetch.ATTRIBUTE, place, key)
+        return found
 
     def write_attribute(self, x: Any, key: str, is_augmented: bool = False) -> None:
         kind, place = type(x), self.place_of(x)

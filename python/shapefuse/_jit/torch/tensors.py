@@ -11,7 +11,7 @@ import torch
 
 from shapefuse import _C
 from shapefuse._jit.core.numbers import operand_of, scalar_in
-from shapefuse._jit.core.pattern import Place
+from shapefuse._jit.core.pattern import MISSING, Place, Test
 from shapefuse._jit.core.results import Recipe
 from shapefuse._jit.core.trace import Trace, untraceable
 from shapefuse._jit.core.views import Storage, View, strides_in_order
@@ -37,6 +37,26 @@ class TracedTensor(torch.Tensor):
             "a tensor from inside an sf.jit function was used outside the call that traced it. "
             "Have the function return it."
         )
+
+    def _input_place(self) -> Place | None:
+        storage = self.traced.storage
+        return storage.place if self.traced is storage.root and self.owner.is_active else None
+
+    @property
+    def _is_param(self) -> bool:
+        """What `isinstance(x, Parameter)` asks."""
+        if (place := self._input_place()) is None:
+            return False
+        self.owner.pattern.again(place).require(Test.TYPE, type(place.value))
+        return isinstance(place.value, torch.nn.Parameter)
+
+    def __getattr__(self, name: str) -> Any:
+        """PyTorch looks for many private names, which no call should have to test."""
+        is_users = not name.startswith("_") and name not in TracedTensor.__annotations__
+        place = self._input_place() if is_users else None
+        if place is None or (x := self.owner.state.input_attribute(place, name)) is MISSING:
+            raise AttributeError(f"'Tensor' object has no attribute '{name}'")
+        return x
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"traced {self.traced.dtype}{list(self.traced.shape)}"
