@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_same, fresh_compiler  # noqa: F401
+from against_eager import assert_same, fresh_compiler, with_gradients  # noqa: F401
 from jit_targets import traced_or_on_gpu
 
 import shapefuse as sf
@@ -118,6 +118,7 @@ DOMAINS = {
         [1, -1, 2],
         [[1, -1, 3], [1, -1, -2]],
     ),
+    "assertion": (lambda x: torch._assert_async(x.all()) or x * 2, [1, 2], [[1, 0]]),
     "unpool": (unpool, [0, 1], [[2, 0], [0, -1]]),
 }
 
@@ -134,6 +135,20 @@ def test_a_value_must_lie_in_its_domain(name, front, target):
         with pytest.raises(sf.Error):
             fast(torch.tensor(values))
     assert_same(fast(torch.tensor(valid)), fn(torch.tensor(valid)))
+
+
+@traced_only_on_a_cpu
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+@pytest.mark.parametrize("factorise", [torch.linalg.cholesky, torch.linalg.inv])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_factorisation_that_fails_is_an_error(factorise, requires_grad, front, target):
+    def fn(diagonal):
+        return factorise(diagonal.diag())
+
+    fast, good = front(fn), torch.tensor([1.0, 4.0], requires_grad=requires_grad)
+    assert_same(with_gradients(fast, [good]), with_gradients(fn, [good]), strides=False)
+    with pytest.raises(torch.linalg.LinAlgError):
+        fast(torch.zeros(2, requires_grad=requires_grad))
 
 
 @traced_only_on_a_cpu

@@ -27,7 +27,7 @@ LIBRARY_CALLS = tuple(
     _fft_
     linalg_cholesky cholesky linalg_lu linalg_ldl linalg_qr. geqrf. _linalg_svd. _linalg_eigh.
     linalg_eig. linalg_inv_ex. _linalg_solve_ex. linalg_solve_triangular. triangular_solve.
-    linalg_lstsq. _linalg_det. _linalg_slogdet.
+    linalg_lstsq. _linalg_det. _linalg_slogdet. _linalg_check_errors.
     """.split()  # noqa: SIM905 (a line for each family)
 )
 

@@ -14,6 +14,7 @@ from shapefuse._torch import patches, wrappers
 
 # PyTorch orders these by their operands, or they only describe the program.
 _WELL_KNOWN = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler")
+_CHECKS = (torch.ops.aten._assert_async.default, torch.ops.aten._linalg_check_errors.default)
 
 
 def is_custom(op: Any) -> bool:
@@ -29,10 +30,12 @@ def is_declared(op: Any) -> bool:
 
 class _WithCustomEffects(set[Any]):
     """PyTorch's set of the functions that are never dead code. An operator that neither returns
-    nor writes anything can only be there for its effect."""
+    nor writes anything can only be there for its effect, or to raise an error."""
 
     def __contains__(self, op: Any) -> bool:
-        is_bare = is_custom(op) and not op._schema.returns and not op._schema.is_mutable
+        is_bare = op in _CHECKS or (
+            is_custom(op) and not (op._schema.returns or op._schema.is_mutable)
+        )
         return super().__contains__(op) or (is_bare and wrappers.is_tracing_for_us())
 
 

@@ -74,7 +74,7 @@ PATCHES: dict[str, Patch] = {
         "inputs are taken to overlap on every call as they did on the first"
     ),
     "torch.fx.node:_side_effectful_functions": Patch(
-        "a custom operator that returns nothing is dropped as dead code"
+        "a check, or a custom operator that returns nothing, is dropped as dead code"
     ),
     "torch._functorch.partitioners:reordering_to_mimic_autograd_engine": Patch(
         "the effects at the start of a backward are dropped"

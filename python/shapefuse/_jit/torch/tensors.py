@@ -43,7 +43,7 @@ class TracedTensor(torch.Tensor):
         return storage.place if self.traced is storage.root and self.owner.is_active else None
 
     @property
-    def _is_param(self) -> bool:
+    def _is_param(self) -> bool:  # type: ignore[override]
         """What `isinstance(x, Parameter)` asks."""
         if (place := self._input_place()) is None:
             return False
