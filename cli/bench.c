@@ -87,9 +87,9 @@ static sf_status time_copy(bench *self, int64_t bytes, double *out_seconds, sf_e
   TRY(status);
   double by_kernel;
   TRY(median_time(self, copy_by_system, asked->seconds / 4, out_seconds, err));
-  TRY(median_time(self, copy_by_kernel, asked->seconds / 4, &by_kernel, err));
-  *out_seconds = fmin(*out_seconds, by_kernel);
-  return SF_OK;
+  status = median_time(self, copy_by_kernel, asked->seconds / 4, &by_kernel, err);
+  if (status == SF_OK) *out_seconds = fmin(*out_seconds, by_kernel);
+  return status == SF_ERR_TOOLCHAIN ? SF_OK : status; /* a bundle needs no compiler */
 }
 
 static void print_time(const char *label, double seconds) {

@@ -285,6 +285,25 @@ static sf_status run_with_weights(sf_program *program, const sf_host *host, int 
   return status;
 }
 
+static sf_status run_case(sf_program *program, const sf_host *host, int count,
+                          const sf_datum *arguments, sf_datum *results, sf_error *err) {
+  return program->weight_count
+             ? run_with_weights(program, host, count, arguments, results, err)
+             : run_image(program, program->image, host, count, arguments, results, err);
+}
+
+/* If none serves, the error stays that of the first, which is the example's. */
+static __attribute__((noinline)) sf_status run_other_cases(sf_program *program, const sf_host *host,
+                                                           int count, const sf_datum *arguments,
+                                                           sf_datum *results, sf_error *err) {
+  sf_error own;
+  sf_status status = SF_ERR_GUARD;
+  while (status == SF_ERR_GUARD && (program = program->otherwise))
+    status = run_case(program, host, count, arguments, results, &own);
+  if (err && status != SF_OK && status != SF_ERR_GUARD) *err = own;
+  return status;
+}
+
 sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
                  const sf_datum *arguments, sf_datum *results, sf_error *err) {
   if (!program || (argument_count && !arguments) || (program->image->outputs.count && !results))
@@ -292,13 +311,10 @@ sf_status sf_run(sf_program *program, const sf_host *host, int argument_count,
                    "sf_run got NULL. Pass a program, its arguments and room for its results.");
   if (!host) host = sf_default_host();
   SF_TRY(SF_CHECK_SIZE(sf_host, host, err));
-  for (;; program = program->otherwise) {
-    sf_status status =
-        program->weight_count
-            ? run_with_weights(program, host, argument_count, arguments, results, err)
-            : run_image(program, program->image, host, argument_count, arguments, results, err);
-    if (status != SF_ERR_GUARD || !program->otherwise) return status;
-  }
+  sf_status status = run_case(program, host, argument_count, arguments, results, err);
+  return status == SF_ERR_GUARD && program->otherwise
+             ? run_other_cases(program, host, argument_count, arguments, results, err)
+             : status;
 }
 
 void sf_program_destroy(sf_program *program) {
