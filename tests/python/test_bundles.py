@@ -80,11 +80,13 @@ def test_the_weights_are_safetensors(exported):
     assert weights["WEIGHT"].tolist() == [1, 2, 3]
 
 
-def test_the_command_takes_a_bundle(exported, shapefuse):
+def test_the_command_takes_a_bundle(exported, shapefuse, monkeypatch):
     np.save("x.npy", rows(3))
     shapefuse("run", exported, "x=x.npy", "-o", ".")
     assert np.array_equal(np.load("output.npy"), scaled(rows(3)))
     assert "pointwise" in shapefuse("explain", exported).stdout
+    monkeypatch.setenv("SHAPEFUSE_CC", "absent")
+    assert "a call (median)" in shapefuse("bench", exported, "x=x.npy", "--seconds=0").stdout
 
 
 def test_arguments_and_results_nest(path):
@@ -257,6 +259,33 @@ def test_conversions_and_rounded_ratios_leave_a_size_free(path):
     loaded = sf.load(path)
     assert all(loaded(np.ones(n, "f")) == function(range(n)) for n in range(50))
     assert sf.stats()["traces"] == 1
+
+
+def test_sizes_that_cannot_be_traced_are_not_left_out_in_silence(path):
+    def function(x):
+        return x if x.shape[0] > 1 or x.sum() > 0 else -x
+
+    with pytest.raises(sf.ShapeError, match="other sizes cannot be traced"):
+        sf.export(function, (bounded(torch.ones(3)),), path)
+
+
+def test_a_call_that_no_case_serves_is_told_of_the_examples_guard(path):
+    def function(x):
+        assert x.shape[0] < 9
+        return x.shape[0] * (2 if x.shape[0] < 3 else 3)
+
+    def outer(x):
+        return x.shape[0] if x.shape[0] == 1 else function(x)
+
+    sf.export(outer, (np.ones(5),), path)
+    assert [sf.load(path)(np.ones(n)) for n in (1, 2, 8)] == [1, 4, 24]
+    with pytest.raises(sf.GuardError, match="x_0 <= 8"):
+        sf.load(path)(np.ones(9))
+
+
+def test_a_branch_far_from_its_guards_numbers_is_found(path):
+    sf.export(lambda x: x.shape[0] * (2 if x.shape[0] // 3 == 17 else 1), (np.ones(5),), path)
+    assert [sf.load(path)(np.ones(n)) for n in (50, 52, 54)] == [50, 104, 54]
 
 
 def _loops(x):

@@ -47,6 +47,7 @@ MISTAKES = [
     (lambda x: x.sum().cumsum(1), "out of range"),
     (lambda x: x.sum().cummax(1), "out of range"),
     (lambda x: x.sum().softmax(1), "out of range"),
+    (lambda x: x[:0].reshape(0, -1), "could be anything"),
     (lambda x: x.flatten(2, 1), "in order"),
     (lambda x: x.expand(-1, 2, 3, 4), "new axis"),
     (lambda x: x.repeat(1, 1), "every axis"),

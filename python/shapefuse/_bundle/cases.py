@@ -18,12 +18,14 @@ from shapefuse import _C
 from shapefuse._arguments import is_tensor
 from shapefuse._bundle.tracing import ExportedCall, Refusal, trace_for_export
 from shapefuse._jit.call import Call
+from shapefuse._jit.core.trace import UnbackedError, UntraceableError
 from shapefuse._marks import MARKED
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 Point = dict[tuple[int, int | None], int]  # sizes, by leaf and axis
 
 _MOST_CASES = 12
+_SCANNED = (*range(1, 1 << 10), *(1 << power for power in range(10, 21)))  # for odd guards
 _FUNCTIONS = {"min": min, "max": max, "ceildiv": _C.ceildiv, "select": _C.sym_select}
 _EQUALITY = re.compile(r"^(?:guard|check) \(?(\w+) == (\w+)\b(?! [-+*/%])", re.M)
 _compiled = functools.cache(lambda guard: compile(guard, "<guard>", "eval"))
@@ -66,19 +68,25 @@ class _Case:
         near = {limit + step for limit in limits for step in (-1, 0, 1) if limit < 1 << 40}
         return sorted(near | {1, 2, 2 * value, 1 << 12}, key=lambda n: (n <= 0, n)) if about else []
 
-    def neighbours(self) -> Iterator[tuple[Point, bool]]:
-        """Sizes within the marks that differ in one way, and whether the marks bound that."""
+    def neighbours(self) -> Iterator[tuple[Point, str, bool]]:
+        """Sizes within the marks that differ in one way, the guard that they break, and whether
+        the marks bound that way."""
         for group in self._groups():
             sizes = [size for size in self.call.sizes if size.symbol in group]
             ends = [
                 end for size in sizes for end in (size.mark.min, size.mark.max) if end is not None
             ]
-            for value in self._values_to_try(group, sizes[0].value) + ends:
+            likely, broken = self._values_to_try(group, sizes[0].value), set()
+            is_marked = any(size.mark.max is not None for size in sizes)
+            for position, value in enumerate([*likely, *ends, *(_SCANNED if likely else ())]):
                 if all(
                     size.axis is None or (value >= 0 and size.mark.allows(value)) for size in sizes
                 ):
-                    changed = {(size.leaf, size.axis): value for size in sizes}
-                    yield self.point | changed, any(size.mark.max is not None for size in sizes)
+                    point = self.point | {(size.leaf, size.axis): value for size in sizes}
+                    guard = self.broken_guard(point)
+                    if guard and (position < len(likely) + len(ends) or guard not in broken):
+                        broken.add(guard)
+                        yield point, guard, is_marked
 
 
 def _resized(function: Any, example: Example, point: Point) -> Example:
@@ -103,7 +111,7 @@ def copy_marks(x: Any, made: Any) -> None:
         weakref.finalize(made, MARKED.pop, id(made), None)
 
 
-def _give_up(guard: str | None, reason: str, is_marked: bool) -> None:
+def _give_up(guard: str, reason: str, is_marked: bool) -> None:
     if is_marked:
         raise _C.ShapeError(
             f"the trace holds only where {guard}, but the marks allow more, and {reason}. Narrow "
@@ -120,8 +128,7 @@ def find(function: Any, example: Example) -> list[ExportedCall]:
     cases = [_Case(trace_for_export(function, *example))]
     dead_ends: set[Any] = set()  # guards, and changes of size, beyond which there is no trace
     for case in cases:  # which grows
-        for point, is_marked in case.neighbours():
-            guard = case.broken_guard(point)
+        for point, guard, is_marked in case.neighbours():
             change = guard, frozenset(point.items() - case.point.items())
             if {guard, change} & dead_ends or not all(each.broken_guard(point) for each in cases):
                 continue
@@ -129,6 +136,10 @@ def find(function: Any, example: Example) -> list[ExportedCall]:
                 call = trace_for_export(function, *_resized(function, example, point))
             except Refusal:
                 raise
+            except (UntraceableError, UnbackedError) as error:
+                _give_up(guard, f"other sizes cannot be traced ({error})", is_marked)
+                dead_ends.add(guard)
+                continue
             except Exception:  # the function itself does not take these sizes
                 dead_ends.add(change)
                 continue

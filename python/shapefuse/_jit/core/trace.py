@@ -112,8 +112,16 @@ def _device_name(cuda_index: int) -> str:
     return "cpu" if cuda_index < 0 else f"cuda:{cuda_index}"
 
 
+class UntraceableError(_C.ArgumentError):
+    """A limit of the tracer, as is the next, and no fault of the function."""
+
+
+class UnbackedError(_C.ShapeError):
+    pass
+
+
 def untraceable(what: str, remedy: str = "sf.compile, which hands it to PyTorch") -> _C.Error:
-    return _C.ArgumentError(f"sf.jit cannot trace {what}. Use {remedy}.")
+    return UntraceableError(f"sf.jit cannot trace {what}. Use {remedy}.")
 
 
 class Trace:
@@ -165,7 +173,7 @@ class Trace:
         if hint(condition) is None and self.env.decide(condition) is None:
             with contextlib.suppress(_C.ShapeError):  # its backed part may settle it
                 return bool(condition)
-            raise _C.ShapeError(
+            raise UnbackedError(
                 f"cannot tell whether {condition}, since it depends on an unbacked size: one that "
                 "comes from data or from sf.mark_unbacked. State the answer first with "
                 "sf.check(...), give the size bounds, or use where in place of the branch."
@@ -179,7 +187,7 @@ class Trace:
             with contextlib.suppress(_C.Error):
                 value = self.env.evaluate(size, self.builder.actual)
         if value is None or not (hint(size) is not None or self.builder.proves(size == value)):
-            raise _C.ShapeError(
+            raise UnbackedError(
                 f"the value of {size} is needed, but it depends on an unbacked size: one that "
                 "comes from data or from sf.mark_unbacked. Use it only in arithmetic, shapes and "
                 "slices, or fix a marked size with sf.check(n == ...)."

@@ -377,8 +377,11 @@ class View:
         """A run-time size may turn out to be the -1 that asks for the rest."""
         holds = self.builder.holds
         shape = [-1 if holds(size == -1) else size for size in shape]
-        if sum(is_literal(size, -1) for size in shape) > 1:
+        given = [size for size in shape if not is_literal(size, -1)]
+        if len(given) < len(shape) - 1:
             raise _C.ShapeError("only one size of a new shape may be -1.")
+        if len(given) < len(shape) and 0 in map(self.builder.actual_value, given):
+            raise _C.ShapeError("a size of -1 could be anything beside one of 0. Give the size.")
         return views.reshape(self._value, shape).shape
 
     def expand(self, shape: Shape) -> View:
