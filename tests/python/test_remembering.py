@@ -1,5 +1,6 @@
 """Starting quickly with torch.compile and sf.compile: saved graphs, saved kernels, precompiling."""
 
+import importlib
 import logging
 import subprocess
 import sys
@@ -47,6 +48,26 @@ def test_aot_compile_saves_and_loads(function, trains, tmp_path):
         assert_same(with_gradients(run, given), with_gradients(function, given))
     with pytest.raises(RuntimeError, match="GuardManager check failed"):
         loaded(*draw(7, 2, width=6))
+
+
+@interpreted
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_a_saved_function_is_refused_once_its_source_has_changed(tmp_path, monkeypatch):
+    source = tmp_path / "saved_source.py"
+    source.write_text("def function(x):\n    return x + 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module(source.stem).function
+    fast = torch.compile(function, backend="shapefuse", fullgraph=True)
+    fast.aot_compile(((torch.zeros(()),), {})).save_compiled_function(tmp_path / "saved")
+
+    def load():
+        with (tmp_path / "saved").open("rb") as file:
+            return torch.compiler.load_compiled_function(file)
+
+    assert load()(torch.zeros(())) == 1
+    source.write_text("def function(x):\n    return x + 2\n")
+    with pytest.raises(sf.ArgumentError, match=r"saved_source\.py has changed"):
+        load()
 
 
 @built

@@ -1,16 +1,22 @@
 """`aot_compile`, whose result can be saved, and loaded in another process.
 
 PyTorch saves the guards and the bytecode. What we add is the graph as Dynamo captured it, which the
-loader compiles with its own release, settings and device.
+loader compiles with its own release, settings and device; and digests of the source files that were
+traced, which PyTorch does not test.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import importlib.util
 import io
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +24,12 @@ from torch._dynamo.aot_compile_types import SerializableCallable
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from shapefuse import _hooks
+from shapefuse import _C, _hooks
 from shapefuse._padding import check_options
 from shapefuse._torch import patches, wrappers
 
 FixedSizes = list[list[int]]  # for each input, the axes whose sizes the guards fix
+Sources = dict[str, tuple[str, str]]  # by module, its file and that file's digest
 
 
 class _Reference(int):
@@ -60,15 +67,34 @@ def _graph(steps: list[Any], attributes: dict[str, Any]) -> GraphModule:
     return GraphModule(attributes, graph)
 
 
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def _refuse_changed(sources: Sources) -> None:
+    """A module may be installed elsewhere now, or not at all. A script is where it was."""
+    for name, (path, digest) in sources.items():
+        with contextlib.suppress(ImportError, ValueError):
+            spec = None if name == "__main__" else importlib.util.find_spec(name)
+            path = (spec and spec.origin) or path
+        if Path(path).is_file() and _digest(path) != digest:
+            raise _C.ArgumentError(
+                f"{path} has changed since this function was saved. Call aot_compile again."
+            )
+
+
 class SavedGraph(SerializableCallable):
-    def __init__(self, module: GraphModule, fixed: FixedSizes, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, module: GraphModule, fixed: FixedSizes, options: Mapping[str, Any], sources: Sources
+    ) -> None:
         def with_fixed_sizes(*inputs: Any) -> Any:
             for x, axes in zip(inputs, fixed, strict=True):
                 for axis in axes:
                     int(x.shape[axis])  # a guard, which makes it a constant of the kernels
             return module.forward(*inputs)
 
-        self._parts = module, fixed, options
+        _refuse_changed(sources)
+        self._parts = module, fixed, options, sources
         self._run = _hooks.compile_captured(module.forward, with_fixed_sizes, options)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -84,13 +110,15 @@ class SavedGraph(SerializableCallable):
         return cls(*pickle.loads(data))
 
 
-def _saving(options: Mapping[str, Any], module: GraphModule, _inputs: Any) -> SavedGraph:
+def _saving(
+    options: Mapping[str, Any], sources: Sources, module: GraphModule, _inputs: Any
+) -> SavedGraph:
     shapes = (
         getattr(node.meta.get("example_value"), "shape", ())
         for node in module.graph.find_nodes(op="placeholder")
     )
     fixed = [[axis for axis, size in enumerate(shape) if type(size) is int] for shape in shapes]
-    return SavedGraph(module, fixed, options)
+    return SavedGraph(module, fixed, options, sources)
 
 
 def _for_us_too(aot_compile: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,9 +128,15 @@ def _for_us_too(aot_compile: Callable[..., Any]) -> Callable[..., Any]:
             return aot_compile(model, example_inputs, hooks, backend, **rest)
         options = getattr(backend, "kwargs", {}).get("options") or {}
         check_options(options)
+        sources: Sources = {}  # which are known only afterwards
         with wrappers.capturing_for_us():
-            saving = functools.partial(_saving, options)
-            return aot_compile(model, example_inputs, hooks, saving, **rest)
+            saving = functools.partial(_saving, options, sources)
+            compiled = aot_compile(model, example_inputs, hooks, saving, **rest)
+        for name in {each.module for each in compiled.source_info().inlined_sources}:
+            with contextlib.suppress(AttributeError, KeyError, OSError):  # it has no file
+                path = str(sys.modules[name].__file__)
+                sources[name] = path, _digest(path)
+        return compiled
 
     return compile
 
