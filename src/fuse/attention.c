@@ -134,7 +134,7 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int p
     return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
   if ((has_host && is_plain && r->shape.rank != SF_SCORE_RANK) ||
-      !sf_finish_score(&r->score, root) || (has_host && sf_reads_whole_matrix(&r->score)))
+      !sf_finish_score(&r->score, root) || (has_host && sf_mask_suits_library(r)))
     return false;
   /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
   bool decodes = !r->is_on_cpu && sf_sym_estimate(r->copying->to->env,

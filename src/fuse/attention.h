@@ -61,8 +61,9 @@ sf_value sf_with_four_axes(sf_graph *graph, sf_value x);
 /* Reads the scores of an attention node of either form, and gives its query, key and value. */
 int sf_read_attention_node(sf_score_reader *reader, const sf_product_parts *parts, int *out_scale,
                            sf_value *out_operands);
-/* Whether the host's library should keep a node, whose mask is in memory anyway. */
-bool sf_reads_whole_matrix(const sf_score *score);
+/* Whether the host's library should keep a node, because its mask is in memory as a whole matrix.
+ */
+bool sf_mask_suits_library(const sf_score_reader *reader);
 /* An operand of a matmul in the original graph, with the leading axes of the scores; or null. */
 sf_value sf_beside_scores(const sf_score_reader *reader, sf_value original, sf_dtype dtype);
 /* Keys or values that are repeated for each head of a group, without the repeats. */

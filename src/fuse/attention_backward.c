@@ -124,7 +124,7 @@ bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reade
   sf_score *score = &call.reader.score;
   int scale, weight, scores = sf_read_attention_node(&call.reader, parts, &scale, call.operands);
   if (!scores) return false;
-  bool skips = parts->operands[SF_MASK].id ? !sf_reads_whole_matrix(score)
+  bool skips = parts->operands[SF_MASK].id ? !sf_mask_suits_library(&call.reader)
                                            : parts->product.attention.is_causal;
   if (choice->library == SF_LIBRARY_HOST && parts->operands[SF_LOG_SUM_EXP].id && !skips)
     return false;

@@ -92,10 +92,16 @@ int sf_read_attention_node(sf_score_reader *r, const sf_product_parts *parts, in
   return where_seen(score, sf_score_apply(score, SF_OP_LE, SF_BOOL, key, query, 0), x);
 }
 
-bool sf_reads_whole_matrix(const sf_score *score) {
-  bool reads = false;
-  for (int id = 1; id < score->count; id++)
-    reads |= score->terms[id].kind == SF_SCORE_OPERAND &&
-             (score->terms[id].axes & SF_ALONG_TILE) == SF_ALONG_TILE;
-  return reads;
+/* On a CPU, booleans are worth summarising if a few heads share them. */
+bool sf_mask_suits_library(const sf_score_reader *r) {
+  enum { FEWEST_HEADS = 4 };
+  const sf_shape *shape = &r->shape;
+  bool summarises =
+      r->is_on_cpu && shape->rank > 2 &&
+      sf_sym_estimate(r->copying->to->env, shape->sizes[shape->rank - 3]) >= FEWEST_HEADS;
+  for (const sf_score_term *term = r->score.terms; term < r->score.terms + r->score.count; term++)
+    if (term->kind == SF_SCORE_OPERAND && (term->axes & SF_ALONG_TILE) == SF_ALONG_TILE &&
+        (!summarises || term->dtype != SF_BOOL || term->axes & SF_ALONG_HEADS))
+      return true;
+  return false;
 }

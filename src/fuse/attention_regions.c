@@ -253,6 +253,10 @@ static void fuse_region(const fuser *f, const region *found, uint32_t first) {
   sf_value *const factors[][2] = {{&call.operands[SF_QUERY], &call.operands[SF_KEY]},
                                   {&call.gradient, &call.operands[SF_VALUE]}};
   if (r->shape.rank < 2 || !copy_needs(f, found, first)) return;
+  int scores = sf_read_score(r, found->scores);
+  r->score.summed =
+      sf_read_matrices(r, sf_node_of(from, r->leaves[SF_SCORE_ROW_SUM])->operands[0], false);
+  if (!scores || !r->score.summed) return;
   for (int i = 0; i < SF_COUNT(products); i++) {
     const sf_node *matmul = sf_node_of(from, sf_node_of(from, products[i])->operands[0]);
     if (!sf_is_like_scores(r, products[i])) return;
@@ -260,9 +264,6 @@ static void fuse_region(const fuser *f, const region *found, uint32_t first) {
       if (!(*factors[i][slot] = sf_beside_scores(r, matmul->operands[slot], SF_FLOAT32)).id) return;
     *factors[i][SF_RIGHT] = sf_transposed(f->copying.to, *factors[i][SF_RIGHT]);
   }
-  int scores = sf_read_score(r, found->scores);
-  r->score.summed =
-      sf_read_matrices(r, sf_node_of(from, r->leaves[SF_SCORE_ROW_SUM])->operands[0], false);
   for (int i = 0; i < found->exit_count; i++)
     if (!read_exit(&call, found->exits[i])) return;
   r->score.blind_gives_nan = !guards_blind_rows(&r->score);

@@ -117,6 +117,13 @@ def test_ways_of_writing_it(front, function):
 
 
 @slow
+@pytest.mark.parametrize("front", ["jit", "compile"])
+def test_a_matrix_of_booleans(front):
+    args = *torch.randn(3, 2, 4, 120, 64), (torch.rand(2, 1, 120, 120) < 0.5).tril(-1)
+    check_gradients(with_a_bias, compile_with(front, with_a_bias), *args)
+
+
+@slow
 def test_any_sizes_and_strides():
     compiled = sf.jit(causal)
     for queries, keys, width, value_width in [
