@@ -80,6 +80,26 @@ def test_polynomials(name, target):
     assert_near_float64(run(sf.jit, function, x, degrees), function, x, degrees)
 
 
+@pytest.mark.parametrize("target", ["cpu"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_functions_of_the_bits(dtype, target):
+    def fn(x):
+        return *x.frexp(), x[:, None].nextafter(x)
+
+    limits = torch.finfo(dtype)
+    sizes = [0, limits.tiny * limits.eps, limits.tiny / 3, limits.tiny, 0.3, 1, 7, limits.max]
+    x = torch.tensor([*sizes, math.inf, math.nan], dtype=dtype)
+    x = torch.cat([x, -x])
+    torch.testing.assert_close(run(sf.jit, fn, x), fn(x), rtol=0, atol=0, equal_nan=True)
+
+
+@on_interpreter
+def test_slope_of_a_mantissa(target):
+    x = torch.tensor([0, 0.3, -9, 2], requires_grad=True)
+    got, want = run(sf.jit, lambda x: x.frexp()[0], x), x.frexp()[0]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+
+
 @pytest.mark.parametrize("shape", [(70, 37), (5000,)])
 def test_logcumsumexp_of_any_range(shape, target, device):
     x = torch.randn(shape, device=device) + torch.linspace(-3000, 3000, shape[-1], device=device)

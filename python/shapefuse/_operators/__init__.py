@@ -12,6 +12,7 @@ from shapefuse._operators import (  # noqa: F401 (importing a family enters it i
     bits,
     creation,
     domains,
+    float_bits,
     foreach,
     indexing,
     norms,

@@ -8,7 +8,7 @@ from typing import Any
 from shapefuse import _C
 from shapefuse._builder import Value, dense_strides
 from shapefuse._dtypes import BOOL, INT32
-from shapefuse._operators import activations, complex_math
+from shapefuse._operators import activations, complex_math, float_bits
 from shapefuse._operators import pointwise as real
 from shapefuse._operators.complex_math import Complex
 from shapefuse._operators.promotion import is_literal
@@ -181,7 +181,7 @@ _define("maximum", 2, types.widened, Value.maximum)
 _define("mod", 2, _only(Category.BOOL, Category.INTEGER), _primitive("rem"))
 _define("fmod", 2, types.widened, _primitive("rem"))
 _define("remainder", 2, types.widened, _primitive("mod"))
-_define("nextafter", 2, _wide_float, real_math.nextafter)
+_define("nextafter", 2, _wide_float, float_bits.nextafter)
 
 for _name, _test, _complex_test in (
     ("eq", Value.eq, lambda a, b: a.re.eq(b.re) & a.im.eq(b.im)),

@@ -3,8 +3,7 @@
 import math
 
 from shapefuse._builder import Value
-from shapefuse._dtypes import FLOAT64, INT32, INT64, extreme
-from shapefuse._operators.pointwise import isnan
+from shapefuse._dtypes import FLOAT64, extreme
 
 # Below this, 1 - x has lost too many of x's digits to stand in for it.
 _ERFCINV_TAIL = 2.0**-10
@@ -22,15 +21,6 @@ def erfcinv(x: Value) -> Value:
         y = y + (height + depth) * (height + y * y).apply("exp") * (math.sqrt(math.pi) / 2)
     in_tail = (tail > 0) & (tail < _ERFCINV_TAIL)
     return in_tail.select(y.apply("copysign", 1 - wide), (1 - wide).apply("erfinv")).to(x.dtype)
-
-
-def nextafter(x: Value, towards: Value) -> Value:
-    integer = INT64 if x.dtype is FLOAT64 else INT32
-    grows = (x < towards).eq(x > 0)
-    moved = (x.bitcast(integer) + grows.to(integer) * 2 - 1).bitcast(x.dtype)
-    tiniest = x.builder.constant(1, integer).bitcast(x.dtype).apply("copysign", towards)
-    result = x.eq(towards).select(towards, x.eq(0).select(tiniest, moved))
-    return (isnan(x) | isnan(towards)).select(math.nan, result)
 
 
 def logical_right_shift(x: Value, count: Value) -> Value:
