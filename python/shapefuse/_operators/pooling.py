@@ -196,25 +196,34 @@ def _bin_edges(bins: Value, size: Size, count: Size) -> tuple[Value, Value]:
     return bins * size / count, ((bins + 1) * size + (count - 1)) / count
 
 
-def _adaptive_bins(builder: Builder, size: Size, count: Size) -> tuple[Value, Value]:
-    """Which of `size` elements each of `count` bins holds, and how many."""
-    (start, end), place = _bin_edges(builder.iota(count, 1), size, count), builder.iota(size)
-    return (place >= start) & (place < end), end - start
+def _longest_bin(size: Size, count: Size) -> Size:
+    return _C.ceildiv(size, _C.sym_max(count, 1)) + 1
+
+
+def _bin_sums(x: Value, axis: int, count: Size) -> Value:
+    """Sums one axis over each of `count` bins, which may share the elements at their edges."""
+    builder, size, trailing = x.builder, x.shape[axis], x.rank - 1 - axis
+    width = _longest_bin(size, count)
+    start, end = _bin_edges(builder.iota(count, trailing + 1), size, count)
+    place = start + builder.iota(width, trailing)
+    subscripts = [*range(axis), place.minimum(end - 1), *range(axis + 2, x.rank + 1)]
+    bins = x.gather(subscripts, replaced(x.shape, axis, count, width))
+    return (place < end).select(bins, 0).reduce("add", [axis + 1])
 
 
 def _adaptive_step(x: Value, axis: int, size: Size, count: Size, forward: bool) -> Value:
     """Averages one axis from `size` to `count` elements, or spreads gradients back."""
-    builder, ones = x.builder, [1] * (x.rank - 1 - axis)
+    builder = x.builder
     if _divides(builder, count, size):
         binned = replaced(x.shape, axis, count, size // count)
         if forward:
             return x.reshape(binned).reduce("add", [axis + 1]) / (size // count)
         shares = (x / (size // count)).reshape(replaced(x.shape, axis, count, 1))
         return shares.expand(binned).reshape(replaced(x.shape, axis, size))
-    holds, lengths = _adaptive_bins(builder, size, count)
-    spread = x.reshape(replaced(x.shape, axis, *((1, size) if forward else (count, 1))))
-    shares = spread / lengths.to(x.dtype).reshape([count, 1, *ones])
-    return holds.reshape([count, size, *ones]).select(shares, 0).reduce("add", [axis + forward])
+    start, end = _bin_edges(builder.iota(count, x.rank - 1 - axis), size, count)
+    lengths = (end - start).to(x.dtype)
+    # The bins that hold an element are one bin of the pooling from `count` back to `size`.
+    return _bin_sums(x, axis, count) / lengths if forward else _bin_sums(x / lengths, axis, size)
 
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
@@ -256,7 +265,7 @@ def adaptive_max_pool(rank: int, x: Value, counts: Sequence[Size]) -> tuple[Valu
     for i, (size, count) in enumerate(zip(x.shape[lead:], counts, strict=True)):
         builder.check(size >= 1, _NEEDS_AN_ELEMENT)
         is_even = _divides(builder, count, size)
-        widths.append(size // count if is_even else _C.ceildiv(size, _C.sym_max(count, 1)) + 1)
+        widths.append(size // count if is_even else _longest_bin(size, count))
         start, end = _bin_edges(builder.iota(count, 2 * rank - 1 - i), size, count)
         places.append((start + builder.iota(widths[i], rank - 1 - i)).minimum(end - 1))
     return _largest_in_bins(x, places, counts, widths)
