@@ -79,8 +79,12 @@ static int add_form(sf_expression *e, sf_form form, int buffer, int index) {
   if (known) return (int)*known;
   form.axes = sf_axes_of(e, index);
   int numbers = 1 + __builtin_popcount(form.axes);
-  for (int i = 0; i < group->forms.count; i++)
-    numbers += 1 + __builtin_popcount(group->kernel.forms.items[i].axes);
+  for (int i = 0; i < group->forms.count; i++) {
+    const sf_form *earlier = &group->kernel.forms.items[i];
+    numbers += 1 + __builtin_popcount(earlier->axes);
+    form.rereads |= form.use == SF_FORM_LOAD && earlier->use == SF_FORM_LOAD &&
+                    group->forms.items[i].buffer == buffer;
+  }
   if (group->forms.count == SF_MAX_FORMS || numbers > MOST_NUMBERS)
     return sf_give_up(e, SF_TOO_LARGE);
 

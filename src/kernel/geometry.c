@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_CUDA_LANES = 8, SCATTERED_LANES = 2, MOST_CPU_LANES = 16 };
+enum { MOST_CUDA_LANES = 8, SCATTERED_LANES = 2, MOST_CPU_LANES = 16, LONGEST_GATHERED_ROW = 7 };
 
 const int64_t sf_no_strides[SF_MAX_FORMS];
 
@@ -75,12 +75,28 @@ static void collapse_level(const sf_geometry *g, sf_levels level, level_shape *s
   }
 }
 
+/* Whether a load is contiguous along `a`, and jumps to places that it looks up along `b`. */
+static bool gathers_runs(const sf_geometry *g, const sf_dimension *a, const sf_dimension *b) {
+  for (int id = 1; id < g->kernel->terms.count && a->extent >= MOST_CUDA_LANES; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind != SF_TERM_LOAD || a->strides[term->ref] != 1) continue;
+    uint32_t axes = sf_term_of(g->kernel, term->operands[0])->axes;
+    if (axes & b->sources && !(axes & a->sources)) return true;
+  }
+  return false;
+}
+
 static bool is_kept_inside(const sf_geometry *g, const level_shape *kept,
                            const level_shape *reduced) {
   if ((g->kernel->is_scan && g->machine->is_cuda) || kept->size <= 1 || !reduced->size)
     return false;
-  return reduced->size == 1 ||
-         is_inside(g, &kept->dimensions[kept->count - 1], &reduced->dimensions[reduced->count - 1]);
+  const sf_dimension *a = &kept->dimensions[kept->count - 1],
+                     *b = &reduced->dimensions[reduced->count - 1];
+  /* A CPU would sooner gather its lanes than leave most of them idle. */
+  bool is_short = !g->machine->is_cuda && g->kernel->reduces == SF_REDUCED && !g->kernel->is_scan &&
+                  reduced->size <= LONGEST_GATHERED_ROW && a->extent > reduced->size;
+  return reduced->size == 1 || is_short || is_inside(g, a, b) ||
+         (!is_inside(g, b, a) && gathers_runs(g, a, b));
 }
 
 /* The loads along the nested level that a dimension walks element by element, less those that it

@@ -72,7 +72,8 @@ typedef struct {
   enum { SF_FORM_INDEX, SF_FORM_LOAD, SF_FORM_STORE, SF_FORM_TILE, SF_FORM_FRAGMENT } use;
   sf_dtype dtype;
   uint32_t axes; /* those whose stride is not always zero */
-  int16_t is_indirect;
+  bool is_indirect;
+  bool rereads;    /* an earlier form loads from the same tensor */
   int16_t product; /* of a form that loads from a tile: the first matmul's, or the second's */
 } sf_form;
 

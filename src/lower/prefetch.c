@@ -28,6 +28,12 @@ static int plane_loop(const sf_schedule *s, const sf_stage *stage) {
   return axis->origin == SF_AXIS_INNER && !axis->parent ? stage->nest.axes[position] : -1;
 }
 
+static bool rereads(const sf_kernel *kernel) {
+  for (int form = 0; form < kernel->forms.count; form++)
+    if (kernel->forms.items[form].rereads) return true;
+  return false;
+}
+
 /* A loop over planes hops about in a group of them. The processor's own prefetcher joins in only if
  * a later group is asked for in the order of memory. */
 static void sweep_planes(sf_lowering *l, const sf_point *point, const sf_stage *stage, int planes,
@@ -48,10 +54,15 @@ static void sweep_planes(sf_lowering *l, const sf_point *point, const sf_stage *
                   sf_ir_op(ir, SF_OP_MUL, done, sf_ir_op(ir, SF_OP_MUL, step, group)), bits);
   int first =
       multiply_add(ir, sf_index_at(l, point, planes - 1).value, group, sf_size_at(l, stage->ahead));
-  prefetch(l, form,
-           multiply_add(ir, sf_index_at(l, point, planes).value,
-                        sf_ir_op(ir, SF_OP_SHIFT_RIGHT, step, bits),
-                        multiply_add(ir, first, stride, done)));
+  step = sf_ir_op(ir, SF_OP_SHIFT_RIGHT, step, bits);
+  int offset = multiply_add(ir, sf_index_at(l, point, planes).value, step,
+                            multiply_add(ir, first, stride, done));
+  prefetch(l, form, offset);
+  /* Several loads of one tensor may take more than a cache line of it at a step. */
+  if (l->s->kernel->forms.items[form].use == SF_FORM_LOAD && rereads(l->s->kernel))
+    prefetch(
+        l, form,
+        sf_ir_op(ir, SF_OP_ADD, offset, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, step, sf_ir_index(ir, 1))));
 }
 
 void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
@@ -61,7 +72,7 @@ void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *st
     const sf_form *own = &s->kernel->forms.items[form];
     uint32_t moves = s->class->forms[form].moves;
     if (!is_wanted(stage, own)) continue;
-    if (planes >= 0 && moves & 1) sweep_planes(l, point, stage, planes, form);
+    if (planes >= 0 && moves & 1 && !own->rereads) sweep_planes(l, point, stage, planes, form);
     if (planes >= 0 || own->is_indirect || moves != (1U << s->class->count) - 1) continue;
     sf_index offset = sf_offset_at(l, point, form, ~0U);
     if (offset.shape == SF_UNIFORM || offset.shape == SF_SCATTERED) continue;

@@ -1,4 +1,4 @@
-"""A CPU's narrow coordinates, its windows, and its vectors in scans."""
+"""Where vectors get their lanes: narrow coordinates, windows, scans and short reductions."""
 
 import pytest
 import torch
@@ -84,3 +84,20 @@ def test_scans_along_and_across_lanes(axis):
 def test_a_running_product_stays_zero():
     x = torch.tensor([[0, 1, 1e300, 1e300, 1e300, 1e300, 2, 3]] * 70, dtype=torch.float64)
     assert_exact(lambda x: x.cumprod(1), [(x,)])
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_short_reductions_take_their_lanes_from_neighbours(axis):
+    def centred(x):
+        return x - x.amax(axis, keepdim=True), x.argmin(axis), x.sum(axis)
+
+    shapes = [(3, 2, 2101), (5, 8, 9), (70, 37, 3), (2, 1100, 7)]
+    assert_exact(centred, [(numbers(*shape),) for shape in shapes])
+
+
+def test_rows_that_are_looked_up_and_summed(target, device):
+    def bags(table, ids):
+        return table[ids].sum(1)
+
+    table = numbers(50, 45).to(device)
+    assert_exact(bags, [(table, numbers(6, n).long().to(device) % 50) for n in (3, 21)])

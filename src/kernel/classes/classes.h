@@ -112,7 +112,8 @@ enum { SF_STAGED_ROWS, SF_STREAMED_ROWS };
 enum { SF_STAGED_BYTES = 44 << 10, SF_STEP_VECTORS = 4, SF_FEW_WARPS = 4, SF_MANY_WARPS = 8 };
 
 /* columns.c */
-enum { SF_STREAMED_COLUMNS, SF_HELD_COLUMNS };
+enum { SF_STREAMED_COLUMNS, SF_HELD_COLUMNS, SF_SHORT_COLUMNS };
+enum { SF_SHORT_COLUMN = 8 };  /* more rows could evict one another from a CPU's first cache */
 enum { SF_COLUMN_BLOCKS = 4 }; /* resident on a multiprocessor */
 
 #endif

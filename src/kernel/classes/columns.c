@@ -64,6 +64,10 @@ static void try_holding(const sf_geometry *g, sf_class *class) {
 }
 
 static void try_holding_on_cpu(const sf_geometry *g, sf_class *class) {
+  if (!class->is_empty && g->outer_size <= SF_SHORT_COLUMN) {
+    class->mode = SF_SHORT_COLUMNS;
+    return;
+  }
   int64_t width = sf_min(g->dimensions[g->count - 1].extent, (int64_t)SF_CPU_RUN * class->lanes);
   if (class->is_empty || g->outer_size > MOST_HELD_ELEMENTS / width ||
       !sf_has_later_pass(g->kernel, true))

@@ -69,7 +69,41 @@ static void schedule_on_cpu(sf_schedule *s, const sf_nest *nest) {
   if (s->class->mode == SF_HELD_COLUMNS) sf_hold_in(s, SF_SHARED, nest, sf_leading_blocks(s, nest));
 }
 
+static bool has_coordinates(const sf_kernel *kernel) {
+  for (int f = 0; f < kernel->forms.count; f++)
+    if (kernel->forms.items[f].use == SF_FORM_INDEX) return true;
+  return false;
+}
+
+/* [blocks..., columns, planes, rows, lanes]: a CPU finishes one vector of results at a time. Planes
+ * share the coordinates of a column. */
+static void schedule_short_columns(sf_schedule *s) {
+  enum { PLANES = 16 };
+  int first = s->class->first_inner;
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_merge(s, &nest, 0, first);
+  sf_sym rows = sf_extent(s, &nest, 0);
+  sf_require_of_calls(s, sf_sym_le(s->env, rows, sf_sym_int(s->env, SF_SHORT_COLUMN)));
+  int runs = sf_vectorize(s, &nest, -1);
+  sf_split_off(s, &nest, runs, SF_CPU_RUN, SF_SERIAL);
+  sf_move(&nest, 0, runs + 1);
+  int outside = runs + 1;
+  if (runs > 1 && has_coordinates(s->kernel)) {
+    sf_split_off(s, &nest, 0, PLANES, SF_SERIAL);
+    sf_move(&nest, 1, outside++);
+  }
+  sf_bind_blocks(s, &nest, runs);
+  sf_transform_all_like(s, &nest);
+  for (int id = 0; id < s->stages.count; id++)
+    sf_prefetch_for(s, id, s->class->count - 1, sf_sym_int(s->env, 1));
+  sf_hold_in(s, SF_SHARED, &nest, outside);
+}
+
 void sf_schedule_columns(sf_schedule *s) {
+  if (s->class->mode == SF_SHORT_COLUMNS) {
+    schedule_short_columns(s);
+    return;
+  }
   if (s->machine->is_cuda && s->class->mode == SF_HELD_COLUMNS) {
     hold_rows(s);
     return;

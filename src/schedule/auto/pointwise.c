@@ -3,6 +3,7 @@
 
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, LOOPS_OUTSIDE_STEP = 3 };
 enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
+enum { MOST_PREFETCHED_STREAMS = 5 }; /* more keep the memory busy by themselves */
 
 /* One thread scatters, so that the order of its updates is fixed. */
 static void scatter_on_cpu(sf_schedule *s) {
@@ -19,6 +20,16 @@ static sf_nest cpu_nest(sf_schedule *s) {
   return nest;
 }
 
+static int count_streams(const sf_schedule *s) {
+  int streams = 0;
+  for (int f = 0; f < s->kernel->forms.count; f++) {
+    const sf_form *form = &s->kernel->forms.items[f];
+    streams += form->use != SF_FORM_INDEX && !form->rereads &&
+               s->class->forms[f].moves + 1 == 1U << s->class->count;
+  }
+  return streams;
+}
+
 /* [planes, groups of rows, runs, rows, columns, lanes]. Short rows make up a run together. */
 static void apply_on_cpu(sf_schedule *s) {
   sf_nest nest = cpu_nest(s);
@@ -31,7 +42,7 @@ static void apply_on_cpu(sf_schedule *s) {
     sf_move(&nest, runs, runs + 1);
   }
   sf_bind_blocks(s, &nest, runs + 1);
-  sf_prefetch_stream(s, 0);
+  if (count_streams(s) <= MOST_PREFETCHED_STREAMS) sf_prefetch_stream(s, 0);
   sf_transform_all_like(s, &nest);
 }
 

@@ -20,10 +20,12 @@
   SF_VECTOR_BINARY(add, T, a + b)                                                                  \
   SF_VECTOR_BINARY(sub, T, a - b)                                                                  \
   SF_VECTOR_BINARY(mul, T, (a * b))                                                                \
+  SF_BINARY_BY_LANE(pow, T, SF_OUTLINE)
+
+#define SF_DIVISIONS_BY_LANE(T)                                                                    \
   SF_BINARY_BY_LANE(floor_div, T, SF_OUTLINE)                                                      \
   SF_BINARY_BY_LANE(mod, T, SF_OUTLINE)                                                            \
-  SF_BINARY_BY_LANE(rem, T, SF_OUTLINE)                                                            \
-  SF_BINARY_BY_LANE(pow, T, SF_OUTLINE)
+  SF_BINARY_BY_LANE(rem, T, SF_OUTLINE)
 
 #define SF_VECTOR_BITWISE(T)                                                                       \
   SF_VECTOR_UNARY(not, T, ~a)                                                                      \
@@ -35,7 +37,6 @@
   SF_VECTOR_NUMBER(T, bits)                                                                        \
   SF_VECTOR_BITWISE(T)                                                                             \
   SF_SELECT(T, u##bits, mask)                                                                      \
-  SF_BINARY_BY_LANE(div, T, SF_OUTLINE)                                                            \
   SF_VECTOR_BINARY(shift_left, T, (a << (b & (bits - 1))) & (v##T)((vu##bits)b < bits))            \
   SF_INLINE v##T sf_shift_right_v##T(v##T a, v##T b) {                                             \
     v##T fits = (v##T)((vu##bits)b < bits);                                                        \
@@ -49,6 +50,7 @@
 
 #define SF_VECTOR_FLOAT(T, bits)                                                                   \
   SF_VECTOR_NUMBER(T, bits)                                                                        \
+  SF_DIVISIONS_BY_LANE(T)                                                                          \
   SF_RARE_MATH(SF_UNARY_BY_LANE, T, SF_OUTLINE)                                                    \
   SF_UNARY_BY_LANE(erfinv, T, SF_OUTLINE)                                                          \
   SF_BINARY_BY_LANE(atan2, T, SF_OUTLINE)                                                          \
@@ -80,6 +82,24 @@ SF_VECTOR_UNARY(abs, i32, sf_maximum_vi32(a, -a))
 #else
 SF_VECTOR_ORDER(i32)
 #endif
+#define SF_QUOTIENTS_BY_LANE(T) SF_BINARY_BY_LANE(div, T, SF_OUTLINE) SF_DIVISIONS_BY_LANE(T)
+SF_QUOTIENTS_BY_LANE(u8)
+SF_QUOTIENTS_BY_LANE(i8)
+SF_QUOTIENTS_BY_LANE(i16)
+SF_QUOTIENTS_BY_LANE(i64)
+
+/* A quotient of 32-bit integers cannot round to the next whole number in float64. */
+SF_INLINE vi32 sf_div_vi32(vi32 a, vi32 b) {
+  vb8 is_special = (b == 0) | (b == -1);
+  vf64 exact =
+      SF_CONVERT(a, vf64) / SF_CONVERT(sf_select_vi32(is_special, (vi32){SF_ALL(1)}, b), vf64);
+  return sf_select_vi32(is_special, a * b, SF_CONVERT(exact, vi32));
+}
+SF_VECTOR_BINARY(rem, i32, (a - sf_div_vi32(a, b) * b) & (b != 0))
+#define SF_WAS_ROUNDED_UP(a, b) ((sf_rem_vi32(a, b) != 0) & ((a ^ b) < 0))
+SF_VECTOR_BINARY(floor_div, i32, sf_div_vi32(a, b) + SF_WAS_ROUNDED_UP(a, b))
+SF_VECTOR_BINARY(mod, i32, sf_rem_vi32(a, b) + (b & SF_WAS_ROUNDED_UP(a, b)))
+
 SF_VECTOR_FLOAT(f32, 32)
 SF_VECTOR_FLOAT(f64, 64)
 SF_COMMON_MATH(SF_UNARY_BY_LANE, f64, SF_OUTLINE)
