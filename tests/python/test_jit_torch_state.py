@@ -1,6 +1,7 @@
 """What an sf.jit function reads from PyTorch's modules, tensors and settings."""
 
 import concurrent.futures
+import contextlib
 import functools
 import threading
 import time
@@ -154,3 +155,54 @@ def test_an_argument_has_its_identity_class_and_attributes(fn, others, order):
     fast = sf.jit(fn)
     for y in order(others):
         assert torch.equal(fast(X, y), fn(X, y))
+
+
+def by_match(x, n):
+    match n:
+        case int():
+            return -x
+    return x
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x * (type(x) is torch.Tensor),
+        lambda x, n: x * ((n > 2) is True) + ((n > 2) is not False),
+        lambda x, n: x * {"level_2": 5}.get(f"level_{n}", 1),
+        lambda x, n: x * len(str(n * 4)),
+        lambda x, n: x * (f"{x.shape}" == "torch.Size([3])"),
+        by_match,
+    ],
+)
+def test_python_sees_the_real_class_and_text_of_a_stand_in(fn):
+    fast = sf.jit(fn)
+    for n in (3, 2):
+        assert torch.equal(fast(X[:n], n), fn(X[:n], n))
+
+
+@on_cpu
+def test_a_size_in_a_message_takes_no_guard():
+    @sf.jit
+    def fn(x):
+        torch._assert(x.dim() == 1, f"{x.shape} has {str(x.shape[0]).rjust(4)} rows")
+        return x * 2
+
+    sf.reset_stats()
+    fn(X), fn(X[:2])
+    assert sf.stats()["traces"] == 1
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "read", [lambda x: x.numpy()[0], lambda x: float(x[0]), lambda x: {x.shape[0]: 1}[3]]
+)
+def test_a_refusal_that_the_function_catches_still_stands(read):
+    def fn(x):
+        with contextlib.suppress(Exception):
+            return x * read(x)
+        return -x
+
+    with pytest.raises((sf.Error, TypeError)):
+        sf.jit(fn)(X)

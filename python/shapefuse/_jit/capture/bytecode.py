@@ -15,6 +15,7 @@ class Instruction(NamedTuple):
     name: str  # of a variable, attribute or operator
     following: int  # the offset of the next instruction
     is_discarded: bool  # whether nothing looks at its result
+    is_in_message: bool  # whether its statement keeps no result, as when it logs or raises
     is_augmented: bool  # whether it loads or stores the target of an assignment such as +=
     raises_if: bool | None  # the outcome of a branch that can only lead to a raise
 
@@ -50,6 +51,7 @@ _NAMES = {
     ("format", 1): "FORMAT_SIMPLE CONVERT_VALUE",
     ("format", 2): "FORMAT_WITH_SPEC",
     ("hand_over", 1): "RETURN_VALUE YIELD_VALUE",
+    ("handle", 1): "PUSH_EXC_INFO",
     ("make_function", 1): "MAKE_FUNCTION",
 }
 _ACTIONS = {name: action for action, names in _NAMES.items() for name in names.split()}
@@ -109,6 +111,15 @@ def _augmented_targets(listed: list[dis.Instruction]) -> set[dis.Positions]:
     }
 
 
+def _keeps_no_result(listed: list[dis.Instruction], position: int) -> bool:
+    ends = ("POP_", "RAISE", "STORE", "RETURN", "YIELD", "JUMP")
+    names = (listed[later].opname for later in range(position, len(listed)))
+    return next((name for name in names if name.startswith(ends)), "") in (
+        "POP_TOP",
+        "RAISE_VARARGS",
+    )
+
+
 def _only_raises(listed: list[dis.Instruction], offset: int) -> bool:
     """Whether every way on from here ends in a raise, and has no loop."""
     reached = {offset}
@@ -155,6 +166,7 @@ def instructions(code: CodeType) -> dict[int, Instruction]:
                 each.argval if isinstance(each.argval, str) else each.argrepr,
                 rest[0].offset if rest else -1,
                 bool(rest) and rest[0].opname == "POP_TOP",
+                action[0] in ("format", "call") and _keeps_no_result(listed, position),
                 each.positions in targets,
                 _raises_if(listed, position) if raises and action[0] == "test" else None,
             )

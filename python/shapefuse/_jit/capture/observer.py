@@ -7,6 +7,7 @@ operands by their stand-ins. It does that on the frame's own stack, so no other 
 import functools
 import logging
 import math
+import re
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -29,13 +30,14 @@ from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.pattern import Place, is_array
 from shapefuse._jit.core.results import is_traced
-from shapefuse._jit.core.stand_ins import stand_in
+from shapefuse._jit.core.stand_ins import stand_in, with_values
 from shapefuse._jit.core.trace import Trace
 
 _EMPTY = object()  # for a slot of the stack that holds nothing
 _FOLLOWED = followed.__code__
 _DIVISIONS = ("/", "/=", "//", "//=", "%", "%=")
 _JOINS = ("+", "+=", "*", "|", "")  # the last is a slice or a subscript
+_OF_STAND_INS = re.compile(r"\bSym(Int|Float|Bool)\b|symbolic sizes|'Scalar'|Traced(Tensor|Array)")
 _NESTING = 3  # how deep in lists captured arrays get stand-ins
 
 
@@ -239,6 +241,9 @@ class Observer:
 
     def same(self, frame: FrameType, at: Instruction, a: Any, b: Any) -> None:
         """Each argument has a stand-in of its own, though two may be one array."""
+        for depth, (x, y) in enumerate([(a, b), (b, a)], at.first):
+            if isinstance(number := scalar_in(x), Scalar) and type(y) is number.kind:
+                _C.replace_operand(frame, depth, y if number == y else None)
         one, other = (self._arguments.get(id(x)) or self._state.place_of(x) for x in (a, b))
         if a is b or not (one and other and is_array(one.value) and is_array(other.value)):
             return self._tell_apart(a, b)
@@ -282,7 +287,8 @@ class Observer:
         for x in self._substitute(frame, at.first, operands):
             read_within(self._state, x, Effect.ENTRIES)
 
-    def match_class(self, _frame: FrameType, _at: Instruction, x: Any, *_pattern: Any) -> None:
+    def match_class(self, frame: FrameType, at: Instruction, x: Any, *_pattern: Any) -> None:
+        _C.replace_operand(frame, at.first, with_values(x))
         read_within(self._state, x, Effect.ARGUMENTS, refuses=False)
 
     def test(self, frame: FrameType, at: Instruction, x: Any) -> None:
@@ -308,6 +314,17 @@ class Observer:
     def format(self, frame: FrameType, at: Instruction, x: Any, *_specification: Any) -> None:
         self._follow_clock(frame, at, [x])
         read_within(self._state, x, Effect.ENTRIES, refuses=False)
+        if self._makes_text(frame, at):
+            _C.replace_operand(frame, at.first, with_values(x))
+
+    def _makes_text(self, frame: FrameType, at: Instruction) -> bool:
+        """Whether a result could depend on it. A message may show symbols, which costs no guard."""
+        return _is_users(frame) and not at.is_in_message
+
+    def handle(self, _frame: FrameType, _at: Instruction, error: BaseException) -> None:
+        """The function must not take its other path for an error that eager would not raise."""
+        if isinstance(error, _C.Error) or _OF_STAND_INS.search(str(error)):
+            self._raised = self._raised or error
 
     def hand_over(self, frame: FrameType, at: Instruction, x: Any) -> None:
         """Code in C may be what receives it, as in `sum(w for w in weights)`."""
@@ -366,7 +383,7 @@ class Observer:
             if effect is Effect.ARGUMENTS:
                 self._follow_clock(frame, at, given)
         if other is callee and self._has_stand_ins(frame):
-            other = stand_in(self._trace, callee, given)
+            other = stand_in(self._trace, callee, given, self._makes_text(frame, at))
         if other is not callee:
             _C.replace_operand(frame, slot, functools.partial(other, *bound, **keywords))
 

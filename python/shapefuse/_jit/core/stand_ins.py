@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -52,9 +53,26 @@ def _type(x: Any, *more: Any, **options: Any) -> type:
     return x.eager_type() if hasattr(builtins.type(x), "eager_type") else builtins.type(x)
 
 
+def _has_eager_type(x: Any) -> bool:
+    return isinstance(scalar_in(x), Scalar) or hasattr(type(x), "eager_type")
+
+
 def _isinstance(x: Any, kinds: Any) -> bool:
-    is_stand_in = _type(x) is not builtins.type(x)
-    return builtins.isinstance(x, kinds) or (is_stand_in and issubclass(_type(x), kinds))
+    return builtins.isinstance(x, kinds) or issubclass(_type(x), kinds)
+
+
+def with_values(x: Any) -> Any:
+    """With the run-time numbers in it as they are in this call, which adds guards."""
+    if isinstance(number := scalar_in(x), Scalar):
+        return number.kind(number)
+    if type(x) in (tuple, list) or type(x).__name__ == "Size":
+        parts = list(map(with_values, x))
+        return x if all(map(operator.is_, parts, x)) else type(x)(parts)
+    return x
+
+
+def _as_text(function: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    return function(*with_values(args), **kwargs)
 
 
 def _is_condition(x: Any) -> bool:
@@ -78,12 +96,14 @@ def _without_a_guard(trace: Trace, function: Any, x: Any) -> Any:
     return trace.dialect.wrap_number(combine("trunc" if function is int else "float", number))
 
 
-def stand_in(trace: Trace, function: Any, arguments: list[Any]) -> Any:
+def stand_in(trace: Trace, function: Any, arguments: list[Any], makes_text: bool) -> Any:
+    if makes_text and id(function) in map(id, (str, repr, format, str.format)):
+        return functools.partial(_as_text, function)
     if trace.is_shipped and id(function) in map(id, (len, int, float)) and len(arguments) == 1:
         is_needed = is_traced(trace, arguments[0])
         return functools.partial(_without_a_guard, trace, function) if is_needed else function
     if function is type or function is isinstance:
-        is_needed = len(arguments) < 3 and any(_type(x) is not type(x) for x in arguments[:1])
+        is_needed = len(arguments) < 3 and any(map(_has_eager_type, arguments[:1]))
         return (_type if function is type else _isinstance) if is_needed else function
     is_in_c = type(function) in (types.BuiltinFunctionType, types.MethodDescriptorType)
     if is_in_c and any(map(_is_condition, arguments)):

@@ -42,13 +42,12 @@ class TracedTensor(torch.Tensor):
         storage = self.traced.storage
         return storage.place if self.traced is storage.root and self.owner.is_active else None
 
-    @property
-    def _is_param(self) -> bool:  # type: ignore[override]
-        """What `isinstance(x, Parameter)` asks."""
+    def eager_type(self) -> type:
         if (place := self._input_place()) is None:
-            return False
-        self.owner.pattern.again(place).require(Test.TYPE, type(place.value))
-        return isinstance(place.value, torch.nn.Parameter)
+            return torch.Tensor
+        if self.owner.state.is_first_read(place, type):
+            self.owner.pattern.again(place).require(Test.TYPE, type(place.value))
+        return type(place.value)
 
     def __getattr__(self, name: str) -> Any:
         """PyTorch looks for many private names, which no call should have to test."""
