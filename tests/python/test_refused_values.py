@@ -161,6 +161,16 @@ def test_an_empty_tensor_holds_no_bad_value(front, target):
 
 
 @traced_only_on_a_cpu
+def test_a_window_of_three_axes_must_fit_without_its_padding(target):
+    def fn(x):
+        return F.avg_pool3d(x, 2, padding=1)
+
+    fast = sf.jit(fn)
+    for depth in (3, 1):
+        assert_raises_as_eager(fast, fn, torch.ones(1, depth, 2, 2))
+
+
+@traced_only_on_a_cpu
 @pytest.mark.parametrize("front", [sf.jit, sf.compile])
 def test_an_empty_tensor_has_no_norm_of_a_negative_order(front, target):
     def fn(x):

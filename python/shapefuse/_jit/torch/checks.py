@@ -204,3 +204,9 @@ def _is_image(rank: int, builder: Builder, x: Value, *_window: Any) -> None:
 for _rank in (2, 3):
     _pools = "max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d"
     _checks(*(name.format(_rank) for name in _pools))(partial(_is_image, _rank))
+
+
+@_checks("avg_pool3d")
+def _window_fits(builder: Builder, x: Value, window: Shape, *_: Any) -> None:
+    for size, width in zip(x.shape[-3:], [*window] * 3, strict=False):
+        builder.check(size >= width, "avg_pool3d's window must fit in the image, without padding")
