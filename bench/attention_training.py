@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from contenders import compile_for
-from kernels import keep_freed_memory, seconds
+from kernels import compile_for, keep_freed_memory, seconds
 from products import PRODUCTS, Maker
 from torch.autograd.graph import saved_tensors_hooks
 

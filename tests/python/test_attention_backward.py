@@ -98,7 +98,7 @@ OTHER_SHAPES = {
     with_a_shared_bias: [(3, 4, 70, 110)],
     checkpointed: [],
 }
-QUICK = ("jit", causal), ("compile", packed), ("jit", windowed)
+QUICK = ("compile", packed), ("jit", windowed)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +212,8 @@ def test_both_passes_drop_the_same_weights(front):
         return (q @ k.mT / 4).masked_fill(key > query, -math.inf).softmax(-1) * is_kept / 0.75 @ v
 
     check_gradients(by_definition, with_one_seed, q, k, v)
+    if front == "jit":
+        assert "attention" in [kernel.name for kernel in compiled.explain(q, k, v).kernels]
 
 
 @slow

@@ -34,7 +34,8 @@ def _convolution(trace: Trace, x: Value, weight: Value, bias: Value | None, *set
 
 
 def _attention(trace: Trace, *args: Any, **kwargs: Any) -> Any:
-    if any(args[4:5]) and trace.builder.differentiates:  # dropout has no gradient
+    # The node's dropout has no gradient, and a CPU generates it only where it is written out.
+    if any(args[4:5]) and (trace.builder.differentiates or trace.host.cuda_index < 0):
         raise Unsupported
     return _product("aten.scaled_dot_product_attention.default", trace, *args, **kwargs)
 
