@@ -1,6 +1,6 @@
 """Times a new process from its first call until it has answered four batches of different shapes.
 
-    python startup.py eager inductor shapefuse:compile shapefuse:jit [--only minilm] [--cpu-time]
+    python startup.py eager inductor shapefuse:compile shapefuse:jit [--only minilm]
 
 A contender is `eager`, a torch.compile back end, or `module:name` for a decorator. Each runs twice
 with caches of its own: cold, and after a restart. Importing the model's library and loading its
@@ -65,22 +65,16 @@ def compile_for(contender: str, model: Any) -> Any:
     return torch.compile(model, backend=contender, dynamic=True)
 
 
-def cpu_time() -> float:
-    """With that of the compilers which it started."""
-    return sum(os.times()[:4])
-
-
-def child(name: str, contender: str, clock: str) -> None:
+def child(name: str, contender: str) -> None:
     import torch
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     model, batches = build(name, "cuda" if torch.cuda.is_available() else "cpu")
-    now = cpu_time if clock == "cpu" else time.perf_counter
-    start = now()
+    start = time.perf_counter()
     fast = compile_for(contender, model)
     results = [fast(**batch).last_hidden_state.cpu() for batch in batches]
-    taken = now() - start
+    taken = time.perf_counter() - start
     for got, batch in zip(results, batches, strict=True):
         torch.testing.assert_close(
             got, model(**batch).last_hidden_state.cpu(), rtol=2e-3, atol=2e-3
@@ -94,15 +88,12 @@ def main() -> None:
     )
     parser.add_argument("contenders", nargs="+")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument(
-        "--cpu-time", dest="clock", action="store_const", const="cpu", default="wall"
-    )
     options = parser.parse_args()
     for name in options.only:
         for contender in options.contenders:
             with tempfile.TemporaryDirectory() as folder:
                 environment = os.environ | {variable: f"{folder}/{variable}" for variable in CACHES}
-                command = [sys.executable, __file__, "--child", name, contender, options.clock]
+                command = [sys.executable, __file__, "--child", name, contender]
                 cold, warm = (
                     float(subprocess.check_output(command, env=environment).split()[-1])
                     for _ in range(2)
