@@ -87,8 +87,9 @@ enum { SF_TILE_SIDE = 64 };
  * cache. */
 enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE, SF_BY_SMALL_PLANE };
 
-/* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension. */
-enum { SF_ONE_RUN, SF_MANY_RUNS };
+/* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension, and if not, whether
+ * rows take turns in memory. */
+enum { SF_ONE_RUN, SF_MANY_RUNS, SF_INTERLEAVED_RUNS };
 
 /* narrow_rows.c */
 enum { SF_FLAT_TILE_THREADS = 128, SF_FLAT_TILE_BYTES = 32 << 10 };

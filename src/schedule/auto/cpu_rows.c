@@ -46,7 +46,7 @@ static void place_prefetches(sf_schedule *s) {
   int reduction = last_reduction(s);
   int pass = sf_term_of(s->kernel, sf_stage_of(s, reduction)->term)->pass;
   int store = find_row_store(s, pass);
-  if (s->class->count - s->class->first_inner > 1) {
+  if (s->class->mode == SF_INTERLEAVED_RUNS) {
     sf_prefetch_for(s, 0, s->class->count - 2, length);
     if (store >= 0) sf_prefetch_for(s, store, s->class->count - 2, length);
   } else if (s->class->mode == SF_MANY_RUNS && !sf_has_later_pass(s->kernel, false)) {
@@ -67,7 +67,7 @@ static void place_prefetches(sf_schedule *s) {
 void sf_schedule_cpu_rows(sf_schedule *s) {
   sf_nest nest = sf_level_nest(s), parts = {0}, finish = {0};
   int columns = sf_vectorize(s, &nest, -1), row_loops = 1;
-  if (s->class->mode == SF_MANY_RUNS)
+  if (s->class->mode != SF_ONE_RUN)
     sf_split_off(s, &nest, columns, SF_CPU_RUN, SF_SERIAL);
   else
     sf_require_of_calls(
@@ -86,7 +86,7 @@ void sf_schedule_cpu_rows(sf_schedule *s) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (stage->reduced_roots == sf_level_roots(s, SF_KEPT))
       sf_finish_later(s, sf_cascade(s, id), &parts, &finish);
-    else if (stage->kind == SF_STAGE_REDUCE && s->class->mode == SF_MANY_RUNS)
+    else if (stage->kind == SF_STAGE_REDUCE && s->class->mode != SF_ONE_RUN)
       sf_cascade(s, id);
     else if (stage->roots == sf_level_roots(s, SF_REDUCED))
       sf_transform_like(s, id, &finish);

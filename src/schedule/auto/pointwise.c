@@ -47,11 +47,15 @@ static void apply_on_cpu(sf_schedule *s) {
 }
 
 /* More planes share the work of finding several places, but evict one another from the cache. */
-static int planes_together(const sf_kernel *kernel) {
-  int loads = 0;
-  for (int id = 1; id < kernel->terms.count; id++)
-    loads += sf_term_of(kernel, id)->kind == SF_TERM_LOAD;
-  return loads > 2 ? 2 * CPU_PLANES : CPU_PLANES;
+static int planes_together(const sf_schedule *s) {
+  int scattered = 0;
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    scattered +=
+        term->kind == SF_TERM_LOAD && (term->operands[0] || !s->class->forms[term->ref].unit);
+  }
+  if (!scattered && s->class->mode == SF_BY_PLANE) return CPU_PLANES / 2;
+  return scattered > 2 ? 2 * CPU_PLANES : CPU_PLANES;
 }
 
 /* [groups of planes, rows, runs, columns, planes, lanes] */
@@ -60,7 +64,7 @@ static void apply_by_plane_on_cpu(sf_schedule *s) {
   if (nest.count > 2) sf_merge(s, &nest, 1, nest.count - 2);
   int runs = sf_vectorize(s, &nest, -1);
   sf_split_off(s, &nest, runs, SF_CPU_RUN, SF_SERIAL);
-  sf_split_off(s, &nest, 0, planes_together(s->kernel), SF_SERIAL);
+  sf_split_off(s, &nest, 0, planes_together(s), SF_SERIAL);
   sf_move(&nest, 1, runs + 2);
   sf_bind_blocks(s, &nest, runs + 1);
   sf_prefetch(s, 0, s->class->count - 1, sf_sym_int(s->env, AHEAD_IN_PLANE), SF_ACCESSES);
@@ -74,10 +78,10 @@ static void apply_by_small_plane(sf_schedule *s) {
   if (nest.count > 2) sf_merge(s, &nest, 1, nest.count - 2);
   int columns = sf_vectorize(s, &nest, -1);
   sf_move(&nest, columns, 1);
-  sf_split_off(s, &nest, 0, planes_together(s->kernel), SF_SERIAL);
+  sf_split_off(s, &nest, 0, planes_together(s), SF_SERIAL);
   sf_move(&nest, 1, columns + 1);
   sf_bind_blocks(s, &nest, 1);
-  sf_prefetch(s, 0, 0, sf_sym_int(s->env, planes_together(s->kernel)), SF_ACCESSES);
+  sf_prefetch(s, 0, 0, sf_sym_int(s->env, planes_together(s)), SF_ACCESSES);
   sf_transform_all_like(s, &nest);
 }
 
