@@ -50,6 +50,8 @@ typedef struct {
 int sf_read_score(sf_score_reader *reader, sf_value x);
 /* The same for one that has an element for each score, perhaps with other leading axes. */
 int sf_read_matrices(sf_score_reader *reader, sf_value x, bool is_transposed);
+/* For a value of the copy, of the scores' rank, that varies along these of the four axes. */
+int sf_score_operand(sf_score_reader *reader, sf_value x, int axes);
 int sf_score_size(sf_score_reader *reader, sf_sym size);
 /* Whether a node of the original graph has matrices of the same sizes as the scores. */
 bool sf_is_like_scores(const sf_score_reader *reader, sf_value x);

@@ -1,5 +1,4 @@
-/* The backward pass of attention becomes a call that carries its terms. It takes nothing from the
- * forward pass. */
+/* The backward pass of attention becomes a call that carries its terms. */
 #include "fuse/attention.h"
 
 #include <math.h>
@@ -92,18 +91,41 @@ static int arithmetic(sf_score *score, sf_op op, int a, int b) {
   return sf_score_apply(score, op, op == SF_OP_EQ ? SF_BOOL : SF_FLOAT32, a, b, 0);
 }
 
-/* Gives the gradient of the scores. */
-static int add_softmax_terms(sf_score *score, int *out_weight) {
-  int total = sf_score_leaf(score, SF_SCORE_TOTAL), top = sf_score_leaf(score, SF_SCORE_TOP);
+/* A term from one number for each query, perhaps followed by some that fill the rows up. */
+static int read_column(sf_score_reader *r, sf_value rows) {
+  sf_graph *graph = r->copying->to;
+  sf_shape column = r->shape;
+  column.sizes[column.rank - 1] = sf_literal(graph, 1);
+  rows =
+      sf_narrow(graph, rows, -1, sf_literal(graph, 0), column.sizes[column.rank - 2], (sf_sym){0});
+  return sf_score_operand(r, sf_reshape(graph, rows, column.rank, column.sizes), SF_ALONG_KEYS - 1);
+}
+
+/* Gives the gradient of the scores. An output and a log-sum-exp that are given may be those of more
+ * keys than these, as when attention is computed in parts. */
+static int add_softmax_terms(sf_backward_call *call, const sf_product_parts *parts,
+                             int *out_weight) {
+  sf_score_reader *r = &call->reader;
+  sf_graph *graph = r->copying->to;
+  sf_score *score = &r->score;
+  sf_value output = r->copying->values[parts->operands[SF_OUTPUT].id];
+  int top = sf_score_leaf(score, SF_SCORE_TOP), zero = sf_score_real(score, 0), share, mean;
+  if (output.id) {
+    sf_value terms =
+        sf_binary(graph, SF_OP_MUL, sf_widened(graph, call->gradient), sf_widened(graph, output));
+    int sums = read_column(r, r->copying->values[parts->operands[SF_LOG_SUM_EXP].id]);
+    share = arithmetic(score, SF_OP_EXP, arithmetic(score, SF_OP_SUB, top, sums), 0);
+    mean = read_column(r, sf_reduce(graph, SF_OP_ADD, terms, 1, (int[]){-1}));
+  } else {
+    share = arithmetic(score, SF_OP_RECIPROCAL, sf_score_leaf(score, SF_SCORE_TOTAL), 0);
+    mean = sf_score_leaf(score, SF_SCORE_ROW_SUM);
+  }
   int is_blind = arithmetic(score, SF_OP_EQ, top, sf_score_real(score, -INFINITY));
-  int share = arithmetic(score, SF_OP_RECIPROCAL, total, 0);
-  int weight = arithmetic(score, SF_OP_MUL, sf_score_leaf(score, SF_SCORE_WEIGHT), share);
-  *out_weight =
-      sf_score_apply(score, SF_OP_SELECT, SF_FLOAT32, is_blind, sf_score_real(score, 0), weight);
+  share = sf_score_apply(score, SF_OP_SELECT, SF_FLOAT32, is_blind, zero, share);
+  *out_weight = arithmetic(score, SF_OP_MUL, sf_score_leaf(score, SF_SCORE_WEIGHT), share);
   int second = sf_score_leaf(score, SF_SCORE_SECOND_PRODUCT);
-  score->summed = arithmetic(score, SF_OP_MUL, *out_weight, second);
-  int excess = arithmetic(score, SF_OP_SUB, second, sf_score_leaf(score, SF_SCORE_ROW_SUM));
-  return arithmetic(score, SF_OP_MUL, *out_weight, excess);
+  score->summed = output.id ? zero : arithmetic(score, SF_OP_MUL, *out_weight, second);
+  return arithmetic(score, SF_OP_MUL, *out_weight, arithmetic(score, SF_OP_SUB, second, mean));
 }
 
 static uint32_t broadcast_axes(const sf_score_reader *r, sf_shape shape) {
@@ -129,7 +151,7 @@ bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reade
   if (choice->library == SF_LIBRARY_HOST && parts->operands[SF_LOG_SUM_EXP].id && !skips)
     return false;
   call.gradient = reader->copying->values[parts->operands[SF_OUTPUT_GRADIENT].id];
-  int of_scores = add_softmax_terms(score, &weight);
+  int of_scores = add_softmax_terms(&call, parts, &weight);
   int of_products = arithmetic(score, SF_OP_MUL, of_scores, scale);
   const int terms[] = {of_products, of_products, weight};
   const sf_value matrices[] = {call.operands[SF_KEY], call.operands[SF_QUERY], call.gradient};

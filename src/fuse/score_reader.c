@@ -45,6 +45,20 @@ static int axes_at(const sf_score_reader *r, int rank, const place *at) {
   return at->frame != &r->shape && axes & ~SF_ALONG_TILE ? axes | LEADING_AXES : axes;
 }
 
+int sf_score_operand(sf_score_reader *r, sf_value x, int axes) {
+  sf_graph *graph = r->copying->to;
+  x = sf_with_four_axes(graph, x);
+  int ref = 0;
+  while (ref < r->operand_count && r->operands[ref].id != x.id) ref++;
+  if (!x.id || ref == SF_MAX_SCORE_OPERANDS) return 0;
+  r->operands[ref] = x;
+  r->operand_count += ref == r->operand_count;
+  return sf_add_score_term(&r->score, (sf_score_term){.kind = SF_SCORE_OPERAND,
+                                                      .dtype = (uint16_t)sf_value_dtype(graph, x),
+                                                      .ref = ref,
+                                                      .axes = (uint8_t)axes});
+}
+
 static int read_operand(sf_score_reader *r, sf_value original, const place *at) {
   sf_graph *graph = r->copying->to;
   if (r->has_product && r->has_product[original.id]) return 0;
@@ -75,16 +89,7 @@ static int read_operand(sf_score_reader *r, sf_value original, const place *at) 
     memcpy(own.sizes + own.rank - 2, whole.sizes + whole.rank - 2, 2 * sizeof *own.sizes);
     x = sf_reshape(graph, x, own.rank, own.sizes);
   }
-  x = sf_with_four_axes(graph, x);
-  int ref = 0;
-  while (ref < r->operand_count && r->operands[ref].id != x.id) ref++;
-  if (!x.id || ref == SF_MAX_SCORE_OPERANDS) return 0;
-  r->operands[ref] = x;
-  r->operand_count += ref == r->operand_count;
-  return sf_add_score_term(&r->score, (sf_score_term){.kind = SF_SCORE_OPERAND,
-                                                      .dtype = (uint16_t)sf_value_dtype(graph, x),
-                                                      .ref = ref,
-                                                      .axes = (uint8_t)axes});
+  return sf_score_operand(r, x, axes);
 }
 
 int sf_score_size(sf_score_reader *r, sf_sym size) {

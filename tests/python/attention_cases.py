@@ -85,23 +85,32 @@ def _gradients(output, args, seed):
     return torch.autograd.grad(output, wanted, seed.to(output.dtype), materialize_grads=True)
 
 
+def _results(function, leaves, seed):
+    output = function(*leaves)
+    return output, *_gradients(output, leaves, seed)
+
+
+def _largest(x):
+    return x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
+
+
 def check_gradients(function, compiled, *args, is_generated=True):
     """Compares those of all the floats with float64, and returns them. A pass that is generated
-    saves nothing larger than an argument, and leaves PyTorch no matmul."""
-    own, wide, saved = _leaves(args), _leaves(args, torch.float64), []
+    saves nothing larger than an argument, and leaves PyTorch no matmul. Any other rounds its scores
+    as eager does, and may have twice its error."""
+    own, saved = _leaves(args), []
     compiled(*own)
     with saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
         output = compiled(*own)
     seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     with _Matmuls() as matmuls:
         found = _gradients(output, own, seed)
-    exact = function(*wide)
     tolerance = 1e-5 if output.dtype is torch.float32 else 1.6e-2
-    for got, wanted in zip((output, *found), (exact, *_gradients(exact, wide, seed)), strict=True):
-        scale = max(1, wanted.nan_to_num(0, 0, 0).abs().max().item()) if wanted.numel() else 1
-        torch.testing.assert_close(
-            got.double(), wanted, rtol=0, atol=tolerance * scale, equal_nan=True
-        )
+    exact = _results(function, _leaves(args, torch.float64), seed)
+    eager = exact if is_generated else _results(function, _leaves(args), seed)
+    for got, wanted, theirs in zip((output, *found), exact, eager, strict=True):
+        allowed = max(tolerance * max(1, _largest(wanted)), 2 * _largest(theirs - wanted))
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=allowed, equal_nan=True)
     if is_generated:
         assert not matmuls.seen
         assert max(saved) <= max(x.numel() for x in (output, *args))

@@ -135,6 +135,21 @@ def test_any_sizes_and_strides():
         check_gradients(causal, compiled, q, k, v)
 
 
+@slow
+def test_a_part_of_the_keys_with_the_sums_of_them_all():
+    """As in ring attention."""
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+    def of_a_part(gradient, q, k, v, output, sums):
+        return backward(gradient, q, k, v, output, sums, 0.0, True)
+
+    gradient, q, k, v = torch.randn(4, 2, 3, 50, 16)
+    args = gradient, q, k, v, *forward(q, torch.cat([k, q], 2), torch.cat([v, q], 2))
+    torch.testing.assert_close(compile_with("compile", of_a_part)(*args), of_a_part(*args))
+    assert "attention_backward" in [kernel.name for kernel in sf.explain(of_a_part, *args).kernels]
+
+
 def test_threads_that_share_a_head_give_the_same_bits():
     compiled, args = sf.jit(causal), [torch.randn(1, 3, 300, 20) for _ in range(3)]
     before = torch.get_num_threads()

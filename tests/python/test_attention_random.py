@@ -22,10 +22,11 @@ CASES = [
 def test_random_masks_and_score_functions(target, device, seed):
     seeded, dtype = random.Random(seed), torch.float32 if target == "cpu" else torch.bfloat16
     scores, is_hidden = random_functions(seeded)
+    is_a_node = seed % 3 == 2
 
     def attend(q, k, v, *rest):
         hidden = is_hidden(q, k, *rest)
-        if seed % 3 == 2:
+        if is_a_node:
             bias = rest[0].masked_fill(hidden, -math.inf)
             return F.scaled_dot_product_attention(q, k, v, bias)
         softmax = torch._safe_softmax if seed % 3 else torch.softmax
@@ -53,4 +54,7 @@ def test_random_masks_and_score_functions(target, device, seed):
     weights = torch.cat([compiled(q * 0, k, part, bias, *rest) for part in parts], -1)[..., :keys]
     assert torch.equal(weights > 0, ~is_hidden(q, k, bias, *rest).expand_as(weights))
 
-    check_gradients(attend, compiled, q, k, v, bias, *rest, is_generated=target == "cpu")
+    if target != "cpu" and is_a_node:
+        compiled = sf.jit(attend, use_libraries=False)
+    is_generated = target == "cpu" or is_a_node
+    check_gradients(attend, compiled, q, k, v, bias, *rest, is_generated=is_generated)
