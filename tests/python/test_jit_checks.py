@@ -190,10 +190,11 @@ def test_a_branch_on_a_size_raises_the_functions_own_error():
 
 def test_a_rounded_ratio_is_pythons_for_any_integers():
     def function(x, a, b):
-        return x, math.floor(a / b), math.ceil(a / b), math.trunc(a / b), math.ceil(a * 0.1)
+        scaled = math.ceil(a * 0.1), math.floor(a * 0.625), math.floor(b / 0.75)
+        return x, math.floor(a / b), math.ceil(a / b), math.trunc(a / b), scaled
 
     fast = sf.jit(function)
-    for a, b in (7, 2), (-7, 2), (7, -2), (30, 3), (2**53 + 1, 1), (2**60 + 1, 3), (0, 5):
+    for a, b in (7, 2), (-7, 2), (7, -2), (30, 3), (2**53 + 1, 1), (2**62 + 1, 3), (0, 5):
         assert fast(torch.ones(1), a, b)[1:] == function(None, a, b)[1:]
     with pytest.raises(ZeroDivisionError):
         fast(torch.ones(1), 1, 0)

@@ -65,7 +65,7 @@ class _Case:
                 return sorted({2, *self.point.values()})
             return [value + 1, value - 1] if value != 2 else [3]  # 1 would only broadcast
         limits = {*self.point.values(), *map(int, re.findall(r"\b\d+", " ".join(about)))}
-        near = {limit + step for limit in limits for step in (-1, 0, 1) if limit < 1 << 40}
+        near = {limit + step for limit in limits for step in (-1, 0, 1) if limit < 1 << 32}
         return sorted(near | {1, 2, 2 * value, 1 << 12}, key=lambda n: (n <= 0, n)) if about else []
 
     def neighbours(self) -> Iterator[tuple[Point, str, bool]]:

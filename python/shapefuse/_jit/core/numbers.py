@@ -113,6 +113,14 @@ def combine(op: str, *operands: Any) -> Any:
     return Scalar(trace, kind, formula=(op, operands))
 
 
+def _is_exact(holds: Callable[[Size], bool], a: Size, b: Size) -> bool:
+    """Whether a float holds their product, by a guard that cannot overflow."""
+    constant, other = (a, b) if isinstance(a, int) else (b, a)
+    if not isinstance(constant, int) or abs(constant) >= 1 << 31:
+        return False
+    return holds(abs(other) < _MOST_EXACT // max(abs(constant), 1))
+
+
 def _as_ratio(x: Scalar) -> tuple[Size, Size] | None:
     """For `n / 2` or `n * 0.75`: its dividend and divisor."""
     op, operands = x._formula or ("", ())
@@ -129,16 +137,14 @@ def _as_ratio(x: Scalar) -> tuple[Size, Size] | None:
         else:
             return None
     (a, b), (c, d) = parts[0], parts[1][:: 1 if op == "mul" else -1]
-    is_small = all(abs(n) < 1 << 31 for n in (a, b, c, d) if isinstance(n, int))
-    return (a * c, b * d) if is_small else None
+    holds = x.trace.builder.holds
+    return (a * c, b * d) if _is_exact(holds, a, c) and _is_exact(holds, b, d) else None
 
 
 def _rounded_ratio(op: str, x: Scalar) -> Size:
     """Integer division gives the same, while floats are too fine to round to a whole number."""
-    if (ratio := _as_ratio(x)) is None:
-        return None
-    (a, b), builder = ratio, x.trace.builder
-    if not all(map(builder.holds, (b > 0, b < _MOST_EXACT, abs(a) < _MOST_EXACT))):
+    a, b = _as_ratio(x) or (0, 0)
+    if not x.trace.builder.holds(b > 0):
         return None
     rounds_up = a < 0 if op == "trunc" else op == "ceil"
     return _C.sym_select(rounds_up, _C.ceildiv(a, b), a // b)
