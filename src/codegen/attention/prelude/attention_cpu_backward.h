@@ -1,7 +1,7 @@
 /* attention_cpu_backward.h: the backward pass in float32 on a CPU.
  *
- * A tile of rows keeps its products and weights for all the keys that it sees. So it needs nothing
- * from the forward pass, and multiplies nothing twice. */
+ * A tile of rows keeps its products and weights for all the keys that it sees. So it can repeat the
+ * softmax, and multiplies nothing twice. */
 
 enum { WHOLE, OVER_KEYS, OVER_QUERIES };
 
