@@ -180,10 +180,6 @@ sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, cons
   return SF_OK;
 }
 
-sf_status sf_fault_record(const sf_machine *machine, volatile int64_t **out_record, sf_error *err) {
-  static volatile int64_t on_host[4];
-  (void)err;
-  bool on_gpu = machine->device.kind == SF_DEVICE_CUDA;
-  *out_record = on_gpu ? sf_gpu_fault_record(sf_target_of(machine)) : on_host;
-  return SF_OK;
+volatile int64_t *sf_fault_record(const sf_machine *gpu) {
+  return sf_gpu_fault_record(sf_target_of(gpu));
 }

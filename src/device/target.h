@@ -52,7 +52,7 @@ sf_status sf_read_memory(const sf_machine *machine, void *stream, void *to, cons
                          size_t bytes, sf_error *err);
 
 /* Four int64, zero at first, that both the host and a GPU's kernels can reach at this address. */
-sf_status sf_fault_record(const sf_machine *machine, volatile int64_t **out_record, sf_error *err);
+volatile int64_t *sf_fault_record(const sf_machine *gpu);
 
 /* Checks a tensor's description, and gives it row-major strides. */
 sf_status sf_set_row_major(sf_tensor *tensor, sf_error *err);

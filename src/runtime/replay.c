@@ -16,6 +16,7 @@ struct sf_record {
   sf_record *next;
   void *stream;
   const void *workspace;
+  volatile int64_t *faults; /* where its kernels report; on the emulator, each run has its own */
   uint64_t inputs;
   SF_LIST(int64_t) values; /* of the symbols, then the scalar arguments */
   SF_LIST(sf_recorded_step) steps;
@@ -140,7 +141,7 @@ static int64_t scalar_bits(const sf_running *run, int number) {
 
 static bool serves(const sf_record *record, const sf_running *run) {
   int symbols = run->image->binder->symbols.count;
-  bool is_same = record->stream == run->host->stream &&
+  bool is_same = record->stream == run->host->stream && record->faults == run->faults &&
                  record->workspace == run->piece->workspace &&
                  !memcmp(record->values.items, run->slots, sizeof(int64_t) * (size_t)symbols);
   for (int i = symbols; is_same && i < record->values.count; i++)
@@ -183,6 +184,7 @@ sf_status sf_open_piece(const sf_running *run, int first, sf_error *err) {
   for (int i = 0; i < scalars; i++) record->values.items[symbols + i] = scalar_bits(run, i);
   record->stream = run->host->stream;
   record->workspace = piece->workspace;
+  record->faults = run->faults;
   record->steps.count = record->sequence.launches.count = 0;
   piece->record = record;
   piece->spare = NULL;

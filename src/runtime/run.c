@@ -216,7 +216,7 @@ sf_status sf_start_dry_run(sf_arena *arena, const sf_program *program, const sf_
 static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, sf_error *err) {
   const sf_machine *machine = run->program->machine;
   take_arguments(run);
-  if (machine->device.kind == SF_DEVICE_CUDA) SF_TRY(sf_fault_record(machine, &run->faults, err));
+  if (machine->device.kind == SF_DEVICE_CUDA) run->faults = sf_fault_record(machine);
   sf_status status = sf_take_fault(run, err);
   for (int step = 0; step < run->image->steps.count && status == SF_OK;)
     status = run_step(run, &step, room, err);

@@ -171,6 +171,24 @@ def test_threads_keep_their_own_results(device):
     assert wrong == [False] * 180
 
 
+def test_a_bad_index_is_reported_to_the_call_that_meets_it(device):
+    if device == "cuda":
+        pytest.skip("it would stop the GPU for this process")
+    compiled = sf.jit(lambda x, rows: chain(x[rows]))
+    x, rows = torch.randn(4, WIDTH), torch.tensor([0, 1])
+
+    def call_from(depth):
+        """Each level passes through C, which moves the run's frame on the stack."""
+        return next(map(call_from, [depth - 1])) if depth else compiled(x, rows)
+
+    for _ in range(20):
+        call_from(10)
+    rows[1] = 9
+    for depth in range(3):
+        with pytest.raises(sf.Error, match="index 9 is out of range"):
+            call_from(depth)
+
+
 def test_a_users_capture_takes_plain_launches(device):
     if device != "cuda":
         pytest.skip("needs a CUDA GPU")
