@@ -17,6 +17,17 @@ static inline void sf_describe_window(const sf_running *run, const sf_tensor_slo
   }
 }
 
+static inline void *sf_moved(void *data, int64_t elements, sf_dtype dtype) {
+  return data ? (char *)data + elements * sf_dtype_bytes(dtype) : NULL;
+}
+
+static inline void sf_locate_window(const sf_running *run, const sf_tensor_slots *window,
+                                    sf_tensor *out) {
+  sf_describe_window(run, window, out);
+  out->data = sf_moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
+  out->owner = run->blocks[window->buffer].owner;
+}
+
 static inline void sf_release_buffer(const sf_running *run, int buffer) {
   if (run->blocks[buffer].is_held)
     run->host->release(run->host->context, run->blocks[buffer].owner);

@@ -26,6 +26,16 @@ static inline bool sf_lacks_library(const sf_image_step *step) {
 
 /* For such a step. Where a family is complete, it chooses among the variants that it has. */
 void sf_choose_matmul(const sf_running *run, int number, sf_matmul_choice *out_choice);
+
+/* tile_problem.c */
+
+/* Fills in a choice for the steps from `first` on, with their fused epilogue or the one that only
+ * stores. Returns NULL, or else why it cannot be used. An empty result sets no epilogue. */
+const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, bool is_fused,
+                            sf_matmul_choice *choice);
+/* Gives the general class to a choice that only stores, and was refused its own. */
+void sf_take_general_class(const sf_running *run, const sf_image_step *step,
+                           sf_matmul_choice *choice);
 /* The class that a matmul can always run in by itself. */
 void sf_general_matmul_class(const sf_program *program, const sf_image *image,
                              const sf_image_step *step, sf_class *out_class);

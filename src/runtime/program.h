@@ -28,7 +28,7 @@ struct sf_program {
   _Atomic(sf_records *) records;
 };
 
-/* run.c and kernels.c */
+/* run.c, steps.c and kernels.c */
 
 typedef struct {
   char *data;
@@ -56,6 +56,9 @@ sf_status sf_start_dry_run(sf_arena *arena, const sf_program *program, const sf_
                            int argument_count, const sf_datum *arguments, sf_running *out_run,
                            sf_error *err);
 
+/* Moves `number` past the step, and past those that ran as one with it. `room` holds the image's
+ * `most_tensors`, and then its `most_sizes`. */
+sf_status sf_run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err);
 /* Fills in a step's numbers. False if it has nothing to store. */
 bool sf_bind_step(const sf_running *run, const sf_image_step *step, sf_geometry *out_geometry);
 /* The same, and its class. */

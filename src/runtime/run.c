@@ -1,151 +1,10 @@
-/* One run of a program: bind the sizes, then at each step allocate, launch or call, and release. */
-#include "base/scalar.h"
-#include "runtime/attention/attention.h"
+/* One run of a program: bind the sizes, take the steps, and hand over the results. */
 #include "runtime/buffers.h"
-#include "runtime/call.h"
-#include "runtime/generated.h"
 #include "runtime/replay.h"
 
 #include <stdlib.h>
 
 enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4 };
-
-static void *moved(void *data, int64_t elements, sf_dtype dtype) {
-  return data ? (char *)data + elements * sf_dtype_bytes(dtype) : NULL;
-}
-
-static void locate(const sf_running *run, const sf_tensor_slots *window, sf_tensor *out) {
-  sf_describe_window(run, window, out);
-  out->data = moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
-  out->owner = run->blocks[window->buffer].owner;
-}
-
-static sf_status read_item(const sf_running *run, const sf_image_step *step, sf_error *err) {
-  sf_tensor item;
-  int64_t bits = 0;
-  locate(run, step->operands, &item);
-  sf_set_blocking(run, true);
-  sf_status status = sf_read_memory(run->program->machine, run->host->stream, &bits, item.data,
-                                    (size_t)sf_dtype_bytes(item.dtype), err);
-  sf_set_blocking(run, false);
-  SF_TRY(sf_take_fault(run, err));
-  SF_TRY(status);
-  return sf_bind_item(run->image->binder, step->stage, sf_scalar_load(&bits, item.dtype).integer,
-                      run->slots, err);
-}
-
-static sf_status check_results(const sf_running *run, const sf_image_step *step,
-                               const sf_tensor *results, sf_error *err) {
-  if (step->stage)
-    SF_TRY(sf_bind_results(run->image->binder, step->stage, results, run->slots, err));
-  for (int i = 0; i < step->result_count; i++) {
-    sf_tensor declared;
-    sf_describe_window(run, &step->results[i], &declared);
-    SF_TRY(sf_check_result(step->name, i, &declared, &results[i], err));
-  }
-  return SF_OK;
-}
-
-static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_tensor *operands,
-                           sf_error *err) {
-  sf_tensor *results = operands + step->operand_count;
-  int64_t *sizes = (int64_t *)(operands + run->image->most_tensors);
-  for (int i = 0; i < step->operand_count; i++) locate(run, &step->operands[i], &operands[i]);
-  for (int i = 0; i < step->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
-  for (int i = 0; i < step->result_count; i++)
-    sf_describe_window(run, &step->described[i], &results[i]);
-  if (step->kind == SF_RUN_PRODUCT)
-    SF_TRY(sf_call_library(run->host, &step->product, operands, results, err));
-  else
-    SF_TRY(sf_call_host(run->host, step->token, step->operand_count, operands, step->size_count,
-                        sizes, step->result_count, results, err));
-  sf_status status = check_results(run, step, results, err);
-  for (int i = 0; i < step->result_count; i++) {
-    sf_release_buffer(run, step->results[i].buffer);
-    if (step->results[i].buffer)
-      run->blocks[step->results[i].buffer] =
-          (sf_memory_block){results[i].data, results[i].owner, true};
-    else
-      run->host->release(run->host->context, results[i].owner);
-  }
-  return status;
-}
-
-static sf_status run_by_itself(const sf_running *run, int number, sf_tensor *room,
-                               sf_recorded_step *out_done, sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[number];
-  *out_done = (sf_recorded_step){.steps = 1, .stored = step->kind == SF_RUN_KERNELS};
-  if (step->kind == SF_RUN_KERNELS) {
-    SF_TRY(sf_start_together(run, step, 1, 1, err));
-    return sf_run_kernels(run, number, err);
-  }
-  if (sf_lacks_library(step)) return SF_OK; /* it is empty */
-  SF_TRY(sf_close_piece(run, err));
-  return step->kind == SF_RUN_ITEM ? read_item(run, step, err) : make_call(run, step, room, err);
-}
-
-static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int number,
-                                                      sf_tensor *room, sf_recorded_step *out_done,
-                                                      sf_error *err) {
-  sf_matmul_choice choice;
-  sf_choose_matmul(run, number, &choice);
-  if (!choice.epilogue) return run_by_itself(run, number, room, out_done, err);
-  *out_done = (sf_recorded_step){.steps = choice.steps, .stored = choice.stored};
-  SF_TRY(
-      sf_start_together(run, &run->image->steps.items[number], choice.steps, choice.stored, err));
-  return sf_run_generated(run, number, &choice, err);
-}
-
-/* Strides that are left to a library are bound as if it had chosen them. */
-static sf_status bind_open_strides(const sf_running *run, const sf_image_step *step,
-                                   const sf_attention_choice *choice, sf_error *err) {
-  sf_tensor output;
-  sf_describe_window(run, step->described, &output);
-  sf_close_strides(&choice->call, &output);
-  return check_results(run, step, &output, err);
-}
-
-static __attribute__((noinline)) sf_status run_attention(const sf_running *run, int number,
-                                                         sf_tensor *room,
-                                                         sf_recorded_step *out_done,
-                                                         sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[number];
-  sf_attention_choice choice;
-  if (!sf_choose_attention(run, step, &choice))
-    return run_by_itself(run, number, room, out_done, err);
-  *out_done = (sf_recorded_step){.steps = 1, .stored = 1};
-  if (step->stage) {
-    SF_TRY(sf_close_piece(run, err));
-    SF_TRY(bind_open_strides(run, step, &choice, err));
-  }
-  SF_TRY(sf_start_together(run, step, 1, 1, err));
-  for (int i = 0; i < step->result_count; i++) {
-    int buffer = step->results[i].buffer;
-    room[i] = (sf_tensor){0};
-    if (buffer) locate(run, &run->image->buffers.items[buffer].whole, &room[i]);
-  }
-  return sf_run_attention(run, number, &choice, room, err);
-}
-
-/* Moves `number` past the step, and past those that ran as one with it. */
-static sf_status run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
-  const sf_image_step *step = &run->image->steps.items[*number];
-  sf_piece *piece = run->piece;
-  SF_TRY(sf_start_step(run, step, err));
-  if (piece && (step->kind == SF_RUN_KERNELS || step->kind == SF_RUN_PRODUCT)) {
-    if (!sf_is_open(piece)) SF_TRY(sf_open_piece(run, *number, err));
-    SF_TRY(sf_start_as_recorded(run, step, err));
-    if (sf_repeat_step(run)) return *number = piece->end, SF_OK;
-  }
-  sf_recorded_step done;
-  SF_TRY(step->has_score         ? run_attention(run, *number, room, &done, err)
-         : sf_may_generate(step) ? run_matmul(run, *number, room, &done, err)
-                                 : run_by_itself(run, *number, room, &done, err));
-  *number += done.steps;
-  if (sf_is_open(piece)) return sf_note_step(run, done.steps, done.stored, err);
-  for (int i = 0; i < done.steps; i++) sf_end_step(run, step + i);
-  return SF_OK;
-}
 
 static sf_status make_result(const sf_running *run, int position, sf_datum *results,
                              sf_error *err) {
@@ -155,7 +14,7 @@ static sf_status make_result(const sf_running *run, int position, sf_datum *resu
   result->kind = output->kind == SF_RESULT_SIZE ? SF_DATUM_INTEGER : SF_DATUM_TENSOR;
   result->scalar.integer = run->slots[window->offset];
   if (output->kind == SF_RESULT_SIZE) return SF_OK;
-  locate(run, window, &result->tensor);
+  sf_locate_window(run, window, &result->tensor);
   if (output->kind == SF_RESULT_BUFFER) {
     run->blocks[window->buffer].is_held = false;
     return SF_OK;
@@ -163,11 +22,11 @@ static sf_status make_result(const sf_running *run, int position, sf_datum *resu
   sf_tensor whole;
   const sf_tensor *base = &whole;
   if (output->kind == SF_RESULT_BUFFER_VIEW) {
-    locate(run, &run->image->buffers.items[window->buffer].whole, &whole);
+    sf_locate_window(run, &run->image->buffers.items[window->buffer].whole, &whole);
   } else {
     base = &(output->kind == SF_RESULT_INPUT_VIEW ? run->arguments : results)[output->base].tensor;
     result->tensor.dtype = base->dtype;
-    result->tensor.data = moved(base->data, run->slots[window->offset], base->dtype);
+    result->tensor.data = sf_moved(base->data, run->slots[window->offset], base->dtype);
   }
   if (!run->host->view)
     return sf_fail(err, SF_ERR_HOST, "an output is a view, but the host has no `view` function");
@@ -219,7 +78,7 @@ static sf_status run_bound(sf_running *run, sf_tensor *room, sf_datum *results, 
   if (machine->device.kind == SF_DEVICE_CUDA) run->faults = sf_fault_record(machine);
   sf_status status = sf_take_fault(run, err);
   for (int step = 0; step < run->image->steps.count && status == SF_OK;)
-    status = run_step(run, &step, room, err);
+    status = sf_run_step(run, &step, room, err);
   if (run->piece) { /* the steps before a failure are run, as they are without replay */
     sf_status last = sf_close_piece(run, status == SF_OK ? err : NULL);
     if (status == SF_OK) status = last;
@@ -245,15 +104,15 @@ static sf_status run_image(sf_program *program, const sf_image *image, const sf_
   int64_t on_stack[WORDS_ON_STACK], faults[FAULT_WORDS] = {0};
   int64_t *slots = bytes <= sizeof on_stack ? memset(on_stack, 0, bytes) : sf_heap_alloc(bytes);
   if (!slots) return sf_out_of_memory(err);
-  sf_running run = {program,
-                    image,
-                    host,
-                    arguments,
-                    slots,
-                    (sf_memory_block *)(slots + slot_count),
-                    sf_workers_of(program),
-                    faults,
-                    records ? &piece : NULL};
+  sf_running run = {.program = program,
+                    .image = image,
+                    .host = host,
+                    .arguments = arguments,
+                    .slots = slots,
+                    .blocks = (sf_memory_block *)(slots + slot_count),
+                    .workers = sf_workers_of(program),
+                    .faults = faults,
+                    .piece = records ? &piece : NULL};
   bool overlaps = false;
   sf_status status = sf_bind_arguments(image->binder, program->machine->device, argument_count,
                                        arguments, slots, err);

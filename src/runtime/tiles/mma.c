@@ -23,33 +23,18 @@ static const struct {
   int rows, width, warps, stages;
 } tiles[] = {{128, 256, 8, 3}, {128, 128, 4, 3}, {64, 128, 4, 4}, {64, 64, 4, 4}};
 
-/* Operands are numbered left, right, left, right. A pair has one left operand. */
-static bool has_operand(const sf_tile_problem *problem, int number) {
-  return number < 2 || problem->combination == SF_SUMMED ||
-         (problem->combination == SF_PAIRED && number == 3);
-}
-
-static const sf_tile_operand *operand_of(const sf_tile_shape *shape, int number) {
-  const sf_tile_product *product = &shape->products[number / 2];
-  return number % 2 ? &product->right : &product->left;
-}
-
-static int64_t lines_of(const sf_tile_shape *shape, int number) {
-  return number % 2 ? shape->columns : shape->rows;
-}
-
 /* Whether its rows in memory run across its lines. */
 static bool is_transposed(const sf_tile_shape *shape, int number) {
-  const sf_tile_operand *x = operand_of(shape, number);
-  return lines_of(shape, number) > 1 && x->line_stride &&
+  const sf_tile_operand *x = sf_tile_operand_of(shape, number);
+  return sf_lines_of(shape, number) > 1 && x->line_stride &&
          llabs(x->line_stride) < llabs(x->depth_stride);
 }
 
 /* It has no pieces if cp.async can read the operand where it lies. */
 static sf_repacking repacking_of(const sf_tile_problem *problem, int number) {
   const sf_tile_shape *shape = &problem->shape;
-  const sf_tile_operand *x = operand_of(shape, number);
-  int64_t lines = lines_of(shape, number), depth = shape->products[number / 2].depth;
+  const sf_tile_operand *x = sf_tile_operand_of(shape, number);
+  int64_t lines = sf_lines_of(shape, number), depth = shape->products[number / 2].depth;
   int64_t each = PIECE / sf_dtype_bytes(problem->operand_dtype);
   bool across = is_transposed(shape, number);
   sf_repacking r = {.from = x->data,
@@ -59,7 +44,7 @@ static sf_repacking repacking_of(const sf_tile_problem *problem, int number) {
                     .rows = across ? depth : lines,
                     .length = across ? lines : depth};
   r.row_pieces = sf_ceildiv(r.length, each);
-  if (has_operand(problem, number) &&
+  if (sf_has_tile_operand(problem, number) &&
       (r.element_stride != 1 || (uintptr_t)x->data % PIECE || r.batch_stride % each ||
        (r.rows > 1 && r.row_stride % each)))
     r.end_piece = (r.batch_stride ? shape->batch : 1) * r.rows * r.row_pieces;
@@ -68,7 +53,8 @@ static sf_repacking repacking_of(const sf_tile_problem *problem, int number) {
 
 static int64_t repacked_pieces(const sf_tile_problem *problem) {
   int64_t pieces = 0;
-  for (int number = 0; number < 4; number++) pieces += repacking_of(problem, number).end_piece;
+  for (int number = 0; number < SF_TILE_OPERANDS; number++)
+    pieces += repacking_of(problem, number).end_piece;
   return pieces;
 }
 
@@ -126,8 +112,8 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
       sf_max(shape->products[0].depth, shape->products[1].depth) > LONGEST_DEPTH ||
       !choose_tile(problem, tiling) || sf_tile_count(shape, tiling) > INT32_MAX)
     return 0;
-  for (int number = 0; number < 4; number++)
-    if (has_operand(problem, number))
+  for (int number = 0; number < SF_TILE_OPERANDS; number++)
+    if (sf_has_tile_operand(problem, number))
       tiling->knobs[TRANSPOSED] |= is_transposed(shape, number) << number;
   tiling->knobs[IS_SPLIT] = splits_of(problem, tiling) > 1;
   int extra_launches = tiling->knobs[IS_SPLIT] + (repacked_pieces(problem) > 0);
@@ -151,7 +137,7 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
   (void)err;
   sf_mma_call call = {problem->shape, .splits = splits_of(problem, tiling)};
   int64_t pieces = 0, count = sf_tile_count(&problem->shape, tiling);
-  for (int number = 0; number < 4 && !out_call->is_dry; number++) {
+  for (int number = 0; number < SF_TILE_OPERANDS && !out_call->is_dry; number++) {
     sf_repacking *r = &call.repackings[number];
     sf_tile_product *product = &call.shape.products[number / 2];
     *r = repacking_of(problem, number);

@@ -102,6 +102,23 @@ static inline int64_t sf_loop_scratch_bytes(const sf_tile_problem *problem,
 
 static inline int sf_planes_of(int combination) { return combination == SF_PAIRED ? 2 : 1; }
 
+/* Operands are numbered left, right, left, right. A pair has one left operand. */
+enum { SF_TILE_OPERANDS = 4 };
+
+static inline bool sf_has_tile_operand(const sf_tile_problem *problem, int number) {
+  return number < 2 || problem->combination == SF_SUMMED ||
+         (problem->combination == SF_PAIRED && number == 3);
+}
+
+static inline const sf_tile_operand *sf_tile_operand_of(const sf_tile_shape *shape, int number) {
+  const sf_tile_product *product = &shape->products[number / 2];
+  return number % 2 ? &product->right : &product->left;
+}
+
+static inline int64_t sf_lines_of(const sf_tile_shape *shape, int number) {
+  return number % 2 ? shape->columns : shape->rows;
+}
+
 static inline int64_t sf_tile_count(const sf_tile_shape *shape, const sf_tiling *tiling) {
   return shape->batch * sf_ceildiv(shape->rows, tiling->rows) *
          sf_ceildiv(shape->columns, tiling->columns);

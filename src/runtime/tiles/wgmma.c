@@ -1,24 +1,14 @@
 /* The host's half of Hopper's main loop. codegen/tiles/prelude/wgmma_loop.cuh is the other. */
 #include "runtime/tiles/wgmma.h"
 
-/* Operands are numbered like the maps of sf_wgmma_params. */
-enum { OPERANDS = 4, MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
+enum { MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
 enum { WIDEST_PROMOTED = 128 }; /* which takes two sets of sums */
-
-static bool has_operand(const sf_tile_problem *problem, int number) {
-  return number < 2 || problem->combination == SF_SUMMED ||
-         (number == 3 && problem->combination == SF_PAIRED);
-}
-
-static const sf_tile_operand *operand_of(const sf_tile_shape *shape, int number) {
-  return number % 2 ? &shape->products[number / 2].right : &shape->products[number / 2].left;
-}
 
 static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_transposed) {
   const sf_tile_shape *shape = &problem->shape;
-  const sf_tile_operand *operand = operand_of(shape, number);
+  const sf_tile_operand *operand = sf_tile_operand_of(shape, number);
   int bytes = sf_dtype_bytes(problem->operand_dtype);
-  int64_t lines = number % 2 ? shape->columns : shape->rows;
+  int64_t lines = sf_lines_of(shape, number);
   int64_t depth = shape->products[number / 2].depth;
   int64_t matrices = problem->grouping ? shape->groups.count : shape->batch;
   sf_boxed_array array = {
@@ -35,7 +25,7 @@ static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_
 }
 
 static bool can_copy(const sf_tile_problem *problem, int number, bool is_transposed) {
-  const sf_tile_operand *operand = operand_of(&problem->shape, number);
+  const sf_tile_operand *operand = sf_tile_operand_of(&problem->shape, number);
   sf_boxed_array array = boxed(problem, number, is_transposed);
   if (is_transposed && array.element_bytes != 2) return false;
   /* A box must start at a whole vector, and a group may start anywhere. */
@@ -55,8 +45,8 @@ static bool can_copy(const sf_tile_problem *problem, int number, bool is_transpo
 /* A bit for each operand that must be read along its lines, or -1 if one cannot be read at all. */
 static int transposed_maps(const sf_tile_problem *problem) {
   int maps = 0;
-  for (int number = 0; number < OPERANDS; number++) {
-    if (!has_operand(problem, number) || can_copy(problem, number, false)) continue;
+  for (int number = 0; number < SF_TILE_OPERANDS; number++) {
+    if (!sf_has_tile_operand(problem, number) || can_copy(problem, number, false)) continue;
     if (!can_copy(problem, number, true)) return -1;
     maps |= 1 << number;
   }
@@ -247,8 +237,8 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
                          .padded_columns = (int)jobs.across * sf_wgmma_width(problem, &own.layout),
                          .depths = {(int)shape->products[0].depth, (int)shape->products[1].depth}};
   order_jobs(&jobs, shape->batch, p);
-  for (int number = 0; number < OPERANDS; number++)
-    if (has_operand(problem, number)) SF_TRY(encode_maps(problem, &own, number, p, err));
+  for (int number = 0; number < SF_TILE_OPERANDS; number++)
+    if (sf_has_tile_operand(problem, number)) SF_TRY(encode_maps(problem, &own, number, p, err));
   return SF_OK;
 }
 
