@@ -45,7 +45,7 @@ bool sf_is_always_stored(const sf_compilation *compilation, int matmul);
 /* hazards.c: sets what each step awaits, once the buffers have their places. */
 void sf_find_hazards(sf_compilation *compilation);
 
-/* precompile.c: sf_precompile, for calls in which these inputs are always the same. */
+/* precompile/all_sizes.c: sf_precompile, for calls in which these inputs are always the same. */
 sf_status sf_precompile_with(const sf_program *program, int weight_count,
                              const sf_bound_weight *weights, sf_error *err);
 

@@ -47,8 +47,8 @@ sf_status sf_add_variants(const sf_running *run, int first, const sf_family *fam
                           const sf_class *class, sf_error *err);
 void sf_free_variants(sf_family *family);
 
-/* precompile.c. A call that serves a few sequences on a GPU will be followed by other batches. This
- * gives the slot of its matmuls' rows, or -1 for any other call. */
+/* precompile/batches.c: the slot of the matmuls' rows in a call that serves a few sequences on a
+ * GPU, or -1 for any other call. */
 int sf_slot_of_few_rows(const sf_running *call);
 /* Provides the variants that such a call needs, together with those of its other batches. */
 sf_status sf_provide_for_batches(const sf_running *call, const sf_wanted_variant *needed, int count,
