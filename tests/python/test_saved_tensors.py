@@ -204,3 +204,14 @@ def test_a_retained_graph_has_a_second_backward(target):
     results = compiled(fn)(x), fn(x)
     for row in range(2):
         assert_same(*(torch.autograd.grad(y[row].sum(), x, retain_graph=True) for y in results))
+
+
+@on_interpreter
+def test_the_other_operand_of_a_write_keeps_its_version(target):
+    def fn(x, w):
+        return x.mul_(w).add_(w).sin()
+
+    x, w = (torch.randn(3, 5, requires_grad=True) for _ in range(2))
+    got, want = (torch.autograd.grad(f(x * 1, w).sum(), (x, w)) for f in (compiled(fn), fn))
+    assert_same(got, want)
+    assert w._version == 0

@@ -82,7 +82,7 @@ def may_write_unseen(node: Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target.name().endswith("_mutation")
     return any(
-        op.namespace != "aten" or (isinstance(each.type, torch.ListType) and not each.is_out)
+        op.namespace != "aten" or (each.type == torch.ListType.ofTensors() and not each.is_out)
         for op in overloads(node)
         for each in op._schema.arguments
         if each.alias_info and each.alias_info.is_write
