@@ -98,3 +98,22 @@ def test_a_tangent_passes_through_a_compiled_function(target):
     with forward_ad.dual_level():
         y = fast(forward_ad.make_dual(x, torch.ones(3)))
         assert_same(forward_ad.unpack_dual(y).tangent, x.cos() * 2)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.randn_like,
+        lambda x: torch.randint_like(x, 1000),
+        lambda x: torch.nn.functional.rrelu(-x, training=True),
+    ],
+)
+def test_equal_calls_draw_apart_in_training(draw, target):
+    x = torch.ones(50, requires_grad=True)
+    assert compiled(lambda x: (draw(x) - draw(x)) * x)(x).count_nonzero() > 45
+
+
+def test_a_diagonal_that_wraps_is_filled_at_any_size(target):
+    fast = compiled(lambda x: x.fill_diagonal_(2, wrap=True))
+    for size in [(7, 2), (9, 3), (3, 5)]:
+        assert_same(fast(torch.zeros(size)), torch.zeros(size).fill_diagonal_(2, wrap=True))

@@ -17,6 +17,7 @@ from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.causes import log_trace
 from shapefuse._torch.complex_graphs import lower_with_pairs
 from shapefuse._torch.corrections import bounds, floats, guards
+from shapefuse._torch.corrections.custom_gradients import record_custom_gradients
 from shapefuse._torch.corrections.eager_rules import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.corrections.extremes import record_extremes
 from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
@@ -140,6 +141,7 @@ bounds.tell_the_tracer()
 effects.keep_alive()
 floats.start_attributes_constant()
 guards.notice_changed_modules()
+record_custom_gradients()
 record_extremes()
 record_scalar_calls()
 record_stand_ins()

@@ -34,6 +34,8 @@ _NUMBER_METHODS = {
     ]
 }
 
+APPLY = "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable"
+
 PATCHES: dict[str, Patch] = {
     **_NUMBER_METHODS,
     "torch._dynamo.output_graph:SubgraphTracer.create_proxy": Patch(
@@ -53,6 +55,17 @@ PATCHES: dict[str, Patch] = {
     ),
     "torch._dynamo.variables:BuiltinVariable._call_min_max_binary": Patch(
         "Python's min and max promote their operands"
+    ),
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply": Patch(
+        "a custom backward is ignored under torch.func.grad, and a tensor that is passed twice "
+        "gets one of its two gradients"
+    ),
+    "torch._dynamo.variables.misc:AutogradFunctionContextVariable.call_method": Patch(
+        "mark_non_differentiable is ignored after a graph break"
+    ),
+    f"{APPLY}.trace_backward_graph": Patch("mark_dirty and set_materialize_grads are ignored"),
+    f"{APPLY}.handle_saved_tensors_wiring": Patch(
+        "a result that the forward wrote in place, or converted idly, gets a gradient of 0"
     ),
     "torch._dynamo.variables.builder:wrap_to_fake_tensor_and_record": Patch(
         "the bounds of a marked axis are unknown to the tracer"
@@ -75,6 +88,9 @@ PATCHES: dict[str, Patch] = {
     ),
     "torch.fx.node:_side_effectful_functions": Patch(
         "a check, or a custom operator that returns nothing, is dropped as dead code"
+    ),
+    "torch._functorch.compile_utils:rand_ops": Patch(
+        "in training, two draws of randn_like and its like are merged into one"
     ),
     "torch._functorch.partitioners:reordering_to_mimic_autograd_engine": Patch(
         "the effects at the start of a backward are dropped"

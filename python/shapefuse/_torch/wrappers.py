@@ -58,6 +58,11 @@ def is_tracing_for_us() -> bool:
     return output is not None and (_captures_for_us.get() or leads_to_us(output.compiler_fn))
 
 
+def may_break(tracer: Any) -> bool:
+    """Whether the caller allows a graph break."""
+    return not (tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
+
+
 def trace_again() -> NoReturn:
     """The one request to start the frame again that PyTorch lets a back end make."""
     raise TensorifyScalarRestartAnalysis

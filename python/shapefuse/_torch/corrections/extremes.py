@@ -43,7 +43,7 @@ def _is_symbolic(x: Any) -> bool:
 def _spelling(tracer: Any, a: Any, b: Any) -> Callable[..., Any] | None:
     if any(hasattr(x, "raw_value") for x in (a, b)):  # a number that is traced as a tensor
         return None
-    may_break = not (tracer.output.root_tx.one_graph or tracer.error_on_graph_break)
+    may_break = wrappers.may_break(tracer)
     if hasattr(a, "dtype") or hasattr(b, "dtype"):
         return _select if not may_break and (_holds(a, b) or _holds(b, a)) else _branch
     hints = [x.sym_num.node.hint for x in (a, b) if _is_symbolic(x)]

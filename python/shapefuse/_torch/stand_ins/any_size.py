@@ -90,9 +90,12 @@ def masked_select(input: Tensor, mask: Tensor) -> Any:
 
 
 @stands_in_for(Tensor.fill_diagonal_)
-def fill_diagonal_(x: Any, fill_value: Any) -> Any:
+def fill_diagonal_(x: Any, fill_value: Any, wrap: bool = False) -> Any:
     if x.dim() != 2 or not isinstance(fill_value, _NUMBER):
         return None
+    if wrap:  # the diagonal starts again after one row without it
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+        return x.masked_fill_(rows[:, None] % (x.shape[1] + 1) == columns, fill_value)
     x.diagonal().fill_(fill_value)
     return x
 

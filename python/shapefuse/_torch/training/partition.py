@@ -1,5 +1,6 @@
 """Splitting a joint graph into its forward and backward."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from shapefuse import _C
 from shapefuse._operators import find_lowering
-from shapefuse._torch import effects
+from shapefuse._torch import effects, patches
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
 from shapefuse._torch.training import attention, logits, saved
@@ -44,13 +45,22 @@ def _can_take_a_seed(node: Node) -> bool:
     return bool(lowered) and x.dtype in OUR_DTYPES and x.dtype.is_floating_point
 
 
+def _is_a_draw(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _draws_kept_apart(graph: Graph) -> contextlib.AbstractContextManager[None]:
+    """PyTorch merges equal calls, unless they are in a short list of random operators."""
+    draws = [node.target.overloadpacket for node in filter(_is_a_draw, graph.nodes)]
+    return patches.applied("torch._functorch.compile_utils:rand_ops", lambda usual: usual + draws)
+
+
 def _seed_checkpointed_draws(module: GraphModule) -> None:
     """To draw the same numbers again, PyTorch would save and restore its generator. A kernel needs
     only its seed, and so can still fuse. What PyTorch draws itself is saved instead."""
     graph = module.graph
     for number, node in enumerate(list(graph.nodes)):
-        tags = getattr(node.target, "tags", ())
-        if torch.Tag.nondeterministic_seeded not in tags or not must_recompute(node):
+        if not (_is_a_draw(node) and must_recompute(node)):
             continue
         several = isinstance(traced(node), list | tuple)
         if not _can_take_a_seed(node):
@@ -135,7 +145,7 @@ def partition(
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         if node not in returned:
             _save_only_row_totals(node, logits.worth_recomputing(node))
-    with effects.kept_in_place(graph):
+    with effects.kept_in_place(graph), _draws_kept_apart(graph):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
     saved.copy_the_unchecked(forward, first_saved, checked)
     subclasses |= saved.saved_subclasses(forward, first_saved)
