@@ -134,7 +134,7 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int p
     return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
   if ((has_host && is_plain && r->shape.rank != SF_SCORE_RANK) ||
-      !sf_finish_score(&r->score, root) || (has_host && sf_mask_suits_library(r)))
+      !sf_finish_score(&r->score, root, r->is_on_cpu) || (has_host && sf_mask_suits_library(r)))
     return false;
   /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
   bool decodes = !r->is_on_cpu && sf_sym_estimate(r->copying->to->env,
@@ -274,7 +274,7 @@ static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r
   r->score.blind_gives_nan = found.blind_gives_nan;
   r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, product));
   if (!read_sinks_and_factors(r, sinks, &found) ||
-      !sf_finish_score(&r->score, sf_read_score(r, scores)))
+      !sf_finish_score(&r->score, sf_read_score(r, scores), r->is_on_cpu))
     return false;
   const sf_value *first = sf_node_of(from, sf_node_of(from, product)->operands[0])->operands;
   sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};

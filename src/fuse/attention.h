@@ -27,8 +27,10 @@ int sf_score_index(sf_score *score, int axes);
 int sf_score_apply(sf_score *score, sf_op op, sf_dtype dtype, int a, int b, int c);
 /* Whether a term is 0 wherever the weight is, as long as the rest is finite. */
 bool sf_vanishes_with_weight(const sf_score *score, int root);
-/* Takes the mask out of this term, and fills in the rest of the score. False if it cannot. */
-bool sf_finish_score(sf_score *score, int root);
+/* Takes the mask out of this term, and fills in the rest of the score. False if it cannot.
+ * With `tests_tops`, the loop goes back for the keys that it skipped if a row's others are faint
+ * too. */
+bool sf_finish_score(sf_score *score, int root, bool tests_tops);
 
 /* score_reader.c */
 

@@ -30,7 +30,8 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
   sf_score_reader *r = &call->reader;
   sf_graph *graph = r->copying->to;
   const sf_score *score = &r->score;
-  if (!sf_vanishes_with_weight(score, score->summed) || !sf_finish_score(&r->score, scores))
+  if (!sf_vanishes_with_weight(score, score->summed) ||
+      !sf_finish_score(&r->score, scores, r->is_on_cpu))
     return false;
   sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 1 + SF_MAX_GRADIENTS];
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {

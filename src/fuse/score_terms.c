@@ -3,7 +3,9 @@
 
 #include <math.h>
 
-#define FAINT 1e9 /* below zero, where no product of a query and a key is taken to reach */
+/* Depths of a finite mask. Any score that has not overflowed stays above the second. */
+#define FAINT 1e9
+#define DEEPEST 3e38
 
 int sf_add_score_term(sf_score *score, sf_score_term term) {
   term.is_on_host = term.kind <= SF_SCORE_SCALAR || term.kind == SF_SCORE_APPLY;
@@ -79,8 +81,9 @@ typedef struct {
   int live, value;
 } parted;
 
-typedef struct {
-  double ceiling; /* a constant up to this masks */
+typedef struct parting {
+  double ceiling;          /* a constant up to this masks */
+  struct parting *of_bias; /* if not this: for what is added to a product, which may make it up */
   parted parts[SF_MAX_SCORE_TERMS];
 } parting;
 
@@ -97,6 +100,10 @@ static parted part_choice(sf_score *score, const sf_score_term *term, parting *k
                   sf_score_apply(score, SF_OP_SELECT, term->dtype, condition, a.value, b.value)};
 }
 
+static parted part_addend(sf_score *score, int id, parting *known) {
+  return part(score, id, known->of_bias && !score->terms[id].has_product ? known->of_bias : known);
+}
+
 static parted part_anew(sf_score *score, int id, parting *known) {
   const sf_score_term *term = &score->terms[id];
   int first = term->operands[0], second = term->operands[1];
@@ -108,7 +115,7 @@ static parted part_anew(sf_score *score, int id, parting *known) {
   sf_op op = term->kind == SF_SCORE_APPLY ? term->op : SF_OP_COPY;
   if (op == SF_OP_SELECT) return part_choice(score, term, known);
   if (op == SF_OP_ADD) {
-    parted a = part(score, first, known), b = part(score, second, known);
+    parted a = part_addend(score, first, known), b = part_addend(score, second, known);
     int sum = constant_of(score, b.value) == 0 ? a.value
               : constant_of(score, a.value) == 0
                   ? b.value
@@ -263,10 +270,11 @@ bool sf_vanishes_with_weight(const sf_score *score, int root) {
   return vanishes[root];
 }
 
-bool sf_finish_score(sf_score *score, int root) {
+bool sf_finish_score(sf_score *score, int root, bool tests_tops) {
   if (!root) return false;
   parted whole = part(score, root, &(parting){.ceiling = -INFINITY});
-  parted bright = part(score, root, &(parting){.ceiling = -FAINT});
+  parting deepest = {.ceiling = -DEEPEST}, faint = {.ceiling = -FAINT, .of_bias = &deepest};
+  parted bright = part(score, root, tests_tops ? &faint : &deepest);
   score->live = whole.live;
   score->clear = is_moderate(score, bright.value) ? bright.live : whole.live;
   score->value = regrouped(score, whole.value, (int[SF_MAX_SCORE_TERMS]){0});

@@ -185,13 +185,14 @@ def test_a_query_that_sees_nothing_gets_what_eager_gives(make, device, fill):
 
 @slow
 @pytest.mark.parametrize("adds", [False, True])
-def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, adds):
+def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, target, adds):
     def attend(q, k, v, starts):
         query, key = positions(q, k)
         scores, hidden = (q @ k.mT).float(), (key > query) | (key < starts[:, None, None])
         least = torch.finfo(torch.float32).min
+        fill = -1e9 if target == "cpu" else least
         scores = (
-            scores + torch.where(hidden, least, 0) if adds else scores.masked_fill(hidden, -1e9)
+            scores + torch.where(hidden, least, 0) if adds else scores.masked_fill(hidden, fill)
         )
         return scores.softmax(-1).to(v.dtype) @ v
 
@@ -305,15 +306,25 @@ def test_work_around_the_softmax(make, target, function):
 
 
 @slow
-def test_a_faint_key_counts_where_the_others_are_fainter(make, target):
+def test_a_faint_key_counts_where_the_others_are_fainter(make, device):
     def attend(q, k, v, drop):
         is_late = positions(q, k)[1] > 100
-        return ((q @ k.mT).masked_fill(is_late, -1e9) - drop * ~is_late).softmax(-1) @ v
+        scores = (q @ k.mT).float().masked_fill(is_late, -1e9) - drop * ~is_late
+        return scores.softmax(-1).to(v.dtype) @ v
 
-    if target != "cpu":
-        pytest.skip("a GPU takes a faint mask to outweigh any score")
     args = [make(2, 300, 16) for _ in range(3)]
-    check(attend, *args, torch.tensor([3, 1e30]).view(2, 1, 1))
+    check(attend, *args, torch.tensor([3, 1e30], device=device).view(2, 1, 1))
+
+
+@slow
+def test_a_large_product_outweighs_a_finite_bias(make):
+    def attend(q, k, v):
+        scores = (q @ k.mT).float() + torch.where(positions(q, k)[1] > 100, -1e9, 0)
+        return scores.softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (make(2, 300, 16) for _ in range(3))
+    q[..., 0], k[:, 280, 0] = 1, 2.0**34
+    check(attend, q, k, v)
 
 
 @slow
