@@ -36,12 +36,10 @@ static void note_product(void *found, const sf_product *product, const char *nam
  * values by their sizes, so none of its matmuls is extended. */
 static sf_status choose_library(const sf_graph *graph, const sf_options *options, bool is_scheduled,
                                 sf_library_choice *out_choice, sf_error *err) {
-  *out_choice = (sf_library_choice){options->library,
-                                    options->device.kind == SF_DEVICE_CUDA,
-                                    is_scheduled,
-                                    is_scheduled ? NULL : &options->padding,
-                                    false,
-                                    NULL};
+  *out_choice = (sf_library_choice){.library = options->library,
+                                    .is_on_gpu = options->device.kind == SF_DEVICE_CUDA,
+                                    .expands_matmuls = is_scheduled,
+                                    .padding = is_scheduled ? NULL : &options->padding};
   if (options->library != SF_LIBRARY_SYSTEM) return SF_OK;
   bool multiplies = false;
   const char *file = NULL;

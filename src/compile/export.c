@@ -19,7 +19,7 @@
 typedef struct weight {
   const sf_weight *given;
   sf_stored_weight stored;
-  const struct weight *twin; /* an earlier one with the same memory, or NULL */
+  const struct weight *original; /* an earlier one with the same memory, or NULL */
   int case_number;
   sf_stored_weight *entry; /* in its case's table */
 } weight;
@@ -102,11 +102,11 @@ static int by_input(const void *a, const void *b) {
 
 static void add_weight(exporter *self, weight *own) {
   const sf_tensor *tensor = &own->given->tensor;
-  for (int i = 0; i < self->weights.count && !own->twin; i++) {
+  for (int i = 0; i < self->weights.count && !own->original; i++) {
     const weight *other = self->weights.items[i];
     if (other->given->tensor.data == tensor->data && other->stored.dtype == own->stored.dtype &&
         other->stored.data.bytes == own->stored.data.bytes)
-      own->twin = other;
+      own->original = other;
   }
   SF_PUSH(&self->arena, self->weights, own);
 }
@@ -216,7 +216,7 @@ static uint64_t lay_out(exporter *self, sf_text *header) {
     for (int i = 0; i < self->weights.count; i++) {
       weight *own = self->weights.items[i];
       uint64_t bits = own->stored.data.bytes | SF_BUNDLE_ALIGNMENT;
-      if (own->twin || (bits & -bits) != alignment) continue;
+      if (own->original || (bits & -bits) != alignment) continue;
       own->stored.data.offset = end;
       end += own->stored.data.bytes;
       const char *name = own->given->name;
@@ -277,8 +277,8 @@ static sf_status write_file(exporter *self, sf_error *err) {
   for (int i = 0; i < self->weights.count; i++) {
     const weight *own = self->weights.items[i];
     *own->entry = own->stored;
-    own->entry->data.offset = start + (own->twin ? own->twin : own)->stored.data.offset;
-    if (!own->twin) SF_TRY(put_weight(self, &own->given->tensor, own->entry->data, err));
+    own->entry->data.offset = start + (own->original ? own->original : own)->stored.data.offset;
+    if (!own->original) SF_TRY(put_weight(self, &own->given->tensor, own->entry->data, err));
   }
   for (const part *own = self->parts.items; own < self->parts.items + self->parts.count; own++)
     SF_TRY(put(self, own->span->offset += start, own->data, own->span->bytes, err));

@@ -1,24 +1,25 @@
 #include "fuse/libraries.h"
 
-/* A system library, or a main loop, makes only a product of rank 2 or 3; the latter can add a row
- * to it. It is left in float32 if more work follows, so that the result is rounded once. CBLAS has
- * no 16-bit floats. */
-static sf_value by_call(const sf_library_choice *choice, sf_graph *graph, sf_value a, sf_value b,
-                        sf_value row, bool is_final) {
+/* A system library, or a main loop, makes only a product of rank 2 or 3, and a main loop can add
+ * `row` to it. It is left in float32 if more work follows, so that the result is rounded once.
+ * CBLAS has no 16-bit floats. */
+static sf_value matmul_by_call(const sf_library_choice *choice, sf_graph *graph, sf_value a,
+                               sf_value b, sf_value row, bool is_final) {
   if (!a.id || !b.id) return sf_no_value();
   sf_dtype dtype = sf_value_dtype(graph, a);
   bool stays_narrow =
       sf_is_half(dtype) && (choice->is_on_gpu || choice->library == SF_LIBRARY_NONE);
   sf_shape whole = sf_shape_of(graph, a);
   whole.sizes[whole.rank - 1] = sf_value_sizes(graph, b)[whole.rank - 1];
-  sf_product_parts bare = {.product = {.size = sizeof(sf_product),
-                                       .op = SF_OP_MATMUL,
-                                       .operands = row.id ? 7 : 3,
-                                       .results = 1},
-                           .operands = {a, b, row},
-                           .dtypes = {is_final && stays_narrow ? dtype : sf_wide_dtype(dtype)},
-                           .shapes = {whole},
-                           .is_generated = true};
+  sf_product_parts bare = {
+      .product = {.size = sizeof(sf_product),
+                  .op = SF_OP_MATMUL,
+                  .operands = 1U << SF_LEFT | 1U << SF_RIGHT | (row.id ? 1U << SF_BIAS : 0),
+                  .results = 1},
+      .operands = {a, b, row},
+      .dtypes = {is_final && stays_narrow ? dtype : sf_wide_dtype(dtype)},
+      .shapes = {whole},
+      .is_generated = true};
   sf_sym batch = sf_element_count(graph, whole.rank - 2, whole.sizes);
   for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++) {
     sf_value *x = &bare.operands[slot];
@@ -40,7 +41,8 @@ static bool makes_call(const sf_library_choice *choice, const sf_graph *graph, s
 
 static sf_value bare_product(const sf_library_choice *choice, sf_graph *graph, sf_value a,
                              sf_value b, bool is_final) {
-  if (makes_call(choice, graph, a)) return by_call(choice, graph, a, b, sf_no_value(), is_final);
+  if (makes_call(choice, graph, a))
+    return matmul_by_call(choice, graph, a, b, sf_no_value(), is_final);
   a = sf_stored_matrices(graph, a);
   return sf_expand_matmul(graph, a, sf_stored_matrices(graph, b));
 }
@@ -63,7 +65,8 @@ static sf_value lower_matmul(const sf_library_choice *choice, sf_graph *graph,
                              const sf_product_parts *parts) {
   const sf_value *operands = parts->operands;
   sf_value row = bias_row(choice, graph, parts);
-  if (row.id) return by_call(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], row, true);
+  if (row.id)
+    return matmul_by_call(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], row, true);
   bool is_final = !operands[SF_BIAS].id && !parts->product.matmul.alpha.is_given;
   return sf_finish_matmul(
       graph, parts, bare_product(choice, graph, operands[SF_LEFT], operands[SF_RIGHT], is_final));
@@ -97,13 +100,14 @@ static sf_value lower_special_matmul(const sf_library_choice *choice, sf_graph *
   return sf_cast(graph, product, dtype);
 }
 
-static sf_value within_attention(const void *choice, sf_graph *graph, sf_value a, sf_value b) {
+static sf_value multiply_within_product(const void *choice, sf_graph *graph, sf_value a,
+                                        sf_value b) {
   return bare_product(choice, graph, a, b, false);
 }
 
-static void without_host(const sf_library_choice *choice, sf_graph *graph,
-                         const sf_product_parts *parts, sf_value *out_results) {
-  sf_multiplier by = {within_attention, choice};
+static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
+                               const sf_product_parts *parts, sf_value *out_results) {
+  sf_multiplier by = {multiply_within_product, choice};
   sf_library_choice generated = *choice; /* a library would need a copy of the windows */
   generated.library = SF_LIBRARY_NONE;
   switch (parts->product.op) {
@@ -124,7 +128,7 @@ void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_part
   if (sf_is_matmul(parts->product.op) && parts->product.op != SF_OP_MATMUL)
     out_results[0] = lower_special_matmul(choice, graph, *parts);
   else if (((const sf_library_choice *)choice)->library != SF_LIBRARY_HOST)
-    without_host(choice, graph, parts, out_results);
+    lower_without_host(choice, graph, parts, out_results);
   else if (parts->product.op == SF_OP_MATMUL)
     out_results[0] = sf_call_matmul(choice, graph, *parts, is_returned);
   else

@@ -61,7 +61,7 @@ static sf_status allocate(const sf_running *run, int id, sf_error *err) {
       (buffer->role == SF_WIDE_WORKSPACE && run->slots[*buffer->whole.sizes] > MOST_WIDE_BYTES))
     return SF_OK;
   sf_tensor tensor;
-  sf_describe_window(run, &buffer->whole, &tensor);
+  sf_describe_tensor(run, &buffer->whole, &tensor);
   SF_TRY(ask_host(run, &tensor, &run->blocks[id], err));
   if (buffer->role && run->piece) run->piece->workspace = tensor.data;
   return SF_OK;

@@ -4,16 +4,16 @@
 
 #include "runtime/program.h"
 
-/* Writes only the axes that the window has: this is on the path of every call. */
-static inline void sf_describe_window(const sf_running *run, const sf_tensor_slots *window,
+/* Writes only the axes that the tensor has: this is on the path of every call. */
+static inline void sf_describe_tensor(const sf_running *run, const sf_tensor_slots *view,
                                       sf_tensor *out) {
   out->data = out->owner = NULL;
-  out->dtype = window->dtype;
+  out->dtype = view->dtype;
   out->device = run->program->machine->device;
-  out->rank = window->rank;
-  for (int axis = 0; axis < window->rank; axis++) {
-    out->sizes[axis] = window->sizes[axis] < 0 ? -1 : run->slots[window->sizes[axis]];
-    out->strides[axis] = window->strides[axis] < 0 ? -1 : run->slots[window->strides[axis]];
+  out->rank = view->rank;
+  for (int axis = 0; axis < view->rank; axis++) {
+    out->sizes[axis] = view->sizes[axis] < 0 ? -1 : run->slots[view->sizes[axis]];
+    out->strides[axis] = view->strides[axis] < 0 ? -1 : run->slots[view->strides[axis]];
   }
 }
 
@@ -21,11 +21,11 @@ static inline void *sf_moved(void *data, int64_t elements, sf_dtype dtype) {
   return data ? (char *)data + elements * sf_dtype_bytes(dtype) : NULL;
 }
 
-static inline void sf_locate_window(const sf_running *run, const sf_tensor_slots *window,
+static inline void sf_locate_tensor(const sf_running *run, const sf_tensor_slots *view,
                                     sf_tensor *out) {
-  sf_describe_window(run, window, out);
-  out->data = sf_moved(run->blocks[window->buffer].data, run->slots[window->offset], window->dtype);
-  out->owner = run->blocks[window->buffer].owner;
+  sf_describe_tensor(run, view, out);
+  out->data = sf_moved(run->blocks[view->buffer].data, run->slots[view->offset], view->dtype);
+  out->owner = run->blocks[view->buffer].owner;
 }
 
 static inline void sf_release_buffer(const sf_running *run, int buffer) {

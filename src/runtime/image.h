@@ -74,9 +74,9 @@ typedef struct {
   enum {
     SF_RESULT_SIZE,        /* in the slot `tensor.offset` */
     SF_RESULT_BUFFER,      /* a buffer as a whole */
-    SF_RESULT_BUFFER_VIEW, /* this and the rest are windows: on a buffer, */
-    SF_RESULT_INPUT_VIEW,  /* on argument `base`, */
-    SF_RESULT_OUTPUT_VIEW  /* or on the earlier result `base` */
+    SF_RESULT_BUFFER_VIEW, /* this and the rest are views: of a buffer, */
+    SF_RESULT_INPUT_VIEW,  /* of argument `base`, */
+    SF_RESULT_OUTPUT_VIEW  /* or of the earlier result `base` */
   } kind;
   int base;
   sf_tensor_slots tensor;

@@ -25,8 +25,8 @@ static int by_beginning(const void *a, const void *b) {
   return (first > second) - (first < second);
 }
 
-/* Finds any extent that meets the key, among disjoint ones. */
-static int by_meeting(const void *key, const void *member) {
+/* Finds any extent that overlaps the key, among disjoint ones. */
+static int by_overlap(const void *key, const void *member) {
   const extent *a = key, *b = member;
   return (a->begin >= b->end) - (a->end <= b->begin);
 }
@@ -45,7 +45,7 @@ sf_status sf_find_overlap(const sf_image *image, const sf_datum *arguments, bool
   for (size_t i = 0; i < total && !*out_overlaps; i++) {
     if (!expected[i].is_tensor || expected[i].is_updated) continue;
     extent read = extent_of(&arguments[i].tensor);
-    *out_overlaps = bsearch(&read, written, count, sizeof *written, by_meeting);
+    *out_overlaps = bsearch(&read, written, count, sizeof *written, by_overlap);
   }
   if (written != few) free(written);
   return SF_OK;

@@ -9,7 +9,7 @@ enum {
   FEWEST_LAUNCHES = 4, /* fewer are cheaper one by one */
   MOST_RECORDS = 32,   /* that start at one step */
   MOST_ALIKE = 4,
-  GRAPH_PRICE = 32 /* in runs: at length, no more than one in so many makes a graph */
+  GRAPH_PRICE = 32 /* in runs: on average, at most one run in so many makes a graph */
 };
 
 struct sf_record {
@@ -28,15 +28,15 @@ struct sf_record {
 /* The records that start at one step, the latest first. One that is in use is off it. */
 typedef struct {
   _Atomic(sf_record *) records;
-  _Atomic int debt; /* in runs, for the graphs that were made */
-} shelf;
+  _Atomic int debt; /* each graph adds its price, and each run takes off one */
+} record_list;
 
-/* The shelves and the links are under sf_lock. */
+/* The lists and the links are under sf_lock. */
 struct sf_records {
   sf_records *next, **link;
   SF_LIST(int) scalars; /* the arguments that are */
-  int shelf_count;
-  shelf shelves[];
+  int list_count;
+  record_list lists[];
 };
 
 static sf_records *every_program;
@@ -54,7 +54,7 @@ void sf_discard_record(sf_record *record) {
   }
 }
 
-static sf_record *take(_Atomic(sf_record *) *first, sf_record *before) {
+static sf_record *unlink_record(_Atomic(sf_record *) *first, sf_record *before) {
   sf_record *record = before ? before->next : *first;
   if (before)
     before->next = record->next;
@@ -66,10 +66,10 @@ static sf_record *take(_Atomic(sf_record *) *first, sf_record *before) {
 
 /* Adds a program's records to a list, to be discarded outside the lock. */
 static void take_all(sf_records *records, sf_record **list) {
-  for (int i = 0; i < records->shelf_count; i++) {
-    records->shelves[i].debt = 0;
-    while (records->shelves[i].records) {
-      sf_record *record = take(&records->shelves[i].records, NULL);
+  for (int i = 0; i < records->list_count; i++) {
+    records->lists[i].debt = 0;
+    while (records->lists[i].records) {
+      sf_record *record = unlink_record(&records->lists[i].records, NULL);
       record->next = *list;
       *list = record;
     }
@@ -105,10 +105,11 @@ static sf_status make_records(const sf_program *program, sf_records **out_record
   *out_records = &no_records;
   if (!is_on || image->steps.count < FEWEST_LAUNCHES || !sf_has_graphs(program->machine))
     return SF_OK;
-  sf_records *records = sf_heap_alloc(sizeof *records + sizeof(shelf) * (size_t)image->steps.count);
+  sf_records *records =
+      sf_heap_alloc(sizeof *records + sizeof(record_list) * (size_t)image->steps.count);
   if (!records || !SF_RESIZE(records->scalars, image->binder->arguments.count))
     return free(records), sf_out_of_memory(err);
-  records->shelf_count = image->steps.count;
+  records->list_count = image->steps.count;
   records->scalars.count = 0;
   for (int i = 0; i < image->binder->arguments.count; i++)
     if (!image->binder->arguments.items[i].is_tensor)
@@ -151,7 +152,7 @@ static bool serves(const sf_record *record, const sf_running *run) {
 
 /* An allocator tends to give a loop's inputs a few addresses in turn, so a few records may differ
  * only in those. Beyond that, the oldest of them is brought up to date. */
-static sf_record *take_known(const sf_running *run, shelf *own, bool *out_is_known) {
+static sf_record *take_known(const sf_running *run, record_list *own, bool *out_is_known) {
   *out_is_known = false;
   if (!own->records) return NULL;
   sf_lock();
@@ -164,7 +165,8 @@ static sf_record *take_known(const sf_running *run, shelf *own, bool *out_is_kno
     alike++;
   }
   *out_is_known = record;
-  if (record || alike >= MOST_ALIKE) record = take(&own->records, record ? before : before_oldest);
+  if (record || alike >= MOST_ALIKE)
+    record = unlink_record(&own->records, record ? before : before_oldest);
   sf_unlock();
   return record;
 }
@@ -174,7 +176,7 @@ sf_status sf_open_piece(const sf_running *run, int first, sf_error *err) {
   piece->first = piece->end = first;
   piece->noted = piece->launches = piece->addresses = 0;
   piece->current = (sf_recorded_step){0};
-  piece->record = take_known(run, &piece->records->shelves[first], &piece->is_known);
+  piece->record = take_known(run, &piece->records->lists[first], &piece->is_known);
   if (piece->record) return SF_OK;
   int symbols = run->image->binder->symbols.count, scalars = piece->records->scalars.count;
   if (!piece->spare) piece->spare = sf_heap_alloc(sizeof *piece->spare);
@@ -215,7 +217,7 @@ const sf_recorded_step *sf_recall_step(const sf_piece *piece) {
   return has_it ? &piece->record->steps.items[piece->noted] : NULL;
 }
 
-static void pass(sf_piece *piece, const sf_recorded_step *step, int addresses) {
+static void move_past(sf_piece *piece, const sf_recorded_step *step, int addresses) {
   piece->end += step->steps;
   piece->launches += step->launches;
   piece->addresses = addresses;
@@ -233,7 +235,7 @@ bool sf_repeat_step(const sf_running *run) {
     for (int i = 0; i < step->used.count; i++)
       if (piece->record->addresses.items[at++] != run->blocks[step->used.items[i]].data)
         return false;
-  pass(piece, known, at);
+  move_past(piece, known, at);
   return true;
 }
 
@@ -256,12 +258,12 @@ sf_status sf_note_step(const sf_running *run, int steps, unsigned stored, sf_err
     for (int i = 0; i < step->used.count; i++)
       record->addresses.items[at++] = run->blocks[step->used.items[i]].data;
   record->steps.items[piece->noted] = *now;
-  pass(piece, now, end);
+  move_past(piece, now, end);
   return SF_OK;
 }
 
 /* The graph of the oldest record that has the same kernels, which loses it. */
-static sf_launch_graph *borrow_graph(shelf *own, const sf_record *record) {
+static sf_launch_graph *borrow_graph(record_list *own, const sf_record *record) {
   sf_record *lender = NULL;
   sf_lock();
   for (sf_record *other = own->records; other; other = other->next)
@@ -274,7 +276,7 @@ static sf_launch_graph *borrow_graph(shelf *own, const sf_record *record) {
   return graph;
 }
 
-static bool buy_graph(shelf *own, sf_record *record, int most_owed) {
+static bool make_graph_if_affordable(record_list *own, sf_record *record, int most_owed) {
   if (own->debt >= most_owed * GRAPH_PRICE) return false;
   own->debt += GRAPH_PRICE;
   record->graph = sf_make_launch_graph(&record->sequence);
@@ -282,15 +284,16 @@ static bool buy_graph(shelf *own, sf_record *record, int most_owed) {
 }
 
 /* A call that has come again gets a graph of its own. A new one updates that of another. */
-static void find_graph(shelf *own, sf_record *record, bool is_known) {
+static void find_graph(record_list *own, sf_record *record, bool is_known) {
   if (own->debt > 0) own->debt--;
-  if (record->graph || (is_known && buy_graph(own, record, MOST_RECORDS / 2))) return;
+  if (record->graph || (is_known && make_graph_if_affordable(own, record, MOST_RECORDS / 2)))
+    return;
   record->graph = borrow_graph(own, record);
-  if (!record->graph) buy_graph(own, record, MOST_RECORDS);
+  if (!record->graph) make_graph_if_affordable(own, record, MOST_RECORDS);
 }
 
 /* Returns the record that had to make room, or NULL: the oldest, or better one with no graph. */
-static sf_record *shelve(shelf *own, sf_record *record) {
+static sf_record *keep_record(record_list *own, sf_record *record) {
   sf_lock();
   record->next = own->records;
   own->records = record;
@@ -300,8 +303,9 @@ static sf_record *shelve(shelf *own, sf_record *record) {
     before_oldest = before;
     if (!before->next->graph && count >= MOST_RECORDS / 2) before_bare = before;
   }
-  sf_record *removed =
-      count > MOST_RECORDS ? take(&own->records, before_bare ? before_bare : before_oldest) : NULL;
+  sf_record *removed = count > MOST_RECORDS
+                           ? unlink_record(&own->records, before_bare ? before_bare : before_oldest)
+                           : NULL;
   sf_unlock();
   return removed;
 }
@@ -309,7 +313,7 @@ static sf_record *shelve(shelf *own, sf_record *record) {
 sf_status sf_launch_piece(const sf_running *run, sf_error *err) {
   sf_piece *piece = run->piece;
   sf_record *record = piece->record;
-  shelf *own = &piece->records->shelves[piece->first];
+  record_list *own = &piece->records->lists[piece->first];
   void *stream = run->host->stream;
   piece->record = NULL;
   record->inputs = piece->inputs;
@@ -325,7 +329,7 @@ sf_status sf_launch_piece(const sf_running *run, sf_error *err) {
   sf_status status = may_replay && record->graph
                          ? sf_replay_graph(record->graph, &record->sequence, stream, err)
                          : sf_launch_sequence(&record->sequence, stream, err);
-  if (is_long) record = shelve(own, record);
+  if (is_long) record = keep_record(own, record);
   if (record && !record->graph && !piece->spare)
     piece->spare = record;
   else

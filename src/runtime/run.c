@@ -9,24 +9,24 @@ enum { WORDS_ON_STACK = 1024, FAULT_WORDS = 4 };
 static sf_status make_result(const sf_running *run, int position, sf_datum *results,
                              sf_error *err) {
   const sf_image_output *output = &run->image->outputs.items[position];
-  const sf_tensor_slots *window = &output->tensor;
+  const sf_tensor_slots *view = &output->tensor;
   sf_datum *result = &results[position];
   result->kind = output->kind == SF_RESULT_SIZE ? SF_DATUM_INTEGER : SF_DATUM_TENSOR;
-  result->scalar.integer = run->slots[window->offset];
+  result->scalar.integer = run->slots[view->offset];
   if (output->kind == SF_RESULT_SIZE) return SF_OK;
-  sf_locate_window(run, window, &result->tensor);
+  sf_locate_tensor(run, view, &result->tensor);
   if (output->kind == SF_RESULT_BUFFER) {
-    run->blocks[window->buffer].is_held = false;
+    run->blocks[view->buffer].is_held = false;
     return SF_OK;
   }
   sf_tensor whole;
   const sf_tensor *base = &whole;
   if (output->kind == SF_RESULT_BUFFER_VIEW) {
-    sf_locate_window(run, &run->image->buffers.items[window->buffer].whole, &whole);
+    sf_locate_tensor(run, &run->image->buffers.items[view->buffer].whole, &whole);
   } else {
     base = &(output->kind == SF_RESULT_INPUT_VIEW ? run->arguments : results)[output->base].tensor;
     result->tensor.dtype = base->dtype;
-    result->tensor.data = sf_moved(base->data, run->slots[window->offset], base->dtype);
+    result->tensor.data = sf_moved(base->data, run->slots[view->offset], base->dtype);
   }
   if (!run->host->view)
     return sf_fail(err, SF_ERR_HOST, "an output is a view, but the host has no `view` function");

@@ -9,7 +9,7 @@
 static sf_status read_item(const sf_running *run, const sf_image_step *step, sf_error *err) {
   sf_tensor item;
   int64_t bits = 0;
-  sf_locate_window(run, step->operands, &item);
+  sf_locate_tensor(run, step->operands, &item);
   sf_set_blocking(run, true);
   sf_status status = sf_read_memory(run->program->machine, run->host->stream, &bits, item.data,
                                     (size_t)sf_dtype_bytes(item.dtype), err);
@@ -26,7 +26,7 @@ static sf_status check_results(const sf_running *run, const sf_image_step *step,
     SF_TRY(sf_bind_results(run->image->binder, step->stage, results, run->slots, err));
   for (int i = 0; i < step->result_count; i++) {
     sf_tensor declared;
-    sf_describe_window(run, &step->results[i], &declared);
+    sf_describe_tensor(run, &step->results[i], &declared);
     SF_TRY(sf_check_result(step->name, i, &declared, &results[i], err));
   }
   return SF_OK;
@@ -37,10 +37,10 @@ static sf_status make_call(const sf_running *run, const sf_image_step *step, sf_
   sf_tensor *results = operands + step->operand_count;
   int64_t *sizes = (int64_t *)(operands + run->image->most_tensors);
   for (int i = 0; i < step->operand_count; i++)
-    sf_locate_window(run, &step->operands[i], &operands[i]);
+    sf_locate_tensor(run, &step->operands[i], &operands[i]);
   for (int i = 0; i < step->size_count; i++) sizes[i] = run->slots[step->sizes[i]];
   for (int i = 0; i < step->result_count; i++)
-    sf_describe_window(run, &step->described[i], &results[i]);
+    sf_describe_tensor(run, &step->described[i], &results[i]);
   if (step->kind == SF_RUN_PRODUCT)
     SF_TRY(sf_call_library(run->host, &step->product, operands, results, err));
   else
@@ -87,7 +87,7 @@ static __attribute__((noinline)) sf_status run_matmul(const sf_running *run, int
 static sf_status bind_open_strides(const sf_running *run, const sf_image_step *step,
                                    const sf_attention_choice *choice, sf_error *err) {
   sf_tensor output;
-  sf_describe_window(run, step->described, &output);
+  sf_describe_tensor(run, step->described, &output);
   sf_close_strides(&choice->call, &output);
   return check_results(run, step, &output, err);
 }
@@ -109,7 +109,7 @@ static __attribute__((noinline)) sf_status run_attention(const sf_running *run, 
   for (int i = 0; i < step->result_count; i++) {
     int buffer = step->results[i].buffer;
     room[i] = (sf_tensor){0};
-    if (buffer) sf_locate_window(run, &run->image->buffers.items[buffer].whole, &room[i]);
+    if (buffer) sf_locate_tensor(run, &run->image->buffers.items[buffer].whole, &room[i]);
   }
   return sf_run_attention(run, number, &choice, room, err);
 }

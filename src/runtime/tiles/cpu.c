@@ -2,7 +2,8 @@
 #include "kernel/classes/tiles.h"
 #include "runtime/tiles/tiles.h"
 
-/* The knobs. The last is each loop's own. */
+/* The knobs. The third is OWN_ROWS in `dots`, PLACE_STRIDE in `stencil` and HAS_WINDOWS in
+ * `packed`. */
 enum { WIDTH, OWN_COLUMNS, OWN_ROWS, PLACE_STRIDE = OWN_ROWS, HAS_WINDOWS = OWN_ROWS };
 enum {
   CACHE_LINE = 64,

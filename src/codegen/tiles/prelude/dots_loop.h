@@ -24,7 +24,7 @@ typedef struct {
 #define SF_STREAMS (SF_PROLOGUE_PARTS ? 1 : SF_OWN_COLUMNS)
 typedef struct {
   const char *places[SF_STREAMS];
-  i64 pace;
+  i64 advance;
 } sf_lookahead;
 
 SF_INLINE void sf_look_ahead(sf_lookahead *ahead, const int bytes) {
@@ -32,7 +32,7 @@ SF_INLINE void sf_look_ahead(sf_lookahead *ahead, const int bytes) {
   SF_UNROLLED (i, (bytes + SF_CACHE_LINE - 1) / SF_CACHE_LINE)
     __builtin_prefetch(place + i * SF_CACHE_LINE);
   SF_UNROLLED (j, SF_STREAMS - 1) ahead->places[j] = ahead->places[j + 1];
-  ahead->places[SF_STREAMS - 1] = place + ahead->pace;
+  ahead->places[SF_STREAMS - 1] = place + ahead->advance;
 }
 
 #define SF_RUN_ELEMENT(k, from) SF_WIDEN((from)[k * SF_PROLOGUE_PARTS])
@@ -95,7 +95,7 @@ SF_INLINE void sf_multiply_unpacking(const sf_cpu_params *p, int plane, i64 colu
 #endif
 
 #if SF_PROLOGUE_PARTS
-/* The lines after these, at the pace that reaches their end together with the sums. */
+/* The lines after these, in steps that reach their end together with the sums. */
 SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 column, i64 rows, i32 passes) {
   const i64 stride = of->right.line_stride;
   const i32 steps = rows == 1 ? of->depth / SF_RUN : of->depth / SF_WIDTH * passes;
@@ -110,7 +110,7 @@ SF_INLINE sf_lookahead sf_next_step(const sf_tile_product *of, i64 batch, const 
                                     i64 depth, i32 passes) {
   const b8 is_last = depth + SF_WIDTH > of->depth;
   sf_lookahead ahead = {
-      .pace = passes > 1 ? (i32)(SF_STREAMS * SF_WIDTH * sizeof(sf_weight)) / passes : 0};
+      .advance = passes > 1 ? (i32)(SF_STREAMS * SF_WIDTH * sizeof(sf_weight)) / passes : 0};
   SF_UNROLLED (j, SF_STREAMS)
     ahead.places[j] =
         passes == 1 ? (const char *)of
