@@ -176,6 +176,15 @@ def test_a_branch_on_data_that_only_raises_is_tested_by_every_call(function):
         fast(torch.tensor([1.0, 5]))
 
 
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.Tensor.numpy])
+def test_squeeze_does_not_keep_an_axis_that_the_data_makes_1(convert):
+    fast = sf.jit(lambda x: x[x > 0].squeeze() * 2)
+    for values, doubled in ([1.0, -1, 3], [2, 6]), ([-1.0, -1, -1], []):
+        assert fast(convert(torch.tensor(values))).tolist() == doubled
+    with pytest.raises(sf.ShapeError, match="squeeze keeps an axis"):
+        fast(convert(torch.tensor([1.0, -1, -1])))
+
+
 def test_a_branch_on_a_size_raises_the_functions_own_error():
     def function(x):
         if x.shape[0] > 2:

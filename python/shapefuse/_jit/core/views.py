@@ -330,6 +330,12 @@ class View:
         for axis in sorted(axes, reverse=True):
             if self.builder.holds(self.shape[axis] == 1):
                 view = view._without_unit(axis)
+            elif hint(self.shape[axis]) is None:
+                self.builder.check(
+                    self.shape[axis] != 1,
+                    "squeeze keeps an axis whose size is unbacked, so that size must not be 1. "
+                    "Name only the axes to drop, or use flatten",
+                )
         return view
 
     def _without_unit(self, axis: int) -> View:
