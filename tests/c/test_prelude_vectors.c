@@ -199,6 +199,8 @@ int main(int argc, char **argv) {
     test_memory(&arena, lanes);
     test_division(lanes);
   }
+  /* As on a processor with AVX-512, whose compiler is told to do without. */
+  if (most < 16) test_memory(&arena, 16);
   sf_arena_free(&arena);
   return check_status();
 }

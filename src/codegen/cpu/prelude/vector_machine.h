@@ -113,9 +113,9 @@ typedef vu64 sf_held64;
   }
 
 /* The lanes of `a` where the mask's are all ones, and else those of `b`. GCC finds no blend in
- * bits. */
+ * bits. AVX2's takes 32 bits at a time, which is two lanes where a register has 16. */
 #define SF_BLEND_BITS(V, mask, a, b) (((a) & (mask)) | ((b) & ~(mask)))
-#if SF_X86 == 32
+#if SF_X86 == 32 && SF_LANES <= 8
 typedef f32 sf_blended __attribute__((vector_size(32)));
 #define SF_BLEND(V, mask, a, b)                                                                    \
   (sizeof(V) != sizeof(sf_blended)                                                                 \
