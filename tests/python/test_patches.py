@@ -117,3 +117,30 @@ def test_a_diagonal_that_wraps_is_filled_at_any_size(target):
     fast = compiled(lambda x: x.fill_diagonal_(2, wrap=True))
     for size in [(7, 2), (9, 3), (3, 5)]:
         assert_same(fast(torch.zeros(size)), torch.zeros(size).fill_diagonal_(2, wrap=True))
+
+
+def test_a_memory_budget_does_not_draw_again(target):
+    x = torch.ones(40, 40, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        y = compiled(lambda x: torch.dropout(x, 0.5, True) * torch.rand_like(x))(x)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_what_is_kept_out_of_autocast_has_a_backward_in_float32(target):
+    def fn(x, w):
+        with torch.autocast("cpu", enabled=False):
+            return x @ w
+
+    x, w = torch.randn(4, 64, requires_grad=True), torch.randn(64, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [f(x, w) for f in (compiled(fn), fn)]
+    assert_same(*(torch.autograd.grad(y.sum(), x) for y in results))
+
+
+def test_a_write_in_inference_mode_that_the_function_enters(target):
+    def fn(x):
+        with torch.inference_mode():
+            return (x * 2).add_(1)
+
+    x = torch.randn(3)
+    assert_same(compiled(fn)(x), fn(x))

@@ -31,6 +31,7 @@ from shapefuse._torch.stages import lower_in_stages
 from shapefuse._torch.training import subclass_versions
 from shapefuse._torch.training.grad_mode import lower_keeping_gradients
 from shapefuse._torch.training.partition import partition
+from shapefuse._torch.training.unused_results import UnusedResults
 from shapefuse._torch.writes import lower_with_writes
 
 
@@ -40,9 +41,11 @@ def compile_graph(
     options: Mapping[str, Any],
     deterministic: bool = False,
     note_program: Callable[[_C.Program], None] = lambda _: None,
+    is_variant: bool = False,
 ) -> Boxed:
-    """Compiles one functional ATen graph: an inference, forward or backward graph."""
-    _stats.traces["torch.compile"] += 1
+    """Compiles one functional ATen graph: an inference, forward or backward graph, or a variant
+    of one that has been counted."""
+    _stats.traces["torch.compile"] += not is_variant
     try:
         with unset_fake_temporarily():
             boxed: Any = lower_with_pairs(
@@ -71,15 +74,25 @@ def _keep_symbols_of_bases(inputs: Sequence[Any]) -> None:
             context.tensor_to_context[x] = first.symbolic_context
 
 
+def _backward_outside_autocast() -> Any:
+    """That is where PyTorch's manual has it run, though its tracer assumes otherwise."""
+    config: Any = torch._functorch.config
+    chosen = config.backward_pass_autocast
+    return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
+
+
 def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """PyTorch makes the graph functional, and derives its backward."""
-    subclasses = set[int]()
-    run = aot_autograd(
-        fw_compiler=compiler,
+    subclasses, unused = set[int](), UnusedResults(compiler)
+    lower = aot_autograd(
+        fw_compiler=unused.compile_forward,
+        bw_compiler=unused.compile_backward,
         decompositions=corrected_decompositions(),
         partition_fn=functools.partial(partition, subclasses=subclasses),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with unused.watching(), _backward_outside_autocast():
+        run = lower(module, inputs)
     traced = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     if traced and traced.bw_donated_idxs:  # no kernel writes to them, so a graph may be retained
         traced.bw_donated_idxs.clear()

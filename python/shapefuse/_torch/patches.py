@@ -86,11 +86,17 @@ PATCHES: dict[str, Patch] = {
     "torch._functorch._aot_autograd.runtime_wrappers:compute_overlapping_inputs": Patch(
         "inputs are taken to overlap on every call as they did on the first"
     ),
+    "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile": Patch(
+        "the backward of an unused result runs on zeros, and may give NaN"
+    ),
     "torch.fx.node:_side_effectful_functions": Patch(
         "a check, or a custom operator that returns nothing, is dropped as dead code"
     ),
     "torch._functorch.compile_utils:rand_ops": Patch(
         "in training, two draws of randn_like and its like are merged into one"
+    ),
+    "torch._functorch.partitioners:choose_saved_values_set": Patch(
+        "under a memory budget, the backward draws other random numbers than the forward"
     ),
     "torch._functorch.partitioners:reordering_to_mimic_autograd_engine": Patch(
         "the effects at the start of a backward are dropped"

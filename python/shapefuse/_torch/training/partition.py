@@ -1,6 +1,7 @@
 """Splitting a joint graph into its forward and backward."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -53,6 +54,14 @@ def _draws_kept_apart(graph: Graph) -> contextlib.AbstractContextManager[None]:
     """PyTorch merges equal calls, unless they are in a short list of random operators."""
     draws = [node.target.overloadpacket for node in filter(_is_a_draw, graph.nodes)]
     return patches.applied("torch._functorch.compile_utils:rand_ops", lambda usual: usual + draws)
+
+
+def _saving_draws(choose: Any, joint: Graph, places: Any, memory_budget: float = 1) -> list[Node]:
+    chosen = choose(joint, places, memory_budget=memory_budget)
+    for node in places.required_fw_nodes if memory_budget < 1 else ():
+        if _is_a_draw(node) or node.target is new_seed:
+            chosen = [*chosen, *(node.users if isinstance(traced(node), list | tuple) else [node])]
+    return list(dict.fromkeys(chosen))
 
 
 def _seed_checkpointed_draws(module: GraphModule) -> None:
@@ -145,7 +154,12 @@ def partition(
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         if node not in returned:
             _save_only_row_totals(node, logits.worth_recomputing(node))
-    with effects.kept_in_place(graph), _draws_kept_apart(graph):
+    choice = "torch._functorch.partitioners:choose_saved_values_set"
+    with (
+        effects.kept_in_place(graph),
+        _draws_kept_apart(graph),
+        patches.applied(choice, lambda usual: functools.partial(_saving_draws, usual)),
+    ):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
     saved.copy_the_unchecked(forward, first_saved, checked)
     subclasses |= saved.saved_subclasses(forward, first_saved)

@@ -90,7 +90,9 @@ def _keeping_layouts(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> 
 
 
 def _versions(values: Sequence[Any]) -> list[list[int]]:
-    return [[x._version for x in leaves(each) if isinstance(x, Tensor)] for each in values]
+    """A tensor that the graph makes in inference mode has none, and is no input."""
+    tensors = ([x for x in leaves(each) if isinstance(x, Tensor)] for each in values)
+    return [[x._version for x in each if not x.is_inference()] for each in tensors]
 
 
 def _unshared(made: Tensor, operands: Sequence[Any]) -> Tensor:
