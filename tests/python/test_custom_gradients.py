@@ -31,6 +31,12 @@ class WritesItsResult(Product):
         return (x * y).to(x.dtype).add_(1).contiguous()
 
 
+class PassesOn(Product):
+    @staticmethod
+    def forward(x, y):
+        return x.view_as(x)
+
+
 class Captures(Product):
     @staticmethod
     def forward(x, y):
@@ -84,6 +90,11 @@ def written_and_used_again(x, y):
     return z * y
 
 
+def beside_its_base(x, y):
+    features = x * 2
+    return features, PassesOn.apply(features, y)
+
+
 def gradient(x, y):
     return torch.func.grad(lambda a: Product.apply(a, y.detach()).sum())(x.detach())
 
@@ -92,6 +103,8 @@ IN_ONE_GRAPH = {
     "one tensor twice": lambda x, y: Product.apply(x, x) * y,
     "a result that is written": lambda x, y: WritesItsResult.apply(x, y),
     "a view of a written tensor": through_a_view_of_a_written_tensor,
+    "a view of an input": lambda x, y: PassesOn.apply(x, y).chunk(2),
+    "a view beside its base": beside_its_base,
     "func.grad": gradient,
 }
 WITH_A_BREAK = {
@@ -117,3 +130,9 @@ def test_a_write_to_an_input_is_refused_where_no_break_is_allowed(target):
     x = torch.randn(3, requires_grad=True)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="mark_dirty"):
         compiled(written_and_used_again)(x, x)
+
+
+def test_a_view_through_a_function_shares_its_memory(target):
+    x = torch.randn(3, requires_grad=True)
+    features, view = compiled(beside_its_base)(x, x)
+    assert view.data_ptr() == features.data_ptr()

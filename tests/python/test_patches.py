@@ -144,3 +144,14 @@ def test_a_write_in_inference_mode_that_the_function_enters(target):
 
     x = torch.randn(3)
     assert_same(compiled(fn)(x), fn(x))
+
+
+def test_a_write_under_another_name_changes_what_a_tensor_reports(target):
+    def fn(x, w):
+        whole = x * 1
+        row = whole[0]
+        whole.contiguous().unsqueeze_(0).mul_(w)
+        return whole.dim(), whole.shape[0], row.requires_grad
+
+    x, w = torch.randn(3, 4), torch.randn(4, requires_grad=True)
+    assert torch.compile(fn, backend="shapefuse")(x, w) == fn(x, w)

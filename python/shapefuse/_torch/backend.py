@@ -21,6 +21,7 @@ from shapefuse._torch.corrections.custom_gradients import record_custom_gradient
 from shapefuse._torch.corrections.eager_rules import correct_the_tracer, corrected_decompositions
 from shapefuse._torch.corrections.extremes import record_extremes
 from shapefuse._torch.corrections.scalar_calls import record_scalar_calls
+from shapefuse._torch.corrections.stale_notes import refresh_written_tensors
 from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.flex import write_out_flex_attention
 from shapefuse._torch.handover import operator_name
@@ -29,6 +30,7 @@ from shapefuse._torch.saved_strides import keeping_saved_strides
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
 from shapefuse._torch.training import subclass_versions
+from shapefuse._torch.training.custom_views import lower_keeping_custom_views
 from shapefuse._torch.training.grad_mode import lower_keeping_gradients
 from shapefuse._torch.training.partition import partition
 from shapefuse._torch.training.unused_results import UnusedResults
@@ -146,7 +148,7 @@ def backend(
         retrace=functools.partial(torch.compile, backend=backend, dynamic=True, options=options),
     )
     with floats.kept_symbolic():
-        return lower_in_stages(module, inputs, lower)
+        return lower_in_stages(module, inputs, functools.partial(lower_keeping_custom_views, lower))
 
 
 wrappers.claim(backend)
@@ -158,6 +160,7 @@ record_custom_gradients()
 record_extremes()
 record_scalar_calls()
 record_stand_ins()
+refresh_written_tensors()
 correct_the_tracer()
 artifacts.save_kernels_too()
 saved_graphs.take_part_in_aot_compile()

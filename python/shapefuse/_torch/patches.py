@@ -48,7 +48,10 @@ PATCHES: dict[str, Patch] = {
         "it cannot bound the exact arithmetic that is traced instead"
     ),
     "torch._dynamo.variables:TensorVariable.call_method": Patch(
-        "add_(y, alpha=a) and its like multiply in the dtype of y"
+        "add_(y, alpha=a) and its like multiply in the dtype of y, and size() may be stale"
+    ),
+    "torch._dynamo.variables:TensorVariable.var_getattr": Patch(
+        "shape and requires_grad are stale after a write under another name"
     ),
     "torch._dynamo.variables:TorchInGraphFunctionVariable.call_function": Patch(
         "addcdiv, full and two _foreach functions are spelt out in the wrong dtype"
