@@ -52,3 +52,10 @@ def test_gradients_are_eagers(fn, target):
     for rows, chosen in itertools.product((3, 5), [(1, 0, 0), (1, 1, 1), (1, 0, 1), (0, 1, 0)]):
         assert_same(gradients(fast, chosen, rows), gradients(fn, chosen, rows), strides=False)
     assert sf.stats()["traces"] == 2
+
+
+def test_the_hook_of_an_unused_weight_is_not_handed_none(target):
+    x, w = (torch.randn(3, requires_grad=True) for _ in range(2))
+    w.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    compiled(lambda x, w: (x * 2, w.sin()))(x, w)[0].sum().backward()
+    assert_same(x.grad, torch.full((3,), 2.0))

@@ -7,6 +7,7 @@ its own, without the steps that eager would not run.
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,8 +74,25 @@ def _without(module: GraphModule, unused: set[Node]) -> GraphModule:
     return GraphModule(module, graph)
 
 
+def _count_gradients(module: GraphModule) -> int:
+    output: Node = module.graph.output_node()
+    return sum(x is not None for x in output.args[0])
+
+
+def _with_zeros_for_hooks(backward: Boxed, arguments: list[Any]) -> list[Any]:
+    """Eager would not call the hook of an unused weight. Here autograd does, even with None."""
+    ctx: Any = torch._C._current_autograd_node()
+    gradients = list(backward(arguments))
+    places = itertools.compress(itertools.count(), ctx.needs_input_grad)
+    steps = (step for step, _ in ctx.next_functions if step is not None)
+    for place, step in zip(places, steps, strict=True):
+        if gradients[place] is None and hasattr(step, "variable") and step.variable._backward_hooks:
+            gradients[place] = torch.zeros_like(step.variable)
+    return gradients
+
+
 class UnusedResults:
-    """For one graph. It costs nothing where just one result has a gradient."""
+    """For one graph. A call is watched only if several results have gradients."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -96,7 +114,11 @@ class UnusedResults:
             unused = {x for x in tangents if x.meta["desc"].output in results}
             if not unused:
                 return whole
-            return self._compiler(_without(module, unused), inputs, is_variant=True)
+            pruned = _without(module, unused)
+            backward = self._compiler(pruned, inputs, is_variant=True)
+            if _count_gradients(pruned) == _count_gradients(module):
+                return backward
+            return functools.partial(_with_zeros_for_hooks, backward)
 
         def run(arguments: list[Any]) -> Any:
             return variant(getattr(self._current, "missing", ()))(arguments)
