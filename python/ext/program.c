@@ -165,7 +165,8 @@ static PyObject *run_program(const program_object *self, PyObject *const *argume
     run.data = PyMem_Malloc(total * sizeof(sf_datum));
     run.objects = PyMem_Calloc(total, sizeof(PyObject *));
   }
-  PyObject *returned = run.data && run.objects ? PyTuple_New(self->return_count) : PyErr_NoMemory();
+  if (!run.data || !run.objects) PyErr_NoMemory();
+  PyObject *returned = run.data && run.objects ? PyTuple_New(self->return_count) : NULL;
   if (returned) {
     PyObject **places = PySequence_Fast_ITEMS(returned);
     fill_returns(self, arguments, NULL, places);

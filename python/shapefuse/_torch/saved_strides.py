@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Held = tuple[Any, torch.Size | None, tuple[int, ...]]  # with its shape and strides, if it has any
 
-def _pack(pack: Callable[[Tensor], Any], x: Tensor) -> tuple[Any, tuple[int, ...] | None]:
+
+def _pack(pack: Callable[[Tensor], Any], x: Tensor) -> Held:
     is_plain = x.layout is torch.strided and not x.is_nested
-    return pack(x), x.stride() if is_plain else None
+    return (pack(x), x.shape, x.stride()) if is_plain else (pack(x), None, ())
 
 
-def _unpack(unpack: Callable[[Any], Tensor], held: tuple[Any, tuple[int, ...] | None]) -> Tensor:
-    x, strides = unpack(held[0]), held[1]
-    if strides is None or x.stride() == strides:
+def _unpack(unpack: Callable[[Any], Tensor], held: Held) -> Tensor:
+    x, (shape, strides) = unpack(held[0]), held[1:]
+    if shape is None or x.shape != shape or x.stride() == strides:
         return x
     once = x[tuple(slice(None if stride else 1) for stride in strides)]
     return x.new_empty_strided(once.shape, strides).copy_(once).expand(x.shape)
