@@ -14,7 +14,7 @@ SF_INLINE b8 is_decoding(const sf_attention_call *p) {
 /* Keys, and values `gap` bytes on: two streams get more of the bandwidth than one. */
 typedef struct {
   const char *row;
-  i64 offset, gap, pitch, row_bytes, pace;
+  i64 offset, gap, pitch, row_bytes, bytes_a_step;
 } streams;
 
 SF_INLINE streams streams_from(const sf_attention_call *p, sf_job job, i32 key) {
@@ -26,7 +26,7 @@ SF_INLINE streams streams_from(const sf_attention_call *p, sf_job job, i32 key) 
                    .gap = rows[1] - rows[0],
                    .pitch = p->key.strides[2] * sizeof(f32),
                    .row_bytes = p->width * sizeof(f32),
-                   .pace = (2 * sizeof(vf32) + passes - 1) / passes};
+                   .bytes_a_step = (2 * sizeof(vf32) + passes - 1) / passes};
 }
 
 SF_INLINE void fetch_ahead(streams *ahead) {
@@ -34,7 +34,7 @@ SF_INLINE void fetch_ahead(streams *ahead) {
     const char *place = ahead->row + ahead->offset + n * 64;
     __builtin_prefetch(place), __builtin_prefetch(place + ahead->gap);
   }
-  if ((ahead->offset += ahead->pace) >= ahead->row_bytes)
+  if ((ahead->offset += ahead->bytes_a_step) >= ahead->row_bytes)
     ahead->offset = 0, ahead->row += ahead->pitch;
 }
 
