@@ -7,7 +7,7 @@ from fractions import Fraction
 from statistics import NormalDist
 
 from shapefuse._builder import Operand, Value
-from shapefuse._dtypes import FLOAT64, DType
+from shapefuse._dtypes import FLOAT64, DType, math_type
 from shapefuse._operators.pointwise import repeated_product
 from shapefuse._operators.promotion import composite, converted, float_type
 from shapefuse._operators.series import fitted, horner
@@ -87,7 +87,12 @@ def polygamma(n: int, x: Value) -> Value:
         return digamma(x)
     dtype, s = float_type(x), x.builder.constant(n + 1, FLOAT64)
     y = _hurwitz(s, x.to(dtype).to(FLOAT64), lambda q: repeated_product(1 / q, n + 1), dtype)
-    return (y * float((-1) ** (n + 1) * math.factorial(n))).to(dtype)
+    y *= float((-1) ** (n + 1) * math.factorial(n))
+    if n == 1:  # eager reflects x, and the rounding of pi leaves its poles finite
+        wide = x.to(dtype).to(math_type(dtype))
+        sine = (wide * math.pi).apply("sin").to(FLOAT64)
+        y = ((wide < 0) & wide.eq(wide.apply("floor"))).select(math.pi**2 / (sine * sine), y)
+    return y.to(dtype)
 
 
 def _levelled_erfcx(t: float) -> float:

@@ -34,6 +34,9 @@ Within = Callable[[Callable[..., Any], Any, Any], Any]  # traces a function of t
 
 # After the first, their results are notes for the backward, whose meta sizes are not the real ones.
 _LEAVE_NOTES = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+# Their values, which no trace sees, decide a result's rank or strides.
+_UNFORESEEN = ("aten::linalg_lstsq", "aten::nonzero_static")
+_PERMUTATION = ("aten::lu_unpack", 0)  # a float result that has no gradient
 
 _current = threading.local()
 _faking = threading.RLock()  # since the context of fake kernels is the process's
@@ -261,6 +264,8 @@ def _backward(key: Any, seeded: list[int]) -> Callable[..., Any]:
 
 
 def _require_callable(tensors: Tensors, op: Any, views: Sequence[View], written: Any) -> None:
+    if op.name() in _UNFORESEEN:
+        raise untraceable(f"the operator {op}, whose results' layout depends on data")
     if any(each.alias_info for each in op._schema.returns):
         raise untraceable(f"the operator {op}, whose result shares an operand's memory")
     storages = [view.storage for view in views]
@@ -337,6 +342,7 @@ def trace_call(
             return None
         position, x = next(results)
         has_gradient = tracks and (answer is None or answer.results[position].requires_grad)
+        has_gradient = has_gradient and (op.name(), position) != _PERMUTATION
         view = View.fresh(x if has_gradient else builder.without_gradient(x), shapes[position][2])
         view.storage.tracked = tracks if has_gradient else 0
         is_placed = is_custom and torch.is_tensor(example) and not example.is_meta

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from shapefuse._builder import Shape
 from shapefuse._jit.core.pattern import Place, Test
 from shapefuse._jit.core.trace import untraceable
 from shapefuse._jit.core.views import View, order_like
@@ -20,6 +21,7 @@ from shapefuse._torch.host import OUR_DTYPES
 
 aten = torch.ops.aten
 _FROM_REALS = (aten.view_as_complex.default, aten.polar.default, aten.complex.default)
+_SAVE_NO_OPERAND = ("add", "sub", "neg", "_to_copy", "polar")
 
 
 class TracedComplex(TracedTensor):
@@ -119,6 +121,17 @@ def _result_dtype(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) 
         return op(*each(small, args), **each(small, options)).dtype
 
 
+def _order(tensors: Tensors, shape: Shape, layouts: Sequence[torch.Tensor]) -> Sequence[int]:
+    """That of a real product of operands with the same layouts."""
+    views = list(map(tensors.view, layouts))
+    answer = eager.ask(tensors, aten.mul.Tensor, layouts, {}, False) if len(views) == 2 else None
+    if answer is None:
+        return order_like(shape, views)
+    for view in views:
+        view.guard_order()
+    return answer.results[0].layout.order
+
+
 def _pointwise(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     dtype, builder = _result_dtype(tensors, op, args, kwargs), tensors.trace.builder
     reals = each(_resolved, args)
@@ -139,10 +152,10 @@ def _pointwise(tensors: Tensors, op: Any, args: Any, kwargs: dict[str, Any]) -> 
     made = lower_pointwise(builder, name, operands, options, real, dtype.is_complex)
     shape = made.shape[: made.rank - dtype.is_complex]
     layouts = [x.pairs[..., 0] if isinstance(x, TracedComplex) else x for x in tensors_in(args)]
-    order = [*order_like(shape, list(map(tensors.view, layouts))), *[len(shape)] * dtype.is_complex]
+    order = [*_order(tensors, shape, layouts), *[len(shape)] * dtype.is_complex]
     view = View.fresh(made if tracks else builder.without_gradient(made), order)
     view.storage.tracked = tracks
-    for x in tensors_in(reals) if tracks and name not in ("add", "sub", "neg", "_to_copy") else ():
+    for x in tensors_in(reals) if tracks and name not in _SAVE_NO_OPERAND else ():
         tensors.view(x).storage.is_saved = True
     result = tensors.wrap(view, tensors.device_of(tensors_in(args), kwargs))
     return TracedComplex.of(result) if dtype.is_complex else result
