@@ -266,6 +266,8 @@ def _backward(key: Any, seeded: list[int]) -> Callable[..., Any]:
 def _require_callable(tensors: Tensors, op: Any, views: Sequence[View], written: Any) -> None:
     if op.name() in _UNFORESEEN:
         raise untraceable(f"the operator {op}, whose results' layout depends on data")
+    if op.name().startswith("aten::as_strided_") and not views[0].is_dense(views[0].order):
+        raise untraceable(f"the operator {op} on a tensor with gaps")
     if any(each.alias_info for each in op._schema.returns):
         raise untraceable(f"the operator {op}, whose result shares an operand's memory")
     storages = [view.storage for view in views]

@@ -145,6 +145,10 @@ class Dispatch(TorchDispatchMode):
         self._modes.note_library_call(op)
         kind = self._tensors.device.type
         autocast: Any = torch._C._DisableAutocast
+        if op.name().startswith("aten::linalg_pinv") and self._is_autocast(op):
+            raise untraceable(
+                f"{op} under autocast, which reaches into its kernel", "it outside autocast"
+            )
         if op.namespace != "aten" and self._is_autocast(op):
             autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
         with self._in_kernel(op):

@@ -68,3 +68,10 @@ def _multinomial(*_args: Any, out: Tensor | None = None, **_options: Any) -> Non
     """The tracer would convert the categories to any dtype."""
     if out is not None and out.dtype is not torch.int64:
         raise RuntimeError(f"multinomial needs an out of torch.int64, not {out.dtype}")
+
+
+@stands_in_for(Tensor.polygamma_)
+def polygamma_(x: Tensor, n: Any) -> Any:
+    """PyTorch has no functional form for it."""
+    torch._check(x.is_floating_point(), lambda: f"a float result cannot be written to {x.dtype}")
+    return x.copy_(torch.polygamma(n, x.clone()))
