@@ -3,7 +3,6 @@
 #include "graph/graph.h"
 #include "runtime/program.h"
 #include "shapefuse/bundle.h"
-#include "shapefuse/gradient.h"
 #include "support/programs.h"
 #include "support/sandbox.h"
 
@@ -35,16 +34,6 @@ static sf_graph *written_out(void) {
             sf_matmul(graph, sf_binary(graph, SF_OP_DIV, weights, total),
                       graph->parameters.items[2].value),
             NULL);
-  return graph;
-}
-
-/* With the gradient of the sum of the output's sines for each input, as further outputs. */
-static sf_graph *with_gradients(sf_graph *graph) {
-  sf_value y = graph->outcomes.items[0].value, seed = sf_unary(graph, SF_OP_COS, y);
-  sf_value xs[INPUTS], gradients[INPUTS];
-  for (int i = 0; i < INPUTS; i++) xs[i] = graph->parameters.items[i].value;
-  CHECK_OK(sf_gradients(graph, 1, &y, &seed, INPUTS, xs, NULL, gradients, &err), err);
-  for (int i = 0; i < INPUTS; i++) sf_output(graph, gradients[i], NULL);
   return graph;
 }
 

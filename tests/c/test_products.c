@@ -106,20 +106,8 @@ static double loss_of(const sf_graph *graph) {
   return sum;
 }
 
-/* With the gradient of that loss for each input, as further outputs. */
-static sf_graph *with_gradients(const char *program) {
-  sf_graph *graph = graph_of(program);
-  int count = sf_graph_input_count(graph);
-  sf_value y = graph->outcomes.items[0].value, seed = sf_unary(graph, SF_OP_COS, y);
-  sf_value xs[MOST], gradients[MOST];
-  for (int i = 0; i < count; i++) xs[i] = graph->parameters.items[i].value;
-  CHECK_OK(sf_gradients(graph, 1, &y, &seed, count, xs, NULL, gradients, &err), err);
-  for (int i = 0; i < count; i++) sf_output(graph, gradients[i], NULL);
-  return graph;
-}
-
 static void check_program(const char *program) {
-  sf_graph *graph = with_gradients(program), *forward = graph_of(program);
+  sf_graph *graph = with_gradients(graph_of(program)), *forward = graph_of(program);
   int count = sf_graph_input_count(graph);
   sf_datum results[MOST];
   interpret(graph, results);
@@ -162,7 +150,7 @@ static void check_any_convolution(void) {
            "dilation=[%d, 1], output_padding=[%d, 0], groups=%d, transposed=%d)",
            batch, h, taps, is_transposed ? first : second * groups, first, second, stride, padding,
            dilation, extra, groups, is_transposed);
-  sf_graph *graph = with_gradients(body);
+  sf_graph *graph = with_gradients(graph_of(body));
   check_other_forms(graph, body);
   sf_graph_destroy(graph);
 }
@@ -180,7 +168,7 @@ static void check_any_attention(void) {
       "input v: f64[1, g, s, f]; input m: f64[l, s];"
       "output attention(q, k, v%s, causal=%d) + sum(m)",
       heads * sizes[0], heads, sizes[1], sizes[2], sizes[3], sizes[4], masks[mask], is_causal);
-  sf_graph *graph = with_gradients(body);
+  sf_graph *graph = with_gradients(graph_of(body));
   check_other_forms(graph, body);
   sf_graph_destroy(graph);
 }

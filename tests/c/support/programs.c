@@ -1,6 +1,7 @@
 #include "support/programs.h"
 
 #include "base/scalar.h"
+#include "graph/graph.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -17,6 +18,18 @@ sf_graph *graph_of(const char *body) {
   sf_graph *graph = NULL;
   sf_error err;
   if (!CHECK_OK(parse_body(body, &graph, &err), err)) exit(1);
+  return graph;
+}
+
+sf_graph *with_gradients(sf_graph *graph) {
+  int count = sf_graph_input_count(graph);
+  sf_value y = graph->outcomes.items[0].value, seed = sf_unary(graph, SF_OP_COS, y);
+  sf_value xs[8], gradients[8];
+  sf_error err;
+  if (!CHECK(count <= SF_COUNT(xs))) exit(1);
+  for (int i = 0; i < count; i++) xs[i] = graph->parameters.items[i].value;
+  CHECK_OK(sf_gradients(graph, 1, &y, &seed, count, xs, NULL, gradients, &err), err);
+  for (int i = 0; i < count; i++) sf_output(graph, gradients[i], NULL);
   return graph;
 }
 

@@ -9,6 +9,8 @@
 sf_status parse_body(const char *body, sf_graph **out_graph, sf_error *err);
 /* Exits if the program is malformed. */
 sf_graph *graph_of(const char *body);
+/* Adds an output for each input: its gradient of the sum of the first output's sines. */
+sf_graph *with_gradients(sf_graph *graph);
 
 /* A row-major CPU tensor on the caller's memory. */
 sf_datum tensor_of(void *data, sf_dtype dtype, int rank, const int64_t *sizes);
