@@ -51,8 +51,9 @@ static void set_results(const sf_image_step *step, const sf_attention_choice *ch
   }
   set_output(&all->call, results);
   if (step->result_count == 1) return;
-  all->training.log_sum_exp = as_result(&results[1]);
-  all->training.blind_log_sum_exp = step->product.product.attention.host_kernel ? 0 : -INFINITY;
+  all->call.log_sum_exp = as_result(&results[1]);
+  if (step->result_count > 2) all->call.log_total = as_result(&results[2]);
+  all->call.blind_log_sum_exp = step->product.product.attention.host_kernel ? 0 : -INFINITY;
 }
 
 static sf_status encode_maps(const sf_machine *machine, const sf_tiling *tiling,
@@ -91,7 +92,7 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
   memset(out, 0, sizeof *out * SF_ATTENTION_ENTRIES);
   const uint8_t *knobs = choice->class.tiling.knobs;
   if (choice->class.tiling.loop == SF_ATTEND_GENERALLY) {
-    int64_t warps = sf_attention_rows(p) * sf_ceildiv(p->value_width, GENERAL_COLUMNS);
+    int64_t warps = sf_attention_rows(p) * sf_ceildiv(sf_max(p->value_width, 1), GENERAL_COLUMNS);
     out[SF_ATTEND] =
         (sf_launch){.blocks = sf_ceildiv(warps, BLOCK_WARPS), .threads = {32 * BLOCK_WARPS, 1, 1}};
   } else if (choice->class.tiling.loop == SF_ATTEND_ON_CPU) {

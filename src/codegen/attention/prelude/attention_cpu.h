@@ -57,8 +57,7 @@ SF_INLINE void start_rows(const sf_attention_call *p, sf_rows *rows) {
 #endif
 }
 
-SF_INLINE void store_results(const sf_training_call *all, const tile_rows *rows, line *sums) {
-  const sf_attention_call *p = &all->call;
+SF_INLINE void store_results(const sf_attention_call *p, const tile_rows *rows, line *sums) {
   line logarithms;
   for (i32 v = 0; v < SF_VECTORS; v++) {
     const sf_rows *own = &rows->vectors[v];
@@ -66,12 +65,12 @@ SF_INLINE void store_results(const sf_training_call *all, const tile_rows *rows,
     const vf32 share = 1 / own->total, blind = SF_F32(p->keys ? SF_BLIND : 0);
     for (i32 i = 0; i < p->value_width; i++)
       sums[i].parts[v] = sf_select_vf32(is_blind, blind, sums[i].parts[v] * share);
-    if (all->log_sum_exp.data)
-      logarithms.parts[v] = sf_select_vf32(is_blind, SF_F32(all->blind_log_sum_exp),
+    if (p->log_sum_exp.data)
+      logarithms.parts[v] = sf_select_vf32(is_blind, SF_F32(p->blind_log_sum_exp),
                                            own->top + sf_log_vf32(own->total));
   }
   store_rows(sums, p->value_width, &p->output, rows, 0);
-  store_rows(&logarithms, 1, &all->log_sum_exp, rows, 0);
+  store_rows(&logarithms, 1, &p->log_sum_exp, rows, 0);
 }
 
 SF_INLINE void foresee_rows(lookahead *ahead, const sf_attention_tensor *x, i32 batch, i32 head,
@@ -102,8 +101,7 @@ SF_INLINE void foresee(const sf_attention_call *p, i32 ticket, i32 end, lookahea
                sf_minimum_i32(first + share, p->keys));
 }
 
-SF_INLINE void do_job(const sf_training_call *all, i32 ticket, i32 end, line *queries) {
-  const sf_attention_call *p = &all->call;
+SF_INLINE void do_job(const sf_attention_call *p, i32 ticket, i32 end, line *queries) {
   line *scores = queries + p->width, *sums = scores + SF_KEYS;
   const sf_job job = sf_locate_job(p, ticket);
   tile_rows rows;
@@ -122,7 +120,7 @@ SF_INLINE void do_job(const sf_training_call *all, i32 ticket, i32 end, line *qu
     }
     if (skipping != SKIPS_FAINT || has_moderate_tops(&rows)) break;
   }
-  store_results(all, &rows, sums);
+  store_results(p, &rows, sums);
 }
 
 SF_KERNEL void SF_ATTEND(const void *params, i64 first_block, i64 end_block, void *scratch) {
@@ -131,6 +129,6 @@ SF_KERNEL void SF_ATTEND(const void *params, i64 first_block, i64 end_block, voi
   const i32 run = heads ? heads * p->query_tiles : 1;
   for (i32 first; (first = __atomic_fetch_add(p->tickets, run, __ATOMIC_RELAXED)) < p->jobs;) {
     const i32 end = sf_minimum_i32(first + run, p->jobs);
-    for (i32 ticket = first; ticket < end; ticket++) do_job(params, ticket, end, scratch);
+    for (i32 ticket = first; ticket < end; ticket++) do_job(p, ticket, end, scratch);
   }
 }

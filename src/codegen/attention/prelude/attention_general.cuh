@@ -5,7 +5,7 @@
 SF_KERNEL(128, 1)
 void SF_ATTEND(const SF_GRID_CONSTANT sf_attention_call call, const i64 first_block) {
   const sf_attention_call *p = &call;
-  const i32 parts = (p->value_width + 255) / 256;
+  const i32 parts = sf_maximum_i32(p->value_width + 255, 256) / 256;
   const i64 warp = (first_block + SF_BLOCK) * 4 + SF_THREAD_X / 32, row = warp / parts;
   const i32 query = row % p->queries, head = row / p->queries % p->heads;
   const i32 batch = row / p->queries / p->heads, column = warp % parts * 256 + LANE;
@@ -42,6 +42,7 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_attention_call call, const i64 first_bl
         sums[k] += share * SF_WIDEN(value[(column + 32 * k) * p->value.strides[3]]);
     }
   }
+  if (!column) sf_store_log_sum_exp(p, batch, head, query, top, total);
   sf_operand *output = (sf_operand *)sf_row_of(&p->output, batch, head, query);
   SF_EACH(8)
   if (column + 32 * k < p->value_width)

@@ -46,6 +46,20 @@ SF_INLINE char *sf_row_of(const sf_attention_tensor *x, i32 batch, i32 head, i32
                        (i64)sizeof(sf_operand);
 }
 
+SF_INLINE f32 *sf_number_of(const sf_attention_tensor *x, i32 batch, i32 head, i32 row) {
+  return (f32 *)x->data + batch * x->strides[0] + head * x->strides[1] + row * x->strides[2];
+}
+
+/* For a GPU. The top lacks any factor that is left to the exponential. */
+SF_INLINE void sf_store_log_sum_exp(const sf_attention_call *p, i32 batch, i32 head, i32 query,
+                                    f32 top, f32 total) {
+  if (!p->log_sum_exp.data) return;
+  const f32 large = total == 0 ? p->blind_log_sum_exp : top * p->factor;
+  const f32 small = total == 0 ? 0 : sf_log_f32(total);
+  *sf_number_of(&p->log_sum_exp, batch, head, query) = p->log_total.data ? large : large + small;
+  if (p->log_total.data) *sf_number_of(&p->log_total, batch, head, query) = small;
+}
+
 enum { SF_OF_KEYS, SF_OF_VALUES };
 
 /* Where a key or value lies along the first and third axes, and how many follow it there. */

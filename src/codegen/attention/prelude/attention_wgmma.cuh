@@ -314,6 +314,7 @@ SF_INLINE void store_row(const sf_attention_call *p, const consumer *c, i32 half
     if (!column) own[2 * SUMS] = c->tops[half], own[2 * SUMS + 1] = total;
     return;
   }
+  if (exists && !column) sf_store_log_sum_exp(p, c->batch, head, query, c->tops[half], total);
   const f32 inverse = sf_fast_reciprocal_f32(total);
   sf_operand *output = (sf_operand *)sf_row_of(&p->output, c->batch, head, query);
   u32 pairs[SUMS / 4];
@@ -435,6 +436,8 @@ void SF_MERGE(const SF_GRID_CONSTANT attention_params all, const i64 first_block
   }
   sf_operand *output =
       (sf_operand *)sf_row_of(&p->output, head / p->heads, head % p->heads, row % p->queries);
+  if (!column)
+    sf_store_log_sum_exp(p, head / p->heads, head % p->heads, row % p->queries, top, total);
   if (column < p->value_width)
     output[column * p->output.strides[3]] = SF_ROUND(total == 0 ? SF_BLIND : sum / total);
 }

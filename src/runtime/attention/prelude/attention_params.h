@@ -44,6 +44,10 @@ typedef struct {
   int splits, jobs, blocks;
   int band; /* the tiles along the heads and the batch that are worked on together */
   int stores_vectors;
+  /* Further results, unless their `data` is null. On a GPU the second may take the logarithm of the
+   * total out of the first, where a huge score would swallow it. */
+  sf_attention_tensor log_sum_exp, log_total;
+  float blind_log_sum_exp; /* for a query that sees no key */
 } sf_attention_call;
 
 /* The bytes of shared memory that hold mbarriers and notes. */

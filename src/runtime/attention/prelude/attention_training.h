@@ -18,8 +18,6 @@ typedef struct {
 
 typedef struct {
   sf_attention_call call;
-  sf_attention_tensor log_sum_exp; /* a result of the forward pass, unless its `data` is null */
-  float blind_log_sum_exp;         /* for a query that sees no key */
   sf_attention_tensor output_gradient;
   sf_attention_gradient gradients[8];
   long long head_jobs; /* on a GPU: the tiles and slabs of all the gradients, for one head */
