@@ -128,15 +128,72 @@ static bool move_through_reshape(sf_graph *graph, const sf_node *node, const sf_
   return own == node->rank;
 }
 
+/* A window whose axes are the start of those of the layout under it, or repeats. */
+static bool move_through_window(sf_graph *graph, const sf_node *node, const sf_node *from,
+                                const place *at, place *out) {
+  if (from->op != SF_OP_LAYOUT || !sf_sym_is(graph->env, node->memory.offset, 0)) return false;
+  for (int i = 0; i < node->rank; i++) {
+    if (is_unit(graph, node->sizes[i]) || sf_sym_is(graph->env, node->memory.strides[i], 0))
+      continue;
+    int found = NO_AXIS;
+    for (int axis = 0; axis < from->rank; axis++)
+      if (out->axes[axis] == NO_AXIS &&
+          sf_proved_equal(graph, node->memory.strides[i], from->memory.strides[axis]) &&
+          sf_proved(graph, sf_sym_le(graph->env, node->sizes[i], from->sizes[axis])))
+        found = axis;
+    if (found == NO_AXIS || at->axes[i] == NO_AXIS) return false;
+    out->axes[found] = at->axes[i];
+    out->starts[found] = at->starts[i];
+  }
+  return true;
+}
+
+static bool move_through(const sf_score_reader *r, const sf_node *node, const place *at,
+                         place *out);
+
+/* A gather whose indices only count along different axes, and so cannot be out of range. */
+static bool move_through_gather(const sf_score_reader *r, const sf_node *node, const sf_node *from,
+                                const place *at, place *out) {
+  sf_graph *graph = r->copying->to;
+  uint32_t seen = 0;
+  for (int i = 0, next = 1; i < from->rank; i++) {
+    int axis = node->indexing.source[i];
+    place own = *at, inner;
+    if (axis == SF_FROM_INDEX) {
+      const sf_node *index = sf_node_of(r->copying->from, node->operands[next++]);
+      for (; index->op != SF_OP_IOTA; index = sf_node_of(r->copying->from, index->operands[0])) {
+        if (!move_through(r, index, &own, &inner)) return false;
+        own = inner;
+      }
+      if (!sf_proved(graph, sf_sym_le(graph->env, index->sizes[0], from->sizes[i]))) return false;
+      axis = 0;
+    }
+    out->axes[i] = own.axes[axis];
+    out->starts[i] = own.starts[axis];
+    if (own.axes[axis] == NO_AXIS) continue;
+    if (seen >> own.axes[axis] & 1) return false;
+    seen |= 1U << own.axes[axis];
+  }
+  return true;
+}
+
+static bool may_be_view(sf_op op) {
+  return op == SF_OP_RESHAPE || op == SF_OP_PERMUTE || op == SF_OP_EXPAND || op == SF_OP_SLICE ||
+         op == SF_OP_PAD || op == SF_OP_STRIDED || op == SF_OP_GATHER;
+}
+
 /* Where the first operand of a view is read. So it is for a pad whose fill is not reached. */
 static bool move_through(const sf_score_reader *r, const sf_node *node, const place *at,
                          place *out) {
+  if (!may_be_view(node->op)) return false;
   sf_graph *graph = r->copying->to;
   const sf_node *from = sf_node_of(r->copying->from, node->operands[0]);
   out->frame = at->frame;
   for (int i = 0; i < SF_MAX_RANK; i++)
     out->axes[i] = NO_AXIS, out->starts[i] = sf_literal(graph, 0);
   if (node->op == SF_OP_RESHAPE) return move_through_reshape(graph, node, from, at, out);
+  if (node->op == SF_OP_STRIDED) return move_through_window(graph, node, from, at, out);
+  if (node->op == SF_OP_GATHER) return move_through_gather(r, node, from, at, out);
   for (int i = 0; i < node->rank; i++) {
     int to = node->op == SF_OP_PERMUTE ? node->order[i] : i;
     if (node->op == SF_OP_EXPAND && sf_sym_is(graph->env, from->sizes[i], 1)) continue;
@@ -310,15 +367,10 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
   }
   case SF_OP_COPY:
   case SF_OP_LAYOUT: return read_at(r, node->operands[0], at);
-  case SF_OP_RESHAPE:
-  case SF_OP_PERMUTE:
-  case SF_OP_EXPAND:
-  case SF_OP_SLICE:
-  case SF_OP_PAD:
-    return move_through(r, node, &at, &inner) ? read_at(r, node->operands[0], inner)
-                                              : read_operand(r, x, &at);
   default: break;
   }
+  int moved = move_through(r, node, &at, &inner) ? read_at(r, node->operands[0], inner) : 0;
+  if (moved) return moved;
   if (!is_taken_in(r, x, node, axes)) return read_operand(r, x, &at);
   for (int i = 0; i < node->operand_count; i++) operands[i] = read_at(r, node->operands[i], at);
   return sf_score_apply(score, node->op, node->dtype, operands[0], operands[1], operands[2]);

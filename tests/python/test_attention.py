@@ -211,6 +211,16 @@ def repeated(q, k, v, padding):
     return F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)
 
 
+def looked_up(q, k, v, padding):
+    """transformers indexes its tables by positions, and gives a view of the mask."""
+    batch = torch.arange(q.shape[0], device=q.device)[:, None, None, None]
+    query, key = (x[None, None] for x in positions(q, k))
+    document = (padding == 0).cumsum(-1) // 9
+    seen = (key[..., None, :] != query) & (document[batch, key] >= document[batch, query])
+    mask = seen.expand(-1, q.shape[1], -1, -1)
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
 def grouped(q, k, v, padding):
     scores = q.unflatten(1, (2, 3)) @ k[:, :, None].mT / math.sqrt(32)
     bias = torch.where(padding > 0, 0.0, -math.inf).to(q.dtype)
@@ -224,7 +234,7 @@ def with_keys_across(q, k, v, padding):
 
 @slow
 @pytest.mark.parametrize("front", ["jit", "compile"])
-@pytest.mark.parametrize("function", [repeated, grouped, with_keys_across])
+@pytest.mark.parametrize("function", [repeated, looked_up, grouped, with_keys_across])
 def test_ways_of_writing_it(make, device, function, front):
     padding = (torch.arange(150, device=device) >= torch.tensor([[0], [70]], device=device)).long()
     args = make(2, 6, 20, 32), make(2, 2, 150, 32), make(2, 2, 150, 32), padding
