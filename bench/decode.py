@@ -6,7 +6,7 @@ The model is plain PyTorch, with random weights: Llama 3.2 1B's sizes on a GPU, 
 CPU. Each sequence is at its own position in a cache of 4,096. The floor is the weights and the
 filled part of the cache at the rate of a large copy. Times are wall-clock, with each token read
 back, as a server must. "Churn" is the whole time for 96 steps whose batch changes every step, first
-sights included. BACKEND-graphs has mode="reduce-overhead".
+sights included. contenders.py explains the names.
 """
 
 import argparse
@@ -16,11 +16,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from contenders import compile_for, turn
 from kernels import copy_rate
 from products import int4_linear, int8_linear, rms_norm
 from torch import nn
-
-import shapefuse as sf
 
 CAPACITY = 4096
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -154,32 +153,24 @@ def steps(step, batch: int, count: int) -> list[float]:
     return times
 
 
-def compile_for(contender: str, model: Decoder):
-    torch.compiler.reset()
-    if contender == "eager":
-        return model
-    if contender == "shapefuse:jit":
-        return sf.jit(model)
-    backend, _, flavour = contender.partition("-")
-    mode = "reduce-overhead" if flavour == "graphs" else None
-    return torch.compile(model, backend=backend, dynamic=True, mode=mode)
-
-
 def measure(model: Decoder, contender: str, batches: list[int]) -> str:
-    step, first = compile_for(contender, model), 0.0
-    for batch in sorted(batches, reverse=True):
-        first += sum(steps(step, batch, 3))
-        got, want = step(*start_of(batch))[2].float(), model(*start_of(batch))[2].float()
-        if not (error := (got - want).norm() / want.norm()) < 0.03:
-            raise SystemExit(f"{contender} is wrong at batch {batch}: relative error {error:.1e}")
-    rate, text = copy_rate(DEVICE), f"first {first:5.1f} s"
-    for batch in batches:
-        taken = statistics.median(steps(step, batch, 40 if DEVICE == "cuda" else 8))
-        share = floor_bytes(model, start_of(batch)[1]) / rate / taken
-        text += f"  batch {batch}: {1e3 * taken:6.2f} ms {100 * share:3.0f}%"
-    if DEVICE == "cuda":
-        churn = sum(steps(step, 2 + 11 * i % 31, 1)[0] for i in range(96))
-        text += f"  churn {churn:5.2f} s"
+    with turn(alone=False):
+        step, first = compile_for(contender, model), 0.0
+        for batch in sorted(batches, reverse=True):
+            first += sum(steps(step, batch, 3))
+            got, want = step(*start_of(batch))[2].float(), model(*start_of(batch))[2].float()
+            if not (error := (got - want).norm() / want.norm()) < 0.03:
+                raise SystemExit(f"{contender} is wrong at batch {batch}: error {error:.1e}")
+    with turn(alone=True):
+        rate, text = copy_rate(DEVICE), f"first {first:5.1f} s"
+        for batch in batches:
+            taken = statistics.median(steps(step, batch, 40 if DEVICE == "cuda" else 8))
+            share = floor_bytes(model, start_of(batch)[1]) / rate / taken
+            text += f"  batch {batch}: {1e3 * taken:6.2f} ms {100 * share:3.0f}%"
+        is_dynamic = contender.partition("-")[2] in ("", "graphs")
+        if DEVICE == "cuda" and is_dynamic and max(batches) > 1:
+            churn = sum(steps(step, 2 + 11 * i % 31, 1)[0] for i in range(96))
+            text += f"  churn {churn:5.2f} s"
     return text
 
 
@@ -195,7 +186,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     torch.manual_seed(0)
-    with torch.device(DEVICE):
+    with turn(alone=False), torch.device(DEVICE):
         model = Decoder(SIZES[DEVICE], options.weights).to(
             torch.bfloat16 if DEVICE == "cuda" else torch.float32
         )

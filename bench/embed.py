@@ -2,8 +2,8 @@
 
     python embed.py eager onnxruntime bundle shapefuse:jit
 
-`onnxruntime` runs the published ONNX file, and `bundle` what `sf.export` wrote. Any other name is a
-back end of torch.compile. Needs the model hub. Every result is compared with eager's.
+`onnxruntime` runs the published ONNX file, and `bundle` what `sf.export` wrote. contenders.py
+explains the other names. Needs the model hub. Every result is compared with eager's.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from contenders import compile_for
 
 # kernels.py, beside this script, would hide the `kernels` package that transformers imports.
 sys.path.append(sys.path.pop(0))
@@ -73,9 +74,7 @@ def build(contender: str, model: Embedder) -> Callable[..., Any]:
             sf.export(model, batch(*SHAPES[0]), f"{folder}/minilm")
             loaded = sf.load(f"{folder}/minilm")
         return lambda ids, mask: torch.from_numpy(loaded(ids.numpy(), mask.numpy()))
-    if contender == "shapefuse:jit":
-        return sf.jit(model)
-    return model if contender == "eager" else torch.compile(model, backend=contender, dynamic=True)
+    return compile_for(contender, model)
 
 
 @torch.no_grad()

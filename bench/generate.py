@@ -9,6 +9,7 @@ import sys
 import time
 
 import torch
+from contenders import turn
 
 # kernels.py, beside this script, would hide the `kernels` package that transformers imports.
 sys.path.append(sys.path.pop(0))
@@ -37,8 +38,10 @@ def measure(model: hf.LlamaForCausalLM, contender: str) -> str:
         return time.perf_counter() - start
 
     torch.compiler.reset()
-    first, _ = run(), run()
-    return f"first {first:5.1f} s  {1e3 * run() / NEW_TOKENS:5.2f} ms a token"
+    with turn(alone=False):
+        first, _ = run(), run()
+    with turn(alone=True):
+        return f"first {first:5.1f} s  {1e3 * run() / NEW_TOKENS:5.2f} ms a token"
 
 
 def main() -> None:
@@ -51,7 +54,7 @@ def main() -> None:
         num_key_value_heads=8,
         max_position_embeddings=8192,
     )
-    with torch.device("cuda"):
+    with turn(alone=False), torch.device("cuda"):
         model = hf.LlamaForCausalLM(config).bfloat16().eval()
     for contender in sys.argv[1:]:
         print(f"{contender:16}{measure(model, contender)}", flush=True)

@@ -2,7 +2,7 @@
 
     python matmuls.py eager inductor-tuned shapefuse [--only lora] [--device cpu] [--json F]
 
-kernels.py explains the names. The limit is the longer of two times: the needed arithmetic at the
+contenders.py explains the names. The limit is the longer of two times: the needed arithmetic at the
 rate of PyTorch's large square matmul, and the needed bytes at the rate of a large copy, both
 measured in the same run. Every result is checked against float64 before it is timed. The CPU runs
 float32 on the shapes that need under 40 GFLOP and 1.2 GB.
@@ -15,15 +15,8 @@ import time
 from typing import Any
 
 import torch
-from kernels import (
-    compile_for,
-    copy_rate,
-    in_float64,
-    is_right,
-    keep_freed_memory,
-    seconds,
-    tensor_bytes,
-)
+from contenders import compile_for
+from kernels import copy_rate, in_float64, is_right, keep_freed_memory, seconds, tensor_bytes
 from products import PRODUCTS, Maker
 from torch.utils._pytree import tree_leaves
 
@@ -51,7 +44,7 @@ def measure(
     name: str, contender: str, make: Maker, flop_rate: float, byte_rate: float
 ) -> list[dict[str, Any]]:
     product, rows = PRODUCTS[name], []
-    fn = compile_for(contender, product.fn)
+    fn = compile_for(contender, product.fn, fullgraph=True)
     for shape in product.shapes:
         if make.device == "cpu" and product.flops(*shape) > CPU_FLOPS:
             continue

@@ -2,14 +2,13 @@
 
     python startup.py eager inductor shapefuse:compile shapefuse:jit [--only minilm]
 
-A contender is `eager`, a torch.compile back end, or `module:name` for a decorator. Each runs twice
-with caches of its own: cold, and after a restart. Importing the model's library and loading its
-weights are not counted; importing the compiler is. Models have their published sizes and random
-weights. The last batch has one row. Every result is compared with eager's.
+contenders.py explains the names. Each runs twice with caches of its own: cold, and after a restart.
+Importing the model's library and loading its weights are not counted; importing the compiler is.
+Models have their published sizes and random weights. The last batch has one row. Every result is
+compared with eager's.
 """
 
 import argparse
-import importlib
 import os
 import subprocess
 import sys
@@ -54,25 +53,15 @@ def build(name: str, device: str) -> tuple[Any, list[dict[str, Any]]]:
     ]
 
 
-def compile_for(contender: str, model: Any) -> Any:
-    import torch
-
-    if contender == "eager":
-        return model
-    module, _, name = contender.partition(":")
-    if name:
-        return getattr(importlib.import_module(module), name)(model)
-    return torch.compile(model, backend=contender, dynamic=True)
-
-
 def child(name: str, contender: str) -> None:
     import torch
+    from contenders import compile_for
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     model, batches = build(name, "cuda" if torch.cuda.is_available() else "cpu")
     start = time.perf_counter()
-    fast = compile_for(contender, model)
+    fast = compile_for(contender, model, reset=False)
     results = [fast(**batch).last_hidden_state.cpu() for batch in batches]
     taken = time.perf_counter() - start
     for got, batch in zip(results, batches, strict=True):
