@@ -36,8 +36,10 @@ typedef enum {
 /* A result of a backward pass is a term at every query and key, which is 0 wherever the weight is.
  * It is whole, or multiplied by a matrix that has a row for each key, or for each query. */
 enum { SF_WHOLE, SF_OVER_KEYS, SF_OVER_QUERIES };
+/* On a GPU, a matrix is the key, the query or the output's gradient, or else a column of ones. */
+enum { SF_FOR_QUERY, SF_FOR_KEY, SF_FOR_VALUE, SF_FOR_OTHER };
 typedef struct {
-  uint8_t term, form;
+  uint8_t term, form, role;
 } sf_score_gradient;
 
 /* Terms are positions in the list, after their operands, and 0 stands for none. */
@@ -65,6 +67,11 @@ typedef struct {
   /* With gradients, it is a backward pass. Its last operands are the output's gradient, and a
    * matrix for each. */
   int summed, gradient_count;
+  /* A GPU is given each row's sum, and the two parts of its log-sum-exp, as operands. Its weights
+   * are those of the softmax, and it has no top or total. */
+  struct {
+    int top, log_total;
+  } given;
   sf_score_gradient gradients[SF_MAX_GRADIENTS];
   int count, number_count, summary_count, unused;
   uint8_t numbers[SF_MAX_NUMBERS]; /* the terms that the host works out for the kernel */

@@ -8,11 +8,6 @@
 enum { WIDEST = 256, ROW_ELEMENTS = 8, SWIZZLE_ROWS = 8, FEW_QUERIES = 16, FARTHEST_LOOK = 64 };
 enum { MOST_FACTORS = 4 };
 
-static bool has_loop(const sf_library_choice *choice, sf_dtype dtype) {
-  return choice->machine->is_cuda ? choice->machine->arch == 90 && sf_is_half(dtype)
-                                  : dtype == SF_FLOAT32;
-}
-
 static bool has_aligned_rows(sf_graph *graph, sf_value x) {
   return sf_sym_estimate(graph->env, sf_value_sizes(graph, x)[3]) % ROW_ELEMENTS == 0 &&
          sf_inner_axis(graph, x) == 3;
@@ -23,8 +18,7 @@ static bool has_aligned_pages(sf_graph *graph, sf_value cache) {
          sf_sym_estimate(graph->env, sf_value_sizes(graph, cache)[2]) % SWIZZLE_ROWS == 0;
 }
 
-/* A copy of x if its rows are unlikely to suit the copy engine, which is far the quickest way. */
-static sf_value in_aligned_rows(sf_graph *graph, sf_value x) {
+sf_value sf_in_aligned_rows(sf_graph *graph, sf_value x) {
   if (has_aligned_rows(graph, x)) return x;
   sf_env *env = graph->env;
   sf_shape shape = sf_shape_of(graph, x);
@@ -57,13 +51,11 @@ static void choose_strides(const sf_score_reader *r, int position, sf_shape shap
     out_strides[axis] = dense[swaps ? swap[axis] : axis];
 }
 
-/* `parts` is the product whose result this is, and `given` has the query, key and value. */
-static bool add_call(const sf_library_choice *choice, sf_score_reader *r, int position,
-                     const sf_product_parts *parts, const sf_value *given, sf_library library,
-                     sf_value *out_results) {
+bool sf_add_attention_call(sf_score_reader *r, int position, const sf_product_parts *parts,
+                           const sf_value *given, sf_library library, sf_value *out_results) {
   sf_graph *graph = r->copying->to;
-  bool is_cuda = choice->machine->is_cuda;
-  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 2], made[2] = {0};
+  bool is_cuda = !r->is_on_cpu;
+  sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 2], made[3] = {0};
   sf_paged pages[2];
   r->score.is_paged = true;
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
@@ -83,7 +75,7 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r, int po
     if (slot != SF_QUERY)
       *x = r->score.is_paged ? pages[slot - SF_KEY].cache : sf_unrepeated(r->copying, *x);
     if (slot != SF_QUERY && r->score.is_paged) operands[count++] = pages[slot - SF_KEY].table;
-    if (is_cuda) *x = in_aligned_rows(graph, *x);
+    if (is_cuda) *x = sf_in_aligned_rows(graph, *x);
   }
   sf_shape shape = sf_shape_of(graph, operands[SF_QUERY]), whole = parts->shapes[0];
   shape.sizes[3] = whole.sizes[whole.rank - 1];
@@ -93,18 +85,19 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r, int po
   bool has_library = library != SF_LIBRARY_NONE;
   sf_result_type types[] = {
       {parts->dtypes[0], shape.rank, shape.sizes, has_library ? parts->strides[0] : strides},
+      {SF_FLOAT32, shape.rank - 1, shape.sizes, row_strides},
       {SF_FLOAT32, shape.rank - 1, shape.sizes, row_strides}};
   sf_library_call call = {
       .product = {.size = sizeof(sf_product),
                   .op = SF_OP_ATTENTION,
                   .operands = 7,
-                  .results = parts->product.results,
+                  .results = parts->product.results & 3,
                   .has_open_strides = has_library && parts->product.has_open_strides,
                   .attention = {.size = sizeof(sf_attention_attributes),
                                 .log_sum_exp_multiple = 1}},
       .library = library,
       .score = &r->score};
-  if (has_library || parts->product.results > 1) call.product.attention = parts->product.attention;
+  if (has_library || parts->product.results == 3) call.product.attention = parts->product.attention;
   sf_call_spec spec = {.name = library == SF_LIBRARY_NONE ? "attention" : parts->name,
                        .operand_count = count,
                        .operands = operands,
@@ -114,34 +107,35 @@ static bool add_call(const sf_library_choice *choice, sf_score_reader *r, int po
                        .results = types};
   sf_add_call(graph, SF_OP_CALL, spec, &call, made);
   SF_EACH_BIT (slot, parts->product.results)
-    out_results[slot] = sf_reshape(graph, made[slot], whole.rank - slot, whole.sizes);
+    out_results[slot] = sf_reshape(graph, made[slot], whole.rank - (slot > 0), whole.sizes);
   return true;
 }
 
 /* The node. */
 
-/* The host's library keeps a bias that is in memory anyway. With no mask, each call chooses, or if
- * a log-sum-exp is wanted, only what is causal is generated. */
+/* The host's library keeps a bias that is in memory anyway. With no mask, each call chooses,
+ * unless a log-sum-exp is wanted for a backward pass. */
 static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int position,
                       const sf_product_parts *parts, sf_value *out_results) {
   const sf_attention_attributes *by = &parts->product.attention;
   bool has_host = choice->library == SF_LIBRARY_HOST, is_plain = !parts->operands[SF_MASK].id;
   bool gives_sums = parts->product.results > 1;
   sf_value given[SF_MASK];
-  if (by->dropout > 0 || !(parts->product.results & 1) ||
-      (gives_sums &&
-       (!r->is_on_cpu || by->log_sum_exp_multiple > 1 || (has_host && is_plain && !by->is_causal))))
-    return false;
+  if (by->dropout > 0 || !(parts->product.results & 1)) return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
-  if ((has_host && is_plain && r->shape.rank != SF_SCORE_RANK) ||
-      !sf_finish_score(&r->score, root, r->is_on_cpu) || (has_host && sf_mask_suits_library(r)))
+  if (!sf_finish_score(&r->score, root, r->is_on_cpu)) return false;
+  if (has_host && (gives_sums ? !sf_trains_faster(r, parts)
+                   : is_plain ? r->shape.rank != SF_SCORE_RANK
+                              : sf_mask_suits_library(r)))
     return false;
   /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
   bool decodes = !r->is_on_cpu && sf_sym_estimate(r->copying->to->env,
                                                   r->shape.sizes[r->shape.rank - 2]) <= FEW_QUERIES;
   bool chooses = has_host && is_plain && !decodes && !gives_sums;
-  return add_call(choice, r, position, parts, given, chooses ? SF_LIBRARY_HOST : SF_LIBRARY_NONE,
-                  out_results);
+  sf_library library = chooses ? SF_LIBRARY_HOST : SF_LIBRARY_NONE;
+  if (!sf_add_attention_call(r, position, parts, given, library, out_results)) return false;
+  if (gives_sums) out_results[1] = sf_filled_up(r->copying->to, out_results[1], parts->shapes[1]);
+  return true;
 }
 
 /* Written out. These functions read the original graph. */
@@ -258,8 +252,8 @@ static bool read_sinks_and_factors(sf_score_reader *r, sf_value sinks, const wei
   return true;
 }
 
-static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r, int position,
-                             const sf_product_parts *parts, sf_value *out_results) {
+static bool fuse_written_out(sf_score_reader *r, int position, const sf_product_parts *parts,
+                             sf_value *out_results) {
   const sf_graph *from = r->copying->from;
   weighting found = {0};
   if (!find_weighting(r->copying, parts->operands[SF_LEFT], &found)) return false;
@@ -283,7 +277,7 @@ static bool fuse_written_out(const sf_library_choice *choice, sf_score_reader *r
     if (!given[slot].id) return false;
   }
   given[SF_KEY] = sf_transposed(r->copying->to, given[SF_KEY]);
-  return add_call(choice, r, position, parts, given, SF_LIBRARY_NONE, out_results);
+  return sf_add_attention_call(r, position, parts, given, SF_LIBRARY_NONE, out_results);
 }
 
 bool sf_fuse_attention(const void *context, const sf_copying *copying, int position,
@@ -291,12 +285,13 @@ bool sf_fuse_attention(const void *context, const sf_copying *copying, int posit
   const sf_library_choice *choice = context;
   const sf_node *node = &copying->from->nodes.items[position];
   sf_product_parts parts = sf_parts_of(node);
-  if (!has_loop(choice, sf_value_dtype(copying->from, *node->operands))) return false;
+  if (!sf_has_attention_loop(choice->machine, sf_value_dtype(copying->from, *node->operands)))
+    return false;
   sf_score_reader reader = {
       .copying = copying, .is_on_cpu = !choice->machine->is_cuda, .score.count = 1};
   if (node->op == SF_OP_ATTENTION_BACKWARD)
     return sf_fuse_backward_node(choice, &reader, &parts, out_results);
   if (node->op == SF_OP_ATTENTION) return fuse_node(choice, &reader, position, &parts, out_results);
   return node->op == SF_OP_MATMUL && node->operand_count == 2 &&
-         fuse_written_out(choice, &reader, position, &parts, out_results);
+         fuse_written_out(&reader, position, &parts, out_results);
 }

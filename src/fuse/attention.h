@@ -5,12 +5,20 @@
 #include "fuse/libraries.h"
 #include "graph/softmax.h"
 
+typedef struct sf_score_reader sf_score_reader;
+
 /* An sf_product_fusion, whose context is an sf_library_choice. It takes an attention node with the
  * work that makes its mask, or a matmul with the softmax, the scores and the matmul before it. */
 bool sf_fuse_attention(const void *choice, const sf_copying *copying, int position,
                        sf_value *out_results);
+/* `parts` is the product at that position, and `given` has the query, key and value. On a GPU a
+ * third result takes the logarithm of the total out of the second. */
+bool sf_add_attention_call(sf_score_reader *reader, int position, const sf_product_parts *parts,
+                           const sf_value *given, sf_library library, sf_value *out_results);
+/* A copy of x if its rows are unlikely to suit the copy engine, which is far the quickest way. */
+sf_value sf_in_aligned_rows(sf_graph *graph, sf_value x);
 
-/* attention_regions.c: for a CPU, a copy in which the backward passes of attention that are written
+/* attention_regions.c: a copy in which the backward passes of attention that are written
  * out have become calls, or NULL if there are none. Needs a rescuer. */
 sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_graph **out_graph,
                                    sf_error *err);
@@ -20,6 +28,7 @@ sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_gr
 int sf_add_score_term(sf_score *score, sf_score_term term);
 int sf_score_constant(sf_score *score, sf_dtype dtype, sf_scalar value);
 int sf_score_real(sf_score *score, double value);
+bool sf_score_is(const sf_score *score, int id, double constant);
 /* The product, or a kind that only a backward pass has. */
 int sf_score_leaf(sf_score *score, sf_score_kind kind);
 int sf_score_index(sf_score *score, int axes);
@@ -27,15 +36,25 @@ int sf_score_index(sf_score *score, int axes);
 int sf_score_apply(sf_score *score, sf_op op, sf_dtype dtype, int a, int b, int c);
 /* Whether a term is 0 wherever the weight is, as long as the rest is finite. */
 bool sf_vanishes_with_weight(const sf_score *score, int root);
+/* A term in float32, with the host's factors and divisors of the product gathered, and with its
+ * bfloat16 arithmetic on the product in float32. */
+int sf_regrouped(sf_score *score, int id);
 /* Takes the mask out of this term, and fills in the rest of the score. False if it cannot.
  * With `tests_tops`, the loop goes back for the keys that it skipped if a row's others are faint
  * too. */
 bool sf_finish_score(sf_score *score, int root, bool tests_tops);
 
+/* score_weights.c */
+
+/* The same term without the top and the total, for weights that add up to 1; or 0. */
+int sf_in_final_weights(sf_score *score, int id);
+/* If so, each row's sum is then that of the output times its gradient. */
+bool sf_sums_as_softmax_does(sf_score *score);
+
 /* score_reader.c */
 
 /* Reads nodes that broadcast to the scores. */
-typedef struct {
+struct sf_score_reader {
   const sf_copying *copying;
   bool is_on_cpu;
   sf_shape shape; /* of the scores */
@@ -46,7 +65,7 @@ typedef struct {
   sf_value leaves[SF_SCORE_ROW_SUM + 1]; /* by kind: the node that the loop works out, if any */
   bool *has_product;                     /* for each node, whether it follows from those; or NULL */
   int visits;
-} sf_score_reader;
+};
 
 /* The term for a node of the original graph that broadcasts to the scores, or 0. */
 int sf_read_score(sf_score_reader *reader, sf_value x);
@@ -76,15 +95,20 @@ sf_value sf_unrepeated(const sf_copying *copying, sf_value x);
 /* attention_backward.c */
 
 /* A call that is being put together. Its values are in the copy, with the leading axes of the
- * scores. The results are in float32. */
+ * scores. The results are in float32, but for a GPU's of the keys and values. */
 typedef struct {
   sf_score_reader reader;
   sf_value operands[SF_MASK], gradient; /* the query, key and value; that of the output */
+  sf_value output, log_sum_exp;         /* for a GPU, if they were saved */
   sf_value matrices[SF_MAX_GRADIENTS], results[SF_MAX_GRADIENTS];
 } sf_backward_call;
 
+/* Whether a node of either form that has a log-sum-exp is better generated than left to the host.
+ */
+bool sf_trains_faster(const sf_score_reader *reader, const sf_product_parts *parts);
 /* Each adds a result, or is false. A null matrix is a column of ones. */
-bool sf_add_attention_gradient(sf_backward_call *call, int term, int form, sf_value matrix);
+bool sf_add_attention_gradient(sf_backward_call *call, int term, int form, int role,
+                               sf_value matrix);
 /* For a term that is to be summed along these axes of the scores: it sums along one at most. */
 bool sf_add_gradient_sums(sf_backward_call *call, int term, uint32_t axes);
 /* Adds the call to the copy, and sets its results. */

@@ -195,9 +195,9 @@ static bool read_matmul(sf_backward_call *call, const sf_node *node) {
     if (!term) continue;
     sf_value matrix = sf_beside_scores(r, node->operands[!is_right], SF_FLOAT32);
     if (is_right) matrix = sf_transposed(r->copying->to, matrix);
-    return matrix.id &&
-           sf_add_attention_gradient(
-               call, term, is_transposed == is_right ? SF_OVER_KEYS : SF_OVER_QUERIES, matrix);
+    return matrix.id && sf_add_attention_gradient(
+                            call, term, is_transposed == is_right ? SF_OVER_KEYS : SF_OVER_QUERIES,
+                            SF_FOR_OTHER, matrix);
   }
   return false;
 }

@@ -56,6 +56,10 @@ static double constant_of(const sf_score *score, int id) {
   return sf_is_float(term->dtype) ? term->constant.real : (double)term->constant.integer;
 }
 
+bool sf_score_is(const sf_score *score, int id, double constant) {
+  return constant_of(score, id) == constant;
+}
+
 int sf_score_apply(sf_score *score, sf_op op, sf_dtype dtype, int a, int b, int c) {
   sf_score_term term = {.kind = SF_SCORE_APPLY, .op = (uint16_t)op, .dtype = (uint16_t)dtype};
   const int operands[] = {a, b, c};
@@ -157,17 +161,20 @@ static bool is_scaling(const sf_score *score, int id) {
          term->has_product && score->terms[term->operands[1]].is_on_host;
 }
 
-/* The term with the host's factors and divisors of the product gathered, and with its bfloat16
- * arithmetic on the product in float32. */
 static int regrouped(sf_score *score, int id, int *known) {
   const sf_score_term term = score->terms[id];
   sf_op op = term.op;
   bool is_plain = op == SF_OP_ADD || op == SF_OP_SUB || op == SF_OP_MUL || op == SF_OP_DIV ||
-                  op == SF_OP_TANH || op == SF_OP_CAST;
+                  op == SF_OP_TANH || op == SF_OP_CAST || op == SF_OP_SELECT;
   if (known[id]) return known[id];
   if (!term.has_product || term.kind != SF_SCORE_APPLY || !is_plain ||
       (term.dtype != SF_FLOAT32 && term.dtype != SF_BFLOAT16))
     return sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, id, 0, 0);
+  if (op == SF_OP_SELECT) {
+    int chosen = regrouped(score, term.operands[1], known);
+    return known[id] = sf_score_apply(score, op, SF_FLOAT32, term.operands[0], chosen,
+                                      regrouped(score, term.operands[2], known));
+  }
   int a = regrouped(score, term.operands[0], known);
   int b = term.operands[1] ? regrouped(score, term.operands[1], known) : 0;
   if (op == SF_OP_DIV && score->terms[b].is_on_host)
@@ -181,6 +188,10 @@ static int regrouped(sf_score *score, int id, int *known) {
     a = score->terms[a].operands[0];
   }
   return known[id] = sf_score_apply(score, op, SF_FLOAT32, a, b, 0);
+}
+
+int sf_regrouped(sf_score *score, int id) {
+  return regrouped(score, id, (int[SF_MAX_SCORE_TERMS]){0});
 }
 
 /* Whether attention_bounds.h can bound the term from bounds on its operands. */
@@ -277,7 +288,7 @@ bool sf_finish_score(sf_score *score, int root, bool tests_tops) {
   parted bright = part(score, root, tests_tops ? &faint : &deepest);
   score->live = whole.live;
   score->clear = is_moderate(score, bright.value) ? bright.live : whole.live;
-  score->value = regrouped(score, whole.value, (int[SF_MAX_SCORE_TERMS]){0});
+  score->value = sf_regrouped(score, whole.value);
   bool scales = is_scaling(score, score->value);
   const uint8_t *operands = score->terms[score->value].operands;
   score->unscaled = scales ? operands[0] : score->value;

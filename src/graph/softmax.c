@@ -102,6 +102,10 @@ static bool keeps_to_scores(const sf_copying *copying, sf_value x, const sf_soft
          sf_before_reshaping(copying, copying->from, x).id;
 }
 
+bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype) {
+  return machine->is_cuda ? machine->arch == 90 && sf_is_half(dtype) : dtype == SF_FLOAT32;
+}
+
 void sf_mark_attention(const sf_copying *copying, sf_value total, const bool *in_forward,
                        bool *marked) {
   const sf_graph *from = copying->from;

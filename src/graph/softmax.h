@@ -5,6 +5,7 @@
 #ifndef SF_SOFTMAX_H
 #define SF_SOFTMAX_H
 
+#include "base/machine.h"
 #include "graph/build.h"
 
 /* top = max(scores), weights = exp(scores - top) and total = sum(weights). */
@@ -27,6 +28,7 @@ bool sf_find_softmax(const sf_copying *copying, sf_value total, sf_softmax *out_
  * nodes that are flagged in `stops`, which may be NULL. */
 sf_value sf_product_behind(const sf_copying *copying, sf_value x, const bool *stops);
 
+bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype);
 /* Flags the nodes from the first matmul of float32 attention up to the second, if only its output
  * is needed by the nodes `in_forward`. `total` is any node. */
 void sf_mark_attention(const sf_copying *copying, sf_value total, const bool *in_forward,

@@ -55,7 +55,7 @@ def with_a_table(q, k, v, table):
 def faintly_masked(q, k, v, bias, temperature):
     query, key = positions(q, k)
     mask = torch.where(key > query, torch.finfo(torch.float32).min, 0)
-    return (q @ k.mT * temperature.sigmoid() + bias + mask).softmax(-1) @ v
+    return (q @ k.mT * temperature.sigmoid() + bias + mask).softmax(-1).to(v.dtype) @ v
 
 
 def with_a_biased_matmul(q, k, v, bias):
@@ -176,19 +176,27 @@ def with_a_masked_bias(q, k, v, bias):
     return F.scaled_dot_product_attention(q, k, v, bias.masked_fill(key > query, -math.inf))
 
 
-@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+on_gpus = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+
+
+@on_gpus
 @pytest.mark.parametrize(
     ("function", "dtype", "sizes", "others"),
     [
-        (causal, torch.bfloat16, (70, 80, 24, 16), []),
+        (causal, torch.bfloat16, (200, 270, 72, 16), []),
         *(pytest.param(*case, marks=slow) for case in [
+            (causal, torch.bfloat16, (300, 300, 24, 64), []),
             (causal, torch.float16, (3, 70, 136, 150), []),
             (causal, torch.bfloat16, (33, 20, 13, 7), []),
+            (causal, torch.bfloat16, (1, 1, 128, 128), []),
             (causal, torch.bfloat16, (0, 5, 8, 8), []),
             (causal, torch.bfloat16, (5, 0, 8, 8), []),
-            (packed, torch.bfloat16, (140, 200, 16, 16), [(200,)]),
-            (with_a_masked_bias, torch.float16, (70, 130, 16, 16), [(70, 130)]),
+            (packed, torch.bfloat16, (140, 400, 16, 16), [(400,)]),
+            (packed, torch.bfloat16, (140, 200, 144, 16), [(200,)]),
+            (with_a_masked_bias, torch.float16, (70, 270, 16, 16), [(70, 270)]),
+            (with_a_masked_bias, torch.float16, (70, 130, 16, 160), [(70, 130)]),
             (with_a_bias, torch.float16, (70, 130, 16, 16), [(2, 1, 130)]),
+            (with_a_bias, torch.float16, (70, 130, 16, 16), [(2, 70, 1)]),
         ]),
     ],
 )  # fmt: skip
@@ -199,10 +207,10 @@ def test_on_a_gpu_with_no_library(target, device, function, dtype, sizes, others
     args = [torch.randn(shape, device=device).to(dtype) for shape in shapes]
     compiled = sf.jit(function, use_libraries=False)
     check_gradients(function, compiled, *args)
-    if function is causal and queries > 64:  # the first queries' tile never meets the last keys
-        args[2][:, :, 64:] = math.nan
+    if function is causal and queries > 128:  # the first queries' tile never meets the last keys
+        args[2][:, :, 128:] = math.nan
         found = torch.autograd.grad(compiled(args[0].requires_grad_(), *args[1:]).sum(), args[0])[0]
-        assert found[:, :, :64].isfinite().all()
+        assert found[:, :, :128].isfinite().all()
 
 
 def dropped(q, k, v):

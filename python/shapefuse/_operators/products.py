@@ -307,6 +307,8 @@ def _any_attention(
         # The kernels' layouts differ only in where the queries lie, so no call need wait for one.
         strides = dense_strides([*query.shape[:-1], value.shape[-1]])
         request = request._replace(results={0: strides})
+    if 1 in request.results:
+        request = request._replace(results={**request.results, 1: dense_strides(query.shape[:-1])})
     given = query, key, value, attn_mask
     return attention(request, Kernel.ANY, given, dropout_p, is_causal, scale)[0]
 

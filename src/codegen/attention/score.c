@@ -13,6 +13,7 @@ typedef struct {
   const char *kind;                  /* "v" while vectors are written, and otherwise "" */
   double reach[SF_MAX_SCORE_TERMS];  /* of an integer: a bound on its magnitude */
   bool is_exact[SF_MAX_SCORE_TERMS]; /* a small error in it may be a large one in the score */
+  const char *if_known[SF_MAX_SCORE_TERMS]; /* a choice that comes before the value */
 } writer;
 
 static const sf_score_term *term_of(const writer *w, int id) { return &w->score->terms[id]; }
@@ -174,7 +175,7 @@ static const char *value_of(const writer *w, int id) {
   case SF_SCORE_WEIGHT: return *w->kind ? "keys.weights[at]" : "weight";
   case SF_SCORE_TOP: return "rows->top";
   case SF_SCORE_TOTAL: return "rows->total";
-  case SF_SCORE_ROW_SUM: return "rows->row_sum";
+  case SF_SCORE_ROW_SUM: return *w->kind ? "rows->row_sum" : "row_sum";
   case SF_SCORE_INDEX:
     return term->axes == SF_ALONG_QUERIES ? "query"
            : term->axes == SF_ALONG_HEADS
@@ -199,10 +200,10 @@ static void define_terms(const writer *w, int root, int mask, int axes) {
   sf_mark_needed(w->score, is_needed);
   for (int id = 1; id <= root; id++)
     if (is_needed[id] && (term_of(w, id)->axes & mask) == axes)
-      sf_text_add(w->text, "  const %s t%d = %s;\n",
+      sf_text_add(w->text, "  const %s t%d = %s%s;\n",
                   !*w->kind && held_type(w, id) == SF_BOOL ? "sf_truth"
                                                            : type_name(w, held_type(w, id)),
-                  id, value_of(w, id));
+                  id, w->if_known[id] ? w->if_known[id] : "", value_of(w, id));
 }
 
 static void add_point_functions(const writer *w, int score) {
@@ -269,22 +270,56 @@ static bool needs_second_product(const sf_score *score, int root) {
   return needs;
 }
 
-static void add_gradient_point_function(const writer *w) {
-  const sf_score *score = w->score;
-  sf_text_add(w->text, "\nSF_INLINE f32 sf_gradient_term(const sf_attention_call *p, " POINT
-                       ", i32 number, const sf_row_figures *rows, f32 product, f32 second_product, "
-                       "f32 weight) {\n");
-  for (int i = -1; i < score->gradient_count; i++) {
-    int root = i < 0 ? score->summed : score->gradients[i].term;
-    sf_text_add(w->text, "  if (number == %d) {\n", i);
-    define_terms(w, root, 0, 0);
-    sf_text_add(w->text, "  return t%d;\n  }\n", root);
+/* Spares the gradients the parts of the mask that they have. All that follows from a live score is
+ * known in a full tile, and the mask itself in any. */
+static void settle(writer *w, int id, bool holds, bool is_whole_mask) {
+  const sf_score_term *term = term_of(w, id);
+  w->if_known[id] =
+      is_whole_mask ? SAY(w, "1 ? is_live == %d : ", holds) : SAY(w, "is_full ? %d : ", holds);
+  if (term->kind != SF_SCORE_APPLY || term->is_on_host) return;
+  if (term->op == SF_OP_NOT) settle(w, term->operands[0], !holds, is_whole_mask);
+  for (int i = 0; i < 2 && term->op == (holds ? SF_OP_AND : SF_OP_OR); i++)
+    settle(w, term->operands[i], holds, false);
+}
+
+/* The host's factor of the gradient of the products is left until that has been summed, so that
+ * float16 does not lose small terms. */
+static void add_gradient_point_functions(writer w) {
+  static const char *const roles[] = {"QUERY", "KEY", "VALUE"};
+  const sf_score *score = w.score;
+  const char *factor = "1", *list = "";
+  int numbers[] = {-1, -1, -1, -1};
+  sf_text_add(w.text,
+              "\nSF_INLINE sf_row_figures sf_given_figures(const sf_attention_call *p, " POINT
+              ") {\n  const sf_row_figures given = {%s, %s, %s};\n  return given;\n}\n",
+              value_of(&w, score->given.top),
+              score->given.log_total ? value_of(&w, score->given.log_total) : "0",
+              value_of(&w, score->summed));
+  if (!term_of(&w, score->live)->is_on_host) settle(&w, score->live, true, true);
+  sf_text_add(w.text, "\nSF_INLINE f32 sf_gradient_term(const sf_attention_call *p, " POINT
+                      ", i32 number, sf_truth is_full, sf_truth is_live, f32 row_sum, f32 product, "
+                      "f32 second_product, f32 weight) {\n");
+  for (int i = 0; i < score->gradient_count; i++) {
+    sf_score_gradient own = score->gradients[i];
+    const sf_score_term *term = term_of(&w, own.term);
+    if (own.role <= SF_FOR_KEY && term->kind == SF_SCORE_APPLY && term->op == SF_OP_MUL &&
+        term_of(&w, term->operands[1])->is_on_host)
+      own.term = term->operands[0], factor = from_host(&w, term->operands[1]);
+    sf_text_add(w.text, "  if (number == %d) {\n", i);
+    define_terms(&w, own.term, 0, 0);
+    sf_text_add(w.text, "  return t%d;\n  }\n", own.term);
+    numbers[own.role] = i;
+    list = SAY(&w, "%s X(%d, %d, %d, %d)", list, i, own.form, needs_second_product(score, own.term),
+               own.role == SF_FOR_KEY || own.role == SF_FOR_VALUE ? 2 : 4);
   }
-  sf_text_add(w->text, "  return 0;\n}\n\n#define SF_EACH_GRADIENT(X)");
-  for (int i = 0; i < score->gradient_count; i++)
-    sf_text_add(w->text, " X(%d, %d, %d)", i, score->gradients[i].form,
-                needs_second_product(score, score->gradients[i].term));
-  sf_text_add(w->text, "\n");
+  sf_text_add(w.text,
+              "  return 0;\n}\n\n"
+              "SF_INLINE f32 sf_gradient_factor(const sf_attention_call *p) { return %s; }\n\n"
+              "enum { SF_WHOLE, SF_OVER_KEYS, SF_OVER_QUERIES, SF_GRADIENT_COUNT = %d };\n"
+              "#define SF_EACH_GRADIENT(X)%s\n",
+              factor, score->gradient_count, list);
+  for (int i = 0; i < SF_COUNT(roles); i++)
+    sf_text_add(w.text, "#define SF_FOR_%s %d\n", roles[i], numbers[i]);
 }
 
 static void add_summarised(const writer *w) {
@@ -349,7 +384,7 @@ void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class
   if (is_cuda) {
     add_point_functions(&w,
                         class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value);
-    if (score->gradient_count) add_gradient_point_function(&w);
+    if (score->gradient_count) add_gradient_point_functions(w);
     return;
   }
   w.kind = "v";

@@ -34,17 +34,20 @@ static void define_figures(sf_text *text, const sf_score *score, const sf_tiling
 const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, const sf_score *score,
                                 const sf_class *class, const char *const *names,
                                 size_t *out_prelude_length) {
-  static const char *const loops[] = {[SF_ATTEND_GENERALLY] = sf_embedded_attention_general_cuh,
-                                      [SF_ATTEND_BY_WGMMA] = sf_embedded_attention_wgmma_cuh,
-                                      [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h,
-                                      [SF_ATTEND_BACK_BY_MMA] = sf_embedded_attention_backward_cuh};
+  static const char *const loops[] = {
+      [SF_ATTEND_GENERALLY] = sf_embedded_attention_general_cuh,
+      [SF_ATTEND_BY_WGMMA] = sf_embedded_attention_wgmma_cuh,
+      [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h,
+      [SF_ATTEND_BACK_BY_MMA] = sf_embedded_attention_backward_mma_cuh,
+      [SF_ATTEND_BACK_BY_WGMMA] = sf_embedded_attention_backward_wgmma_cuh};
   sf_text text = {.arena = arena};
   if (machine->is_cuda) {
     sf_add_cuda_prelude(&text);
     sf_text_add(&text, "%s%s%s%s%s%s", sf_embedded_memory_cuh, sf_embedded_hopper_cuh,
                 sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
                 sf_embedded_attention_units_cuh);
-    if (score->gradient_count)
+    if (score->gradient_count) sf_text_add(&text, "%s", sf_embedded_attention_backward_units_cuh);
+    if (class->tiling.loop == SF_ATTEND_BACK_BY_MMA)
       sf_text_add(&text, "%s%s%s#define SF_MMA_STEP sf_mma_%s\n", sf_embedded_fragments_cuh,
                   sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
                   sf_dtype_short_name(class->tiling.operand_dtype));
@@ -67,6 +70,8 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
     sf_text_add(&text, "%s%s", sf_embedded_attention_cpu_rows_h,
                 is_forward ? sf_embedded_attention_cpu_decoding_h
                            : sf_embedded_attention_cpu_backward_h);
+  if (machine->is_cuda && !is_forward)
+    sf_text_add(&text, "%s", sf_embedded_attention_backward_plan_cuh);
   if (machine->is_cuda || is_forward) sf_text_add(&text, "%s", loops[class->tiling.loop]);
   return text.chars;
 }

@@ -18,8 +18,9 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
  *     i64 sf_summarised(p, number, point)
  *     sf_bounds sf_bound_live(p, tile), sf_bound_clear(p, tile)
  *
- * A GPU's backward pass also has sf_gradient_term, and SF_EACH_GRADIENT to list each gradient's
- * number, its form, and whether it needs the second product.
+ * A GPU's backward pass also has sf_given_figures, sf_gradient_term and sf_gradient_factor.
+ * SF_EACH_GRADIENT lists each gradient's number, its form, whether it needs the second product, and
+ * the bytes of its elements. SF_FOR_QUERY, SF_FOR_KEY and SF_FOR_VALUE are such numbers, or -1.
  *
  * In place of the first two a CPU has functions of the type sf_keys_function: sf_score_keys and
  * sf_mask_keys; sf_keep_keys and sf_sink_keys if it has those terms; and in a backward pass

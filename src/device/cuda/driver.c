@@ -177,6 +177,7 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
 static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array *array,
                                    sf_tensor_map *out_map, sf_error *err) {
   static const int types[] = {[1] = CU_MAP_UINT8, [2] = CU_MAP_UINT16, [4] = CU_MAP_TFLOAT32};
+  const int type = array->is_written ? CU_MAP_FLOAT32 : types[array->element_bytes];
   const unsigned rank = array->outer_size ? 4 : 3, steps[] = {1, 1, 1, 1};
   const unsigned box[] = {128 / array->element_bytes, array->box_rows,
                           rank > 3 ? array->box_planes : 1, 1};
@@ -185,9 +186,8 @@ static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array
                                array->outer_stride_bytes};
   bool pushed;
   SF_TRY(sf_gpu_enter(target, &pushed, err));
-  int result =
-      api.cuTensorMapEncodeTiled(out_map, types[array->element_bytes], rank, array->data, sizes,
-                                 strides, box, steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
+  int result = api.cuTensorMapEncodeTiled(out_map, type, rank, array->data, sizes, strides, box,
+                                          steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
   sf_gpu_leave(pushed);
   return sf_check_driver(result, "describe an operand to the copy engine", err);
 }

@@ -108,6 +108,15 @@ static sf_value softmax(const expansion *self, sf_value *out_log_sum_exp) {
   return sf_binary(graph, SF_OP_DIV, terms, unless_blind(self, top, sum, 1));
 }
 
+sf_value sf_filled_up(sf_graph *graph, sf_value sums, sf_shape shape) {
+  sf_sym before[SF_MAX_RANK], after[SF_MAX_RANK];
+  for (int axis = 0; sums.id && axis < shape.rank; axis++) {
+    before[axis] = sf_literal(graph, 0);
+    after[axis] = sf_sym_sub(graph->env, shape.sizes[axis], sf_value_sizes(graph, sums)[axis]);
+  }
+  return sums.id ? sf_pad(graph, sums, before, after, sf_number_like(graph, sums, INFINITY)) : sums;
+}
+
 void sf_expand_attention(sf_graph *graph, const sf_product_parts *parts, sf_multiplier by,
                          sf_value *out_results) {
   if (parts->product.attention.dropout > 0) {
@@ -121,14 +130,8 @@ void sf_expand_attention(sf_graph *graph, const sf_product_parts *parts, sf_mult
   if (parts->product.results & 1)
     out_results[0] = sf_cast(graph, times(&self, weights, self.value), parts->dtypes[0]);
   if (!(parts->product.results & 2)) return;
-  int rank = self.rank - 1;
-  sf_sym before[SF_MAX_RANK], after[SF_MAX_RANK];
-  for (int axis = 0; axis < rank; axis++) {
-    before[axis] = sf_literal(graph, 0);
-    after[axis] = sf_sym_sub(graph->env, parts->shapes[1].sizes[axis], self.column.sizes[axis]);
-  }
-  sums = sf_reshape(graph, sums, rank, self.column.sizes);
-  out_results[1] = sf_pad(graph, sums, before, after, number(&self, INFINITY));
+  sums = sf_reshape(graph, sums, self.rank - 1, self.column.sizes);
+  out_results[1] = sf_filled_up(graph, sums, parts->shapes[1]);
 }
 
 /* A log-sum-exp, or its gradient, without the rows that fill it up. */

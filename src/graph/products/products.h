@@ -41,6 +41,9 @@ void sf_add_parts(sf_graph *graph, const sf_product_parts *parts, sf_library lib
 /* Whether a node is the call of a matmul that a main loop can compute. */
 bool sf_can_generate(const sf_graph *graph, const sf_node *node);
 
+/* A log-sum-exp with the rows that fill it up to a multiple. */
+sf_value sf_filled_up(sf_graph *graph, sf_value sums, sf_shape shape);
+
 /* How attention multiplies its matrices, whose leading axes are equal. */
 typedef struct {
   sf_value (*multiply)(const void *context, sf_graph *graph, sf_value a, sf_value b);

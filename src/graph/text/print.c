@@ -297,7 +297,8 @@ static void put_product(printer *out, const sf_node *node, int position) {
   const sf_result_type *type = node->call->results;
   const char **names = out->result_names[position] =
       SF_NEW(out->arena, const char *, node->call->result_count);
-  bool is_function = product->results == 1 && is_row_major(out, type);
+  bool is_function =
+      product->results == 1 && node->call->result_count == 1 && is_row_major(out, type);
   if (is_function)
     PUT(out, "%s = ", *names = new_name(out));
   else
@@ -310,6 +311,9 @@ static void put_product(printer *out, const sf_node *node, int position) {
         names[i]);
     if (!is_row_major(out, &type[i])) put_sizes(out, " strides ", type[i].rank, type[i].strides);
   }
+  /* Generated attention may have more results than its product. */
+  for (int i = __builtin_popcount(product->results); i < node->call->result_count; i++)
+    PUT(out, ", also=%s", names[i] = new_name(out));
 }
 
 static bool cuts(const printer *out, const sf_node *slice, int axis) {

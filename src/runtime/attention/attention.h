@@ -7,8 +7,14 @@
 #include "runtime/program.h"
 
 /* A class's `tiling.loop`. Its `rows` and `columns` are a tile's rows and keys. */
-enum { SF_ATTEND_GENERALLY, SF_ATTEND_BY_WGMMA, SF_ATTEND_ON_CPU, SF_ATTEND_BACK_BY_MMA };
-/* In a GPU's backward pass, SF_ATTEND finds each row's figures and SF_MERGE the gradients. */
+enum {
+  SF_ATTEND_GENERALLY,
+  SF_ATTEND_BY_WGMMA,
+  SF_ATTEND_ON_CPU,
+  SF_ATTEND_BACK_BY_MMA,
+  SF_ATTEND_BACK_BY_WGMMA
+};
+/* In a GPU's backward pass, SF_ATTEND makes the plans and SF_MERGE the gradients. */
 enum { SF_ATTEND, SF_SUMMARISE, SF_MERGE, SF_ATTENTION_ENTRIES };
 extern const int sf_attention_order[SF_ATTENTION_ENTRIES]; /* in which they run */
 
@@ -37,6 +43,7 @@ typedef struct {
   int64_t summaries; /* the entries of all their tables */
   int64_t partials;  /* floats */
   bool has_tickets;  /* in a GPU's memory */
+  int for_query;     /* in a GPU's backward pass: the number of that gradient, or -1 */
   bool is_too_large, is_backward;
   bool has_results; /* that are not empty */
 } sf_attention_choice;
@@ -62,9 +69,21 @@ sf_attention_tensor sf_attention_operand(const sf_running *run, const sf_tensor_
 /* The heads that share each one of an operand. */
 int sf_sharing_heads(const sf_running *run, const sf_tensor_slots *x, int heads);
 
-/* backward.c: the rest of the choice for a backward pass, once it is cut into tiles. */
+bool sf_suits_copy_engine(const sf_attention_tensor *x, int rows);
+bool sf_has_contiguous_keys(const sf_score *score, const sf_attention_call *p);
+
+/* backward.c */
+
+/* Moves a GPU's backward pass from the general class to a tuned one, if it can. */
+void sf_choose_backward_class(const sf_running *run, const sf_image_step *step,
+                              const sf_score *score, float factor, sf_attention_choice *choice);
+/* The rest of the choice, once the call is cut into tiles. */
 void sf_choose_backward(const sf_running *run, const sf_image_step *step, const sf_score *score,
                         sf_attention_choice *choice);
+void sf_plan_backward(const sf_attention_choice *choice, sf_launch *out);
+sf_status sf_encode_backward_maps(const sf_machine *machine, const sf_attention_choice *choice,
+                                  const sf_training_call *all, sf_tensor_map *out_maps,
+                                  sf_error *err);
 
 /* launch.c */
 

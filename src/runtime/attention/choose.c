@@ -132,7 +132,7 @@ static void cut_into_tiles(sf_attention_call *p, const sf_score *score, const sf
   }
 }
 
-static bool suits_copy_engine(const sf_attention_tensor *x, int rows) {
+bool sf_suits_copy_engine(const sf_attention_tensor *x, int rows) {
   bool suits = (uintptr_t)x->data % 16 == 0 && x->strides[3] == 1 && (x->strides[2] || rows == 1);
   for (int axis = 0; axis < 3; axis++)
     suits &=
@@ -143,8 +143,8 @@ static bool suits_copy_engine(const sf_attention_tensor *x, int rows) {
 static bool suits_wgmma(const sf_attention_call *p) {
   return p->pages[0].rows % SWIZZLE_ROWS == 0 && p->pages[1].rows % SWIZZLE_ROWS == 0 && p->keys &&
          p->width && p->width <= WIDEST && p->value_width <= WIDEST &&
-         suits_copy_engine(&p->query, p->queries) && suits_copy_engine(&p->key, p->keys) &&
-         suits_copy_engine(&p->value, p->keys);
+         sf_suits_copy_engine(&p->query, p->queries) && sf_suits_copy_engine(&p->key, p->keys) &&
+         sf_suits_copy_engine(&p->value, p->keys);
 }
 
 static size_t wgmma_shared_bytes(const sf_tiling *tiling) {
@@ -155,7 +155,7 @@ static size_t wgmma_shared_bytes(const sf_tiling *tiling) {
                 (boxes + knobs[SF_KNOB_VALUE_BOXES]) * knobs[SF_KNOB_STAGES] * tiling->columns);
 }
 
-static bool has_contiguous_keys(const sf_score *score, const sf_attention_call *p) {
+bool sf_has_contiguous_keys(const sf_score *score, const sf_attention_call *p) {
   bool are_contiguous = true;
   for (const sf_score_term *term = score->terms; term < score->terms + score->count; term++)
     if (term->kind == SF_SCORE_OPERAND && term->axes & SF_ALONG_KEYS)
@@ -176,7 +176,7 @@ static void choose_wgmma(const sf_machine *machine, const sf_score *score,
   tiling->columns = (uint16_t)keys;
   knobs[SF_KNOB_CONSUMERS] = (uint8_t)consumers;
   knobs[SF_KNOB_RESIDENT] = (uint8_t)resident;
-  knobs[SF_KNOB_CONTIGUOUS_KEYS] = has_contiguous_keys(score, p);
+  knobs[SF_KNOB_CONTIGUOUS_KEYS] = sf_has_contiguous_keys(score, p);
   knobs[SF_KNOB_STEPS] = (uint8_t)(2 * sf_ceildiv(p->width, 32));
   knobs[SF_KNOB_VALUE_BOXES] = (uint8_t)sf_ceildiv(p->value_width, BOX_COLUMNS);
   knobs[SF_KNOB_QUERY_STAGES] = 2;
@@ -276,7 +276,9 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   float factor = work_out_numbers(run, step, score, choice);
   if (!machine->is_cuda) {
     choose_cpu_tiles(machine, (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS), class);
-  } else if (!choice->is_backward && suits_wgmma(p)) {
+  } else if (suits_wgmma(p) && choice->is_backward) {
+    sf_choose_backward_class(run, step, score, factor, choice);
+  } else if (suits_wgmma(p)) {
     choose_wgmma(machine, score, p, &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
   }

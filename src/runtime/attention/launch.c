@@ -13,7 +13,10 @@ typedef union {
     sf_attention_call call;
     sf_tensor_map maps[3];
   };
-  sf_training_call training;
+  struct {
+    sf_training_call training;
+    sf_tensor_map backward_maps[5];
+  };
 } attention_params;
 
 void sf_close_strides(const sf_attention_call *p, sf_tensor *output) {
@@ -100,12 +103,7 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
     out[SF_ATTEND] = (sf_launch){
         .blocks = p->blocks, .threads = {p->blocks}, .shared_bytes = choice->shared_bytes};
   } else if (choice->is_backward) {
-    out[SF_SUMMARISE] = (sf_launch){.blocks = sf_ceildiv(entries, BLOCK_WARPS),
-                                    .threads = {32 * BLOCK_WARPS, 1, 1}};
-    out[SF_ATTEND] = out[SF_MERGE] = (sf_launch){.blocks = p->jobs,
-                                                 .threads = {2 * choice->class.tiling.rows, 1, 1},
-                                                 .shared_bytes = choice->shared_bytes};
-    out[SF_MERGE].blocks = choice->training.head_jobs * p->batch * p->heads;
+    sf_plan_backward(choice, out);
   } else {
     out[SF_SUMMARISE] =
         (sf_launch){.blocks = sf_max(sf_ceildiv(entries, BLOCK_WARPS), choice->has_tickets),
@@ -130,6 +128,9 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
   bool has_maps = tiling->loop == SF_ATTEND_BY_WGMMA;
   sf_launch launches[SF_ATTENTION_ENTRIES];
   if (has_maps) SF_TRY(encode_maps(run->program->machine, tiling, all, err));
+  if (tiling->loop == SF_ATTEND_BACK_BY_WGMMA)
+    SF_TRY(sf_encode_backward_maps(run->program->machine, choice, &all->training,
+                                   all->backward_maps, err));
   sf_plan_attention(choice, launches);
   for (int i = 0; i < SF_ATTENTION_ENTRIES; i++) {
     sf_launch *launch = &launches[order[i]];
@@ -138,6 +139,8 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
     launch->params_bytes = has_maps ? offsetof(attention_params, maps) + sizeof all->maps
                            : tiling->loop == SF_ATTEND_GENERALLY ? sizeof all->call
                                                                  : sizeof all->training;
+    if (tiling->loop == SF_ATTEND_BACK_BY_WGMMA && order[i] == SF_MERGE)
+      launch->params_bytes = sizeof *all;
     if (launch->blocks)
       SF_TRY(sf_submit(run->piece, variant->entries[order[i]].function, launch, err));
   }

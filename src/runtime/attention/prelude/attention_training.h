@@ -8,12 +8,12 @@ typedef struct {
   int width, group; /* of the matrix: its columns, and the heads that share one */
 } sf_attention_gradient;
 
-/* What a GPU's backward pass keeps in the partials for each query. */
+/* What a GPU's backward pass is given for each query. The first two add up to its log-sum-exp. */
 typedef struct {
-  float top, total, row_sum;
+  float top, log_total, row_sum;
 } sf_row_figures;
 
-/* The columns that it holds in shared memory, and in a block's registers. */
+/* The columns that its general loop holds in shared memory, and in a block's registers. */
 #define SF_BACKWARD_SLAB 128
 
 typedef struct {
@@ -21,6 +21,7 @@ typedef struct {
   sf_attention_tensor output_gradient;
   sf_attention_gradient gradients[8];
   long long head_jobs; /* on a GPU: the tiles and slabs of all the gradients, for one head */
+  int plan_floats;     /* on a GPU: each tile of queries' share of the call's `partials` */
   /* On a CPU, a job of the backward pass takes every `splits`th tile of one head's queries. For
    * each head, this counts the jobs that have added their sums to the results, which they do in
    * order. */

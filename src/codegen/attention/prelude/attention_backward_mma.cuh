@@ -1,10 +1,8 @@
-/* attention_backward.cuh: the backward pass on a GPU, with mma.sync, at any width and strides.
+/* attention_backward_mma.cuh: the backward pass on a GPU, with mma.sync, at any width and strides.
  *
- * A block owns a tile of queries or of keys, and takes it past the tiles of the other kind. The
- * first launch finds three numbers for each query. In the second, a block gives one slab of columns
- * of one gradient, so nothing is added across blocks. */
+ * A block owns a tile of queries or of keys, and takes it past the tiles of the other kind. It
+ * gives one slab of columns of one gradient, so nothing is added across blocks. */
 
-#define LANE (SF_THREAD_X & 31)
 #define SLAB SF_BACKWARD_SLAB
 #define PITCH (2 * SLAB + 16) /* bytes, so that eight rows share no bank */
 #define SCORES (SF_KEYS / 2)  /* in a thread */
@@ -16,8 +14,6 @@
 /* Shared memory has the block's own rows for each of the two products, and then other rows. */
 enum { OF_SCORES, OF_GRADIENTS, OTHERS };
 #define PANEL(number) ((number)*SF_ROWS * PITCH)
-
-enum { WHOLE, OVER_KEYS, OVER_QUERIES };
 
 /* Up to a tile's rows of a matrix. */
 typedef struct {
@@ -61,7 +57,7 @@ SF_INLINE void await_copies() {
 typedef struct {
   const sf_training_call *all;
   sf_tile tile;
-  sf_truth is_partial;
+  const plan *queries;
   sf_truth is_held[2]; /* the block's own rows for a product are all in shared memory */
 } block;
 
@@ -104,9 +100,8 @@ SF_INLINE b8 move_to(block *b, const b8 owns_keys, i32 number) {
   const sf_job job = {b->tile.batch, b->tile.head,
                       owns_keys ? number * p->tile_queries : b->tile.queries[0], 0};
   b->tile = sf_tile_at(p, job, owns_keys ? b->tile.key_tile : number);
-  const sf_bounds live = sf_bound_live(p, b->tile);
-  b->is_partial = !live.low;
-  return live.high;
+  b->queries = plan_of(b->all, job.batch * p->heads + job.head, b->tile.query_tile);
+  return (b->queries->bits + b->tile.key_tile / 32)->taken >> b->tile.key_tile % 32 & 1;
 }
 
 SF_INLINE block start_block(const sf_training_call *all, i64 head, const b8 owns_keys, i32 number) {
@@ -134,84 +129,14 @@ SF_INLINE point point_at(const block *b, const b8 owns_keys, i32 k) {
 
 #define POINT(b, at) &(b)->all->call, (b)->tile.batch, (b)->tile.head, (at).query, (at).key
 
-SF_INLINE f32 score_at(const block *b, point at, f32 product) {
-  return at.exists && (!b->is_partial || sf_is_live(POINT(b, at))) ? sf_score(POINT(b, at), product)
-                                                                   : SF_MINUS_INFINITY;
-}
-
-SF_INLINE f32 weight_of(f32 score, f32 top) {
-  return sf_fast_exp_f32(score - (top == SF_MINUS_INFINITY ? 0 : top));
-}
-
-SF_INLINE sf_row_figures *figures_of(const block *b, i32 query) {
-  const sf_attention_call *p = &b->all->call;
-  return (sf_row_figures *)p->partials +
-         ((i64)b->tile.batch * p->heads + b->tile.head) * p->queries + query;
-}
-
-/* A gradient's term, or `summed` for a number of -1. */
-SF_INLINE f32 term_at(const block *b, const i32 number, point at, const sf_row_figures *rows,
-                      f32 product, f32 second_product) {
-  const f32 weight = weight_of(score_at(b, at, product), rows->top);
-  return at.exists ? sf_gradient_term(POINT(b, at), number, rows, product, second_product, weight)
+SF_INLINE f32 term_at(const block *b, const i32 number, point at, f32 product, f32 second_product) {
+  f32 figures[FIGURES];
+  SF_EACH(FIGURES) figures[k] = b->queries->figures[k][at.query - b->tile.queries[0]];
+  const sf_truth is_live = sf_is_live(POINT(b, at));
+  const f32 weight = weight_of(&b->all->call, sf_score(POINT(b, at), product), is_live, figures);
+  return at.exists ? sf_gradient_term(POINT(b, at), number, 0, is_live, figures[ROW_SUM], product,
+                                      second_product, weight)
                    : 0;
-}
-
-SF_INLINE f32 over_row(f32 x, const b8 takes_largest) {
-  SF_EACH(2) {
-    const f32 other = sf_shuffle_xor_f32(x, 1 << k);
-    x = takes_largest ? SF_LIBM(fmaxf)(x, other) : x + other;
-  }
-  return x;
-}
-
-/* A NaN passes by the top, and shows in the total. */
-SF_INLINE void find_tops_and_totals(block *b, sf_row_figures *rows) {
-  SF_KEEP_LOOP
-  for (i32 number = 0; number < b->all->call.key_tiles; number++) {
-    if (!move_to(b, 0, number)) continue;
-    f32 scores[SCORES], tops[2] = {rows[0].top, rows[1].top};
-    multiply(b, 0, OF_SCORES, scores);
-    SF_EACH(SCORES) {
-      scores[k] = score_at(b, point_at(b, 0, k), scores[k]);
-      tops[k / 2 % 2] = SF_LIBM(fmaxf)(tops[k / 2 % 2], scores[k]);
-    }
-    SF_EACH(2) {
-      const f32 top = over_row(tops[k], 1);
-      rows[k].total *= weight_of(rows[k].top, top);
-      rows[k].top = top;
-    }
-    SF_EACH(SCORES) rows[k / 2 % 2].total += weight_of(scores[k], rows[k / 2 % 2].top);
-  }
-  SF_EACH(2) {
-    rows[k].total = over_row(rows[k].total, 0);
-    rows[k].top += rows[k].total - rows[k].total;
-  }
-}
-
-SF_KERNEL(2 * SF_ROWS, 1)
-void SF_ATTEND(const SF_GRID_CONSTANT sf_training_call all, const i64 first_block) {
-  const i64 job = first_block + SF_BLOCK;
-  const i32 tiles = all.call.query_tiles;
-  block b = start_block(&all, job / tiles, 0, tiles - 1 - job % tiles);
-  sf_row_figures rows[2] = {{SF_MINUS_INFINITY}, {SF_MINUS_INFINITY}};
-  f32 sums[2] = {0};
-  find_tops_and_totals(&b, rows);
-  SF_KEEP_LOOP
-  for (i32 number = 0; number < all.call.key_tiles; number++) {
-    if (!move_to(&b, 0, number)) continue;
-    f32 products[SCORES], seconds[SCORES];
-    multiply(&b, 0, OF_SCORES, products);
-    multiply(&b, 0, OF_GRADIENTS, seconds);
-    SF_EACH(SCORES)
-    sums[k / 2 % 2] +=
-        term_at(&b, -1, point_at(&b, 0, k), &rows[k / 2 % 2], products[k], seconds[k]);
-  }
-  SF_EACH(2) {
-    const i32 query = b.tile.queries[0] + ROW_OF(2 * k);
-    rows[k].row_sum = over_row(sums[k], 0);
-    if (query <= b.tile.queries[1] && LANE % 4 == 0) *figures_of(&b, query) = rows[k];
-  }
 }
 
 /* The tile's terms, times a slab of the gradient's matrix. */
@@ -236,40 +161,45 @@ SF_INLINE void add_products(const block *b, const b8 owns_keys, const sf_attenti
       }
 }
 
-/* The results are in float32, with contiguous rows. Takes the first and last row and column. */
-SF_INLINE void store(const block *b, const sf_attention_tensor *result, const i32 *rows,
-                     const i32 *columns, const f32 *values, const i32 count) {
-  f32 *to =
-      (f32 *)result->data + b->tile.batch * result->strides[0] + b->tile.head * result->strides[1];
+/* The results have contiguous rows. Takes the first and last row and column. */
+SF_INLINE void store(const block *b, const i32 number, const i32 *rows, const i32 *columns,
+                     const f32 *values, const i32 count) {
+  const sf_attention_tensor *result = &b->all->gradients[number].result;
+  const f32 factor =
+      number == SF_FOR_QUERY || number == SF_FOR_KEY ? sf_gradient_factor(&b->all->call) : 1;
   SF_EACH(count) {
     const i32 row = rows[0] + ROW_OF(k), column = columns[0] + COLUMN_OF(k);
-    if (row <= rows[1] && column <= columns[1]) to[row * result->strides[2] + column] = values[k];
+    if (row > rows[1] || column > columns[1]) continue;
+    if (number == SF_FOR_KEY || number == SF_FOR_VALUE)
+      ((sf_operand *)sf_row_of(result, b->tile.batch, b->tile.head, row))[column] =
+          SF_ROUND(values[k] * factor);
+    else
+      sf_number_of(result, b->tile.batch, b->tile.head, row)[column] = values[k] * factor;
   }
 }
 
 SF_INLINE void give_gradient(const sf_training_call *all, const i32 number, const i32 form,
                              const b8 needs_second, i64 head, i32 tile, i32 first_column) {
   const sf_attention_gradient *own = &all->gradients[number];
-  const b8 owns_keys = form == OVER_QUERIES;
+  const b8 owns_keys = form == SF_OVER_QUERIES;
   block b = start_block(all, head, owns_keys, tile);
   f32 sums[SLAB / 2] = {0};
   SF_KEEP_LOOP
   for (i32 other = 0; other < (owns_keys ? all->call.query_tiles : all->call.key_tiles); other++) {
-    f32 terms[SCORES] = {0}, seconds[SCORES] = {0};
-    if (move_to(&b, owns_keys, other)) {
-      multiply(&b, owns_keys, OF_SCORES, terms);
-      if (needs_second) multiply(&b, owns_keys, OF_GRADIENTS, seconds);
-      SF_EACH(SCORES) {
-        const point at = point_at(&b, owns_keys, k);
-        terms[k] = term_at(&b, number, at, figures_of(&b, at.query), terms[k], seconds[k]);
-      }
-      if (form != WHOLE) add_products(&b, owns_keys, own, first_column, terms, sums);
-    }
-    if (form == WHOLE) store(&b, &own->result, b.tile.queries, b.tile.keys, terms, SCORES);
+    f32 terms[SCORES], seconds[SCORES] = {0};
+    if (!move_to(&b, owns_keys, other)) continue;
+    multiply(&b, owns_keys, OF_SCORES, terms);
+    if (needs_second) multiply(&b, owns_keys, OF_GRADIENTS, seconds);
+    SF_EACH(SCORES)
+    terms[k] = term_at(&b, number, point_at(&b, owns_keys, k), terms[k], seconds[k]);
+    if (form == SF_WHOLE)
+      store(&b, number, b.tile.queries, b.tile.keys, terms, SCORES);
+    else
+      add_products(&b, owns_keys, own, first_column, terms, sums);
   }
   const i32 columns[] = {first_column, own->width - 1};
-  if (form != WHOLE)
-    store(&b, &own->result, owns_keys ? b.tile.keys : b.tile.queries, columns, sums, SLAB / 2);
+  if (form != SF_WHOLE)
+    store(&b, number, owns_keys ? b.tile.keys : b.tile.queries, columns, sums, SLAB / 2);
 }
 
 /* False if the job is one of a later gradient's, and then takes this one's jobs off it. */
@@ -278,7 +208,7 @@ SF_INLINE b8 try_gradient(const sf_training_call *all, const i32 number, const i
   const sf_attention_gradient *own = &all->gradients[number];
   const i32 slabs = (own->width + SLAB - 1) / SLAB;
   const i64 jobs =
-      (i64)slabs * (form == OVER_QUERIES ? all->call.key_tiles : all->call.query_tiles);
+      (i64)slabs * (form == SF_OVER_QUERIES ? all->call.key_tiles : all->call.query_tiles);
   if (*job >= jobs) return *job -= jobs, 0;
   if (own->result.data)
     give_gradient(all, number, form, needs_second, head, *job / slabs, *job % slabs * SLAB);
@@ -289,19 +219,7 @@ SF_KERNEL(2 * SF_ROWS, 1)
 void SF_MERGE(const SF_GRID_CONSTANT sf_training_call all, const i64 first_block) {
   const i64 head = (first_block + SF_BLOCK) / all.head_jobs;
   i64 job = (first_block + SF_BLOCK) % all.head_jobs;
-#define TRY_GRADIENT(...)                                                                          \
-  if (try_gradient(&all, __VA_ARGS__, head, &job)) return;
+#define TRY_GRADIENT(number, form, needs_second, bytes)                                            \
+  if (try_gradient(&all, number, form, needs_second, head, &job)) return;
   SF_EACH_GRADIENT(TRY_GRADIENT)
-}
-
-/* Runs first. A warp finds each entry of the summaries. */
-SF_KERNEL(128, 1)
-void SF_SUMMARISE(const SF_GRID_CONSTANT sf_training_call all, const i64 first_block) {
-  const i64 entry = (first_block + SF_BLOCK) * 4 + SF_THREAD_X / 32;
-  if (entry >= all.call.summary_starts[SF_SUMMARIES]) return;
-  sf_bounds found = sf_summarise_share(&all.call, entry, LANE, 32);
-  SF_EACH(5)
-  found = sf_either(found, sf_between(sf_shuffle_xor_i64(found.low, 1 << k),
-                                      sf_shuffle_xor_i64(found.high, 1 << k)));
-  if (!LANE) all.call.summaries[entry] = found;
 }
