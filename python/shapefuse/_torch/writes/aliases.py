@@ -84,6 +84,7 @@ def may_write_unseen(node: Node) -> bool:
     return any(
         op.namespace != "aten" or (each.type == torch.ListType.ofTensors() and not each.is_out)
         for op in overloads(node)
+        if op is not torch.ops.aten.sort.Tensor  # TorchScript's list.sort
         for each in op._schema.arguments
         if each.alias_info and each.alias_info.is_write
     )
