@@ -120,7 +120,8 @@ typedef enum {
   X(CONVOLUTION, "convolution", -1, SF_KIND_ANY, SF_PRODUCT)                                       \
   X(CONVOLUTION_BACKWARD, "convolution_backward", -1, SF_KIND_ANY, SF_PRODUCT)                     \
   X(SCALED_MATMUL, "scaled_matmul", -1, SF_KIND_NUMBER, SF_PRODUCT)                                \
-  X(GROUPED_MATMUL, "grouped_matmul", -1, SF_KIND_FLOAT, SF_PRODUCT)
+  X(GROUPED_MATMUL, "grouped_matmul", -1, SF_KIND_FLOAT, SF_PRODUCT)                               \
+  X(SORT, "sort", -1, SF_KIND_ANY, SF_PRODUCT)
 
 #define SF_OP_ENUM(id, ...) SF_OP_##id,
 typedef enum { SF_OPS(SF_OP_ENUM) SF_OP_COUNT } sf_op;

@@ -1,4 +1,4 @@
-/* products.h: matmul, attention and convolution.
+/* products.h: matmul, attention, convolution and sorting.
  *
  * A product is a node whose attributes say all that it does. When a graph is compiled, each goes to
  * a library or is generated: see sf_library. 16-bit floats accumulate in float32 or more. A struct
@@ -81,6 +81,18 @@ typedef struct {
 SF_API sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_value bias,
                                const sf_convolution_attributes *attributes);
 
+typedef struct {
+  size_t size;
+  bool is_descending;
+} sf_sort_attributes;
+
+/* Sorts x along its last axis. Equal elements keep their order, both zeros are equal, and NaN is
+ * the largest. With a `count`, which is an sf_size_value, it gives only the first so many.
+ * `attributes` and `out_places` may be NULL; the latter gets each value's index in x, as an int64.
+ * The values have no gradient: gather x by the places for that. */
+SF_API sf_value sf_sort(sf_graph *graph, sf_value x, sf_value count,
+                        const sf_sort_attributes *attributes, sf_value *out_places);
+
 /* Any product as data, for front ends and hosts. Operands and results have fixed slots, and those
  * in brackets may be empty. Result i of a backward form is the gradient of the forward operand i.
  *
@@ -92,7 +104,10 @@ SF_API sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_
  *   convolution           x, weight, [bias]                             output
  *   convolution_backward  x, weight, gradient                           three gradients
  *   scaled_matmul         x, y, [bias, x_scale, y_scale]                output
- *   grouped_matmul        x, y, offsets                                 output */
+ *   grouped_matmul        x, y, offsets                                 output
+ *   sort                  x, [count]                                    values, places
+ *
+ * A host's sort gets a matrix and no count: the results' sizes say how many to keep. */
 #define SF_MAX_PRODUCT_OPERANDS 7
 #define SF_MAX_PRODUCT_RESULTS 4
 
@@ -122,6 +137,7 @@ typedef struct {
     sf_attention_attributes attention;
     sf_convolution_attributes convolution;
     sf_scaled_matmul_attributes scaled_matmul;
+    sf_sort_attributes sort;
   };
 } sf_product;
 

@@ -219,7 +219,8 @@ static sf_status call(void *context, int64_t token, int operand_count, const sf_
   return finish_call(host, function, returned, result_count, results, err);
 }
 
-/* The function takes an operand or None for each slot, the attributes, and the results' bits. */
+/* The function takes an operand or None for each slot, the attributes, a sort's count, and the
+ * results' bits. */
 static sf_status product(void *context, const sf_product *product, const sf_tensor *operands,
                          sf_tensor *results, sf_error *err) {
   sf_py_host *host = context;
@@ -236,6 +237,7 @@ static sf_status product(void *context, const sf_product *product, const sf_tens
   }
   for (const sf_attribute_info *each = info->attributes; each->name; each++)
     arguments[count++] = sf_py_attribute(product, each, operands->rank);
+  if (product->op == SF_OP_SORT) arguments[count++] = PyLong_FromLongLong(results->sizes[1]);
   arguments[count++] = PyLong_FromLong(product->results);
   return finish_call(host, function, call_and_drop(function, count, arguments),
                      __builtin_popcount(product->results), results, err);

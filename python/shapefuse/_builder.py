@@ -217,6 +217,7 @@ class Builder:
         self.on_gpu, self.default_float = on_gpu, default_float
         self.deterministic, self.library = deterministic, library
         self.allows_tf32 = False  # only for a front end that guards the setting
+        self.differentiates = False  # whether the operator being lowered needs a gradient
         self.nonzeros: dict[int, int] = {}
         self.sums: dict[tuple[int, int], Value] = {}  # known by id and axis, with the axis kept
         self.updated: set[int] = set()  # ids of the inputs that the graph will write to

@@ -15,6 +15,7 @@ _PRODUCT_NAMES = {
     "convolution": "aten.convolution.default",
     "convolution_backward": "aten.convolution_backward.default",
     "grouped_matmul": "aten._grouped_mm.default",
+    "sort": "aten.sort.stable",
 }
 
 

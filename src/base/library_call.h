@@ -7,6 +7,7 @@
 
 /* The slots of the three kinds of matmul. */
 enum { SF_LEFT, SF_RIGHT, SF_BIAS, SF_LEFT_SCALE, SF_RIGHT_SCALE, SF_OFFSETS = SF_BIAS };
+enum { SF_SORTED_VALUES, SF_SORTED_PLACES }; /* the results of a sort */
 
 static inline bool sf_is_matmul(sf_op op) {
   return op == SF_OP_MATMUL || op == SF_OP_SCALED_MATMUL || op == SF_OP_GROUPED_MATMUL;

@@ -2,6 +2,7 @@
 #include "compile/compilation.h"
 
 #include "graph/bind_plan.h"
+#include "runtime/sorting/sorting.h"
 
 typedef struct {
   sf_compilation *compilation;
@@ -97,6 +98,13 @@ static int attention_family(assembler *a, const sf_score *score) {
                       .score = score,
                       .name = score->gradient_count ? "attention_backward" : "attention"};
   sf_map_put(&a->family_ids, a->arena, score, sizeof *score, a->image->families.count);
+  return SF_PUSH(a->arena, a->image->families, family);
+}
+
+static int sort_family(assembler *a) {
+  for (int i = 0; i < a->image->families.count; i++)
+    if (a->image->families.items[i].is_sort) return i;
+  sf_family family = {.kernel = SF_NEW(a->arena, sf_kernel, 1), .name = "sort", .is_sort = true};
   return SF_PUSH(a->arena, a->image->families, family);
 }
 
@@ -197,6 +205,7 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
     step->fusion = planned->fusion;
     step->has_score = step->product.score != NULL;
     if (step->has_score) step->family = attention_family(a, step->product.score);
+    if (sf_is_sort(step)) step->family = sort_family(a);
     step->product.score = NULL;
   }
   for (int i = 0; i < node->operand_count; i++)
@@ -206,11 +215,12 @@ static void assemble_host_work(assembler *a, sf_image_step *step, const sf_plan_
   step->described = describe_results(a, call, true);
   step->stage = sf_plan_stage(&a->binding, value);
   step->results = describe_results(a, call, false);
+  bool has_family = step->has_score || sf_is_sort(step);
   for (int i = 0; i < call->result_count && a->result_ids[value.id]; i++) {
     int buffer = step->results[i].buffer = a->result_ids[value.id][i];
-    if (i && buffer && step->has_score)
+    if (i && buffer && has_family)
       SF_PUSH(a->arena, step->allocated, buffer);
-    else if (!i && (planned->alone || step->has_score))
+    else if (!i && (planned->alone || has_family))
       step->optional = buffer;
     if (buffer) describe_buffer(a, buffer);
     use_buffer(a, step, buffer);
@@ -264,7 +274,8 @@ static void share_workspaces(const assembler *a, int first_kernels, int first_ow
 
 static bool is_always_generated(const sf_node *node, const sf_plan_step *planned) {
   const sf_library_call *call = node->op == SF_OP_CALL ? node->library_call : NULL;
-  return call && call->library == SF_LIBRARY_NONE && (planned->alone || call->score);
+  return call && call->library == SF_LIBRARY_NONE &&
+         (planned->alone || call->score || call->product.op == SF_OP_SORT);
 }
 
 static void assemble_steps(assembler *a) {

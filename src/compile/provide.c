@@ -10,6 +10,7 @@
 #include "kernel/classes/classes.h"
 #include "runtime/attention/attention.h"
 #include "runtime/generated.h"
+#include "runtime/sorting/sorting.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -125,10 +126,19 @@ static bool foresee_attention(const sf_running *run, const sf_image_step *step,
   return true;
 }
 
+static bool foresee_sort(const sf_running *run, const sf_image_step *step,
+                         sf_wanted_variant *out_wanted, int64_t out_sizes[2]) {
+  out_wanted->family = sf_family_of(run->image, step);
+  sf_sort_class(step, &out_wanted->class);
+  for (int axis = 0; axis < 2; axis++) out_sizes[axis] = run->slots[step->operands->sizes[axis]];
+  return sf_generates_sort(run, step);
+}
+
 bool sf_foresee_variant(const sf_running *run, int *number, sf_wanted_variant *out_wanted,
                         int64_t out_sizes[2]) {
   const sf_image_step *step = &run->image->steps.items[*number];
   if (step->has_score) return ++*number, foresee_attention(run, step, out_wanted, out_sizes);
+  if (sf_is_sort(step)) return ++*number, foresee_sort(run, step, out_wanted, out_sizes);
   sf_matmul_choice choice;
   choice.epilogue = NULL;
   choice.steps = 1;
@@ -160,7 +170,8 @@ sf_status sf_add_variants(const sf_running *run, int first, const sf_family *fam
         is_among(wanted, count, next))
       continue;
     sf_log(SF_LOG_BUILD, "%s needs a new %s variant, for %" PRId64 " by %" PRId64 " elements",
-           next->family->name, next->family->score ? "tiled" : sf_scheduler_name(&next->class),
+           next->family->name,
+           next->family->score || next->family->is_sort ? "tiled" : sf_scheduler_name(&next->class),
            sizes[0], sizes[1]);
     count++;
   }

@@ -4,6 +4,7 @@
 #include "codegen/attention/text.h"
 #include "codegen/cache.h"
 #include "codegen/render.h"
+#include "codegen/sorting/text.h"
 #include "compile/inspect.h"
 #include "kernel/classes/tiles.h"
 #include "schedule/auto/auto.h"
@@ -78,26 +79,39 @@ static sf_status draft_prologue(sf_draft *draft, const sf_machine *machine, sf_e
   return describe_launches(own, &draft->family->name, err);
 }
 
-/* Its host half works out the launches, so its entries have only names. */
-static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_error *err) {
-  const char *const names[] = {[SF_ATTEND] = draft->family->name,
-                               [SF_SUMMARISE] = "attention_summaries",
-                               [SF_MERGE] = "attention_merge"};
+/* Where a host half works out the launches, the entries have only names. */
+static sf_status name_entries(sf_draft *draft, int count, const char *const *names, sf_error *err) {
   sf_variant *variant = &draft->variant;
   draft->env = sf_env_create();
   if (!draft->env) return sf_out_of_memory(err);
   variant->code = sf_sym_code_create(&draft->arena, draft->env);
-  variant->entry_count = sf_attention_entries(&variant->class.tiling);
-  variant->entries = SF_NEW(&draft->arena, sf_entry, variant->entry_count);
-  for (int i = 0; i < variant->entry_count && i < SF_COUNT(names); i++)
-    variant->entries[i].name = names[i];
-  draft->source = sf_attention_source(&draft->arena, machine, draft->family->score, &variant->class,
-                                      names, &draft->prelude_length);
+  variant->entry_count = count;
+  variant->entries = SF_NEW(&draft->arena, sf_entry, count);
+  for (int i = 0; i < count; i++) variant->entries[i].name = names[i];
   return SF_OK;
+}
+
+static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  const char *const names[] = {[SF_ATTEND] = draft->family->name,
+                               [SF_SUMMARISE] = "attention_summaries",
+                               [SF_MERGE] = "attention_merge"};
+  const sf_class *class = &draft->variant.class;
+  draft->source = sf_attention_source(&draft->arena, machine, draft->family->score, class, names,
+                                      &draft->prelude_length);
+  return name_entries(draft, (int)sf_min(sf_attention_entries(&class->tiling), SF_COUNT(names)),
+                      names, err);
+}
+
+static sf_status write_sort(sf_draft *draft, const sf_machine *machine, sf_error *err) {
+  const char *const names[] = {[SF_SORT_PIECES] = "sort_pieces", [SF_MERGE_PIECES] = "sort_merge"};
+  draft->source =
+      sf_sort_source(&draft->arena, machine, &draft->variant.class, names, &draft->prelude_length);
+  return name_entries(draft, SF_COUNT(names), names, err);
 }
 
 static sf_status write_source(sf_draft *draft, const sf_machine *machine, sf_error *err) {
   if (draft->family->score) return write_attention(draft, machine, err);
+  if (draft->family->is_sort) return write_sort(draft, machine, err);
   SF_TRY(schedule_and_lower(draft, draft->family->kernel, machine, err));
   if (draft->variant.class.tiling.prologue_parts) SF_TRY(draft_prologue(draft, machine, err));
   const sf_ir *prologue = draft->prologue ? draft->prologue->lowered.launches.items[0] : NULL;

@@ -100,6 +100,32 @@ static sf_value lower_special_matmul(const sf_library_choice *choice, sf_graph *
   return sf_cast(graph, product, dtype);
 }
 
+/* As a matrix whose rows are likely to be contiguous. Only on a GPU can a library be faster. */
+static void lower_sort(const sf_library_choice *choice, sf_graph *graph,
+                       const sf_product_parts *whole, sf_value *out_results) {
+  sf_value x = whole->operands[0];
+  sf_shape given = sf_shape_of(graph, x),
+           made = whole->shapes[__builtin_ctz(whole->product.results)];
+  int last = given.rank - 1;
+  sf_sym rows = sf_element_count(graph, last, given.sizes), dense[SF_MAX_RANK];
+  sf_row_major(graph, given.rank, given.sizes, dense);
+  if (choice->is_on_gpu && sf_inner_axis(graph, x) != last) x = sf_layout(graph, x, dense);
+  sf_product_parts parts = {
+      .product = whole->product,
+      .name = whole->name,
+      .operands = {sf_reshape(graph, x, 2, (sf_sym[]){rows, given.sizes[last]})},
+      .dtypes = {sf_value_dtype(graph, x), SF_INT64},
+      .is_generated = true};
+  parts.product.operands = 1;
+  parts.product.has_open_strides = false;
+  parts.shapes[SF_SORTED_VALUES] = parts.shapes[SF_SORTED_PLACES] =
+      (sf_shape){2, {rows, made.sizes[last]}};
+  bool has_rival = choice->is_on_gpu && choice->library == SF_LIBRARY_HOST;
+  sf_add_parts(graph, &parts, has_rival ? SF_LIBRARY_HOST : SF_LIBRARY_NONE, NULL, out_results);
+  SF_EACH_BIT (slot, parts.product.results)
+    out_results[slot] = sf_reshape(graph, out_results[slot], made.rank, made.sizes);
+}
+
 static sf_value multiply_within_product(const void *choice, sf_graph *graph, sf_value a,
                                         sf_value b) {
   return bare_product(choice, graph, a, b, false);
@@ -125,7 +151,9 @@ static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
 
 void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
                       bool is_returned, sf_value *out_results) {
-  if (sf_is_matmul(parts->product.op) && parts->product.op != SF_OP_MATMUL)
+  if (parts->product.op == SF_OP_SORT)
+    lower_sort(choice, graph, parts, out_results);
+  else if (sf_is_matmul(parts->product.op) && parts->product.op != SF_OP_MATMUL)
     out_results[0] = lower_special_matmul(choice, graph, *parts);
   else if (((const sf_library_choice *)choice)->library != SF_LIBRARY_HOST)
     lower_without_host(choice, graph, parts, out_results);

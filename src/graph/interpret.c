@@ -191,7 +191,7 @@ static sf_status make_call(run *self, const sf_node *node, node_state *state, sf
   if (node->op == SF_OP_CALL)
     SF_TRY(host->call(host->context, call->token, call->operand_count, operands, call->size_count,
                       sizes, call->result_count, state->results, err));
-  else if (host->product)
+  else if (host->product && node->op != SF_OP_SORT)
     SF_TRY(
         host->product(host->context, &node->library_call->product, operands, state->results, err));
   else

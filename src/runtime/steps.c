@@ -5,6 +5,7 @@
 #include "runtime/call.h"
 #include "runtime/generated.h"
 #include "runtime/replay.h"
+#include "runtime/sorting/sorting.h"
 
 static sf_status read_item(const sf_running *run, const sf_image_step *step, sf_error *err) {
   sf_tensor item;
@@ -114,6 +115,16 @@ static __attribute__((noinline)) sf_status run_attention(const sf_running *run, 
   return sf_run_attention(run, number, &choice, room, err);
 }
 
+static __attribute__((noinline)) sf_status run_sort(const sf_running *run, int number,
+                                                    sf_tensor *room, sf_recorded_step *out_done,
+                                                    sf_error *err) {
+  const sf_image_step *step = &run->image->steps.items[number];
+  if (!sf_generates_sort(run, step)) return run_by_itself(run, number, room, out_done, err);
+  *out_done = (sf_recorded_step){.steps = 1, .stored = 1};
+  SF_TRY(sf_start_together(run, step, 1, 1, err));
+  return sf_run_sort(run, number, err);
+}
+
 sf_status sf_run_step(const sf_running *run, int *number, sf_tensor *room, sf_error *err) {
   const sf_image_step *step = &run->image->steps.items[*number];
   sf_piece *piece = run->piece;
@@ -125,6 +136,7 @@ sf_status sf_run_step(const sf_running *run, int *number, sf_tensor *room, sf_er
   }
   sf_recorded_step done;
   SF_TRY(step->has_score         ? run_attention(run, *number, room, &done, err)
+         : sf_is_sort(step)      ? run_sort(run, *number, room, &done, err)
          : sf_may_generate(step) ? run_matmul(run, *number, room, &done, err)
                                  : run_by_itself(run, *number, room, &done, err));
   *number += done.steps;

@@ -38,6 +38,7 @@ typedef struct {
   const sf_kernel *kernel, *prologue; /* the latter may be NULL */
   const sf_score *score;              /* only of attention, whose kernel is empty */
   const char *name;
+  bool is_sort; /* its kernel is empty too */
   bool may_fault;
   _Atomic(sf_variant *) variants;
   _Atomic bool is_complete; /* its general variant stands in for any that is missing */

@@ -188,6 +188,8 @@ static void test_known_values(void) {
        "[2,2] 0 101 0 221"},
       {"grouped_matmul(reshape(x, [1, 4]), reshape(x, [4, 1]), i32(iota(3)) * 2)",
        "[3,1,1] 0 5 25"},
+      {"sort(x % 3)", "[1,1,4] 0 1 1 2"},
+      {"sort(x, size(2), descending=true)", "[1,1,2] 4 3"},
       {"matmul(u8(x) * 9, permute(u8(x), [0, 2, 1]))", "[1,1,1] 14"}};
   char body[300];
   for (int i = 0; i < SF_COUNT(cases); i++) {
@@ -214,6 +216,9 @@ static void test_errors(void) {
       {"scaled_matmul(i8(x), i8(x), dtype=f32)", "int8 alone, for int32"},
       {"grouped_matmul(x, x, i32(iota(6)))", "ranks 3 and 3"},
       {"grouped_matmul(x, reshape(x, [4, 18]), i32(iota(5)))", "6 matrices and 5 offsets"},
+      {"sort(x, size(5))", "cannot keep 5 of 4"},
+      {"sort(x, x)", "must be a size"},
+      {"sort(sum(x))", "with an axis"},
       {"matmul(x, permute(x, [0, 2, 1]), alpha=2)", "floats with a bias"}};
   char body[200];
   for (int i = 0; i < SF_COUNT(faults); i++) {

@@ -58,13 +58,13 @@ def test_a_wrong_fake_implementation_is_named(target):
 @on_interpreter
 def test_library_calls_and_fallbacks_are_counted_apart(target):
     def fn(x):
-        return (x @ x.t()).sigmoid().igamma(x[:, :1].exp()).sort().values + 1
+        return (x @ x.t()).sigmoid().mode(keepdim=True).values.kthvalue(2, 0).values + 1
 
     x = torch.randn(4, 6)
     assert_same(compiled(fn)(x), fn(x))
     stats = sf.stats()
-    assert stats["fallbacks"] == {"aten.igamma.default": 1}
-    assert sorted(name.split(".")[1] for name in stats["library_calls"]) == ["mm", "sort"]
+    assert stats["fallbacks"] == {"aten.mode.default": 1}
+    assert sorted(name.split(".")[1] for name in stats["library_calls"]) == ["kthvalue", "mm"]
     sf.reset_stats()
     assert not any(sf.stats().values())
 

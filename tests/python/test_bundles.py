@@ -166,8 +166,8 @@ class Holder:
         self.kept = torch.ones(3)
 
 
-def _sorts(x):
-    return x.sort().values
+def _selects(x):
+    return x.kthvalue(1).values
 
 
 def _draws(x):
@@ -184,7 +184,7 @@ def _grows(x, holder):
 
 @pytest.mark.parametrize(
     ("function", "more", "cause"),
-    [(_sorts, (), "aten.sort"), (_draws, (), "random"), (_branches, (2.0,), "from a float")],
+    [(_selects, (), "aten.kthvalue"), (_draws, (), "random"), (_branches, (2.0,), "from a float")],
 )
 def test_what_needs_python_is_refused_by_name_and_line(path, function, more, cause):
     line = inspect.getsourcelines(function)[1] + 1
@@ -231,11 +231,11 @@ def test_sizes_at_which_a_view_has_no_meaning_are_not_traced(path):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-def test_topk_is_generated(path, largest):
+def test_sorting_is_generated(path, largest):
     x = torch.tensor([[1, torch.nan, torch.inf, 1, -torch.inf], [-torch.inf] * 5, [5, 2, 9, 4, 3]])
-    sf.mark_static(x, [0, 1])
-    sf.export(lambda x: x.topk(4, largest=largest), (x,), path)
-    values, places = sf.load(path)(x)
+    sf.export(lambda x, k: (*x.topk(k, largest=largest), x.argsort()), (x[:2, :3].clone(), 2), path)
+    values, places, order = sf.load(path)(x, 4)
+    assert torch.equal(order, x.argsort(stable=True))
     stable = x.sort(descending=largest, stable=True)
     torch.testing.assert_close(values, stable.values[:, :4], equal_nan=True)
     assert torch.equal(places, stable.indices[:, :4])

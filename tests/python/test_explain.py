@@ -29,7 +29,7 @@ class Page(HTMLParser):
 
 
 def layer(x, weight):
-    return torch.igamma(y := torch.softmax(x * 2, -1) @ weight, y) + 1
+    return torch.searchsorted(y := torch.softmax(x * 2, -1) @ weight, y, out_int32=True) + 1
 
 
 def test_reports_the_steps_that_ran(device):
@@ -42,7 +42,7 @@ def test_reports_the_steps_that_ran(device):
     assert len(report.kernels) == sf.stats()["launches"] == 2
     assert [(k.bytes_read, k.bytes_written) for k in report.kernels] == [(1920, 1920), (384, 384)]
     assert all(kernel.name in kernel.source for kernel in report.kernels)
-    assert "aten.igamma.default, in step 3" in str(report)
+    assert "aten.searchsorted.Tensor, in step 3" in str(report)
     assert report.kernels[0].source not in str(report)
     assert report.kernels[0].source in report.text(sources=True)
 

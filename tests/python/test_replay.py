@@ -66,7 +66,7 @@ def test_new_sizes_addresses_and_scalars_give_the_same_bits(device, monkeypatch)
 def test_host_work_splits_a_call_into_pieces(device):
     def split(x):
         y = chain(x)
-        return chain(y.sort(1).values + y)
+        return chain(y.kthvalue(2, keepdim=True).values + y)
 
     compiled = sf.compile(split)
     for rows in (3, 3, 4, 3):

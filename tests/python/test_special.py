@@ -58,11 +58,32 @@ def test_float64_values_and_slopes(name, target):
     torch.testing.assert_close(*slopes, rtol=1e-7, atol=1e-9, equal_nan=True)
 
 
+@on_interpreter
+@pytest.mark.parametrize("function", [torch.igamma, torch.igammac])
+def test_incomplete_gamma(function, target):
+    scipy = pytest.importorskip("scipy.special")
+    exact = scipy.gammainc if function is torch.igamma else scipy.gammaincc
+    a = torch.cat([torch.logspace(-3, 4, 29), torch.tensor([1, 2, 11.99, 12])])[:, None]
+    x = torch.cat([a * torch.logspace(-1, 1, 41), (a + 1) * 0.999, (a + 1).clamp(2) * 1.001], 1)
+    for dtype, tolerance in (torch.float32, 3e-7), (torch.float64, 1e-11):
+        want = torch.tensor(exact(a.double().numpy(), x.double().numpy()), dtype=dtype)
+        got = run(sf.jit, function, a.to(dtype), x.to(dtype))
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=torch.finfo(dtype).tiny)
+    edges = torch.tensor([-1, 0, 1e-30, 3, 1e30, math.inf, math.nan])
+    assert_near_float64(
+        run(sf.jit, function, edges[:, None], edges), function, edges[:, None], edges
+    )
+    x = x[:12].requires_grad_()
+    made = run(sf.jit, function, a[:12], x), function(a[:12], x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in made))
+
+
 def test_generated_code(target, device):
     def fn(x):
         degree = (x.abs() * 7).nan_to_num() % 11 - 1
         return (
             x.digamma(),
+            torch.igammac(x.abs() + 1, x.flip(0)),
             special.bessel_y1(x),
             special.legendre_polynomial_p(x / 9, degree.floor()),
         )

@@ -14,6 +14,7 @@ from shapefuse._operators import (  # noqa: F401 (importing a family enters it i
     domains,
     float_bits,
     foreach,
+    incomplete_gamma,
     indexing,
     norms,
     pointwise,
@@ -22,6 +23,7 @@ from shapefuse._operators import (  # noqa: F401 (importing a family enters it i
     reductions,
     sampling,
     scalar_ranges,
+    sorting,
     special,
     views,
 )

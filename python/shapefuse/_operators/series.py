@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from shapefuse._builder import Value
+from shapefuse._builder import Operand, Value
 from shapefuse._dtypes import FLOAT64
 
 _NODES = 64
@@ -15,7 +15,7 @@ def _negligible(x: Value) -> float:
     return 2.0**-53 if x.dtype is FLOAT64 else 2.0**-26
 
 
-def horner(x: Value, coefficients: Sequence[float]) -> Value:
+def horner(x: Value, coefficients: Sequence[Operand]) -> Value:
     """The constant comes first."""
     total = x.builder.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):

@@ -21,7 +21,7 @@ LIBRARY_CALLS = tuple(
     mm. bmm. addmm. addbmm. baddbmm. addmv. mv. _addmm_activation. _int_mm. _scaled_mm _grouped_mm.
     convolution. _convolution. convolution_backward.
     _scaled_dot_product_ _flash_attention_ _efficient_attention_ _cudnn_attention_
-    sort. argsort. topk. kthvalue. median.
+    kthvalue. median.
     _embedding_bag
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa
     _fft_

@@ -224,6 +224,13 @@ def attention_backward(*given: Any) -> Any:
     return _picked(made, wanted)
 
 
+def sort(x: Tensor, _: None, descending: bool, count: int, wanted: int) -> Any:
+    is_whole = count == x.shape[1]
+    made = x.sort(descending=descending, stable=True) if is_whole else x.topk(count, 1, descending)
+    picked = [each.contiguous() for each in _picked(made, wanted)]
+    return picked if len(picked) > 1 else picked[0]
+
+
 # In the order of shapefuse/ops.h.
 LIBRARY: tuple[Callable[..., Any], ...] = (
     matmul,
@@ -233,4 +240,5 @@ LIBRARY: tuple[Callable[..., Any], ...] = (
     convolution_backward,
     scaled_matmul,
     grouped_matmul,
+    sort,
 )

@@ -5,6 +5,7 @@
 #include "kernel/classes/classes.h"
 #include "runtime/attention/attention.h"
 #include "runtime/generated.h"
+#include "runtime/sorting/sorting.h"
 
 typedef struct {
   sf_arena arena;
@@ -293,13 +294,48 @@ static sf_status add_attention(explainer *self, int number, sf_error *err) {
   return SF_OK;
 }
 
+static sf_status add_sort(explainer *self, int number, sf_error *err) {
+  const sf_image_step *step = &self->run.image->steps.items[number];
+  const sf_value *node = &sf_compilation_of(self->run.image)->planned.items[number]->node;
+  bool is_generated = sf_generates_sort(&self->run, step);
+  sf_report_add_step(self->report, is_generated ? SF_STEP_KERNELS : SF_STEP_CALL, 1, node, NULL);
+  sf_report_add_choice(self->report, is_generated
+                                         ? "generated"
+                                         : "left to the library, which is faster at this shape");
+  if (!is_generated) return SF_OK;
+  sf_draft *draft = &self->draft;
+  sf_class class;
+  sf_sort_class(step, &class);
+  sf_discard_draft(draft);
+  *draft = (sf_draft){0};
+  SF_TRY(sf_draft_variant(draft, sf_family_of(self->run.image, step), self->run.program->machine,
+                          &class, err));
+  sf_sort_launch launches[SF_MOST_SORT_LAUNCHES];
+  int count = sf_plan_sort(&self->run, step, launches);
+  for (const sf_sort_launch *each = launches; each < launches + count; each++)
+    sf_report_add_kernel(
+        self->report,
+        (sf_report_kernel){.name = draft->variant.entries[each->entry].name,
+                           .variant = sf_format(&self->arena, "runs of %lld from pieces of %lld",
+                                                each->params.run, each->params.span),
+                           .source = draft->source + draft->prelude_length,
+                           .schedule = "",
+                           .grid = each->launch.blocks,
+                           .grid_expression =
+                               sf_format(&self->arena, "%" PRId64, each->launch.blocks),
+                           .threads = each->launch.threads[0],
+                           .bytes_read = SF_UNKNOWN,
+                           .bytes_written = SF_UNKNOWN});
+  return SF_OK;
+}
+
 static sf_status add_steps(explainer *self, sf_error *err) {
   const sf_compilation *compilation = sf_compilation_of(self->run.image);
   for (int i = 0; i < compilation->planned.count; i++) {
     const sf_plan_step *planned = compilation->planned.items[i];
     const sf_image_step *running = &compilation->image.steps.items[i];
-    if (running->has_score) {
-      SF_TRY(add_attention(self, i, err));
+    if (running->has_score || sf_is_sort(running)) {
+      SF_TRY((running->has_score ? add_attention : add_sort)(self, i, err));
       continue;
     }
     if (sf_may_generate(running)) {

@@ -4,6 +4,7 @@
 #include "kernel/classes/classes.h"
 #include "runtime/attention/attention.h"
 #include "runtime/generated.h"
+#include "runtime/sorting/sorting.h"
 
 enum { FEWEST_TRIALS = 1 << 10, MOST_STEP_TRIALS = 1 << 18 };
 
@@ -53,6 +54,8 @@ static void add_general_candidates(sf_survey *work) {
     sf_class class;
     if (step->kind == SF_RUN_KERNELS) {
       sf_general_class(sf_family_of(image, step)->kernel, work->run.program->machine, &class);
+    } else if (sf_is_sort(step)) {
+      sf_sort_class(step, &class);
     } else if (sf_lacks_library(step) && step->has_score) {
       sf_general_attention_class(work->run.program->machine, sf_family_of(image, step)->score,
                                  step->operands->dtype, &class);

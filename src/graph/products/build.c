@@ -214,6 +214,13 @@ sf_value sf_convolution(sf_graph *graph, sf_value x, sf_value weight, sf_value b
   return first_result(graph, product, (sf_value[SF_MAX_PRODUCT_OPERANDS]){x, weight, bias}, NULL);
 }
 
+sf_value sf_sort(sf_graph *graph, sf_value x, sf_value count, const sf_sort_attributes *attributes,
+                 sf_value *out_places) {
+  sf_product product = {.op = SF_OP_SORT};
+  if (!read_sized(graph, attributes, sizeof product.sort, &product.sort)) x = sf_no_value();
+  return first_result(graph, product, (sf_value[SF_MAX_PRODUCT_OPERANDS]){x, count}, out_places);
+}
+
 static sf_status visit_products(sf_arena *arena, const sf_graph *graph, sf_product_visitor *visit,
                                 void *context) {
   const bool *live = sf_live_nodes(arena, graph);

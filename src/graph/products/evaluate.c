@@ -4,6 +4,7 @@
 #include "graph/products/products.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* NOLINTBEGIN(clang-analyzer-core.NullDereference): the builder fills the slots that are needed */
 
@@ -268,6 +269,38 @@ static array zeros_like(sf_arena *scratch, const sf_tensor *tensor) {
   return (array){tensor, SF_NEW(scratch, sf_scalar, count_of(tensor, tensor->rank))};
 }
 
+typedef struct {
+  int64_t integer, place;
+  double real;
+  int direction;
+} ranked;
+
+static int by_value_and_place(const void *first, const void *second) {
+  const ranked *a = first, *b = second;
+  int order = (a->integer > b->integer) - (a->integer < b->integer) + (a->real > b->real) -
+              (a->real < b->real) + !!isnan(a->real) - !!isnan(b->real);
+  return order ? order * a->direction : (a->place > b->place) - (a->place < b->place);
+}
+
+static void sort(sf_arena *scratch, const sf_sort_attributes *by, array x, const array *out) {
+  const sf_tensor *shape = out->tensor ? out->tensor : out[SF_SORTED_PLACES].tensor;
+  int64_t length = from_end(x.tensor, 1), count = from_end(shape, 1);
+  bool is_float = sf_is_float(x.tensor->dtype);
+  ranked *all = SF_NEW(scratch, ranked, (size_t)length);
+  for (int64_t at = 0; at < count_of(shape, shape->rank); at++) {
+    const sf_scalar *row = x.at + at / count * length;
+    if (at % count == 0) {
+      for (int64_t i = 0; i < length; i++)
+        all[i] = (ranked){is_float ? 0 : row[i].integer, i, is_float ? row[i].real : 0,
+                          by->is_descending ? -1 : 1};
+      qsort(all, (size_t)length, sizeof *all, by_value_and_place);
+    }
+    int64_t place = all[at % count].place;
+    if (out[SF_SORTED_VALUES].tensor) out[SF_SORTED_VALUES].at[at] = row[place];
+    if (out[SF_SORTED_PLACES].tensor) out[SF_SORTED_PLACES].at[at].integer = place;
+  }
+}
+
 void sf_evaluate_product(sf_arena *scratch, const sf_product *product, const sf_tensor *operands,
                          const sf_tensor *results) {
   array in[SF_MAX_PRODUCT_OPERANDS] = {0}, out[SF_MAX_PRODUCT_RESULTS] = {0};
@@ -286,6 +319,8 @@ void sf_evaluate_product(sf_arena *scratch, const sf_product *product, const sf_
     grouped_matmul(in, out[0]);
   else if (product->op == SF_OP_ATTENTION || product->op == SF_OP_ATTENTION_BACKWARD)
     attention(scratch, product, in, out);
+  else if (product->op == SF_OP_SORT)
+    sort(scratch, &product->sort, in[0], out);
   else
     convolution(product, in, out);
   SF_EACH_BIT (slot, product->results) {

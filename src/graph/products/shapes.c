@@ -298,6 +298,32 @@ static bool shape_convolution(const rule *self) {
   return has_type(self, SF_IMAGE_GRADIENT, self->dtype, result);
 }
 
+static bool shape_sort(const rule *self) {
+  enum { COUNT = 1 };
+  sf_graph *graph = self->graph;
+  sf_shape shape = shape_in(self, 0);
+  if (sf_is_float8(self->dtype))
+    return sf_reject(graph, SF_ERR_DTYPE, "sort is not defined on %s. Cast to a wider float.",
+                     sf_dtype_name(self->dtype));
+  if (!shape.rank) return sf_reject(graph, SF_ERR_SHAPE, "sort needs an operand with an axis");
+  if (is_given(self, COUNT)) {
+    const sf_node *given = sf_node_of(graph, self->parts->operands[COUNT]);
+    if (given->dtype != SF_INT64 || (given->op != SF_OP_SIZE && given->op != SF_OP_CONSTANT))
+      return sf_reject(graph, SF_ERR_INVALID, "sort: the count must be a size, as in size(k)");
+    sf_sym length = shape.sizes[shape.rank - 1];
+    sf_sym count =
+        given->op == SF_OP_SIZE ? given->size : sf_literal(graph, given->constant.integer);
+    shape.sizes[shape.rank - 1] = count;
+    if (!sf_valid_shape(graph, self->who, shape.rank, shape.sizes) ||
+        !sf_require(graph, sf_sym_le(graph->env, count, length), self->who,
+                    "cannot keep %s of %s elements", count, length))
+      return false;
+  }
+  set_result(self, SF_SORTED_VALUES, self->dtype, shape);
+  set_result(self, SF_SORTED_PLACES, SF_INT64, shape);
+  return true;
+}
+
 int sf_result_rank(const sf_graph *graph, const sf_product_parts *parts, int slot) {
   sf_op op = parts->product.op;
   int rank = 0;
@@ -319,6 +345,7 @@ bool sf_shape_product(sf_graph *graph, sf_product_parts *parts) {
   case SF_OP_GROUPED_MATMUL: return shape_grouped_matmul(&self);
   case SF_OP_ATTENTION:
   case SF_OP_ATTENTION_BACKWARD: return shape_attention(&self);
+  case SF_OP_SORT: return shape_sort(&self);
   default: return shape_convolution(&self);
   }
 }

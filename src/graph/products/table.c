@@ -33,6 +33,9 @@ static const sf_attribute_info of_scaled_matmul[] = {
     ATTRIBUTE("fast_sums", BOOL, scaled_matmul.has_fast_sums, 0),
     {0}};
 
+static const sf_attribute_info of_sort[] = {ATTRIBUTE("descending", BOOL, sort.is_descending, 0),
+                                            {0}};
+
 static const sf_attribute_info none[] = {{0}};
 
 static const sf_product_info products[] = {
@@ -45,7 +48,8 @@ static const sf_product_info products[] = {
     {{"x", "weight", "bias"}, {"output"}, 0x3, of_convolution},
     {{"x", "weight", "gradient"}, {"x", "weight", "bias"}, 0x7, of_convolution},
     {{"x", "y", "bias", "x_scale", "y_scale"}, {"output"}, 0x3, of_scaled_matmul},
-    {{"x", "y", "offsets"}, {"output"}, 0x7, none}};
+    {{"x", "y", "offsets"}, {"output"}, 0x7, none},
+    {{"x", "count"}, {"values", "places"}, 0x1, of_sort}};
 
 const sf_product_info *sf_product_describe(sf_op op) {
   switch (op) {
@@ -56,6 +60,7 @@ const sf_product_info *sf_product_describe(sf_op op) {
   case SF_OP_CONVOLUTION_BACKWARD: return &products[4];
   case SF_OP_SCALED_MATMUL: return &products[5];
   case SF_OP_GROUPED_MATMUL: return &products[6];
+  case SF_OP_SORT: return &products[7];
   default: return NULL;
   }
 }

@@ -1,5 +1,6 @@
 """Running trials through a front end."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -14,6 +15,7 @@ from opinfo import aspects, exceptions, jit_exceptions
 from opinfo.outcomes import assert_same_but_for_values, assert_same_values, observe, tolerance_for
 from opinfo.samples import (
     Recorder,
+    StableTies,
     by_form,
     call_of,
     copied,
@@ -27,6 +29,7 @@ from shapefuse._operators import find_lowering
 
 _ASPECTS = {aspect.__name__: aspect for aspect in aspects.ASPECTS}
 _LEAVES_MEMORY_UNSET = ("empty", "new_empty", "resize")
+_SORTS = ("argsort", "sort", "topk")
 
 
 class Front(NamedTuple):
@@ -115,7 +118,9 @@ def _compare(case, trial, is_random):
     may_refuse = case.listed_in(front.exceptions.REFUSED)
     sf.reset_stats()
     for arguments in trial.calls:
-        want, got = (_attempt(observe, each, arguments) for each in (function, fast))
+        with StableTies() if case.operator in _SORTS else contextlib.nullcontext():
+            want = _attempt(observe, function, arguments)
+        got = _attempt(observe, fast, arguments)
         if isinstance(want, Exception):
             assert isinstance(got, Exception), f"gave a result, where eager raises: {want}"
             continue

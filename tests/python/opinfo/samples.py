@@ -137,6 +137,20 @@ class Recorder(TorchDispatchMode):
         return all(map(_is_ours, self.seen))
 
 
+class StableTies(TorchDispatchMode):
+    """Eager's sorts may give equal elements in any order. This gives them the one that is ours."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        made = op(*args, **(kwargs or {}))
+        if op.overloadpacket in (torch.ops.aten.topk, torch.ops.aten.sort) and args[0].dim():
+            given = {each.name: each.default_value for each in op._schema.arguments}
+            given |= dict(zip(given, args, strict=False)) | (kwargs or {})
+            dim, descending = given["dim"], given.get("largest", given.get("descending"))
+            places = args[0].argsort(dim=dim, descending=descending, stable=True)
+            made[1].copy_(places.narrow(dim, 0, made[1].shape[dim]))
+        return made
+
+
 def _is_ours(op):
     """An operator that works in place is compiled as its pure twin."""
     name = str(op).replace("_.", ".")

@@ -47,9 +47,7 @@ class GuardingBuilder(Builder):
         self.whole = self.graph
         self.graph = _GuardingGraph(self)  # type: ignore[assignment]
         self.actual: dict[str, int] = {}  # the arguments' symbols in the call being traced
-        self.differentiates = False  # whether the operator being lowered needs a gradient
         self.follows_hints = False  # whether the library's own code is answered by guards
-        self.library_calls: list[str] = []
         self.fallbacks: list[str] = []  # the names of the calls that stand for a lowering
         self._rules: dict[int, GradientRule] = {}
 
@@ -111,20 +109,6 @@ class GuardingBuilder(Builder):
             return (b if isinstance(b, int) else a) if a == b else None
         self.check(a == b, "sizes that meet in a broadcast must be equal where one is unbacked")
         return a
-
-    def library_call(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        operands: Sequence[Value],
-        results: Sequence[tuple[DType, Shape, Any]],
-        rule: GradientRule = _no_gradients,
-        sizes: Shape = (),
-        has_effects: bool = False,
-    ) -> list[Value]:
-        self._rules[len(self._calls)] = rule
-        self.library_calls.append(name)
-        return self.call(name, function, operands, sizes, results, has_effects)
 
     def fallback(
         self,
@@ -194,9 +178,7 @@ class GuardingBuilder(Builder):
         part = copy.copy(self)
         part.graph, part._inputs = graph, sources
         program = part.compile(framework, parameters, returns, options)
-        _stats.library_calls.update(self.library_calls)
         _stats.fallbacks.update(self.fallbacks)
-        self.library_calls.clear()
         self.fallbacks.clear()
         return program
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from shapefuse import _C
-from shapefuse._builder import Shape, Value, dense_strides
+from shapefuse._builder import Shape, Value
 from shapefuse._dtypes import BOOL, FLOAT64, INT64, DType
 from shapefuse._jit.core.aliasing import all_of
 from shapefuse._jit.core.numbers import Scalar, kind_of, operand_of, size_of
 from shapefuse._jit.core.views import View
 from shapefuse._jit.numpy.array import Dialect, TracedArray, numpy_dtype, our_dtype
 from shapefuse._jit.numpy.layouts import order_without
-from shapefuse._operators import Unsupported, indexing, pointwise, reductions, views
+from shapefuse._operators import Unsupported, indexing, pointwise, reductions, sorting, views
 from shapefuse._operators.axes import replaced, wrap_axis
 from shapefuse._operators.products import Request, matmul
 
@@ -466,15 +466,7 @@ def _outer(d: Dialect, a: Any, b: Any) -> Any:
 @_is("argsort")
 def _argsort(d: Dialect, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     x, axis = _flat_unless(d, a, axis)
-
-    def argsort(array: Any) -> Any:
-        is_numpy = isinstance(array, np.ndarray)
-        return (
-            array.argsort(axis, kind="stable") if is_numpy else array.argsort(dim=axis, stable=True)
-        )
-
-    result = INT64, x.shape, dense_strides(x.shape)
-    return d.result(d.builder.library_call("aten.sort.stable", argsort, [x], [result])[0])
+    return d.result(sorting.sort(x, axis)[1])
 
 
 @_is("sort")

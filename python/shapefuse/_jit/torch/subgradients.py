@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shapefuse._builder import Operand, Value
-from shapefuse._dtypes import math_type
+from shapefuse._dtypes import FLOAT64, math_type
 from shapefuse._operators import Unsupported, bessel, indexing, norms, reductions, special, views
 from shapefuse._operators.axes import reduced_axes
 from shapefuse._operators.pointwise import sign
@@ -168,6 +168,14 @@ def _zeta(y: Value, s: Operand, q: Operand) -> Value:
     return _with_slope(y, q, -s * special.zeta(s + 1, q))
 
 
+def _incomplete_gamma(direction: int, y: Value, a: Value, x: Value) -> Value:
+    """Eager refuses a slope along a, so that is NaN."""
+    builder: Any = y.builder
+    a, x = (each.to(FLOAT64) for each in converted(y.dtype, a, x))
+    slope = ((a - 1) * x.apply("log") - x - a.apply("lgamma")).apply("exp") * direction
+    return builder.with_gradient_of((x * builder.detach(slope) + a * math.nan).to(y.dtype), y)
+
+
 _SLOPES: dict[str, Callable[[Value, Value], Value]] = {  # from x and the result
     "digamma": lambda x, _: special.polygamma(1, x),
     "i0": lambda x, _: bessel.bessel_i(x, 1),
@@ -192,6 +200,8 @@ SUBGRADIENTS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": _hardsigmoid,
     "hardswish": _hardswish,
     "hardtanh": _hardtanh,
+    "igamma": partial(_incomplete_gamma, 1),
+    "igammac": partial(_incomplete_gamma, -1),
     "linalg_vector_norm": _vector_norm,
     "max.dim": _extreme_with_place,
     "min.dim": _extreme_with_place,

@@ -1,6 +1,7 @@
 """Stand-ins for the calls whose meaning depends on the dtype of the tensor that they write."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,15 +46,33 @@ def _makes_floats(input: Tensor, *_args: Any, **_kwargs: Any) -> None:
     torch._check(holds_floats, lambda: f"a float result cannot be written to {input.dtype}")
 
 
+def _copied_into(out: Sequence[Tensor], made: Sequence[Tensor]) -> Any:
+    for target, x in zip(out, made, strict=True):
+        (target if target.shape == x.shape else target.resize_as_(x)).copy_(x)
+    return tuple(out)
+
+
 @stands_in_for(torch.native_batch_norm)
 def _batch_norm_into(*args: Any, out: Any = None, **kwargs: Any) -> Any:
     """PyTorch's trace leaves the statistics in `out` unwritten."""
     if out is None:
         return None
-    made = torch.native_batch_norm(*args, **kwargs)
-    for target, x in zip(out, made, strict=True):
-        (target if target.shape == x.shape else target.resize_as_(x)).copy_(x)
-    return tuple(out)
+    return _copied_into(out, torch.native_batch_norm(*args, **kwargs))
+
+
+@stands_in_for(torch.sort)
+def _sort_into(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """PyTorch's trace gives `out` other strides."""
+    if out is None or [x.dtype for x in out] != [input.dtype, torch.int64]:
+        return None
+    return torch.return_types.sort(_copied_into(out, torch.sort(input, *args, **kwargs)))
+
+
+@stands_in_for(torch.msort)
+def _msort_into(input: Tensor, out: Tensor | None = None) -> Any:
+    if out is None or out.dtype is not input.dtype:
+        return None
+    return _copied_into([out], [torch.msort(input)])[0]
 
 
 @stands_in_for(torch.empty)
