@@ -59,6 +59,11 @@ typedef enum {
   SF_PRIMITIVE_ARRANGE,
   SF_PRIMITIVE_SET_NAME, /* "identifier" */
   SF_PRIMITIVE_COMMENT,  /* "line" */
+
+  /* More of what a GPU's code assumes. */
+  SF_PRIMITIVE_ASSUME_BOUNDED,
+  SF_PRIMITIVE_ASSUME_NEIGHBOUR, /* form, leader, whether it lies before that, distance, window */
+  SF_PRIMITIVE_ASSUME_REPEAT,    /* form, donor, dimension */
   SF_PRIMITIVE_COUNT
 } sf_primitive_kind;
 

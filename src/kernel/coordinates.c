@@ -56,6 +56,11 @@ static interval of_division(sf_op op, interval a, interval b) {
   return (interval){op == SF_OP_REM && a.low < 0 ? 1 - b.high : 0, b.high - 1};
 }
 
+static interval of_shift(interval a, interval bits) {
+  if (bits.low < 0 || bits.high > 30) return unbounded;
+  return floored(quotients(a, (interval){1 << (int)bits.low, 1 << (int)bits.high}));
+}
+
 static interval of_operator(const sf_term *term, interval a, interval b, interval c) {
   bool is_float = sf_is_float(term->dtype);
   switch (term->op) {
@@ -71,6 +76,8 @@ static interval of_operator(const sf_term *term, interval a, interval b, interva
   case SF_OP_MAXIMUM: return (interval){most(a.low, b.low), most(a.high, b.high)};
   case SF_OP_SELECT: return hull(b.low, b.high, c.low, c.high);
   case SF_OP_DIV: return is_float ? quotients(a, b) : of_division(term->op, a, b);
+  case SF_OP_AND: return b.low >= 0 ? (interval){0, b.high} : unbounded;
+  case SF_OP_SHIFT_RIGHT: return of_shift(a, b);
   case SF_OP_FLOOR_DIV:
   case SF_OP_MOD:
   case SF_OP_REM: return is_float ? unbounded : of_division(term->op, a, b);
@@ -116,6 +123,9 @@ static bool is_narrow_coordinate(const sf_geometry *g, int id, const interval *k
 static bool is_narrow_load(const sf_geometry *g, const sf_term *load, const interval *known) {
   interval places = of_form(g, load->ref, 0), offset = {0, 0};
   if (sf_term_of(g->kernel, load->operands[0])->is_coordinate) offset = known[load->operands[0]];
+  /* A GPU adds them up in 32 bits as well. */
+  if (g->machine->is_cuda && !fits((interval){places.low + offset.low, places.high + offset.high}))
+    return false;
   return places.high - places.low + offset.high - offset.low <= SF_NARROW_LIMIT;
 }
 

@@ -203,7 +203,9 @@ void sf_move_dimension(sf_geometry *g, int from, int to) {
 }
 
 bool sf_is_flat(const sf_class *class, int form) {
-  return class->first_inner && sf_is_linear(&class->forms[form], 0, class->count - 1);
+  bool has_odd_rows = class->count > 1 && !class->divisible && !class->is_peeled;
+  return (class->first_inner || has_odd_rows) &&
+         sf_is_linear(&class->forms[form], 0, class->count - 1);
 }
 
 bool sf_is_linear(const sf_form_class *form, int first, int last) {
@@ -360,6 +362,6 @@ bool sf_choose_vectors_across_rows(const sf_geometry *g, sf_class *class) {
   return true;
 }
 
-void sf_choose_scattered_vectors(const sf_geometry *g, sf_class *class) {
-  choose_cuda_vectors(g, g->count - 1, false, SCATTERED_LANES, class);
+void sf_choose_vectors_in_rows(const sf_geometry *g, int most, sf_class *class) {
+  choose_cuda_vectors(g, g->count - 1, false, most, class);
 }

@@ -47,6 +47,11 @@ typedef struct {
   uint32_t chained; /* the stride is the next dimension's stride times its extent */
   uint32_t unit;    /* the stride is 1; only told of a dimension that vectors run along */
   uint32_t aligned; /* every vector starts on its natural boundary */
+  /* See classes/neighbours.h. Forms count from 1 here, so that 0 is none. */
+  uint8_t leader; /* it is this form, moved by `distance` elements */
+  int8_t distance;
+  uint8_t window; /* the leader has one with this step */
+  uint8_t donor;  /* it repeats this form */
 } sf_form_class;
 
 /* Everything that a variant's code depends on besides the kernel and the machine. */
@@ -60,7 +65,9 @@ typedef struct {
   uint8_t anchor;
   uint8_t team, unroll, depth;     /* each scheduler says what they mean to it */
   uint8_t first_row, first_column; /* of an epilogue */
-  uint8_t unused[3];
+  uint8_t is_bounded;              /* on a GPU: see sf_has_narrow_coordinates */
+  uint8_t repeats_along;           /* the dimension of the forms that have a donor */
+  uint8_t unused[1];
   sf_tiling tiling;   /* of an epilogue */
   uint32_t divisible; /* the dimensions whose extents the lanes are known to divide */
   sf_form_class forms[SF_MAX_FORMS];
@@ -116,8 +123,9 @@ void sf_choose_vectors(const sf_geometry *geometry, int first, bool may_peel, sf
  */
 bool sf_choose_vectors_across_rows(const sf_geometry *geometry, sf_class *class);
 
-/* The same for a GPU's scattered reads, with no peeling. */
-void sf_choose_scattered_vectors(const sf_geometry *geometry, sf_class *class);
+/* The same for a GPU's vectors of at most these lanes within the last dimension, with no peeling.
+ */
+void sf_choose_vectors_in_rows(const sf_geometry *geometry, int most, sf_class *class);
 
 uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
 

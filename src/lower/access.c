@@ -9,11 +9,34 @@ static int lane_set(sf_ir *ir, int condition) {
       ir, (sf_instruction){.code = SF_IR_LANE_SET, .dtype = SF_INT32, .operands = {condition}});
 }
 
+/* `index < limit` and a condition from outside the index's loop, as one test against a limit that
+ * is chosen out there; or none. The lowest limit is an argument, so that this is not undone. */
+static int as_one_test(sf_lowering *l, int test, int condition) {
+  sf_ir *ir = l->ir;
+  sf_instruction at = *sf_instruction_of(ir, test);
+  if (!condition || at.code != SF_IR_APPLY || at.op != SF_OP_LT ||
+      sf_type_of(ir, at.operands[0]) != SF_INT32 ||
+      sf_instruction_of(ir, condition)->scope >= at.scope ||
+      sf_instruction_of(ir, at.operands[1])->scope >= at.scope)
+    return 0;
+  sf_argument lowest = {.kind = SF_ARG_SIZE, .size = sf_sym_int(l->env, INT32_MIN)};
+  int limit = sf_ir_select(ir, condition, at.operands[1], sf_ir_argument(ir, SF_INT32, lowest));
+  return sf_ir_op(ir, SF_OP_LT, at.operands[0], limit);
+}
+
+/* A GPU has few predicate registers, and a stencil has a mask for each load. */
+static int both_wholes(sf_lowering *l, int a, int b) {
+  bool is_worth = l->ir->is_cuda && !l->s->kernel->reduces && !l->ir->tiling && !l->ir->is_prologue;
+  int joined = is_worth ? as_one_test(l, a, b) : 0;
+  if (is_worth && !joined) joined = as_one_test(l, b, a);
+  return joined ? joined : sf_ir_both(l->ir, a, b);
+}
+
 sf_validity sf_restricted(sf_lowering *l, sf_validity validity, int condition) {
   if (sf_is_vector(l->ir, condition))
     validity.lanes = sf_ir_both(l->ir, validity.lanes, lane_set(l->ir, condition));
   else
-    validity.whole = sf_ir_both(l->ir, validity.whole, condition);
+    validity.whole = both_wholes(l, validity.whole, condition);
   return validity;
 }
 
@@ -55,18 +78,24 @@ sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int of
                          uint32_t roots) {
   sf_ir *ir = l->ir;
   if (l->s->kernel->forms.items[form].use == SF_FORM_TILE) return tile_access(l, point, form, mask);
+  const sf_form_class *class = &l->s->class->forms[form];
+  int leader = class->leader ? class->leader - 1 : form;
   sf_access access = {
       .dtype = l->s->kernel->forms.items[form].dtype,
-      .base = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_ADDRESS, .ref = form}),
-      .offset = sf_offset_at(l, point, form, ~0U),
+      .base = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_ADDRESS, .ref = leader}),
+      .offset = sf_offset_at(l, point, leader, ~0U),
       .validity = sf_restricted(l, sf_validity_at(l, point, roots), mask)};
-  if (access.offset.shape == SF_RAMP && l->s->class->forms[form].aligned)
-    access.offset.shape = SF_ALIGNED_RAMP;
+  if (class->distance) {
+    int distance = sf_ir_index(ir, class->distance);
+    access.offset.value = sf_ir_op(ir, SF_OP_ADD, access.offset.value, distance);
+    if (access.offset.shape == SF_ALIGNED_RAMP) access.offset.shape = SF_RAMP;
+  }
+  if (access.offset.shape == SF_RAMP && class->aligned) access.offset.shape = SF_ALIGNED_RAMP;
   if (!offset) return access;
   if (sf_is_vector(ir, offset))
     access.offset = (sf_index){sf_index_lanes(l, access.offset), SF_SCATTERED};
   access.offset.value =
-      sf_ir_op(ir, SF_OP_ADD, sf_ir_cast(ir, access.offset.value, SF_INT64), offset);
+      sf_ir_op(ir, SF_OP_ADD, sf_ir_cast(ir, access.offset.value, sf_type_of(ir, offset)), offset);
   return access;
 }
 
@@ -104,8 +133,7 @@ static bool is_multiple_of_lanes(const sf_ir *ir, int id) {
   return at->code == SF_IR_CONSTANT && at->constant.integer % ir->lanes == 0;
 }
 
-/* An offset without its multiples of the lanes, so that loops along a row need not work it out. */
-static int phase_of(sf_ir *ir, int offset) {
+int sf_phase_of(sf_ir *ir, int offset) {
   sf_instruction at = *sf_instruction_of(ir, offset);
   if (at.dtype != ir->index) return offset;
   int zero = sf_ir_index(ir, 0);
@@ -115,7 +143,7 @@ static int phase_of(sf_ir *ir, int offset) {
     return zero;
   if (at.op != SF_OP_ADD && at.op != SF_OP_SUB && at.op != SF_OP_SELECT) return offset;
   const int *sides = at.operands + (at.op == SF_OP_SELECT);
-  int first = phase_of(ir, sides[0]), second = phase_of(ir, sides[1]);
+  int first = sf_phase_of(ir, sides[0]), second = sf_phase_of(ir, sides[1]);
   if (at.op == SF_OP_SELECT) return first == second ? first : offset;
   return sf_ir_apply(ir, at.op, (int[]){first, second, 0}, false);
 }
@@ -127,7 +155,7 @@ int sf_emit_load(sf_lowering *l, sf_access access, int scope) {
   sf_instruction load = describe(l->ir, SF_IR_LOAD, access);
   load.scope = scope;
   if (l->ir->is_cuda && load.ref == SF_CONTIGUOUS)
-    load.operands[3] = phase_of(l->ir, access.offset.value);
+    load.operands[3] = sf_phase_of(l->ir, access.offset.value);
   return sf_ir_pure(l->ir, load);
 }
 

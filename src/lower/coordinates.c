@@ -5,6 +5,10 @@
 /* How far sums and products are followed. Stopping anywhere is right. */
 enum { DEEPEST = 8 };
 
+bool sf_bounds_coordinates(const sf_lowering *l) {
+  return l->ir->is_cuda ? l->s->class->is_bounded : !l->s->class->is_wide;
+}
+
 bool sf_narrows_coordinates(const sf_lowering *l) {
   return !l->ir->is_cuda && !l->s->class->is_wide;
 }
@@ -40,6 +44,64 @@ static int narrowed(sf_ir *ir, int value, int depth) {
 }
 
 int sf_narrowed(sf_ir *ir, int value) { return narrowed(ir, value, 0); }
+
+typedef struct {
+  int base;
+  int64_t added;
+} sum;
+
+static bool is_constant(const sf_ir *ir, int value) {
+  return sf_instruction_of(ir, value)->code == SF_IR_CONSTANT;
+}
+
+static sum as_sum(const sf_ir *ir, int value) {
+  const sf_instruction *at = sf_instruction_of(ir, value);
+  if (at->code != SF_IR_APPLY || at->op != SF_OP_ADD || !is_constant(ir, at->operands[1]))
+    return (sum){value, 0};
+  return (sum){at->operands[0], sf_instruction_of(ir, at->operands[1])->constant.integer};
+}
+
+static int value_of(sf_ir *ir, sum s) {
+  if (!s.added) return s.base;
+  return sf_ir_apply(ir, SF_OP_ADD, (int[]){s.base, narrow_number(ir, (int)s.added), 0}, false);
+}
+
+/* Keeps a constant on the outside of a sum, and takes it through a shift of an aligned base. */
+static int simplified(sf_ir *ir, const sf_instruction *at, const int *operands) {
+  if (sf_type_of(ir, operands[0]) != SF_INT32 || is_constant(ir, operands[0])) return 0;
+  sum s = as_sum(ir, operands[0]);
+  bool is_aligned = sf_phase_of(ir, s.base) == sf_ir_index(ir, 0);
+  if (!operands[1] || !is_constant(ir, operands[1])) return 0;
+  int64_t number = sf_instruction_of(ir, operands[1])->constant.integer;
+  if (at->op == SF_OP_ADD || at->op == SF_OP_SUB)
+    return value_of(ir, (sum){s.base, at->op == SF_OP_ADD ? s.added + number : s.added - number});
+  if (at->op == SF_OP_AND && is_aligned && number >= 0 && number < ir->lanes)
+    return narrow_number(ir, (int)(s.added & number));
+  if (at->op != SF_OP_SHIFT_RIGHT || !is_aligned || number < 0 ||
+      number > __builtin_ctz((unsigned)ir->lanes))
+    return 0;
+  return value_of(ir, (sum){sf_ir_op(ir, at->op, s.base, operands[1]), s.added >> number});
+}
+
+static int lone_lane(sf_ir *ir, int vector, int lane, int *known) {
+  sf_instruction at = *sf_instruction_of(ir, vector);
+  if (!at.is_vector || known[vector]) return at.is_vector ? known[vector] : vector;
+  if (at.code == SF_IR_LANE_NUMBERS) return sf_ir_constant(ir, at.dtype, (sf_scalar){lane});
+  if (at.code != SF_IR_APPLY || at.op == SF_OP_BITCAST || sf_is_float(at.dtype))
+    return sf_ir_lane(ir, vector, lane);
+  int operands[3];
+  for (int i = 0; i < SF_COUNT(operands); i++)
+    operands[i] = lone_lane(ir, at.operands[i], lane, known);
+  int value = simplified(ir, &at, operands);
+  if (!value)
+    value = at.op == SF_OP_CAST ? sf_ir_cast(ir, operands[0], at.dtype)
+                                : sf_ir_apply(ir, at.op, operands, at.ref);
+  return known[vector] = value;
+}
+
+int sf_lone_lane(sf_ir *ir, int vector, int lane) {
+  return lone_lane(ir, vector, lane, SF_NEW(ir->arena, int, vector + 1));
+}
 
 /* A vector is its first lane plus its steps, modulo 2^32. Each sits in as few loops as it can. */
 typedef struct {

@@ -187,13 +187,14 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
 }
 
 /* Only a row's first and last vectors can be ragged. Taking the last one first puts both in the
- * first copy of an unrolled loop, so that the other copies need no masks. */
+ * first copy of an unrolled loop, so that the other copies need no masks. A scan keeps its order.
+ */
 static sf_place unalign(sf_lowering *l, const sf_place *aligned, int id, int shift) {
   sf_ir *ir = l->ir;
   sf_place place = {.index = {sf_ir_op(ir, SF_OP_SUB, aligned->index.value, shift), SF_RAMP},
                     .source = id,
                     .may_pass = true};
-  if (!aligned->least) return place;
+  if (!aligned->least || l->s->kernel->is_scan) return place;
   int zero = sf_ir_index(ir, 0), lanes = sf_ir_index(ir, ir->lanes);
   int length = sf_size_at(l, axis_of(l, axis_of(l, id)->parent)->extent);
   int end = sf_ir_op(ir, SF_OP_ADD, shift, sf_ir_op(ir, SF_OP_SUB, length, sf_ir_index(ir, 1)));

@@ -217,9 +217,8 @@ int sf_ir_apply(sf_ir *ir, sf_op op, const int *operands, bool may_approximate) 
   const sf_op_info *info = sf_op_describe(op);
   sf_dtype from = sf_type_of(ir, operands[info->operands - 1]);
   sf_dtype dtype = info->flags & SF_COMPARES ? SF_BOOL : from;
-  bool is_paired =
-      ir->is_cuda && sf_is_half(from) && has_pair_instruction(op) &&
-      (sf_is_vector(ir, operands[0]) || sf_is_vector(ir, operands[info->operands - 1]));
+  bool is_paired = ir->is_cuda && sf_is_half(from) && has_pair_instruction(op) &&
+                   (info->operands == 2 || sf_is_vector(ir, operands[0]));
   if (!sf_is_narrow_float(from) || op == SF_OP_SELECT || is_paired)
     return emit_apply(ir, op, dtype, operands,
                       may_approximate && (ir->is_cuda || !sf_is_float(from)));

@@ -107,10 +107,18 @@ sf_validity sf_restricted(sf_lowering *l, sf_validity validity, int condition);
 int sf_validity_mask(sf_lowering *l, sf_validity validity);
 sf_access sf_form_access(sf_lowering *l, const sf_point *point, int form, int offset, int mask,
                          uint32_t roots);
+/* An offset without its multiples of the lanes, so that loops along a row need not work it out. */
+int sf_phase_of(sf_ir *ir, int offset);
 int sf_emit_load(sf_lowering *l, sf_access access, int scope);
 void sf_store_to(sf_lowering *l, sf_access access, int value, sf_op combine);
 /* False if this copy to shared memory cannot bypass the registers. */
 bool sf_stage_copy(sf_lowering *l, sf_access from, sf_access to);
+
+/* neighbours.c */
+
+int sf_load_at(sf_lowering *l, sf_point *point, int id);
+/* An index form's value. One that repeats another is written as that, so that they share work. */
+sf_index sf_index_form_at(sf_lowering *l, const sf_point *point, int form);
 
 /* prefetch.c */
 
@@ -121,9 +129,13 @@ void sf_prefetch_loads(sf_lowering *l, const sf_point *point, const sf_stage *st
 
 /* coordinates.c */
 
+/* Whether the class bounds them; and whether that is a CPU's. */
+bool sf_bounds_coordinates(const sf_lowering *l);
 bool sf_narrows_coordinates(const sf_lowering *l);
 /* An int64 as an int32; any other value as it is. */
 int sf_narrowed(sf_ir *ir, int value);
+/* One lane of a GPU's coordinates, worked out by itself. Lanes that must be equal then are. */
+int sf_lone_lane(sf_ir *ir, int vector, int lane);
 /* A scattered load whose lanes are less than 2^31 elements apart. */
 int sf_load_window(sf_lowering *l, sf_access access);
 
@@ -181,6 +193,12 @@ int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_st
 
 void sf_start_reduction(sf_lowering *l, sf_point *point, int id);
 void sf_accumulate(sf_lowering *l, sf_point *point, int id);
+
+/* scans.c */
+
+/* Adds a step's elements to a scan that threads or a CPU's lanes share. False for any other. */
+bool sf_scan_together(sf_lowering *l, sf_point *point, int id, sf_state added,
+                      sf_validity validity);
 
 /* exchange.c */
 

@@ -66,55 +66,6 @@ static int has_bit(sf_ir *ir, int value, int64_t bits) {
   return sf_ir_op(ir, SF_OP_NE, value, sf_ir_constant(ir, dtype, (sf_scalar){0}));
 }
 
-/* Returns the running results within a vector, and leaves the last of them in `out_total`. */
-static int scan_lanes(sf_lowering *l, int id, int vector, int lanes, sf_state *out_total) {
-  sf_ir *ir = l->ir;
-  int numbers = sf_index_lanes(l, (sf_index){sf_ir_index(ir, 0), SF_RAMP}), running = vector;
-  *out_total = (sf_state){{sf_ir_lane(ir, vector, 0)}};
-  for (int k = 1; k < lanes; k++) {
-    *out_total = sf_combine(l, id, *out_total, (sf_state){{sf_ir_lane(ir, vector, k)}});
-    running = sf_ir_select(ir, sf_ir_op(ir, SF_OP_EQ, numbers, sf_ir_index(ir, k)),
-                           out_total->parts[0], running);
-  }
-  return running;
-}
-
-/* Each thread of a warp has one element or vector. All keep the total so far. */
-static void scan_in_warp(sf_lowering *l, sf_point *point, int id, int value) {
-  sf_ir *ir = l->ir;
-  sf_state total, carried = sf_read_slot(l, point, id), before = carried;
-  sf_state own = {{scan_lanes(l, id, value, lanes_to_join(l, sf_stage_of(l->s, id)), &total)}};
-  for (int distance = 1; distance < SF_WARP; distance *= 2) {
-    sf_instruction shuffle = {.code = SF_IR_SHUFFLE,
-                              .dtype = sf_type_of(ir, value),
-                              .operands = {total.parts[0]},
-                              .ref = distance};
-    sf_state other = {{sf_ir_here(ir, shuffle)}};
-    int bit = sf_ir_op(ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(ir, distance));
-    before = sf_select_state(ir, sf_ir_op(ir, SF_OP_NE, bit, sf_ir_index(ir, 0)),
-                             sf_combine(l, id, before, other), before);
-    total = sf_combine(l, id, total, other);
-  }
-  sf_write_slot(l, point, id, sf_combine(l, id, carried, total));
-  point->terms[sf_stage_of(l->s, id)->term] = sf_combine(l, id, before, own).parts[0];
-}
-
-/* The same among a CPU's lanes, each of which keeps the total so far. */
-static void scan_in_vector(sf_lowering *l, sf_point *point, int id, int value) {
-  sf_ir *ir = l->ir;
-  sf_state total = {{sf_ir_splat(ir, value)}}, own = total;
-  int numbers = sf_narrowed(ir, sf_index_lanes(l, (sf_index){sf_ir_index(ir, 0), SF_RAMP}));
-  for (int distance = 1; distance < ir->lanes; distance *= 2) {
-    sf_state other = {{sf_ir_swap_lanes(ir, total.parts[0], distance)}};
-    int is_later = has_bit(ir, numbers, distance);
-    own = sf_select_state(ir, is_later, sf_combine(l, id, other, own), own);
-    total = sf_combine(l, id, total, other);
-  }
-  sf_state carried = sf_read_slot(l, point, id);
-  sf_write_slot(l, point, id, sf_combine(l, id, carried, total));
-  point->terms[sf_stage_of(l->s, id)->term] = sf_combine(l, id, carried, own).parts[0];
-}
-
 /* The tuple of an earlier stage, or the inputs of the elements at this point. */
 static sf_state incoming(sf_lowering *l, sf_point *point, int id) {
   const sf_reducer *reducer = sf_reducer_at(l, id);
@@ -203,16 +154,7 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   sf_state added = incoming(l, point, id);
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
-  if (is_scan && sf_reduces_with(l->s, stage, SF_THREAD_X)) {
-    scan_in_warp(l, point, id,
-                 sf_state_where(l, id, sf_validity_mask(l, validity), added).parts[0]);
-    return;
-  }
-  if (is_scan && !l->ir->is_cuda && sf_reduces_last(l->s, stage, SF_VECTOR)) {
-    scan_in_vector(l, point, id,
-                   sf_state_where(l, id, sf_validity_mask(l, validity), added).parts[0]);
-    return;
-  }
+  if (is_scan && sf_scan_together(l, point, id, added, validity)) return;
   sf_state before = sf_read_slot(l, point, id);
   sf_state total = stage->partial < 0 && sf_reducer_at(l, id)->add_element.end
                        ? sf_add_elements(l, id, before, added, mask, lanes_to_join(l, stage))

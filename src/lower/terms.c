@@ -1,17 +1,9 @@
 /* The value of a term at a point. */
 #include "lower/lowering.h"
 
-static sf_index form_value(sf_lowering *l, const sf_point *point, int form) {
-  sf_ir *ir = l->ir;
-  sf_index offset = sf_offset_at(l, point, form, ~0U);
-  int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = form});
-  offset.value = sf_ir_op(ir, SF_OP_ADD, offset.value, origin);
-  return offset;
-}
-
 static int is_negative(sf_lowering *l, const sf_point *point, int form) {
   sf_ir *ir = l->ir;
-  sf_index value = form_value(l, point, form);
+  sf_index value = sf_index_form_at(l, point, form);
   int zero = sf_ir_index(ir, 0);
   /* No aligned vector holds both -1 and 0. */
   if (value.shape == SF_SCATTERED && sf_narrows_coordinates(l))
@@ -25,15 +17,17 @@ static int is_negative(sf_lowering *l, const sf_point *point, int form) {
 /* A test that the class has settled is no condition. */
 static int unless_settled(const sf_lowering *l, int condition) {
   const sf_instruction *at = sf_instruction_of(l->ir, condition);
-  return sf_narrows_coordinates(l) && at->code == SF_IR_CONSTANT && at->constant.integer
-             ? 0
-             : condition;
+  return sf_bounds_coordinates(l) && at->code == SF_IR_CONSTANT && at->constant.integer ? 0
+                                                                                        : condition;
 }
 
 sf_access sf_load_access(sf_lowering *l, sf_point *point, int id) {
   const sf_term *term = sf_term_of(l->s->kernel, id);
   int offset = sf_term_at(l, point, term->operands[0]),
       mask = unless_settled(l, sf_term_at(l, point, term->operands[1]));
+  if (l->ir->is_cuda && l->ir->index == SF_INT32 && sf_bounds_coordinates(l) &&
+      sf_term_of(l->s->kernel, term->operands[0])->is_coordinate)
+    offset = sf_narrowed(l->ir, offset);
   sf_access access = sf_form_access(l, point, term->ref, offset, mask, l->tested_roots[id]);
   access.fits_window =
       sf_narrows_coordinates(l) &&
@@ -74,7 +68,7 @@ static int report_unless(sf_lowering *l, const sf_point *point, int id, int pass
 static int test_range(sf_lowering *l, const sf_point *point, int id, const int *operands) {
   sf_ir *ir = l->ir;
   int index = operands[0], limit = operands[1];
-  if (sf_narrows_coordinates(l) && sf_term_of(l->s->kernel, id)->is_coordinate)
+  if (sf_bounds_coordinates(l) && sf_term_of(l->s->kernel, id)->is_coordinate)
     return operands[2] ? operands[2] : sf_ir_constant(ir, SF_BOOL, (sf_scalar){.integer = 1});
   int least = sf_term_of(l->s->kernel, id)->ref ? sf_ir_op(ir, SF_OP_NEG, limit, 0)
                                                 : sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
@@ -147,7 +141,7 @@ static bool shares_blocks(sf_lowering *l, const sf_point *point, const sf_term *
   const sf_term *counter = sf_term_of(l->s->kernel, term->operands[1]);
   return term->op == SF_OP_RANDOM_BITS && l->ir->lanes >= 4 && !sf_is_vector(l->ir, seed) &&
          counter->kind == SF_TERM_FORM && l->s->class->forms[counter->ref].aligned &&
-         form_value(l, point, counter->ref).shape == SF_RAMP;
+         sf_index_form_at(l, point, counter->ref).shape == SF_RAMP;
 }
 
 static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, const int *operands) {
@@ -173,10 +167,11 @@ static int apply(sf_lowering *l, const sf_point *point, const sf_term *term, con
 }
 
 static bool is_narrow(const sf_lowering *l, const sf_term *term, const int *operands) {
-  return sf_narrows_coordinates(l) && term->is_coordinate && term->op != SF_OP_BITCAST &&
+  bool has_vector = sf_is_vector(l->ir, operands[0]) || sf_is_vector(l->ir, operands[1]) ||
+                    sf_is_vector(l->ir, operands[2]);
+  return sf_bounds_coordinates(l) && term->is_coordinate && term->op != SF_OP_BITCAST &&
          (term->kind == SF_TERM_APPLY || term->kind == SF_TERM_QUOTIENT) &&
-         (sf_is_vector(l->ir, operands[0]) || sf_is_vector(l->ir, operands[1]) ||
-          sf_is_vector(l->ir, operands[2]));
+         (l->ir->is_cuda ? term->axes != 0 : has_vector);
 }
 
 static int compute_narrowly(sf_lowering *l, const sf_point *point, const sf_term *term,
@@ -204,9 +199,9 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   case SF_TERM_CONSTANT: return constant(l, term);
   case SF_TERM_SCALAR: return sf_ir_argument(ir, term->dtype, scalar);
   case SF_TERM_FORM:
-    return sf_ir_cast(ir, sf_index_lanes(l, form_value(l, point, term->ref)), SF_INT64);
+    return sf_ir_cast(ir, sf_index_lanes(l, sf_index_form_at(l, point, term->ref)), SF_INT64);
   case SF_TERM_NEGATIVE: return is_negative(l, point, term->ref);
-  case SF_TERM_LOAD: return sf_emit_load(l, sf_load_access(l, point, id), 0);
+  case SF_TERM_LOAD: return sf_load_at(l, point, id);
   case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
   case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);
   case SF_TERM_CHECK: return test_condition(l, point, id, operands);

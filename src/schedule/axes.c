@@ -36,7 +36,6 @@ static bool undo(const sf_axis *axes, sf_nest *nest, int at, bool keeps_order) {
   int id = nest->axes[at];
   const sf_axis *axis = &axes[id];
   if (axis->origin == SF_AXIS_ROOT || axis->origin == SF_AXIS_OUTER) return false;
-  if (axis->origin == SF_AXIS_ALIGNED && keeps_order) return false;
   if (axis->origin == SF_AXIS_MERGED && nest->count == SF_MAX_LOOPS) return false;
   bool has_outer =
       axis->origin == SF_AXIS_RUN || (axis->origin == SF_AXIS_INNER && !axis[-1].is_single);

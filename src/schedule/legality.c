@@ -2,6 +2,14 @@
  * in legal_loops.c of its loops. */
 #include "schedule/legality.h"
 
+bool sf_joins_rows(const sf_schedule *s, const sf_stage *stage) {
+  for (int i = 0; i < stage->nest.count; i++) {
+    uint32_t roots = sf_axis_of(s, stage->nest.axes[i])->roots;
+    if (roots & stage->reduced_roots && roots & ~stage->reduced_roots) return true;
+  }
+  return false;
+}
+
 typedef struct {
   sf_schedule *s;
   const sf_order *order;
@@ -44,6 +52,17 @@ static bool reduces_by_warp(const check *c, const sf_stage *stage) {
   return is_warp && reduces_across(c->s, stage, SF_THREAD_X);
 }
 
+static bool scans_by_block(const check *c, const sf_stage *stage) {
+  bool is_warp = false;
+  int64_t threads = 0;
+  const sf_axis *x = loop_of(c->s, &stage->nest, SF_THREAD_X);
+  for (const sf_axis *axis = c->s->axes.items; axis < c->s->axes.items + c->s->axes.count; axis++)
+    if (axis->parallel == SF_THREAD_X && !sf_sym_same(axis->extent, x->extent)) return false;
+  return survey_launch(c, &is_warp) < 1U << SF_THREAD_Y &&
+         sf_sym_is_int(c->s->env, x->extent, &threads) && threads > SF_WARP &&
+         !(threads & (threads - 1));
+}
+
 /* Each of the following returns NULL, or what is wrong with the stage. */
 
 static const char *check_scan(const check *c, const sf_stage *stage) {
@@ -57,18 +76,39 @@ static const char *check_scan(const check *c, const sf_stage *stage) {
   if (sf_parallel_types(s, &along) < 1U << SF_VECTOR || !s->machine->is_cuda) return NULL;
   bool ends_in_warp = serial >= 0 && sf_axis_of(s, along.axes[serial])->parallel == SF_THREAD_X;
   along.count = serial;
-  if (ends_in_warp && reduces_by_warp(c, stage) && sf_parallel_types(s, &along) < 1U << SF_VECTOR)
+  if (ends_in_warp && (reduces_by_warp(c, stage) || scans_by_block(c, stage)) &&
+      sf_parallel_types(s, &along) < 1U << SF_VECTOR)
     return NULL;
-  return "is a scan, which only 32 threads along x and then a vector may share, as its innermost "
-         "loops";
+  return "is a scan, which only threads along x and then a vector may share, as its innermost "
+         "loops. They are a warp, or a whole block of 2, 4, 8, 16 or 32 warps";
+}
+
+/* Whether a GPU's scan ends in a run of whole rows, split into steps, a warp and a vector. */
+static bool walks_joined_rows(const check *c, const sf_stage *stage) {
+  const sf_schedule *s = c->s;
+  sf_nest along = sf_loops_over(s, &stage->nest, stage->reduced_roots);
+  int last = s->class->count - 1, id = along.axes[0], loops = 1;
+  if (!s->kernel->is_scan || stage->at + along.count != stage->nest.count || along.count < 3 ||
+      stage->memory != SF_LOCAL || !reduces_by_warp(c, stage) ||
+      stage->reduced_roots != 1U << last || !(s->class->is_long || s->class->divisible >> last))
+    return false;
+  for (; sf_axis_of(s, id)->origin == SF_AXIS_OUTER; id = sf_axis_of(s, id)->parent)
+    if (loops == along.count || along.axes[loops++] != id + 1) return false;
+  const sf_axis *run = sf_axis_of(s, id);
+  bool ends_well = sf_axis_of(s, along.axes[along.count - 1])->parallel == SF_VECTOR &&
+                   sf_axis_of(s, along.axes[along.count - 2])->parallel == SF_THREAD_X;
+  along.count -= 2;
+  return ends_well && loops == along.count + 2 && run->origin == SF_AXIS_RUN &&
+         sf_axis_of(s, run->parent)->other == last &&
+         sf_parallel_types(s, &along) < 1U << SF_VECTOR;
 }
 
 static const char *check_reduction(const check *c, const sf_stage *stage) {
   const sf_schedule *s = c->s;
+  if (sf_joins_rows(s, stage))
+    return walks_joined_rows(c, stage) ? NULL : "has a loop over both reduced and kept dimensions";
   for (int i = 0; i < stage->nest.count; i++) {
     const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
-    if (axis->roots & stage->reduced_roots && axis->roots & ~stage->reduced_roots)
-      return "has a loop over both reduced and kept dimensions";
     if (axis->is_trimmed && !sf_reduces_over(s, stage, stage->nest.axes[i]))
       return "has a trimmed loop that it does not reduce";
   }

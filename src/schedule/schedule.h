@@ -120,6 +120,8 @@ sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots)
 bool sf_is_row_major(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
+/* Whether a stage has a loop over both reduced and kept dimensions. */
+bool sf_joins_rows(const sf_schedule *s, const sf_stage *stage);
 /* The position of a stage's outermost reduction loop. */
 int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
 

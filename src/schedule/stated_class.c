@@ -1,6 +1,8 @@
 /* A class as the primitives that state its assumptions, and back. */
 #include "schedule/apply.h"
 
+#include <stdlib.h>
+
 enum { NARROW_BITS = 32, WIDE_BITS = 64, MOST_CUDA_LANES = 8, NARROWEST_LANE_BYTES = 4 };
 
 static sf_primitive stated_dimensions(const sf_class *class) {
@@ -13,6 +15,19 @@ static sf_primitive stated_dimensions(const sf_class *class) {
   SF_EACH_BIT (bit, SF_ALL_LEVELS)
     levels.arguments[bit] = __builtin_popcount(sf_level_dimensions(class, 1U << bit));
   return levels;
+}
+
+static void record_neighbours(sf_schedule *s, int f) {
+  const sf_form_class *form = &s->class->forms[f];
+  if (form->leader)
+    SF_PUSH(s->arena, s->primitives,
+            (sf_primitive){SF_PRIMITIVE_ASSUME_NEIGHBOUR,
+                           .arguments = {f, form->leader - 1, form->distance < 0,
+                                         abs(form->distance), form->window}});
+  if (form->donor)
+    SF_PUSH(s->arena, s->primitives,
+            (sf_primitive){SF_PRIMITIVE_ASSUME_REPEAT,
+                           .arguments = {f, form->donor - 1, s->class->repeats_along}});
 }
 
 void sf_record_class(sf_schedule *s) {
@@ -31,6 +46,9 @@ void sf_record_class(sf_schedule *s) {
                            .arguments = {f, (int)form->moves, (int)form->chained, (int)form->unit,
                                          (int)form->aligned}});
   }
+  if (class->is_bounded)
+    SF_PUSH(s->arena, s->primitives, (sf_primitive){.kind = SF_PRIMITIVE_ASSUME_BOUNDED});
+  for (int f = 0; f < s->kernel->forms.count; f++) record_neighbours(s, f);
 }
 
 typedef struct {
@@ -115,6 +133,42 @@ static const char *assume_anchor(const statement *st, int form) {
   return NULL;
 }
 
+static const char *assume_neighbour(const statement *st, int form, int leader, int distance,
+                                    int window) {
+  if (sf_max(form, leader) >= st->kernel->forms.count) return "the kernel has no such form";
+  if (abs(distance) > SF_MAX_FORMS || window > 2)
+    return "the distance is at most 64, and the window at most 2";
+  st->class->forms[form].leader = (uint8_t)(leader + 1);
+  st->class->forms[form].distance = (int8_t)distance;
+  st->class->forms[form].window = (uint8_t)window;
+  return NULL;
+}
+
+static const char *assume_repeat(const statement *st, int form, int donor, int dimension) {
+  sf_class *class = st->class;
+  if (sf_max(form, donor) >= st->kernel->forms.count) return "the kernel has no such form";
+  if (dimension >= class->count - 1) return "the dimension must come before the last";
+  for (int f = 0; f < st->kernel->forms.count; f++)
+    if (class->forms[f].donor && class->repeats_along != dimension)
+      return "all forms repeat along one dimension";
+  for (int f = donor; f >= 0; f = class->forms[f].donor - 1)
+    if (f == form) return "a form cannot repeat itself";
+  class->forms[form].donor = (uint8_t)(donor + 1);
+  class->repeats_along = (uint8_t)dimension;
+  return NULL;
+}
+
+static const char *assume_of_gpu(const statement *st, const sf_primitive *p) {
+  const int *given = p->arguments;
+  if (!st->machine->is_cuda || st->kernel->reduces || st->kernel->is_scatter)
+    return "only a GPU's pointwise kernel can assume that";
+  if (p->kind == SF_PRIMITIVE_ASSUME_REPEAT) return assume_repeat(st, given[0], given[1], given[2]);
+  if (p->kind == SF_PRIMITIVE_ASSUME_NEIGHBOUR)
+    return assume_neighbour(st, given[0], given[1], given[2] ? -given[3] : given[3], given[4]);
+  st->class->is_bounded = true;
+  return NULL;
+}
+
 static const char *assume(const statement *st, const sf_primitive *p) {
   const int *given = p->arguments;
   if (p->kind == SF_PRIMITIVE_ASSUME_DIMENSIONS)
@@ -125,15 +179,18 @@ static const char *assume(const statement *st, const sf_primitive *p) {
     return given[1] == WIDE_BITS || given[1] == NARROW_BITS ? NULL : "indices have 32 or 64 bits";
   }
   if (p->kind != SF_PRIMITIVE_ASSUME_VECTORS && p->kind != SF_PRIMITIVE_ASSUME_ACCESS &&
-      p->kind != SF_PRIMITIVE_PEEL)
+      p->kind != SF_PRIMITIVE_PEEL && p->kind < SF_PRIMITIVE_ASSUME_BOUNDED)
     return NULL;
   if (!st->class->count) return "assume_dimensions must come first";
+  if (p->kind >= SF_PRIMITIVE_ASSUME_BOUNDED) return assume_of_gpu(st, p);
   if (p->kind == SF_PRIMITIVE_PEEL) return assume_anchor(st, given[1]);
   if (p->kind == SF_PRIMITIVE_ASSUME_VECTORS)
     return assume_vectors(st, given[0], (uint32_t)given[1], given[2]);
   return assume_access(st, given[0],
-                       (sf_form_class){(uint32_t)given[1], (uint32_t)given[2], (uint32_t)given[3],
-                                       (uint32_t)given[4]});
+                       (sf_form_class){.moves = (uint32_t)given[1],
+                                       .chained = (uint32_t)given[2],
+                                       .unit = (uint32_t)given[3],
+                                       .aligned = (uint32_t)given[4]});
 }
 
 sf_status sf_stated_class(const sf_primitive_list *list, int number, const sf_kernel *kernel,

@@ -37,6 +37,16 @@ def gathered_planes(x, index):
     return ops.index_select(x, ops.cast(ops.abs(index), DataType.Int), 1)
 
 
+def pooled(x):
+    padded = ops.pad(x, [1, 0], -9.0)
+    taps = [ops.slice(padded, [0, 0, start], [20, 6, start + 15], [1, 1, 2]) for start in range(3)]
+    return taps[0] + taps[1] * taps[2]
+
+
+def differences(x):
+    return ops.pad(x, [0, 0, 1, -1], 0.0) - x
+
+
 def best_match(x, y):
     pairs = ops.broadcast(x, [False, True, False]) * ops.broadcast(y, [True, False, False])
     return ops.max(ops.sum(pairs, [2]), [1])
@@ -53,11 +63,17 @@ CASES = {
     "flat": Case(lambda x: x * 2 + 1, [(40, 64)], "pointwise prefetch", "pointwise cache"),
     "flat, peeled": Case(lambda x: x * 2, [(33, 77)], "pointwise", "pointwise peel"),
     "by row": Case(ops.add, [(9, 301), (301,)], "pointwise", "pointwise peel"),
-    "by plane": Case(gathered_planes, [(40, 50), (64,)], "pointwise", "pointwise divide"),
+    "by plane": Case(gathered_planes, [(40, 50), (64,)], "pointwise", "pointwise unroll"),
+    "windows": Case(pooled, [(20, 6, 16)], "pointwise", "pointwise window=2"),
+    "sliding": Case(differences, [(37, 40)], "pointwise", "pointwise assume_repeat"),
     "scatter": Case(scatter, [(20, 9), (20, 1), (20, 1)], "pointwise", "pointwise"),
     "transpose": Case(transposed, [(72, 136), (136, 72)], "transpose", "transpose shared"),
     "odd transpose": Case(transposed, [(77, 131), (131, 77)], "transpose", "transpose shared"),
-    "scan by warp": Case(lambda x: ops.cumsum(x, 1), [(7, 300)], "scan", "scan pipeline block_y"),
+    "flat stores": Case(transposed, [(21, 300), (300, 21)], "transpose", "transpose cache_store"),
+    "flat loads": Case(transposed, [(300, 21), (21, 300)], "transpose", "transpose flatten"),
+    "scan by warp": Case(lambda x: ops.cumsum(x, 1), [(7, 1100)], "scan", "scan pipeline block_y"),
+    "scan by block": Case(lambda x: ops.cumsum(x, 1), [(3, 9001)], "scan", "scan peel"),
+    "scan of joined rows": Case(lambda x: ops.cumsum(x, 1), [(70, 37)], "scan", "scan flatten"),
     "scan by thread": Case(lambda x: ops.cumsum(x, 0), [(70, 5)], "scan", "scan pipeline"),
     "narrow rows": Case(
         centred, [(700, 33), (33,)], "rows require", "narrow_rows flatten cache_store"

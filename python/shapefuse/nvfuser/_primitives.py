@@ -99,6 +99,20 @@ class KernelSchedule:
         """The dimensions whose stride may be other than 0, continues the next one's, and is 1."""
         self._record("assume_access", form, moves, chained, contiguous, is_aligned)
 
+    def assume_bounded(self) -> None:
+        """On a GPU, every index that is computed from positions fits 32 bits and is in range."""
+        self._record("assume_bounded")
+
+    def assume_neighbour(
+        self, form: int, leader: int, is_before: bool, distance: int, window: int = 0
+    ) -> None:
+        """A load lies `distance` elements from another, whose aligned vectors step by `window`."""
+        self._record("assume_neighbour", form, leader, is_before, distance, window)
+
+    def assume_repeat(self, form: int, donor: int, dimension: int) -> None:
+        """A form is where another was one step earlier along a dimension."""
+        self._record("assume_repeat", form, donor, dimension)
+
     def require(self, condition: str) -> None:
         """Assumes a condition on the extents."""
         self._record("require", condition)

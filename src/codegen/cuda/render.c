@@ -57,6 +57,9 @@ static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_SPLAT: return sf_name_of(r, operands[0]);
   case SF_IR_LANE_MASK: return SF_SAY(r, "%s >> k & 1", sf_name_of(r, operands[0]));
   case SF_IR_SHUFFLE:
+    if (operands[1])
+      return SF_SAY(r, "sf_shuffle_from_%s(%s, %s)", type, lane_k(r, operands[0]),
+                    sf_name_of(r, operands[1]));
     return SF_SAY(r, "sf_shuffle_xor_%s(%s, %d)", type, lane_k(r, operands[0]), at->ref);
   case SF_IR_LOAD:
     if (at->ref & SF_IN_SHARED)
@@ -131,6 +134,12 @@ static bool widens_loaded_bytes(const sf_renderer *r, const sf_instruction *at) 
          from->code == SF_IR_LOAD && wide_loader(r, from);
 }
 
+/* Whether it chooses halves by a condition from outside its loop, which can be kept as bits. */
+static bool blends_pairs(const sf_renderer *r, const sf_instruction *at) {
+  return at->op == SF_OP_SELECT && sf_is_half(at->dtype) && !r->ir->tiling &&
+         sf_instruction_of(r->ir, at->operands[0])->scope < at->scope;
+}
+
 static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   const int *operands = at->operands;
   bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
@@ -174,6 +183,10 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "%s ? %s : %s", sf_name_of(r, operands[0]), pair_k(r, operands[1]),
                             pair_k(r, operands[2])));
+  else if (blends_pairs(r, at))
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_blend(t%d[2 * k], t%d[2 * k + 1], %s, %s)", operands[0],
+                            operands[0], pair_k(r, operands[1]), pair_k(r, operands[2])));
   else
     define_lanes(r, id, at->dtype, element_value(r, at));
 }

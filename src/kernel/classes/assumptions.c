@@ -2,6 +2,7 @@
 #include "kernel/classes/assumptions.h"
 
 #include "kernel/classes/classes.h"
+#include "kernel/classes/neighbours.h"
 
 #include <stdio.h>
 
@@ -33,7 +34,8 @@ static void move_cross_dimension(sf_geometry *g, const sf_class *stated) {
   if (g->kernel->reduces || g->kernel->is_scatter) return;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     int wanted = sf_next_bit(stated->forms[f].unit, 0);
-    if (wanted >= g->count - 1) continue;
+    if (wanted >= g->count || (wanted == g->count - 1 && g->dimensions[wanted].strides[f] == 1))
+      continue;
     for (int d = wanted; d >= 0; d--)
       if (g->dimensions[d].strides[f] == 1) {
         sf_move_dimension(g, d, wanted);
@@ -50,6 +52,14 @@ static bool keeps_alignment(const sf_geometry *g, const sf_class *stated, int f)
                         stated->lanes);
 }
 
+static bool keeps_neighbours(const sf_geometry *g, const sf_class *stated, int f) {
+  const sf_form_class *form = &stated->forms[f];
+  if (form->donor && !sf_repeats(g, f, form->donor - 1, stated->repeats_along)) return false;
+  if (!form->leader) return true;
+  return sf_is_moved(g, f, form->leader - 1, form->distance) &&
+         (!form->window || sf_has_window(g, form->leader - 1, form->window, stated->lanes));
+}
+
 static sf_status check_form(const sf_geometry *g, const sf_class *stated, int f, sf_error *err) {
   const sf_form_class *form = &stated->forms[f];
   for (int d = 0; d < g->count; d++) {
@@ -64,6 +74,8 @@ static sf_status check_form(const sf_geometry *g, const sf_class *stated, int f,
                      "the stride of form %d along dimension %d is %" PRId64 ", and not %s.", f, d,
                      stride, wanted);
   }
+  if (!keeps_neighbours(g, stated, f))
+    return sf_fail(err, SF_ERR_SCHEDULE, "form %d is not where its leader or donor puts it.", f);
   if (!form->aligned || keeps_alignment(g, stated, f)) return SF_OK;
   return sf_fail(err, SF_ERR_SCHEDULE, "form %d is not aligned for vectors of %d.", f,
                  stated->lanes);
@@ -82,6 +94,8 @@ sf_status sf_fit_stated_class(sf_geometry *g, sf_error *err) {
                    sf_level_name(found.inner_level));
   if (!stated->is_wide && (g->machine->is_cuda ? found.is_wide : !sf_has_narrow_coordinates(g)))
     return sf_fail(err, SF_ERR_SCHEDULE, "the indices need 64 bits.");
+  if (stated->is_bounded && !sf_has_narrow_coordinates(g))
+    return sf_fail(err, SF_ERR_SCHEDULE, "the coordinates are not bounded.");
   move_cross_dimension(g, stated);
   SF_EACH_BIT (d, stated->divisible)
     if (g->dimensions[d].extent % stated->lanes)

@@ -4,9 +4,13 @@
  * then the extent of the last, if the code may count on that. */
 #include "kernel/classes/classes.h"
 
+#include "kernel/classes/neighbours.h"
+
 #include <stdlib.h>
 
 enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, FEWEST_PLANES = 16 };
+enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, ENLARGING_LANES = 8 };
+enum { MOST_STEPS = 16, LOADED_REGISTERS = 32, SHORTEST_SLIDING_ROW = 16, FEWEST_SLIDING_ROWS = 4 };
 enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
@@ -40,8 +44,7 @@ static bool is_scattered(const sf_geometry *g, const sf_class *class) {
 }
 
 static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
-  return is_scattered(g, class) && g->dimensions[0].extent >= FEWEST_PLANES &&
-         g->inner_size / g->dimensions[0].extent >= SF_WARP && has_alike_planes(g);
+  return is_scattered(g, class) && g->dimensions[0].extent >= FEWEST_PLANES && has_alike_planes(g);
 }
 
 /* Whether lanes differ in a coordinate, or in the place of a load by anything but one element. */
@@ -90,6 +93,86 @@ static void classify_on_cpu(sf_geometry *g, sf_class *class) {
     class->mode = has_small_planes(g) ? SF_BY_SMALL_PLANE : SF_BY_PLANE;
 }
 
+static bool has_worked_out_places(const sf_kernel *kernel) {
+  for (int f = 0; f < kernel->forms.count; f++)
+    if (kernel->forms.items[f].is_indirect) return true;
+  return false;
+}
+
+/* Whether the columns are shifted, so that neighbouring lanes look up the same elements. */
+static bool enlarges_rows(const sf_geometry *g) {
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind == SF_TERM_APPLY && term->op == SF_OP_SHIFT_RIGHT && term->is_coordinate &&
+        term->axes == g->dimensions[g->count - 1].sources)
+      return true;
+  }
+  return false;
+}
+
+static bool try_windows(const sf_geometry *g, int lanes, sf_class *class) {
+  sf_class tried;
+  memcpy(&tried, class, sf_class_bytes(g->kernel));
+  sf_choose_vectors_in_rows(g, lanes, &tried);
+  if (!sf_find_windows(g, &tried)) return false;
+  memcpy(class, &tried, sf_class_bytes(g->kernel));
+  return true;
+}
+
+/* The registers that a step's loads fill. */
+static int count_registers(const sf_geometry *g, const sf_class *class, int dimension) {
+  int registers = 0;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind != SF_TERM_LOAD) continue;
+    const sf_form_class *form = &class->forms[term->ref];
+    int bytes = sf_dtype_bytes(term->dtype);
+    if (!(form->moves >> dimension & 1) || form->donor) continue;
+    if (form->window && form->distance)
+      registers += form->distance % form->window != 0 && form->distance > 0 ? 0 : 1;
+    else if (form->window || (form->unit && !term->operands[0]))
+      registers += (int)sf_ceildiv(sf_max(form->window, 1) * class->lanes * bytes, 4);
+    else
+      registers += class->lanes * (int)sf_ceildiv(bytes, 4);
+  }
+  return registers;
+}
+
+static void choose_steps(const sf_geometry *g, int dimension, int budget, sf_class *class) {
+  int registers = count_registers(g, class, dimension), steps = MOST_STEPS;
+  while (steps > 1 && steps * registers > budget) steps /= 2;
+  class->unroll = (uint8_t)steps;
+}
+
+static void classify_by_plane(const sf_geometry *g, sf_class *class) {
+  int lanes = WINDOW_LANES;
+  while (lanes && !try_windows(g, lanes, class)) lanes /= 2;
+  if (!lanes) {
+    sf_choose_vectors_in_rows(g, enlarges_rows(g) ? ENLARGING_LANES : SCATTERED_LANES, class);
+    sf_find_windows(g, class);
+  }
+  class->mode = SF_BY_PLANE;
+  class->is_bounded = has_worked_out_places(g->kernel) && sf_has_narrow_coordinates(g);
+  choose_steps(g, 0, LOADED_REGISTERS, class);
+}
+
+static bool try_sliding(const sf_geometry *g, sf_class *class) {
+  int64_t inside = 1;
+  if (g->kernel->is_scatter || class->is_empty) return false;
+  for (int d = g->count - 2; d >= 0; d--) {
+    inside *= g->dimensions[d + 1].extent;
+    if (inside < SHORTEST_SLIDING_ROW || g->dimensions[d].extent < FEWEST_SLIDING_ROWS ||
+        !sf_find_repeats(g, d, class))
+      continue;
+    sf_choose_vectors_in_rows(g, SLIDING_LANES, class);
+    sf_find_windows(g, class);
+    class->mode = SF_SLIDING;
+    choose_steps(g, d, LOADED_REGISTERS / 2, class);
+    return true;
+  }
+  return false;
+}
+
 bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
@@ -98,11 +181,10 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
     return true;
   }
   if (goes_by_plane(g, class)) {
-    sf_choose_scattered_vectors(g, class);
-    class->mode = SF_BY_PLANE;
-    class->unroll = (uint8_t)choose_unroll(g, class);
+    classify_by_plane(g, class);
     return true;
   }
+  if (try_sliding(g, class)) return true;
   bool by_row = last && g->dimensions[last].extent >= SHORTEST_PEELED_ROW;
   sf_choose_vectors(g, by_row ? last : 0, true, class);
   class->mode = by_row && class->is_peeled ? SF_BY_ROW : SF_FLAT;

@@ -4,6 +4,13 @@
 #include "kernel/classes/classes.h"
 
 enum { SHORTEST_WARP_ROW = 8, SHORTEST_VECTOR_ROW = 64, STEPS = 4, THREAD_STEPS = 16 };
+enum {
+  MOST_LANES = 8,
+  LONGEST_JOINED_ROW = 1024,
+  ENOUGH_WARPS = 24,
+  FEW_WARPS = 4,
+  MANY_WARPS = 16
+};
 
 /* A product of some lanes may overflow where the running one does not, and logaddexp would only be
  * computed more often. */
@@ -13,6 +20,52 @@ static bool may_regroup(const sf_kernel *kernel) {
     if (term->kind == SF_TERM_SCAN && sf_is_float(term->dtype) &&
         (term->op == SF_OP_MUL || term->op == SF_OP_LOGADDEXP))
       return false;
+  }
+  return true;
+}
+
+/* Few rows need several warps each to keep the memory busy. */
+static int count_warps(const sf_geometry *g, int64_t steps) {
+  int64_t rows = sf_ceildiv(g->outer_size, g->machine->processors);
+  if (rows >= ENOUGH_WARPS || steps < (int64_t)2 * STEPS * FEW_WARPS) return 1;
+  return rows * FEW_WARPS >= ENOUGH_WARPS / 2 || steps < (int64_t)STEPS * MANY_WARPS ? FEW_WARPS
+                                                                                     : MANY_WARPS;
+}
+
+static bool is_dense(const sf_geometry *g, const sf_class *class, int form) {
+  return class->forms[form].unit && sf_is_linear(&class->forms[form], 0, g->first_inner - 1) &&
+         g->dimensions[g->first_inner - 1].strides[form] == g->inner_size;
+}
+
+/* Short rows that lie end to end are one run of whole vectors, whatever their length. */
+static bool try_joining_rows(const sf_geometry *g, sf_class *class) {
+  int lanes = MOST_LANES;
+  if (g->inner_size > LONGEST_JOINED_ROW || g->count - g->first_inner > 1 || class->is_empty)
+    return false;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = &g->kernel->forms.items[f];
+    if (form->use == SF_FORM_INDEX) continue;
+    bool is_whole = class->forms[f].moves >> g->first_inner &&
+                    class->forms[f].moves & ((1U << g->first_inner) - 1);
+    if ((is_whole || form->use == SF_FORM_STORE) && (form->is_indirect || !is_dense(g, class, f)))
+      return false;
+    if (form->use == SF_FORM_STORE)
+      lanes = (int)sf_min(lanes, g->machine->vector_bytes / sf_dtype_bytes(form->dtype));
+  }
+  uint64_t dense = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    if (g->kernel->forms.items[f].use == SF_FORM_INDEX || !is_dense(g, class, f)) continue;
+    if (sf_origin_in_elements(g, f) % (uint64_t)lanes) return false;
+    dense |= 1ULL << f;
+  }
+  class->mode = SF_ROWS_BY_WARP;
+  class->lanes = (uint8_t)lanes;
+  class->divisible = (uint32_t)(g->inner_size % lanes == 0) << g->first_inner;
+  class->is_long = !class->divisible;
+  class->unroll = (uint8_t)STEPS / 2;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    class->forms[f].aligned = dense >> f & 1;
+    class->forms[f].chained |= class->forms[f].aligned << (g->first_inner - 1);
   }
   return true;
 }
@@ -29,9 +82,11 @@ bool sf_classify_scan(sf_geometry *g, sf_class *class) {
     class->unroll = (uint8_t)(g->inner_size < THREAD_STEPS ? 1 : THREAD_STEPS);
     return true;
   }
+  if (try_joining_rows(g, class)) return true;
   class->mode = SF_BY_WARP;
-  if (g->inner_size >= SHORTEST_VECTOR_ROW) sf_choose_vectors(g, g->first_inner, false, class);
+  if (g->inner_size >= SHORTEST_VECTOR_ROW) sf_choose_vectors(g, g->first_inner, true, class);
   int64_t needed = sf_ceildiv(sf_vector_count(class, g->inner_size), SF_WARP);
-  class->unroll = (uint8_t)(class->lanes > 1 && needed <= STEPS / 2 ? needed : STEPS);
+  class->unroll = (uint8_t)(class->lanes > 1 && needed <= STEPS / 2 ? (int)needed : STEPS);
+  class->team = (uint8_t)count_warps(g, needed);
   return true;
 }

@@ -2,7 +2,14 @@
  * That dimension is moved next to the innermost. */
 #include "kernel/classes/classes.h"
 
-enum { SHORTEST_SIDE = 12, MOST_TILE_BYTES = 40 << 10 };
+enum {
+  SHORTEST_SIDE = 12,
+  MOST_TILE_BYTES = 40 << 10,
+  MOST_LANES = 8,
+  LONGEST_FLAT_SIDE = 512,
+  STEPS_OF_THREAD = 64,
+  MOST_TEAM = 8
+};
 
 static bool is_across(const sf_geometry *g, int form, int dimension) {
   int64_t along_stores = g->dimensions[g->count - 1].strides[form];
@@ -12,14 +19,14 @@ static bool is_across(const sf_geometry *g, int form, int dimension) {
 }
 
 /* The dimension along which the most bytes are read across the stores, or -1. */
-static int find_cross_dimension(const sf_geometry *g) {
+static int find_cross_dimension(const sf_geometry *g, int shortest) {
   int best = -1;
   int64_t most = g->inner_size / 4;
   for (int d = 0; d < g->count - 1; d++) {
     int64_t bytes = 0;
     for (int f = 0; f < g->kernel->forms.count; f++)
       if (is_across(g, f, d)) bytes += sf_form_bytes(g, f);
-    if (bytes > most && g->dimensions[d].extent >= SHORTEST_SIDE) most = bytes, best = d;
+    if (bytes > most && g->dimensions[d].extent >= shortest) most = bytes, best = d;
   }
   return best;
 }
@@ -30,12 +37,63 @@ static void use_one_lane(const sf_geometry *g, sf_class *class) {
   for (int f = 0; f < g->kernel->forms.count; f++) class->forms[f].aligned = false;
 }
 
+/* Whether a form's runs of `side` lie end to end, in the order of the other dimensions. */
+static bool is_dense(const sf_geometry *g, int form, int side, int lanes) {
+  const sf_form *own = &g->kernel->forms.items[form];
+  int64_t stride = g->dimensions[side].extent;
+  for (int d = g->count - 1; d >= 0; d--) {
+    if (d == side) continue;
+    if (g->dimensions[d].strides[form] != stride) return false;
+    stride *= g->dimensions[d].extent;
+  }
+  return own->use != SF_FORM_INDEX && !own->is_indirect && g->dimensions[side].strides[form] == 1 &&
+         sf_origin_in_elements(g, form) % (uint64_t)lanes == 0;
+}
+
+/* Moves the side to the end, and marks the forms that travel as flat tiles as aligned. */
+static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
+  const sf_kernel *kernel = g->kernel;
+  int last = g->count - 1, lanes = MOST_LANES, bytes = 0;
+  int64_t extent = g->dimensions[side].extent;
+  uint64_t tiled = 0;
+  if (!g->machine->is_cuda || extent > LONGEST_FLAT_SIDE || extent % MOST_LANES == 0) return false;
+  for (int f = 0; f < kernel->forms.count; f++) {
+    int size = sf_dtype_bytes(kernel->forms.items[f].dtype);
+    if (kernel->forms.items[f].use == SF_FORM_INDEX) continue;
+    if (is_dense(g, f, side, (int)sf_min(MOST_LANES, g->machine->vector_bytes / size))) {
+      tiled |= 1ULL << f;
+      bytes += size;
+      lanes = (int)sf_min(lanes, g->machine->vector_bytes / size);
+    }
+  }
+  bool tiles_stores = side == last;
+  for (int i = 0; i < kernel->stores.count; i++) {
+    const sf_store *store = &kernel->stores.items[i];
+    if (store->mask || store->offset || (tiled >> store->form & 1) != tiles_stores) return false;
+  }
+  int unroll = (int)sf_min(sf_power_of_two_from(extent), SF_FLAT_TILE_STEPS);
+  int64_t one_team = bytes * extent * SF_BLOCK_THREADS * (SF_FLAT_TILE_STEPS / unroll);
+  int team = sf_power_of_two_from(
+      sf_max(sf_ceildiv(extent, STEPS_OF_THREAD), sf_ceildiv(one_team, MOST_TILE_BYTES)));
+  if (!tiled || team > MOST_TEAM) return false;
+  sf_move_dimension(g, side, last);
+  sf_classify_strides(g, class);
+  class->mode = SF_FLAT_TILES;
+  class->lanes = (uint8_t)lanes;
+  class->unroll = (uint8_t)unroll;
+  class->team = (uint8_t)team;
+  SF_EACH_BIT (f, tiled) class->forms[f].aligned = true;
+  return true;
+}
+
 bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
   int last = g->count - 1, cross = last - 1;
-  if (g->kernel->reduces || g->kernel->is_scatter || class->is_empty ||
-      g->dimensions[last].extent < SHORTEST_SIDE)
-    return false;
-  int found = find_cross_dimension(g);
+  if (g->kernel->reduces || g->kernel->is_scatter || class->is_empty) return false;
+  int found = find_cross_dimension(g, SHORTEST_SIDE);
+  if (found >= 0 && try_flat_tiles(g, last, class)) return true;
+  if (g->dimensions[last].extent < SHORTEST_SIDE) return false;
+  int short_side = find_cross_dimension(g, 2);
+  if (short_side >= 0 && try_flat_tiles(g, short_side, class)) return true;
   if (found < 0) return false;
   sf_move_dimension(g, found, cross);
   sf_classify_strides(g, class);

@@ -85,25 +85,41 @@ static void apply_by_small_plane(sf_schedule *s) {
   sf_transform_all_like(s, &nest);
 }
 
-/* [blocks, threads, steps, unroll, lanes], where steps and unroll run over the planes. */
-static void apply_by_plane(sf_schedule *s) {
+/* Neighbouring threads take neighbouring planes where those are small, so that each step of theirs
+ * covers a long run of memory. */
+static void interleave_planes(sf_schedule *s, sf_nest *nest, int places) {
+  sf_env *env = s->env;
+  sf_sym size = sf_sym_int(env, 1);
+  for (int i = 1; i < places; i++) size = sf_sym_mul(env, size, sf_extent(s, nest, i));
+  sf_sym most = sf_sym_ceildiv(env, sf_extent(s, nest, 0), sf_sym_int(env, PLANES_OF_THREAD));
+  sf_split(s, nest, 0,
+           sf_sym_min(env, sf_sym_ceildiv(env, sf_sym_int(env, (int64_t)2 * THREADS), size), most));
+}
+
+/* [blocks, threads, steps, unroll, lanes], where steps and unroll run along one dimension. */
+static void walk_along(sf_schedule *s, int dimension, int most) {
   sf_env *env = s->env;
   int unroll = s->class->unroll;
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
-  sf_merge(s, &nest, 1, nest.count - 1);
-  sf_vectorize(s, &nest, -1);
-  sf_split_off(s, &nest, 0, unroll, SF_UNROLL);
+  int places = sf_vectorize(s, &nest, -1) + 1;
+  if (s->class->mode == SF_BY_PLANE) interleave_planes(s, &nest, places++);
+  sf_split_off(s, &nest, dimension, unroll, SF_UNROLL);
+  sf_move(&nest, dimension + 1, places);
+  sf_sym runs = sf_sym_int(env, 1);
+  for (int i = 0; i < places; i++) runs = sf_sym_mul(env, runs, sf_extent(s, &nest, i));
   sf_sym filling = sf_sym_int(env, (int64_t)THREADS_PER_PROCESSOR * s->machine->processors);
-  sf_sym steps =
-      sf_sym_ceildiv(env, sf_sym_mul(env, sf_extent(s, &nest, 0), sf_extent(s, &nest, 2)), filling);
-  steps = sf_sym_min(env, steps, sf_sym_int(env, PLANES_OF_THREAD / unroll));
-  sf_divide(s, &nest, 0, sf_sym_ceildiv(env, sf_extent(s, &nest, 0), steps));
-  sf_move(&nest, 3, 1);
-  sf_merge(s, &nest, 0, 2);
+  sf_sym steps = sf_sym_min(env, sf_sym_ceildiv(env, runs, filling),
+                            sf_sym_int(env, sf_max(most / unroll, 1)));
+  if (most <= unroll)
+    sf_split(s, &nest, dimension, sf_sym_int(env, 1));
+  else
+    sf_divide(s, &nest, dimension, sf_sym_ceildiv(env, sf_extent(s, &nest, dimension), steps));
+  sf_move(&nest, dimension + 1, places);
+  sf_merge(s, &nest, 0, places);
   sf_split_off(s, &nest, 0, THREADS, SF_THREAD_X);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
-  sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, 1);
+  sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, 1U << dimension);
 }
 
 void sf_schedule_pointwise(sf_schedule *s) {
@@ -111,8 +127,12 @@ void sf_schedule_pointwise(sf_schedule *s) {
     apply_by_small_plane(s);
     return;
   }
-  if (s->class->mode == SF_BY_PLANE) {
-    (s->machine->is_cuda ? apply_by_plane : apply_by_plane_on_cpu)(s);
+  if (s->class->mode == SF_BY_PLANE && !s->machine->is_cuda) {
+    apply_by_plane_on_cpu(s);
+    return;
+  }
+  if (s->class->mode == SF_BY_PLANE || s->class->mode == SF_SLIDING) {
+    walk_along(s, s->class->repeats_along, s->class->mode == SF_SLIDING ? 1 : PLANES_OF_THREAD);
     return;
   }
   if (!s->machine->is_cuda) {

@@ -1,7 +1,7 @@
 /* Running reductions. One thread walks each row; on a GPU, a warp does if the row is contiguous. */
 #include "schedule/auto/auto.h"
 
-enum { WARPS = 4, LOOPS_OUTSIDE_STEP = 3 };
+enum { WARPS = 4, FILLING_WARPS = 16, RUN_VECTORS = 512, LOOPS_OUTSIDE_STEP = 3 };
 
 /* [rows, columns, lanes]; or across memory, [planes, runs of columns, rows, columns, lanes]. */
 static void scan_on_cpu(sf_schedule *s) {
@@ -19,17 +19,33 @@ static void scan_on_cpu(sf_schedule *s) {
     sf_prefetch_stream(s, 0);
 }
 
+/* [groups of rows, run]. A group is a multiple of the lanes, so that every run is aligned. */
+static void join_rows(sf_schedule *s, sf_nest *nest) {
+  sf_env *env = s->env;
+  sf_sym lanes = sf_sym_int(env, s->class->lanes), one = sf_sym_int(env, 1);
+  sf_sym vectors = sf_sym_int(env, RUN_VECTORS);
+  sf_sym groups = sf_sym_div(env, vectors, sf_extent(s, nest, 1));
+  sf_sym filling =
+      sf_sym_int(env, (int64_t)s->class->lanes * FILLING_WARPS * s->machine->processors);
+  groups = sf_sym_min(env, groups, sf_sym_div(env, sf_extent(s, nest, 0), filling));
+  sf_split(s, nest, 0, sf_sym_mul(env, sf_sym_max(env, groups, one), lanes));
+  sf_flatten(s, nest, 1);
+}
+
 void sf_schedule_scan(sf_schedule *s) {
   if (!s->machine->is_cuda) {
     scan_on_cpu(s);
     return;
   }
+  const sf_class *class = s->class;
   sf_nest nest = sf_level_nest(s);
-  if (s->class->mode == SF_BY_WARP) {
+  if (class->mode == SF_ROWS_BY_WARP) join_rows(s, &nest);
+  if (class->mode != SF_BY_THREAD) {
+    bool is_block = class->team > 1;
     sf_vectorize(s, &nest, -1);
-    sf_split_off(s, &nest, 1, SF_WARP, SF_THREAD_X);
-    sf_split_off(s, &nest, 1, s->class->unroll, SF_UNROLL);
-    sf_split_off(s, &nest, 0, WARPS, SF_THREAD_Y);
+    sf_split_off(s, &nest, 1, is_block ? class->team * SF_WARP : SF_WARP, SF_THREAD_X);
+    sf_split_off(s, &nest, 1, class->unroll, SF_UNROLL);
+    sf_split_off(s, &nest, 0, is_block ? 1 : WARPS, is_block ? SF_SERIAL : SF_THREAD_Y);
   } else {
     sf_split_off(s, &nest, 1, s->class->unroll, SF_UNROLL);
     sf_split_off(s, &nest, 0, 2 * SF_WARP, SF_THREAD_X);

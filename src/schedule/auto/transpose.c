@@ -13,7 +13,55 @@ static void fill_tile(sf_schedule *s, sf_nest *nest) {
   sf_parallelize(s, nest, rows, SF_UNROLL);
 }
 
+static void place_tile(sf_schedule *s, int stage, const sf_nest *nest, int run) {
+  sf_transform_like(s, stage, nest);
+  sf_compute_at(s, stage, 1);
+  sf_set_layout(s, stage, run);
+}
+
+/* Threads along x take neighbouring rows, and a team along y shares each. */
+static void tile_flatly(sf_schedule *s) {
+  const sf_class *class = s->class;
+  int across = SF_BLOCK_THREADS / class->team, turns = SF_FLAT_TILE_STEPS / class->unroll;
+  sf_nest rows = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_merge(s, &rows, 0, rows.count - 1);
+  sf_split(s, &rows, 0, sf_sym_int(s->env, (int64_t)across * turns));
+  sf_bind_blocks(s, &rows, 1);
+
+  sf_nest flat = rows;
+  sf_flatten(s, &flat, 1);
+  int run = flat.axes[1];
+  sf_split_off(s, &flat, 1, class->lanes, SF_VECTOR);
+  sf_split_off(s, &flat, 1, across, SF_THREAD_X);
+  sf_split_off(s, &flat, 1, class->team, SF_THREAD_Y);
+
+  sf_divide(s, &rows, 2, sf_sym_int(s->env, class->team));
+  sf_split_off(s, &rows, 3, class->unroll, SF_UNROLL);
+  sf_parallelize(s, &rows, 2, SF_THREAD_Y);
+  sf_split_off(s, &rows, 1, across, SF_THREAD_X);
+  sf_parallelize(s, &rows, 1, SF_UNROLL);
+  sf_move(&rows, 1, 4);
+  sf_transform_all_like(s, &rows);
+
+  int stages = s->stages.count;
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (sf_is_plain_load(term) && class->forms[term->ref].aligned)
+      place_tile(s, sf_cache_over(s, id, SF_SHARED, sf_level_roots(s, SF_TOP_LEVELS)), &flat, run);
+  }
+  sf_batch_loads(s, &rows, 4, ~0U);
+  for (int id = 0; id < stages; id++) {
+    if (!class->forms[s->kernel->stores.items[sf_stage_of(s, id)->term].form].aligned) continue;
+    place_tile(s, sf_cache_store(s, id), &rows, run);
+    sf_transform_like(s, id, &flat);
+  }
+}
+
 void sf_schedule_transpose(sf_schedule *s) {
+  if (s->class->mode == SF_FLAT_TILES) {
+    tile_flatly(s);
+    return;
+  }
   int blocks = s->class->count;
   sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_split_off(s, &stores, -1, SF_TILE_SIDE, SF_SERIAL);

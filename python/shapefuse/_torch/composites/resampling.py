@@ -2,6 +2,7 @@
 doubled, and PyTorch's traces never do."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,49 @@ def _eager_scale(name: str, x: Tensor, sizes: Sequence[Any], axis: int, scale: A
     return whole + (scale - whole) * misses
 
 
+def _power_of_two(length: Any, size: Any, scale: Any) -> int | None:
+    """The power of two that an axis grows by in every call, if there is one."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    for power in (1, 2, 3):
+        is_given = scale is None or (isinstance(scale, float) and scale == 2**power)
+        if is_given and statically_known_true(size == 2**power * length):
+            return power
+    return None
+
+
+def _linear_taps(places: Tensor, length: Any, power: int) -> tuple[list[Tensor], Tensor]:
+    """The nearer and the further source of each place, and the share of the further. Before the
+    first element, that is the second with no share, as in eager."""
+    factor, near = 2**power, places >> power
+    later = (places & factor // 2).clamp(max=1)
+    far = near + (later + later - 1)
+    share = ((places & factor - 1).float() + (1 - factor) / 2).abs() / factor
+    return [place.abs().clamp(max=length - 1) for place in (near, far)], share * (far >= 0)
+
+
+def _enlarge(name: str, x: Tensor, sizes: Sequence[Any], powers: Sequence[Any]) -> Tensor:
+    """As PyTorch's decomposition, but with shifts for indices, from which a kernel can tell that
+    neighbouring results read the same elements."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    axes = [
+        torch.arange(size, device=x.device).view(-1, *[1] * (len(sizes) - 1 - axis))
+        for axis, size in enumerate(sizes)
+    ]
+    if name in _LINEAR:
+        sources, shares = zip(*map(_linear_taps, axes, x.shape[2:], powers), strict=True)
+    else:
+        sources, shares = tuple([a >> power] for a, power in zip(axes, powers, strict=True)), ()
+    values = [aten._unsafe_index(wide, [None, None, *at]) for at in itertools.product(*sources)]
+    for share in reversed(shares):
+        values = [a + (b - a) * share for a, b in zip(values[::2], values[1::2], strict=True)]
+    layout = torch._prims_common.suggest_memory_format(x)
+    if x.device.type == "cuda" and x.shape[1] < (16 if name in _LINEAR else 4):
+        layout = torch.contiguous_format
+    is_laid_out = name in _LINEAR or x.dim() == 4
+    return (values[0].contiguous(memory_format=layout) if is_laid_out else values[0]).to(x.dtype)
+
+
 def _resample(name: str, x: Tensor, sizes: Sequence[Any], *settings: Any) -> Any:
     """The settings are `align_corners`, where the operator has it, and then the scales."""
     from torch._decomp import decomposition_table  # which is slow to import
@@ -61,6 +105,10 @@ def _resample(name: str, x: Tensor, sizes: Sequence[Any], *settings: Any) -> Any
         torch._check(size > 0, lambda: "the sizes that are resampled must be positive")
     aligns, scales = settings[: name in _SMOOTH], settings[name in _SMOOTH :]
     scales = tuple(_eager_scale(name, x, sizes, *each) for each in enumerate(scales))
+    if x.is_floating_point() and name != "upsample_bicubic2d" and not any(aligns):
+        axes = itertools.zip_longest(x.shape[2:], sizes, scales)
+        if all(powers := [_power_of_two(*axis) for axis in axes]):
+            return _enlarge(name, x, sizes, powers)
     return decomposition_table[getattr(aten, name).default](x, sizes, *aligns, *scales)
 
 

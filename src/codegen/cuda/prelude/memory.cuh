@@ -25,6 +25,7 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
+#define sf_kept_bits(bits) (bits)
 #define sf_widen_once_bf16 sf_f32_from_bf16
 SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
 
@@ -57,9 +58,9 @@ SF_INLINE const char *sf_as_computed(const char *p) {
 
 SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, u32 flag) {
   SF_EACH((bytes + 3) / 4) w[k] = 0;
-  if (bytes == 1) SF_FETCH("u8", "%0", 1, 2, "+r"(w[0]));
-  if (bytes == 2) SF_FETCH("u16", "%0", 1, 2, "+r"(w[0]));
-  if (bytes == 4) SF_FETCH("u32", "%0", 1, 2, "+r"(w[0]));
+  if (bytes == 1) SF_FETCH("u8", "%0", 1, 2, "=r"(w[0]));
+  if (bytes == 2) SF_FETCH("u16", "%0", 1, 2, "=r"(w[0]));
+  if (bytes == 4) SF_FETCH("u32", "%0", 1, 2, "=r"(w[0]));
   if (bytes == 8) SF_FETCH("v2.u32", "{%0, %1}", 2, 3, "+r"(w[0]), "+r"(w[1]));
   if (bytes == 16)
     SF_FETCH("v4.u32", "{%0, %1, %2, %3}", 4, 5, "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
@@ -99,6 +100,12 @@ SF_INLINE f32 sf_widen_once_bf16(bf16 x) {
   f32 wide = sf_f32_from_bf16(x);
   asm("" : "+f"(wide));
   return wide;
+}
+
+/* Otherwise they are made again from their conditions, wherever they are used. */
+SF_INLINE u32 sf_kept_bits(u32 bits) {
+  asm("" : "+r"(bits));
+  return bits;
 }
 
 #define sf_funnel __funnelshift_r
@@ -189,6 +196,10 @@ SF_ELEMENT(f32, u32, sf_f32_bits_u32, sf_u32_bits_f32)
 SF_ELEMENT(f64, u64, sf_f64_bits_u64, sf_u64_bits_f64)
 
 SF_INLINE u32 sf_twice(u16 half) { return half * 0x10001U; }
+SF_INLINE u32 sf_blend(b8 low, b8 high, u32 a, u32 b) {
+  u32 bits = sf_kept_bits((low ? 0xffff : 0) | (high ? 0xffff0000 : 0));
+  return (a & bits) | (b & ~bits);
+}
 SF_INLINE u32 sf_swap_halves(const u32 *pairs, int k, int distance) {
   u32 pair = pairs[k ^ distance / 2];
   return distance % 2 ? pair << 16 | pair >> 16 : pair;

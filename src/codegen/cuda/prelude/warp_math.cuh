@@ -1,9 +1,19 @@
 /* warp_math.cuh: shuffles, pairs of halves and fast math, alike for a GPU and the emulator. */
 
+/* The lane counts modulo 32. */
+#ifdef SF_EMULATED
+#define SF_SHUFFLE_FROM(value, lane) sf_gpu->shuffle(value, (lane)&31)
+#else
+#define SF_SHUFFLE_FROM(value, lane) __shfl_sync(0xffffffff, value, lane)
+#endif
+
 /* A T travels as a `carrier`. */
 #define SF_SHUFFLE(T, carrier, pack, unpack)                                                       \
   SF_INLINE T sf_shuffle_xor_##T(T value, i32 lane_mask) {                                         \
     return (T)unpack((carrier)SF_SHUFFLE_XOR((carrier)pack(value), lane_mask));                    \
+  }                                                                                                \
+  SF_INLINE T sf_shuffle_from_##T(T value, i32 lane) {                                             \
+    return (T)unpack((carrier)SF_SHUFFLE_FROM((carrier)pack(value), lane));                        \
   }
 SF_SHUFFLE(b8, u32, , )
 SF_SHUFFLE(u8, u32, , )
@@ -53,6 +63,28 @@ SF_PAIRWISE(add, f16)
 SF_PAIRWISE(sub, f16)
 SF_PAIRWISE(mul, f16)
 #endif
+
+#ifdef SF_EMULATED
+SF_INLINE u32 sf_pair_of(u16 low, u16 high) { return low | (u32)high << 16; }
+#else
+SF_INLINE u32 sf_pair_of(u16 low, u16 high) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low), "h"(high));
+  return pair;
+}
+#endif
+
+/* One half alone takes the same instruction as a pair. */
+#define SF_LONE(name, H)                                                                           \
+  SF_INLINE H sf_##name##_##H(H a, H b) {                                                          \
+    return (H)sf_##name##_##H##x2(sf_pair_of(a, a), sf_pair_of(b, b));                             \
+  }
+#define SF_LONE_HALVES(name) SF_LONE(name, f16) SF_LONE(name, bf16)
+SF_LONE_HALVES(add)
+SF_LONE_HALVES(sub)
+SF_LONE_HALVES(mul)
+SF_LONE_HALVES(maximum)
+SF_LONE_HALVES(minimum)
 
 /* For results that end in 16 bits. docs/numerics.md has their errors. */
 SF_INLINE f32 sf_fast_exp_f32(f32 x) { return sf_fast_exp2_f32(x * 1.44269504f); }

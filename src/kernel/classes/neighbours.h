@@ -1,0 +1,22 @@
+/* neighbours.h: the loads of a stencil, which read one another's elements. On a GPU, a class says
+ * which do, so that a thread loads each element once. */
+#ifndef SF_NEIGHBOURS_H
+#define SF_NEIGHBOURS_H
+
+#include "kernel/geometry.h"
+
+/* Whether a form is another, moved by this many elements. */
+bool sf_is_moved(const sf_geometry *geometry, int form, int other, int64_t elements);
+/* Whether a form steps by `window` along the last dimension, and the elements that each vector
+ * steps over are one aligned piece. */
+bool sf_has_window(const sf_geometry *geometry, int form, int window, int lanes);
+/* Whether a form is where `donor` was a step earlier along a dimension, and the donor's loads were
+ * not masked off there. */
+bool sf_repeats(const sf_geometry *geometry, int form, int donor, int dimension);
+
+/* These fill in the class's forms, and return whether they found anything. The first gives each run
+ * of neighbours a leader, and needs the lanes. */
+bool sf_find_windows(const sf_geometry *geometry, sf_class *class);
+bool sf_find_repeats(const sf_geometry *geometry, int dimension, sf_class *class);
+
+#endif

@@ -1,0 +1,125 @@
+"""Pooling, resampling, stencils, scans and transposes on a GPU, at the shapes that choose each of
+their schedules. The data are small integers, so every result is exact."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shapefuse as sf
+
+on_gpu = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+
+
+def data(device, *size, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(sum(size))
+    return torch.randint(-8, 9, size, generator=generator).to(device, dtype)
+
+
+def check(fn, *args, marks=""):
+    """The marks are words that the schedule must have, or with a ! must not."""
+    fast = sf.jit(fn)
+    torch.testing.assert_close(fast(*args), fn(*args), rtol=0, atol=0, equal_nan=True)
+    schedule = "".join(kernel.schedule for kernel in sf.explain(fast, *args).kernels)
+    for mark in marks.split():
+        assert (mark.lstrip("!") in schedule) != mark.startswith("!"), schedule
+
+
+def pooled(x):
+    return F.max_pool2d(x, 3, 2, 1)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("width", "dtype", "marks"),
+    [
+        (16, torch.bfloat16, "window=2 lanes=4"),
+        (14, torch.float16, "window=2 lanes=1"),
+        (12, torch.float32, "window=2 lanes=2"),
+        (15, torch.bfloat16, "assume_neighbour !window=2"),
+    ],
+)
+def test_pooling_picks_neighbours_from_a_window(width, dtype, marks, target, device):
+    x = data(device, 3, 7, 11, width, dtype=dtype)
+    x[1, 2, 3, 4] = torch.nan
+    check(pooled, x, marks=marks)
+
+
+@on_gpu
+def test_a_window_may_start_between_words(target, device):
+    check(lambda x: pooled(x[..., 1:-1]), data(device, 3, 7, 11, 18), marks="window=2")
+
+
+def convolved(before, after):
+    def convolve(x, taps):
+        padded = F.pad(x, (0, 0, before, after))
+        length = padded.shape[1] - 3
+        return sum(padded[:, i : i + length].float() * taps[i] for i in range(4))
+
+    return convolve
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("padding", "width"), [((3, 0), 33), ((1, 2), 40), ((0, 0), 34), ((5, 6), 36)]
+)
+def test_a_stencil_slides_down_its_columns(padding, width, target, device):
+    x, taps = data(device, 3, 37, width), data(device, 4, width)
+    check(convolved(*padding), x, taps, marks="assume_repeat")
+
+
+@on_gpu
+def test_a_load_is_not_repeated_from_where_it_was_masked_off(target, device):
+    def shifted(x):
+        return x[:, :-1] + F.pad(x[:, 3:], (0, 0, 2, 0))
+
+    check(shifted, data(device, 3, 21, 40), marks="!assume_repeat")
+
+
+@on_gpu
+@pytest.mark.parametrize("width", [24, 19])
+def test_a_stencil_in_two_dimensions(width, target, device):
+    check(lambda x: F.max_pool2d(x, 3, 1, 1), data(device, 2, 3, 19, width), marks="assume_repeat")
+
+
+@pytest.mark.parametrize(
+    ("mode", "factor", "shape"),
+    [
+        ("bilinear", 2.0, (3, 7, 5, 8)),
+        ("bilinear", (2.0, 4.0), (3, 7, 1, 7)),
+        ("nearest", 2.0, (3, 7, 5, 6)),
+        ("nearest-exact", 4.0, (3, 7, 9)),
+    ],
+)
+def test_enlarging_by_a_power_of_two(mode, factor, shape, target, device):
+    x = data(device, *shape, dtype=torch.float32)
+    x[1, 2, ..., 1] = torch.nan
+    check(lambda x: F.interpolate(x, scale_factor=factor, mode=mode), x)
+
+
+@on_gpu
+def test_bounded_coordinates_need_no_tests(target, device):
+    x = data(device, 3, 7, 5, 8)
+    check(lambda x: F.pad(x, (1, 2, 3, 1), "reflect"), x, marks="assume_bounded")
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("shape", "marks"),
+    [((301, 24), "flatten"), ((7, 43, 37), "flatten"), ((70, 1501), "peel"), ((2, 9001), "peel")],
+)
+def test_scans_of_short_odd_and_long_rows(shape, marks, target, device):
+    def scans(x, scale):
+        return (x.float() * scale).cumsum(-1), x.cummax(-1).values
+
+    x = data(device, *shape)
+    x[1, ..., 5], x[0, ..., -1] = torch.nan, torch.inf
+    check(scans, x, data(device, *shape[:-1], 1), marks=marks)
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(3, 21, 231), (3, 77, 55), (3, 231, 21), (2, 500, 3)])
+def test_a_short_odd_side_is_transposed_in_flat_tiles(shape, target, device):
+    def transposed(x, bias):
+        return (x + bias).mT.contiguous()
+
+    check(transposed, data(device, *shape), data(device, shape[1], 1), marks="flatten")
