@@ -1,4 +1,5 @@
 #include "graph/copy.h"
+#include "graph/entropy.h"
 #include "graph/products/products.h"
 
 void sf_copy_inputs(sf_graph *to, const sf_graph *from, sf_value *values) {
@@ -124,6 +125,8 @@ static sf_status copy_live_nodes(sf_graph *to, const sf_graph *from, sf_followed
   for (int i = 1; i < from->nodes.count && to->error.status == SF_OK; i++) {
     if (!live[i] || values[i].id) continue;
     values[i] = copy_of(&self, i);
+    /* A schedule by hand names the tensors as they were written. */
+    if (!to->is_literal && !followed.count) values[i] = sf_regrouped_entropy(to, values[i]);
     if (followed.recast) values[i] = followed.recast(to, values[i]);
   }
   sf_copy_outputs(to, from, values);

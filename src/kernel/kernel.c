@@ -79,7 +79,8 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   slack passed_on = own < FLOAT32_NOISE ? EXACT : FLOAT32_NOISE;
   /* A fast exp errs in proportion to |x - max|, where it weighs nothing in the sum. */
   sf_exponential_sum softmax = sf_match_exponential_sum(kernel, id);
-  if (softmax.maximum && !softmax.weight) return FLOAT32_NOISE;
+  if (softmax.maximum && (!softmax.weight || sf_weighs_by_exponent(kernel, softmax)))
+    return FLOAT32_NOISE;
   if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_ADD) return passed_on;
   if (term->kind != SF_TERM_APPLY) return EXACT;
   switch (term->op) {

@@ -67,7 +67,8 @@ sf_exponential_sum sf_match_exponential_sum(const sf_kernel *kernel, int sum) {
     sf_exponential_sum found = match_scaled(kernel, product->operands[side], total->ref);
     found.weight = product->operands[!side];
     if (found.maximum && !found.guard &&
-        sf_term_of(kernel, found.weight)->pass < sf_term_of(kernel, found.maximum)->pass)
+        (sf_weighs_by_exponent(kernel, found) ||
+         sf_term_of(kernel, found.weight)->pass < sf_term_of(kernel, found.maximum)->pass))
       return found;
   }
   return match_exponential(kernel, total->operands[0], total->ref);

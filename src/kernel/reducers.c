@@ -5,8 +5,9 @@ typedef struct {
   sf_kernel *kernel;
   sf_arena *arena;
   sf_reducer made;
-  int first;        /* of the combiner in hand */
-  bool approximate; /* of a softmax: its exponentials may be */
+  int first;            /* of the combiner in hand */
+  bool approximate;     /* of a softmax: its exponentials may be */
+  unsigned by_exponent; /* of a softmax: the parts that are weighted by x - maximum */
 } writer;
 
 typedef struct {
@@ -148,7 +149,9 @@ static int write_extreme(writer *w, int id) {
 /* (maximum, sums...), with each sum measured from the maximum so far.
  *
  * Until the last maximum is known, a weighted sum may be far larger than in the end. So it takes a
- * second part, which is HEADROOM times smaller, and stands in if the first has overflowed. */
+ * second part, which is HEADROOM times smaller, and stands in if the first has overflowed. One that
+ * is weighted by x - maximum cannot overflow; its second part is the plain sum, by which it moves.
+ */
 
 enum { HEADROOM = 1 << 30 };
 
@@ -156,20 +159,26 @@ static int parts_for(const sf_kernel *kernel, int sum) {
   return sf_match_exponential_sum(kernel, sum).weight ? 2 : 1;
 }
 
-/* exp(x - maximum), but 0 while all so far is minus infinity. */
-static int exponential(writer *w, int x, int maximum) {
+/* x - maximum, but x while all so far is minus infinity. */
+static int exponent(writer *w, int x, int maximum) {
   int is_lowest = binary(w, SF_OP_EQ, maximum, identity(w, x, SF_OP_MAXIMUM));
-  int base = choose(w, is_lowest, number(w, x, 0), maximum);
-  return unary(w, SF_OP_EXP, binary(w, SF_OP_SUB, x, base), w->approximate);
+  return binary(w, SF_OP_SUB, x, choose(w, is_lowest, number(w, x, 0), maximum));
 }
 
 /* The rule for every sum when the maximum moves. */
 static tuple rescaled(writer *w, tuple running, int maximum) {
-  int factor = exponential(w, running.parts[0], maximum);
-  running.parts[0] = maximum;
-  for (int part = 1; part < w->made.part_count; part++)
-    running.parts[part] = binary(w, SF_OP_MUL, running.parts[part], factor);
-  return running;
+  int gap = exponent(w, running.parts[0], maximum),
+      factor = unary(w, SF_OP_EXP, gap, w->approximate);
+  tuple moved = {{maximum}};
+  for (int part = 1; part < w->made.part_count; part++) {
+    moved.parts[part] = binary(w, SF_OP_MUL, running.parts[part], factor);
+    if (!(w->by_exponent >> part & 1)) continue;
+    int zero = number(w, gap, 0), is_gone = binary(w, SF_OP_EQ, factor, zero);
+    int each = choose(w, is_gone, zero, binary(w, SF_OP_MUL, factor, gap));
+    moved.parts[part] = binary(w, SF_OP_ADD, moved.parts[part],
+                               binary(w, SF_OP_MUL, each, running.parts[part + 1]));
+  }
+  return moved;
 }
 
 static tuple add_sums(writer *w, tuple a, tuple b) {
@@ -191,10 +200,16 @@ static sf_combiner add_exponentials(writer *w, const int *sums, int count) {
   int x = input(w, w->made.inputs[0], 0);
   x = masked(w, x, identity(w, x, SF_OP_MAXIMUM));
   int maximum = binary(w, SF_OP_MAXIMUM, own.parts[0], across(w, SF_OP_MAXIMUM, x));
-  int power = exponential(w, x, maximum);
+  int shifted = exponent(w, x, maximum), power = unary(w, SF_OP_EXP, shifted, w->approximate);
   for (int i = 0, part = 1; i < count; i++) {
     int weight = sf_match_exponential_sum(w->kernel, sums[i]).weight;
     if (!weight) {
+      added.parts[part++] = across(w, SF_OP_ADD, power);
+      continue;
+    }
+    if (w->by_exponent >> part & 1) {
+      int product = binary(w, SF_OP_MUL, power, masked(w, shifted, number(w, x, 0)));
+      added.parts[part++] = across(w, SF_OP_ADD, product);
       added.parts[part++] = across(w, SF_OP_ADD, power);
       continue;
     }
@@ -225,7 +240,7 @@ static void add_exponential_result(writer *w, int sum, int part) {
     return;
   }
   int total = finished_sum(w, own, part, scale);
-  if (found.weight) {
+  if (found.weight && !sf_weighs_by_exponent(w->kernel, found)) {
     int shrunk = finished_sum(w, own, part + 1, scale), gap = binary(w, SF_OP_SUB, total, total);
     int is_finite = binary(w, SF_OP_EQ, gap, gap);
     total = choose(w, is_finite, total, binary(w, SF_OP_MUL, shrunk, number(w, total, HEADROOM)));
@@ -238,12 +253,14 @@ static void write_softmax(writer *w, int maximum, const int *sums, int count) {
   sf_part_type type = {term->dtype, false};
   w->made.kind = SF_REDUCER_SOFTMAX;
   w->approximate = true;
+  w->by_exponent = 0;
   add_input(w, term->operands[0]);
   add_part(w, type, SF_OP_MAXIMUM);
   for (int i = 0; i < count; i++) {
+    sf_exponential_sum found = sf_match_exponential_sum(w->kernel, sums[i]);
+    w->by_exponent |= (unsigned)sf_weighs_by_exponent(w->kernel, found) << w->made.part_count;
     for (int parts = parts_for(w->kernel, sums[i]); parts; parts--) add_part(w, type, SF_OP_ADD);
-    int power = sf_match_exponential_sum(w->kernel, sums[i]).exponential;
-    w->approximate &= sf_term_of(w->kernel, power)->approximate;
+    w->approximate &= sf_term_of(w->kernel, found.exponential)->approximate;
   }
   w->made.merge = merge_exponentials(w);
   w->made.add_element = w->made.add_block = add_exponentials(w, sums, count);
