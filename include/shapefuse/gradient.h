@@ -57,11 +57,17 @@ SF_API sf_status sf_split_passes(const sf_graph *graph, int input_count, int out
                                  sf_passes *out_passes, sf_error *err);
 
 /* The same, for a caller that may overwrite tensors between the passes. `stays` says of each of
- * those inputs, and then of each of those outputs, whether the backward pass may still read it. For
- * a CPU, which sf_split_passes assumes, the scores of attention are computed again too. */
-SF_API sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device_kind device,
-                                         int input_count, int output_count, const bool *stays,
-                                         sf_passes *out_passes, sf_error *err);
+ * those inputs, and then of each of those outputs, whether the backward pass may still read it. The
+ * scores of attention are computed again if the device generates it; sf_split_passes assumes a CPU.
+ */
+SF_API sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device device, int input_count,
+                                         int output_count, const bool *stays, sf_passes *out_passes,
+                                         sf_error *err);
+
+/* Whether both passes of attention are generated for this dtype. If so, a front end that divides
+ * its own graphs should save no scores or masks, and should save an attention node's log-sum-exp.
+ */
+SF_API bool sf_generates_attention(sf_device device, sf_dtype dtype);
 
 /* For a front end that divides its own graphs. From this many rows on, the result of a matmul that
  * only a softmax takes should be computed again, not saved; a backward graph then holds one chunk

@@ -9,10 +9,6 @@
 #include "shapefuse/text.h"
 #include "tensor.h"
 
-static sf_device device_at(int cuda_index) {
-  return cuda_index < 0 ? (sf_device){SF_DEVICE_CPU, 0} : (sf_device){SF_DEVICE_CUDA, cuda_index};
-}
-
 /* The caller frees the weights, after a failure too. */
 static int read_case(PyObject *pair, sf_case *out) {
   sf_py_graph *graph;
@@ -61,7 +57,7 @@ static PyObject *export_bundle(PyObject *Py_UNUSED(module), PyObject *args) {
   } else if (read_cases(cases, read) == 0 && read_names(targets, names) == 0) {
     sf_export_options options = {.target_count = (int)PyList_GET_SIZE(targets),
                                  .targets = names,
-                                 .device = device_at(cuda_index),
+                                 .device = sf_py_device_at(cuda_index),
                                  .is_deterministic = is_deterministic,
                                  .allows_tf32 = allows_tf32,
                                  .notes = notes};
@@ -108,7 +104,7 @@ static PyObject *bundle_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
   if (!PyArg_ParseTuple(args, "y|i", &path, &cuda_index)) return NULL;
   bundle_object *self = (bundle_object *)type->tp_alloc(type, 0);
   if (!self) return NULL;
-  sf_device device = device_at(cuda_index);
+  sf_device device = sf_py_device_at(cuda_index);
   const sf_device *asked = PyTuple_GET_SIZE(args) > 1 ? &device : NULL;
   sf_error err;
   PyThreadState *suspended = PyEval_SaveThread();
@@ -182,7 +178,7 @@ static sf_status move(sf_tensor *tensor, sf_device device, void *stream, sf_erro
 static sf_status wait_for(sf_device device, void *stream, sf_error *err) {
   sf_tensor marker = {.dtype = SF_UINT8, .device = device};
   sf_status status = sf_allocate(&marker, stream, err);
-  if (status == SF_OK) status = move(&marker, device_at(-1), stream, err);
+  if (status == SF_OK) status = move(&marker, sf_py_device_at(-1), stream, err);
   sf_release(&marker);
   return status;
 }
@@ -202,7 +198,7 @@ static sf_status execute(const run_state *run, sf_error *err) {
       status = sf_copy(&run->updated[i], &data[i].tensor, run->stream, err);
   for (int i = 0; i < info->result_count && run->returns_to_cpu && status == SF_OK; i++)
     if (results[i].kind == SF_DATUM_TENSOR)
-      status = move(&results[i].tensor, device_at(-1), run->stream, err);
+      status = move(&results[i].tensor, sf_py_device_at(-1), run->stream, err);
   return status == SF_OK && run->waits ? wait_for(info->device, run->stream, err) : status;
 }
 

@@ -100,19 +100,25 @@ static PyObject *fewest_recomputed_rows(PyObject *Py_UNUSED(module), PyObject *a
   return PyLong_FromLongLong(sf_fewest_recomputed_rows(columns, depth));
 }
 
+static PyObject *generates_attention(PyObject *Py_UNUSED(module), PyObject *args) {
+  int cuda_index, dtype;
+  if (!PyArg_ParseTuple(args, "ii:generates_attention", &cuda_index, &dtype)) return NULL;
+  return PyBool_FromLong(sf_generates_attention(sf_py_device_at(cuda_index), (sf_dtype)dtype));
+}
+
 static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {
   sf_py_graph *graph = NULL;
   const bool *stays = NULL;
   Py_ssize_t count = 0;
-  int input_count = 0, is_cuda = 0;
-  if (!PyArg_ParseTuple(args, "O!piy#", &sf_py_graph_type, &graph, &is_cuda, &input_count, &stays,
-                        &count))
+  int input_count = 0, cuda_index = -1;
+  if (!PyArg_ParseTuple(args, "O!iiy#", &sf_py_graph_type, &graph, &cuda_index, &input_count,
+                        &stays, &count))
     return NULL;
   int output_count = (int)count - input_count;
   sf_passes passes;
   sf_error err;
-  if (sf_split_passes_keeping(graph->graph, is_cuda ? SF_DEVICE_CUDA : SF_DEVICE_CPU, input_count,
-                              output_count, stays, &passes, &err) != SF_OK)
+  if (sf_split_passes_keeping(graph->graph, sf_py_device_at(cuda_index), input_count, output_count,
+                              stays, &passes, &err) != SF_OK)
     return sf_py_raise(&err);
   PyObject *sources = list_sources(&passes);
   free(passes.sources);
@@ -126,6 +132,7 @@ int sf_py_add_gradient(PyObject *module) {
       {"gradients", gradients, METH_VARARGS, "sf_optional_gradients."},
       {"fewest_recomputed_rows", fewest_recomputed_rows, METH_VARARGS,
        "sf_fewest_recomputed_rows."},
+      {"generates_attention", generates_attention, METH_VARARGS, "sf_generates_attention."},
       {"split_passes", split_passes, METH_VARARGS, "sf_split_passes_keeping."},
       {NULL, NULL, 0, NULL},
   };

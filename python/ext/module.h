@@ -56,4 +56,8 @@ int sf_py_add_padding(PyObject *module);
 int sf_py_add_schedule(PyObject *module);
 int sf_py_add_sym(PyObject *module);
 
+static inline sf_device sf_py_device_at(int cuda_index) {
+  return cuda_index < 0 ? (sf_device){SF_DEVICE_CPU, 0} : (sf_device){SF_DEVICE_CUDA, cuda_index};
+}
+
 #endif

@@ -67,8 +67,8 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
         asked->options.is_deterministic ? recast_deterministically : sf_split_long_scan;
   if (!sched) SF_TRY(sf_chunk_logits(&self->arena, graph, &self->chunked, err));
   if (self->chunked) graph = self->chunked;
-  if (!sched && !asked->machine->is_cuda)
-    SF_TRY(sf_fuse_backward_regions(&self->arena, graph, &self->fused, err));
+  if (!sched)
+    SF_TRY(sf_fuse_backward_regions(&self->arena, asked->machine, graph, &self->fused, err));
   SF_TRY(sf_graph_simplified(self->fused ? self->fused : graph, followed, &self->graph, err));
   SF_TRY(sf_inspect_graph(self->graph, err));
   SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,

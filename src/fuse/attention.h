@@ -20,8 +20,8 @@ sf_value sf_in_aligned_rows(sf_graph *graph, sf_value x);
 
 /* attention_regions.c: a copy in which the backward passes of attention that are written
  * out have become calls, or NULL if there are none. Needs a rescuer. */
-sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_graph **out_graph,
-                                   sf_error *err);
+sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_machine *machine,
+                                   const sf_graph *graph, sf_graph **out_graph, sf_error *err);
 
 /* score_terms.c. A term of 0 as an operand gives 0, and so does a score that has no more room. */
 

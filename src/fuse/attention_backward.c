@@ -98,6 +98,20 @@ static void lay_out_result(const sf_backward_call *call, int role, sf_shape shap
   sf_row_major(graph, SF_SCORE_RANK, shape.sizes, out_strides);
 }
 
+/* An input whose strides are all free may come expanded, as the gradient of a sum does. Its copy is
+ * made on the way to the rows' sums. */
+static sf_value in_settled_layout(sf_graph *graph, sf_value x) {
+  const sf_node *base = sf_node_of(graph, x);
+  while (sf_op_describe(base->op)->flags & SF_VIEW) base = sf_node_of(graph, base->operands[0]);
+  bool is_free = base->op == SF_OP_INPUT;
+  for (int axis = 0; is_free && axis < base->rank; axis++)
+    is_free = !sf_sym_is(graph->env, base->memory.strides[axis], 1);
+  if (!is_free) return x;
+  sf_sym strides[SF_SCORE_RANK];
+  sf_row_major(graph, SF_SCORE_RANK, sf_value_sizes(graph, x), strides);
+  return sf_layout(graph, x, strides);
+}
+
 bool sf_finish_backward_call(sf_backward_call *call, int scores) {
   sf_score_reader *r = &call->reader;
   sf_graph *graph = r->copying->to;
@@ -115,7 +129,7 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
   memcpy(operands + SF_MASK, r->operands, sizeof r->operands);
   int count = SF_MASK + r->operand_count;
   sf_value gradient = sf_with_four_axes(graph, call->gradient);
-  if (!r->is_on_cpu) gradient = sf_in_aligned_rows(graph, gradient);
+  if (!r->is_on_cpu) gradient = sf_in_aligned_rows(graph, in_settled_layout(graph, gradient));
   operands[count++] = gradient;
   const sf_value by_role[] = {operands[SF_KEY], operands[SF_QUERY], gradient};
   sf_shape shapes[SF_MAX_GRADIENTS];

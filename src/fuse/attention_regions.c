@@ -11,6 +11,7 @@ typedef struct {
   sf_copying copying;
   sf_value *values;
   sf_value *replacements; /* for each exit that a call has given */
+  const sf_machine *machine;
 } fuser;
 
 typedef struct {
@@ -117,12 +118,13 @@ static bool find_exits(const sf_copying *copying, const bool *has_gradient, regi
   return fits && found->exit_count;
 }
 
-static bool find_region(const sf_copying *copying, sf_value total, region *found) {
+static bool find_region(const fuser *f, sf_value total, region *found) {
+  const sf_copying *copying = &f->copying;
   const sf_graph *from = copying->from;
   sf_softmax softmax;
   if (!copying->is_live[total.id] || !sf_find_softmax(copying, total, &softmax)) return false;
   sf_value product = sf_product_behind(copying, softmax.scores, NULL);
-  if (!product.id || sf_value_dtype(from, product) != SF_FLOAT32 ||
+  if (!product.id || !sf_has_attention_loop(f->machine, sf_value_dtype(from, product)) ||
       sf_value_dtype(from, total) != SF_FLOAT32)
     return false;
   *found = (region){.leaves = {[SF_SCORE_PRODUCT] = product,
@@ -139,8 +141,8 @@ static bool find_region(const sf_copying *copying, sf_value total, region *found
   memset(found->has_product, 0, (size_t)from->nodes.count);
   spread(from, found, product, found->has_product);
   for (int id = 1; id < from->nodes.count; id++) found->has_product[id] |= has_gradient[id];
-  return sf_value_dtype(from, second) == SF_FLOAT32 && !has_gradient[softmax.scores.id] &&
-         find_exits(copying, has_gradient, found);
+  return sf_value_dtype(from, second) == sf_value_dtype(from, product) &&
+         !has_gradient[softmax.scores.id] && find_exits(copying, has_gradient, found);
 }
 
 static void copy_node(const fuser *f, uint32_t id) {
@@ -185,19 +187,66 @@ static bool copy_needs(const fuser *f, const region *found, uint32_t first) {
   return true;
 }
 
+static int read_term(sf_score_reader *r, sf_value x, bool is_transposed) {
+  int term = sf_read_matrices(r, x, is_transposed);
+  return r->is_on_cpu ? term : sf_in_final_weights(&r->score, term);
+}
+
+static bool swaps_last_axes(const sf_node *node) {
+  bool swaps = node->op == SF_OP_PERMUTE && node->rank >= 2;
+  for (int axis = 0; swaps && axis < node->rank; axis++)
+    swaps = node->order[axis] == (axis < node->rank - 2 ? axis : 2 * node->rank - 3 - axis);
+  return swaps;
+}
+
+/* The earliest node that has the same matrices as x, in the same order, or their transposes. */
+static sf_value first_with_matrices(const sf_copying *copying, sf_value x, bool *is_transposed) {
+  for (sf_value at = x; at.id;) {
+    sf_shape own = sf_shape_of(copying->from, at), wanted = sf_shape_of(copying->from, x);
+    bool is_same = own.rank >= 2;
+    for (int i = 1; is_same && i <= 2; i++)
+      is_same =
+          sf_proved_equal(copying->to, own.sizes[own.rank - i], wanted.sizes[wanted.rank - i]);
+    const sf_node *node = sf_node_of(copying->from, at);
+    if (is_same) x = at;
+    if (is_same && swaps_last_axes(node))
+      x = at = node->operands[0], *is_transposed ^= 1;
+    else
+      at = sf_before_reshaping(copying, copying->from, at);
+  }
+  return x;
+}
+
+/* By which operand of the two products a gradient's matrix is, if any. */
+static int role_of(const sf_score_reader *r, int form, sf_value matrix, bool is_transposed) {
+  const sf_graph *from = r->copying->from;
+  matrix = first_with_matrices(r->copying, matrix, &is_transposed);
+  for (int role = SF_FOR_QUERY; role <= SF_FOR_VALUE; role++) {
+    sf_value product = r->leaves[role == SF_FOR_VALUE ? SF_SCORE_SECOND_PRODUCT : SF_SCORE_PRODUCT];
+    const sf_node *matmul = sf_node_of(from, sf_node_of(from, product)->operands[0]);
+    bool is_right = role == SF_FOR_QUERY, is_turned = is_right;
+    if (is_right == (form == SF_OVER_KEYS) &&
+        first_with_matrices(r->copying, matmul->operands[is_right], &is_turned).id == matrix.id &&
+        is_turned == is_transposed)
+      return role;
+  }
+  return SF_FOR_OTHER;
+}
+
 static bool read_matmul(sf_backward_call *call, const sf_node *node) {
   sf_score_reader *r = &call->reader;
   bool is_right = r->has_product[node->operands[SF_RIGHT].id];
   if (r->has_product[node->operands[SF_LEFT].id] == is_right) return false;
   const sf_score_reader before = *r;
   for (int is_transposed = 0; is_transposed < 2; is_transposed++, *r = before) {
-    int term = sf_read_matrices(r, node->operands[is_right], is_transposed);
+    int term = read_term(r, node->operands[is_right], is_transposed);
     if (!term) continue;
-    sf_value matrix = sf_beside_scores(r, node->operands[!is_right], SF_FLOAT32);
+    int form = is_transposed == is_right ? SF_OVER_KEYS : SF_OVER_QUERIES;
+    sf_value given = node->operands[!is_right];
+    sf_value matrix = sf_beside_scores(r, given, sf_value_dtype(r->copying->to, call->gradient));
     if (is_right) matrix = sf_transposed(r->copying->to, matrix);
-    return matrix.id && sf_add_attention_gradient(
-                            call, term, is_transposed == is_right ? SF_OVER_KEYS : SF_OVER_QUERIES,
-                            SF_FOR_OTHER, matrix);
+    return matrix.id &&
+           sf_add_attention_gradient(call, term, form, role_of(r, form, given, is_right), matrix);
   }
   return false;
 }
@@ -206,8 +255,8 @@ static bool read_exit(sf_backward_call *call, sf_value x) {
   sf_score_reader *r = &call->reader;
   const sf_node *node = sf_node_of(r->copying->from, x);
   if (node->op == SF_OP_MATMUL) return read_matmul(call, node);
-  if (r->has_product[x.id]) return sf_add_gradient_sums(call, sf_read_matrices(r, x, false), 0);
-  int term = sf_read_matrices(r, node->operands[0], false);
+  if (r->has_product[x.id]) return sf_add_gradient_sums(call, read_term(r, x, false), 0);
+  int term = read_term(r, node->operands[0], false);
   return term && sf_add_gradient_sums(call, term,
                                       node->reduce.axes << r->shape.rank >>
                                           sf_value_rank(r->copying->from, node->operands[0]));
@@ -232,7 +281,8 @@ static void replace_exit(const fuser *f, const sf_backward_call *call, int numbe
     made =
         sf_reduce(graph, SF_OP_ADD, sf_reshape(graph, made, shape.rank, shape.sizes), count, axes);
   }
-  f->replacements[x.id] = made;
+  f->replacements[x.id] =
+      sf_cast(graph, made, node->op == SF_OP_MATMUL ? node->call->results->dtype : node->dtype);
 }
 
 /* A softmax that gives zeros for a row of minus infinity looks at the top. */
@@ -244,7 +294,8 @@ static bool guards_blind_rows(const sf_score *score) {
 
 static void fuse_region(const fuser *f, const region *found, uint32_t first) {
   const sf_graph *from = f->copying.from;
-  sf_backward_call call = {.reader = {.copying = &f->copying, .is_on_cpu = true, .score.count = 1}};
+  sf_backward_call call = {
+      .reader = {.copying = &f->copying, .is_on_cpu = !f->machine->is_cuda, .score.count = 1}};
   sf_score_reader *r = &call.reader;
   r->shape = sf_shape_of(from, found->scores);
   r->has_product = found->has_product;
@@ -256,12 +307,14 @@ static void fuse_region(const fuser *f, const region *found, uint32_t first) {
   int scores = sf_read_score(r, found->scores);
   r->score.summed =
       sf_read_matrices(r, sf_node_of(from, r->leaves[SF_SCORE_ROW_SUM])->operands[0], false);
-  if (!scores || !r->score.summed) return;
+  if (!scores || !r->score.summed || (!r->is_on_cpu && !sf_sums_as_softmax_does(&r->score))) return;
+  sf_dtype dtype = sf_value_dtype(from, products[0]);
+  r->score.has_rounded_product = sf_is_half(dtype);
   for (int i = 0; i < SF_COUNT(products); i++) {
     const sf_node *matmul = sf_node_of(from, sf_node_of(from, products[i])->operands[0]);
     if (!sf_is_like_scores(r, products[i])) return;
     for (int slot = SF_LEFT; slot <= SF_RIGHT; slot++)
-      if (!(*factors[i][slot] = sf_beside_scores(r, matmul->operands[slot], SF_FLOAT32)).id) return;
+      if (!(*factors[i][slot] = sf_beside_scores(r, matmul->operands[slot], dtype)).id) return;
     *factors[i][SF_RIGHT] = sf_transposed(f->copying.to, *factors[i][SF_RIGHT]);
   }
   for (int i = 0; i < found->exit_count; i++)
@@ -284,8 +337,8 @@ static bool may_have_work(const sf_graph *graph) {
   return false;
 }
 
-sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_graph **out_graph,
-                                   sf_error *err) {
+sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_machine *machine,
+                                   const sf_graph *graph, sf_graph **out_graph, sf_error *err) {
   if (!may_have_work(graph)) return SF_OK;
   sf_env *env = sf_env_clone(graph->env);
   sf_graph *to = *out_graph = env ? sf_graph_create(env) : NULL;
@@ -295,12 +348,13 @@ sf_status sf_fuse_backward_regions(sf_arena *arena, const sf_graph *graph, sf_gr
   sf_value *values = SF_NEW(arena, sf_value, count);
   const fuser f = {{to, graph, arena, sf_live_nodes(arena, graph), values},
                    values,
-                   SF_NEW(arena, sf_value, count)};
+                   SF_NEW(arena, sf_value, count),
+                   machine};
   const region **regions = SF_NEW(arena, const region *, count); /* by their first exits */
   region found;
   bool has_regions = false;
   for (uint32_t id = 1; id < (uint32_t)count; id++) {
-    if (!find_region(&f.copying, (sf_value){id}, &found)) continue;
+    if (!find_region(&f, (sf_value){id}, &found)) continue;
     uint32_t first = UINT32_MAX;
     for (int i = 0; i < found.exit_count; i++) first = (uint32_t)sf_min(first, found.exits[i].id);
     regions[first] = SF_COPY(arena, &found, 1);

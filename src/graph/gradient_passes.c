@@ -3,8 +3,8 @@
  * The backward pass computes again what it needs, down to the values that it loads: inputs, results
  * of work that is not cheap, and values that would take more loads to compute than to store. Of
  * an input that the caller may overwrite it loads a copy, or something smaller that is made of it.
- * Large logits, and on a CPU attention's scores, are not cheap, but are computed again to save
- * their memory.
+ * Large logits, and the scores of generated attention, are not cheap, but are computed again to
+ * save their memory.
  */
 #include "graph/copy.h"
 #include "graph/logits.h"
@@ -25,7 +25,7 @@ typedef struct {
   const sf_graph *whole;
   int input_count, output_count;
   const bool *stays;
-  bool recomputes_attention;
+  sf_device device;
   sf_arena arena;
   sf_passes passes;
   bool *in_forward, *in_backward, *is_loaded;
@@ -144,8 +144,7 @@ static bool *find_too_large(division *work) {
   const sf_copying copying = {work->passes.forward, whole, &work->arena, live, NULL};
   sf_logits logits;
   for (int i = 1; i < whole->nodes.count; i++) {
-    if (work->recomputes_attention)
-      sf_mark_attention(&copying, (sf_value){(uint32_t)i}, work->in_forward, marked);
+    sf_mark_attention(&copying, work->device, (sf_value){(uint32_t)i}, work->in_forward, marked);
     if (!work->in_forward[i] ||
         !sf_find_logits(&work->arena, whole, i, live, work->in_forward, &logits))
       continue;
@@ -297,7 +296,7 @@ static sf_status rescued_division(division *work, sf_error *err) {
   return status;
 }
 
-sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device_kind device, int input_count,
+sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device device, int input_count,
                                   int output_count, const bool *stays, sf_passes *out_passes,
                                   sf_error *err) {
   SF_TRY(sf_graph_usable(graph, err));
@@ -310,7 +309,7 @@ sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device_kind device, 
                    .input_count = input_count,
                    .output_count = output_count,
                    .stays = stays,
-                   .recomputes_attention = device == SF_DEVICE_CPU,
+                   .device = device,
                    .passes = {sf_graph_create(graph->env), sf_graph_create(graph->env), NULL}};
   sf_status status = rescued_division(&work, err);
   sf_arena_free(&work.arena);
@@ -325,6 +324,6 @@ sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device_kind device, 
 
 sf_status sf_split_passes(const sf_graph *graph, int input_count, int output_count,
                           sf_passes *out_passes, sf_error *err) {
-  return sf_split_passes_keeping(graph, SF_DEVICE_CPU, input_count, output_count, NULL, out_passes,
-                                 err);
+  return sf_split_passes_keeping(graph, (sf_device){SF_DEVICE_CPU, 0}, input_count, output_count,
+                                 NULL, out_passes, err);
 }

@@ -1,5 +1,8 @@
 #include "graph/softmax.h"
 
+#include "device/target.h"
+#include "shapefuse/gradient.h"
+
 enum { FARTHEST_LOOK = 64 };
 
 bool sf_is_stored_by_rows(sf_graph *graph, const sf_node *node) {
@@ -106,13 +109,28 @@ bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype) {
   return machine->is_cuda ? machine->arch == 90 && sf_is_half(dtype) : dtype == SF_FLOAT32;
 }
 
-void sf_mark_attention(const sf_copying *copying, sf_value total, const bool *in_forward,
-                       bool *marked) {
+bool sf_generates_attention(sf_device device, sf_dtype dtype) {
+  const sf_machine *machine;
+  sf_error ignored;
+  return sf_machine_open(device, &machine, &ignored) == SF_OK &&
+         sf_has_attention_loop(machine, dtype);
+}
+
+/* As by dropout, which a GPU's loops lack. */
+static bool changes_weights(const sf_graph *graph, const sf_node *node, const sf_softmax *softmax) {
+  bool has_weights = node->operand_count && node->operands[0].id == softmax->weights.id;
+  return !has_weights && (node->op == SF_OP_MUL || node->op == SF_OP_DIV) &&
+         node > sf_node_of(graph, softmax->total);
+}
+
+void sf_mark_attention(const sf_copying *copying, sf_device device, sf_value total,
+                       const bool *in_forward, bool *marked) {
   const sf_graph *from = copying->from;
   sf_softmax softmax;
   if (!in_forward[total.id] || !sf_find_softmax(copying, total, &softmax)) return;
   sf_value product = sf_product_behind(copying, softmax.scores, NULL);
-  if (!product.id || sf_value_dtype(from, product) != SF_FLOAT32) return;
+  if (!product.id || !sf_generates_attention(device, sf_value_dtype(from, product))) return;
+  bool is_on_gpu = sf_is_half(sf_value_dtype(from, product));
   bool *follows = SF_NEW(copying->scratch, bool, from->nodes.count);
   int matmuls = 0;
   follows[product.id] = true;
@@ -122,7 +140,8 @@ void sf_mark_attention(const sf_copying *copying, sf_value total, const bool *in
       if (!follows[node->operands[i].id]) continue;
       if (node->op == SF_OP_MATMUL && node->operand_count == 2 && !i)
         matmuls++;
-      else if (!(follows[x.id] = keeps_to_scores(copying, x, &softmax)))
+      else if (!(follows[x.id] = keeps_to_scores(copying, x, &softmax)) ||
+               (is_on_gpu && changes_weights(from, node, &softmax)))
         return;
     }
   }

@@ -29,9 +29,9 @@ bool sf_find_softmax(const sf_copying *copying, sf_value total, sf_softmax *out_
 sf_value sf_product_behind(const sf_copying *copying, sf_value x, const bool *stops);
 
 bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype);
-/* Flags the nodes from the first matmul of float32 attention up to the second, if only its output
- * is needed by the nodes `in_forward`. `total` is any node. */
-void sf_mark_attention(const sf_copying *copying, sf_value total, const bool *in_forward,
-                       bool *marked);
+/* Flags the nodes from the first matmul of attention up to the second, if the device generates it
+ * and only its output is needed by the nodes `in_forward`. `total` is any node. */
+void sf_mark_attention(const sf_copying *copying, sf_device device, sf_value total,
+                       const bool *in_forward, bool *marked);
 
 #endif

@@ -94,10 +94,10 @@ def _largest(x):
     return x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
 
 
-def check_gradients(function, compiled, *args, is_generated=True):
-    """Compares those of all the floats with float64, and returns them. A pass that is generated
-    saves nothing larger than an argument, and leaves PyTorch no matmul. Any other rounds its scores
-    as eager does, and may have twice its error."""
+def check_gradients(function, compiled, *args, may_round=False):
+    """Compares those of all the floats with float64, and returns them. Nothing larger than an
+    argument may be saved, and no matmul left to PyTorch. Scores that may round as in eager, as they
+    do before a sine, may have twice its error."""
     own, saved = _leaves(args), []
     compiled(*own)
     with saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
@@ -107,11 +107,10 @@ def check_gradients(function, compiled, *args, is_generated=True):
         found = _gradients(output, own, seed)
     tolerance = 1e-5 if output.dtype is torch.float32 else 1.6e-2
     exact = _results(function, _leaves(args, torch.float64), seed)
-    eager = exact if is_generated else _results(function, _leaves(args), seed)
+    eager = _results(function, _leaves(args), seed) if may_round else exact
     for got, wanted, theirs in zip((output, *found), exact, eager, strict=True):
         allowed = max(tolerance * max(1, _largest(wanted)), 2 * _largest(theirs - wanted))
         torch.testing.assert_close(got.double(), wanted, rtol=0, atol=allowed, equal_nan=True)
-    if is_generated:
-        assert not matmuls.seen
-        assert max(saved) <= max(x.numel() for x in (output, *args))
+    assert not matmuls.seen
+    assert max(saved) <= max(x.numel() for x in (output, *args))
     return found

@@ -213,6 +213,117 @@ def test_on_a_gpu_with_no_library(target, device, function, dtype, sizes, others
         assert found[:, :, :128].isfinite().all()
 
 
+def halves(device, *shapes):
+    return [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("front", "function"),
+    [
+        pytest.param(front, function, marks=() if (front, function) == QUICK[1] else slow)
+        for front in ("jit", "compile")
+        for function in OTHER_SHAPES
+        if (front, function) != ("jit", checkpointed)
+        and (front, function) != ("compile", with_a_bias)  # which PyTorch's kernel keeps
+    ],
+)
+def test_ways_of_writing_it_on_a_gpu(target, device, front, function):
+    heads = 2 if function is causal else 4
+    shapes = (3, 4, 70, 24), (3, heads, 110, 24), (3, heads, 110, 24), *OTHER_SHAPES[function]
+    check_gradients(function, compile_with(front, function), *halves(device, *shapes))
+
+
+@slow
+@on_gpus
+def test_a_row_under_a_finite_mask_has_even_weights(target, device):
+    """Its log-sum-exp would not tell how many there are."""
+
+    def attend(q, k, v):
+        query, key = positions(q, k)
+        scores = (q @ k.mT / 4).masked_fill(key >= query, torch.finfo(torch.bfloat16).min)
+        return scores.softmax(-1) @ v
+
+    q, k, v = halves(device, *[(1, 2, 300, 16)] * 3)
+    found = check_gradients(attend, sf.jit(attend), q, k, v)
+    assert found[2][:, :, -1].abs().max() > 0
+
+
+@slow
+@on_gpus
+def test_keys_with_holes_between_them_give_the_same_bits(target, device):
+    """The queries' gradient is added up over tiles of keys that are far apart."""
+
+    def attend(q, k, v):
+        query, key = positions(q, k)
+        return F.scaled_dot_product_attention(q, k, v, (key < 4) | (key >= query + 4150))
+
+    compiled, args = sf.jit(attend), halves(device, (1, 3, 200, 8), *[(1, 3, 4400, 8)] * 2)
+    first, second = (check_gradients(attend, compiled, *args) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@slow
+@on_gpus
+def test_one_trace_takes_any_sizes_and_strides_on_a_gpu(target, device):
+    compiled = sf.jit(causal)
+    for queries, keys, width, value_width in (130, 140, 32, 32), (70, 20, 20, 12), (9, 9, 136, 8):
+        q, k, v = halves(
+            device, (2, queries, 4, width), (2, 2, keys, width), (2, 2, keys, value_width)
+        )
+        check_gradients(causal, compiled, q.transpose(1, 2), k, v)
+
+
+@slow
+@on_gpus
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_alone_on_a_gpu(target, device, wanted):
+    args = halves(device, *[(1, 2, 200, 16)] * 3)
+    exact = [x.double() for x in args]
+    leaves = args[wanted].requires_grad_(), exact[wanted].requires_grad_()
+    loss = sf.jit(causal)(*args).square().sum() + causal(*exact).square().sum()
+    found, expected = torch.autograd.grad(loss, leaves)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=0.02 * expected.abs().max())
+
+
+@slow
+@on_gpus
+def test_a_boolean_mask_for_cudnn_is_not_saved(target, device, monkeypatch):
+    """Without a GPU, PyTorch is made to take attention apart as it does on one."""
+
+    def as_for_cudnn(q, k, v, mask):
+        bias = torch.where(mask, 0.0, torch.scalar_tensor(-65504.0, dtype=q.dtype))
+        return torch._scaled_dot_product_cudnn_attention(q, k, v, bias, True)[0]
+
+    def attend(q, k, v):
+        query, key = positions(q, k)
+        k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, query // 50 == key // 50)
+
+    if target != "cuda":
+        op = torch.ops.aten.scaled_dot_product_attention.default
+        monkeypatch.setattr(op, "_dispatch_cache", {})
+        monkeypatch.setitem(
+            op.py_kernels, torch.DispatchKey.CompositeImplicitAutograd, as_for_cudnn
+        )
+    args = halves(device, (1, 4, 300, 16), *[(1, 2, 300, 16)] * 2)
+    check_gradients(attend, compile_with("compile", attend), *args)
+
+
+@slow
+@on_gpus
+def test_a_mask_of_too_many_parts_is_left_to_pytorch(target, device):
+    def attend(q, k, v, *parts):
+        mask = sum(parts[1:], parts[0][:, None])
+        return F.scaled_dot_product_attention(q, k, v, mask / 4, enable_gqa=True)
+
+    for count in 7, 9:  # the backward pass has less room than the forward
+        args = halves(device, (1, 4, 40, 16), *[(1, 2, 40, 16)] * 2, *[(40,)] * count)
+        q = args[0].requires_grad_()
+        found, wanted = (torch.autograd.grad(f(*args).sum(), q) for f in (sf.jit(attend), attend))
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0.06)
+
+
 def dropped(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, is_causal=True)
 

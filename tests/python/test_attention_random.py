@@ -54,7 +54,5 @@ def test_random_masks_and_score_functions(target, device, seed):
     weights = torch.cat([compiled(q * 0, k, part, bias, *rest) for part in parts], -1)[..., :keys]
     assert torch.equal(weights > 0, ~is_hidden(q, k, bias, *rest).expand_as(weights))
 
-    if target != "cpu" and is_a_node:
-        compiled = sf.jit(attend, use_libraries=False)
-    is_generated = target == "cpu" or is_a_node
-    check_gradients(attend, compiled, q, k, v, bias, *rest, is_generated=is_generated)
+    may_round = target != "cpu" and not is_a_node
+    check_gradients(attend, compiled, q, k, v, bias, *rest, may_round=may_round)

@@ -125,11 +125,21 @@ def convolution_backward(
     return _picked(backward(gradient, x, weight, bias_sizes, *settings[:-1], flags), wanted)
 
 
+def _shares_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return query.ndim > 2 and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+
+
+def _as_bias_for_cudnn(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    if mask is None or mask.dtype is not torch.bool:
+        return mask
+    return torch.where(mask, 0.0, query.new_full((), _HIDDEN_FROM_CUDNN))
+
+
 def _any_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any
 ) -> Tensor:
     dropout, is_causal, scale = settings
-    shares = query.ndim > 2 and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    shares = _shares_heads(query, key, value)
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=shares
     )
@@ -150,14 +160,16 @@ def attention(*given: Any) -> Any:
             *operands, mask, sums, *settings, scale=scale
         )
     elif kernel == Kernel.CUDNN:
-        if mask is not None and mask.dtype is torch.bool:
-            mask = torch.where(mask, 0.0, query.new_full((), _HIDDEN_FROM_CUDNN))
         made = torch._scaled_dot_product_cudnn_attention(
-            *operands, mask, sums, *settings, scale=scale
+            *operands, _as_bias_for_cudnn(mask, query), sums, *settings, scale=scale
         )
         made = made[0], made[1].view(query.shape[:-1]) if sums else None
     elif sums:
-        made = by_definition.forward(*operands, mask, *settings, scale)
+        if _shares_heads(*operands):
+            key, value = (
+                x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in given[1:3]
+            )
+        made = by_definition.forward(query, key, value, mask, *settings, scale)
     else:
         return _any_attention(*operands, mask, *settings, scale)
     return made[0] if wanted == 1 else _picked(made[:2], wanted)
@@ -197,7 +209,8 @@ def _by_autograd(
 
 def attention_backward(*given: Any) -> Any:
     query, key, value, mask, gradient, output, sums, scale, is_causal, _, _, kernel, wanted = given
-    if sums is None:
+    is_plain = mask is None and not _shares_heads(query, key, value)
+    if sums is None or (kernel == Kernel.ANY and not is_plain):
         return _by_autograd(given[:4], gradient, wanted, _NO_DROPOUT, is_causal, scale)
     operands, state = (gradient, query, key, value), _idle_state(kernel, query.device)
     lengths = None, None, query.shape[-2], key.shape[-2]
@@ -216,6 +229,7 @@ def attention_backward(*given: Any) -> Any:
         )
     elif kernel == Kernel.CUDNN:
         operands, sums = (_for_cudnn(gradient, output), query, key, value), sums.unsqueeze(-1)
+        mask = _as_bias_for_cudnn(mask, query)
         made = aten._scaled_dot_product_cudnn_attention_backward.default(
             *operands, output, sums, *state, mask, *lengths, _NO_DROPOUT, is_causal, scale=scale
         )

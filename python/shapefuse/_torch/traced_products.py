@@ -19,6 +19,10 @@ from shapefuse._torch.storage import Node, Storage, traced
 aten = torch.ops.aten
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_PLACES_OF_BIAS = {
+    aten._scaled_dot_product_cudnn_attention.default: 3,
+    aten._scaled_dot_product_cudnn_attention_backward.default: 8,
+}
 
 
 def _operand(node: Node, storage: Storage, place: Place, given: Any) -> Any:
@@ -55,14 +59,13 @@ def _idle_state(node: Node, position: int, place: Place) -> torch.Tensor:
 def _with_the_callers_mask(node: Node) -> tuple[Any, ...]:
     """The arguments. For cuDNN, `scaled_dot_product_attention` turns a boolean mask into a finite
     bias, under which no tile could be skipped."""
-    is_cudnn = node.target is aten._scaled_dot_product_cudnn_attention.default
-    bias = node.args[3] if is_cudnn and not node.args[4] else None
+    place = _PLACES_OF_BIAS.get(node.target)
+    bias = node.args[place] if place else None
     if bias is None or bias.target is not aten.where.self:
         return tuple(node.args)
-    source, of_bias = (each.meta.get("source_fn_stack", [])[-1:] for each in (node, bias))
-    if source != of_bias or [function for _, function in source] != [_ATTENTION]:
+    if [function for _, function in bias.meta.get("source_fn_stack", [])[-1:]] != [_ATTENTION]:
         return tuple(node.args)
-    return *node.args[:3], bias.args[0], *node.args[4:]
+    return tuple(bias.args[0] if each is bias else each for each in node.args)
 
 
 def lower_product(

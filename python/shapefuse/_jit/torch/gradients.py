@@ -177,8 +177,8 @@ def _differentiate(
         g = builder.full(x.shape, 0, x.dtype) if g is None else g
         builder.output(g, strides_in_order(x.shape, x.order))
     returns = [result(position) for position in range(len(inputs))]
-    is_cuda = trace.host.cuda_index >= 0
-    forward, backward, needs = _C.split_passes(builder.whole, is_cuda, input_count, bytes(stays))
+    device = trace.host.cuda_index
+    forward, backward, needs = _C.split_passes(builder.whole, device, input_count, bytes(stays))
 
     def origin(is_result: bool, position: int) -> Source:
         return result(position) if is_result else Source(*builder.sources[position][:2])

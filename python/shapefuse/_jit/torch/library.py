@@ -7,10 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from shapefuse import _C
 from shapefuse._builder import Value
+from shapefuse._dtypes import FLOAT32
+from shapefuse._jit.core.builder import hint
 from shapefuse._jit.core.trace import Trace
 from shapefuse._operators import Unsupported
 from shapefuse._operators.products import MATMULS, PRODUCTS, Request
+
+_WIDEST_TUNED_HEAD = 128
 
 
 def _product(name: str, trace: Trace, *args: Any, **kwargs: Any) -> Any:
@@ -26,11 +31,24 @@ def _convolution(trace: Trace, x: Value, weight: Value, bias: Value | None, *set
     return _product("aten.convolution.default", trace, x, weight, bias, *map(pinned, settings))
 
 
+def _saves_log_sum_exp(trace: Trace, *operands: Value) -> bool:
+    """For a GPU's generated backward pass. Any other repeats the forward pass."""
+    dtype = operands[0].dtype
+    return (
+        trace.builder.differentiates
+        and dtype is not FLOAT32
+        and all(x.rank > 1 and (hint(x.shape[-1]) or 0) <= _WIDEST_TUNED_HEAD for x in operands)
+        and _C.generates_attention(trace.host.cuda_index, dtype.code)
+    )
+
+
 def _attention(trace: Trace, *args: Any, **kwargs: Any) -> Any:
     # The node's dropout has no gradient, and a CPU generates it only where it is written out.
     if any(args[4:5]) and (trace.builder.differentiates or trace.host.cuda_index < 0):
         raise Unsupported
-    return _product("aten.scaled_dot_product_attention.default", trace, *args, **kwargs)
+    results = dict.fromkeys(range(1 + _saves_log_sum_exp(trace, *args[:3])))
+    lowering = PRODUCTS["aten.scaled_dot_product_attention.default"]
+    return lowering(Request(results=results), *args, **kwargs)
 
 
 LIBRARY: dict[str, Callable[..., Any]] = {
