@@ -54,6 +54,13 @@ def test_values_and_gradients(fn, front, target):
 
 
 @on_interpreter
+def test_slopes_of_size_and_angle_have_no_fallback(target):
+    sf.reset_stats()
+    sf.compile(lambda x, z: (z.abs() + z.angle()).sum())(*operands(3, True)).backward()
+    assert not sf.stats()["fallbacks"]
+
+
+@on_interpreter
 @both_fronts
 def test_inference_has_no_fallback(front, target):
     def fn(x, z):

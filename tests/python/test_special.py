@@ -158,6 +158,13 @@ def test_multinomial_follows_its_weights(count, replaces, target):
 
 
 @on_interpreter
+@pytest.mark.parametrize("front", [sf.jit, sf.compile])
+def test_multinomial_draws_any_count_without_replacement(front, target):
+    drawn = run(front, lambda w, count: w.multinomial(count), torch.rand(2, 40) + 1, 40)
+    assert drawn.sort().values.eq(torch.arange(40)).all()
+
+
+@on_interpreter
 @pytest.mark.parametrize("bad", [[0, 0], [1, -1], [1, math.nan], [1, math.inf]])
 def test_multinomial_refuses_bad_weights(bad, target):
     with pytest.raises(sf.DomainError, match="multinomial"):

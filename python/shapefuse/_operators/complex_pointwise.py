@@ -50,7 +50,7 @@ def _polar(length: Complex, turn: Complex) -> Complex:
 
 def _in_float64(function: Callable[..., Complex], *operands: Complex) -> Complex:
     """The cases that keep zeros and infinities right would give wrong slopes."""
-    if getattr(operands[0].re.builder, "differentiates", False):
+    if operands[0].re.builder.differentiates:
         raise Unsupported
     return function(*map(complex_math.widened, operands))
 

@@ -7,24 +7,22 @@ from shapefuse._builder import Size, Value
 from shapefuse._dtypes import FLOAT64, INT64, math_type
 from shapefuse._operators.creation import rand, random_words
 from shapefuse._operators.promotion import is_literal
+from shapefuse._operators.sorting import topk
 from shapefuse._operators.table import Unsupported, lowers
 
 _CATEGORY_BITS = 24  # as many as PyTorch allows
-_MOST_PLACES = 8  # each place in a race is one more reduction
 
 
-def _by_race(weights: Value, count: int) -> Value:
+def _by_race(weights: Value, count: Size) -> Value:
     """Each category takes an exponential time, at the rate of its weight, and the first ones win.
-    That is a reduction, so it joins the softmax before it. A time is never 0, which would let a
-    category of any weight win."""
+    One winner is a reduction, so it joins the softmax before it. A time is never 0, which would
+    let a category of any weight win."""
     builder, axis = weights.builder, weights.rank - 1
     uniform = (random_words(builder, weights.shape).to(weights.dtype) + 0.5) * 2.0**-32
     speeds = (weights > 0).select(weights / -(-uniform).apply("log1p"), -1)
-    winners = []
-    for _ in range(count):
-        winners.append(speeds.arg_reduce("maximum", [axis], keep=True))
-        speeds = builder.iota(weights.shape[axis]).eq(winners[-1]).select(-2, speeds)
-    return builder.cat(winners, axis) if count > 1 else winners[0]
+    if is_literal(count, 1):
+        return speeds.arg_reduce("maximum", [axis], keep=True)
+    return topk(speeds, count)[1]
 
 
 def _by_bisection(weights: Value, count: Size) -> Value:
@@ -46,8 +44,6 @@ def _by_bisection(weights: Value, count: Size) -> Value:
 def multinomial(weights: Value, count: Size, replaces: bool = False, **options: Any) -> Value:
     races = not replaces or is_literal(count, 1)
     if options.get("generator") is not None:
-        raise Unsupported
-    if races and not (isinstance(count, int) and 1 <= count <= _MOST_PLACES):
         raise Unsupported
     builder, axis = weights.builder, weights.rank - 1
     builder.check(weights.rank in (1, 2), "multinomial takes a vector or a matrix")

@@ -35,6 +35,8 @@ def call_on_pairs(
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     """The operator and arguments that do the same work once each complex tensor among them is
     replaced by its pairs, or None. `example` gives an argument's tensor."""
+    if op is aten.zeros.default and kwargs.get("dtype") in (torch.cfloat, torch.cdouble):
+        return op, ([*args[0], 2],), {**kwargs, "dtype": kwargs["dtype"].to_real()}
     if op in _WITH_AXES:
         op, *axes = _WITH_AXES[op]
         args = [*args, *axes]
