@@ -97,6 +97,18 @@ static uint32_t axes_beyond(const sf_expression *e, const sf_position *position,
   return term ? axes & ~sf_term_of(kernel, term)->axes : 0;
 }
 
+/* The length of a small table is a constant, which shows that an index of a few bits is within it.
+ */
+static int limit_term(sf_expression *e, const sf_node *indexed, int axis) {
+  enum { SMALL_TABLE = 16 };
+  int64_t length = 0;
+  sf_sym size = indexed->sizes[axis];
+  return indexed->rank == 1 && sf_sym_is_int(e->p->env, size, &length) && length > 0 &&
+                 length <= SMALL_TABLE
+             ? sf_constant_term(e, SF_INT64, (sf_scalar){length})
+             : sf_size_term(e, size);
+}
+
 sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf_position *point,
                                  int *mask) {
   const sf_node *indexed = sf_planned(e->p, node->operands[0]);
@@ -109,7 +121,7 @@ sf_position sf_follow_subscripts(sf_expression *e, const sf_node *node, const sf
       continue;
     }
     int index = sf_cast_term(e, sf_express(e, *indices++, point, outer_mask, 0), SF_INT64);
-    int limit = sf_size_term(e, indexed->sizes[axis]);
+    int limit = limit_term(e, indexed, axis);
     *mask = sf_add_term(e, (sf_term){.constant = {.integer = axes_beyond(e, point, index)},
                                      .kind = SF_TERM_IN_RANGE,
                                      .dtype = SF_BOOL,

@@ -1,6 +1,8 @@
 /* Small integers that become floats in a prologue. On a GPU, converting each by itself would take
  * the slow unit, so pairs are placed in the mantissa of a constant, which is then subtracted. A CPU
- * widens the loaded elements once for all their fields, as it has no shifts of bytes. */
+ * widens the loaded elements once for all their fields, as it has no shifts of bytes. Where a
+ * vector has a lane for each value of a field, what follows from it is computed for those, and
+ * looked up. */
 #include "lower/lowering.h"
 
 #include <math.h>
@@ -108,9 +110,89 @@ static int widen_in_words(sf_lowering *l, sf_point *point, bit_field field, sf_d
   return sf_ir_cast(ir, with_word(ir, SF_OP_ADD, words, field.addend), dtype);
 }
 
+enum { FEWEST_LANES = 8 }; /* narrower vectors have no such instruction */
+enum { IN_TABLE = -1 };    /* stands for the load at a point that is already a table */
+
+/* A term that varies along a run only through one field. */
+typedef struct {
+  sf_lowering *l;
+  sf_point *table; /* at which lane k has the field's bits equal to k */
+  bit_field field;
+  bool *is_seen;
+} tabulation;
+
+static int values_by_lane(sf_ir *ir, bit_field field, sf_dtype dtype) {
+  int lanes = sf_ir_pure(
+      ir, (sf_instruction){.code = SF_IR_LANE_NUMBERS, .dtype = SF_INT32, .is_vector = true});
+  int count = 1 << field.width;
+  lanes = with_word(ir, SF_OP_XOR, with_word(ir, SF_OP_AND, lanes, count - 1),
+                    field.is_signed ? count / 2 : 0);
+  return sf_ir_cast(ir, with_word(ir, SF_OP_ADD, lanes, least_of(field)), dtype);
+}
+
+/* The table may hold values that the data lacks, so no test in it may be able to fail. */
+static bool is_always_in_range(const sf_kernel *kernel, const sf_term *test) {
+  bit_field index = match(kernel, test->operands[0]);
+  const sf_term *limit = sf_term_of(kernel, test->operands[1]);
+  return !test->operands[2] && index.width && least_of(index) >= 0 &&
+         limit->kind == SF_TERM_CONSTANT && most_of(index) < limit->constant.integer;
+}
+
+static bool tabulates(tabulation *t, int id) {
+  const sf_kernel *kernel = t->l->s->kernel;
+  const sf_term *term = sf_term_of(kernel, id);
+  int last = kernel->axis_count - 1;
+  if (!id || t->is_seen[id] || !(term->axes >> last)) return true;
+  t->is_seen[id] = true;
+  bit_field field = match(kernel, id);
+  if (field.width && INT64_C(1) << field.width <= t->l->ir->lanes) {
+    if (!t->field.width) t->field = field;
+    t->table->terms[id] = values_by_lane(t->l->ir, field, term->dtype);
+    return field.load == t->field.load && field.first == t->field.first &&
+           field.width == t->field.width;
+  }
+  if (term->kind == SF_TERM_IN_RANGE) {
+    t->table->terms[id] = sf_ir_constant(t->l->ir, SF_BOOL, (sf_scalar){.integer = 1});
+    return is_always_in_range(kernel, term);
+  }
+  t->table->terms[id] = 0;
+  bool follows = term->kind == SF_TERM_APPLY ||
+                 (term->kind == SF_TERM_LOAD && !(kernel->forms.items[term->ref].axes >> last));
+  for (int i = 0; follows && i < SF_COUNT(term->operands); i++)
+    follows = tabulates(t, term->operands[i]);
+  if (follows && term->kind == SF_TERM_LOAD) { /* with no mask, it can leave the loops */
+    if (sf_term_of(kernel, term->operands[1])->kind != SF_TERM_IN_RANGE) return false;
+    int offset = sf_term_at(t->l, t->table, term->operands[0]);
+    t->table->terms[id] =
+        sf_emit_load(t->l, sf_form_access(t->l, t->table, term->ref, offset, 0, 0), 0);
+  }
+  return follows;
+}
+
+static int look_up(sf_lowering *l, sf_point *point, int id) {
+  sf_ir *ir = l->ir;
+  const sf_kernel *kernel = l->s->kernel;
+  sf_dtype dtype = sf_term_of(kernel, id)->dtype;
+  if (ir->lanes < FEWEST_LANES || (dtype != SF_FLOAT32 && !sf_is_half(dtype))) return 0;
+  sf_point table = *point;
+  table.terms = SF_COPY(ir->arena, point->terms, kernel->terms.count);
+  tabulation t = {l, &table, .is_seen = SF_NEW(ir->arena, bool, kernel->terms.count)};
+  if (!tabulates(&t, id) || !t.field.width || point->terms[t.field.load] == IN_TABLE) return 0;
+  table.terms[t.field.load] = IN_TABLE;
+  int words = sf_ir_cast(ir, sf_term_at(l, point, t.field.load), SF_INT32);
+  return sf_ir_pure(
+      ir, (sf_instruction){.code = SF_IR_SWAP_LANES,
+                           .dtype = dtype,
+                           .is_vector = true,
+                           .operands = {sf_term_at(l, &table, id),
+                                        with_word(ir, SF_OP_SHIFT_RIGHT, words, t.field.first)}});
+}
+
 int sf_widen_bit_field(sf_lowering *l, sf_point *point, int id) {
   sf_dtype dtype = sf_term_of(l->s->kernel, id)->dtype;
   if (!l->ir->is_prologue || !(l->ir->is_cuda ? sf_is_half(dtype) : sf_is_float(dtype))) return 0;
+  int found = l->ir->is_cuda ? 0 : look_up(l, point, id);
+  if (found) return found;
   bit_field field = match(l->s->kernel, id);
   if (field.width && !l->ir->is_cuda) return widen_in_words(l, point, field, dtype);
   /* The constant that is subtracted is the least value's distance from the one that holds it. */

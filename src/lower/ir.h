@@ -25,7 +25,8 @@ typedef enum {
   SF_IR_LANE_NUMBERS,
   SF_IR_SPLAT,
   SF_IR_LANE,       /* lane `ref` of a vector */
-  SF_IR_SWAP_LANES, /* lane k takes lane k ^ ref; on a GPU, only of halves */
+  SF_IR_SWAP_LANES, /* lane k takes lane k ^ ref; on a GPU, only of halves. On a CPU, with (vector,
+                       places), it takes lane places[k] % lanes */
   SF_IR_SHUFFLE,    /* the same among the threads of a warp */
   /* A set of lanes is a bool vector on a CPU, and the bits of an int32 on a GPU. */
   SF_IR_LANE_RANGE, /* (low, high): the set from low up to high */

@@ -137,3 +137,31 @@ def test_the_library_keeps_tiny_products_and_those_that_it_does_better():
         ]
     ]
     assert [kind == "call" for kind in kinds] == [False, True, True]
+
+
+CODES = torch.randint(-9, 9, (16,)).float()
+OF_FOUR_BITS = {
+    "offset": lambda levels, scale: (levels.to(scale.dtype) - scale) * scale,
+    "curved": lambda levels, scale: torch.where(levels > 3, levels * levels, scale),
+    "codebook": lambda levels, scale: CODES[levels.long()].to(scale.dtype) * scale,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float32) for name in OF_FOUR_BITS), ("offset", torch.bfloat16)],
+)
+def test_any_function_of_a_field_is_looked_up(name, dtype):
+    packed = torch.randint(256, (39, 1152), dtype=torch.uint8)
+    scale = torch.randint(3, (39, 18, 1)).to(dtype)
+
+    def layer(x):
+        levels = torch.stack([packed & 15, packed >> 4], -1).view(39, 18, 128)
+        return F.linear(x, OF_FOUR_BITS[name](levels, scale).flatten(1))
+
+    compiled = sf.jit(layer, use_libraries=False)
+    for rows in 1, 3:
+        x = torch.randint(-1, 2, (rows, 2304)).to(dtype)
+        assert torch.equal(compiled(x), layer(x))
+    (kernel,) = sf.explain(compiled, x).kernels
+    assert "look_up" in kernel.source or "vectors of 16" not in kernel.variant

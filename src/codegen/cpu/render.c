@@ -58,7 +58,9 @@ static const char *vector_value(sf_renderer *r, const sf_instruction *at) {
   switch (at->code) {
   case SF_IR_LANE_NUMBERS: return SF_SAY(r, "sf_lane_numbers_v%s()", type);
   case SF_IR_SPLAT: return vector_of(r, operands[0]);
-  case SF_IR_SWAP_LANES: return SF_SAY(r, "sf_swap_lanes_v%s(t%d, %d)", type, operands[0], at->ref);
+  case SF_IR_SWAP_LANES:
+    if (operands[1]) return SF_SAY(r, "sf_look_up_v%s(t%d, t%d)", type, operands[0], operands[1]);
+    return SF_SAY(r, "sf_swap_lanes_v%s(t%d, %d)", type, operands[0], at->ref);
   case SF_IR_LANE_RANGE: return sf_call_text(r, "sf_lane_range", at, sf_name_of);
   case SF_IR_READ: return SF_SAY(r, "t%d[%s]", operands[0], sf_name_of(r, operands[1]));
   case SF_IR_LOAD: return at->ref & SF_CONTIGUOUS ? moved(r, at, "load", "") : gathered(r, at);

@@ -122,6 +122,20 @@ SF_WINDOWS(16, sf_low_words)
 SF_WINDOWS(32, (vu32))
 SF_WINDOWS(64, SF_AS_WIDE)
 
+/* Lane k takes lane places[k] % SF_LANES. Clang would not find the instruction. */
+SF_INLINE vf32 sf_look_up_vf32(vf32 v, vi32 places) {
+#if SF_LANES >= 8 && SF_X86 >= 4 * SF_LANES
+  __asm__("vpermps %2, %1, %0" : "=v"(v) : "v"(places), "v"(v));
+  return v;
+#else
+  return (vf32)sf_shuffle32((vu32)v, (vu32)places);
+#endif
+}
+SF_INLINE vu16 sf_look_up_vf16(vu16 v, vi32 places) {
+  return sf_low_words((vi32)sf_look_up_vf32((vf32)SF_CONVERT(v, vi32), places));
+}
+#define sf_look_up_vbf16 sf_look_up_vf16
+
 #define SF_VECTOR_MEMORY(T, bits)                                                                  \
   SF_INLINE v##T sf_splat_v##T(T x) { return (v##T){SF_ALL(x)}; }                                  \
   SF_INLINE v##T sf_load_v##T(const T *p) {                                                        \

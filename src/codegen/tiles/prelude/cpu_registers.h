@@ -120,8 +120,9 @@ typedef sf_sum sf_part __attribute__((vector_size(SF_LANES * SF_SUM_BYTES), alig
 
 /* Runs the next statement with `segment` and `run` set for each run in a step of the depth. */
 #define SF_EACH_RUN(p, plane, first, count)                                                        \
-  for (i64 length = p->blocking.segment_runs[plane], segment = first / SF_RUN / length,            \
-           run = first / SF_RUN % length, end = run + count / SF_RUN;                              \
+  for (i64 length = p->blocking.segment_runs[plane],                                               \
+           segment = first ? first / SF_RUN / length : 0, run = first / SF_RUN - segment * length, \
+           end = run + count / SF_RUN;                                                             \
        end > 0; segment++, run = 0, end -= length)                                                 \
     for (const i64 stop = sf_least(end, length); run < stop; run++)
 

@@ -73,34 +73,15 @@ SF_INLINE void sf_multiply_rows(const int rows, const sf_register *left, i64 pit
 }
 
 #if SF_PROLOGUE_PARTS
-/* For one row, the weights go from the prologue to the sum in registers. */
-SF_INLINE void sf_multiply_unpacking(const sf_cpu_params *p, int plane, i64 column, i64 first,
-                                     i64 count, const sf_register *left, sf_lookahead *ahead,
-                                     sf_register *sums) {
-  const sf_unpack_params from = p->unpack[plane];
-  const i64 last = p->shape.columns - 1, shift = p->shape.products[plane].first_column;
-  sf_register own[SF_OWN_COLUMNS] = {0};
-  SF_EACH_RUN (p, plane, first, count) {
-    sf_look_ahead(ahead, SF_OWN_COLUMNS * SF_WIDTH);
-    SF_UNROLLED (j, SF_OWN_COLUMNS) {
-      sf_part parts[SF_PROLOGUE_PARTS];
-      sf_unpack_sums(&from, shift + sf_least(column + j, last), segment, run, parts);
-      SF_UNROLLED (part, SF_PROLOGUE_PARTS)
-        own[j] = sf_multiply_add(left[part], parts[part], own[j]);
-    }
-    left += SF_PROLOGUE_PARTS;
-  }
-  SF_UNROLLED (j, SF_OWN_COLUMNS) sums[j] += own[j];
-}
-#endif
+#define SF_FURTHER_AHEAD                                                                           \
+  4096 /* bytes: one row takes less time over its lines than memory to answer */
 
-#if SF_PROLOGUE_PARTS
 /* The lines after these, in steps that reach their end together with the sums. */
 SF_INLINE sf_lookahead sf_next_lines(const sf_tile_product *of, i64 column, i64 rows, i32 passes) {
   const i64 stride = of->right.line_stride;
   const i32 steps = rows == 1 ? of->depth / SF_RUN : of->depth / SF_WIDTH * passes;
   const b8 is_dense = steps && stride <= 2 * of->depth * (i64)sizeof(sf_operand);
-  return (sf_lookahead){{of->right.data + column * stride},
+  return (sf_lookahead){{of->right.data + column * stride + (rows == 1) * SF_FURTHER_AHEAD},
                         is_dense ? sf_parts_of(SF_OWN_COLUMNS * stride, steps) : 0};
 }
 #else
@@ -155,10 +136,6 @@ SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64
   for (i64 first = 0, count; first < whole; first += count, left += count / SF_WIDTH * rows) {
     count = sf_least(step, whole - first);
 #if SF_PROLOGUE_PARTS
-    if (rows == 1) {
-      sf_multiply_unpacking(p, product, own->first, first, count, left, &ahead, *sums);
-      continue;
-    }
     sf_sum *staged = (sf_sum *)(scratch + p->blocking.right);
     sf_unpack_lines(p, product, own->first, first, count, staged, step);
     SF_UNROLLED (j, SF_OWN_COLUMNS) lines[j] = staged + j * step;
@@ -188,6 +165,51 @@ SF_OUTLINE void sf_add_columns(const sf_cpu_params *restrict p, int product, i64
     }
 }
 
+#if SF_PROLOGUE_PARTS
+/* For one row, the weights go from the prologue to the sum in registers. */
+SF_INLINE void sf_multiply_unpacking(const int columns, const sf_cpu_params *p, int product,
+                                     i64 column, const sf_register *left, sf_lookahead ahead,
+                                     sf_sum *dots) {
+  const sf_unpack_params from = p->unpack[product];
+  const i64 step = p->blocking.depth_step, depth = p->shape.products[product].depth;
+  sf_register sums[SF_OWN_COLUMNS] = {0};
+  for (i64 first = 0; first < depth; first += step) {
+    sf_register own[SF_OWN_COLUMNS] = {0};
+    SF_EACH_RUN (p, product, first, sf_least(step, depth - first)) {
+      SF_UNROLLED (j, columns) {
+        sf_part parts[SF_PROLOGUE_PARTS];
+        sf_unpack_sums(&from, column + j, segment, run, parts);
+        SF_UNROLLED (part, SF_PROLOGUE_PARTS)
+          own[j] = sf_multiply_add(left[part], parts[part], own[j]);
+      }
+      sf_look_ahead(&ahead, SF_OWN_COLUMNS * SF_WIDTH);
+      left += SF_PROLOGUE_PARTS;
+    }
+    SF_UNROLLED (j, columns) sums[j] += own[j];
+  }
+  sf_sum_lanes(sums, dots);
+}
+
+/* As sf_add_columns, for one row and all of a tile's columns. */
+SF_OUTLINE void sf_add_unpacking(const sf_cpu_params *restrict p, int product, i64 column,
+                                 i64 columns, sf_sum factor, sf_sum *restrict to, char *scratch) {
+  const sf_tile_product *of = &p->shape.products[product];
+  const sf_register *left = (sf_register *)(scratch + p->blocking.left[product % SF_PRODUCTS]);
+  sf_lookahead ahead = sf_next_lines(of, column + SF_OWN_COLUMNS, 1, 1);
+  sf_sum dots[SF_OWN_COLUMNS];
+  i64 done = 0;
+  for (column += of->first_column; done + SF_OWN_COLUMNS <= columns; done += SF_OWN_COLUMNS) {
+    sf_multiply_unpacking(SF_OWN_COLUMNS, p, product, column + done, left, ahead, dots);
+    SF_UNROLLED (j, SF_OWN_COLUMNS) to[done + j] += factor * dots[j];
+    *ahead.places += SF_OWN_COLUMNS * of->right.line_stride;
+  }
+  for (; done < columns; done++) {
+    sf_multiply_unpacking(1, p, product, column + done, left, ahead, dots);
+    to[done] += factor * *dots;
+  }
+}
+#endif
+
 SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, char *scratch) {
   const sf_cpu_params *p = params;
   const i64 across = sf_parts_of(p->shape.columns, SF_TILE_COLUMNS), rows = p->shape.rows;
@@ -205,13 +227,20 @@ SF_KERNEL void SF_ENTRY_0(const void *params, i64 first_block, i64 end_block, ch
       for (i64 j = 0; j < SF_TILE_COLUMNS; j++) tile[j] = sf_bias_of(p, plane, column + j);
       for (i64 i = 1; i < rows; i++)
         __builtin_memcpy(tile + i * SF_TILE_PITCH, tile, SF_TILE_COLUMNS * sizeof *tile);
-      for (int product = 0; product < SF_PRODUCTS; product++)
+      for (int product = 0; product < SF_PRODUCTS; product++) {
+        const sf_sum factor = product ? (sf_sum)p->shape.factor : 1;
+#if SF_PROLOGUE_PARTS
+        if (rows == 1) {
+          sf_add_unpacking(p, plane + product, column, columns, factor, tile, scratch);
+          continue;
+        }
+#endif
         for (i64 j = 0; j < groups * apart; j += apart) {
           const i64 next = j + apart < groups * apart ? j + apart : SF_TILE_COLUMNS;
           const sf_columns own = {column + j, spread, column + columns, column + next};
-          sf_add_columns(p, plane + product, batch, &own, product ? (sf_sum)p->shape.factor : 1,
-                         tile + j, scratch);
+          sf_add_columns(p, plane + product, batch, &own, factor, tile + j, scratch);
         }
+      }
     }
     sf_round_and_finish(p, number, rows, scratch);
   }
