@@ -21,7 +21,7 @@
 #endif
 
 enum { KEY_STAGES = 1, STAGES = 2, TERM_STAGES = 2, SHARE_STAGES = BOXES };
-enum { PRODUCER_REGISTERS = BOXES == 1 ? 24 : 40 };
+#define PRODUCER_REGISTERS (BOXES == 1 ? 24 : 40)
 
 /* Shared memory. `which` is 1 for values, and for the output's gradient. The terms are the
  * gradients of the products. */
