@@ -19,6 +19,7 @@ from shapefuse._torch import effects, patches
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
 from shapefuse._torch.training import attention, logits, saved
+from shapefuse._torch.training.activations import Remade
 
 aten = torch.ops.aten
 
@@ -56,12 +57,14 @@ def _draws_kept_apart(graph: Graph) -> contextlib.AbstractContextManager[None]:
     return patches.applied("torch._functorch.compile_utils:rand_ops", lambda usual: usual + draws)
 
 
-def _saving_draws(choose: Any, joint: Graph, places: Any, memory_budget: float = 1) -> list[Node]:
+def _choose_saved(
+    choose: Any, remade: Remade, joint: Graph, places: Any, memory_budget: float = 1
+) -> list[Node]:
     chosen = choose(joint, places, memory_budget=memory_budget)
     for node in places.required_fw_nodes if memory_budget < 1 else ():
         if _is_a_draw(node) or node.target is new_seed:
             chosen = [*chosen, *(node.users if isinstance(traced(node), list | tuple) else [node])]
-    return list(dict.fromkeys(chosen))
+    return remade.drop_from(chosen, set(places.required_fw_nodes))
 
 
 def _seed_checkpointed_draws(module: GraphModule) -> None:
@@ -155,12 +158,15 @@ def partition(
         if node not in returned:
             _save_only_row_totals(node, logits.worth_recomputing(node))
     choice = "torch._functorch.partitioners:choose_saved_values_set"
+    remade = Remade({x.name for x in returned})
     with (
         effects.kept_in_place(graph),
         _draws_kept_apart(graph),
-        patches.applied(choice, lambda usual: functools.partial(_saving_draws, usual)),
+        patches.applied(choice, lambda usual: functools.partial(_choose_saved, usual, remade)),
     ):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
+    remade.delay_matmuls(backward.graph)
+    backward.recompile()
     saved.copy_the_unchecked(forward, first_saved, checked)
     subclasses |= saved.saved_subclasses(forward, first_saved)
     forward.meta[FIRST_SAVED] = first_saved
