@@ -7,7 +7,7 @@ from shapefuse import _C
 from shapefuse._jit.core.results import Compiled, Run
 from shapefuse._jit.core.trace import Trace
 from shapefuse._jit.core.views import Storage
-from shapefuse._overlap import Times, hazard_finder, is_hazard
+from shapefuse._overlap import Times, at_risk, hazard_finder, is_hazard
 
 
 def _times(storage: Storage) -> Times:
@@ -31,9 +31,9 @@ def whole_call(trace: Trace, compiled: Compiled) -> Run:
     written = [slot for slot, storage in placed.items() if storage.first_write]
     if not written:
         return run if assemble is None else lambda *slots: assemble(run(*slots))
-    find_hazard = hazard_finder({slot: _times(storage) for slot, storage in placed.items()})
+    times = {slot: _times(storage) for slot, storage in placed.items()}
+    find_hazard = hazard_finder(times)
     names = {place.slot: place.name for place in trace.pattern.places if place.slot in placed}
-    note_updates = trace.host.note_updates
 
     def refuse(slots: tuple[Any, ...], a: int, b: int) -> None:
         if slots[a] is slots[b]:
@@ -43,11 +43,10 @@ def whole_call(trace: Trace, compiled: Compiled) -> Run:
             "writes to the other. Pass their base and take the views inside, or pass a copy."
         )
 
-    def updating(*slots: Any) -> Any:
+    def run_carefully(*slots: Any) -> Any:
         if pair := find_hazard(slots):
             refuse(slots, *pair)
-        result = run(*slots)
-        note_updates([slots[slot] for slot in written])
-        return result if assemble is None else assemble(result)
+        return run(*slots)
 
-    return updating
+    read = [slot for slot in at_risk(times) if not times[slot].first_write]
+    return _C.Updater(run, run_carefully, written, read, trace.host.note_updates, assemble)

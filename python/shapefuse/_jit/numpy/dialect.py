@@ -77,7 +77,7 @@ class NumpyHost:
     def wrap_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def note_updates(self, arrays: list[Any]) -> None:
+    def note_updates(self, arrays: tuple[Any, ...]) -> None:
         """NumPy keeps no count of changes."""
 
     def compile(self, trace: Trace, results: Results, options: Mapping[str, Any]) -> Compiled:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from shapefuse import _C
 from shapefuse._overlap import Times, at_risk, hazard_finder
 from shapefuse._torch import patches
 from shapefuse._torch.host import Place
@@ -108,4 +109,7 @@ def checked(run: Run, in_parts: Callable[[], Run], inputs: Mapping[Node, Times])
             memory += tuple(each and _memory(given[each[0]], *each[1:]) for each in wanted)
         return (in_parts() if find_hazard(memory) else run)(*given)
 
-    return run_checked
+    if wanted:
+        return run_checked
+    written = [place for place in places if times[place].first_write]
+    return _C.Updater(run, run_checked, written, list(places.difference(written)))
