@@ -15,7 +15,7 @@
 typedef struct {
   enum { FROM_CALLER, FROM_CAPTURED, FROM_RESULTS } pool;
   int index;
-  enum { AS_TENSOR, AS_UPDATED_TENSOR, AS_NUMBER } use;
+  enum { AS_TENSOR, AS_UPDATED_TENSOR, AS_NUMBER, AS_PLAIN_TENSOR } use;
 } source;
 
 typedef struct {
@@ -79,7 +79,8 @@ static int read_tensor(PyObject **object, source from, const sf_py_read_tensors 
                                : sf_py_recall_tensor(read, from.index, *object);
   if (known) copy_tensor(known, &out->tensor);
   if (!known && sf_py_read_tensor(*object, updated, &out->tensor) < 0) return -1;
-  int negated = known && read->are_plain ? 0 : sf_py_is_negated(*object);
+  bool is_plain = from.use == AS_PLAIN_TENSOR || (known && read->are_plain);
+  int negated = is_plain ? 0 : sf_py_is_negated(*object);
   if (negated <= 0) return negated;
   if (updated) {
     sf_py_fail(SF_ERR_INVALID, "a lazily negated tensor cannot be updated in place. Call "

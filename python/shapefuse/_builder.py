@@ -18,7 +18,7 @@ Operand: TypeAlias = Any  # a Value, a Python number or a Size
 _OPS = {name: code for code, name in enumerate(_C.OPS)}
 # These two are in step with python/ext/program.c.
 _FROM_CALLER, _FROM_CAPTURED, _FROM_RESULTS = range(3)
-AS_TENSOR, _AS_UPDATED_TENSOR, AS_NUMBER = range(3)
+AS_TENSOR, _AS_UPDATED_TENSOR, AS_NUMBER, _AS_PLAIN_TENSOR = range(4)
 _SEEDS_PER_DRAW = 64
 # What `sf.stats` calls a product that has no name of its own.
 
@@ -271,6 +271,11 @@ class Builder:
         self._input_positions[x.id] = len(self._inputs)
         self._inputs.append((*source, AS_TENSOR))
         return x
+
+    def assume_not_negated(self, input: Value) -> None:
+        """Spares each call asking, which takes longer than reading the tensor does."""
+        position = self._input_positions[input.id]
+        self._inputs[position] = (*self._inputs[position][:2], _AS_PLAIN_TENSOR)
 
     def scalar_input(self, source: Source, name: str, dtype: DType) -> Value:
         """Takes a number, or a tensor that holds one."""

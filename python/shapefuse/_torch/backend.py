@@ -25,7 +25,7 @@ from shapefuse._torch.corrections.stale_notes import refresh_written_tensors
 from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.flex import write_out_flex_attention
 from shapefuse._torch.handover import operator_name
-from shapefuse._torch.lowering import GraphLowering
+from shapefuse._torch.lowering import IS_WEIGHT, GraphLowering
 from shapefuse._torch.saved_strides import keeping_saved_strides
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
@@ -86,8 +86,14 @@ def _backward_outside_autocast() -> Any:
 def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """PyTorch makes the graph functional, and derives its backward."""
     subclasses, unused = set[int](), UnusedResults(compiler)
+
+    def compile_forward(forward: GraphModule, given: Sequence[Any]) -> Boxed:
+        for node, x in zip(forward.graph.find_nodes(op="placeholder"), given, strict=True):
+            node.meta[IS_WEIGHT] = isinstance(x, torch.nn.Parameter)
+        return unused.compile_forward(forward, given)
+
     lower = aot_autograd(
-        fw_compiler=unused.compile_forward,
+        fw_compiler=compile_forward,
         bw_compiler=unused.compile_backward,
         decompositions=corrected_decompositions(),
         partition_fn=functools.partial(partition, subclasses=subclasses),

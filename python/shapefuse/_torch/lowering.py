@@ -32,6 +32,8 @@ from shapefuse._torch.training.saved import private_copy
 
 aten = torch.ops.aten
 
+# In the `meta` of a forward graph's input: it is a parameter, whose flags the tracer guards.
+IS_WEIGHT = "shapefuse_is_weight"
 _CPU = torch.device("cpu")
 # PyTorch has put what these say into its ranges, or into its guards.
 _ALREADY_KNOWN = {
@@ -168,9 +170,11 @@ class GraphLowering:
             offset = functools.partial(self._read_from_argument, position, "storage_offset")
             self.storage.add_input(node, functools.cache(offset))
         shape = self.sizes.of_each(x.shape)
-        return self.builder.input(
-            parameter(position), node.name, OUR_DTYPES[x.dtype], shape, strides
-        )
+        dtype = OUR_DTYPES[x.dtype]
+        value = self.builder.input(parameter(position), node.name, dtype, shape, strides)
+        if node.meta.get(IS_WEIGHT) and not x.is_neg():
+            self.builder.assume_not_negated(value)
+        return value
 
     def _offer_metadata(self, node: Node, position: int) -> None:
         x = traced(node)
