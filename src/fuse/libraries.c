@@ -149,9 +149,21 @@ static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
   }
 }
 
+/* With one term in each sum, as for the angles of RoPE, it is pointwise work. */
+static bool is_outer_product(const sf_graph *graph, const sf_product_parts *parts) {
+  sf_value left = parts->operands[SF_LEFT];
+  return parts->product.op == SF_OP_MATMUL && left.id && !parts->product.has_open_strides &&
+         !parts->product.matmul.host_kernel &&
+         sf_sym_is(graph->env, sf_value_sizes(graph, left)[sf_value_rank(graph, left) - 1], 1);
+}
+
 void sf_lower_product(const void *choice, sf_graph *graph, const sf_product_parts *parts,
                       bool is_returned, sf_value *out_results) {
-  if (parts->product.op == SF_OP_SORT)
+  const sf_value *operands = parts->operands;
+  if (is_outer_product(graph, parts))
+    out_results[0] = sf_finish_matmul(
+        graph, parts, sf_expand_matmul(graph, operands[SF_LEFT], operands[SF_RIGHT]));
+  else if (parts->product.op == SF_OP_SORT)
     lower_sort(choice, graph, parts, out_results);
   else if (sf_is_matmul(parts->product.op) && parts->product.op != SF_OP_MATMUL)
     out_results[0] = lower_special_matmul(choice, graph, *parts);
