@@ -136,6 +136,30 @@ static void scatter_into_input(sf_planner *p, sf_write_back written) {
   p->plan->assumes_disjoint_inputs = true;
 }
 
+void sf_read_from_input(sf_planner *p, sf_task written, int step) {
+  sf_value root = written.node;
+  while (p->nodes[root.id].is_alias ||
+         (!p->nodes[root.id].is_root && sf_planned(p, root)->op == SF_OP_RESHAPE))
+    root = sf_planned(p, root)->operands[0];
+  sf_location place = location_of(p, written.node);
+  sf_buffer *own = sf_buffer_of(p, place.buffer);
+  if (!p->may_update_early || !p->nodes[root.id].is_root || p->nodes[root.id].step != step ||
+      own->kind != SF_BUFFER_OWN || own->is_returned || own->is_padded || own->last_read <= step ||
+      own->last_write != step ||
+      !sf_same_strides(p, sf_planned(p, written.node), place.strides, written.to.strides))
+    return;
+  for (int id = 1; id < p->graph->nodes.count; id++)
+    if (p->nodes[id].location.buffer == place.buffer)
+      p->nodes[id].location.buffer = written.to.buffer;
+  for (int later = step + 1; later <= own->last_read; later++) {
+    const sf_plan_step *reader = &p->plan->steps.items[later];
+    for (int i = 0; i < sf_planned(p, reader->node)->operand_count; i++)
+      if (reader->operands[i].buffer == place.buffer)
+        reader->operands[i].buffer = written.to.buffer;
+  }
+  own->last_read = -1;
+}
+
 static bool is_viewed(const sf_graph *graph, int output) {
   for (int i = output + 1; i < graph->outcomes.count; i++)
     if (graph->outcomes.items[i].kind == SF_OUT_RESULT_VIEW &&

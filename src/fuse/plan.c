@@ -195,7 +195,10 @@ static sf_status place_write_backs(sf_planner *p, sf_error *err) {
     SF_PUSH(p->arena, writes, task);
     p->plan->assumes_disjoint_inputs = p->may_update_early;
   }
-  for (int i = 0; i < writes.count; i++) SF_TRY(place_copy(p, writes.items[i], err));
+  for (int i = 0, step = 0; i < writes.count; i++) {
+    SF_TRY(place_task(p, writes.items[i], &step, err));
+    sf_read_from_input(p, writes.items[i], step);
+  }
   return SF_OK;
 }
 

@@ -115,6 +115,10 @@ sf_location sf_new_location(sf_planner *p, sf_value value);
 /* Where a node is, if it has a location or is a view that strides can describe. */
 sf_location sf_location_of(sf_planner *p, sf_value value, sf_value *out_root);
 
+/* After the task that updates an input has joined this step. If that step also computes the value,
+ * later ones read it from the input, and it gets no memory of its own. */
+void sf_read_from_input(sf_planner *p, sf_task written, int step);
+
 /* fit.c */
 
 /* One kernel for the tasks of a step, in `arena`; NULL, with a reason, if there is none. Unless

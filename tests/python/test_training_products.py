@@ -116,3 +116,59 @@ def test_logits_that_are_returned_are_not_computed_again(front_end):
         lambda x: compiled(x, *rest)[0].sum().backward(), "step", [x.requires_grad_()], {}
     )
     assert sum(bool(step.choice) for step in report.steps) == 2
+
+
+def test_an_outer_product_is_pointwise_work():
+    def angles(frequencies, positions):
+        return (frequencies[None, :, None] @ positions[:, None, :]).cos()
+
+    operands = torch.randn(8), torch.randn(1, 5)
+    for front_end in sf.jit, sf.compile:
+        (step,) = sf.explain(front_end(angles), *operands).steps
+        assert not step.choice
+        torch.testing.assert_close(front_end(angles)(*operands), angles(*operands))
+
+
+def normed_and_gated(x, gain, w, u, v):
+    return gated(x * torch.rsqrt(x.square().mean(-1, keepdim=True)) * gain, w, u, v)
+
+
+def test_what_only_a_weight_s_gradient_needs_is_not_saved():
+    operands = operands_of("2mk k nk nk kn", {"m": 20, "n": 64, "k": 32}, torch.float32, "cpu")
+    compiled, saved = torch.compile(normed_and_gated, backend="shapefuse", dynamic=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        got = with_gradients(compiled)(*operands)
+    torch.testing.assert_close(got, with_gradients(normed_and_gated)(*operands), atol=1e-4, rtol=0)
+    by_token = [x.shape[-1] for x in saved if x.numel() == 40 * x.shape[-1] > 40]
+    assert sorted(by_token) == [32, 64, 64]
+
+
+def test_logits_make_room_for_their_gradient_unless_they_are_held():
+    def loss(x, w, targets):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits, targets), logits
+
+    x, w, targets = operands_of("mk nk t", {"m": 9, "n": 1 << 14, "k": 8}, torch.float32, "cpu")
+    leaves = [x.requires_grad_(), w.requires_grad_()]
+    eager_loss, eager_logits = loss(x, w, targets)
+    expected = torch.autograd.grad(eager_loss, leaves)
+    compiled = torch.compile(loss, backend="shapefuse", dynamic=False)
+
+    def allocations(total, **options):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            got = torch.autograd.grad(total, leaves, **options)
+        torch.testing.assert_close(got, expected)
+        events = profile.profiler.kineto_results.events()
+        large = [each for each in events if each.nbytes() >= eager_logits.nbytes]
+        return len(large) - 1  # PyTorch makes zeros for the gradient of the result
+
+    total, logits = compiled(x, w, targets)
+    assert allocations(total) == 1
+    torch.testing.assert_close(logits, eager_logits)
+    total, logits = compiled(x, w, targets)
+    row = logits[3].detach()
+    del logits
+    assert allocations(total) == 1
+    torch.testing.assert_close(row, eager_logits[3])
+    total = compiled(x, w, targets)[0]
+    assert [allocations(total, retain_graph=True), allocations(total)] == [1, 0]

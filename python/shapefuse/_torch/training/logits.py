@@ -21,7 +21,7 @@ _KEEPING_COLUMNS = (
 )
 
 
-def _keeps_columns(node: Node, of: Node) -> bool:
+def keeps_columns(node: Node, of: Node) -> bool:
     x, y = traced(of), traced(node)
     if node.target not in _KEEPING_COLUMNS and torch.Tag.pointwise not in getattr(
         node.target, "tags", ()
@@ -56,7 +56,7 @@ def worth_recomputing(log_softmax: Node) -> list[Node]:
     while chain[-1].target not in _MATMULS:
         tensors = (x for x in chain[-1].all_input_nodes if isinstance(traced(x), torch.Tensor))
         source = next(tensors, None)
-        if source is None or not _keeps_columns(chain[-1], source):
+        if source is None or not keeps_columns(chain[-1], source):
             return []
         chain.append(source)
     if not _is_large(chain[-1]) or any(_is_needed_elsewhere(node, chain) for node in chain[1:]):

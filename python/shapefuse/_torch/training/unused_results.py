@@ -20,6 +20,7 @@ from torch.fx import Graph, GraphModule
 from shapefuse._torch import patches
 from shapefuse._torch.boundary import Boxed
 from shapefuse._torch.storage import Node, leaves, traced
+from shapefuse._torch.training import overwriting
 
 aten = torch.ops.aten
 
@@ -104,7 +105,8 @@ class UnusedResults:
         return self._compiler(module, inputs)
 
     def compile_backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        whole, tangents = self._compiler(module, inputs), _tangents(module.graph)
+        compiler = functools.partial(overwriting.compile_backward, self._compiler)
+        whole, tangents = compiler(module, inputs), _tangents(module.graph)
         if len(tangents) < 2:
             return whole
 
@@ -115,7 +117,7 @@ class UnusedResults:
             if not unused:
                 return whole
             pruned = _without(module, unused)
-            backward = self._compiler(pruned, inputs, is_variant=True)
+            backward = compiler(pruned, inputs, is_variant=True)
             if _count_gradients(pruned) == _count_gradients(module):
                 return backward
             return functools.partial(_with_zeros_for_hooks, backward)
