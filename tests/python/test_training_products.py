@@ -172,3 +172,18 @@ def test_logits_make_room_for_their_gradient_unless_they_are_held():
     torch.testing.assert_close(row, eager_logits[3])
     total = compiled(x, w, targets)[0]
     assert [allocations(total, retain_graph=True), allocations(total)] == [1, 0]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
+def test_a_large_embedding_s_gradient_has_no_wide_copy(device):
+    def embed(table, ids):
+        return F.embedding(ids, table, padding_idx=3) * 2
+
+    table = torch.zeros(1 << 13, 1 << 10, dtype=torch.bfloat16, device=device)
+    compiled = with_gradients(torch.compile(embed, backend="shapefuse", dynamic=False))
+    ids = torch.tensor([[8191, 3, 0], [77, 8191, 8191]], device=device)
+    torch.testing.assert_close(compiled(table, ids), with_gradients(embed)(table, ids))
+    steps = report_on(compiled, "step", (table, ids), {}).steps
+    assert (
+        sum(kernel.bytes_written for step in steps for kernel in step.kernels) < 1.1 * table.nbytes
+    )

@@ -14,6 +14,7 @@ from shapefuse._operators.views import reshape, select
 
 Subscripts = list[Value | int]
 
+_LARGE_TABLE = 1 << 23  # elements: clearing and rounding it costs more than a few small kernels
 _COMBINERS = {
     None: "copy",
     "add": "add",
@@ -190,8 +191,19 @@ def embedding_backward(
         updates = updates / uses.gather([ids], ids.shape)
     if not is_literal(padding_row, -1):
         updates = ids.eq(padding_row).select(0, updates)
-    table = builder.full([rows, grad.shape[-1]], 0, wide)
-    return table.scatter("add", [ids, ids.rank - 1], updates).to(grad.dtype)
+    width = grad.shape[-1]
+
+    def sums(count: Size, places: Value) -> Value:
+        table = builder.full([count, width], 0, wide)
+        return table.scatter("add", [places, ids.rank - 1], updates).to(grad.dtype)
+
+    if wide == grad.dtype or not builder.proves(rows * width >= _LARGE_TABLE):
+        return sums(rows, ids)
+    # Only the rows that are used get wide sums. The others share one more, which stays 0.
+    used = builder.full([rows], 0, INT64).scatter("copy", [ids], builder.full(ids.shape, 1, INT64))
+    slots = used * used.scan("add", 0)
+    compact = sums(_C.sym_min(rows, math.prod(ids.shape)) + 1, slots.gather([ids], ids.shape))
+    return embedding(compact, slots)
 
 
 def _along(x: Value, dim: int, vector: Value) -> tuple[Subscripts, Shape]:
