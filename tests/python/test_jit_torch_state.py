@@ -157,6 +157,27 @@ def test_an_argument_has_its_identity_class_and_attributes(fn, others, order):
         assert torch.equal(fast(X, y), fn(X, y))
 
 
+@on_cpu
+def test_every_call_sets_attributes_on_results_and_arguments():
+    def mark(x):
+        y = x * 2
+        x.seen, y.tag, y.source = True, "doubled", x + 1
+        return y
+
+    fast = sf.jit(mark)
+    for x in X + 1, X + 2:
+        y = fast(x)
+        assert (x.seen, y.tag) == (True, "doubled") and torch.equal(y.source, x + 1)
+
+
+@on_cpu
+def test_a_set_of_one_tensor_that_is_passed_twice_is_refused():
+    fast = sf.jit(lambda x, y: x * len({x, y}))
+    assert torch.equal(fast(X, X + 1), X * 2)
+    with pytest.raises(sf.Error, match="passed twice"):
+        fast(X, X)
+
+
 def by_match(x, n):
     match n:
         case int():

@@ -119,6 +119,12 @@ def test_a_diagonal_that_wraps_is_filled_at_any_size(target):
         assert_same(fast(torch.zeros(size)), torch.zeros(size).fill_diagonal_(2, wrap=True))
 
 
+def test_zeros_keep_their_signs_in_training(target):
+    compiled = torch.compile(lambda x: (1 / (x * 0.0), 1 / (x * -0.0)), backend="shapefuse")
+    above, below = compiled(torch.ones(2, requires_grad=True))
+    assert (above.tolist(), below.tolist()) == ([torch.inf] * 2, [-torch.inf] * 2)
+
+
 def test_a_memory_budget_does_not_draw_again(target):
     x = torch.ones(40, 40, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=0.0):

@@ -248,6 +248,7 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
             "is traced would do. Return the value, update an array in place, pass the object "
             "that holds it as an argument, or use sf.compile."
         )
+    made_again += results.attribute_stores(trace, stand_ins.values())
     observer.readings.refuse([change.now for change in in_lent])
     call.refuse_changed_containers()
     observer.calls.require_settings()

@@ -6,7 +6,7 @@ import collections
 import copy
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -41,6 +41,14 @@ class Recipe(NamedTuple):
     arguments: Sequence[Any]
 
 
+def attribute_stores(trace: Trace, arrays: Iterable[Any]) -> list[Recipe]:
+    return [
+        Recipe(setattr, [x, *attribute])
+        for x in arrays
+        for attribute in trace.dialect.attributes_of(x).items()
+    ]
+
+
 def _new_object(kind: type, names: Sequence[str], *values: Any) -> Any:
     base: Any = SimpleNamespace if issubclass(kind, SimpleNamespace) else object
     made = base.__new__(kind)
@@ -59,6 +67,7 @@ class Results:
         """`stores` are made after each run, for their effects."""
         self._trace, self._builder = trace, trace.builder
         self._object_recipes: dict[int, Recipe | None] = {}  # by id
+        stores = [*stores, *attribute_stores(trace, self._leaves_of([returned, *stores]))]
         leaves = self._leaves_of([returned, *stores])
         views = list(dict.fromkeys(filter(None, map(trace.dialect.view_of, leaves))))
         for view in (*views, *(storage.root for storage in trace.inputs)):

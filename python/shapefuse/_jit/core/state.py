@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import operator
 import threading
 import types
 import weakref
@@ -71,6 +72,7 @@ class State:
         self._compared: list[tuple[Place, Place]] = []  # arrays, and their contents
         self._of_libraries: list[tuple[Any, str, str]] = []  # namespace or class, key and name
         self._pinned: set[int] = set()
+        self._keys: list[Place] = []  # arguments that the function has hashed
         self._context = contextvars.copy_context()
 
     def note_effect(self) -> None:
@@ -155,6 +157,19 @@ class State:
         first, second = one.slot, other.slot
         if self.is_first_read(one, ("is", second)):
             self.pattern.require_answer(lambda *slots: slots[first] is slots[second], one.name)
+
+    def use_as_key(self, argument: Place) -> None:
+        """Each argument has a stand-in of its own, which a set or dict would tell apart."""
+        if argument in self._keys:
+            return
+        if any(argument.value is other.value for other in self._keys):
+            raise cannot_guard(f"a set or dict with '{argument.name}', which is also passed twice")
+        self._keys.append(argument)
+        if len(self._keys) > 1:
+            pick = operator.itemgetter(*(place.slot for place in self._keys))
+            self.pattern.require_answer(
+                lambda *slots: len(set(map(id, pick(slots)))), argument.name
+            )
 
     def require_identities(self) -> None:
         """For when the function reached an array unseen. Which array it reaches may then turn on

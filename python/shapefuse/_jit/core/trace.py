@@ -63,6 +63,9 @@ class Dialect(Protocol):
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         """What to do to the array that a program returns for x."""
 
+    def attributes_of(self, x: Any) -> dict[str, Any]:
+        """Those that the function has set on an array."""
+
     def note_call(self, function: Any, arguments: Sequence[Any]) -> None:
         """Sees each call of a function written in C, and may refuse it. A method's object is the
         first argument."""

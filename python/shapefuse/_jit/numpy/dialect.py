@@ -186,6 +186,9 @@ class NumpyDialect:
             return None
         return Recipe(lambda copy: copy, [TracedArray(self, x.traced.copied())])
 
+    def attributes_of(self, x: Any) -> dict[str, Any]:
+        return {}
+
     def finisher(self, x: Any) -> Callable[[Any], Any] | None:
         if not (isinstance(x, TracedArray) and isinstance(self.trace.host, NumpyHost)):
             return None

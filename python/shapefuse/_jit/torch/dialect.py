@@ -25,7 +25,7 @@ from shapefuse._jit.torch import numbers as torch_numbers
 from shapefuse._jit.torch.dispatch import Dispatch
 from shapefuse._jit.torch.functions import FunctionMode
 from shapefuse._jit.torch.host import TorchHost
-from shapefuse._jit.torch.tensors import Tensors, TracedTensor
+from shapefuse._jit.torch.tensors import Tensors, TracedTensor, is_users_attribute
 
 _FOR_NUMPY = number_functions(np)
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -82,6 +82,10 @@ class TorchDialect:
         if not isinstance(x, TracedTensor) or x.device == self._tensors.device:
             return None
         return functools.partial(torch.Tensor.to, device=x.device)
+
+    def attributes_of(self, x: Any) -> dict[str, Any]:
+        own = vars(x) if isinstance(x, TracedTensor) else {}
+        return {name: value for name, value in own.items() if is_users_attribute(name)}
 
     def apply_ufunc(self, ufunc: Any, method: str, inputs: Any, options: Any) -> Any:
         return NotImplemented

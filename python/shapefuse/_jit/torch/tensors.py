@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from shapefuse import _C
+from shapefuse._jit.core.code import Owner, owner_of
 from shapefuse._jit.core.numbers import operand_of, scalar_in
 from shapefuse._jit.core.pattern import MISSING, Place, Test
 from shapefuse._jit.core.results import Recipe
@@ -50,15 +52,24 @@ class TracedTensor(torch.Tensor):
         return type(place.value)
 
     def __getattr__(self, name: str) -> Any:
-        """PyTorch looks for many private names, which no call should have to test."""
-        is_users = not name.startswith("_") and name not in TracedTensor.__annotations__
-        place = self._input_place() if is_users else None
+        place = self._input_place() if is_users_attribute(name) else None
         if place is None or (x := self.owner.state.input_attribute(place, name)) is MISSING:
             raise AttributeError(f"'Tensor' object has no attribute '{name}'")
         return x
 
+    def __hash__(self) -> int:
+        is_users = owner_of(sys._getframe(1).f_code.co_filename) is Owner.USER
+        if is_users and (place := self._input_place()):
+            self.owner.state.use_as_key(place)
+        return id(self)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"traced {self.traced.dtype}{list(self.traced.shape)}"
+
+
+def is_users_attribute(name: str) -> bool:
+    """PyTorch looks for many private names, which no call should have to test."""
+    return not name.startswith("_") and name not in TracedTensor.__annotations__
 
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import torch
@@ -55,6 +56,14 @@ def _draws_kept_apart(graph: Graph) -> contextlib.AbstractContextManager[None]:
     """PyTorch merges equal calls, unless they are in a short list of random operators."""
     draws = [node.target.overloadpacket for node in filter(_is_a_draw, graph.nodes)]
     return patches.applied("torch._functorch.compile_utils:rand_ops", lambda usual: usual + draws)
+
+
+def _zeros_kept_apart(graph: Graph) -> contextlib.AbstractContextManager[None]:
+    """It also takes calls for equal that differ in the sign of a zero."""
+    numbers = (x for node in graph.nodes for x in tree_leaves((node.args, node.kwargs)))
+    if any(type(x) is float and x == 0 and math.copysign(1, x) < 0 for x in numbers):
+        return torch._functorch.config.patch(cse=False)
+    return contextlib.nullcontext()
 
 
 def _choose_saved(
@@ -162,6 +171,7 @@ def partition(
     with (
         effects.kept_in_place(graph),
         _draws_kept_apart(graph),
+        _zeros_kept_apart(graph),
         patches.applied(choice, lambda usual: functools.partial(_choose_saved, usual, remade)),
     ):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
