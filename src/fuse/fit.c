@@ -128,6 +128,7 @@ static void reduce(sf_expression *e, sf_value value, sf_mapping *place) {
     term.operands[1] = sf_index_term(e, position);
   }
   if (kernel->is_scan) term.kind = SF_TERM_SCAN;
+  term.constant.integer = kernel->is_scan && term.dtype == SF_FLOAT64 && from->dtype != SF_FLOAT64;
   sf_occurrence occurrence = {SF_OCCURS_AS_REDUCTION, value, sf_add_term(e, term), {0}};
   sf_note_occurrence(e, occurrence, from->rank, &place->position);
   if (!kernel->is_scan) *place = (sf_mapping){.position = kept, .span = sf_result_levels(level)};

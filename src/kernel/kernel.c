@@ -74,6 +74,10 @@ static bool finishes_halves(const sf_kernel *kernel) {
   return false;
 }
 
+static bool is_widened_sum(const sf_term *term) {
+  return term->kind == SF_TERM_SCAN && term->op == SF_OP_ADD && term->constant.integer;
+}
+
 static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   const sf_term *term = sf_term_of(kernel, id);
   slack passed_on = own < FLOAT32_NOISE ? EXACT : FLOAT32_NOISE;
@@ -84,7 +88,9 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
   if (term->kind == SF_TERM_REDUCE && term->op == SF_OP_ADD) return passed_on;
   if (term->kind != SF_TERM_APPLY) return EXACT;
   switch (term->op) {
-  case SF_OP_CAST: return sf_is_half(term->dtype) ? HALF_NOISE : EXACT;
+  case SF_OP_CAST:
+    if (sf_is_half(term->dtype)) return HALF_NOISE;
+    return is_widened_sum(sf_term_of(kernel, term->operands[0])) ? passed_on : EXACT;
   case SF_OP_ADD:
   case SF_OP_SUB:
   case SF_OP_MUL:
@@ -100,6 +106,7 @@ static slack slack_for_operands(const sf_kernel *kernel, int id, slack own) {
 }
 
 static bool may_approximate(const sf_term *term, slack own) {
+  if (is_widened_sum(term)) return own >= FLOAT32_NOISE;
   if (term->kind != SF_TERM_APPLY || term->dtype == SF_FLOAT64 || !sf_is_float(term->dtype))
     return false;
   switch (term->op) {

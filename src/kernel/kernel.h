@@ -51,7 +51,9 @@ typedef enum {
 
 /* Terms are positions in the kernel's list, where 0 stands for none. */
 typedef struct {
-  sf_scalar constant; /* of a test: the axes that what it tests is repeated along */
+  /* Of a test: the axes that what it tests is repeated along. Of a scan: whether it is in float64
+   * only so as not to drift. */
+  sf_scalar constant;
   sf_term_kind kind;
   sf_op op;
   sf_dtype dtype;

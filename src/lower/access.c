@@ -5,6 +5,12 @@ static int lane_set(sf_ir *ir, int condition) {
   const sf_instruction *at = sf_instruction_of(ir, condition);
   if (!ir->is_cuda) return sf_ir_splat(ir, condition);
   if (at->code == SF_IR_LANE_MASK) return at->operands[0];
+  if (at->code == SF_IR_APPLY && at->op == SF_OP_NOT &&
+      sf_instruction_of(ir, at->operands[0])->code == SF_IR_LANE_MASK) {
+    int others = lane_set(ir, at->operands[0]);
+    int all = sf_ir_constant(ir, SF_INT32, (sf_scalar){(1 << ir->lanes) - 1});
+    return sf_ir_op(ir, SF_OP_XOR, others, all);
+  }
   return sf_ir_pure(
       ir, (sf_instruction){.code = SF_IR_LANE_SET, .dtype = SF_INT32, .operands = {condition}});
 }
@@ -141,6 +147,8 @@ int sf_phase_of(sf_ir *ir, int offset) {
   if (at.code != SF_IR_APPLY) return offset;
   if ((at.op == SF_OP_MUL || at.op == SF_OP_AND) && is_multiple_of_lanes(ir, at.operands[1]))
     return zero;
+  if (at.op == SF_OP_MUL)
+    return sf_ir_op(ir, SF_OP_MUL, sf_phase_of(ir, at.operands[0]), at.operands[1]);
   if (at.op != SF_OP_ADD && at.op != SF_OP_SUB && at.op != SF_OP_SELECT) return offset;
   const int *sides = at.operands + (at.op == SF_OP_SELECT);
   int first = sf_phase_of(ir, sides[0]), second = sf_phase_of(ir, sides[1]);

@@ -32,7 +32,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_LOAD_WINDOW] = {"load_window", 5, SF_ON_CPU, false},
       [SF_IR_STORE] = {"store", 2, SF_ON_BOTH, true},
       [SF_IR_SEND] = {"send", 6, SF_ON_GPU, true},
-      [SF_IR_PREFETCH] = {"prefetch", 2, SF_ON_CPU, true},
+      [SF_IR_PREFETCH] = {"prefetch", 2, SF_ON_BOTH, true},
       [SF_IR_STAGE] = {"stage", 2, SF_ON_GPU, true},
       [SF_IR_YIELD] = {"yield", 1, SF_ON_BOTH, true},
       [SF_IR_FAULT] = {"fault", 4, SF_ON_BOTH, true},
@@ -168,7 +168,7 @@ const int *sf_ir_two_values(const sf_ir *ir, int value) {
 /* The condition that divides every vector operand into two scalars, or none. */
 static int split_operands(const sf_ir *ir, int count, const int *operands, int out_sides[2][3]) {
   int condition = 0;
-  for (int i = 0; i < count; i++) {
+  for (int i = 0; i < count && i < SF_COUNT(out_sides[0]); i++) {
     const int *two = sf_ir_two_values(ir, operands[i]);
     if (sf_is_vector(ir, operands[i]) && (!two || (condition && two[0] != condition))) return 0;
     if (two) condition = two[0];
@@ -180,7 +180,8 @@ static int split_operands(const sf_ir *ir, int count, const int *operands, int o
 
 static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, bool approximate) {
   int count = sf_op_describe(op)->operands, sides[2][3] = {{0}};
-  bool can_split = op != SF_OP_SELECT && !(sf_is_narrow_float(dtype) && op != SF_OP_CAST);
+  bool can_split = (op != SF_OP_SELECT || (ir->is_cuda && sf_is_vector(ir, operands[0]))) &&
+                   !(sf_is_narrow_float(dtype) && op != SF_OP_CAST);
   int condition = can_split ? split_operands(ir, count, operands, sides) : 0;
   if (condition) {
     int first = emit_apply(ir, op, dtype, sides[0], approximate);
@@ -203,6 +204,10 @@ static int emit_apply(sf_ir *ir, sf_op op, sf_dtype dtype, const int *operands, 
 int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype) {
   sf_dtype from = sf_type_of(ir, value);
   if (from == dtype) return value;
+  const sf_instruction *at = sf_instruction_of(ir, value);
+  if (ir->is_cuda && from == SF_FLOAT64 && at->code == SF_IR_APPLY && at->op == SF_OP_CAST &&
+      dtype == SF_FLOAT32 && sf_type_of(ir, at->operands[0]) == dtype)
+    return at->operands[0];
   if ((sf_is_narrow_float(from) || sf_is_narrow_float(dtype)) && dtype != SF_FLOAT32)
     value = sf_ir_cast(ir, value, SF_FLOAT32);
   return emit_apply(ir, SF_OP_CAST, dtype, &value, false);

@@ -123,7 +123,7 @@ sf_index sf_index_form_at(sf_lowering *l, const sf_point *point, int form);
 /* prefetch.c */
 
 /* Before a stage's work: the accesses whose forms say where they go. */
-void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage);
+void sf_prefetch_ahead(sf_lowering *l, sf_point *point, const sf_stage *stage);
 /* After it: the loads that had to be worked out. */
 void sf_prefetch_loads(sf_lowering *l, const sf_point *point, const sf_stage *stage);
 

@@ -65,8 +65,33 @@ static void sweep_planes(sf_lowering *l, const sf_point *point, const sf_stage *
         sf_ir_op(ir, SF_OP_ADD, offset, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, step, sf_ir_index(ir, 1))));
 }
 
-void sf_prefetch_ahead(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
+/* What the first lane of a cached load will read, if the dimension goes on that far. */
+static void prefetch_on_gpu(sf_lowering *l, sf_point *point, const sf_stage *stage) {
+  sf_ir *ir = l->ir;
+  int along = stage->ahead_dimension, distance = sf_size_at(l, stage->ahead);
+  sf_index index = point->places[along].index;
+  sf_access access = sf_load_access(l, point, stage->term);
+  if (!index.value || index.shape != SF_UNIFORM) return;
+  int stride = sf_stride_at(l, sf_term_of(l->s->kernel, stage->term)->ref, along);
+  int offset = sf_lone_lane(ir, access.offset.value, 0);
+  sf_dtype type = sf_type_of(ir, offset);
+  int step =
+      sf_ir_apply(ir, SF_OP_MUL,
+                  (int[]){sf_ir_cast(ir, distance, type), sf_ir_cast(ir, stride, type), 0}, false);
+  int end = sf_ir_op(ir, SF_OP_SUB, sf_size_at(l, sf_axis_of(l->s, along)->extent), distance);
+  int live = sf_ir_both(ir, sf_ir_op(ir, SF_OP_LT, index.value, end), access.validity.whole);
+  sf_ir_pure(
+      ir, (sf_instruction){.code = SF_IR_PREFETCH,
+                           .dtype = access.dtype,
+                           .operands = {access.base, sf_ir_op(ir, SF_OP_ADD, offset, step), live}});
+}
+
+void sf_prefetch_ahead(sf_lowering *l, sf_point *point, const sf_stage *stage) {
   const sf_schedule *s = l->s;
+  if (l->ir->is_cuda) {
+    prefetch_on_gpu(l, point, stage);
+    return;
+  }
   int planes = plane_loop(s, stage);
   for (int form = 0; form < s->kernel->forms.count; form++) {
     const sf_form *own = &s->kernel->forms.items[form];
@@ -106,6 +131,7 @@ static bool looks_up_rows(const sf_schedule *s, const sf_term *load) {
 }
 
 void sf_prefetch_loads(sf_lowering *l, const sf_point *point, const sf_stage *stage) {
+  if (l->ir->is_cuda) return;
   sf_ir *ir = l->ir;
   const sf_schedule *s = l->s;
   int last = s->class->count - 1;

@@ -7,9 +7,14 @@ typedef struct {
   int stage;
   /* Where rows lie end to end in one run: the column of the thread's last element; or none. */
   int column;
+  sf_dtype dtype; /* within a step. Only a sum's may be narrower than that of the total so far. */
 } scan;
 
+static sf_dtype carried_type(const scan *s) { return s->l->storages[s->stage].dtypes[0]; }
+
 static int combined(const scan *s, int earlier, int later) {
+  if (sf_type_of(s->l->ir, later) != carried_type(s))
+    return sf_ir_op(s->l->ir, SF_OP_ADD, earlier, later);
   return sf_combine(s->l, s->stage, (sf_state){{earlier}}, (sf_state){{later}}).parts[0];
 }
 
@@ -18,7 +23,9 @@ static int combined_if(const scan *s, int condition, int earlier, int later) {
   return sf_ir_select(s->l->ir, condition, combined(s, earlier, later), later);
 }
 
-static int identity_of(const scan *s) { return sf_identity_state(s->l, s->stage).parts[0]; }
+static int identity_of(const scan *s) {
+  return sf_ir_cast(s->l->ir, sf_identity_state(s->l, s->stage).parts[0], s->dtype);
+}
 
 static int with_number(sf_ir *ir, sf_op op, int value, int64_t number) {
   return sf_ir_op(ir, op, value, sf_ir_constant(ir, sf_type_of(ir, value), (sf_scalar){number}));
@@ -92,11 +99,12 @@ static int scan_warps(const scan *s, const sf_point *point, int warps, int runni
   sf_ir_sync(ir, SF_SYNC_BLOCK);
   access.offset.value = sf_ir_op(ir, SF_OP_ADD, turn, with_number(ir, SF_OP_AND, lane, warps - 1));
   access.validity.whole = 0;
-  int totals = combined(s, *carried, scan_threads(s, sf_emit_load(l, access, ir->scope), warps, 1));
-  int before = from_lane(ir, totals, with_number(ir, SF_OP_SUB, warp, 1));
-  before = sf_ir_select(ir, with_number(ir, SF_OP_EQ, warp, 0), *carried, before);
-  *carried = from_lane(ir, totals, sf_ir_index(ir, warps - 1));
-  return before;
+  int totals = scan_threads(s, sf_emit_load(l, access, ir->scope), warps, 1);
+  int earlier = sf_ir_cast(ir, *carried, dtype);
+  int before = combined(s, earlier, from_lane(ir, totals, with_number(ir, SF_OP_SUB, warp, 1)));
+  int all = from_lane(ir, totals, sf_ir_index(ir, warps - 1));
+  *carried = combined(s, *carried, sf_ir_cast(ir, all, carried_type(s)));
+  return sf_ir_select(ir, with_number(ir, SF_OP_EQ, warp, 0), earlier, before);
 }
 
 /* Gives what comes before this thread's elements, from the total of those in its last row. */
@@ -106,12 +114,17 @@ static int scan_totals(const scan *s, const sf_point *point, int total, int lane
   int64_t threads = SF_WARP;
   sf_sym_is_int(l->env, ir->threads[0], &threads);
   int lane = with_number(ir, SF_OP_AND, sf_thread_index(l, 0), SF_WARP - 1);
-  int carried = sf_read_slot(l, point, s->stage).parts[0], outside = carried;
-  int running = scan_threads(s, total, SF_WARP, lanes);
-  if (threads > SF_WARP) outside = scan_warps(s, point, (int)threads / SF_WARP, running, &carried);
+  int carried = sf_read_slot(l, point, s->stage).parts[0];
+  int outside = sf_ir_cast(ir, carried, s->dtype), running = scan_threads(s, total, SF_WARP, lanes);
   int in_warp = with_number(ir, SF_OP_MUL, with_number(ir, SF_OP_ADD, lane, 1), lanes);
-  running = combined_if(s, reaches_back(s, in_warp), outside, running);
-  if (threads == SF_WARP) carried = from_lane(ir, running, sf_ir_index(ir, SF_WARP - 1));
+  int goes_on = reaches_back(s, in_warp);
+  if (threads > SF_WARP) {
+    outside = scan_warps(s, point, (int)threads / SF_WARP, running, &carried);
+  } else {
+    carried = combined_if(s, goes_on, carried, sf_ir_cast(ir, running, carried_type(s)));
+    carried = from_lane(ir, carried, sf_ir_index(ir, SF_WARP - 1));
+  }
+  running = combined_if(s, goes_on, outside, running);
   sf_write_slot(l, point, s->stage, (sf_state){{carried}});
   int before = from_lane(ir, running, with_number(ir, SF_OP_SUB, lane, 1));
   return sf_ir_select(ir, with_number(ir, SF_OP_EQ, lane, 0), outside, before);
@@ -153,11 +166,13 @@ bool sf_scan_together(sf_lowering *l, sf_point *point, int id, sf_state added,
   if (l->ir->is_cuda ? !sf_reduces_with(l->s, stage, SF_THREAD_X)
                      : !sf_reduces_last(l->s, stage, SF_VECTOR))
     return false;
-  scan s = {l, id, 0};
+  const sf_term *term = sf_term_of(l->s->kernel, stage->term);
+  scan s = {l, id, 0, l->ir->is_cuda && term->approximate && 1 ? SF_FLOAT32 : term->dtype};
   /* Only a run's end can lie outside, and that comes into no result that counts. */
   if (sf_joins_rows(l->s, stage)) validity = (sf_validity){0};
-  int value = sf_state_where(l, id, sf_validity_mask(l, validity), added).parts[0];
-  point->terms[stage->term] =
-      l->ir->is_cuda ? scan_across_threads(&s, point, value) : scan_in_vector(&s, point, value);
+  int value = sf_ir_select(l->ir, sf_validity_mask(l, validity),
+                           sf_ir_cast(l->ir, added.parts[0], s.dtype), identity_of(&s));
+  value = l->ir->is_cuda ? scan_across_threads(&s, point, value) : scan_in_vector(&s, point, value);
+  point->terms[stage->term] = sf_ir_cast(l->ir, value, term->dtype);
   return true;
 }

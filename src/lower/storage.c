@@ -83,6 +83,14 @@ static bool is_square_tile(sf_lowering *l, const sf_nest *axes) {
          side >= l->ir->lanes;
 }
 
+/* Whether it is a whole dimension of rows, whose length is a constant power of two. */
+static bool is_whole_tile(sf_lowering *l, const sf_nest *axes) {
+  int64_t side = 0;
+  return axes->count == 2 && sf_axis_of(l->s, axes->axes[0])->origin == SF_AXIS_ROOT &&
+         sf_sym_is_int(l->env, sf_extent(l->s, axes, 1), &side) && !(side & (side - 1)) &&
+         side >= l->ir->lanes;
+}
+
 /* Rows hold whole vectors. Without vectors, one more element puts a tile's column in many banks. */
 static sf_sym pitch_of(sf_lowering *l, const sf_nest *axes, int position) {
   sf_sym extent = sf_extent(l->s, axes, position);
@@ -158,11 +166,11 @@ int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value) {
 }
 
 /* Moves each row's vectors about, so that a column of the tile lies in many banks. */
-static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column) {
+static sf_index swizzled(sf_lowering *l, sf_index row, sf_index column, int side) {
   sf_ir *ir = l->ir;
   bool is_one_group = row.shape == SF_UNIFORM || row.shape == SF_ALIGNED_RAMP;
   int group = sf_ir_op(ir, SF_OP_AND, is_one_group ? row.value : sf_index_lanes(l, row),
-                       sf_ir_index(ir, -ir->lanes));
+                       sf_ir_op(ir, SF_OP_SUB, side, sf_ir_index(ir, ir->lanes)));
   if (!is_one_group || column.shape == SF_RAMP)
     column = (sf_index){sf_index_lanes(l, column), SF_SCATTERED};
   column.value = sf_ir_op(ir, SF_OP_XOR, column.value, group);
@@ -201,8 +209,8 @@ sf_access sf_storage_access(sf_lowering *l, const sf_point *point, int id, int p
   for (int i = 0; i < axes.count; i++) {
     sf_index index = sf_index_at(l, point, axes.axes[i]);
     if (i == 1 && access.is_shared && l->ir->is_cuda && l->ir->lanes > 1 &&
-        is_square_tile(l, &axes))
-      index = swizzled(l, access.offset, index);
+        (is_square_tile(l, &axes) || is_whole_tile(l, &axes)))
+      index = swizzled(l, access.offset, index, sf_size_at(l, sf_extent(l->s, &axes, 1)));
     access.offset = sf_nested_index(l, access.offset, pitch_of(l, &axes, i), index);
     roots |= roots_to_test(l->s, point, axes.axes[i]);
   }

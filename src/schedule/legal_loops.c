@@ -52,6 +52,13 @@ static bool is_phase(const sf_schedule *s, const sf_axis *peeled) {
          holds_whole_vectors(s, phase->extent) && peeled->roots == (1U << s->class->count) - 2;
 }
 
+/* A reduction keeps its registers by the phase, so there it is a loop of its own. */
+static bool has_phase(const sf_schedule *s, const sf_stage *stage, int phase) {
+  for (int i = 0; i < stage->nest.count && !s->kernel->reduces; i++)
+    if (sf_comes_from(s->axes.items, stage->nest.axes[i], phase)) return true;
+  return sf_nest_has(&stage->nest, phase);
+}
+
 static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
                                  const sf_axis *vector) {
   const sf_axis *peeled =
@@ -67,7 +74,7 @@ static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
   if (!sf_is_row_major(s, peeled->parent) || !(peeled->roots >> last) ||
       anchor->unit != 1U << last || !sf_is_linear(anchor, __builtin_ctz(peeled->roots), last))
     return "peels a loop other than the innermost dimensions, along which the anchor is contiguous";
-  if (peeled->other >= 0 && (!is_phase(s, peeled) || !sf_nest_has(&stage->nest, peeled->other)))
+  if (peeled->other >= 0 && (!is_phase(s, peeled) || !has_phase(s, stage, peeled->other)))
     return "needs its phase among its loops, split by the lanes from the only outer dimension";
   /* A register must stay with its column. */
   bool mixes_rows = anchor->moves & stage->reduced_roots && !(peeled->roots & stage->reduced_roots);

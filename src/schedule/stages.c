@@ -182,7 +182,9 @@ static const char *fold(sf_schedule *s, sf_reducer_kind kind) {
 
 static const char *prefetch(const sf_schedule *s, sf_stage *stage, const int *arguments,
                             sf_sym distance) {
-  if (s->machine->is_cuda) return "only a CPU prefetches";
+  if (s->machine->is_cuda && (stage->kind != SF_STAGE_CACHE || stage->source >= 0 || arguments[3] ||
+                              sf_term_of(s->kernel, stage->term)->kind != SF_TERM_LOAD))
+    return "a GPU prefetches only for the cache of a load";
   stage->ahead = distance;
   stage->ahead_dimension = arguments[1];
   stage->prefetches_loads |= arguments[2];

@@ -76,9 +76,12 @@ def test_a_load_is_not_repeated_from_where_it_was_masked_off(target, device):
 
 
 @on_gpu
-@pytest.mark.parametrize("width", [24, 19])
-def test_a_stencil_in_two_dimensions(width, target, device):
-    check(lambda x: F.max_pool2d(x, 3, 1, 1), data(device, 2, 3, 19, width), marks="assume_repeat")
+@pytest.mark.parametrize(
+    ("shape", "marks"),
+    [((3, 19, 24), "assume_repeat"), ((3, 19, 19), "assume_repeat"), ((21, 5, 8), "window=1")],
+)
+def test_a_stencil_in_two_dimensions(shape, marks, target, device):
+    check(lambda x: F.max_pool2d(x, 3, 1, 1), data(device, *shape), marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,7 @@ def test_a_stencil_in_two_dimensions(width, target, device):
     [
         ("bilinear", 2.0, (3, 7, 5, 8)),
         ("bilinear", (2.0, 4.0), (3, 7, 1, 7)),
+        ("trilinear", (2.0, 4.0, 2.0), (3, 7, 2, 3, 4)),
         ("nearest", 2.0, (3, 7, 5, 6)),
         ("nearest-exact", 4.0, (3, 7, 9)),
     ],
@@ -123,3 +127,32 @@ def test_a_short_odd_side_is_transposed_in_flat_tiles(shape, target, device):
         return (x + bias).mT.contiguous()
 
     check(transposed, data(device, *shape), data(device, shape[1], 1), marks="flatten")
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(3, 24, 600), (2, 88, 225)])
+def test_a_short_aligned_side_is_transposed_whole(shape, target, device):
+    x = data(device, *shape)
+    check(lambda x, y: y + x.mT, x, x.mT.contiguous() * 2, marks="merge shared")
+
+
+@on_gpu
+@pytest.mark.parametrize("width", [27, 134])
+def test_a_thread_takes_odd_rows_of_one_phase(width, target, device):
+    x = data(device, 301, width)
+    check(lambda x: torch.cat([x + 1, -x], -1), x, marks="phase=[i")
+
+
+@on_gpu
+@pytest.mark.parametrize("width", [9, 27])
+def test_short_odd_rows_are_looked_up(width, target, device):
+    ids, x = data(device, 301, dtype=torch.int64), data(device, 301, width)
+    check(lambda table, ids, x: table[ids] + x, data(device, 9, width), ids, x)
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(70, 37), (70, 1501), (1, 30001)])
+def test_a_running_sum_that_is_rounded_to_halves(shape, target, device):
+    x = data(device, *shape)
+    got = sf.jit(lambda x: x.float().cumsum(-1).bfloat16())(x)
+    assert torch.equal(got, x.double().cumsum(-1).bfloat16())

@@ -27,6 +27,9 @@ static const char *live_of(sf_renderer *r, const sf_instruction *at) {
 }
 
 static const char *is_lane_live(sf_renderer *r, const sf_instruction *at) {
+  const sf_instruction *set = sf_instruction_of(r->ir, at->operands[2]);
+  if (at->is_vector && set->code == SF_IR_LANE_SET && !sf_is_vector(r->ir, set->operands[0]))
+    return sf_name_of(r, set->operands[0]);
   return at->is_vector ? SF_SAY(r, "%s >> k & 1", live_of(r, at)) : live_of(r, at);
 }
 
@@ -140,6 +143,24 @@ static bool blends_pairs(const sf_renderer *r, const sf_instruction *at) {
          sf_instruction_of(r->ir, at->operands[0])->scope < at->scope;
 }
 
+/* The vector of 32-bit words whose low halves it takes; or none. */
+static int words_of_halves(const sf_renderer *r, const sf_instruction *at) {
+  const sf_instruction *cut = sf_instruction_of(r->ir, at->operands[0]);
+  bool cuts = at->op == SF_OP_BITCAST && sf_is_half(at->dtype) && cut->code == SF_IR_APPLY &&
+              cut->op == SF_OP_CAST && sf_type_of(r->ir, cut->operands[0]) == SF_INT32 && 1;
+  return cuts ? cut->operands[0] : 0;
+}
+
+/* The compiler would take two instructions for each pair. */
+static const char *picked_halves(sf_renderer *r, int words) {
+  const sf_instruction *at = sf_instruction_of(r->ir, words);
+  const sf_instruction *bits = sf_instruction_of(r->ir, at->operands[1]);
+  bool is_high = at->code == SF_IR_APPLY && at->op == SF_OP_SHIFT_RIGHT &&
+                 bits->code == SF_IR_CONSTANT && bits->constant.integer == 16;
+  if (is_high) words = at->operands[0];
+  return SF_SAY(r, "sf_pick_halves(t%d[2 * k], t%d[2 * k + 1], %d)", words, words, is_high);
+}
+
 static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   const int *operands = at->operands;
   bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
@@ -183,6 +204,8 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "%s ? %s : %s", sf_name_of(r, operands[0]), pair_k(r, operands[1]),
                             pair_k(r, operands[2])));
+  else if (words_of_halves(r, at))
+    define_registers(r, id, at->dtype, picked_halves(r, words_of_halves(r, at)));
   else if (blends_pairs(r, at))
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_blend(t%d[2 * k], t%d[2 * k + 1], %s, %s)", operands[0],
@@ -269,6 +292,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
             first_address(r, at), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
             sf_name_of(r, at->operands[5]));
 
+  else if (at->code == SF_IR_PREFETCH)
+    sf_line(r, "sf_prefetch(%s, %s);", first_address(r, at), live_of(r, at));
   else if (at->code == SF_IR_LANE_SET)
     render_lane_set(r, id, at->operands[0]);
   else if (at->code == SF_IR_STORE)

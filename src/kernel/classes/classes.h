@@ -79,14 +79,15 @@ enum {
 enum { SF_BY_THREAD, SF_BY_WARP, SF_ROWS_BY_WARP };
 
 /* transpose.c. A side that is short, and whose runs lie end to end, is a tile's whole width. */
-enum { SF_SQUARE_TILES, SF_FLAT_TILES };
+enum { SF_SQUARE_TILES, SF_FLAT_TILES, SF_WHOLE_TILES };
 enum { SF_TILE_SIDE = 64, SF_FLAT_TILE_STEPS = 16 };
 
 /* pointwise.c. A GPU's vectors run over the flat index, or within each row where that keeps more
  * loads wide. Where places are costly to work out and the same in every plane, a thread on either
  * machine keeps its place and goes through the planes. A CPU has a group of small ones in its
- * cache. Where loads repeat one another from row to row, a GPU's thread slides down its column. */
-enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE, SF_BY_SMALL_PLANE, SF_SLIDING };
+ * cache. Where loads repeat one another from row to row, a GPU's thread slides down its column.
+ * Of many peeled rows, it takes several that are in phase. */
+enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE, SF_BY_SMALL_PLANE, SF_SLIDING, SF_BY_PHASE };
 
 /* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension, and if not, whether
  * rows take turns in memory. */

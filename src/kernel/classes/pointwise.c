@@ -1,5 +1,8 @@
 /* Kernels without a reduction.
  *
+ * Where a GPU's thread goes through the planes, the class's `team` says whether it needs more than
+ * the usual registers, and `depth` is the extent of rows that it takes together, or 0.
+ *
  * On a CPU the class's `team` says whether vectors run over the last two dimensions, and `depth` is
  * then the extent of the last, if the code may count on that. */
 #include "kernel/classes/classes.h"
@@ -11,6 +14,7 @@
 enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, FEWEST_PLANES = 16 };
 enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, ENLARGING_LANES = 8 };
 enum { MOST_STEPS = 16, LOADED_REGISTERS = 32, SHORTEST_SLIDING_ROW = 16, FEWEST_SLIDING_ROWS = 4 };
+enum { FEWEST_PHASED_ROWS = 256, SHORTEST_VARIED_ROW = 20, MOST_ALIKE_ROWS = 4, MANY_MASKS = 4 };
 enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
@@ -38,13 +42,27 @@ static bool has_alike_planes(const sf_geometry *g) {
   return true;
 }
 
-static bool is_scattered(const sf_geometry *g, const sf_class *class) {
-  return !g->kernel->is_scatter && !class->is_empty && g->count > 1 &&
-         sf_is_mostly_scattered(g, class);
+static bool has_worked_out_places(const sf_kernel *kernel) {
+  for (int f = 0; f < kernel->forms.count; f++)
+    if (kernel->forms.items[f].is_indirect) return true;
+  return false;
+}
+
+/* Whether it is a padded window, whose masks would cost more than its arithmetic. */
+static bool has_many_masks(const sf_geometry *g) {
+  int count = 0;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    count += term->kind == SF_TERM_LOAD && g->kernel->forms.items[term->ref].rereads &&
+             sf_term_of(g->kernel, term->operands[1])->axes & g->dimensions[g->count - 1].sources;
+  }
+  return count >= MANY_MASKS && !has_worked_out_places(g->kernel);
 }
 
 static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
-  return is_scattered(g, class) && g->dimensions[0].extent >= FEWEST_PLANES && has_alike_planes(g);
+  return !g->kernel->is_scatter && !class->is_empty && g->count > 1 &&
+         g->dimensions[0].extent >= FEWEST_PLANES && has_alike_planes(g) &&
+         (sf_is_mostly_scattered(g, class) || (has_many_masks(g) && 1));
 }
 
 /* Whether lanes differ in a coordinate, or in the place of a load by anything but one element. */
@@ -93,12 +111,6 @@ static void classify_on_cpu(sf_geometry *g, sf_class *class) {
     class->mode = has_small_planes(g) ? SF_BY_SMALL_PLANE : SF_BY_PLANE;
 }
 
-static bool has_worked_out_places(const sf_kernel *kernel) {
-  for (int f = 0; f < kernel->forms.count; f++)
-    if (kernel->forms.items[f].is_indirect) return true;
-  return false;
-}
-
 /* Whether the columns are shifted, so that neighbouring lanes look up the same elements. */
 static bool enlarges_rows(const sf_geometry *g) {
   for (int id = 1; id < g->kernel->terms.count; id++) {
@@ -114,7 +126,7 @@ static bool try_windows(const sf_geometry *g, int lanes, sf_class *class) {
   sf_class tried;
   memcpy(&tried, class, sf_class_bytes(g->kernel));
   sf_choose_vectors_in_rows(g, lanes, &tried);
-  if (!sf_find_windows(g, &tried)) return false;
+  if (!sf_find_windows(g, &tried) || tried.lanes < lanes) return false;
   memcpy(class, &tried, sf_class_bytes(g->kernel));
   return true;
 }
@@ -144,8 +156,21 @@ static void choose_steps(const sf_geometry *g, int dimension, int budget, sf_cla
   class->unroll = (uint8_t)steps;
 }
 
+/* The extent of the last dimension but one, if it is tiny and some load is the same all along it.
+ */
+static int count_alike_rows(const sf_geometry *g) {
+  const sf_dimension *rows = &g->dimensions[g->count - 2];
+  for (int id = 1; id < g->kernel->terms.count && g->count > 2 && rows->extent <= MOST_ALIKE_ROWS;
+       id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind == SF_TERM_LOAD && term->operands[0] && !(term->axes & rows->sources))
+      return (int)rows->extent;
+  }
+  return 0;
+}
+
 static void classify_by_plane(const sf_geometry *g, sf_class *class) {
-  int lanes = WINDOW_LANES;
+  int lanes = WINDOW_LANES, budget = has_many_masks(g) ? 2 * LOADED_REGISTERS : LOADED_REGISTERS;
   while (lanes && !try_windows(g, lanes, class)) lanes /= 2;
   if (!lanes) {
     sf_choose_vectors_in_rows(g, enlarges_rows(g) ? ENLARGING_LANES : SCATTERED_LANES, class);
@@ -153,7 +178,9 @@ static void classify_by_plane(const sf_geometry *g, sf_class *class) {
   }
   class->mode = SF_BY_PLANE;
   class->is_bounded = has_worked_out_places(g->kernel) && sf_has_narrow_coordinates(g);
-  choose_steps(g, 0, LOADED_REGISTERS, class);
+  class->depth = (uint8_t)count_alike_rows(g);
+  class->team = has_many_masks(g);
+  choose_steps(g, 0, budget / (int)sf_max(class->depth, 1), class);
 }
 
 static bool try_sliding(const sf_geometry *g, sf_class *class) {
@@ -173,6 +200,19 @@ static bool try_sliding(const sf_geometry *g, sf_class *class) {
   return false;
 }
 
+/* Whether a load looks its rows up or masks part of them, so that a vector over two of them would
+ * have to load lane by lane. */
+static bool differs_by_row(const sf_geometry *g) {
+  uint32_t columns = g->dimensions[g->count - 1].sources;
+  for (int id = 1; id < g->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(g->kernel, id);
+    if (term->kind == SF_TERM_LOAD && g->dimensions[g->count - 1].strides[term->ref] == 1 &&
+        (term->operands[0] || sf_term_of(g->kernel, term->operands[1])->axes & columns))
+      return true;
+  }
+  return false;
+}
+
 bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
@@ -185,9 +225,17 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
     return true;
   }
   if (try_sliding(g, class)) return true;
-  bool by_row = last && g->dimensions[last].extent >= SHORTEST_PEELED_ROW;
+  int shortest = differs_by_row(g) ? SHORTEST_VARIED_ROW : SHORTEST_PEELED_ROW;
+  bool by_row = last && g->dimensions[last].extent >= shortest;
   sf_choose_vectors(g, by_row ? last : 0, true, class);
   class->mode = by_row && class->is_peeled ? SF_BY_ROW : SF_FLAT;
   class->unroll = (uint8_t)choose_unroll(g, class);
+  if (class->mode != SF_BY_ROW) return true;
+  if (has_worked_out_places(g->kernel)) {
+    class->unroll = 1; /* rows that are looked up gain more from many threads */
+  } else if (g->count == 2 && g->dimensions[0].extent >= FEWEST_PHASED_ROWS) {
+    class->mode = SF_BY_PHASE;
+    class->unroll += class->unroll == 2;
+  }
   return true;
 }

@@ -4,13 +4,7 @@
 #include "kernel/classes/classes.h"
 
 enum { SHORTEST_WARP_ROW = 8, SHORTEST_VECTOR_ROW = 64, STEPS = 4, THREAD_STEPS = 16 };
-enum {
-  MOST_LANES = 8,
-  LONGEST_JOINED_ROW = 1024,
-  ENOUGH_WARPS = 24,
-  FEW_WARPS = 4,
-  MANY_WARPS = 16
-};
+enum { MOST_LANES = 8, LONGEST_JOINED_ROW = 1024, FEW_ROWS = 3, FEW_WARPS = 4, MANY_WARPS = 16 };
 
 /* A product of some lanes may overflow where the running one does not, and logaddexp would only be
  * computed more often. */
@@ -24,12 +18,12 @@ static bool may_regroup(const sf_kernel *kernel) {
   return true;
 }
 
-/* Few rows need several warps each to keep the memory busy. */
+/* A long row takes a block, so that the last rows do not leave the chip idle. Few take a large one.
+ */
 static int count_warps(const sf_geometry *g, int64_t steps) {
-  int64_t rows = sf_ceildiv(g->outer_size, g->machine->processors);
-  if (rows >= ENOUGH_WARPS || steps < (int64_t)2 * STEPS * FEW_WARPS) return 1;
-  return rows * FEW_WARPS >= ENOUGH_WARPS / 2 || steps < (int64_t)STEPS * MANY_WARPS ? FEW_WARPS
-                                                                                     : MANY_WARPS;
+  if (steps < (int64_t)2 * STEPS * FEW_WARPS) return 1;
+  bool has_few_rows = g->outer_size < (int64_t)FEW_ROWS * g->machine->processors;
+  return has_few_rows && steps >= (int64_t)STEPS * MANY_WARPS ? MANY_WARPS : FEW_WARPS;
 }
 
 static bool is_dense(const sf_geometry *g, const sf_class *class, int form) {
@@ -62,7 +56,7 @@ static bool try_joining_rows(const sf_geometry *g, sf_class *class) {
   class->lanes = (uint8_t)lanes;
   class->divisible = (uint32_t)(g->inner_size % lanes == 0) << g->first_inner;
   class->is_long = !class->divisible;
-  class->unroll = (uint8_t)STEPS / 2;
+  class->unroll = (uint8_t)STEPS;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     class->forms[f].aligned = dense >> f & 1;
     class->forms[f].chained |= class->forms[f].aligned << (g->first_inner - 1);

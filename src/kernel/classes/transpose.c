@@ -1,7 +1,11 @@
 /* Pointwise kernels in which some loads are contiguous along another dimension than the stores.
- * That dimension is moved next to the innermost. */
+ * That dimension is moved next to the innermost, or in flat tiles the short side is moved last.
+ *
+ * The class's `team` is the threads that share a row of a flat tile, and `unroll` the elements that
+ * each loads at once. In a whole tile, `team` is its length in sides of a square one. */
 #include "kernel/classes/classes.h"
 
+enum { FULL_TILE_BYTES = 8 << 10, MOST_WHOLE_TILE_BYTES = 64 << 10, MOST_SIDES = 4 };
 enum {
   SHORTEST_SIDE = 12,
   MOST_TILE_BYTES = 40 << 10,
@@ -86,6 +90,20 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
   return true;
 }
 
+/* Square tiles would leave the last of a short side part empty, and cut its sectors in two. */
+static void try_whole_tiles(const sf_geometry *g, sf_class *class) {
+  int cross = g->count - 2;
+  int64_t side = g->dimensions[cross + 1].extent, bytes = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (class->forms[f].unit == 1U << cross)
+      bytes += side * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
+  int64_t most = sf_min(MOST_WHOLE_TILE_BYTES, g->machine->shared_per_block);
+  if (side % SF_TILE_SIDE == 0 || !bytes || bytes * SF_TILE_SIDE > most) return;
+  int64_t length = sf_min(FULL_TILE_BYTES / bytes, g->dimensions[cross].extent);
+  class->mode = SF_WHOLE_TILES;
+  class->team = (uint8_t)sf_power_of_two_from(sf_max(sf_min(length / SF_TILE_SIDE, MOST_SIDES), 1));
+}
+
 bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
   int last = g->count - 1, cross = last - 1;
   if (g->kernel->reduces || g->kernel->is_scatter || class->is_empty) return false;
@@ -109,5 +127,6 @@ bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
     class->forms[f].unit = 1U << cross;
     class->forms[f].aligned = g->machine->is_cuda && sf_is_aligned(g, f, cross, class->lanes);
   }
+  if (class->lanes > 1 && g->machine->is_cuda) try_whole_tiles(g, class);
   return true;
 }

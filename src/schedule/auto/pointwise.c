@@ -1,7 +1,8 @@
 /* Kernels without a reduction. */
 #include "schedule/auto/auto.h"
 
-enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, LOOPS_OUTSIDE_STEP = 3 };
+enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, FEW_RESIDENT = 640 };
+enum { THREADS_AHEAD = 192 << 10 };
 enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
 enum { MOST_PREFETCHED_STREAMS = 5 }; /* more keep the memory busy by themselves */
 
@@ -85,60 +86,99 @@ static void apply_by_small_plane(sf_schedule *s) {
   sf_transform_all_like(s, &nest);
 }
 
-/* Neighbouring threads take neighbouring planes where those are small, so that each step of theirs
- * covers a long run of memory. */
-static void interleave_planes(sf_schedule *s, sf_nest *nest, int places) {
-  sf_env *env = s->env;
-  sf_sym size = sf_sym_int(env, 1);
-  for (int i = 1; i < places; i++) size = sf_sym_mul(env, size, sf_extent(s, nest, i));
-  sf_sym most = sf_sym_ceildiv(env, sf_extent(s, nest, 0), sf_sym_int(env, PLANES_OF_THREAD));
-  sf_split(s, nest, 0,
-           sf_sym_min(env, sf_sym_ceildiv(env, sf_sym_int(env, (int64_t)2 * THREADS), size), most));
+static sf_sym count_points(sf_schedule *s, const sf_nest *nest, int first, int end) {
+  sf_sym points = sf_sym_int(s->env, 1);
+  for (int i = first; i < end; i++) points = sf_sym_mul(s->env, points, sf_extent(s, nest, i));
+  return points;
 }
 
-/* [blocks, threads, steps, unroll, lanes], where steps and unroll run along one dimension. */
-static void walk_along(sf_schedule *s, int dimension, int most) {
+/* Gives each thread one point of the first `places` loops, and leaves it the others. */
+static void spread_places(sf_schedule *s, sf_nest *nest, int places) {
+  sf_merge(s, nest, 0, places);
+  sf_split_off(s, nest, 0, THREADS, SF_THREAD_X);
+  sf_bind_blocks(s, nest, 1);
+  sf_transform_all_like(s, nest);
+}
+
+static bool has_costly_places(const sf_schedule *s) {
+  for (int f = 0; f < s->kernel->forms.count; f++)
+    if (s->kernel->forms.items[f].use == SF_FORM_INDEX || s->kernel->forms.items[f].is_indirect)
+      return true;
+  return false;
+}
+
+/* A thread that takes several rows has few bytes in flight for its work. The load that those rows
+ * share covers its source, so it asks for what later blocks will read. */
+static void prefetch_shared_row(sf_schedule *s, sf_sym plane_threads) {
+  for (int id = s->kernel->terms.count - 1; id > 0; id--) {
+    if (s->providers[id] < 0 || s->term_roots[id] >> (s->class->count - 2) & 1) continue;
+    sf_sym planes = sf_sym_ceildiv(s->env, sf_sym_int(s->env, THREADS_AHEAD), plane_threads);
+    sf_prefetch(s, s->providers[id], 0, planes, SF_LOADS);
+    return;
+  }
+}
+
+/* [blocks, threads, steps, unroll, alike rows, lanes], where steps and unroll run over the planes.
+ * Neighbouring threads take neighbouring planes where those are small, so that each step of theirs
+ * covers a long run of memory. */
+static void apply_by_plane(sf_schedule *s) {
   sf_env *env = s->env;
-  int unroll = s->class->unroll;
+  const sf_class *class = s->class;
+  if (class->depth) sf_specialize(s, class->count - 2, class->depth);
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   int places = sf_vectorize(s, &nest, -1) + 1;
-  if (s->class->mode == SF_BY_PLANE) interleave_planes(s, &nest, places++);
-  sf_split_off(s, &nest, dimension, unroll, SF_UNROLL);
-  sf_move(&nest, dimension + 1, places);
-  sf_sym runs = sf_sym_int(env, 1);
-  for (int i = 0; i < places; i++) runs = sf_sym_mul(env, runs, sf_extent(s, &nest, i));
-  sf_sym filling = sf_sym_int(env, (int64_t)THREADS_PER_PROCESSOR * s->machine->processors);
-  sf_sym steps = sf_sym_min(env, sf_sym_ceildiv(env, runs, filling),
-                            sf_sym_int(env, sf_max(most / unroll, 1)));
-  if (most <= unroll)
-    sf_split(s, &nest, dimension, sf_sym_int(env, 1));
-  else
-    sf_divide(s, &nest, dimension, sf_sym_ceildiv(env, sf_extent(s, &nest, dimension), steps));
-  sf_move(&nest, dimension + 1, places);
-  sf_merge(s, &nest, 0, places);
-  sf_split_off(s, &nest, 0, THREADS, SF_THREAD_X);
-  sf_bind_blocks(s, &nest, 1);
-  sf_transform_all_like(s, &nest);
-  sf_batch_loads(s, &nest, LOOPS_OUTSIDE_STEP, 1U << dimension);
+  if (class->depth) {
+    sf_parallelize(s, &nest, --places - 1, SF_UNROLL);
+    sf_move(&nest, places - 1, places);
+  }
+  sf_sym size = count_points(s, &nest, 1, places), most = sf_sym_int(env, PLANES_OF_THREAD);
+  sf_sym group = sf_sym_min(env, sf_sym_ceildiv(env, sf_sym_int(env, (int64_t)2 * THREADS), size),
+                            sf_sym_ceildiv(env, sf_extent(s, &nest, 0), most));
+  sf_split(s, &nest, 0, group);
+  sf_split_off(s, &nest, 0, class->unroll, SF_UNROLL);
+  sf_move(&nest, 1, ++places);
+  int inside = 2;
+  if (has_costly_places(s) && class->unroll < PLANES_OF_THREAD) {
+    sf_sym filling = sf_sym_int(env, (int64_t)THREADS_PER_PROCESSOR * s->machine->processors);
+    sf_sym steps = sf_sym_min(env, sf_sym_ceildiv(env, count_points(s, &nest, 0, places), filling),
+                              sf_sym_int(env, PLANES_OF_THREAD / class->unroll));
+    sf_divide(s, &nest, 0, sf_sym_ceildiv(env, sf_extent(s, &nest, 0), steps));
+    sf_move(&nest, 1, places);
+    inside++;
+  }
+  spread_places(s, &nest, places);
+  sf_batch_loads(s, &nest, inside, 1);
+  if (class->team) sf_launch_bounds(s, 0, FEW_RESIDENT);
+  if (class->depth && class->lanes > 2) {
+    sf_launch_bounds(s, 0, FEW_RESIDENT + THREADS);
+    prefetch_shared_row(s, size);
+  }
 }
 
-void sf_schedule_pointwise(sf_schedule *s) {
-  if (s->class->mode == SF_BY_SMALL_PLANE) {
-    apply_by_small_plane(s);
-    return;
-  }
-  if (s->class->mode == SF_BY_PLANE && !s->machine->is_cuda) {
-    apply_by_plane_on_cpu(s);
-    return;
-  }
-  if (s->class->mode == SF_BY_PLANE || s->class->mode == SF_SLIDING) {
-    walk_along(s, s->class->repeats_along, s->class->mode == SF_SLIDING ? 1 : PLANES_OF_THREAD);
-    return;
-  }
-  if (!s->machine->is_cuda) {
-    (s->kernel->is_scatter ? scatter_on_cpu : apply_on_cpu)(s);
-    return;
-  }
+/* [blocks, threads, unroll, lanes], where a thread's loads repeat one another along the third. */
+static void apply_sliding(sf_schedule *s) {
+  int along = s->class->repeats_along;
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  int places = sf_vectorize(s, &nest, -1) + 1;
+  sf_split_off(s, &nest, along, s->class->unroll, SF_UNROLL);
+  sf_move(&nest, along + 1, places);
+  spread_places(s, &nest, places);
+  sf_batch_loads(s, &nest, 2, 1U << along);
+}
+
+/* [blocks, threads, unroll, lanes]. Rows that lie a multiple of the lanes apart are peeled alike,
+ * so a thread that takes several works out its shifts and masks once. */
+static void apply_by_phase(sf_schedule *s) {
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_split(s, &nest, 0, sf_sym_int(s->env, s->class->lanes));
+  sf_vectorize(s, &nest, nest.axes[1]);
+  sf_split_off(s, &nest, 0, s->class->unroll, SF_UNROLL);
+  sf_move(&nest, 1, 3);
+  spread_places(s, &nest, 3);
+  sf_batch_loads(s, &nest, 2, 1);
+}
+
+static void apply_on_gpu(sf_schedule *s) {
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &nest, 0, nest.count - (s->class->mode == SF_BY_ROW));
   sf_merge(s, &nest, 0, sf_vectorize(s, &nest, -1) + 1);
@@ -147,4 +187,15 @@ void sf_schedule_pointwise(sf_schedule *s) {
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
   sf_batch_loads(s, &nest, 1, ~0U);
+}
+
+void sf_schedule_pointwise(sf_schedule *s) {
+  bool is_cuda = s->machine->is_cuda;
+  switch (s->class->mode) {
+  case SF_BY_PLANE: (is_cuda ? apply_by_plane : apply_by_plane_on_cpu)(s); break;
+  case SF_BY_SMALL_PLANE: apply_by_small_plane(s); break;
+  case SF_SLIDING: apply_sliding(s); break;
+  case SF_BY_PHASE: apply_by_phase(s); break;
+  default: (is_cuda ? apply_on_gpu : s->kernel->is_scatter ? scatter_on_cpu : apply_on_cpu)(s);
+  }
 }

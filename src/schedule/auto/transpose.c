@@ -2,6 +2,8 @@
  * Those loads pass through a square tile in shared memory. */
 #include "schedule/auto/auto.h"
 
+enum { WHOLE_TILE_THREADS = 128, WHOLE_TILE_UNROLL = 4 };
+
 /* Lays threads and lanes along the last loop, and the remaining threads along the one before. */
 static void fill_tile(sf_schedule *s, sf_nest *nest) {
   int rows = nest->count - 2, columns = sf_vectorize(s, nest, -1);
@@ -57,11 +59,47 @@ static void tile_flatly(sf_schedule *s) {
   }
 }
 
-void sf_schedule_transpose(sf_schedule *s) {
-  if (s->class->mode == SF_FLAT_TILES) {
-    tile_flatly(s);
-    return;
+/* Caches the loads that are contiguous along the last dimension but one. */
+static void load_tiles(sf_schedule *s, const sf_nest *loads, int blocks) {
+  int last = s->class->count - 1;
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (term->kind != SF_TERM_LOAD || term->operands[1] ||
+        s->class->forms[term->ref].unit != 1U << (last - 1))
+      continue;
+    int stage = sf_cache(s, id, SF_SHARED, loads, blocks);
+    if (!s->machine->is_cuda)
+      sf_prefetch(s, stage, last, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
   }
+}
+
+/* A tile has all of the last dimension, so that its stores are one run of memory. */
+static void tile_wholly(sf_schedule *s) {
+  int blocks = s->class->count - 1, length = s->class->team * SF_TILE_SIDE;
+  int across = (int)sf_min(length / s->class->lanes, SF_WARP), down = WHOLE_TILE_THREADS / across;
+  sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_split_off(s, &stores, blocks - 1, length, SF_SERIAL);
+  sf_bind_blocks(s, &stores, blocks);
+
+  sf_nest loads = stores;
+  sf_move(&loads, -1, -2);
+  int columns = sf_vectorize(s, &loads, -1);
+  sf_split_off(s, &loads, columns, across, SF_THREAD_X);
+  sf_parallelize(s, &loads, columns, SF_UNROLL);
+  sf_split_off(s, &loads, blocks, down, SF_THREAD_Y);
+  sf_split_off(s, &loads, blocks, WHOLE_TILE_UNROLL, SF_UNROLL);
+
+  sf_vectorize(s, &stores, -1);
+  sf_merge(s, &stores, blocks, 2);
+  sf_split_off(s, &stores, blocks, across, SF_THREAD_X);
+  sf_split_off(s, &stores, blocks, down, SF_THREAD_Y);
+  sf_split_off(s, &stores, blocks, 2, SF_UNROLL);
+  sf_transform_all_like(s, &stores);
+  load_tiles(s, &loads, blocks);
+  sf_batch_loads(s, &stores, blocks + 1, ~0U);
+}
+
+static void tile_squarely(sf_schedule *s) {
   int blocks = s->class->count;
   sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_split_off(s, &stores, -1, SF_TILE_SIDE, SF_SERIAL);
@@ -73,18 +111,17 @@ void sf_schedule_transpose(sf_schedule *s) {
   fill_tile(s, &stores);
   fill_tile(s, &loads);
   sf_transform_all_like(s, &stores);
-
-  for (int id = 1; id < s->kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(s->kernel, id);
-    if (term->kind != SF_TERM_LOAD || term->operands[1] ||
-        s->class->forms[term->ref].unit != 1U << (blocks - 2))
-      continue;
-    int stage = sf_cache(s, id, SF_SHARED, &loads, blocks);
-    if (!s->machine->is_cuda)
-      sf_prefetch(s, stage, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
-  }
+  load_tiles(s, &loads, blocks);
   if (s->machine->is_cuda)
     sf_batch_loads(s, &stores, blocks, ~0U);
   else
     sf_prefetch(s, 0, blocks - 1, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
+}
+
+void sf_schedule_transpose(sf_schedule *s) {
+  switch (s->class->mode) {
+  case SF_FLAT_TILES: tile_flatly(s); break;
+  case SF_WHOLE_TILES: tile_wholly(s); break;
+  default: tile_squarely(s);
+  }
 }

@@ -64,36 +64,40 @@ def _power_of_two(length: Any, size: Any, scale: Any) -> int | None:
     return None
 
 
-def _linear_taps(places: Tensor, length: Any, power: int) -> tuple[list[Tensor], Tensor]:
+def _linear_taps(near: Tensor, phase: Tensor, length: Any, factor: int) -> tuple[Any, Tensor]:
     """The nearer and the further source of each place, and the share of the further. Before the
     first element, that is the second with no share, as in eager."""
-    factor, near = 2**power, places >> power
-    later = (places & factor // 2).clamp(max=1)
-    far = near + (later + later - 1)
-    share = ((places & factor - 1).float() + (1 - factor) / 2).abs() / factor
+    is_later = (phase & factor // 2).clamp(max=1)
+    far = near + (is_later + is_later - 1)
+    share = (phase.float() + (1 - factor) / 2).abs() / factor
     return [place.abs().clamp(max=length - 1) for place in (near, far)], share * (far >= 0)
 
 
 def _enlarge(name: str, x: Tensor, sizes: Sequence[Any], powers: Sequence[Any]) -> Tensor:
-    """As PyTorch's decomposition, but with shifts for indices, from which a kernel can tell that
-    neighbouring results read the same elements."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    axes = [
-        torch.arange(size, device=x.device).view(-1, *[1] * (len(sizes) - 1 - axis))
-        for axis, size in enumerate(sizes)
-    ]
-    if name in _LINEAR:
-        sources, shares = zip(*map(_linear_taps, axes, x.shape[2:], powers), strict=True)
-    else:
-        sources, shares = tuple([a >> power] for a, power in zip(axes, powers, strict=True)), ()
+    """As PyTorch's decomposition, but so that a kernel can tell which results read the same
+    elements: indices are shifted, and rows that share their nearest are an axis of their own."""
+    wide, rank = x.to(torch.promote_types(x.dtype, torch.float32)), len(sizes)
+    rows = rank - 2 if name in _LINEAR else -1
+    sources, shares = [], []
+    for axis, (length, size, power) in enumerate(zip(x.shape[2:], sizes, powers, strict=True)):
+        trailing = [1] * (rank - 1 - axis + (axis <= rows))
+        places = torch.arange(length if axis == rows else size, device=x.device).view(-1, *trailing)
+        if axis == rows:
+            near, phase = places, torch.arange(2**power, device=x.device).view(-1, 1)
+        else:
+            near, phase = places >> power, places & 2**power - 1
+        both, share = _linear_taps(near, phase, length, 2**power)
+        sources.append(both if name in _LINEAR else [near])
+        shares += [share] * (name in _LINEAR)
     values = [aten._unsafe_index(wide, [None, None, *at]) for at in itertools.product(*sources)]
     for share in reversed(shares):
         values = [a + (b - a) * share for a, b in zip(values[::2], values[1::2], strict=True)]
+    result = values[0].reshape(*x.shape[:2], *sizes)
     layout = torch._prims_common.suggest_memory_format(x)
     if x.device.type == "cuda" and x.shape[1] < (16 if name in _LINEAR else 4):
         layout = torch.contiguous_format
     is_laid_out = name in _LINEAR or x.dim() == 4
-    return (values[0].contiguous(memory_format=layout) if is_laid_out else values[0]).to(x.dtype)
+    return (result.contiguous(memory_format=layout) if is_laid_out else result).to(x.dtype)
 
 
 def _resample(name: str, x: Tensor, sizes: Sequence[Any], *settings: Any) -> Any:

@@ -25,9 +25,14 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, b8 is_live) {
 SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, p, bytes); }
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
+#define sf_prefetch(p, is_live) ((void)0)
 #define sf_kept_bits(bits) (bits)
 #define sf_widen_once_bf16 sf_f32_from_bf16
 SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
+
+SF_INLINE u32 sf_pick_halves(u32 a, u32 b, b8 is_high) {
+  return is_high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+}
 
 SF_INLINE u32 sf_funnel(u32 low, u32 high, u32 bits) {
   return ((u64)high << 32 | low) >> bits % 32;
@@ -64,6 +69,11 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, u32 flag) {
   if (bytes == 8) SF_FETCH("v2.u32", "{%0, %1}", 2, 3, "+r"(w[0]), "+r"(w[1]));
   if (bytes == 16)
     SF_FETCH("v4.u32", "{%0, %1, %2, %3}", 4, 5, "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
+}
+
+SF_INLINE void sf_prefetch(const void *p, u32 is_live) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(p),
+               "r"(is_live));
 }
 
 SF_INLINE void sf_put_shared(void *p, const u32 *w, int bytes) {
@@ -109,6 +119,7 @@ SF_INLINE u32 sf_kept_bits(u32 bits) {
 }
 
 #define sf_funnel __funnelshift_r
+#define sf_pick_halves(a, b, is_high) __byte_perm(a, b, (is_high) ? 0x7632 : 0x5410)
 
 #endif
 
