@@ -71,8 +71,9 @@ static sf_status plan_and_assemble(sf_compilation *self, const request *asked,
     SF_TRY(sf_fuse_backward_regions(&self->arena, asked->machine, graph, &self->fused, err));
   SF_TRY(sf_graph_simplified(self->fused ? self->fused : graph, followed, &self->graph, err));
   SF_TRY(sf_inspect_graph(self->graph, err));
-  SF_TRY(sf_plan_graph(&self->arena, self->graph, &asked->options.padding, may_update_early,
-                       schedules_tensors, &self->plan, err));
+  sf_plan_options planning = {&asked->options.padding, may_update_early, schedules_tensors,
+                              .favours_epilogues = choice.generates_odd_rows};
+  SF_TRY(sf_plan_graph(&self->arena, self->graph, planning, &self->plan, err));
   sf_plan_epilogues(&self->arena, self->graph, asked->machine, !sched, &self->plan);
   SF_TRY(sf_inspect_plan(&self->arena, self->graph, &self->plan, err));
   if (sched)

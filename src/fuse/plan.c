@@ -60,6 +60,18 @@ static candidates find_candidates(const sf_planner *p, sf_task task, const sf_gr
   return list;
 }
 
+/* A norm needs whole rows, so with it a residual sum could be no matmul's epilogue. Apart, the
+ * matmul's own result is never stored. */
+static bool spoils_epilogue(const sf_planner *p, sf_task task, int step) {
+  const sf_tasks *tasks = &p->tasks.items[step];
+  if (!p->favours_epilogues || !p->nodes[task.node.id].leads_to_spread ||
+      !sf_combines(p, sf_planned(p, task.node)))
+    return false;
+  for (int i = 0; i < tasks->count; i++)
+    if (!p->nodes[tasks->items[i].node.id].is_residual) return false;
+  return true;
+}
+
 static sf_status place_root(sf_planner *p, sf_value value, sf_error *err);
 
 /* Makes roots of a node's operands, when all of it is too much for one kernel. */
@@ -92,7 +104,10 @@ static sf_status place_task(sf_planner *p, sf_task task, int *out_step, sf_error
     return place_task(p, task, out_step, err);
   }
   for (int i = 0; i < list.count; i++) {
-    if (try_step(p, task, *out_step = list.steps[i], &reason)) return SF_OK;
+    reason = "the step before is left to a matmul's epilogue";
+    if (!spoils_epilogue(p, task, list.steps[i]) &&
+        try_step(p, task, *out_step = list.steps[i], &reason))
+      return SF_OK;
     if (!i || list.steps[i] == p->plan->steps.count - 1) first_reason = reason;
   }
   if (task.kind == SF_TASK_SCATTER) first_reason = SF_LONE_SCATTER;
@@ -272,16 +287,16 @@ static sf_status rescued_plan(sf_planner *p, sf_error *err) {
   return status;
 }
 
-sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding *padding,
-                        bool may_update_early, bool schedules_tensors, sf_plan *out_plan,
-                        sf_error *err) {
+sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, sf_plan_options options,
+                        sf_plan *out_plan, sf_error *err) {
   *out_plan = (sf_plan){0};
   sf_planner p = {.arena = arena,
                   .graph = graph,
                   .env = graph->env,
-                  .padding = padding,
-                  .may_update_early = may_update_early,
-                  .schedules_tensors = schedules_tensors,
+                  .padding = options.padding,
+                  .may_update_early = options.may_update_early,
+                  .schedules_tensors = options.schedules_tensors,
+                  .favours_epilogues = options.favours_epilogues,
                   .plan = out_plan,
                   .last_barrier = -1,
                   .zero = sf_sym_int(graph->env, 0),

@@ -62,12 +62,15 @@ typedef struct {
   bool assumes_disjoint_inputs;
 } sf_plan;
 
-/* With `may_update_early`, an input can be written before the other inputs have been read.
- * With
- * `schedules_tensors`, a user has given loops to the graph's values. */
-sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, const sf_padding *padding,
-                        bool may_update_early, bool schedules_tensors, sf_plan *out_plan,
-                        sf_error *err);
+typedef struct {
+  const sf_padding *padding;
+  bool may_update_early;  /* an input can be written before the other inputs have been read */
+  bool schedules_tensors; /* a user has given loops to the graph's values */
+  bool favours_epilogues; /* a generated matmul of halves is about as quick as the library's */
+} sf_plan_options;
+
+sf_status sf_plan_graph(sf_arena *arena, const sf_graph *graph, sf_plan_options options,
+                        sf_plan *out_plan, sf_error *err);
 
 void sf_print_plan(sf_text *text, const sf_graph *graph, const sf_plan *plan);
 /* Verifies its kernels too. */

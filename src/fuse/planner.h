@@ -20,7 +20,9 @@ typedef struct {
   int uses;
   bool is_root;
   bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
-  bool is_reshaped;     /* a user wants its axes joined or split */
+  bool leads_to_spread; /* it is, or pointwise work on it is */
+  bool is_residual; /* it is light work on a matmul's halves, and is needed past the next call */
+  bool is_reshaped; /* a user wants its axes joined or split */
   bool is_needed_whole; /* its elements lead to more than reductions of them */
   bool binds_symbol;    /* a call or an item that gives a symbol its value */
   bool is_alias;        /* a layout that is found where its operand is */
@@ -52,6 +54,7 @@ typedef struct {
   const sf_padding *padding;
   bool may_update_early;
   bool schedules_tensors;
+  bool favours_epilogues;
   sf_plan *plan;
   sf_node_plan *nodes;
   const int *symbol_sources;

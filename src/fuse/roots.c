@@ -1,8 +1,11 @@
 /* Choosing the nodes that are computed once rather than in each user. */
 #include "fuse/planner.h"
 
+#include "graph/products/products.h"
+
 enum {
   MOST_INLINED_PARTS = 4,
+  LIGHT = 4,     /* work that an epilogue hides, however short its sum */
   HEAVY = 24,    /* work that costs more than a trip through memory */
   LARGEST = 256, /* keeps kernels, and the recursion that builds them, small */
 };
@@ -11,7 +14,8 @@ enum {
 typedef struct {
   int work, size;
   bool follows_reduction;
-  sf_value reads[2]; /* the first two sources that are read in full */
+  bool follows_matmul; /* element by element, and nothing else takes that */
+  sf_value reads[2];   /* the first two sources that are read in full */
 } cost;
 
 bool sf_combines(const sf_planner *p, const sf_node *node) {
@@ -86,6 +90,8 @@ static void count_uses(sf_planner *p) {
       operand->uses += !is_repeat || node->op == SF_OP_SCATTER;
       operand->is_needed_whole |= needs_whole;
       operand->is_spread |= node->op == SF_OP_EXPAND || (is_view && own->is_spread);
+      operand->leads_to_spread |=
+          operand->is_spread || ((is_view || sf_keeps_elements(node)) && own->leads_to_spread);
       operand->is_reshaped |= is_view && own->is_reshaped;
       operand->is_reshaped |= node->op == SF_OP_RESHAPE && !moves_only_units(p, node);
     }
@@ -100,6 +106,7 @@ static cost cost_of(const sf_node *node, const cost *costs) {
     total.work += operand->work;
     total.size += operand->size;
     total.follows_reduction |= operand->follows_reduction;
+    total.follows_matmul |= operand->follows_matmul && sf_keeps_elements(node);
     if (node->op == SF_OP_EXPAND)
       return (cost){.size = total.size, .follows_reduction = total.follows_reduction};
     for (int k = 0; k < SF_COUNT(total.reads) && operand->reads[k].id; k++)
@@ -152,15 +159,19 @@ static void reshape_hints(const sf_planner *p, const sf_node *node, const int64_
   }
 }
 
+static void row_major_hints(const sf_planner *p, const sf_node *node, int64_t *hints) {
+  int64_t hint = 1;
+  for (int axis = node->rank - 1; axis >= 0; axis--) {
+    hints[axis] = sf_is_unit(p, node->sizes[axis]) ? 0 : hint;
+    hint = times_size(p, hint, node->sizes[axis]);
+  }
+}
+
 /* What is made from nothing in memory is best stored in its own row-major order. */
 static void permute_hints(const sf_planner *p, const sf_node *node, const int64_t *from,
                           int64_t *hints) {
-  const sf_sym *sizes = sf_planned(p, node->operands[0])->sizes;
-  int64_t row_major[SF_MAX_RANK], hint = 1;
-  for (int axis = node->rank - 1; axis >= 0; axis--) {
-    row_major[axis] = sf_is_unit(p, sizes[axis]) ? 0 : hint;
-    hint = times_size(p, hint, sizes[axis]);
-  }
+  int64_t row_major[SF_MAX_RANK];
+  row_major_hints(p, sf_planned(p, node->operands[0]), row_major);
   if (count_known(from, node->rank) < 2) from = row_major;
   for (int axis = 0; axis < node->rank; axis++) hints[axis] = from[node->order[axis]];
 }
@@ -188,8 +199,14 @@ static void inherit_hints(const sf_planner *p, const sf_node *node, int64_t *hin
   }
 }
 
-static const int64_t *stride_hints_of(sf_planner *p, const sf_node *node) {
+static const int64_t *stride_hints_of(sf_planner *p, const sf_node *node, bool leads_to_spread) {
+  enum { LEAST_CHANNELS_LAST_RANK = 4 };
   int64_t *hints = SF_NEW(p->arena, int64_t, node->rank);
+  /* A table, as of RoPE's angles, is read far more than written, by code meant for eager's cat. */
+  if (node->op == SF_OP_CAT && leads_to_spread && node->rank < LEAST_CHANNELS_LAST_RANK) {
+    row_major_hints(p, node, hints);
+    return hints;
+  }
   if (!sf_is_stored(node) && node->op != SF_OP_STRIDED) {
     if (node->operand_count) inherit_hints(p, node, hints);
     return hints;
@@ -222,20 +239,47 @@ static const bool *find_crossings(sf_planner *p) {
   return crosses;
 }
 
+/* For each node, whether it is stored in any case: a call lies between it and a use, or it is a
+ * result of the graph. */
+static const bool *find_lasting(sf_planner *p) {
+  const sf_graph *graph = p->graph;
+  bool *lasts = SF_NEW(p->arena, bool, graph->nodes.count);
+  for (uint32_t id = 1, call = 0; id < (uint32_t)graph->nodes.count; id++) {
+    const sf_node *node = &graph->nodes.items[id];
+    if (node->op == SF_OP_CALL) call = id;
+    for (int i = 0; i < node->operand_count; i++)
+      lasts[node->operands[i].id] |= node->operands[i].id < call;
+  }
+  for (int i = 0; i < graph->outcomes.count; i++) lasts[graph->outcomes.items[i].value.id] = true;
+  return lasts;
+}
+
+static bool is_generated_in_halves(const sf_planner *p, const sf_node *node) {
+  return node->op == SF_OP_RESULT && sf_is_half(node->dtype) &&
+         sf_can_generate(p->graph, sf_planned(p, node->operands[0]));
+}
+
 void sf_find_roots(sf_planner *p) {
   count_uses(p);
+  const bool *lasts = find_lasting(p);
   const bool *crosses = find_crossings(p);
   cost *costs = SF_NEW(p->arena, cost, p->graph->nodes.count);
   for (int id = 1; id < p->graph->nodes.count; id++) {
     const sf_node *node = &p->graph->nodes.items[id];
     sf_node_plan *plan = &p->nodes[id];
-    plan->stride_hints = stride_hints_of(p, node);
+    plan->stride_hints = stride_hints_of(p, node, plan->leads_to_spread);
     plan->step = SF_NOT_YET;
     if (node->op == SF_OP_CALL || node->op == SF_OP_ITEM) continue;
     costs[id] = cost_of(node, costs);
     plan->is_root = !sf_can_inline(p, node) || node->op == SF_OP_LAYOUT ||
                     (crosses[id] && node->operand_count) || is_worth_keeping(p, id, costs[id]);
+    plan->is_residual = lasts[id] && costs[id].follows_matmul && costs[id].work <= LIGHT;
     if (plan->is_root)
-      costs[id] = (cost){0, 1, sf_combines(p, node), {{is_single(p, node) ? 0 : (uint32_t)id}}};
+      costs[id] = (cost){0,
+                         1,
+                         sf_combines(p, node),
+                         is_generated_in_halves(p, node),
+                         {{is_single(p, node) ? 0 : (uint32_t)id}}};
+    costs[id].follows_matmul &= plan->uses == 1;
   }
 }

@@ -69,7 +69,10 @@ static void test_nested_kernel(sf_arena *arena) {
                              "output max(sum(a * b, [2]), [1])");
   sf_padding padding = sf_default_padding();
   sf_plan plan;
-  if (!CHECK_OK(sf_plan_graph(arena, graph, &padding, true, false, &plan, &err), err)) return;
+  if (!CHECK_OK(sf_plan_graph(arena, graph, (sf_plan_options){&padding, .may_update_early = true},
+                              &plan, &err),
+                err))
+    return;
   sf_kernel *kernel = &plan.steps.items[0].group->kernel;
   CHECK(plan.steps.count == 1 && kernel->reduced == 2 && kernel->nested == 4);
   CHECK_OK(sf_verify_kernel(kernel, &err), err);
@@ -148,7 +151,9 @@ int main(void) {
   sf_padding padding = sf_default_padding();
   sf_plan plan;
   test_graph(graph);
-  if (CHECK_OK(sf_plan_graph(&arena, graph, &padding, true, NULL, &plan, &err), err)) {
+  if (CHECK_OK(sf_plan_graph(&arena, graph, (sf_plan_options){&padding, .may_update_early = true},
+                             &plan, &err),
+               err)) {
     sf_kernel kernel = plan.steps.items[0].group->kernel;
     test_plan(&arena, graph, &plan);
     test_kernel(&kernel);
