@@ -133,7 +133,7 @@ static sf_value multiply_within_product(const void *choice, sf_graph *graph, sf_
 
 static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
                                const sf_product_parts *parts, sf_value *out_results) {
-  sf_multiplier by = {multiply_within_product, choice};
+  sf_multiplier by = {multiply_within_product, choice, .copies_windows = false};
   sf_library_choice generated = *choice; /* a library would need a copy of the windows */
   generated.library = SF_LIBRARY_NONE;
   switch (parts->product.op) {
@@ -143,8 +143,9 @@ static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
     sf_expand_attention_backward(graph, parts, by, sf_no_value(), out_results);
     break;
   default:
-    if (choice->is_on_gpu || choice->expands_matmuls) by.multiply = NULL;
-    by.context = &generated;
+    if (choice->expands_matmuls) by.multiply = NULL;
+    by.copies_windows = by.multiply && choice->machine->is_cuda;
+    if (!by.copies_windows) by.context = &generated;
     sf_expand_convolution(graph, parts, by, out_results);
   }
 }

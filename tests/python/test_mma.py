@@ -61,3 +61,19 @@ def test_float32_takes_tensor_cores_only_where_allowed(device):
         assert 1e-5 < (compiled(*operands) - exact).abs().max() < 3e-3
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "convolve, image, filters, options, is_matmul",
+    [
+        (F.conv2d, (2, 10, 7, 9), (32, 5, 3, 2), {"groups": 2, "padding": 1}, True),
+        (F.conv_transpose1d, (2, 4, 11), (4, 16, 4), {"stride": 2, "padding": 1}, True),
+        (F.conv2d, (2, 3, 7, 9), (3, 1, 3, 3), {"groups": 3}, False),
+    ],
+)
+def test_a_convolution_of_many_channels(convolve, image, filters, options, is_matmul, device):
+    x, w = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in (image, filters))
+    compiled = sf.jit(lambda x: convolve(x, w, **options), **GENERATED)
+    assert torch.equal(compiled(x).double(), convolve(x.double(), w.double(), **options))
+    variants = [kernel.variant for kernel in sf.explain(compiled, x).kernels]
+    assert any("mma main loop" in variant for variant in variants) == is_matmul

@@ -4,6 +4,7 @@
 #include "graph/products/products.h"
 
 enum { BATCH, GROUP, RESULT_CHANNEL, SOURCE_CHANNEL, PLACES };
+enum { FEWEST_COPY_READERS = 16 }; /* the result's channels in a group */
 
 typedef struct {
   sf_graph *graph;
@@ -38,12 +39,16 @@ static bool uses_matmul(const expansion *self, sf_value x) {
   return x.id && self->matmuls.multiply && sf_is_float(sf_value_dtype(self->graph, x));
 }
 
+static sf_value as_operand(const expansion *self, sf_value x) {
+  return self->matmuls.copies_windows ? x : sf_widened(self->graph, x);
+}
+
 /* Windows on x, `steps` apart, at as many places as `result` has, after `before` zeros. */
 static sf_value windows(const expansion *self, sf_value x, sf_shape result, const int64_t *steps,
                         const sf_sym *before) {
   sf_graph *graph = self->graph;
   sf_env *env = graph->env;
-  if (uses_matmul(self, x)) x = sf_widened(graph, x);
+  if (uses_matmul(self, x)) x = as_operand(self, x);
   if (!x.id) return x;
   sf_shape padded = sf_shape_of(graph, x), view = factor_shape(self);
   sf_sym first[SF_MAX_RANK] = {self->zero, self->zero},
@@ -104,7 +109,7 @@ static sf_value as_matrices(const expansion *self, sf_value factor, sf_sym rows,
 }
 
 /* Sums over the source channels and the taps. For a matmul, the windows are a matrix with a column
- * for each place, which a main loop reads without making it. */
+ * for each place, which a CPU's main loop reads without making it. */
 static sf_value weighted(const expansion *self, sf_value x, sf_value weight, sf_shape result) {
   sf_graph *graph = self->graph;
   if (!x.id || !weight.id) return sf_no_value();
@@ -120,7 +125,7 @@ static sf_value weighted(const expansion *self, sf_value x, sf_value weight, sf_
   x = sf_permute(graph, x, order);
   if (!x.id) return x;
   x = as_matrices(self, x, depth, places);
-  weight = sf_expand(graph, as_matrices(self, sf_widened(graph, weight), channels, depth), 4,
+  weight = sf_expand(graph, as_matrices(self, as_operand(self, weight), channels, depth), 4,
                      (sf_sym[]){result.sizes[0], self->groups, channels, depth});
   return sf_reshape(graph, self->matmuls.multiply(self->matmuls.context, graph, weight, x),
                     result.rank, result.sizes);
@@ -302,6 +307,11 @@ void sf_expand_convolution(sf_graph *graph, const sf_product_parts *parts, sf_mu
                     sf_literal(graph, 1)};
   SF_EACH_BIT (slot, parts->product.results) {
     bool is_forward = parts->product.op == SF_OP_CONVOLUTION;
+    const sf_shape *result = &parts->shapes[slot];
+    bool repays_copy =
+        result->rank > 1 &&
+        sf_sym_estimate(graph->env, per_group(&self, result->sizes[1])) >= FEWEST_COPY_READERS;
+    self.matmuls.multiply = matmuls.copies_windows && !repays_copy ? NULL : matmuls.multiply;
     sf_value wide = is_forward ? forward(&self, parts) : backward(&self, parts, slot);
     out_results[slot] = sf_cast(graph, wide, parts->dtypes[slot]);
   }

@@ -81,8 +81,8 @@ static void of_attention(sf_graph *graph, const sf_product_parts *parts, uint32_
         graph, sf_value_dtype(graph, parts->operands[SF_QUERY]), 0, output.rank, output.sizes);
   }
   if (sf_shape_product(graph, &back))
-    sf_expand_attention_backward(graph, &back, (sf_multiplier){as_product, NULL}, gradients[1],
-                                 out);
+    sf_expand_attention_backward(graph, &back, (sf_multiplier){.multiply = as_product},
+                                 gradients[1], out);
 }
 
 /* The bias's gradient is a sum, which fuses with what makes the result's. */

@@ -48,6 +48,7 @@ sf_value sf_filled_up(sf_graph *graph, sf_value sums, sf_shape shape);
 typedef struct {
   sf_value (*multiply)(const void *context, sf_graph *graph, sf_value a, sf_value b);
   const void *context;
+  bool copies_windows; /* where the other kind reads a convolution's in place, in float32 */
 } sf_multiplier;
 
 /* Products in primitives. The results go by slot. */
