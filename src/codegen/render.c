@@ -182,7 +182,8 @@ const char *sf_render_source(sf_arena *arena, const sf_lowered *lowered, const s
   /* One call anywhere in a kernel makes ptxas wait for each wgmma before it starts the next. */
   if (first->tiling) sf_text_add(&text, "#define SF_MAKES_NO_CALLS\n");
   r.dialect->prelude(&text, first->lanes);
-  if (first->tiling && first->is_cuda) sf_text_add(&text, "%s", sf_embedded_fragments_cuh);
+  if (first->tiling && first->is_cuda)
+    sf_text_add(&text, "%s%s", sf_embedded_fragments_cuh, sf_embedded_epilogue_math_cuh);
   *out_prelude_length = text.length;
   if (prologue) {
     r.ir = prologue;

@@ -107,6 +107,18 @@ def test_halves_with_many_tiles_and_with_one_row(name, device):
         assert_as_close_as_eager(compiled(*operands), function, operands)
 
 
+def test_tanh_keeps_its_bound_and_its_bits_beside_any_neighbours(device):
+    compiled = sf.jit(lambda x, w: F.linear(x, w).tanh(), **GENERATED)
+    rising = torch.cat([torch.logspace(-40, -1, 2048), torch.linspace(0.1, 12, 6144)])
+    x = torch.cat([rising, -rising]).to(device).view(-1, 64)
+    identity = torch.eye(64, device=device)
+    got = compiled(x, identity)
+    exact = x.double().tanh()
+    ulp = torch.nextafter(got.abs(), got.new_tensor(2)) - got.abs()
+    assert ((got - exact).abs() <= 4 * ulp.double()).all()
+    assert torch.equal(compiled(x.view(64, -1).T.contiguous(), identity), got.view(64, -1).T)
+
+
 @pytest.mark.parametrize("m, n, k", [(0, 4, 4), (4, 0, 4), (4, 4, 0), (1, 1, 1)])
 def test_empty_products(m, n, k, device):
     def layer(x, w, bias):

@@ -49,6 +49,21 @@ static bool is_scratch(const sf_renderer *r, const sf_instruction *at) {
              SF_ARG_SCRATCH;
 }
 
+/* For a float32 `x op 0.5`: x. Otherwise none. */
+static int beside_half(const sf_renderer *r, const sf_instruction *at, sf_op op) {
+  const sf_instruction *right = sf_instruction_of(r->ir, at->operands[1]);
+  bool is_so = at->code == SF_IR_APPLY && at->op == op && at->dtype == SF_FLOAT32 &&
+               right->code == SF_IR_CONSTANT && right->constant.real == 0.5;
+  return is_so ? at->operands[0] : 0;
+}
+
+/* For erf(x) * 0.5 + 0.5, with the fast erf: x. Otherwise none. */
+static int under_raised_erf(const sf_renderer *r, const sf_instruction *at) {
+  const sf_instruction *halved = sf_instruction_of(r->ir, beside_half(r, at, SF_OP_ADD));
+  const sf_instruction *erf = sf_instruction_of(r->ir, beside_half(r, halved, SF_OP_MUL));
+  return erf->code == SF_IR_APPLY && erf->op == SF_OP_ERF && erf->ref ? erf->operands[0] : 0;
+}
+
 static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
   const char *type = sf_dtype_short_name(at->dtype);
@@ -75,6 +90,8 @@ static const char *element_value(sf_renderer *r, const sf_instruction *at) {
   }
   if (at->op == SF_OP_CAST && sf_type_of(r->ir, operands[0]) == SF_BFLOAT16 && at->is_vector)
     return SF_SAY(r, "sf_widen_bf16(t%d, k)", operands[0]);
+  if (under_raised_erf(r, at))
+    return SF_SAY(r, "sf_fast_raised_erf_f32(%s)", lane_k(r, under_raised_erf(r, at)));
   return sf_call_text(r, sf_function_name(r, at, ""), at, lane_k);
 }
 
@@ -190,6 +207,10 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   else if (at->code == SF_IR_SWAP_LANES)
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_swap_halves(t%d, k, %d)", operands[0], at->ref));
+  else if (r->ir->tiling && at->code == SF_IR_APPLY && at->op == SF_OP_TANH && !at->ref &&
+           at->dtype == SF_FLOAT32)
+    sf_line(r, "f32 t%d[%d]; sf_tanh_lanes(t%d, t%d, %d);", id, r->ir->lanes, id, operands[0],
+            r->ir->lanes);
   else if (widens_loaded_bytes(r, at))
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_widen_%s(w%d, k)", sf_type_name(r, operands[0]), operands[0]));
@@ -266,6 +287,7 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
     return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
   case SF_IR_ANY_LANE: return SF_SAY(r, "%s != 0", sf_name_of(r, operands[0]));
   case SF_IR_APPLY:
+    if (under_raised_erf(r, at)) return element_value(r, at);
     if (at->op != SF_OP_CAST || sf_type_of(r->ir, operands[0]) != SF_BFLOAT16) return NULL;
     return sf_call_text(r, "sf_widen_once_bf16", at, sf_name_of);
   case SF_IR_SHUFFLE:

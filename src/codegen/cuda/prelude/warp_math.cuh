@@ -90,12 +90,21 @@ SF_LONE_HALVES(minimum)
 SF_INLINE f32 sf_fast_exp_f32(f32 x) { return sf_fast_exp2_f32(x * 1.44269504f); }
 SF_INLINE f32 sf_fast_sigmoid_f32(f32 x) { return sf_fast_reciprocal_f32(1 + sf_fast_exp_f32(-x)); }
 
-/* The polynomial is log2(erfc(t)) / t. It falls without end, so a large t needs no clamp. */
+/* log2(erfc(t)) / t. It falls without end, so a large t needs no clamp. */
+SF_INLINE f32 sf_erfc_slope(f32 t) {
+  f32 p = sf_fma_f32(-0.00294420496f, t, 0.0295902584f);
+  return sf_fma_f32(sf_fma_f32(sf_fma_f32(p, t, -0.14866595f), t, -0.918509185f), t, -1.62788904f);
+}
+
 SF_INLINE f32 sf_fast_erf_f32(f32 x) {
-  f32 t = sf_abs_f32(x), p = sf_fma_f32(-0.00294420496f, t, 0.0295902584f);
-  p = sf_fma_f32(sf_fma_f32(sf_fma_f32(p, t, -0.14866595f), t, -0.918509185f), t, -1.62788904f);
-  f32 far = sf_copysign_f32(1 - sf_fast_exp2_f32(p * t), x);
+  f32 t = sf_abs_f32(x), far = sf_copysign_f32(1 - sf_fast_exp2_f32(sf_erfc_slope(t) * t), x);
   return t < 0.015625f ? x * 1.12833f : far;
+}
+
+/* erf(x) / 2 + 1 / 2, as in a GELU. */
+SF_INLINE f32 sf_fast_raised_erf_f32(f32 x) {
+  f32 t = sf_abs_f32(x), tail = sf_fast_exp2_f32(sf_fma_f32(sf_erfc_slope(t), t, -1));
+  return x < 0 ? tail : 1 - tail;
 }
 
 /* From sm_90, ptxas fuses max(min(x, n), 0) into one instruction, and then gets a test of its
