@@ -1,4 +1,4 @@
-"""Times generated 8-bit and grouped matmuls against PyTorch's, on a Hopper GPU.
+"""Times generated plain, 8-bit and grouped matmuls against PyTorch's, on a Hopper GPU.
 
 python special_matmuls.py
 """
@@ -34,6 +34,7 @@ def grouped(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tenso
 
 
 def cases() -> Iterator[Case]:
+    yield "bfloat16", lambda x, w: x @ w.T, [data(SIDE, SIDE), data(SIDE, SIDE)]
     x, w = (data(SIDE, SIDE).to(torch.float8_e4m3fn) for _ in range(2))
     for fast in False, True:
         yield f"float8, use_fast_accum={fast}", scaled, [x, w, data().float(), fast]

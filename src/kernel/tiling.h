@@ -19,7 +19,8 @@ typedef struct {
   uint8_t prologue_parts, prologue_lanes; /* 0 without one */
   uint8_t right_dtype, grouping;
   uint8_t has_row_window; /* a tile may start at any row: see tile_params.h */
-  uint8_t unused[2];
+  uint8_t thinning;       /* a tile spans this many times its columns, or 0: see tile_params.h */
+  uint8_t unused;
 } sf_tiling;
 
 /* How one or two matmuls and the kernel after them run as one. */

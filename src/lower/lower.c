@@ -1,6 +1,8 @@
 /* Walking the ordered stages: opening the loops that they share, and doing each one's work. */
 #include "lower/lowering.h"
 
+#include "kernel/classes/tiles.h"
+
 /* Neighbouring steps that are all inside `depth` open loops. */
 typedef struct {
   const sf_step *steps;
@@ -207,9 +209,9 @@ static void lower_launch(sf_lowering *l, span steps) {
   sf_ir_start(l->ir, s->arena, s->machine->is_cuda, s->class->lanes, sf_counter_type(s));
   shape_launch(l, &steps);
   if (s->class->scheduler == SF_SCHEDULER_TILES && !l->lowered->launches.count) {
-    const int *tiles = stage_at(l, &steps, 0)->nest.axes + steps.blocks - 2;
-    l->tile_rows = tiles[0] + 1;
-    l->tile_columns = tiles[1] + 1;
+    int row_tiles = steps.blocks - (s->class->mode == SF_ONE_TILE ? 1 : 2);
+    l->tile_rows = stage_at(l, &steps, 0)->nest.axes[row_tiles] + 1;
+    l->tile_columns = l->tile_rows - 2; /* they were split just before */
     l->ir->tiling = &s->class->tiling;
   }
   l->ir->is_prologue = s->class->scheduler == SF_SCHEDULER_PROLOGUE;

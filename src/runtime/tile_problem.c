@@ -213,6 +213,10 @@ const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, b
   shape->columns = domain.covered[SF_COLUMNS];
   problem->column_group = (int)sf_min(domain.column_group, INT32_MAX);
   problem->finish_cost = sf_finish_cost(choice->geometry.kernel);
+  sf_op extreme = sf_sole_extreme(&choice->geometry, &choice->class);
+  problem->extreme = extreme == SF_OP_MAXIMUM   ? SF_KEEPS_LARGEST
+                     : extreme == SF_OP_MINIMUM ? SF_KEEPS_LEAST
+                                                : SF_KEEPS_ALL;
   choice->time = sf_choose_tiling(problem, run->image->main_loops, &choice->class.tiling);
   if (!choice->time || !sf_classify_tiles(&choice->geometry, &domain, &choice->class))
     return "no main loop has tiles that suit the next step";

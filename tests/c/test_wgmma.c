@@ -93,7 +93,7 @@ static void test_a_layer_has_few_variants(sf_tile_problem problem, int columns, 
     while (known < seen.count && memcmp(&seen.items[known], &tiling, sizeof tiling) != 0) known++;
     if (known == seen.count) SF_PUSH(&arena, seen, tiling);
   }
-  CHECK_THAT(seen.count > 1 && seen.count <= 5, "%d x %d has %d variants", columns, depth,
+  CHECK_THAT(seen.count > 1 && seen.count <= 6, "%d x %d has %d variants", columns, depth,
              seen.count);
 }
 

@@ -107,6 +107,17 @@ def test_halves_with_many_tiles_and_with_one_row(name, device):
         assert_as_close_as_eager(compiled(*operands), function, operands)
 
 
+@pytest.mark.parametrize("name", ["batched_variance", "loss"])
+def test_rows_that_fit_one_tile_need_no_second_launch(name, device):
+    function, shapes, _ = PROGRAMS[name]
+    compiled = sf.jit(function, **GENERATED)
+    operands = operands_of(shapes, {"m": 150, "n": 40, "k": 24}, torch.bfloat16, device)
+    assert_as_close_as_eager(compiled(*operands), function, operands)
+    kernels = sf.explain(compiled, *operands).kernels
+    assert "tiles of" in kernels[0].variant
+    assert len(kernels) == (1 if "wgmma" in kernels[0].variant else 2)
+
+
 def test_tanh_keeps_its_bound_and_its_bits_beside_any_neighbours(device):
     compiled = sf.jit(lambda x, w: F.linear(x, w).tanh(), **GENERATED)
     rising = torch.cat([torch.logspace(-40, -1, 2048), torch.linspace(0.1, 12, 6144)])

@@ -43,12 +43,13 @@ def case(name, sizes, tiles, *marks):
         case("bias_gelu", (35, 136, 72), "64 x 64"),
         case("gate", (600, 200, 136), "128 x 64"),
         case("transposed", (248, 504, 1032), "64 x 256"),
-        case("row_max", (700, 400, 40), "128 x 128"),
+        case("row_max", (700, 400, 40), "64 x 8"),
         case("loss", (70, 61, 2056), "16 x 64"),
         case("batched", (72, 136, 24), "64 x 64", pytest.mark.slow),
-        case("rope", (520, 256, 200), "128 x 128", pytest.mark.slow),
+        case("rope", (500, 256, 200), "64 x 256"),
+        case("bias_gelu", (30, 520, 72), "64 x 128", pytest.mark.slow),
         case("stacked_gate", (40, 112, 2056), "16 x 64", pytest.mark.slow),
-        case("column_sums", (600, 200, 40), "128 x 128", pytest.mark.slow),
+        case("column_sums", (760, 250, 40), "128 x 128", pytest.mark.slow),
         pytest.param(summed, "mk kn km kn", (200, 248, 328), "64 x 128", id="summed"),
     ],
 )
@@ -56,6 +57,30 @@ def test_layouts(function, shapes, sizes, tiles, device):
     variant = check(function, shapes, sizes, device)
     assert "wgmma" in variant
     assert device == "cuda" or f"tiles of {tiles}," in variant
+
+
+@pytest.mark.parametrize("extreme, sign", [(torch.amax, -1), (torch.amin, 1)])
+def test_a_rows_extreme_comes_from_the_columns_that_exist(extreme, sign, device):
+    compiled = sf.jit(lambda x, w, bias: extreme(F.linear(x, w, bias), -1), **GENERATED)
+    for m, n in (440, 515), (440, 3):
+        x, w = (torch.randint(1, 4, (size, 24), device=device).bfloat16() for size in (m, n))
+        x[5, 0], w[-1] = torch.nan, 0.5
+        operands = x, w * sign, torch.randint(9, (n,), device=device).bfloat16() * sign
+        wanted = extreme(F.linear(*operands), -1)
+        torch.testing.assert_close(compiled(*operands), wanted, rtol=0, atol=0, equal_nan=True)
+        assert "tiles of 64 x 8," in variant_of(compiled, operands)
+
+
+def test_a_residual_sum_before_a_norm_is_an_epilogue(device):
+    def add_norm(x, w, residual):
+        total = residual + F.linear(x, w)
+        return total, F.layer_norm(total, total.shape[-1:])
+
+    operands = operands_of("mk nk mn", {"m": 130, "n": 72, "k": 40}, torch.bfloat16, device)
+    compiled = sf.jit(add_norm, **GENERATED)
+    assert_as_close_as_eager(compiled(*operands), add_norm, operands)
+    first, _ = sf.explain(compiled, *operands).steps
+    assert first.kernels[0].name.startswith("matmul_add")
 
 
 def test_a_shallow_second_product_of_float16(device):

@@ -184,10 +184,11 @@ static sf_status encode_tensor_map(const sf_target *target, const sf_boxed_array
   const long long sizes[] = {array->sizes[0], array->sizes[1], array->sizes[2], array->outer_size};
   const long long strides[] = {array->stride_bytes[0], array->stride_bytes[1],
                                array->outer_stride_bytes};
+  const int promotion = array->is_streamed ? CU_MAP_PROMOTE_128 : CU_MAP_PROMOTE_256;
   bool pushed;
   SF_TRY(sf_gpu_enter(target, &pushed, err));
   int result = api.cuTensorMapEncodeTiled(out_map, type, rank, array->data, sizes, strides, box,
-                                          steps, 0, CU_MAP_SWIZZLE_128, CU_MAP_PROMOTE_256, 0);
+                                          steps, 0, CU_MAP_SWIZZLE_128, promotion, 0);
   sf_gpu_leave(pushed);
   return sf_check_driver(result, "describe an operand to the copy engine", err);
 }

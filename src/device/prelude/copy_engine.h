@@ -13,7 +13,8 @@ typedef struct {
   /* An array with an `outer_size` has a fourth axis, and boxes that are several planes deep. */
   long long outer_size, outer_stride_bytes;
   int box_planes;
-  int is_written; /* from shared memory, in float32 that is not rounded */
+  int is_streamed; /* it is read once, and memory's speed is the bound */
+  int is_written;  /* from shared memory, in float32 that is not rounded */
 } sf_boxed_array;
 
 /* One of those, in the device's own form. */

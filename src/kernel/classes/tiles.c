@@ -1,6 +1,12 @@
 #include "kernel/classes/tiles.h"
 
-enum { MOST_CUDA_LANES = 8, FEW_TILES = 32, MOST_CPU_SLOTS = 64, COSTLY_INSTRUCTIONS = 8 };
+enum {
+  MOST_CUDA_LANES = 8,
+  FEW_TILES = 32,
+  MANY_TILES = 512,
+  MOST_CPU_SLOTS = 64,
+  COSTLY_INSTRUCTIONS = 8
+};
 
 static bool is_tile(const sf_geometry *g, int form) {
   return g->kernel->forms.items[form].use == SF_FORM_TILE;
@@ -235,14 +241,17 @@ bool sf_classify_tiles(sf_geometry *g, const sf_tile_domain *domain, sf_class *c
     if (is_moved || g->kernel->forms.items[f].product)
       g->origins[f] += (int64_t)tiling->rows * tiling->pitch;
   }
+  if (tiling->thinning)
+    g->inner_size = g->dimensions[g->count - 1].extent =
+        sf_ceildiv(g->inner_size, tiling->thinning * tiling->columns) * tiling->columns;
   bool is_along_rows = g->inner_level == SF_REDUCED;
   int64_t tiles = is_along_rows ? sf_ceildiv(g->inner_size, tiling->columns)
                                 : sf_ceildiv(g->outer_size, tiling->rows);
   class->is_wide = sf_needs_wide_indices(g);
   if (g->kernel->reduces && g->machine->is_cuda && (tiles > FEW_TILES || !is_along_rows))
-    class->mode = SF_MANY_TILES;
-  else if (g->kernel->reduces && g->machine->is_cuda && tiles <= 2)
-    class->mode = SF_ONE_OR_TWO_TILES;
+    class->mode = is_along_rows && tiles > MANY_TILES ? SF_VERY_MANY_TILES : SF_MANY_TILES;
+  else if (g->kernel->reduces && g->machine->is_cuda && tiles == 1)
+    class->mode = SF_ONE_TILE;
   classify_forms(g, class);
   choose_lanes(g, class);
   return g->machine->is_cuda || !g->kernel->reduces || is_along_rows ||
@@ -260,13 +269,40 @@ void sf_arrange_tiles_generally(sf_geometry *g, sf_class *out_class) {
     out_class->forms[f] = (sf_form_class){.moves = (1U << g->count) - 1};
 }
 
+sf_op sf_sole_extreme(const sf_geometry *g, const sf_class *class) {
+  const sf_kernel *kernel = g->kernel;
+  sf_op found = SF_OP_COPY;
+  if (g->inner_level != SF_REDUCED || g->count - class->first_column != 1) return SF_OP_COPY;
+  for (int i = 0; i < kernel->stores.count; i++)
+    if (kernel->stores.items[i].span != SF_KEPT) return SF_OP_COPY;
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (sf_is_reduction(term)) {
+      if (term->kind != SF_TERM_REDUCE || (found != SF_OP_COPY && term->op != found) ||
+          (term->op != SF_OP_MAXIMUM && term->op != SF_OP_MINIMUM))
+        return SF_OP_COPY;
+      found = term->op;
+    }
+    bool is_element = sf_is_plain_load(term) && is_tile(g, term->ref) && !g->origins[term->ref];
+    bool widens =
+        term->kind == SF_TERM_APPLY && term->op == SF_OP_CAST && term->dtype == SF_FLOAT32;
+    if (term->axes & kernel->reduced && !is_element && !widens) return SF_OP_COPY;
+  }
+  return found;
+}
+
 int sf_finish_cost(const sf_kernel *kernel) {
   int cost = 0;
   for (int id = 1; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
     bool is_costly = term->kind == SF_TERM_APPLY && sf_op_describe(term->op)->flags & SF_COSTLY;
+    /* A finisher has few warps beside it to hide a load's wait. */
+    is_costly |= term->kind == SF_TERM_LOAD && kernel->forms.items[term->ref].use == SF_FORM_LOAD &&
+                 term->axes & (term->axes - 1);
     if (term->axes && (!kernel->reduces || term->axes & kernel->reduced))
-      cost += is_costly ? COSTLY_INSTRUCTIONS : 1;
+      cost += is_costly ? COSTLY_INSTRUCTIONS *
+                              (term->kind == SF_TERM_APPLY && !term->approximate ? 2 : 1)
+                        : 1;
   }
   return cost;
 }

@@ -14,7 +14,7 @@ enum { SF_MAX_TILE_AXES = SF_MAX_AXES / 2 };
 enum { SF_BATCH, SF_ROWS, SF_COLUMNS, SF_SIDES };
 
 /* Modes: how many partial results a reduction has for each of its own. */
-enum { SF_FEW_TILES, SF_MANY_TILES, SF_ONE_OR_TWO_TILES };
+enum { SF_FEW_TILES, SF_MANY_TILES, SF_ONE_TILE, SF_VERY_MANY_TILES };
 
 /* The result as the kernel's forms address it, and the part of it that they read. */
 typedef struct {
@@ -34,6 +34,9 @@ bool sf_classify_tiles(sf_geometry *g, const sf_tile_domain *domain, sf_class *c
 /* For a kernel that only stores the tiles: the class that is right for every call. */
 void sf_arrange_tiles_generally(sf_geometry *g, sf_class *out_class);
 
+/* The maximum or the minimum, if that of each row is all that an arranged kernel takes from its
+ * columns. Otherwise a copy. */
+sf_op sf_sole_extreme(const sf_geometry *g, const sf_class *class);
 /* About how many instructions a kernel spends on a point. */
 int sf_finish_cost(const sf_kernel *kernel);
 

@@ -2,6 +2,7 @@
 #include "runtime/tiles/wgmma.h"
 
 enum { MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
+enum { THIN_COLUMNS = 8, WARP = 32 };
 enum { WIDEST_PROMOTED = 128 }; /* which takes two sets of sums */
 
 static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_transposed) {
@@ -17,6 +18,7 @@ static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_
                 operand->batch_stride ? matrices : 1},
       .stride_bytes = {bytes * (is_transposed ? operand->depth_stride : operand->line_stride),
                        bytes * operand->batch_stride},
+      .is_streamed = number % 2 && shape->rows <= SF_BOX_LINES,
       .element_bytes = bytes,
       .box_rows = SF_BOX_DEPTH_BYTES / bytes};
   for (int axis = 1; axis < 3; axis++)
@@ -77,7 +79,7 @@ typedef struct {
   uint8_t stages;
   uint8_t transposed_maps;
   uint8_t second_steps; /* the quarters of a box's depth that a sum's second product can fill */
-  uint8_t promotes;
+  uint8_t promotes, extreme;
 } knobs;
 
 static knobs knobs_of(const sf_tiling *tiling) {
@@ -94,8 +96,15 @@ static bool lay_out(const sf_tile_problem *problem, knobs own, sf_tiling *tiling
   tiling->columns =
       (uint16_t)(is_split && problem->column_group <= WIDEST_STRIP ? sf_min(width, WIDEST_STRIP)
                                                                    : width);
-  tiling->pitch = (uint16_t)(tiling->columns + ALIGNMENT / sf_dtype_bytes(problem->result_dtype));
   tiling->finishers = SF_WARPGROUP;
+  if (sf_wgmma_thins(problem) && !is_split) {
+    own.extreme = (uint8_t)problem->extreme;
+    own.layout.helpers = SF_CONSUMERS;
+    tiling->finishers = WARP;
+    tiling->columns = THIN_COLUMNS;
+    tiling->thinning = (uint8_t)(width / THIN_COLUMNS);
+  }
+  tiling->pitch = (uint16_t)(tiling->columns + ALIGNMENT / sf_dtype_bytes(problem->result_dtype));
   tiling->has_row_window = problem->grouping == SF_GROUPED_ROWS;
   int64_t room = problem->machine->shared_per_block - bytes_after_stages(&own.layout, tiling);
   own.stages = (uint8_t)sf_min(sf_max(room, 0) / stage_bytes(&own.layout), MOST_STAGES);
@@ -129,8 +138,9 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   sf_wgmma_time best = {0};
   for (int i = 0; i < SF_WGMMA_LAYOUTS; i++) {
     sf_tiling tried = *tiling;
-    knobs own = {layouts[i], 0, (uint8_t)transposed, is_shallow ? 1 : 4,
-                 sf_wgmma_promotes(problem)};
+    knobs own = {
+        layouts[i],  0, (uint8_t)transposed, is_shallow ? 1 : 4, sf_wgmma_promotes(problem),
+        SF_KEEPS_ALL};
     if (!lay_out(problem, own, &tried)) continue;
     sf_wgmma_time time = sf_time_wgmma(problem, &layouts[i]);
     if (!best.bare || time.with_epilogue < best.with_epilogue) best = time, *tiling = tried;
@@ -163,7 +173,9 @@ static bool keeps_right(const sf_tile_problem *problem, const knobs *own,
 /* The jobs that run together are near a square, so that they share their operands in the cache. */
 static void order_jobs(const sf_wgmma_jobs *jobs, int64_t batch, sf_wgmma_params *p) {
   enum { BAND_HEIGHT = 16 };
-  int64_t height = p->keeps_right ? 1 : sf_min(jobs->down, BAND_HEIGHT);
+  bool is_narrow = jobs->across * BAND_HEIGHT <= jobs->blocks;
+  int64_t height = p->keeps_right || is_narrow ? 1 : sf_min(jobs->down, BAND_HEIGHT);
+  p->odd_waves_turn = !p->keeps_right;
   p->jobs = (int)jobs->count;
   p->blocks = divisor(jobs->blocks);
   p->splits = divisor(jobs->splits);
@@ -222,20 +234,22 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
   if (out_call->is_dry) return SF_OK;
 
   sf_wgmma_params *p = (sf_wgmma_params *)out_call->params;
-  *p = (sf_wgmma_params){.biases = {shape->products[0].bias, shape->products[1].bias},
-                         .row_scales = shape->row_scales,
-                         .column_scales = shape->column_scales,
-                         .groups = shape->groups,
-                         .partial_sums = scratch,
-                         .factor = (float)shape->factor,
-                         .keeps_right = keeps_right(problem, &own, &jobs),
-                         .batch = (int)shape->batch,
-                         .rows = (int)shape->rows,
-                         .columns = (int)shape->columns,
-                         .row_tiles = (int)sf_ceildiv(shape->rows, tiling->rows),
-                         .column_tiles = (int)sf_ceildiv(shape->columns, tiling->columns),
-                         .padded_columns = (int)jobs.across * sf_wgmma_width(problem, &own.layout),
-                         .depths = {(int)shape->products[0].depth, (int)shape->products[1].depth}};
+  *p = (sf_wgmma_params){
+      .biases = {shape->products[0].bias, shape->products[1].bias},
+      .row_scales = shape->row_scales,
+      .column_scales = shape->column_scales,
+      .groups = shape->groups,
+      .partial_sums = scratch,
+      .factor = (float)shape->factor,
+      .keeps_right = keeps_right(problem, &own, &jobs),
+      .batch = (int)shape->batch,
+      .rows = (int)shape->rows,
+      .columns = (int)shape->columns,
+      .row_tiles = (int)sf_ceildiv(shape->rows, tiling->rows),
+      .column_tiles =
+          (int)(tiling->thinning ? jobs.across : sf_ceildiv(shape->columns, tiling->columns)),
+      .padded_columns = (int)jobs.across * sf_wgmma_width(problem, &own.layout),
+      .depths = {(int)shape->products[0].depth, (int)shape->products[1].depth}};
   order_jobs(&jobs, shape->batch, p);
   for (int number = 0; number < SF_TILE_OPERANDS; number++)
     if (sf_has_tile_operand(problem, number)) SF_TRY(encode_maps(problem, &own, number, p, err));
@@ -248,7 +262,7 @@ const sf_main_loop sf_wgmma_loop = {.name = "wgmma",
                                     .takes_groups = true,
                                     .knobs = {"LEFT_BOXES", "RIGHT_BOXES", "TAKES_TURNS", "HELPERS",
                                               "SPLITS_DEPTH", "STAGES", "TRANSPOSED_MAPS",
-                                              "SECOND_STEPS", "PROMOTES"},
+                                              "SECOND_STEPS", "PROMOTES", "EXTREME"},
                                     .follows = true,
                                     .choose = choose,
                                     .scratch_bytes = scratch_bytes,

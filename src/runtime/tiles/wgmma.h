@@ -6,13 +6,13 @@
 
 #include "runtime/tiles/prelude/wgmma_params.h"
 
-enum { SF_WARPGROUP = 128, SF_WGMMA_LAYOUTS = 4 };
+enum { SF_WARPGROUP = 128, SF_WGMMA_LAYOUTS = 5 };
 
 typedef struct {
   uint8_t left_boxes, right_boxes; /* of a consumer; the latter over all planes */
   uint8_t takes_turns;             /* each consumer has jobs of its own */
-  uint8_t helpers;                 /* warps that only finish tiles: 3 or 8 */
-  uint8_t splits_depth;            /* a second kernel adds up partial sums */
+  uint8_t helpers;      /* warps that only finish tiles: 3, or a team for each consumer */
+  uint8_t splits_depth; /* a second kernel adds up partial sums */
 } sf_wgmma_layout;
 
 static inline bool sf_wgmma_runs_on(const sf_machine *machine) {
@@ -24,6 +24,11 @@ static inline bool sf_wgmma_promotes(const sf_tile_problem *problem) {
   return sf_is_float8(problem->operand_dtype) && !problem->allows_fast_sums;
 }
 
+/* Whether a consumer leaves only a few columns of each tile, which hold its rows' extremes. */
+static inline bool sf_wgmma_thins(const sf_tile_problem *problem) {
+  return problem->extreme && problem->combination != SF_PAIRED && sf_is_half(problem->result_dtype);
+}
+
 /* A job's rows, and its columns in one plane. */
 static inline int sf_wgmma_height(const sf_wgmma_layout *layout) {
   return (layout->takes_turns ? 1 : SF_CONSUMERS) * layout->left_boxes * SF_BOX_LINES;
@@ -32,7 +37,7 @@ static inline int sf_wgmma_width(const sf_tile_problem *problem, const sf_wgmma_
   return layout->right_boxes * SF_BOX_LINES / sf_planes_of(problem->combination);
 }
 
-/* Those worth weighing. Only one depends on the rows, so a layer has five variants at most. */
+/* Those worth weighing. Only one depends on the rows, so a layer has six variants at most. */
 void sf_wgmma_layouts(const sf_tile_problem *problem, sf_wgmma_layout out[SF_WGMMA_LAYOUTS]);
 
 typedef struct {

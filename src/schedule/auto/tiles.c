@@ -1,27 +1,34 @@
 /* Epilogues of matmuls. The block loops run over the tiles, and the main loop stands in for them.
- * A reduction leaves a partial result for each tile, which a second launch combines. */
+ * A reduction leaves a partial result for each tile, which a second launch combines, unless one
+ * tile holds whole rows. */
 #include "schedule/auto/auto.h"
 
 #include "kernel/classes/tiles.h"
 
 enum {
   VECTORS_IN_FLIGHT = 4,
-  MOST_LOADS_IN_FLIGHT = 16,
+  MOST_LOADS_IN_FLIGHT = 8,
   COALESCING_TEAM = 8, /* the threads whose vectors fill a line of the cache */
+  LONG_EPILOGUE = 12,  /* in instructions for an element */
   FINISH_UNROLL = 8,
   FEW_RESULTS = 8
 };
 
-/* [batch, row tiles, column tiles, rows, columns], with a batch only if the class has one. */
+/* [batch, row tiles, column tiles, rows, columns], with a batch, and more than one column
+ * tile, only if the class has them. */
 static sf_nest tile_nest(sf_schedule *s) {
   const sf_class *class = s->class;
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &nest, class->first_column, nest.count - class->first_column);
   sf_merge(s, &nest, class->first_row, class->first_column - class->first_row);
   if (class->first_row) sf_merge(s, &nest, 0, class->first_row);
-  sf_split(s, &nest, -1, sf_sym_int(s->env, class->tiling.columns));
-  sf_split(s, &nest, nest.count - 3, sf_sym_int(s->env, class->tiling.rows));
-  sf_move(&nest, -2, -3);
+  int rows = nest.count - 2;
+  if (class->mode == SF_ONE_TILE)
+    sf_fit(s, &nest, -1, 1, class->tiling.columns);
+  else
+    sf_split(s, &nest, -1, sf_sym_int(s->env, class->tiling.columns));
+  sf_split(s, &nest, rows, sf_sym_int(s->env, class->tiling.rows));
+  sf_move(&nest, rows + 1, -2);
   sf_bind_blocks(s, &nest, nest.count - 2);
   return nest;
 }
@@ -49,10 +56,14 @@ static int threads_across(const sf_schedule *s) {
 /* Each takes registers until it is used, and a tile's finishers have few. */
 static int vectors_in_flight(const sf_schedule *s) {
   int loads = 0;
-  for (int id = 1; id < s->kernel->terms.count; id++)
-    loads += sf_term_of(s->kernel, id)->kind == SF_TERM_LOAD &&
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    loads += term->kind == SF_TERM_LOAD && s->kernel->forms.items[term->ref].use != SF_FORM_TILE &&
              s->term_roots[id] >> (s->class->count - 1) & 1;
-  int vectors = VECTORS_IN_FLIGHT;
+  }
+  /* A long loop of arithmetic would only crowd the main loop out of the instruction cache. */
+  if (!loads) return VECTORS_IN_FLIGHT / (sf_finish_cost(s->kernel) > LONG_EPILOGUE ? 2 : 1);
+  int vectors = MOST_LOADS_IN_FLIGHT;
   while (vectors > 1 && vectors * loads > MOST_LOADS_IN_FLIGHT) vectors /= 2;
   return vectors;
 }
@@ -91,17 +102,12 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts) {
   if (!s->machine->is_cuda) {
     sf_split_off(s, nest, 1, SF_CPU_RUN, SF_SERIAL);
     sf_split_off(s, nest, 0, FEW_RESULTS, SF_SERIAL);
-  } else if (s->class->mode == SF_ONE_OR_TWO_TILES) {
-    /* A thread with so few parts to load takes several results. */
-    sf_split_off(s, nest, 1, 2, SF_UNROLL);
-    sf_split_off(s, nest, 0, SF_BLOCK_THREADS, SF_THREAD_X);
-    sf_split_off(s, nest, 0, FINISH_UNROLL / 2, SF_UNROLL);
-    sf_move(nest, 1, -1);
   } else if (s->class->mode == SF_FEW_TILES) {
     sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
     sf_split_off(s, nest, 0, SF_BLOCK_THREADS, SF_THREAD_X);
   } else {
-    sf_split_off(s, nest, 1, SF_MOST_BLOCK_THREADS / 2 / FEW_RESULTS, SF_THREAD_Y);
+    int threads = SF_MOST_BLOCK_THREADS / (s->class->mode == SF_VERY_MANY_TILES ? 1 : 2);
+    sf_split_off(s, nest, 1, threads / FEW_RESULTS, SF_THREAD_Y);
     sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
     sf_split_off(s, nest, 0, FEW_RESULTS, SF_THREAD_X);
     sf_move(nest, 1, -1);
@@ -142,7 +148,7 @@ void sf_schedule_tiles(sf_schedule *s) {
   int rows = sf_vectorize(s, &nest, -1) - 1;
   int outside = s->machine->is_cuda ? spread_threads(s, &nest, rows) : 0;
   sf_transform_all_like(s, &nest);
-  if (s->kernel->reduces) finish_reductions(s, &nest);
+  if (s->kernel->reduces && s->class->mode != SF_ONE_TILE) finish_reductions(s, &nest);
   /* What varies only along the kept level may be for the second launch. */
   uint32_t streamed = s->kernel->reduces ? sf_level_roots(s, SF_REDUCED) : ~0U;
   if (s->machine->is_cuda) sf_batch_loads(s, &nest, outside, streamed);

@@ -15,6 +15,10 @@
 #define IS_TRANSPOSED(map) (SF_TRANSPOSED_MAPS >> (map)&1)
 #define IS_SUMMED (SF_COMBINATION == SF_SUMMED)
 #define STAGES_BIAS ((SF_HAS_BIAS || SF_HAS_SCALES) && !SF_SPLITS_DEPTH)
+/* Stacked consumers that find extremes take turns with a job's last boxes, so that one multiplies
+ * while the other compares. Beside whole slots, the ring is too short for that to pay. */
+#define BOXES_IN_TURN 2
+#define ENDS_IN_TURNS (SF_EXTREME && !SF_TAKES_TURNS && !SF_PROMOTES)
 #define GROUPS_ROWS (SF_GROUPING == SF_GROUPED_ROWS)
 
 #define RIGHT_OFFSET (STACKED * SF_LEFT_BOXES * SF_BOX_BYTES)
@@ -34,16 +38,17 @@
 #define COLUMN_SCALES(consumer) BIAS(SF_CONSUMERS + (consumer))
 #define GROUP_TABLE ((sf_group_table *)BIAS(0))
 
-/* Warps: the helpers, the producer's, and the consumers'. Eight helpers go only with instructions
- * of 128 columns: ptxas refuses one of 256 in a block whose threads start with under 154 registers.
- */
+/* Warps: the helpers, the producer's, and the consumers'. A team finishes one tile. */
+#define TEAM (SF_FINISHERS / 32)
+#define HAS_TWO_TEAMS (SF_HELPERS == 2 * TEAM)
 #define HELPING_GROUPS (SF_HELPERS / 4 + 1)
 #define GROUPS (HELPING_GROUPS + SF_CONSUMERS)
 #define LANE (SF_THREAD_X & 31)
 
-#if SF_RIGHT_BOXES == 4
+/* ptxas refuses 256 columns in a block whose threads start with under 154 registers. */
+#if SF_RIGHT_BOXES == 4 && GROUPS == 3
 #define WGMMA_WIDTH 256
-#elif SF_RIGHT_BOXES == 2
+#elif SF_RIGHT_BOXES >= 2
 #define WGMMA_WIDTH 128
 #else
 #define WGMMA_WIDTH 64
@@ -67,6 +72,14 @@
 #else
 #define BITS_OF sf_u32_bits_f32
 #define SUM_OF sf_f32_bits_u32
+#endif
+
+#if SF_EXTREME == SF_KEEPS_LARGEST
+#define EXTREME_OF sf_maximum_f32
+#define WORST_BITS 0xff800000U
+#else
+#define EXTREME_OF sf_minimum_f32
+#define WORST_BITS 0x7f800000U
 #endif
 
 /* Where the block starts with too few registers for the sums, the other warps give some up. */
@@ -108,6 +121,13 @@ SF_INLINE i32 job_rows(const sf_wgmma_params *p) {
 
 SF_INLINE i32 job_count(const sf_wgmma_params *p) {
   return GROUPS_ROWS ? job_rows(p) * p->column_tiles : p->jobs;
+}
+
+/* A wave may go backwards, so that the blocks with the last jobs of one get the first of the next.
+ * Those at the very end are often short. */
+SF_INLINE i32 job_in(const sf_wgmma_params *p, i32 wave) {
+  const i32 blocks = p->blocks.value;
+  return wave * blocks + (wave & p->odd_waves_turn ? blocks - 1 - SF_BLOCK : SF_BLOCK);
 }
 
 /* The rows past the last group have no depth, which makes them 0. */
@@ -208,8 +228,8 @@ SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at
 SF_INLINE void produce(const sf_wgmma_params *p) {
   ring_place ring = {0, 0};
   SF_KEEP_LOOP
-  for (i32 job = SF_BLOCK; job < job_count(p); job += p->blocks.value) {
-    job_place at = locate(p, job);
+  for (i32 wave = 0; job_in(p, wave) < job_count(p); wave++) {
+    job_place at = locate(p, job_in(p, wave));
     if (IS_SUMMED) fetch_product(p, 1, at, &ring);
     fetch_product(p, 0, at, &ring);
   }
@@ -225,7 +245,8 @@ SF_INLINE void produce(const sf_wgmma_params *p) {
 
 /* The block's tiles are numbered in order, and the consumers have every other one. */
 SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
-  return (quotient(job_count(p) - 1 - SF_BLOCK, p->blocks) + 1) * STACKED;
+  const i32 whole_waves = quotient(job_count(p), p->blocks);
+  return (whole_waves + (job_in(p, whole_waves) < job_count(p))) * STACKED;
 }
 
 /* The helpers leave each consumer its last tile, as it has nothing else to do by then. The epilogue
@@ -237,22 +258,24 @@ SF_INLINE void finish_tiles(const wgmma_params *all) {
   const sf_wgmma_params *p = &all->loop;
   const i32 warp = sf_uniform(SF_THREAD_X / 32), helped = block_tiles(p) - SF_CONSUMERS;
   const b8 is_helper = warp < SF_HELPERS;
-  i32 tile = is_helper ? warp / 4 : helped + ((helped ^ (warp / 4 - HELPING_GROUPS)) & 1);
-  i32 part = warp & 3;
-  const i32 end = is_helper ? helped : tile + 1, stride = is_helper ? SF_HELPERS : 4;
+  i32 tile = is_helper ? warp / TEAM : helped + ((helped ^ (warp / 4 - HELPING_GROUPS)) & 1);
+  i32 part = warp & (TEAM - 1);
+  const i32 end = is_helper ? helped : tile + 1, stride = is_helper ? SF_HELPERS : TEAM;
+  if (!is_helper && warp % 4 >= TEAM) return;
   SF_KEEP_LOOP
-  for (; tile < end; tile += (SF_HELPERS + 1) / 4) {
+  for (; tile < end; tile += 1 + HAS_TWO_TEAMS) {
     const i32 consumer = tile & 1;
-    job_place at = locate_tile(p, SF_BLOCK + (u32)tile / STACKED * p->blocks.value, consumer);
+    job_place at = locate_tile(p, job_in(p, (u32)tile / STACKED), consumer);
     u32 number = (u32)at.column / PLANE_WIDTH;
     if (!GROUPS_ROWS) number += (at.batch * p->row_tiles + (u32)at.row / HEIGHT) * p->column_tiles;
     sf_mbarrier_wait(SLOT_FULL(consumer), tile >> 1 & 1);
     SF_KEEP_LOOP
     do {
       if (SF_TAKES_TURNS || at.row < at.end_row)
-        sf_finish_tile(all->finish, number, SLOT(consumer), (part & 3) * 32 + LANE ROW_WINDOW(at));
-    } while (SF_HELPERS < 4 && (part += stride) < 4);
-    if (SF_HELPERS < 4) part -= 4;
+        sf_finish_tile(all->finish, number, SLOT(consumer),
+                       (part & (TEAM - 1)) * 32 + LANE ROW_WINDOW(at));
+    } while (!HAS_TWO_TEAMS && (part += stride) < TEAM);
+    if (!HAS_TWO_TEAMS) part -= TEAM;
     sf_mbarrier_arrive(SLOT_EMPTY(consumer));
   }
 }
@@ -272,20 +295,32 @@ SF_INLINE u64 describe_step(u32 place, i32 map, i32 step) {
 }
 
 SF_INLINE void start_step(tile_sums sums, i32 product, u32 left, u32 right, i32 step, b8 adds) {
-  SF_EACH(SF_LEFT_BOXES) {
-    u64 a = describe_step(left, 2 * product, step) + k * (SF_BOX_BYTES >> 4);
-    u64 b = describe_step(right, 2 * product + 1, step);
+  SF_EACH(SF_LEFT_BOXES * WIDTH / WGMMA_WIDTH) {
+    const i32 box = k * WGMMA_WIDTH / WIDTH, column = k * WGMMA_WIDTH % WIDTH;
+    sf_sum *own = sums[box] + column / 2;
+    u64 a = describe_step(left, 2 * product, step) + box * (SF_BOX_BYTES >> 4);
+    u64 b = describe_step(right, 2 * product + 1, step) + column * (SF_BOX_DEPTH_BYTES >> 4);
     if (product)
-      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, sums[k], a, b, adds, IS_TRANSPOSED(2), IS_TRANSPOSED(3));
+      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, own, a, b, adds, IS_TRANSPOSED(2), IS_TRANSPOSED(3));
     else
-      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, sums[k], a, b, adds, IS_TRANSPOSED(0), IS_TRANSPOSED(1));
+      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, own, a, b, adds, IS_TRANSPOSED(0), IS_TRANSPOSED(1));
   }
+}
+
+SF_INLINE void await_turn(i32 consumer, u32 parity) {
+  sf_mbarrier_wait(TURN(consumer), parity ^ !consumer);
+}
+
+SF_INLINE void end_turn(i32 consumer) {
+  sf_sync_warp();
+  if (LANE == 0) sf_mbarrier_arrive(TURN(consumer ^ 1));
 }
 
 /* Takes at least one stage, and releases each once the next one's products are under way. Returns
  * the last, which is still being read. */
 SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32 consumer,
-                            ring_place *ring) {
+                            u32 parity, ring_place *ring) {
+  const i32 first_in_turn = boxes > BOXES_IN_TURN ? boxes - BOXES_IN_TURN : 0;
   u32 held = 0;
   i32 box = 0;
   SF_KEEP_LOOP
@@ -293,13 +328,13 @@ SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32
     u32 place = ring->stage * STAGE_BYTES;
     u32 left = place + (SF_TAKES_TURNS ? 0 : consumer * SF_LEFT_BOXES * SF_BOX_BYTES);
     sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
+    if (ENDS_IN_TURNS && !product && box == first_in_turn) await_turn(consumer, parity);
     sf_wgmma_fence();
     SF_UNROLL
     for (i32 step = 0; step < (product ? SF_SECOND_STEPS : STEPS); step++)
       start_step(sums, product, left, place + RIGHT_OFFSET, step, adds || box || step);
     sf_wgmma_commit();
-    if (SF_TAKES_TURNS && !product && box == boxes - 1 && LANE == 0)
-      sf_mbarrier_arrive(TURN(consumer ^ 1));
+    if ((SF_TAKES_TURNS || ENDS_IN_TURNS) && !product && box == boxes - 1) end_turn(consumer);
     SF_WGMMA_WAIT(1);
     if (box) release(held);
     held = ring->stage;
@@ -314,34 +349,43 @@ SF_INLINE void end_product(tile_sums sums, u32 held) {
   release(held);
 }
 
-SF_INLINE i32 boxes_of(const sf_wgmma_params *p, i32 product, i32 job) {
-  if (SF_GROUPING) {
-    const job_place at = locate(p, job);
+SF_INLINE i32 boxes_of(const sf_wgmma_params *p, i32 product, job_place at) {
+  if (SF_GROUPING)
     return sf_uniform((u32)(at.end_depth - at.first_depth + BOX_DEPTH - 1) / BOX_DEPTH);
-  }
-  i32 split = SF_SPLITS_DEPTH ? quotient(job, p->jobs_per_split) : 0;
-  return split_start(p, product, split + 1) - split_start(p, product, split);
+  return split_start(p, product, at.split + 1) - split_start(p, product, at.split);
 }
 
-SF_INLINE sf_sum bias_at(const sf_wgmma_params *p, i32 plane, i32 column) {
+SF_INLINE sf_result bias_at(const sf_wgmma_params *p, i32 plane, i32 column) {
   if (!(SF_HAS_BIAS >> plane & 1) || column >= p->columns) return 0;
-  return SF_WIDEN_RESULT(((const sf_result *)p->biases[plane])[column]);
+  return ((const sf_result *)p->biases[plane])[column];
 }
 
-/* Lays the tile's bias and scales beside the slot, in the order that fill_slot reads. The slot
- * counts as empty only once that is done. */
-SF_INLINE void stage_bias(const sf_wgmma_params *p, i32 job, i32 consumer, u32 parity) {
-  const u32 first = locate(p, job).column, own = SF_THREAD_X & (WIDTH - 1) & 127;
-  const u32 position = (own & ~14) | (own & 6) << 1 | (own & 8) >> 2;
-  f32 values[(WIDTH + 127) / 128], scales[(WIDTH + 127) / 128];
-  SF_EACH((WIDTH + 127) / 128) {
-    values[k] = bias_at(p, (own + 128 * k) / PLANE_WIDTH, first + (own + 128 * k) % PLANE_WIDTH);
-    scales[k] = sf_scale_of(p->column_scales, first + own + 128 * k, p->columns);
+/* A thread's share of a tile's bias and scales. */
+#define OWN_COLUMN (SF_THREAD_X & (WIDTH - 1) & 127)
+#define OWN_COLUMNS ((WIDTH + 127) / 128)
+typedef struct {
+  sf_result biases[OWN_COLUMNS];
+  f32 scales[OWN_COLUMNS];
+} column_terms;
+
+SF_INLINE column_terms fetch_bias(const sf_wgmma_params *p, i32 first) {
+  column_terms terms;
+  SF_EACH(OWN_COLUMNS) {
+    const u32 own = OWN_COLUMN + 128 * k;
+    terms.biases[k] = bias_at(p, own / PLANE_WIDTH, first + own % PLANE_WIDTH);
+    terms.scales[k] = sf_scale_of(p->column_scales, first + own, p->columns);
   }
+  return terms;
+}
+
+/* Lays them beside the slot, in the order that fill_slot reads. The slot counts as empty only once
+ * that is done. */
+SF_INLINE void stage_bias(column_terms terms, i32 consumer, u32 parity) {
+  const u32 own = OWN_COLUMN, position = (own & ~14) | (own & 6) << 1 | (own & 8) >> 2;
   sf_mbarrier_wait(SLOT_FULL(consumer), parity ^ 1);
-  if ((SF_THREAD_X & 127) < WIDTH) SF_EACH((WIDTH + 127) / 128) {
-      if (SF_HAS_BIAS) BIAS(consumer)[position + 128 * k] = values[k];
-      if (SF_HAS_SCALES) COLUMN_SCALES(consumer)[position + 128 * k] = scales[k];
+  if ((SF_THREAD_X & 127) < WIDTH) SF_EACH(OWN_COLUMNS) {
+      if (SF_HAS_BIAS) BIAS(consumer)[position + 128 * k] = SF_WIDEN_RESULT(terms.biases[k]);
+      if (SF_HAS_SCALES) COLUMN_SCALES(consumer)[position + 128 * k] = terms.scales[k];
     }
   sf_mbarrier_arrive(SLOT_EMPTY(consumer));
 }
@@ -352,32 +396,30 @@ SF_INLINE void promote_boxes(tile_sums sums, i32 boxes, i32 consumer, ring_place
   SF_EACH(SUM_COUNT) SUM(k) = 0;
   SF_KEEP_LOOP
   do {
-    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, ring));
+    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, ring));
     SF_EACH(WIDTH / 2) sums[0][k] += of_box[0][k];
   } while (--boxes);
 }
 
 /* The second product of a sum comes first, so that its factor can be applied in place. */
-SF_INLINE void compute_tile(const sf_wgmma_params *p, tile_sums sums, i32 job, i32 consumer,
-                            u32 parity, ring_place *ring) {
-  if (SF_PROMOTES) {
-    if (STAGES_BIAS) stage_bias(p, job, consumer, parity);
-    promote_boxes(sums, boxes_of(p, 0, job), consumer, ring);
-    return;
-  }
-  b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, job));
+SF_INLINE u32 start_tile(const sf_wgmma_params *p, tile_sums sums, job_place at, i32 consumer,
+                         u32 parity, ring_place *ring) {
+  b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, at));
   if (has_second) {
-    end_product(sums, start_product(sums, 1, boxes_of(p, 1, job), 0, consumer, ring));
+    end_product(sums, start_product(sums, 1, boxes_of(p, 1, at), 0, consumer, parity, ring));
     SF_EACH(SUM_COUNT) SUM(k) *= p->factor;
     SF_EACH(SUM_COUNT) SF_PIN(SUM(k));
   }
-  u32 held = start_product(sums, 0, boxes_of(p, 0, job), has_second, consumer, ring);
-  if (STAGES_BIAS) stage_bias(p, job, consumer, parity);
-  end_product(sums, held);
+  return start_product(sums, 0, boxes_of(p, 0, at), has_second, consumer, parity, ring);
 }
 
-SF_INLINE void skip_job(const sf_wgmma_params *p, ring_place *ring) {
-  u32 stages = ring->stage + boxes_of(p, 0, 0) + (IS_SUMMED ? boxes_of(p, 1, 0) : 0);
+SF_INLINE i32 stages_of(const sf_wgmma_params *p, job_place at) {
+  return boxes_of(p, 0, at) + (IS_SUMMED ? boxes_of(p, 1, at) : 0);
+}
+
+/* All jobs are equally deep where the consumers have their own. */
+SF_INLINE void skip_job(const sf_wgmma_params *p, job_place at, ring_place *ring) {
+  u32 stages = ring->stage + stages_of(p, at);
   ring->stage = stages % SF_STAGES;
   ring->parity ^= stages / SF_STAGES % 2;
 }
@@ -391,11 +433,12 @@ SF_INLINE u32 round_pair(f32 low, f32 high) {
 }
 
 /* Of each 8 columns, a lane has two neighbours in row LANE / 4 of its warp's 16, then the two that
- * are 8 rows below. */
-SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer) {
+ * are 8 rows below. `columns` are those that may be an extreme. */
+SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer, i32 columns) {
   const u32 warp_place = SLOT(consumer) + (u32)SF_THREAD_X % 128 / 32 * 16 * ROW_BYTES;
   const i32 ahead = 32; /* the compiler moves no load of a bias above a store */
   u32 biases[WIDTH / 16][4], scales[WIDTH / 16][4];
+  f32 extremes[SF_LEFT_BOXES][8];
   SF_UNROLL
   for (i32 column = -ahead; column < WIDTH; column += 16) {
     if (SF_HAS_BIAS && column + ahead < WIDTH)
@@ -416,7 +459,19 @@ SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer) {
       values[k] =
           values[k] * row_scales[2 * box + k / 2 % 2] * sf_f32_bits_u32(scale[k / 4 * 2 + k % 2]);
       if (SF_HAS_BIAS) SF_EACH(8) values[k] += sf_f32_bits_u32(bias[k / 4 * 2 + k % 2]);
-#if defined(SF_RESULT_f32) || defined(SF_RESULT_i32)
+#if SF_EXTREME
+      SF_EACH(8) {
+        const b8 exists = columns == WIDTH || column + k / 4 * 8 + k % 2 < columns - LANE % 4 * 2;
+        const f32 value = exists ? values[k] : sf_f32_bits_u32(WORST_BITS);
+        extremes[box][k] = column ? EXTREME_OF(extremes[box][k], value) : value;
+      }
+      if (column == WIDTH - 16) SF_EACH(2) {
+          const f32 *own = extremes[box] + 2 * k;
+          const u32 pair = round_pair(EXTREME_OF(own[0], own[4]), EXTREME_OF(own[1], own[5]));
+          place = warp_place + (box * SF_BOX_LINES + k * 8 + LANE / 4) * ROW_BYTES + LANE % 4 * 4;
+          sf_put_shared(SF_SHARED_MEMORY + place, &pair, 4);
+        }
+#elif defined(SF_RESULT_f32) || defined(SF_RESULT_i32)
       SF_EACH(4) {
         u32 pair[2] = {BITS_OF(values[2 * k]), BITS_OF(values[2 * k + 1])};
         u32 offset = (k % 2 * 8 + LANE / 4) * ROW_BYTES + k / 2 * 32 + LANE % 4 * 8;
@@ -453,49 +508,79 @@ SF_INLINE void store_partial_sums(const sf_wgmma_params *p, tile_sums sums, job_
   }
 }
 
-/* For a job with no depth. Setting the sums to 0 in a branch would double their registers. */
-SF_INLINE void clear_slot(i32 consumer, u32 parity) {
+/* For a tile with no depth, or with no rows, which leaves the tensor cores to the other consumer.
+ * Setting the sums to 0 in a branch would double their registers. */
+SF_INLINE void pass_tile(const sf_wgmma_params *p, job_place at, column_terms terms, i32 consumer,
+                         u32 parity, ring_place *ring) {
   const u32 zeros[4] = {0};
+  SF_KEEP_LOOP
+  for (i32 stages = stages_of(p, at); stages; stages--) {
+    sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
+    sf_sync_warp();
+    release(ring->stage);
+    advance(ring);
+  }
+  if (SF_SPLITS_DEPTH) return;
+  if (ENDS_IN_TURNS) await_turn(consumer, parity), end_turn(consumer);
+  if (STAGES_BIAS) stage_bias(terms, consumer, parity);
   sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
   SF_KEEP_LOOP
-  for (i32 offset = (SF_THREAD_X & 127) * 16; offset < SLOT_BYTES; offset += 128 * 16)
+  for (i32 offset = (SF_THREAD_X & 127) * 16; SF_GROUPING && offset < SLOT_BYTES;
+       offset += 128 * 16)
     sf_put_shared(SF_SHARED_MEMORY + SLOT(consumer) + offset, zeros, 16);
   sf_mbarrier_arrive(SLOT_FULL(consumer));
 }
 
+/* Any place will do for a wave that the block has no job in. */
+SF_INLINE job_place tile_in(const sf_wgmma_params *p, i32 wave, i32 consumer) {
+  const i32 job = job_in(p, wave);
+  return locate_tile(p, SF_GROUPING && job >= job_count(p) ? 0 : job, consumer);
+}
+
+/* What a tile needs besides its sums is worked out while the tensor cores are busy. */
 SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
   ring_place ring = {0, 0};
-  u32 parity = 0;
-  if (SF_TAKES_TURNS && consumer) skip_job(p, &ring);
+  i32 wave = SF_TAKES_TURNS * consumer;
+  job_place next = tile_in(p, wave, consumer);
+  if (SF_TAKES_TURNS && consumer) skip_job(p, next, &ring);
   SF_KEEP_LOOP
-  for (i32 job = SF_BLOCK + SF_TAKES_TURNS * consumer * p->blocks.value; job < job_count(p);
-       job += SF_CONSUMERS / STACKED * p->blocks.value) {
-    if (SF_GROUPING && !boxes_of(p, 0, job)) {
-      clear_slot(consumer, parity);
-      parity ^= 1;
+  for (u32 parity = 0; job_in(p, wave) < job_count(p); parity ^= 1) {
+    const job_place at = next;
+    const column_terms terms = fetch_bias(p, at.column);
+    const b8 has_no_rows = !SF_TAKES_TURNS && at.row >= at.end_row;
+    wave += SF_CONSUMERS / STACKED;
+    if (SF_GROUPING ? sf_uniform(has_no_rows || !boxes_of(p, 0, at)) : has_no_rows) {
+      pass_tile(p, at, terms, consumer, parity, &ring);
+      next = tile_in(p, wave, consumer);
       continue;
     }
     tile_sums sums;
     f32 row_scales[2 * SF_LEFT_BOXES];
-    const i32 row = locate_tile(p, job, consumer).row + (SF_THREAD_X & 127) / 32 * 16 + LANE / 4;
+    const i32 row = at.row + (SF_THREAD_X & 127) / 32 * 16 + LANE / 4;
     SF_EACH(2 * SF_LEFT_BOXES)
     row_scales[k] = sf_scale_of(p->row_scales, row + k / 2 * SF_BOX_LINES + k % 2 * 8, p->rows);
-    if (SF_TAKES_TURNS) sf_mbarrier_wait(TURN(consumer), parity ^ !consumer);
-    compute_tile(p, sums, job, consumer, parity, &ring);
-    if (SF_TAKES_TURNS) skip_job(p, &ring);
+    if (SF_TAKES_TURNS) await_turn(consumer, parity);
+    if (SF_PROMOTES) promote_boxes(sums, boxes_of(p, 0, at), consumer, &ring);
+    const u32 held = SF_PROMOTES ? 0 : start_tile(p, sums, at, consumer, parity, &ring);
+    next = tile_in(p, wave, consumer);
+    if (STAGES_BIAS) stage_bias(terms, consumer, parity);
+    if (!SF_PROMOTES) end_product(sums, held);
+    if (SF_TAKES_TURNS) skip_job(p, at, &ring);
 #if SF_SPLITS_DEPTH
-    store_partial_sums(p, sums, locate_tile(p, job, consumer));
+    store_partial_sums(p, sums, at);
 #else
     sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
-    fill_slot(sums, row_scales, consumer);
+    if (SF_EXTREME && p->columns - at.column < WIDTH)
+      fill_slot(sums, row_scales, consumer, p->columns - at.column);
+    else
+      fill_slot(sums, row_scales, consumer, WIDTH);
     sf_mbarrier_arrive(SLOT_FULL(consumer));
 #endif
-    parity ^= 1;
   }
 }
 
 SF_INLINE void open_mbarriers(void) {
-  const i32 finishers = SF_HELPERS < 4 ? 32 * SF_HELPERS : 128;
+  const i32 finishers = HAS_TWO_TEAMS ? SF_FINISHERS : 32 * SF_HELPERS;
   SF_EACH(SF_STAGES) {
     sf_mbarrier_init(STAGE_FULL(k), 1);
     sf_mbarrier_init(STAGE_EMPTY(k), 4 * STACKED);
@@ -524,7 +609,7 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
   sf_barrier();
   if (GROUPS_ROWS && SF_BLOCK >= job_count(p)) return sf_outlast_earlier_launch(first_block);
   /* The slots start empty. */
-  if (!SF_SPLITS_DEPTH && warp < 4 && warp < SF_HELPERS)
+  if (!SF_SPLITS_DEPTH && warp < TEAM && warp < SF_HELPERS)
     SF_EACH(SF_CONSUMERS) sf_mbarrier_arrive(SLOT_EMPTY(k));
   if (consumer >= 0) {
     if (consumer >= block_tiles(p)) return;
@@ -572,7 +657,7 @@ void SF_ENTRY_1(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
                  sf_scale_of(p->column_scales, at.column + column + k % 2, p->columns);
     SF_EACH(4)
     to[k / 2 * 8 * SF_TILE_PITCH + k % 2] =
-        SF_ROUND(sums[i][k] + bias_at(p, plane, at.column + column + k % 2));
+        SF_ROUND(sums[i][k] + SF_WIDEN_RESULT(bias_at(p, plane, at.column + column + k % 2)));
   }
   sf_barrier();
   sf_finish_tile(all.finish, SF_BLOCK, 0, SF_THREAD_X);

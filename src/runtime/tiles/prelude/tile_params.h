@@ -39,6 +39,12 @@
 #define SF_GROUPED_COLUMNS 2
 #define SF_GROUPED_DEPTH 3
 
+/* All that an epilogue may want of a row. Then a loop may leave it tiles of fewer columns than they
+ * span, with the same extreme in each row, as if they were those of a narrower matrix. */
+#define SF_KEEPS_ALL 0
+#define SF_KEEPS_LARGEST 1
+#define SF_KEEPS_LEAST 2
+
 /* A line is a row of a left operand, or a column of a right one. Strides count elements. */
 typedef struct {
   const char *data;

@@ -43,6 +43,7 @@ typedef struct {
   sf_job_divisor splits, jobs_per_split, jobs_per_batch, jobs_per_band, band_height;
   sf_job_divisor last_band_height, blocks;
   int last_band;
+  int odd_waves_turn; /* 1 if the blocks take every other wave of jobs backwards */
 } sf_wgmma_params;
 
 #endif
