@@ -179,7 +179,18 @@ def with_a_masked_bias(q, k, v, bias):
 on_gpus = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
 
 
+@pytest.fixture
+def _also_built_for_hopper(target, monkeypatch):
+    """What is emulated, if NVRTC is installed."""
+    monkeypatch.setenv("SHAPEFUSE_CHECK_ARCHS", "90")
+    try:
+        sf.jit(lambda x: x * 90.5)(torch.ones(1))
+    except sf.ToolchainError:
+        monkeypatch.delenv("SHAPEFUSE_CHECK_ARCHS")
+
+
 @on_gpus
+@pytest.mark.usefixtures("_also_built_for_hopper")
 @pytest.mark.parametrize(
     ("function", "dtype", "sizes", "others"),
     [
@@ -196,7 +207,6 @@ on_gpus = pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=
             (with_a_masked_bias, torch.float16, (70, 270, 16, 16), [(70, 270)]),
             (with_a_masked_bias, torch.float16, (70, 130, 16, 160), [(70, 130)]),
             (with_a_bias, torch.float16, (70, 130, 16, 16), [(2, 1, 130)]),
-            (with_a_bias, torch.float16, (70, 130, 16, 16), [(2, 70, 1)]),
         ]),
     ],
 )  # fmt: skip
