@@ -64,10 +64,9 @@ SF_API sf_status sf_split_passes_keeping(const sf_graph *graph, sf_device device
                                          int output_count, const bool *stays, sf_passes *out_passes,
                                          sf_error *err);
 
-/* Whether both passes of attention are generated for this dtype. If so, a front end that divides
- * its own graphs should save no scores or masks, and should save an attention node's log-sum-exp.
- */
-SF_API bool sf_generates_attention(sf_device device, sf_dtype dtype);
+/* Whether both passes of attention have tuned loops for this dtype and the wider of its heads. If
+ * so, a front end that divides its own graphs should save no scores or masks. */
+SF_API bool sf_generates_attention(sf_device device, sf_dtype dtype, int64_t width);
 
 /* For a front end that divides its own graphs. From this many rows on, the result of a matmul that
  * only a softmax takes should be computed again, not saved; a backward graph then holds one chunk

@@ -102,8 +102,10 @@ static PyObject *fewest_recomputed_rows(PyObject *Py_UNUSED(module), PyObject *a
 
 static PyObject *generates_attention(PyObject *Py_UNUSED(module), PyObject *args) {
   int cuda_index, dtype;
-  if (!PyArg_ParseTuple(args, "ii:generates_attention", &cuda_index, &dtype)) return NULL;
-  return PyBool_FromLong(sf_generates_attention(sf_py_device_at(cuda_index), (sf_dtype)dtype));
+  long long width;
+  if (!PyArg_ParseTuple(args, "iiL:generates_attention", &cuda_index, &dtype, &width)) return NULL;
+  return PyBool_FromLong(
+      sf_generates_attention(sf_py_device_at(cuda_index), (sf_dtype)dtype, width));
 }
 
 static PyObject *split_passes(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -6,6 +6,7 @@
 
 enum { SF_MAX_SCORE_TERMS = 192, SF_MAX_NUMBERS = 16, SF_MAX_SUMMARIES = 4 };
 enum { SF_MAX_SCORE_OPERANDS = 8, SF_MAX_GRADIENTS = 8 };
+enum { SF_WIDEST_BACKWARD = 128 }; /* the heads that a GPU's tuned backward loop takes */
 
 /* The axes of the scores, and sets of them. */
 enum { SF_BATCH_AXIS, SF_HEAD_AXIS, SF_QUERY_AXIS, SF_KEY_AXIS, SF_SCORE_RANK };

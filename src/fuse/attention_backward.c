@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { ROW_ELEMENTS = 8, WIDEST_TUNED = 128 };
+enum { ROW_ELEMENTS = 8 };
 
 /* A GPU's loop has one sum for each role, and the first two share their term. */
 static bool has_room_for(const sf_score *score, int term, int role) {
@@ -118,7 +118,7 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
   const sf_score *score = &r->score;
   if (!(r->is_on_cpu ? sf_vanishes_with_weight(score, score->summed)
                      : give_figures(call, scores)) ||
-      !sf_finish_score(&r->score, scores, r->is_on_cpu))
+      !sf_finish_score(&r->score, scores, true))
     return false;
   sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 1 + SF_MAX_GRADIENTS];
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {
@@ -223,10 +223,8 @@ static uint32_t broadcast_axes(const sf_score_reader *r, sf_shape shape) {
 /* The host's library keeps what skips nothing, a mask that is in memory anyway, and on a GPU wide
  * heads. But where a GPU's node names none of its kernels, it gives no log-sum-exp quickly. */
 bool sf_trains_faster(const sf_score_reader *r, const sf_product_parts *parts) {
-  for (int slot = SF_KEY; slot <= SF_VALUE && !r->is_on_cpu; slot++) {
-    sf_sym width = sf_value_sizes(r->copying->from, parts->operands[slot])[r->shape.rank - 1];
-    if (sf_sym_estimate(r->copying->to->env, width) > WIDEST_TUNED) return false;
-  }
+  for (int slot = SF_KEY; slot <= SF_VALUE && !r->is_on_cpu; slot++)
+    if (sf_likely_width(r->copying, parts->operands[slot]) > SF_WIDEST_BACKWARD) return false;
   if (!r->is_on_cpu && !parts->product.attention.host_kernel) return true;
   return parts->operands[SF_MASK].id ? !sf_mask_suits_library(r)
                                      : parts->product.attention.is_causal;

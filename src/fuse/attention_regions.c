@@ -118,15 +118,19 @@ static bool find_exits(const sf_copying *copying, const bool *has_gradient, regi
   return fits && found->exit_count;
 }
 
+static int64_t depth_of(const sf_copying *copying, sf_value product) {
+  const sf_node *matmul =
+      sf_node_of(copying->from, sf_node_of(copying->from, product)->operands[0]);
+  return sf_likely_width(copying, matmul->operands[SF_LEFT]);
+}
+
 static bool find_region(const fuser *f, sf_value total, region *found) {
   const sf_copying *copying = &f->copying;
   const sf_graph *from = copying->from;
   sf_softmax softmax;
   if (!copying->is_live[total.id] || !sf_find_softmax(copying, total, &softmax)) return false;
   sf_value product = sf_product_behind(copying, softmax.scores, NULL);
-  if (!product.id || !sf_has_attention_loop(f->machine, sf_value_dtype(from, product)) ||
-      sf_value_dtype(from, total) != SF_FLOAT32)
-    return false;
+  if (!product.id || sf_value_dtype(from, total) != SF_FLOAT32) return false;
   *found = (region){.leaves = {[SF_SCORE_PRODUCT] = product,
                                [SF_SCORE_WEIGHT] = softmax.weights,
                                [SF_SCORE_TOP] = softmax.top,
@@ -141,7 +145,8 @@ static bool find_region(const fuser *f, sf_value total, region *found) {
   memset(found->has_product, 0, (size_t)from->nodes.count);
   spread(from, found, product, found->has_product);
   for (int id = 1; id < from->nodes.count; id++) found->has_product[id] |= has_gradient[id];
-  return sf_value_dtype(from, second) == sf_value_dtype(from, product) &&
+  int64_t width = sf_max(depth_of(copying, product), depth_of(copying, second));
+  return sf_has_tuned_backward(f->machine, sf_value_dtype(from, second), width) &&
          !has_gradient[softmax.scores.id] && find_exits(copying, has_gradient, found);
 }
 
@@ -233,6 +238,13 @@ static int role_of(const sf_score_reader *r, int form, sf_value matrix, bool is_
   return SF_FOR_OTHER;
 }
 
+/* The loop multiplies in the dtype of its operands. */
+static bool fits_dtype(const sf_score *score, int id, sf_dtype dtype) {
+  const sf_score_term *term = &score->terms[id];
+  return term->dtype == dtype ||
+         (term->op == SF_OP_CAST && score->terms[term->operands[0]].dtype == dtype);
+}
+
 static bool read_matmul(sf_backward_call *call, const sf_node *node) {
   sf_score_reader *r = &call->reader;
   bool is_right = r->has_product[node->operands[SF_RIGHT].id];
@@ -243,7 +255,9 @@ static bool read_matmul(sf_backward_call *call, const sf_node *node) {
     if (!term) continue;
     int form = is_transposed == is_right ? SF_OVER_KEYS : SF_OVER_QUERIES;
     sf_value given = node->operands[!is_right];
-    sf_value matrix = sf_beside_scores(r, given, sf_value_dtype(r->copying->to, call->gradient));
+    sf_dtype dtype = sf_value_dtype(r->copying->to, call->gradient);
+    if (!fits_dtype(&r->score, term, dtype)) return false;
+    sf_value matrix = sf_beside_scores(r, given, dtype);
     if (is_right) matrix = sf_transposed(r->copying->to, matrix);
     return matrix.id &&
            sf_add_attention_gradient(call, term, form, role_of(r, form, given, is_right), matrix);
@@ -308,8 +322,8 @@ static void fuse_region(const fuser *f, const region *found, uint32_t first) {
   r->score.summed =
       sf_read_matrices(r, sf_node_of(from, r->leaves[SF_SCORE_ROW_SUM])->operands[0], false);
   if (!scores || !r->score.summed || (!r->is_on_cpu && !sf_sums_as_softmax_does(&r->score))) return;
-  sf_dtype dtype = sf_value_dtype(from, products[0]);
-  r->score.has_rounded_product = sf_is_half(dtype);
+  sf_dtype dtype = sf_value_dtype(from, products[1]);
+  r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, products[0]));
   for (int i = 0; i < SF_COUNT(products); i++) {
     const sf_node *matmul = sf_node_of(from, sf_node_of(from, products[i])->operands[0]);
     if (!sf_is_like_scores(r, products[i])) return;

@@ -109,11 +109,21 @@ bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype) {
   return machine->is_cuda ? machine->arch == 90 && sf_is_half(dtype) : dtype == SF_FLOAT32;
 }
 
-bool sf_generates_attention(sf_device device, sf_dtype dtype) {
+bool sf_has_tuned_backward(const sf_machine *machine, sf_dtype dtype, int64_t width) {
+  return sf_has_attention_loop(machine, dtype) &&
+         (!machine->is_cuda || width <= SF_WIDEST_BACKWARD);
+}
+
+bool sf_generates_attention(sf_device device, sf_dtype dtype, int64_t width) {
   const sf_machine *machine;
   sf_error ignored;
   return sf_machine_open(device, &machine, &ignored) == SF_OK &&
-         sf_has_attention_loop(machine, dtype);
+         sf_has_tuned_backward(machine, dtype, width);
+}
+
+int64_t sf_likely_width(const sf_copying *copying, sf_value x) {
+  const sf_node *node = sf_node_of(copying->from, x);
+  return sf_sym_estimate(copying->to->env, node->sizes[node->rank - 1]);
 }
 
 /* As by dropout, which a GPU's loops lack. */
@@ -129,7 +139,9 @@ void sf_mark_attention(const sf_copying *copying, sf_device device, sf_value tot
   sf_softmax softmax;
   if (!in_forward[total.id] || !sf_find_softmax(copying, total, &softmax)) return;
   sf_value product = sf_product_behind(copying, softmax.scores, NULL);
-  if (!product.id || !sf_generates_attention(device, sf_value_dtype(from, product))) return;
+  if (!product.id) return;
+  const sf_node *first = sf_node_of(from, sf_node_of(from, product)->operands[0]);
+  int64_t width = sf_likely_width(copying, first->operands[0]);
   bool is_on_gpu = sf_is_half(sf_value_dtype(from, product));
   bool *follows = SF_NEW(copying->scratch, bool, from->nodes.count);
   int matmuls = 0;
@@ -139,7 +151,7 @@ void sf_mark_attention(const sf_copying *copying, sf_device device, sf_value tot
     for (int i = 0; in_forward[x.id] && i < node->operand_count; i++) {
       if (!follows[node->operands[i].id]) continue;
       if (node->op == SF_OP_MATMUL && node->operand_count == 2 && !i)
-        matmuls++;
+        matmuls++, width = sf_max(width, sf_likely_width(copying, node->operands[1]));
       else if (!(follows[x.id] = keeps_to_scores(copying, x, &softmax)) ||
                (is_on_gpu && changes_weights(from, node, &softmax)))
         return;
@@ -147,5 +159,6 @@ void sf_mark_attention(const sf_copying *copying, sf_device device, sf_value tot
   }
   for (int i = 0; i < from->outcomes.count; i++)
     if (follows[from->outcomes.items[i].value.id]) return;
-  for (int id = 1; matmuls == 1 && id < from->nodes.count; id++) marked[id] |= follows[id];
+  if (matmuls != 1 || !sf_generates_attention(device, sf_value_dtype(from, product), width)) return;
+  for (int id = 1; id < from->nodes.count; id++) marked[id] |= follows[id];
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_cases import check_gradients, positions
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import shapefuse as sf
@@ -246,17 +247,45 @@ def test_ways_of_writing_it_on_a_gpu(target, device, front, function):
 
 @slow
 @on_gpus
-def test_a_row_under_a_finite_mask_has_even_weights(target, device):
-    """Its log-sum-exp would not tell how many there are."""
+@pytest.mark.parametrize("depth", [-1e10, torch.finfo(torch.bfloat16).min])
+def test_a_row_under_a_finite_mask_has_even_weights(target, device, depth):
+    """Its log-sum-exp would not tell how many there are. Other rows skip what is so masked."""
 
     def attend(q, k, v):
         query, key = positions(q, k)
-        scores = (q @ k.mT / 4).masked_fill(key >= query, torch.finfo(torch.bfloat16).min)
+        scores = (q @ k.mT / 4).masked_fill(key >= query, depth)
         return scores.softmax(-1) @ v
 
     q, k, v = halves(device, *[(1, 2, 300, 16)] * 3)
     found = check_gradients(attend, sf.jit(attend), q, k, v)
     assert found[2][:, :, -1].abs().max() > 0
+
+
+@slow
+@on_gpus
+def test_flex_attention_on_a_gpu(target, device, monkeypatch):
+    document, slopes = torch.arange(150, device=device) // 40, torch.rand(4, device=device) / 16
+
+    def is_seen(_batch, _head, query, key):
+        return (query > key) & (document[query] == document[key])
+
+    def change(score, _batch, head, query, key):
+        return 20 * torch.tanh(score / 20) - slopes[head] * (query - key)
+
+    blocks = flex.create_block_mask(is_seen, None, None, 150, 150, device=device)
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # a CPU has no backward pass
+
+    def attend(q, k, v):
+        return flex.flex_attention(q, k, v, change, blocks, enable_gqa=True)
+
+    def by_definition(q, k, v):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        places = None, torch.arange(4, device=device)[:, None, None], *positions(q, k)
+        scores = change(q @ k.mT / 32**0.5, *places).masked_fill(~is_seen(*places), -math.inf)
+        return torch._safe_softmax(scores, -1) @ v
+
+    args = halves(device, (2, 4, 150, 32), *[(2, 2, 150, 32)] * 2)
+    check_gradients(by_definition, torch.compile(attend, backend="shapefuse"), *args)
 
 
 @slow

@@ -14,6 +14,19 @@ from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from shapefuse._torch.precision import widened
 
 
+class _RoundedGoingBack(torch.autograd.Function):
+    """As in eager, the gradient of the products is multiplied in the operands' dtype."""
+
+    @staticmethod
+    def forward(context: Any, products: Tensor, dtype: torch.dtype) -> Tensor:
+        context.dtype = dtype
+        return products.view_as(products)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return widened(gradients[0].to(context.dtype)), None
+
+
 def _written_out(
     query: Tensor,
     key: Tensor,
@@ -32,7 +45,7 @@ def _written_out(
     group = query.shape[1] // key.shape[1]
     key, value = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
     with torch.autocast(query.device.type, enabled=False):
-        scores = widened(query) @ widened(key).mT * scale
+        scores = _RoundedGoingBack.apply(widened(query) @ widened(key).mT, query.dtype) * scale
     places = [torch.arange(size, device=query.device) for size in scores.shape]
     change = _vmap_for_bhqkv(score_mod, prefix=(0,), suffix=(None,) * len(score_buffers))
     is_seen = _vmap_for_bhqkv(block_mask[-1], prefix=(), suffix=(None,) * len(mask_buffers))
@@ -44,11 +57,13 @@ def _written_out(
 
 
 def _gives_only_an_output(node: Node) -> bool:
-    """With no gradient, and in the dtype of its operands, which autocast would change."""
+    """In the dtype of its operands, which autocast would change, and with no gradient for what its
+    functions capture."""
     output = node.meta["example_value"][0]
     dtypes = {x.meta["example_value"].dtype for x in node.args[:3] if isinstance(x, Node)}
+    captured = (x.meta.get("example_value") for x in node.all_input_nodes if x not in node.args[:3])
     return (
-        not output.requires_grad
+        not any(getattr(x, "requires_grad", False) for x in captured)
         and dtypes == {output.dtype}
         and all(user.args[1:] == (0,) or not user.users for user in node.users)
     )

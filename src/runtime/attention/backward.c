@@ -5,7 +5,7 @@ enum {
   CPU_JOBS = 4,             /* for each thread, to even out their lengths */
   MOST_SPARE_SUMS = 1 << 27 /* for the keys and values, of threads that share a head */
 };
-enum { BOX_COLUMNS = 64, WIDEST = 128, WGMMA_KEYS = 128, WGMMA_THREADS = 384, PLANNING_WARPS = 4 };
+enum { BOX_COLUMNS = 64, WGMMA_KEYS = 128, WGMMA_THREADS = 384, PLANNING_WARPS = 4 };
 
 _Static_assert(SF_COUNT(((sf_training_call *)0)->gradients) == SF_MAX_GRADIENTS,
                "a call has room for any backward pass");
@@ -42,7 +42,7 @@ void sf_choose_backward_class(const sf_running *run, const sf_image_step *step,
   sf_attention_tensor gradient = sf_attention_operand(run, matrices_of(step, score) - 1);
   sf_tiling *tiling = &choice->class.tiling;
   int widest = (int)sf_max(p->width, p->value_width);
-  if (widest > WIDEST || !p->queries || !p->value_width ||
+  if (widest > SF_WIDEST_BACKWARD || !p->queries || !p->value_width ||
       !sf_suits_copy_engine(&gradient, p->queries) ||
       (int64_t)p->batch * p->heads * sf_ceildiv(p->keys, WGMMA_KEYS) > INT32_MAX / 2)
     return;

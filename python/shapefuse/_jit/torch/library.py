@@ -15,8 +15,6 @@ from shapefuse._jit.core.trace import Trace
 from shapefuse._operators import Unsupported
 from shapefuse._operators.products import MATMULS, PRODUCTS, Request
 
-_WIDEST_TUNED_HEAD = 128
-
 
 def _product(name: str, trace: Trace, *args: Any, **kwargs: Any) -> Any:
     return PRODUCTS[name](Request(), *args, **kwargs)
@@ -34,12 +32,9 @@ def _convolution(trace: Trace, x: Value, weight: Value, bias: Value | None, *set
 def _saves_log_sum_exp(trace: Trace, *operands: Value) -> bool:
     """For a GPU's generated backward pass. Any other repeats the forward pass."""
     dtype = operands[0].dtype
-    return (
-        trace.builder.differentiates
-        and dtype is not FLOAT32
-        and all(x.rank > 1 and (hint(x.shape[-1]) or 0) <= _WIDEST_TUNED_HEAD for x in operands)
-        and _C.generates_attention(trace.host.cuda_index, dtype.code)
-    )
+    width = max((hint(size) or 0 for x in operands for size in x.shape[-1:]), default=0)
+    is_generated = _C.generates_attention(trace.host.cuda_index, dtype.code, width)
+    return trace.builder.differentiates and dtype is not FLOAT32 and is_generated
 
 
 def _attention(trace: Trace, *args: Any, **kwargs: Any) -> Any:

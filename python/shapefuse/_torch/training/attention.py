@@ -1,12 +1,13 @@
 """Attention's scores and masks, which a generated backward computes again in its tiles."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._higher_order_ops.flex_attention import flex_attention
 from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import size_hint, statically_known_true
 
 from shapefuse import _C
 from shapefuse._torch.host import OUR_DTYPES
@@ -29,12 +30,21 @@ _ELEMENT_BY_ELEMENT = (
     aten.ones.default,
     *_SOFTMAXES,
 )
-_WITH_A_BIAS = (
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-)
+# Where each has its dropout. Any bias comes fourth, and `is_causal` next after the dropout.
+_KERNELS = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: 3,
+    aten._scaled_dot_product_flash_attention.default: 3,
+    aten._scaled_dot_product_cudnn_attention.default: 5,
+    aten._scaled_dot_product_efficient_attention.default: 5,
+}
 _SCALINGS = (aten.native_dropout.default, aten.mul.Tensor, aten.div.Tensor)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default)
+_REARRANGEMENTS = (
+    aten._unsafe_view.default,
+    aten.clone.default,
+    aten.expand.default,
+    aten.transpose.int,
+    aten.view.default,
+)
 _FARTHEST_LOOK = 32
 
 
@@ -65,7 +75,7 @@ def _forward_users(node: Node) -> list[Node]:
 
 
 def _scores(softmax: Node) -> list[Node]:
-    """The nodes from the first matmul up to the second, or none if the forward needs them."""
+    """The nodes from the first matmul to the second, or none if the forward needs them."""
     if softmax.args[1] not in (-1, traced(softmax).dim() - 1):
         return []
     behind = _walk(softmax, lambda node: node.all_input_nodes)
@@ -77,7 +87,7 @@ def _scores(softmax: Node) -> list[Node]:
     inside = list(filter(_stays_in_a_tile, after))
     ends = [node for node in after if node not in inside]
     is_attention = len(ends) == 1 and ends[0].target in _MATMULS and ends[0].args[0] in inside
-    return [first, *inside] if is_attention else []
+    return [first, *inside, *ends] if is_attention else []
 
 
 def _masks(users: list[Node], rows: Any, columns: Any) -> Iterator[Node]:
@@ -96,10 +106,12 @@ def _masks(users: list[Node], rows: Any, columns: Any) -> Iterator[Node]:
         yield from _walk(user, matrices)
 
 
-def _is_generated(x: torch.Tensor) -> bool:
-    cuda_index = x.device.index if x.is_cuda else -1
-    dtype = OUR_DTYPES.get(x.dtype)
-    return x.dim() > 1 and dtype is not None and _C.generates_attention(cuda_index, dtype.code)
+def _is_generated(query: Node, value: Node) -> bool:
+    x, dtype = traced(value), OUR_DTYPES.get(traced(value).dtype)
+    if x.dim() < 2 or dtype is None:
+        return False
+    width = max(size_hint(traced(each).shape[-1], 0) for each in (query, value))
+    return _C.generates_attention(x.device.index if x.is_cuda else -1, dtype.code, width)
 
 
 def _changes_weights(softmax: Node) -> bool:
@@ -108,39 +120,55 @@ def _changes_weights(softmax: Node) -> bool:
     return any(node.target in _SCALINGS for node in after)
 
 
-def _repeats(x: Node) -> list[Node]:
-    """The nodes that repeat keys or values for each head of a group, if x comes of that."""
-    found = [x]
-    while found[-1].target in _RESHAPES and not _is_repeat(found[-1]):
-        found.append(found[-1].args[0])
-    return found if _is_repeat(found[-1]) else []
-
-
-def _is_repeat(node: Node) -> bool:
+def _enlarges(node: Node) -> bool:
+    if node.target is aten._to_copy.default:
+        return bool(traced(node).itemsize > traced(node.args[0]).itemsize)
     return node.target is aten.expand.default and traced(node).dim() == 5
+
+
+def _enlargements(operands: Iterable[Node]) -> Iterator[Node]:
+    """The nodes that widen operands, or repeat them for each head of a group, and what follows."""
+    for x in operands:
+        chain = [x]
+        while chain[-1].target in _REARRANGEMENTS or _enlarges(chain[-1]):
+            chain.append(chain[-1].args[0])
+        while chain and not _enlarges(chain[-1]):
+            chain.pop()
+        yield from chain
+
+
+def _is_from_flex(node: Node) -> bool:
+    return any(function is flex_attention for _, function in node.meta.get("source_fn_stack", []))
 
 
 def _of_softmax(node: Node) -> Iterator[Node]:
     scores = _scores(node)
-    if not scores or not _is_generated(products := traced(scores[0])):
+    if not scores:
         return
-    if products.dtype is torch.float32 or not _changes_weights(node):
+    (query, key), value = scores[0].args[-2:], scores[-1].args[-1]
+    dtype = traced(value).dtype
+    # Only flex_attention widens its operands and yet multiplies 16 bits going back.
+    if traced(query).dtype is not dtype and not _is_from_flex(node):
+        return
+    if _is_generated(query, value) and (dtype is torch.float32 or not _changes_weights(node)):
         yield scores[0]
-        yield from _masks(scores[1:], *traced(node).shape[-2:])
+        yield from _masks(scores[1:-1], *traced(node).shape[-2:])
+        yield from _enlargements([query, key, value])
 
 
-def _of_kernel(node: Node, mask: Node | None) -> Iterator[Node]:
-    query, key = map(traced, node.args[:2])
-    if mask is not None and _is_generated(query) and _stays_in_a_tile(mask):
-        yield from _masks([mask], query.shape[-2], key.shape[-2])
-        yield from (each for x in node.args[1:3] for each in _repeats(x))
+def _of_kernel(node: Node, place: int) -> Iterator[Node]:
+    query, key, value = node.args[:3]
+    mask = node.args[3] if place > 3 else node.kwargs.get("attn_mask")
+    dropout, is_causal, *_ = *node.args[place:], None, None
+    is_made = mask is not None and _stays_in_a_tile(mask)
+    if not dropout and (is_made or is_causal) and _is_generated(query, value):
+        yield from _masks([mask] * is_made, traced(query).shape[-2], traced(key).shape[-2])
+        yield from _enlargements([key, value])
 
 
 def worth_recomputing(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if node.target in _SOFTMAXES:
             yield from _of_softmax(node)
-        elif node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
-            yield from _of_kernel(node, node.kwargs.get("attn_mask"))
-        elif node.target in _WITH_A_BIAS and not any(node.args[5:6]):  # its dropout
-            yield from _of_kernel(node, node.args[3])
+        elif node.target in _KERNELS:
+            yield from _of_kernel(node, _KERNELS[node.target])

@@ -50,9 +50,12 @@ SF_INLINE void clear(const sf_attention_tensor *x, i32 element_bytes, i32 batch,
   }
 }
 
-/* True if a row's weights are NaN, which they then are for every key, masked or not. */
-SF_INLINE b8 find_figures(const sf_attention_call *p, sf_job job, plan *own) {
-  b8 has_nan = 0;
+enum { SKIPS_FAINT, SKIPS_MASKED, SKIPS_NONE };
+
+/* Tells what may be skipped. A faint score has no weight under a moderate top, and a row whose
+ * weights are NaN has that weight for every key. */
+SF_INLINE i32 find_figures(const sf_attention_call *p, sf_job job, plan *own) {
+  b8 has_nan = 0, is_huge = 0;
   SF_EACH(SF_ROWS / 32) {
     const i32 row = 32 * k + LANE, query = sf_minimum_i32(job.query + row, p->queries - 1);
     const sf_row_figures given = sf_given_figures(p, job.batch, job.head, query, 0);
@@ -61,8 +64,10 @@ SF_INLINE b8 find_figures(const sf_attention_call *p, sf_job job, plan *own) {
     own->figures[OFFSET][row] = -LOG2_E * (SF_FOLDS_FACTOR ? top : given.log_total);
     if (!SF_FOLDS_FACTOR) own->figures[FIGURES - 1][row] = top;
     has_nan |= top != top || given.log_total != given.log_total;
+    is_huge |= !(sf_abs_f32(top) < 1e8f);
   }
-  return !SF_FOLDS_FACTOR && sf_ballot(has_nan);
+  if (!SF_FOLDS_FACTOR && sf_ballot(has_nan)) return SKIPS_NONE;
+  return SF_HAS_FAINT && !sf_ballot(is_huge) ? SKIPS_FAINT : SKIPS_MASKED;
 }
 
 /* A warp makes each plan. */
@@ -76,13 +81,13 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_training_call all, const i64 first_bloc
   const i32 head = (u32)number / p->query_tiles, query_tile = (u32)number % p->query_tiles;
   const sf_job job = {head / p->heads, head % p->heads, query_tile * p->tile_queries, 0};
   plan *own = plan_of(&all, head, query_tile);
-  const b8 has_nan = find_figures(p, job, own);
-  const b8 has_clear_tile = SF_HAS_FAINT && sf_ballot(sf_has_clear_tile(p, job, LANE, 32));
+  const i32 skipping = find_figures(p, job, own);
   i32 count = 0;
   for (i32 first = 0; first < p->key_tiles; first += 32) {
     const sf_tile tile = sf_tile_at(p, job, sf_minimum_i32(first + LANE, p->key_tiles - 1));
     const b8 exists = first + LANE < p->key_tiles;
-    const b8 is_taken = exists && (has_nan || !sf_is_empty(p, tile, has_clear_tile));
+    const b8 is_taken =
+        exists && (skipping == SKIPS_NONE || !sf_is_empty(p, tile, skipping == SKIPS_FAINT));
     const tile_bits bits = {sf_ballot(is_taken), sf_ballot(!sf_bound_live(p, tile).low)};
     if (!LANE) (own->bits + first / 32)[0] = bits;
     count += sf_count_bits(bits.taken);
