@@ -87,15 +87,28 @@ static bool give_figures(sf_backward_call *call, int scores) {
   return r->score.given.top && r->score.summed;
 }
 
-/* On a GPU, rows of the operands' gradients are likely to start at multiples of 16 bytes. */
-static void lay_out_result(const sf_backward_call *call, int role, sf_shape shape,
-                           sf_sym *out_strides) {
-  sf_graph *graph = call->reader.copying->to;
-  sf_sym unit = sf_literal(graph, ROW_ELEMENTS);
-  if (!call->reader.is_on_cpu && role != SF_FOR_OTHER &&
-      sf_sym_estimate(graph->env, shape.sizes[3]) % ROW_ELEMENTS)
-    shape.sizes[3] = sf_sym_mul(graph->env, sf_sym_ceildiv(graph->env, shape.sizes[3], unit), unit);
-  sf_row_major(graph, SF_SCORE_RANK, shape.sizes, out_strides);
+/* As after a projection, whose result is parted into heads and transposed. */
+static bool has_inner_heads(sf_graph *graph, sf_value x) {
+  const sf_node *node = sf_node_of(graph, x);
+  if (node->rank != SF_SCORE_RANK) return false;
+  if (node->op == SF_OP_PERMUTE) return node->order[SF_HEAD_AXIS] > node->order[SF_QUERY_AXIS];
+  if (!sf_is_stored(node) && node->op != SF_OP_STRIDED)
+    return node->operand_count && has_inner_heads(graph, node->operands[0]);
+  const sf_sym *strides = node->memory.strides;
+  return sf_sym_estimate(graph->env, strides[SF_HEAD_AXIS]) <
+         sf_sym_estimate(graph->env, strides[SF_QUERY_AXIS]);
+}
+
+/* A GPU's gradient of an operand has the order of that, which spares it a copy, and rows that are
+ * likely to start at multiples of 16 bytes. */
+static void lay_out_like(sf_graph *graph, sf_value operand, sf_shape shape, sf_sym *out_strides) {
+  sf_sym unit = sf_literal(graph, ROW_ELEMENTS), *sizes = shape.sizes;
+  if (sf_sym_estimate(graph->env, sizes[3]) % ROW_ELEMENTS)
+    sizes[3] = sf_sym_mul(graph->env, sf_sym_ceildiv(graph->env, sizes[3], unit), unit);
+  sf_row_major(graph, SF_SCORE_RANK, sizes, out_strides);
+  if (!has_inner_heads(graph, operand)) return;
+  out_strides[SF_HEAD_AXIS] = sizes[3];
+  out_strides[SF_QUERY_AXIS] = sf_sym_mul(graph->env, sizes[SF_HEAD_AXIS], sizes[3]);
 }
 
 /* An input whose strides are all free may come expanded, as the gradient of a sum does. Its copy is
@@ -145,7 +158,8 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
     shapes[i] = sf_shape_of(graph, operands[SF_QUERY]);
     if (form == SF_OVER_QUERIES) shapes[i].sizes[2] = keys;
     shapes[i].sizes[3] = form == SF_WHOLE ? keys : sf_value_sizes(graph, matrix)[3];
-    lay_out_result(call, role, shapes[i], strides[i]);
+    sf_row_major(graph, SF_SCORE_RANK, shapes[i].sizes, strides[i]);
+    if (is_known) lay_out_like(graph, operands[role], shapes[i], strides[i]);
     sf_dtype dtype = is_known && role != SF_FOR_QUERY ? sf_value_dtype(graph, matrix) : SF_FLOAT32;
     types[i] = (sf_result_type){dtype, SF_SCORE_RANK, shapes[i].sizes, strides[i]};
   }
