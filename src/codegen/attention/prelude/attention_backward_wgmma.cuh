@@ -20,7 +20,8 @@
 #define WIDTH 128
 #endif
 
-enum { KEY_STAGES = 1, STAGES = 2, TERM_STAGES = 2, SHARE_STAGES = BOXES };
+enum { STAGES = 2, TERM_STAGES = 2, SHARE_STAGES = BOXES };
+enum { KEY_STAGES = BOXES == 1 && FIGURES == 2 ? 2 : 1 }; /* as there is room */
 #define PRODUCER_REGISTERS (BOXES == 1 ? 24 : 40)
 
 /* Shared memory. `which` is 1 for values, and for the output's gradient. The terms are the
@@ -42,7 +43,7 @@ enum { KEY_STAGES = 1, STAGES = 2, TERM_STAGES = 2, SHARE_STAGES = BOXES };
 
 /* A block's steps are counted through its jobs, and no warp gets SLOTS of them ahead of another. */
 enum { SLOTS = 8, SENDERS = 2, CONSUMER_WARPS = 8 };
-enum { FETCHED, SENT, HAS_TERMS, HAS_SHARE, USED, EVENTS };
+enum { FETCHED, SENT, HAS_TERMS, HAS_SHARE, USED, FIRST_IS_DONE, EVENTS };
 enum { QUERY_MAP, GRADIENT_MAP, KEY_MAP, VALUE_MAP, SHARE_MAP, MAPS };
 enum { IS_PARTIAL = 1, IS_LAST = 2, IS_END = 4, NOTE_FLAGS = 8 };
 enum { BAND_STEPS = 256 }; /* whose queries and shares stay in the L2 cache */
@@ -235,7 +236,7 @@ typedef struct {
 } key_sums;
 
 SF_INLINE void announce(const i32 event, u32 step) {
-  if (event != USED) sf_publish_shared(), sf_sync_warp();
+  if (event == HAS_TERMS || event == HAS_SHARE) sf_publish_shared(), sf_sync_warp();
   if (LANE == 0) sf_mbarrier_arrive(MBARRIER(event, step));
 }
 
@@ -246,6 +247,7 @@ SF_INLINE void start_products(const consumer *c, const i32 which, f32 *products)
   SF_EACH(SF_STEPS)
   SF_WGMMA(SF_OPERAND, SF_ROWS, products, left + (k / 4 * KEY_BOX_BYTES + k % 4 * 32) / 16,
            right + (k / 4 * QUERY_BOX_BYTES + k % 4 * 32) / 16, k > 0, 0, 0);
+  sf_wgmma_commit();
 }
 
 #define QUERY_OF(k) (query + COLUMN_OF(k))
@@ -263,22 +265,39 @@ SF_INLINE void find_mask(const sf_attention_call *p, const consumer *c, const b8
   if (sf_is_live(POINT(k, is_at_edge)) & (!is_at_edge || EXISTS(k))) mask[k / 32] |= 1U << k % 32;
 }
 
+/* One figure of a thread's two neighbouring queries. */
+SF_INLINE void load_figures(const consumer *c, const i32 figure, const i32 k,
+                            f32 (*columns)[FIGURES]) {
+  u32 two[2];
+  const u32 column = figure * SF_ROWS + COLUMN_OF(k) + LANE % 4 * 2;
+  sf_get_shared(two, SF_SHARED_MEMORY + FIGURES_OF(c->step) + 4 * column, 8);
+  columns[0][figure] = sf_f32_bits_u32(two[0]), columns[1][figure] = sf_f32_bits_u32(two[1]);
+}
+
+/* Plain products are needed no more, and become weights while the second products are under way. */
+SF_INLINE void weigh_early(const sf_attention_call *p, const consumer *c, f32 *products) {
+  f32 columns[2][FIGURES];
+  SF_EACH(SCORES) {
+    if (k % 4 == 0) load_figures(c, OFFSET, k, columns);
+    products[k] = weight_of(p, products[k], 1, columns[k % 2]);
+  }
+  SF_EACH(SCORES) SF_PIN(products[k]);
+}
+
 /* Gives the weights and the terms, in pairs. A full tile has no mask. */
 SF_INLINE void find_terms(const sf_training_call *all, const consumer *c, const u32 *mask,
                           i32 query, const f32 *products, const f32 *seconds, key_sums *sums,
                           u32 *weights, u32 *terms) {
   const sf_attention_call *p = &all->call;
-  const char *figures = SF_SHARED_MEMORY + FIGURES_OF(c->step) + LANE % 4 * 8;
   f32 columns[2][FIGURES], weight_pair[2], term_pair[2];
   SF_EACH(SCORES) {
     SF_UNROLL
-    for (i32 i = 0; i < FIGURES && k % 4 == 0; i++) {
-      u32 two[2];
-      sf_get_shared(two, figures + 4 * (i * SF_ROWS + COLUMN_OF(k)), 8);
-      columns[0][i] = sf_f32_bits_u32(two[0]), columns[1][i] = sf_f32_bits_u32(two[1]);
-    }
+    for (i32 i = 0; i < FIGURES - SF_FOLDS_FACTOR && k % 4 == 0; i++)
+      load_figures(c, i, k, columns);
     const sf_truth is_live = !mask || mask[k / 32] >> k % 32 & 1;
-    const f32 weight = weight_of(p, sf_score(POINT(k, mask), products[k]), is_live, columns[k % 2]);
+    const f32 weight = SF_FOLDS_FACTOR ? (is_live ? products[k] : 0)
+                                       : weight_of(p, sf_score(POINT(k, mask), products[k]),
+                                                   is_live, columns[k % 2]);
 #define TERM(number)                                                                               \
   sf_gradient_term(POINT(k, mask), number, !mask, is_live, columns[k % 2][ROW_SUM], products[k],   \
                    seconds[k], weight)
@@ -369,9 +388,14 @@ SF_INLINE void take_step(const sf_training_call *all, const consumer *c, sf_trut
   sf_wgmma_fence();
   start_products(c, 0, products);
   start_products(c, 1, seconds);
-  sf_wgmma_commit();
-  SF_WGMMA_WAIT(0);
+  SF_WGMMA_WAIT(SF_FOLDS_FACTOR);
   SF_EACH(SCORES) SF_PIN(products[k]);
+  if (SF_FOLDS_FACTOR) {
+    weigh_early(p, c, products);
+    SF_WGMMA_WAIT(0);
+  } else if (c->number) { /* side by side, both would leave the tensor cores idle */
+    await(FIRST_IS_DONE, c->step);
+  }
   SF_EACH(SCORES) SF_PIN(seconds[k]);
   if (is_at_edge || queries & IS_PARTIAL) {
     find_terms(all, c, mask, query, products, seconds, sums, weights, terms);
@@ -381,6 +405,7 @@ SF_INLINE void take_step(const sf_training_call *all, const consumer *c, sf_trut
   }
   SF_EACH(SCORES / 2) SF_PIN_PAIR(weights[k]);
   SF_EACH(SCORES / 2) SF_PIN_PAIR(terms[k]);
+  if (!SF_FOLDS_FACTOR && !c->number) announce(FIRST_IS_DONE, c->step);
   store_terms(c, terms);
   if (is_first) {
     sf_wgmma_fence();
@@ -466,8 +491,9 @@ SF_KERNEL(384, 1)
 void SF_MERGE(const SF_GRID_CONSTANT backward_params all, const i64 first_block) {
   if (SF_THREAD_X == 0) {
     SF_EACH(SHARE_MAP) sf_prefetch_map(&all.maps[k]);
-    SF_EACH(EVENTS * SLOTS)
-    sf_mbarrier_init(MBARRIER(k / SLOTS, k), k / SLOTS < HAS_TERMS ? 1 : CONSUMER_WARPS);
+    const u32 arrivals[EVENTS] = {
+        1, 1, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS / 2};
+    SF_EACH(EVENTS * SLOTS) sf_mbarrier_init(MBARRIER(k / SLOTS, k), arrivals[k / SLOTS]);
     sf_publish_mbarriers();
   }
   sf_follow_earlier_launch(first_block);
