@@ -315,6 +315,19 @@ def test_one_trace_takes_any_sizes_and_strides_on_a_gpu(target, device):
 
 @slow
 @on_gpus
+@pytest.mark.parametrize(
+    ("of_query", "of_key"), [((), ()), ((3,), (3,)), ((2, 3, 2), (2, 3, 2)), ((2, 3), (1, 1))]
+)
+def test_any_leading_axes_on_a_gpu(target, device, of_query, of_key):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    args = halves(device, (*of_query, 50, 16), *[(*of_key, 60, 16)] * 2)
+    check_gradients(attend, sf.jit(attend), *args)
+
+
+@slow
+@on_gpus
 @pytest.mark.parametrize("wanted", range(3))
 def test_one_gradient_alone_on_a_gpu(target, device, wanted):
     args = halves(device, *[(1, 2, 200, 16)] * 3)

@@ -47,8 +47,8 @@ void sf_choose_backward_class(const sf_running *run, const sf_image_step *step,
       (int64_t)p->batch * p->heads * sf_ceildiv(p->keys, WGMMA_KEYS) > INT32_MAX / 2)
     return;
   for (int i = 0; i < score->gradient_count; i++)
-    if (score->gradients[i].role != SF_FOR_OTHER && run->slots[step->results[i].strides[2]] % 8)
-      return;
+    for (int axis = 0; axis < 3 && score->gradients[i].role != SF_FOR_OTHER; axis++)
+      if (run->slots[step->results[i].strides[axis]] % 8) return;
   tiling->loop = SF_ATTEND_BACK_BY_WGMMA;
   tiling->rows = widest > BOX_COLUMNS ? 64 : 128;
   tiling->columns = WGMMA_KEYS;

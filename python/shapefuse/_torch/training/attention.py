@@ -159,7 +159,7 @@ def _of_softmax(node: Node) -> Iterator[Node]:
 def _of_kernel(node: Node, place: int) -> Iterator[Node]:
     query, key, value = node.args[:3]
     mask = node.args[3] if place > 3 else node.kwargs.get("attn_mask")
-    dropout, is_causal, *_ = *node.args[place:], None, None
+    dropout, is_causal = [*node.args[place:], None, None][:2]
     is_made = mask is not None and _stays_in_a_tile(mask)
     if not dropout and (is_made or is_causal) and _is_generated(query, value):
         yield from _masks([mask] * is_made, traced(query).shape[-2], traced(key).shape[-2])

@@ -101,7 +101,7 @@ SF_INLINE b8 move_to(block *b, const b8 owns_keys, i32 number) {
                       owns_keys ? number * p->tile_queries : b->tile.queries[0], 0};
   b->tile = sf_tile_at(p, job, owns_keys ? b->tile.key_tile : number);
   b->queries = plan_of(b->all, job.batch * p->heads + job.head, b->tile.query_tile);
-  return (b->queries->bits + b->tile.key_tile / 32)->taken >> b->tile.key_tile % 32 & 1;
+  return bits_of(b->queries)[b->tile.key_tile / 32].taken >> b->tile.key_tile % 32 & 1;
 }
 
 SF_INLINE block start_block(const sf_training_call *all, i64 head, const b8 owns_keys, i32 number) {

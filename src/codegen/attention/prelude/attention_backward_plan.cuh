@@ -29,8 +29,9 @@ typedef struct {
   f32 figures[FIGURES][SF_ROWS];
   i32 turn;  /* one more than the last tile of keys that has added to the queries' gradient */
   i32 count; /* of the tiles that are taken */
-  tile_bits bits[1];
 } plan;
+
+SF_INLINE tile_bits *bits_of(const plan *own) { return (tile_bits *)(own + 1); }
 
 /* `head` counts through the batch. */
 SF_INLINE plan *plan_of(const sf_training_call *all, i32 head, i32 query_tile) {
@@ -89,7 +90,7 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_training_call all, const i64 first_bloc
     const b8 is_taken =
         exists && (skipping == SKIPS_NONE || !sf_is_empty(p, tile, skipping == SKIPS_FAINT));
     const tile_bits bits = {sf_ballot(is_taken), sf_ballot(!sf_bound_live(p, tile).low)};
-    if (!LANE) (own->bits + first / 32)[0] = bits;
+    if (!LANE) bits_of(own)[first / 32] = bits;
     count += sf_count_bits(bits.taken);
 #define CLEAR_SKIPPED(number, form, ...)                                                           \
   if (form == SF_WHOLE)                                                                            \

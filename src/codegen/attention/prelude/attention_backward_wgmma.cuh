@@ -111,7 +111,7 @@ SF_INLINE i32 turn_of(const plan *queries, u32 taken, u32 key_tile) {
   i32 word = key_tile / 32;
   taken &= (1U << key_tile % 32) - 1;
   SF_KEEP_LOOP
-  while (!taken && word) taken = (queries->bits + --word)->taken;
+  while (!taken && word) taken = bits_of(queries)[--word].taken;
   return taken ? 32 * word + sf_highest_bit(taken) + 1 : 0;
 }
 
@@ -134,7 +134,7 @@ SF_INLINE void fetch_job(const backward_params *all, producer *self, i32 head, i
   SF_KEEP_LOOP
   for (i32 last = p->query_tiles - 1; last >= 0; last -= 32) {
     const plan *queries = plan_of(&all->training, head, sf_maximum_i32(last - LANE, 0));
-    const tile_bits bits = (queries->bits + (u32)key_tile / 32)[0];
+    const tile_bits bits = bits_of(queries)[(u32)key_tile / 32];
     const b8 is_taken = last >= LANE && bits.taken >> key_tile % 32 & 1;
     const i32 turn = is_taken ? turn_of(queries, bits.taken, key_tile) : 0;
     const u32 partial = sf_ballot(bits.partial >> key_tile % 32 & 1);
