@@ -92,9 +92,10 @@ static sf_status name_entries(sf_draft *draft, int count, const char *const *nam
 }
 
 static sf_status write_attention(sf_draft *draft, const sf_machine *machine, sf_error *err) {
-  const char *const names[] = {[SF_ATTEND] = draft->family->name,
+  bool plans = machine->is_cuda && draft->family->score->gradient_count;
+  const char *const names[] = {[SF_ATTEND] = plans ? "attention_plans" : draft->family->name,
                                [SF_SUMMARISE] = "attention_summaries",
-                               [SF_MERGE] = "attention_merge"};
+                               [SF_MERGE] = plans ? draft->family->name : "attention_merge"};
   const sf_class *class = &draft->variant.class;
   draft->source = sf_attention_source(&draft->arena, machine, draft->family->score, class, names,
                                       &draft->prelude_length);

@@ -289,7 +289,8 @@ static sf_status add_attention(explainer *self, int number, sf_error *err) {
             .grid_expression = sf_format(&self->arena, "%" PRId64, launches[entry].blocks),
             .threads = launches[entry].threads[0],
             .bytes_read = SF_UNKNOWN, /* the mask decides */
-            .bytes_written = entry == (p->splits > 1 ? SF_MERGE : SF_ATTEND) ? written : 0});
+            .bytes_written =
+                entry == (launches[SF_MERGE].blocks ? SF_MERGE : SF_ATTEND) ? written : 0});
   }
   return SF_OK;
 }
