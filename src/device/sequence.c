@@ -21,8 +21,10 @@ static int params_end(const sf_kept_launch *kept) {
 
 sf_status sf_keep_launch(sf_sequence *sequence, int position, sf_function *function,
                          const sf_launch *launch, sf_error *err) {
+  static _Atomic uint64_t stamps;
   sf_kept_launch kept = {function, *launch,
-                         position ? params_end(&sequence->launches.items[position - 1]) : 0};
+                         position ? params_end(&sequence->launches.items[position - 1]) : 0,
+                         atomic_fetch_add_explicit(&stamps, 1, memory_order_relaxed)};
   if (position == sequence->launches.count ||
       !is_same_kernel(&kept, &sequence->launches.items[position])) {
     if (!SF_RESIZE(sequence->params, params_end(&kept)) ||
@@ -100,12 +102,16 @@ sf_status sf_replay_graph(sf_launch_graph *graph, const sf_sequence *sequence, v
                           sf_error *err) {
   const sf_graph_backend *backend = backend_of(sequence);
   for (int i = 0; i < sequence->launches.count; i++) {
+    const sf_kept_launch *kept = &sequence->launches.items[i];
+    if (graph->given.launches.items[i].stamp == kept->stamp) continue;
     sf_launch had = sf_launch_at(&graph->given, i, NULL), now = sf_launch_at(sequence, i, NULL);
-    if (has_same_values(&had, &now)) continue;
-    /* A plain launch splits a grid that is too large, or says what else is wrong. */
-    if (now.blocks > INT32_MAX || !backend->update(graph, i, &now))
-      return sf_launch_sequence(sequence, stream, err);
-    SF_TRY(sf_keep_launch(&graph->given, i, sequence->launches.items[i].function, &now, err));
+    if (!has_same_values(&had, &now)) {
+      /* A plain launch splits a grid that is too large, or says what else is wrong. */
+      if (now.blocks > INT32_MAX || !backend->update(graph, i, &now))
+        return sf_launch_sequence(sequence, stream, err);
+      SF_TRY(sf_keep_launch(&graph->given, i, kept->function, &now, err));
+    }
+    graph->given.launches.items[i].stamp = kept->stamp;
   }
   SF_TRY(backend->launch(graph, stream, err));
   atomic_fetch_add_explicit(&sf_counted.replays, 1, memory_order_relaxed);

@@ -9,6 +9,7 @@ typedef struct {
   sf_function *function;
   sf_launch launch; /* without its stream or parameters */
   int params_at;
+  uint64_t stamp; /* launches with the same one are equal, which spares comparing them */
 } sf_kept_launch;
 
 /* Starts as zeros. Its memory is the heap's. */
