@@ -73,10 +73,32 @@ static void track(const tracker *t, int first, int end) {
     }
 }
 
+/* A write to one argument may reach another, and so may one to a host call's result. */
+static void find_constants(sf_compilation *compilation) {
+  sf_image *image = &compilation->image;
+  bool *is_written = SF_NEW(&compilation->arena, bool, image->buffers.count), may_reach_any = false;
+  for (int i = 0; i < image->steps.count; i++) {
+    const sf_image_step *step = &image->steps.items[i];
+    const sf_kernel *kernel =
+        step->kind == SF_RUN_KERNELS ? sf_family_of(image, step)->kernel : NULL;
+    for (int k = 0; kernel && k < kernel->stores.count; k++) {
+      int id = step->forms[kernel->stores.items[k].form].buffer;
+      int kind = compilation->plan.buffers.items[id].kind;
+      is_written[id] = true;
+      may_reach_any |= kind == SF_BUFFER_RESULT ||
+                       (kind == SF_BUFFER_ARGUMENT && !compilation->plan.assumes_disjoint_inputs);
+    }
+  }
+  for (int id = 1; id < image->buffers.count && !may_reach_any; id++)
+    image->buffers.items[id].is_constant =
+        image->buffers.items[id].argument >= 0 && !is_written[id];
+}
+
 void sf_find_hazards(sf_compilation *compilation) {
   tracker t = {compilation,
                SF_NEW(&compilation->arena, history *, compilation->plan.buffers.count)};
   find_histories(&t);
+  find_constants(compilation);
   for (int first = 0, i = 0; i < compilation->image.steps.count; i++) {
     if (compilation->planned.items[i]->joins_next) continue;
     track(&t, first, i + 1);

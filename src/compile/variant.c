@@ -74,6 +74,7 @@ static sf_status draft_prologue(sf_draft *draft, const sf_machine *machine, sf_e
   sf_prologue_class(kernel, machine, draft->variant.class.tiling.prologue_lanes,
                     &own->variant.class);
   SF_TRY(schedule_and_lower(own, kernel, machine, err));
+  own->lowered.launches.items[0]->staged_form = sf_staged_form(kernel);
   own->variant.entry_count = 1;
   draft->variant.prologue = &own->variant;
   return describe_launches(own, &draft->family->name, err);

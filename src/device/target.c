@@ -101,8 +101,8 @@ sf_status sf_launch_function(sf_function *function, const sf_launch *launch, sf_
     most = INT32_MAX - INT32_MAX % sf_max(launch->cluster, 1);
   for (int64_t first = 0, blocks; first < launch->blocks; first += blocks) {
     blocks = sf_min(most, launch->blocks - first);
-    sf_status status =
-        target->backend->launch(function, launch, launch->is_independent ? -1 : first, blocks, err);
+    sf_status status = target->backend->launch(
+        function, launch, launch->is_independent ? SF_RUNS_BESIDE : first, blocks, err);
     if (status != SF_OK) return sf_add_context(err, "kernel %s", function->name), status;
     atomic_fetch_add_explicit(&sf_counted.launches, 1, memory_order_relaxed);
   }

@@ -27,6 +27,10 @@ typedef struct sf_function sf_function;
 sf_status sf_module_function(sf_module *module, const char *name, sf_function **out_function,
                              sf_error *err);
 
+/* What a kernel that `follows` may get for its first_block, in place of 0. The first does not wait
+ * for the launch before, and the second lets the next start before it waits. */
+enum { SF_RUNS_BESIDE = -1, SF_GIVES_WAY = -2 };
+
 typedef struct {
   int64_t blocks;       /* any count from 0: a grid that is too large is launched in parts */
   int threads[3];       /* CUDA: a block's shape. CPU: threads[0] is the most threads worth using */
@@ -34,7 +38,9 @@ typedef struct {
   bool may_start_early; /* CUDA: the kernel itself waits for the one before it in the stream */
   bool
       follows; /* CUDA: it does so by sf_follow_earlier_launch, and has sf_outlast_earlier_launch */
-  bool is_independent; /* CUDA: such a kernel runs beside the one before; its first_block is -1 */
+  bool is_independent; /* CUDA: such a kernel runs beside the one before */
+  bool
+      fetches_early; /* CUDA: until it waits, such a kernel fetches weights that no kernel writes */
   size_t shared_bytes; /* CUDA: dynamic shared memory. CPU: each thread's scratch, 64-aligned */
   void *stream;
   const void *params;

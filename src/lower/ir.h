@@ -107,6 +107,7 @@ typedef struct {
   sf_sym blocks, threads[3], cluster, shared_bytes;
   const sf_tiling *tiling; /* of an epilogue, whose threads have one flat number; or NULL */
   bool is_prologue;
+  int staged_form;                  /* of a prologue: see sf_staged_form */
   int most_threads, least_resident; /* threads of a block; blocks of a multiprocessor */
 } sf_ir;
 

@@ -24,6 +24,7 @@ typedef enum { SF_NO_WORKSPACE, SF_NARROW_WORKSPACE, SF_WIDE_WORKSPACE } sf_work
 typedef struct {
   sf_tensor_slots whole;
   int argument;          /* the one that it is, or -1 */
+  bool is_constant;      /* an argument whose memory no kernel writes */
   int workspace, offset; /* the buffer that holds it, or 0; and the slot of its place, in bytes */
   sf_workspace_role role;
 } sf_image_buffer;

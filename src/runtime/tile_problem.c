@@ -52,8 +52,10 @@ static bool describe_product(const sf_running *run, const sf_image_step *step, i
                              sf_tile_problem *problem) {
   sf_tile_product *product = &problem->shape.products[number];
   const sf_tensor_slots *left = operand_of(run, step, SF_LEFT);
+  const sf_tensor_slots *right = operand_of(run, step, SF_RIGHT);
   product->left = describe_operand(run, left, SF_LEFT);
-  product->right = describe_operand(run, operand_of(run, step, SF_RIGHT), SF_RIGHT);
+  product->right = describe_operand(run, right, SF_RIGHT);
+  problem->changing_rights |= !run->image->buffers.items[right->buffer].is_constant << number;
   product->depth = run->slots[left->sizes[left->rank - 1]];
   describe_scales_and_groups(run, step, problem);
   if (!sf_adds_bias(&step->product.product)) return true;
@@ -130,17 +132,28 @@ static void pair_columns(sf_tile_problem *problem, int64_t column) {
   problem->combination = SF_PAIRED;
 }
 
+static int64_t pitch_of(const sf_geometry *g, int form) {
+  return g->strides[0][form] * sf_dtype_bytes(g->kernel->forms.items[form].dtype);
+}
+
 static sf_tile_operand heaviest_load(const sf_geometry *g, int64_t first_column) {
-  sf_tile_operand heaviest = {0};
-  for (int f = 0; f < g->kernel->forms.count; f++) {
-    const sf_form *form = &g->kernel->forms.items[f];
-    int64_t pitch = g->strides[0][f] * sf_dtype_bytes(form->dtype);
-    if (form->use == SF_FORM_LOAD && pitch > heaviest.line_stride)
-      /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-      heaviest =
-          (sf_tile_operand){(const char *)(g->origins[f] + first_column * pitch), pitch, 0, 0};
-  }
-  return heaviest;
+  int heaviest = sf_staged_form(g->kernel);
+  for (int f = 0, is_staged = heaviest >= 0; !is_staged && f < g->kernel->forms.count; f++)
+    if (g->kernel->forms.items[f].use == SF_FORM_LOAD &&
+        pitch_of(g, f) > (heaviest < 0 ? 0 : pitch_of(g, heaviest)))
+      heaviest = f;
+  if (heaviest < 0) return (sf_tile_operand){0};
+  int64_t pitch = pitch_of(g, heaviest);
+  /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+  return (sf_tile_operand){(const char *)(g->origins[heaviest] + first_column * pitch), pitch, 0,
+                           0};
+}
+
+static bool reads_only_constants(const sf_image *image, const sf_image_step *step) {
+  for (int f = 0; f < sf_family_of(image, step)->kernel->forms.count; f++)
+    if (step->forms[f].buffer && !image->buffers.items[step->forms[f].buffer].is_constant)
+      return false;
+  return true;
 }
 
 /* Such a prologue is the step's own kernel, which no main loop runs. */
@@ -151,11 +164,15 @@ static bool only_copies(const sf_image *image, const sf_image_step *step) {
 static bool describe_prologues(const sf_running *run, const sf_image_step *first,
                                sf_matmul_choice *choice) {
   sf_tile_problem *problem = &choice->problem;
+  problem->changing_rights = 0;
   for (int i = 0; i < sf_planes_of(problem->combination); i++) {
     const sf_image_step *step = first + sf_min(i, first->prologue_count - 1);
     sf_geometry *g = &choice->prologues[i];
-    if (!sf_bind_step(run, &run->image->epilogues.items[step->prologue], g)) return false;
-    int lanes = sf_arrange_prologue(g);
+    const sf_image_step *prologue = &run->image->epilogues.items[step->prologue];
+    if (!sf_bind_step(run, prologue, g)) return false;
+    int lanes = sf_arrange_prologue(g), staged = sf_staged_lane_bytes(g);
+    problem->staged_lane_bytes = i ? (int)sf_min(staged, problem->staged_lane_bytes) : staged;
+    problem->changing_rights |= !reads_only_constants(run->image, prologue) << i;
     problem->prologue_lanes = i ? (int)sf_min(lanes, problem->prologue_lanes) : lanes;
     problem->prologue_parts = g->kernel->stores.count;
     problem->prologue_segments[i] = g->extents[g->count - 1];
@@ -193,6 +210,7 @@ const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, b
   choice->stored = (is_fused ? fusion.kept : 1) << first->prologue_count;
   *problem = start_problem(run->program, run->image, step);
   problem->workers = run->workers;
+  problem->is_first = first == run->image->steps.items;
   problem->combination = fusion.combination;
   shape->factor = fusion.factor;
   shape->columns = domain.sizes[SF_COLUMNS];

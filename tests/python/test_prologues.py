@@ -86,6 +86,21 @@ def test_every_weight_is_unpacked_exactly(name, dtype, device):
     assert step.choice.startswith("generated with its prologue")
 
 
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize("name", ["nibbles", "signed_nibbles", "halves_of_groups"])
+def test_scales_of_every_size_unpack_exactly(name, device):
+    """Those below a half take a quicker way, where a whole warp has no other."""
+    unpack = PACKINGS[name][0]
+    packed, scale = stored(name, torch.bfloat16, device)
+    layer = sf.jit(lambda x, scale: F.linear(x, unpack(packed, scale)))
+    x = torch.eye(DEPTH, dtype=torch.bfloat16, device=device)[::55].contiguous()
+    for largest in 0, 2.0**-120, -0.498, 0.5, 0.51, 2.0**100:
+        scale = (torch.rand(scale.shape, device=device) * largest).bfloat16()
+        scale[::16, 1] = largest
+        weights = unpack(packed, scale)
+        assert torch.equal(layer(x, scale), weights[:, ::55].T), largest
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "rows"),
     [(name, torch.float32, 5) for name in PACKINGS]
@@ -117,3 +132,44 @@ def test_a_gate_of_two_packed_weights_at_any_number_of_rows(device):
         assert got.shape == (rows, COLUMNS)
         if rows:
             assert_as_close_as_eager(got, layer, [x])
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(("rows", "packs"), [(3, False), (20, False), (3, True), (12, True)])
+def test_a_long_sum_of_few_columns_is_shared_by_a_cluster(rows, packs, device):
+    def layer(x, stored):
+        if packs:
+            stored = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
+        return F.linear(x.abs(), stored.to(x.dtype))
+
+    depth = 5 * 1024 + 32
+    x = torch.randint(-1, 2, (rows, depth), device=device).bfloat16()
+    stored = torch.randint(40, (13, depth // (1 + packs)), device=device)
+    stored = stored.to(torch.uint8 if packs else x.dtype)
+    compiled = sf.jit(layer, use_libraries=False)
+    assert torch.equal(compiled(x, stored), layer(x.double(), stored).bfloat16())
+    source = sf.explain(compiled, x, stored).kernels[-1].source
+    assert "#define SF_SPLITS" in source and "#define SF_SPLITS 1\n" not in source
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+def test_only_weights_that_no_kernel_writes_are_fetched_early(device):
+    def layers(x, fixed, updated, packed, scale):
+        x = F.linear(x.abs(), fixed)
+        made = fixed.cumsum(1)
+        x = F.linear(x.clamp(-1, 1), made)
+        scale.neg_()
+        x = F.linear(x.clamp(-1, 1), packed.to(x.dtype) * scale)
+        updated.index_fill_(0, torch.arange(3, device=x.device), 1)
+        return F.linear(x.clamp(-1, 1), updated)
+
+    shapes = (2, 64), (64, 64), (64, 64), (64, 64), (64, 1)
+    ours = [torch.randint(-1, 2, shape, device=device).bfloat16() for shape in shapes]
+    ours[3] = ours[3].to(torch.int8)
+    theirs = [x.clone() for x in ours]
+    compiled = sf.jit(layers, use_libraries=False)
+    for _ in range(3):
+        assert torch.equal(compiled(*ours), layers(*theirs))
+    sources = [kernel.source for kernel in sf.explain(compiled, *ours).kernels]
+    early = ["FETCHES_EARLY 1" in source for source in sources if "SF_FETCHES_EARLY" in source]
+    assert early == [True, False, False, False]

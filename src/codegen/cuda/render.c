@@ -126,9 +126,16 @@ static int word_count(const sf_renderer *r, const sf_instruction *at) {
   return (int)sf_ceildiv(vector_bytes(r, at), WORD_BYTES);
 }
 
+static bool is_staged(const sf_renderer *r, const sf_instruction *at) {
+  return r->ir->is_prologue &&
+         r->ir->arguments.items[sf_instruction_of(r->ir, at->operands[0])->ref].ref ==
+             r->ir->staged_form;
+}
+
 /* The helper that loads a whole vector; NULL to go lane by lane. */
 static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
   if (is_scratch(r, at)) return NULL;
+  if (is_staged(r, at)) return "SF_LOAD_RUN";
   if (at->ref & SF_ALIGNED) return at->ref & SF_IN_SHARED ? "sf_load_shared" : "sf_load_aligned";
   bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= SHIFTED_PIECE;
   return can_shift ? "sf_load_shifted" : NULL;
@@ -178,6 +185,36 @@ static const char *picked_halves(sf_renderer *r, int words) {
   return SF_SAY(r, "sf_pick_halves(t%d[2 * k], t%d[2 * k + 1], %d)", words, words, is_high);
 }
 
+static const char *field_text(sf_renderer *r, const sf_instruction *field) {
+  const int *operands = field->operands;
+  return SF_SAY(r, "w%d, k, %d, %s, %s, %s, %d", operands[0],
+                sf_dtype_bytes(sf_type_of(r->ir, operands[0])), sf_name_of(r, operands[1]),
+                sf_name_of(r, operands[2]), sf_name_of(r, operands[3]), field->ref);
+}
+
+/* For a product that sf_scaled_field can give: which operand is the field. Otherwise -1. */
+static int scaled_field_of(const sf_ir *ir, const sf_instruction *at) {
+  enum { WIDEST = 4 };
+  if (at->code != SF_IR_APPLY || at->op != SF_OP_MUL || at->dtype != SF_BFLOAT16) return -1;
+  int side = sf_is_vector(ir, at->operands[1]);
+  const sf_instruction *field = sf_instruction_of(ir, at->operands[side]);
+  if (field->code != SF_IR_BIT_FIELD || sf_is_vector(ir, at->operands[!side])) return -1;
+  int64_t negated_least = -sf_instruction_of(ir, field->operands[3])->constant.integer;
+  bool is_exact = negated_least >= 0 && !(negated_least & (negated_least - 1));
+  return is_exact && sf_instruction_of(ir, field->operands[2])->constant.integer <= WIDEST ? side
+                                                                                           : -1;
+}
+
+static void render_scaled_field(sf_renderer *r, int id, const sf_instruction *at) {
+  int side = scaled_field_of(r->ir, at);
+  const char *scale = sf_name_of(r, at->operands[!side]);
+  sf_line(r, "has_small_scales &= sf_is_small_scale(%s);", scale);
+  define_registers(r, id, at->dtype,
+                   SF_SAY(r, "pass == SF_QUICK_PASS ? sf_scaled_field(%s, %s) : %s",
+                          field_text(r, sf_instruction_of(r->ir, at->operands[side])), scale,
+                          sf_call_text(r, "sf_mul_bf16x2", at, pair_k)));
+}
+
 static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
   const int *operands = at->operands;
   bool is_paired = at->code == SF_IR_APPLY && sf_is_half(at->dtype) && at->op != SF_OP_SELECT &&
@@ -196,10 +233,9 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
             at->ref * register_count(r, at->dtype), operands[0]);
   else if (at->code == SF_IR_BIT_FIELD)
     define_registers(r, id, at->dtype,
-                     SF_SAY(r, "sf_field_%s(w%d, k, %d, %s, %s, %s, %d)", sf_type_name(r, id),
-                            operands[0], sf_dtype_bytes(sf_type_of(r->ir, operands[0])),
-                            sf_name_of(r, operands[1]), sf_name_of(r, operands[2]),
-                            sf_name_of(r, operands[3]), at->ref));
+                     SF_SAY(r, "sf_field_%s(%s)", sf_type_name(r, id), field_text(r, at)));
+  else if (scaled_field_of(r->ir, at) >= 0)
+    render_scaled_field(r, id, at);
   else if (at->code == SF_IR_FAULT)
     sf_render_fault(r, at, SF_SAY(r, "SF_EACH(%d) ", r->ir->lanes), lane_k);
   else if (at->code == SF_IR_LOAD && wide_loader(r, at))
@@ -275,9 +311,25 @@ static const char *lanes_below(sf_renderer *r, int end) {
   return SF_SAY(r, "SF_LANES_BELOW(%s, %d)", sf_name_of(r, end), r->ir->lanes);
 }
 
+/* Whether it is one of the scalars that a prologue's main loop asks for ahead of the run. */
+static bool is_read_ahead(const sf_ir *ir, const sf_instruction *at) {
+  return ir->is_prologue && at->code == SF_IR_LOAD && at->is_used && !at->is_vector &&
+         sf_dtype_bytes(at->dtype) <= WORD_BYTES;
+}
+
+static int scalars_before(const sf_ir *ir, const sf_instruction *end) {
+  int count = 0;
+  for (const sf_instruction *at = ir->instructions.items; at < end; at++)
+    count += is_read_ahead(ir, at);
+  return count;
+}
+
 /* NULL for the scalars that every target renders alike. */
 static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   const int *operands = at->operands;
+  if (is_read_ahead(r->ir, at))
+    return SF_SAY(r, "SF_RUN_SCALAR(%s, %d, %s, %s)", sf_dtype_short_name(at->dtype),
+                  scalars_before(r->ir, at), lane_address(r, at), is_lane_live(r, at));
   switch (at->code) {
   case SF_IR_THREAD:
     return r->ir->tiling || r->ir->is_prologue ? "thread"
@@ -348,16 +400,31 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
-static void render_function(sf_renderer *r) {
-  if (r->ir->is_prologue)
-    sf_line(r, "SF_INLINE void sf_unpack_run(const sf_unpack_params p, i32 block, i32 thread, u32 "
-               "*out) {");
-  else
-    sf_line(r,
-            "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 "
-            "thread%s) {",
-            r->ir->tiling->has_row_window ? ", i32 first_row, i32 end_row" : "");
+static void render_prologue(sf_renderer *r) {
+  const sf_instruction *end = r->ir->instructions.items + r->ir->instructions.count;
+  bool has_quick_pass = false;
+  for (const sf_instruction *at = r->ir->instructions.items; at < end; at++)
+    has_quick_pass |= at->is_used && at->is_vector && scaled_field_of(r->ir, at) >= 0;
+  sf_line(r, "#define SF_RUN_SCALARS %d", scalars_before(r->ir, end));
+  sf_line(r, "#define SF_HAS_QUICK_PASS %d", has_quick_pass);
+  sf_line(r,
+          "SF_INLINE b8 sf_unpack_run(const sf_unpack_params p, i32 block, i32 thread, const u32 "
+          "*staged, u32 *scalars, i32 pass, u32 *out) {");
+  sf_line(r, "  b8 has_small_scales = 1;");
   sf_render_body(r);
+  sf_line(r, "  return has_small_scales;");
+}
+
+static void render_epilogue(sf_renderer *r) {
+  sf_line(r,
+          "SF_INLINE void sf_finish_tile(const sf_finish_params p, i64 block, i32 tile, i32 "
+          "thread%s) {",
+          r->ir->tiling->has_row_window ? ", i32 first_row, i32 end_row" : "");
+  sf_render_body(r);
+}
+
+static void render_function(sf_renderer *r) {
+  (r->ir->is_prologue ? render_prologue : render_epilogue)(r);
   sf_line(r, "}");
 }
 

@@ -13,7 +13,9 @@ static const char *const general_files[MOST_FILES] = {sf_embedded_lines_h,
 static const char *const mma_files[MOST_FILES] = {sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
                                                   sf_embedded_mma_params_h,
                                                   sf_embedded_mma_loop_cuh};
-static const char *const skinny_files[MOST_FILES] = {sf_embedded_skinny_loop_cuh};
+static const char *const skinny_files[MOST_FILES] = {sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
+                                                     sf_embedded_skinny_operands_cuh,
+                                                     sf_embedded_skinny_loop_cuh};
 static const char *const wgmma_files[MOST_FILES] = {
     sf_embedded_copy_engine_h,  sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
     sf_embedded_wgmma_params_h, sf_embedded_lines_h,   sf_embedded_group_table_cuh,

@@ -13,9 +13,18 @@
 static struct { SF_GRAPH_FUNCTIONS(SF_SYMBOL_FIELD) } api;
 static bool has_api;
 
+enum { MOST_BRANCHES = 8 };
+
+/* Nodes come in ranks, and each has an edge from all of the rank before. */
+typedef struct {
+  void *handle;
+  int rank_start;
+  int64_t first_block;
+} node;
+
 typedef struct {
   void *graph, *executable;
-  void *nodes[];
+  node nodes[];
 } chain;
 
 static void bind_api(void) {
@@ -42,11 +51,10 @@ static const sf_target *target_of(const sf_launch_graph *graph) {
   return graph->given.launches.items->function->target;
 }
 
-static cu_kernel_node describe(const sf_function *function, const sf_launch *launch,
+static cu_kernel_node describe(const sf_function *function, const sf_launch *launch, node *own,
                                void *arguments[2]) {
-  static int64_t first_blocks[] = {0, -1};
   arguments[0] = (void *)launch->params;
-  arguments[1] = &first_blocks[launch->is_independent];
+  arguments[1] = &own->first_block;
   return (cu_kernel_node){
       .function = function->handle,
       .grid = {launch->blocks, 1, 1},
@@ -55,19 +63,41 @@ static cu_kernel_node describe(const sf_function *function, const sf_launch *lau
       .arguments = arguments};
 }
 
+/* Kernels that fetch early do not queue to start, and a small one before them lets them start at
+ * once. A graph of others stays a line, which is the quickest to launch. */
+static void place_node(node *nodes, const sf_sequence *sequence, int position) {
+  const sf_kept_launch *kept = &sequence->launches.items[position];
+  const sf_launch *own = &kept->launch;
+  const sf_launch *next = position + 1 < sequence->launches.count ? &kept[1].launch : NULL;
+  bool branches = own->is_independent && own->fetches_early && kept[-1].launch.fetches_early &&
+                  position - nodes[position - 1].rank_start < MOST_BRANCHES;
+  bool gives_way = own->follows && next && next->fetches_early && !next->is_independent &&
+                   2 * own->blocks <= kept->function->target->machine.processors;
+  nodes[position].rank_start = branches ? nodes[position - 1].rank_start : position;
+  nodes[position].first_block = own->is_independent && !branches ? SF_RUNS_BESIDE
+                                : gives_way                      ? SF_GIVES_WAY
+                                                                 : 0;
+}
+
 static bool add_node(chain *made, const sf_sequence *sequence, int position) {
   const sf_function *function = sequence->launches.items[position].function;
   sf_launch launch = sf_launch_at(sequence, position, NULL);
-  void *arguments[2], **node = &made->nodes[position];
-  cu_kernel_node described = describe(function, &launch, arguments);
+  void *arguments[2];
+  node *own = &made->nodes[position];
+  place_node(made->nodes, sequence, position);
+  cu_kernel_node described = describe(function, &launch, own, arguments);
   const unsigned cluster[16] = {launch.cluster, 1, 1};
   bool is_early = launch.may_start_early && function->target->machine.arch >= 90;
   cu_edge edge = {.from_port = is_early, .type = is_early};
-  return launch.blocks <= INT32_MAX &&
-         !api.cuGraphAddKernelNode_v2(node, made->graph, NULL, 0, &described) &&
-         (launch.cluster <= 1 ||
-          !api.cuGraphKernelNodeSetAttribute(*node, CU_LAUNCH_CLUSTER_SHAPE, cluster)) &&
-         (!position || !api.cuGraphAddDependencies_v2(made->graph, node - 1, node, &edge, 1));
+  bool is_made = launch.blocks <= INT32_MAX &&
+                 !api.cuGraphAddKernelNode_v2(&own->handle, made->graph, NULL, 0, &described) &&
+                 (launch.cluster <= 1 || !api.cuGraphKernelNodeSetAttribute(
+                                             own->handle, CU_LAUNCH_CLUSTER_SHAPE, cluster));
+  int end = own->rank_start;
+  for (int i = end ? made->nodes[end - 1].rank_start : 0; is_made && i < end; i++)
+    is_made =
+        !api.cuGraphAddDependencies_v2(made->graph, &made->nodes[i].handle, &own->handle, &edge, 1);
+  return is_made;
 }
 
 static void destroy(sf_launch_graph *graph) {
@@ -83,7 +113,7 @@ static void destroy(sf_launch_graph *graph) {
 
 static bool create(sf_launch_graph *graph) {
   int count = graph->given.launches.count;
-  chain *made = graph->handle = sf_heap_alloc(sizeof *made + sizeof(void *) * (size_t)count);
+  chain *made = graph->handle = sf_heap_alloc(sizeof *made + sizeof(node) * (size_t)count);
   sf_gpu_setup saved;
   if (!made || sf_begin_gpu_setup(target_of(graph), &saved, NULL) != SF_OK)
     return free(made), false;
@@ -96,13 +126,14 @@ static bool create(sf_launch_graph *graph) {
 }
 
 static bool update(sf_launch_graph *graph, int position, const sf_launch *launch) {
-  const chain *made = graph->handle;
+  chain *made = graph->handle;
+  node *own = &made->nodes[position];
   void *arguments[2];
-  cu_kernel_node node = describe(graph->given.launches.items[position].function, launch, arguments);
+  cu_kernel_node described =
+      describe(graph->given.launches.items[position].function, launch, own, arguments);
   bool pushed;
   if (sf_gpu_enter(target_of(graph), &pushed, NULL) != SF_OK) return false;
-  int result =
-      api.cuGraphExecKernelNodeSetParams_v2(made->executable, made->nodes[position], &node);
+  int result = api.cuGraphExecKernelNodeSetParams_v2(made->executable, own->handle, &described);
   sf_gpu_leave(pushed);
   return !result;
 }

@@ -36,6 +36,28 @@ int sf_arrange_prologue(sf_geometry *g) {
   return lanes > 1 && !sf_needs_wide_indices(g) ? lanes : 0;
 }
 
+int sf_staged_form(const sf_kernel *kernel) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (!sf_is_plain_load(term) || term->axes != (1U << kernel->axis_count) - 1) continue;
+    int loads = 0;
+    for (int other = 1; other < kernel->terms.count; other++)
+      loads += sf_term_of(kernel, other)->kind == SF_TERM_LOAD &&
+               sf_term_of(kernel, other)->ref == term->ref;
+    if (loads == 1) return term->ref;
+  }
+  return -1;
+}
+
+int sf_staged_lane_bytes(const sf_geometry *g) {
+  int form = sf_staged_form(g->kernel);
+  if (form < 0) return 0;
+  int64_t covered = 1;
+  for (int d = g->count - 1; d > 0; covered *= g->extents[d--])
+    if (g->extents[d] > 1 && g->strides[d][form] != covered) return 0;
+  return sf_dtype_bytes(g->kernel->forms.items[form].dtype);
+}
+
 void sf_prologue_class(const sf_kernel *kernel, const sf_machine *machine, int lanes,
                        sf_class *out_class) {
   uint32_t last = 1U << (kernel->axis_count - 1);

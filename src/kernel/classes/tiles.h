@@ -44,6 +44,10 @@ int sf_finish_cost(const sf_kernel *kernel);
 
 /* Returns the lanes of a run, or 0 if this call cannot have the prologue. */
 int sf_arrange_prologue(sf_geometry *g);
+/* The form that holds the packed weights, whose loads a main loop may do itself; or -1. */
+int sf_staged_form(const sf_kernel *kernel);
+/* The bytes of that form for each lane of a run, if a column's runs follow one another; or 0. */
+int sf_staged_lane_bytes(const sf_geometry *g);
 void sf_prologue_class(const sf_kernel *kernel, const sf_machine *machine, int lanes,
                        sf_class *out_class);
 

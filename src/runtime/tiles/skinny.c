@@ -1,18 +1,24 @@
 /* The main loop for a few rows, which is bound by reading the right operand. */
 #include "runtime/tiles/tiles.h"
 
-enum { WARPS, CHUNKS }; /* knobs */
+enum { WARPS, CHUNKS, STAGES, SPLITS, RESIDENT, IS_RAGGED, FETCHES_EARLY }; /* knobs */
 enum {
   OLDEST_ARCH = 80,
-  MOST_PLAIN_ROWS = 16,
+  MOST_PLAIN_ROWS = 32,
   MOST_UNPACKED_ROWS = 256,
   TALLEST_TILE = 32,
   NARROWEST_TILE = 16,
   WIDEST_TILE = 128, /* with both planes */
   USUAL_TILE = 64,
-  WARPS_PER_PROCESSOR = 16,
+  MOST_WARPS = 16,
   FINISHERS = 128,
-  PLAIN_RUN = 8
+  FEWEST_WARPS = FINISHERS / 32,
+  PLAIN_RUN = 8,
+  LONGEST_RUN = 32,
+  PIECE_BYTES = 16,
+  MOST_SPLITS = 8,
+  EARLY_BYTES = 64 << 10, /* of a block: so many leave room for the kernels before and after */
+  MOST_TALL_WEIGHTS = 1 << 26
 };
 
 static bool is_streamable(const sf_tile_operand *x, int64_t lines) {
@@ -42,59 +48,163 @@ static bool can_take(const sf_tile_problem *problem) {
   return true;
 }
 
-static size_t shared_bytes(const sf_tiling *tiling) {
-  size_t planes = (size_t)sf_planes_of(tiling->combination);
-  return tiling->rows * (planes * tiling->pitch * (size_t)sf_dtype_bytes(tiling->result_dtype) +
-                         tiling->knobs[WARPS] * (planes * tiling->columns + 4) * sizeof(float));
+static bool can_stage(const sf_tile_problem *problem) {
+  if (!problem->prologue_parts) return true;
+  for (int i = 0; i < sf_planes_of(problem->combination); i++) {
+    int64_t pitch = problem->shape.products[i].right.line_stride;
+    if (pitch < 0 || pitch >= INT32_MAX / WIDEST_TILE) return false;
+  }
+  return problem->staged_lane_bytes * problem->prologue_lanes == PIECE_BYTES;
+}
+
+static int width_of(const sf_tiling *tiling) {
+  return sf_planes_of(tiling->combination) * tiling->columns;
+}
+
+/* Of one warp. */
+static int stage_bytes(const sf_tiling *tiling) {
+  return width_of(tiling) * tiling->knobs[CHUNKS] * 4 * PIECE_BYTES;
+}
+
+static int shared_bytes(const sf_tiling *tiling) {
+  const uint8_t *knobs = tiling->knobs;
+  int sums = tiling->rows * (width_of(tiling) + 4) * (int)sizeof(float);
+  int tile = sf_planes_of(tiling->combination) * tiling->rows * tiling->pitch *
+             sf_dtype_bytes(tiling->result_dtype);
+  int64_t lines = sf_ceildiv(PIECE_BYTES + tile + (knobs[SPLITS] > 1) * knobs[SPLITS] * sums, 128);
+  return (int)(128 * lines + knobs[WARPS] * sf_max(knobs[STAGES] * stage_bytes(tiling), sums));
+}
+
+/* Narrow tiles spread the weights evenly, and wide ones read the left operand less often. */
+static int choose_width(const sf_tile_problem *problem, int rows) {
+  int planes = sf_planes_of(problem->combination);
+  int64_t each = sf_ceildiv(problem->shape.batch * problem->shape.columns * planes,
+                            problem->machine->processors);
+  bool is_left_heavy = rows * run_of(problem) > 16 * PLAIN_RUN && rows > 8;
+  int width = each > (is_left_heavy ? USUAL_TILE : 4 * USUAL_TILE)   ? USUAL_TILE
+              : each > NARROWEST_TILE || is_left_heavy || planes > 1 ? 2 * NARROWEST_TILE
+                                                                     : NARROWEST_TILE;
+  while (width / planes % problem->column_group && width < WIDEST_TILE) width *= 2;
+  return width;
+}
+
+/* How many a multiprocessor has registers for, by a rough count of a thread's sums and operands. */
+static int resident_warps(const sf_tile_problem *problem, const sf_tiling *tiling) {
+  int width = width_of(tiling), left = tiling->rows * run_of(problem) / 8;
+  int registers = 40 + tiling->rows * width / 32 + tiling->knobs[CHUNKS] * (left + width / 2) +
+                  (problem->prologue_parts > 1 ? width / 2 : 0);
+  if (registers <= 128) return MOST_WARPS;
+  return tiling->rows == 8 && width <= USUAL_TILE ? 12 : 8;
+}
+
+/* Blocks of a cluster share a tile where tiles are too few, until each can fetch all its part
+ * early. */
+static int choose_splits(const sf_tile_problem *problem, const sf_tiling *tiling, int64_t runs) {
+  bool is_tall = tiling->rows == TALLEST_TILE;
+  int width = width_of(tiling), splits = 1;
+  int64_t places = problem->machine->processors / (is_tall && width >= USUAL_TILE ? 2 : 1);
+  int64_t most = sf_min(sf_min(problem->machine->max_cluster, MOST_SPLITS),
+                        places / sf_tile_count(&problem->shape, tiling));
+  int64_t elements = runs * run_of(problem) * (width + (tiling->rows > 8 ? tiling->rows : 0));
+  while (2 * splits <= most && 2 * elements > splits * EARLY_BYTES) splits *= 2;
+  return splits;
+}
+
+/* A step waits for memory whatever its size, so it is as large as registers allow. */
+static int choose_chunks(const sf_tile_problem *problem, const sf_tiling *tiling, int64_t steps) {
+  int width = width_of(tiling), most = USUAL_TILE / width;
+  if (problem->prologue_parts)
+    most = width == NARROWEST_TILE && run_of(problem) < LONGEST_RUN ? 2 : 1;
+  else if (tiling->rows == TALLEST_TILE)
+    most = steps >= 16 && width <= USUAL_TILE ? 2 : 1;
+  else if (tiling->rows > 8)
+    most = (int)sf_min(most, 2);
+  else if (width == USUAL_TILE && tiling->knobs[WARPS] == FEWEST_WARPS)
+    most = 2;
+  int chunks = 1;
+  while (2 * chunks <= most && 4 * chunks <= steps) chunks *= 2;
+  return chunks;
+}
+
+/* More than two delay the first step, unless they are filled while another kernel runs. */
+static int choose_stages(const sf_tile_problem *problem, const sf_tiling *tiling, bool is_alone) {
+  int bytes = tiling->knobs[WARPS] * stage_bytes(tiling);
+  bool is_early = tiling->knobs[FETCHES_EARLY];
+  if (is_early && is_alone) return (int)sf_max(EARLY_BYTES / bytes, 2);
+  if (bytes >= EARLY_BYTES) return 1;
+  if (4 * bytes > EARLY_BYTES || problem->prologue_parts > 1) return 2;
+  return is_early || problem->prologue_parts ? 3 : 2;
+}
+
+static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {
+  uint8_t *knobs = tiling->knobs;
+  int64_t runs = problem->shape.products[0].depth / run_of(problem);
+  int splits = choose_splits(problem, tiling, runs);
+  int64_t blocks =
+      sf_ceildiv(sf_tile_count(&problem->shape, tiling) * splits, problem->machine->processors);
+  knobs[CHUNKS] = 1;
+  bool is_tall = tiling->rows == TALLEST_TILE;
+  bool is_large = is_tall || resident_warps(problem, tiling) < MOST_WARPS;
+  int all_warps = is_large ? MOST_WARPS / 2 : MOST_WARPS, warps = all_warps;
+  if (splits > 1) warps = is_tall || width_of(tiling) < USUAL_TILE ? MOST_WARPS / 2 : FEWEST_WARPS;
+  while (warps > FEWEST_WARPS && (warps * blocks > all_warps || runs < 4 * warps * splits))
+    warps /= 2;
+  knobs[WARPS] = (uint8_t)warps;
+  knobs[SPLITS] = (uint8_t)splits;
+  int64_t steps = sf_ceildiv(runs, 4 * warps * splits);
+  knobs[CHUNKS] = (uint8_t)choose_chunks(problem, tiling, steps);
+  steps = sf_max(sf_ceildiv(steps, knobs[CHUNKS]), 1);
+  knobs[STAGES] =
+      can_stage(problem) ? (uint8_t)sf_min(choose_stages(problem, tiling, blocks == 1), steps) : 0;
+  knobs[RESIDENT] = (uint8_t)sf_max(resident_warps(problem, tiling) / warps, 1);
+  knobs[IS_RAGGED] = runs % (4 * knobs[CHUNKS]) || problem->combination == SF_SUMMED;
 }
 
 static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   if (!can_take(problem)) return 0;
   const sf_tile_shape *shape = &problem->shape;
-  int planes = sf_planes_of(problem->combination), processors = problem->machine->processors;
+  int planes = sf_planes_of(problem->combination);
   int rows = shape->rows <= 8 ? 8 : shape->rows <= 16 ? 16 : TALLEST_TILE;
-  /* Narrow tiles spread the weights evenly, and wide ones read the left operand less often. */
-  int64_t lines = shape->batch * shape->columns * planes;
-  int width = lines >= (int64_t)USUAL_TILE * processors           ? USUAL_TILE
-              : rows > 8 || planes > 1 || problem->prologue_parts ? 2 * NARROWEST_TILE
-                                                                  : NARROWEST_TILE;
-  while (width / planes % problem->column_group && width < WIDEST_TILE) width *= 2;
-  int warps = lines / width > processors || rows == TALLEST_TILE ? WARPS_PER_PROCESSOR / 2
-                                                                 : WARPS_PER_PROCESSOR;
-  int chunks = width >= USUAL_TILE || rows == TALLEST_TILE ? 1
-               : rows > 8 || problem->prologue_parts       ? 2
-                                                           : 4;
-  int64_t depth_chunks = shape->products[0].depth / (4 * run_of(problem));
-  while (chunks > 1 && depth_chunks < chunks * warps) chunks--;
-  while (warps > FINISHERS / 32 && depth_chunks < warps) warps /= 2;
+  uint8_t *knobs = tiling->knobs;
   tiling->rows = (uint16_t)rows;
-  tiling->columns = (uint16_t)(width / planes);
+  tiling->columns = (uint16_t)(choose_width(problem, rows) / planes);
   tiling->pitch = tiling->columns + PLAIN_RUN;
   tiling->finishers = FINISHERS;
-  tiling->knobs[WARPS] = (uint8_t)warps;
-  tiling->knobs[CHUNKS] = (uint8_t)chunks;
-  while (shared_bytes(tiling) > (size_t)problem->machine->shared_per_block)
-    tiling->knobs[WARPS] /= 2;
-  if (tiling->columns % problem->column_group || tiling->knobs[WARPS] < FINISHERS / 32) return 0;
+  knobs[FETCHES_EARLY] = !problem->is_first && !(problem->changing_rights & ((1 << planes) - 1));
+  /* With so many rows it gains only by its start, which a large product hardly notices. */
+  if (rows == TALLEST_TILE && !problem->prologue_parts &&
+      (!knobs[FETCHES_EARLY] || problem->machine->max_cluster < 2 ||
+       shape->batch * shape->columns * planes * shape->products[0].depth > MOST_TALL_WEIGHTS))
+    return 0;
+  share_out_depth(problem, tiling);
+  while (shared_bytes(tiling) > problem->machine->shared_per_block && knobs[WARPS] > FEWEST_WARPS)
+    knobs[WARPS] /= 2;
+  if (tiling->columns % problem->column_group ||
+      shared_bytes(tiling) > problem->machine->shared_per_block)
+    return 0;
   if (problem->prologue_parts) return 0.75 * (double)sf_ceildiv(shape->rows, TALLEST_TILE);
-  return rows == 8 ? 0.95 : 1.03;
+  return rows <= 16 ? 0.95 : 1.03;
 }
 
 static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling, void *scratch,
                          sf_loop_call *out_call, sf_error *err) {
   (void)scratch, (void)err;
-  out_call->launches[0] = (sf_launch){.blocks = sf_tile_count(&problem->shape, tiling),
-                                      .threads = {32 * tiling->knobs[WARPS], 1, 1},
-                                      .shared_bytes = shared_bytes(tiling)};
+  out_call->launches[0] =
+      (sf_launch){.blocks = sf_tile_count(&problem->shape, tiling) * tiling->knobs[SPLITS],
+                  .cluster = tiling->knobs[SPLITS],
+                  .fetches_early = tiling->knobs[FETCHES_EARLY],
+                  .threads = {32 * tiling->knobs[WARPS], 1, 1},
+                  .shared_bytes = (size_t)shared_bytes(tiling)};
   out_call->params_bytes = sizeof problem->shape;
   memcpy(out_call->params, &problem->shape, sizeof problem->shape);
   return SF_OK;
 }
 
-const sf_main_loop sf_skinny_loop = {.name = "skinny",
-                                     .entry_count = 1,
-                                     .follows = true,
-                                     .takes_prologues = true,
-                                     .knobs = {"WARPS", "CHUNKS"},
-                                     .choose = choose,
-                                     .prepare = prepare};
+const sf_main_loop sf_skinny_loop = {
+    .name = "skinny",
+    .entry_count = 1,
+    .follows = true,
+    .takes_prologues = true,
+    .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT", "IS_RAGGED", "FETCHES_EARLY"},
+    .choose = choose,
+    .prepare = prepare};

@@ -40,6 +40,9 @@ typedef struct {
   int has_bias;                       /* a bit for each product */
   int prologue_parts, prologue_lanes; /* the most lanes that it can take */
   int64_t prologue_segments[2];       /* for each plane, the extent of its last axis */
+  int staged_lane_bytes;              /* if not 0, `right` is what the prologue lets a loop stage */
+  int changing_rights;                /* a bit for each that a kernel of the run may write */
+  bool is_first;                      /* no kernel of the run comes before it */
   bool has_windows;                   /* they stand in for the strides of the right operand */
   sf_windows windows;
   bool allows_tf32, allows_fast_sums;

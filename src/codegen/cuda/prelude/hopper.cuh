@@ -75,22 +75,26 @@ SF_INLINE void sf_await_earlier_launch() { asm volatile("griddepcontrol.wait;" :
 
 /* Comes before a kernel's first access to global memory. It waits for the launch before, unless it
  * is independent of that, and only then lets the next start: so whatever runs beside this kernel
- * finds all earlier work done. The fence empties the L1 cache, as the wait does.
+ * finds all earlier work done. The fence empties the L1 cache, as the wait does. -1 and -2 are
+ * target.h's SF_RUNS_BESIDE and SF_GIVES_WAY.
  *
  * Both compilers may move a read-only load above a wait, but neither above a loop. */
 SF_INLINE void sf_follow_earlier_launch(i64 first_block) {
   i32 sign = first_block >> 32;
+  if (first_block == -2) asm volatile("griddepcontrol.launch_dependents;");
   do
     asm volatile(
-        "{ .reg .pred p; setp.lt.s32 p, %0, 0; @p fence.acq_rel.gpu; @!p griddepcontrol.wait; }"
-        : "+r"(sign)::"memory");
+        "{ .reg .pred p; setp.eq.s64 p, %1, -1; @p fence.acq_rel.gpu; @!p griddepcontrol.wait; }"
+        : "+r"(sign)
+        : "l"(first_block)
+        : "memory");
   while (sign < -1);
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
 /* Comes last, in one thread of the first block or more, so that launches end in their order. */
 SF_INLINE void sf_outlast_earlier_launch(i64 first_block) {
-  if (first_block < 0 && SF_BLOCK == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (first_block == -1 && SF_BLOCK == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 #endif

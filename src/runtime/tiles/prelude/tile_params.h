@@ -19,11 +19,15 @@
  * With a prologue, the right operand is not in memory. A run is SF_PROLOGUE_PARTS times
  * SF_PROLOGUE_LANES neighbours along the depth, and one that exists comes from
  *
- *     sf_unpack_run(p.unpack[plane], first_column + column, run, pairs)                 on a GPU
- *     sf_unpack_run(&p->unpack[plane], first_column + column, segment, run, vectors)    on a CPU
+ *     sf_unpack_run(p.unpack[plane], first_column + column, run, staged, scalars, pass, pairs) on a
+ * GPU sf_unpack_run(&p->unpack[plane], first_column + column, segment, run, vectors)    on a CPU
  *
  * as one vector for each part. Lane i of part j is element i * SF_PROLOGUE_PARTS + j of the run.
- * A CPU counts runs within a segment, which is one sweep of the prologue's last axis. */
+ * A CPU counts runs within a segment, which is one sweep of the prologue's last axis.
+ *
+ * On a GPU, `staged` is null or has the run's bytes of `right`. SF_AHEAD_PASS is only for the
+ * SF_RUN_SCALARS words of `scalars`, which the later passes take back. SF_PLAIN_PASS returns
+ * whether SF_QUICK_PASS would give the same values; they differ only if SF_HAS_QUICK_PASS. */
 #ifndef SF_TILE_PARAMS_H
 #define SF_TILE_PARAMS_H
 
@@ -56,7 +60,7 @@ typedef struct {
   long long depth;  /* may be 0 */
   const char *bias; /* contiguous, with an sf_result for each column; or null */
   /* For a prologue, `right` is the largest thing that it reads, with a line stride in bytes. That
-   * is only good for prefetching. */
+   * is only good for prefetching, unless the problem has `staged_lane_bytes`. */
   long long first_column;
 } sf_tile_product;
 
