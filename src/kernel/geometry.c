@@ -365,3 +365,7 @@ bool sf_choose_vectors_across_rows(const sf_geometry *g, sf_class *class) {
 void sf_choose_vectors_in_rows(const sf_geometry *g, int most, sf_class *class) {
   choose_cuda_vectors(g, g->count - 1, false, most, class);
 }
+
+void sf_choose_peeled_vectors(const sf_geometry *g, int first, int most, sf_class *class) {
+  choose_cuda_vectors(g, first, true, most, class);
+}

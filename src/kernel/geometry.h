@@ -50,7 +50,7 @@ typedef struct {
   /* See classes/neighbours.h. Forms count from 1 here, so that 0 is none. */
   uint8_t leader; /* it is this form, moved by `distance` elements */
   int8_t distance;
-  uint8_t window; /* the leader has one with this step */
+  uint8_t window; /* the leader has one of this kind */
   uint8_t donor;  /* it repeats this form */
 } sf_form_class;
 
@@ -127,6 +127,8 @@ bool sf_choose_vectors_across_rows(const sf_geometry *geometry, sf_class *class)
  */
 void sf_choose_vectors_in_rows(const sf_geometry *geometry, int most, sf_class *class);
 
+/* The same over the dimensions from `first` inwards, with peeling. */
+void sf_choose_peeled_vectors(const sf_geometry *geometry, int first, int most, sf_class *class);
 uint64_t sf_origin_in_elements(const sf_geometry *geometry, int form);
 
 /* Whether a form's vectors start where those of `anchor` do; -1 is a form that is always zero. */

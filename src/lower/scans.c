@@ -167,7 +167,7 @@ bool sf_scan_together(sf_lowering *l, sf_point *point, int id, sf_state added,
                      : !sf_reduces_last(l->s, stage, SF_VECTOR))
     return false;
   const sf_term *term = sf_term_of(l->s->kernel, stage->term);
-  scan s = {l, id, 0, l->ir->is_cuda && term->approximate && 1 ? SF_FLOAT32 : term->dtype};
+  scan s = {l, id, 0, l->ir->is_cuda && term->approximate ? SF_FLOAT32 : term->dtype};
   /* Only a run's end can lie outside, and that comes into no result that counts. */
   if (sf_joins_rows(l->s, stage)) validity = (sf_validity){0};
   int value = sf_ir_select(l->ir, sf_validity_mask(l, validity),

@@ -1,6 +1,8 @@
 /* A class as the primitives that state its assumptions, and back. */
 #include "schedule/apply.h"
 
+#include "kernel/classes/neighbours.h"
+
 #include <stdlib.h>
 
 enum { NARROW_BITS = 32, WIDE_BITS = 64, MOST_CUDA_LANES = 8, NARROWEST_LANE_BYTES = 4 };
@@ -136,8 +138,8 @@ static const char *assume_anchor(const statement *st, int form) {
 static const char *assume_neighbour(const statement *st, int form, int leader, int distance,
                                     int window) {
   if (sf_max(form, leader) >= st->kernel->forms.count) return "the kernel has no such form";
-  if (abs(distance) > SF_MAX_FORMS || window > 2)
-    return "the distance is at most 64, and the window at most 2";
+  if (abs(distance) > SF_MAX_FORMS || window > SF_LOOSE_WINDOW)
+    return "the distance is at most 64, and the window at most 3";
   st->class->forms[form].leader = (uint8_t)(leader + 1);
   st->class->forms[form].distance = (int8_t)distance;
   st->class->forms[form].window = (uint8_t)window;

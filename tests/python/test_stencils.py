@@ -4,6 +4,7 @@ their schedules. The data are small integers, so every result is exact."""
 import pytest
 import torch
 import torch.nn.functional as F
+from against_eager import assert_same, compiled, with_gradients
 
 import shapefuse as sf
 
@@ -33,9 +34,12 @@ def pooled(x):
     ("width", "dtype", "marks"),
     [
         (16, torch.bfloat16, "window=2 lanes=4"),
-        (14, torch.float16, "window=2 lanes=1"),
+        (14, torch.float16, "window=3"),
+        (15, torch.bfloat16, "window=3 divisible=[2]"),
+        (13, torch.bfloat16, "window=3 divisible=[]"),
         (12, torch.float32, "window=2 lanes=2"),
-        (15, torch.bfloat16, "assume_neighbour !window=2"),
+        (14, torch.float32, "window=2 lanes=1"),
+        (15, torch.float32, "assume_neighbour !window=2"),
     ],
 )
 def test_pooling_picks_neighbours_from_a_window(width, dtype, marks, target, device):
@@ -46,7 +50,7 @@ def test_pooling_picks_neighbours_from_a_window(width, dtype, marks, target, dev
 
 @on_gpu
 def test_a_window_may_start_between_words(target, device):
-    check(lambda x: pooled(x[..., 1:-1]), data(device, 3, 7, 11, 18), marks="window=2")
+    check(lambda x: pooled(x[..., 1:-1]), data(device, 3, 7, 11, 24)[..., :18], marks="window=2")
 
 
 def convolved(before, after):
@@ -100,10 +104,24 @@ def test_enlarging_by_a_power_of_two(mode, factor, shape, target, device):
     check(lambda x: F.interpolate(x, scale_factor=factor, mode=mode), x)
 
 
+def test_enlarging_keeps_eagers_layout_and_gradients():
+    def enlarged(x):
+        return [
+            F.interpolate(x, [2 * n for n in x.shape[2:]], mode=m) for m in ("bilinear", "nearest")
+        ]
+
+    x = data("cpu", 2, 5, 3, 4, dtype=torch.float32).contiguous(memory_format=torch.channels_last)
+    got, want = (
+        with_gradients(fn, [x.clone().requires_grad_()]) for fn in (compiled(enlarged), enlarged)
+    )
+    assert_same(got, want)
+
+
 @on_gpu
-def test_bounded_coordinates_need_no_tests(target, device):
-    x = data(device, 3, 7, 5, 8)
-    check(lambda x: F.pad(x, (1, 2, 3, 1), "reflect"), x, marks="assume_bounded")
+@pytest.mark.parametrize(("plane", "marks"), [((5, 8), "!peel"), ((17, 20), "peel")])
+def test_bounded_coordinates_need_no_tests(plane, marks, target, device):
+    x = data(device, 3, 7, *plane)
+    check(lambda x: F.pad(x, (1, 2, 3, 1), "reflect"), x, marks=f"assume_bounded {marks}")
 
 
 @on_gpu

@@ -106,7 +106,7 @@ class KernelSchedule:
     def assume_neighbour(
         self, form: int, leader: int, is_before: bool, distance: int, window: int = 0
     ) -> None:
-        """A load lies `distance` elements from another, whose aligned vectors step by `window`."""
+        """A load lies `distance` elements from another, which has that kind of window, or none."""
         self._record("assume_neighbour", form, leader, is_before, distance, window)
 
     def assume_repeat(self, form: int, donor: int, dimension: int) -> None:

@@ -171,7 +171,7 @@ static bool blends_pairs(const sf_renderer *r, const sf_instruction *at) {
 static int words_of_halves(const sf_renderer *r, const sf_instruction *at) {
   const sf_instruction *cut = sf_instruction_of(r->ir, at->operands[0]);
   bool cuts = at->op == SF_OP_BITCAST && sf_is_half(at->dtype) && cut->code == SF_IR_APPLY &&
-              cut->op == SF_OP_CAST && sf_type_of(r->ir, cut->operands[0]) == SF_INT32 && 1;
+              cut->op == SF_OP_CAST && sf_type_of(r->ir, cut->operands[0]) == SF_INT32;
   return cuts ? cut->operands[0] : 0;
 }
 

@@ -1,6 +1,6 @@
 #include "kernel/classes/neighbours.h"
 
-enum { MOST_CONDITIONS = 8, LONGEST_WINDOW_STEP = 2, WIDEST_WORD = 8 };
+enum { MOST_CONDITIONS = 8, WIDEST_WORD = 8 };
 
 static const sf_form *form_at(const sf_geometry *g, int form) {
   return &g->kernel->forms.items[form];
@@ -26,19 +26,19 @@ static int find_moved(const sf_geometry *g, int other, int64_t elements) {
 
 bool sf_has_window(const sf_geometry *g, int form, int window, int lanes) {
   const sf_dimension *last = &g->dimensions[g->count - 1];
-  int word = window * sf_dtype_bytes(form_at(g, form)->dtype);
-  return window >= 1 && window <= LONGEST_WINDOW_STEP && last->strides[form] == window &&
-         word <= WIDEST_WORD && form_at(g, form)->use == SF_FORM_LOAD &&
-         !form_at(g, form)->is_indirect && last->extent % lanes == 0 &&
-         sf_is_aligned(g, form, g->count - 1, window * lanes);
+  int bytes = sf_dtype_bytes(form_at(g, form)->dtype);
+  if (form_at(g, form)->use != SF_FORM_LOAD || form_at(g, form)->is_indirect) return false;
+  if (window == SF_LOOSE_WINDOW) return last->strides[form] == 2 && bytes == 2 && lanes == 2;
+  return last->strides[form] == window && window * bytes <= WIDEST_WORD &&
+         last->extent % lanes == 0 && sf_is_aligned(g, form, g->count - 1, window * lanes);
 }
 
-static bool lead_run(const sf_geometry *g, int first, sf_class *class) {
+static bool lead_run(const sf_geometry *g, int first, bool is_loose, sf_class *class) {
   int64_t step = g->dimensions[g->count - 1].strides[first];
   int run[SF_MAX_FORMS], count = 0, leader = 0;
   for (int f = first; f >= 0 && !class->forms[f].leader; f = find_moved(g, f, 1)) run[count++] = f;
-  if (count < 2 && step != LONGEST_WINDOW_STEP) return false;
-  int window = step > 0 && step <= LONGEST_WINDOW_STEP ? (int)step : 0;
+  if (count < 2 && step != 2) return false;
+  int window = step == 1 ? SF_DENSE_WINDOW : is_loose ? SF_LOOSE_WINDOW : SF_SPARSE_WINDOW;
   while (leader < count && !sf_has_window(g, run[leader], window, class->lanes)) leader++;
   if (leader == count) leader = window = 0;
   for (int i = 0; i < count; i++) {
@@ -47,16 +47,22 @@ static bool lead_run(const sf_geometry *g, int first, sf_class *class) {
     form->distance = (int8_t)(i - leader);
     form->window = (uint8_t)window;
   }
-  return window;
+  return window && (!is_loose || window == SF_LOOSE_WINDOW);
 }
 
-bool sf_find_windows(const sf_geometry *g, sf_class *class) {
+static bool lead_runs(const sf_geometry *g, bool is_loose, sf_class *class) {
   bool has_window = false;
   for (int f = 0; f < g->kernel->forms.count; f++)
     if (form_at(g, f)->use == SF_FORM_LOAD && !form_at(g, f)->is_indirect &&
         find_moved(g, f, -1) < 0)
-      has_window |= lead_run(g, f, class);
+      has_window |= lead_run(g, f, is_loose, class);
   return has_window;
+}
+
+bool sf_find_windows(const sf_geometry *g, sf_class *class) { return lead_runs(g, false, class); }
+
+bool sf_find_loose_windows(const sf_geometry *g, sf_class *class) {
+  return lead_runs(g, true, class);
 }
 
 /* A mask, as the steps along one dimension that it lets through, and its other conditions. */

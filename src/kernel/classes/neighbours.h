@@ -7,16 +7,19 @@
 
 /* Whether a form is another, moved by this many elements. */
 bool sf_is_moved(const sf_geometry *geometry, int form, int other, int64_t elements);
-/* Whether a form steps by `window` along the last dimension, and the elements that each vector
- * steps over are one aligned piece. */
+/* The kinds of window. In the first two, a form takes that step along the last dimension, and the
+ * elements that each vector steps over are one aligned piece. In a loose one, two lanes of 16 bits
+ * step by 2 from any address. */
+enum { SF_DENSE_WINDOW = 1, SF_SPARSE_WINDOW, SF_LOOSE_WINDOW };
 bool sf_has_window(const sf_geometry *geometry, int form, int window, int lanes);
 /* Whether a form is where `donor` was a step earlier along a dimension, and the donor's loads were
  * not masked off there. */
 bool sf_repeats(const sf_geometry *geometry, int form, int donor, int dimension);
 
-/* These fill in the class's forms, and return whether they found anything. The first gives each run
- * of neighbours a leader, and needs the lanes. */
+/* These fill in the class's forms, and return whether they found anything. The first two give each
+ * run of neighbours a leader, and need the lanes. */
 bool sf_find_windows(const sf_geometry *geometry, sf_class *class);
+bool sf_find_loose_windows(const sf_geometry *geometry, sf_class *class);
 bool sf_find_repeats(const sf_geometry *geometry, int dimension, sf_class *class);
 
 #endif

@@ -14,6 +14,7 @@
 enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, FEWEST_PLANES = 16 };
 enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, ENLARGING_LANES = 8 };
 enum { MOST_STEPS = 16, LOADED_REGISTERS = 32, SHORTEST_SLIDING_ROW = 16, FEWEST_SLIDING_ROWS = 4 };
+enum { MOST_UNROLLED_WORK = 2560, SMALLEST_PEELED_PLANE = 384 };
 enum { FEWEST_PHASED_ROWS = 256, SHORTEST_VARIED_ROW = 20, MOST_ALIKE_ROWS = 4, MANY_MASKS = 4 };
 enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
@@ -62,7 +63,7 @@ static bool has_many_masks(const sf_geometry *g) {
 static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
   return !g->kernel->is_scatter && !class->is_empty && g->count > 1 &&
          g->dimensions[0].extent >= FEWEST_PLANES && has_alike_planes(g) &&
-         (sf_is_mostly_scattered(g, class) || (has_many_masks(g) && 1));
+         (sf_is_mostly_scattered(g, class) || has_many_masks(g));
 }
 
 /* Whether lanes differ in a coordinate, or in the place of a load by anything but one element. */
@@ -131,6 +132,24 @@ static bool try_windows(const sf_geometry *g, int lanes, sf_class *class) {
   return true;
 }
 
+static bool try_loose_windows(const sf_geometry *g, sf_class *class) {
+  sf_class tried;
+  memcpy(&tried, class, sf_class_bytes(g->kernel));
+  sf_choose_vectors_in_rows(g, 2, &tried);
+  tried.lanes = 2;
+  if (!sf_find_loose_windows(g, &tried)) return false;
+  memcpy(class, &tried, sf_class_bytes(g->kernel));
+  return true;
+}
+
+static void choose_windows(const sf_geometry *g, sf_class *class) {
+  if (try_windows(g, WINDOW_LANES, class) || try_windows(g, 2, class) ||
+      (has_many_masks(g) && try_loose_windows(g, class)) || try_windows(g, 1, class))
+    return;
+  sf_choose_vectors_in_rows(g, enlarges_rows(g) ? ENLARGING_LANES : SCATTERED_LANES, class);
+  sf_find_windows(g, class);
+}
+
 /* The registers that a step's loads fill. */
 static int count_registers(const sf_geometry *g, const sf_class *class, int dimension) {
   int registers = 0;
@@ -140,7 +159,9 @@ static int count_registers(const sf_geometry *g, const sf_class *class, int dime
     const sf_form_class *form = &class->forms[term->ref];
     int bytes = sf_dtype_bytes(term->dtype);
     if (!(form->moves >> dimension & 1) || form->donor) continue;
-    if (form->window && form->distance)
+    if (form->window == SF_LOOSE_WINDOW)
+      registers++;
+    else if (form->window && form->distance)
       registers += form->distance % form->window != 0 && form->distance > 0 ? 0 : 1;
     else if (form->window || (form->unit && !term->operands[0]))
       registers += (int)sf_ceildiv(sf_max(form->window, 1) * class->lanes * bytes, 4);
@@ -150,10 +171,11 @@ static int count_registers(const sf_geometry *g, const sf_class *class, int dime
   return registers;
 }
 
-static void choose_steps(const sf_geometry *g, int dimension, int budget, sf_class *class) {
+static int count_steps(const sf_geometry *g, const sf_class *class, int dimension, int budget) {
   int registers = count_registers(g, class, dimension), steps = MOST_STEPS;
-  while (steps > 1 && steps * registers > budget) steps /= 2;
-  class->unroll = (uint8_t)steps;
+  int work = g->kernel->terms.count * class->lanes;
+  while (steps > 1 && (steps * registers > budget || steps * work > MOST_UNROLLED_WORK)) steps /= 2;
+  return steps;
 }
 
 /* The extent of the last dimension but one, if it is tiny and some load is the same all along it.
@@ -169,18 +191,38 @@ static int count_alike_rows(const sf_geometry *g) {
   return 0;
 }
 
+/* Whether it only moves elements about, between planes whose odd rows leave it one lane. */
+static bool copies_odd_planes(const sf_geometry *g, const sf_class *class) {
+  int loads = 0;
+  for (int id = 1; id < g->kernel->terms.count; id++)
+    loads += sf_term_of(g->kernel, id)->kind == SF_TERM_LOAD;
+  return class->lanes == 1 && loads == 1 && has_worked_out_places(g->kernel) &&
+         g->inner_size / g->dimensions[0].extent >= SMALLEST_PEELED_PLANE;
+}
+
 static void classify_by_plane(const sf_geometry *g, sf_class *class) {
-  int lanes = WINDOW_LANES, budget = has_many_masks(g) ? 2 * LOADED_REGISTERS : LOADED_REGISTERS;
-  while (lanes && !try_windows(g, lanes, class)) lanes /= 2;
-  if (!lanes) {
-    sf_choose_vectors_in_rows(g, enlarges_rows(g) ? ENLARGING_LANES : SCATTERED_LANES, class);
-    sf_find_windows(g, class);
-  }
+  choose_windows(g, class);
+  if (copies_odd_planes(g, class)) sf_choose_peeled_vectors(g, 1, WINDOW_LANES, class);
   class->mode = SF_BY_PLANE;
   class->is_bounded = has_worked_out_places(g->kernel) && sf_has_narrow_coordinates(g);
-  class->depth = (uint8_t)count_alike_rows(g);
-  class->team = has_many_masks(g);
-  choose_steps(g, 0, budget / (int)sf_max(class->depth, 1), class);
+  class->depth = class->is_peeled ? 0 : (uint8_t)count_alike_rows(g);
+  class->team = has_many_masks(g) || class->is_peeled;
+  int budget = class->team         ? 2 * LOADED_REGISTERS
+               : class->is_bounded ? LOADED_REGISTERS
+                                   : LOADED_REGISTERS / 2;
+  class->unroll = (uint8_t)count_steps(g, class, 0, budget / (int)sf_max(class->depth, 1));
+}
+
+/* Near the usual steps, those that leave least of a short column's last run idle. */
+static int fit_steps(int usual, int64_t extent) {
+  int best = usual;
+  for (int quarters = 2; quarters <= 6 && usual >= 4 && extent < (int64_t)4 * usual; quarters++) {
+    int steps = usual * quarters / 4, start = usual / 4 + 1;
+    if (quarters != 5 &&
+        sf_ceildiv(extent, steps) * (steps + start) < sf_ceildiv(extent, best) * (best + start))
+      best = steps;
+  }
+  return best;
 }
 
 static bool try_sliding(const sf_geometry *g, sf_class *class) {
@@ -194,7 +236,8 @@ static bool try_sliding(const sf_geometry *g, sf_class *class) {
     sf_choose_vectors_in_rows(g, SLIDING_LANES, class);
     sf_find_windows(g, class);
     class->mode = SF_SLIDING;
-    choose_steps(g, d, LOADED_REGISTERS / 2, class);
+    int steps = count_steps(g, class, d, LOADED_REGISTERS / 2);
+    class->unroll = (uint8_t)fit_steps(steps, g->dimensions[d].extent);
     return true;
   }
   return false;

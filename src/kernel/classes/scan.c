@@ -4,7 +4,14 @@
 #include "kernel/classes/classes.h"
 
 enum { SHORTEST_WARP_ROW = 8, SHORTEST_VECTOR_ROW = 64, STEPS = 4, THREAD_STEPS = 16 };
-enum { MOST_LANES = 8, LONGEST_JOINED_ROW = 1024, FEW_ROWS = 3, FEW_WARPS = 4, MANY_WARPS = 16 };
+enum {
+  MOST_LANES = 8,
+  LONGEST_JOINED_ROW = 1024,
+  FEW_ROWS = 3,
+  MANY_ROWS = 64,
+  FEW_WARPS = 4,
+  MANY_WARPS = 16
+};
 
 /* A product of some lanes may overflow where the running one does not, and logaddexp would only be
  * computed more often. */
@@ -33,8 +40,11 @@ static bool is_dense(const sf_geometry *g, const sf_class *class, int form) {
 
 /* Short rows that lie end to end are one run of whole vectors, whatever their length. */
 static bool try_joining_rows(const sf_geometry *g, sf_class *class) {
+  /* A warp takes several, which a call with few of them cannot afford. */
+  bool has_many = g->outer_size >= (int64_t)MANY_ROWS * g->machine->processors;
   int lanes = MOST_LANES;
-  if (g->inner_size > LONGEST_JOINED_ROW || g->count - g->first_inner > 1 || class->is_empty)
+  if (g->inner_size > (has_many ? LONGEST_JOINED_ROW : STEPS * SF_WARP) ||
+      g->count - g->first_inner > 1 || class->is_empty)
     return false;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     const sf_form *form = &g->kernel->forms.items[f];

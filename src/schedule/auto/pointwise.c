@@ -1,6 +1,8 @@
 /* Kernels without a reduction. */
 #include "schedule/auto/auto.h"
 
+#include "kernel/classes/neighbours.h"
+
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, FEW_RESIDENT = 640 };
 enum { THREADS_AHEAD = 192 << 10 };
 enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
@@ -100,6 +102,12 @@ static void spread_places(sf_schedule *s, sf_nest *nest, int places) {
   sf_transform_all_like(s, nest);
 }
 
+static bool has_loose_window(const sf_schedule *s) {
+  for (int f = 0; f < s->kernel->forms.count; f++)
+    if (s->class->forms[f].window == SF_LOOSE_WINDOW) return true;
+  return false;
+}
+
 static bool has_costly_places(const sf_schedule *s) {
   for (int f = 0; f < s->kernel->forms.count; f++)
     if (s->kernel->forms.items[f].use == SF_FORM_INDEX || s->kernel->forms.items[f].is_indirect)
@@ -126,7 +134,10 @@ static void apply_by_plane(sf_schedule *s) {
   const sf_class *class = s->class;
   if (class->depth) sf_specialize(s, class->count - 2, class->depth);
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
-  int places = sf_vectorize(s, &nest, -1) + 1;
+  /* Planes that lie a multiple of the lanes apart are in the same phase. */
+  if (class->is_peeled) sf_merge(s, &nest, 1, nest.count - 1);
+  if (class->is_peeled || has_loose_window(s)) sf_split_off(s, &nest, 0, class->lanes, SF_SERIAL);
+  int places = sf_vectorize(s, &nest, nest.axes[1]) + 1;
   if (class->depth) {
     sf_parallelize(s, &nest, --places - 1, SF_UNROLL);
     sf_move(&nest, places - 1, places);
