@@ -47,6 +47,8 @@ static sf_status launch_kernel(const sf_function *function, const sf_launch *lau
   SF_TRY(check_limit("blocks beyond the last whole cluster", blocks % part.cluster, 0, 0, err));
   SF_TRY(check_limit("bytes of parameters for this kernel", (int64_t)part.params_bytes,
                      (int64_t)kernel->params_bytes, MOST_PARAMS_BYTES, err));
+  /* A graph on a GPU may choose this for any such kernel. */
+  if (launch->follows && !first_block) first_block = SF_GIVES_WAY;
   return sf_run_grid(kernel, &part, first_block, err);
 }
 

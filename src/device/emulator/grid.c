@@ -286,7 +286,7 @@ static sf_status run_clusters(grid *g, thread *threads, char *shared, sf_emulate
   const sf_emulated_place *at = &g->current->place;
   return sf_fail(err, SF_ERR_DEVICE,
                  "the emulated GPU met %s (block %" PRId64 ", thread %d, %d, %d)", g->fault,
-                 g->first_block + at->block, at->x, at->y, at->z);
+                 sf_max(g->first_block, 0) + at->block, at->x, at->y, at->z);
 }
 
 sf_status sf_run_grid(const sf_emulated_kernel *kernel, const sf_launch *launch,

@@ -173,7 +173,8 @@ SF_INLINE i32 search_by_warp(run_pair runs, i32 rank) {
 SF_KERNEL(THREADS, RESIDENT)
 void SF_MERGE_PIECES(const sf_sort_params params, const i64 first_block) {
   const sf_sort_params *p = &params;
-  const i64 block = first_block + SF_BLOCK, job = block / p->parts, row = job / p->pieces;
+  const i64 block = (first_block < 0 ? 0 : first_block) + SF_BLOCK, job = block / p->parts,
+            row = job / p->pieces;
   const i64 piece = job - row * p->pieces;
   const run_pair runs = runs_of(p, row, piece);
   const i32 first = (block - job * p->parts) * TILE,
