@@ -1,4 +1,4 @@
-/* A CPU's vectors of coordinates, in a class that bounds them. They are computed in 32 bits, and a
+/* Vectors of coordinates, in a class that bounds them. They are computed in 32 bits, and a CPU's
  * load whose lanes lie close together reads a window of memory and shuffles it. */
 #include "lower/lowering.h"
 

@@ -44,7 +44,7 @@ def pooled(x):
 
 
 def differences(x):
-    return ops.pad(x, [0, 0, 1, -1], 0.0) - x
+    return ops.pad(x, [0, 0, 2, -2], 0.0) - ops.pad(x, [0, 0, 1, -1], 0.0) * x
 
 
 def best_match(x, y):

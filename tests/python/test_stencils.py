@@ -74,7 +74,7 @@ def test_a_stencil_slides_down_its_columns(padding, width, target, device):
 @on_gpu
 def test_a_load_is_not_repeated_from_where_it_was_masked_off(target, device):
     def shifted(x):
-        return x[:, :-1] + F.pad(x[:, 3:], (0, 0, 2, 0))
+        return x[:, :-2] + F.pad(x[:, 3:-1], (0, 0, 2, 0)) + F.pad(x[:, 6:], (0, 0, 4, 0))
 
     check(shifted, data(device, 3, 21, 40), marks="!assume_repeat")
 
@@ -120,7 +120,7 @@ def test_enlarging_keeps_eagers_layout_and_gradients():
 @on_gpu
 @pytest.mark.parametrize(("plane", "marks"), [((5, 8), "!peel"), ((17, 20), "peel")])
 def test_bounded_coordinates_need_no_tests(plane, marks, target, device):
-    x = data(device, 3, 7, *plane)
+    x = data(device, 3, 43, *plane)
     check(lambda x: F.pad(x, (1, 2, 3, 1), "reflect"), x, marks=f"assume_bounded {marks}")
 
 

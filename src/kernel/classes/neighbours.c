@@ -1,5 +1,6 @@
 #include "kernel/classes/neighbours.h"
 
+enum { FEWEST_REPEATS = 2 }; /* one load more costs less than narrower vectors */
 enum { MOST_CONDITIONS = 8, WIDEST_WORD = 8 };
 
 static const sf_form *form_at(const sf_geometry *g, int form) {
@@ -143,11 +144,14 @@ static int find_donor(const sf_geometry *g, int form, int dimension) {
 }
 
 bool sf_find_repeats(const sf_geometry *g, int dimension, sf_class *class) {
-  bool has_load = false;
-  for (int f = 0; f < g->kernel->forms.count && !has_load; f++)
-    has_load = form_at(g, f)->use == SF_FORM_LOAD && class->forms[f].moves >> (g->count - 1) &&
-               find_donor(g, f, dimension) >= 0;
-  if (!has_load) return false;
+  int rereads = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) rereads += form_at(g, f)->rereads;
+  if (rereads < FEWEST_REPEATS) return false;
+  int loads = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    loads += form_at(g, f)->use == SF_FORM_LOAD && class->forms[f].moves >> (g->count - 1) &&
+             find_donor(g, f, dimension) >= 0;
+  if (loads < FEWEST_REPEATS) return false;
   for (int f = 0; f < g->kernel->forms.count; f++)
     class->forms[f].donor = (uint8_t)(find_donor(g, f, dimension) + 1);
   class->repeats_along = (uint8_t)dimension;

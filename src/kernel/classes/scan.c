@@ -1,4 +1,5 @@
-/* Running reductions. One thread walks each row; on a GPU, a warp does if the row is contiguous.
+/* Running reductions. One thread walks each row; on a GPU, a warp or a block does if the row is
+ * contiguous.
  *
  * The class's `unroll` is the elements or vectors that a GPU's thread loads at once. */
 #include "kernel/classes/classes.h"
@@ -25,8 +26,7 @@ static bool may_regroup(const sf_kernel *kernel) {
   return true;
 }
 
-/* A long row takes a block, so that the last rows do not leave the chip idle. Few take a large one.
- */
+/* A long row takes a block, so that the last ones do not leave the chip idle. */
 static int count_warps(const sf_geometry *g, int64_t steps) {
   if (steps < (int64_t)2 * STEPS * FEW_WARPS) return 1;
   bool has_few_rows = g->outer_size < (int64_t)FEW_ROWS * g->machine->processors;
@@ -66,7 +66,7 @@ static bool try_joining_rows(const sf_geometry *g, sf_class *class) {
   class->lanes = (uint8_t)lanes;
   class->divisible = (uint32_t)(g->inner_size % lanes == 0) << g->first_inner;
   class->is_long = !class->divisible;
-  class->unroll = (uint8_t)STEPS;
+  class->unroll = STEPS;
   for (int f = 0; f < g->kernel->forms.count; f++) {
     class->forms[f].aligned = dense >> f & 1;
     class->forms[f].chained |= class->forms[f].aligned << (g->first_inner - 1);
@@ -90,7 +90,7 @@ bool sf_classify_scan(sf_geometry *g, sf_class *class) {
   class->mode = SF_BY_WARP;
   if (g->inner_size >= SHORTEST_VECTOR_ROW) sf_choose_vectors(g, g->first_inner, true, class);
   int64_t needed = sf_ceildiv(sf_vector_count(class, g->inner_size), SF_WARP);
-  class->unroll = (uint8_t)(class->lanes > 1 && needed <= STEPS / 2 ? (int)needed : STEPS);
+  class->unroll = (uint8_t)(class->lanes > 1 && needed <= STEPS / 2 ? needed : STEPS);
   class->team = (uint8_t)count_warps(g, needed);
   return true;
 }

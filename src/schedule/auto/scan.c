@@ -1,4 +1,5 @@
-/* Running reductions. One thread walks each row; on a GPU, a warp does if the row is contiguous. */
+/* Running reductions. One thread walks each row. On a GPU, contiguous rows go to warps: several
+ * short ones to each, or a long one to a block of them. */
 #include "schedule/auto/auto.h"
 
 enum { WARPS = 4, FILLING_WARPS = 16, RUN_VECTORS = 512, LOOPS_OUTSIDE_STEP = 3 };

@@ -1,5 +1,5 @@
 /* Pointwise kernels in which some loads are contiguous along another dimension than the stores.
- * Those loads pass through a square tile in shared memory. */
+ * Those loads pass through a tile in shared memory, or else a short side's accesses do. */
 #include "schedule/auto/auto.h"
 
 enum { WHOLE_TILE_THREADS = 128, WHOLE_TILE_UNROLL = 4 };
