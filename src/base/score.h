@@ -24,7 +24,7 @@ typedef enum {
   SF_SCORE_PRODUCT, /* in float32 */
   SF_SCORE_INDEX,   /* along its one axis */
   SF_SCORE_OPERAND, /* the tensor that comes `ref` places after the first that follows the value */
-  SF_SCORE_RANDOM,  /* on a CPU: random_bits(a seed, a start for the row + the key) >> `ref` */
+  SF_SCORE_RANDOM,  /* random_bits(a seed, a start for the row + the key) >> `ref` */
   SF_SCORE_APPLY,
   /* Only a backward pass has these. The last three are the same along the keys. */
   SF_SCORE_SECOND_PRODUCT, /* of the output's gradient and a value */

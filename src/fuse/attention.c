@@ -28,10 +28,10 @@ sf_value sf_in_aligned_rows(sf_graph *graph, sf_value x) {
   return sf_layout(graph, x, strides);
 }
 
-/* Heads lie inside queries if the result is next transposed so, as it is before they are joined. */
-static void choose_strides(const sf_score_reader *r, int position, sf_shape shape,
-                           sf_sym *out_strides) {
-  static const int swap[] = {0, 2, 1, 3};
+static const int swap[] = {0, 2, 1, 3};
+
+/* Whether the result's heads are next moved inside its queries, as they are before being joined. */
+static bool is_swapped_next(const sf_score_reader *r, int position) {
   const sf_graph *from = r->copying->from;
   bool swaps = false;
   for (int id = position + 1; id < sf_min(position + FARTHEST_LOOK, from->nodes.count); id++) {
@@ -43,6 +43,12 @@ static void choose_strides(const sf_score_reader *r, int position, sf_shape shap
     while (node->op == SF_OP_RESHAPE || node->op == SF_OP_LAYOUT || node->op == SF_OP_COPY);
     swaps |= node->op == SF_OP_RESULT && (int)node->operands[0].id == position;
   }
+  return swaps;
+}
+
+static void choose_strides(const sf_score_reader *r, int position, sf_shape shape,
+                           sf_sym *out_strides) {
+  bool swaps = is_swapped_next(r, position);
   sf_sym sizes[SF_SCORE_RANK], dense[SF_SCORE_RANK];
   for (int axis = 0; axis < SF_SCORE_RANK; axis++)
     sizes[axis] = shape.sizes[swaps ? swap[axis] : axis];
@@ -123,15 +129,16 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int p
   sf_value given[SF_MASK];
   if (by->dropout > 0 || !(parts->product.results & 1)) return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
-  if (!sf_finish_score(&r->score, root, r->is_on_cpu)) return false;
+  if (!sf_finish_score(&r->score, root, true)) return false;
   if (has_host && (gives_sums ? !sf_trains_faster(r, parts)
                    : is_plain ? r->shape.rank != SF_SCORE_RANK
                               : sf_mask_suits_library(r)))
     return false;
-  /* A step that a library may take cannot be replayed with the rest, which decoding depends on. */
-  bool decodes = !r->is_on_cpu && sf_sym_estimate(r->copying->to->env,
-                                                  r->shape.sizes[r->shape.rank - 2]) <= FEW_QUERIES;
-  bool chooses = has_host && is_plain && !decodes && !gives_sums;
+  /* A step that a library may take cannot be replayed with the rest, which whole models and
+   * decoding depend on. Elsewhere it has the strides that the caller expects. */
+  int64_t queries = sf_sym_estimate(r->copying->to->env, r->shape.sizes[r->shape.rank - 2]);
+  bool replays = !r->is_on_cpu && (queries <= FEW_QUERIES || is_swapped_next(r, position));
+  bool chooses = has_host && is_plain && !replays && !gives_sums;
   sf_library library = chooses ? SF_LIBRARY_HOST : SF_LIBRARY_NONE;
   if (!sf_add_attention_call(r, position, parts, given, library, out_results)) return false;
   if (gives_sums) out_results[1] = sf_filled_up(r->copying->to, out_results[1], parts->shapes[1]);
@@ -197,8 +204,11 @@ static bool find_weighting(const sf_copying *copying, sf_value weights, weightin
     found->blind_gives_nan = false;
     return sf_row_reduction(copying, top, SF_OP_MAXIMUM).id == found->softmax.top.id;
   }
-  if (drops_last_column(copying, node))
-    return found->drops_a_column = is_softmax(copying, sf_node_of(from, node->operands[0]), found);
+  if (drops_last_column(copying, node)) {
+    do node = sf_node_of(from, node->operands[0]);
+    while (node->op == SF_OP_CAST && sf_is_float(node->dtype));
+    return found->drops_a_column = is_softmax(copying, node, found);
+  }
   for (int i = 0; node->op == SF_OP_MUL && i < 2 && found->factor_count < MOST_FACTORS; i++) {
     weighting inner = *found;
     inner.factors[inner.factor_count++] = node->operands[!i];
@@ -210,7 +220,9 @@ static bool find_weighting(const sf_copying *copying, sf_value weights, weightin
 /* The scores of the keys alone, or null. A second shift by the largest score changes nothing. */
 static sf_value without_sinks(const sf_copying *copying, sf_value joined, sf_value *out_sinks) {
   const sf_node *node = sf_node_of(copying->from, joined);
-  if (sf_subtracted_top(copying, joined).id) node = sf_node_of(copying->from, node->operands[0]);
+  if (sf_subtracted_top(copying, joined).id ||
+      (node->op == SF_OP_CAST && node->dtype == SF_FLOAT32))
+    return without_sinks(copying, node->operands[0], out_sinks);
   if (node->op != SF_OP_CAT || node->operand_count != 2 || node->axis != node->rank - 1)
     return sf_no_value();
   *out_sinks = node->operands[1];
@@ -239,10 +251,8 @@ static int apart_from_product(sf_score *score, int x) {
   return score->terms[x].has_product ? 0 : sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, x, 0, 0);
 }
 
-/* Only a CPU's loop has these. */
 static bool read_sinks_and_factors(sf_score_reader *r, sf_value sinks, const weighting *found) {
   sf_score *score = &r->score;
-  if (!r->is_on_cpu) return !sinks.id && !found->factor_count;
   if (sinks.id && !(score->sink = apart_from_product(score, sf_read_score(r, sinks)))) return false;
   for (int i = 0; i < found->factor_count; i++) {
     int factor = apart_from_product(score, sf_read_matrices(r, found->factors[i], false));
@@ -261,15 +271,16 @@ static bool fuse_written_out(sf_score_reader *r, int position, const sf_product_
   if (found.drops_a_column) scores = without_sinks(r->copying, scores, &sinks);
   sf_value product = r->leaves[SF_SCORE_PRODUCT] = sf_product_behind(r->copying, scores, NULL);
   r->shape = sf_shape_of(from, scores);
-  if (!product.id || r->shape.rank < 2 || sf_value_dtype(from, scores) != SF_FLOAT32 ||
+  if (!product.id || r->shape.rank < 2 ||
+      sf_value_dtype(from, found.softmax.scores) != SF_FLOAT32 ||
       !sf_is_like_scores(r, parts->operands[SF_LEFT]) || !sf_is_like_scores(r, product) ||
       !follow_product(r, position) || r->has_product[parts->operands[SF_RIGHT].id])
     return false;
   r->score.blind_gives_nan = found.blind_gives_nan;
   r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, product));
-  if (!read_sinks_and_factors(r, sinks, &found) ||
-      !sf_finish_score(&r->score, sf_read_score(r, scores), r->is_on_cpu))
-    return false;
+  if (!read_sinks_and_factors(r, sinks, &found)) return false;
+  int root = sf_score_apply(&r->score, SF_OP_CAST, SF_FLOAT32, sf_read_score(r, scores), 0, 0);
+  if (!sf_finish_score(&r->score, root, true)) return false;
   const sf_value *first = sf_node_of(from, sf_node_of(from, product)->operands[0])->operands;
   sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {

@@ -312,9 +312,8 @@ static int read_random(sf_score_reader *r, const sf_node *shift, const place *at
   const sf_graph *from = r->copying->from;
   const sf_node *bits = sf_node_of(from, shift->operands[0]);
   const sf_node *by = sf_node_of(from, sf_repeated_value(from, shift->operands[1]));
-  if (!r->is_on_cpu || bits->op != SF_OP_RANDOM_BITS || by->op != SF_OP_CONSTANT ||
-      by->constant.integer < 2 || by->constant.integer >= 32 ||
-      !is_in_order(r->copying->to, bits, at, at->frame->rank) ||
+  if (bits->op != SF_OP_RANDOM_BITS || by->op != SF_OP_CONSTANT || by->constant.integer < 2 ||
+      by->constant.integer >= 32 || !is_in_order(r->copying->to, bits, at, at->frame->rank) ||
       sf_node_of(from, unreshaped(r, bits->operands[1]))->op != SF_OP_IOTA)
     return 0;
   int seed = read_at(r, bits->operands[0], *at), start = read_row_start(r);

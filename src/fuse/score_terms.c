@@ -3,8 +3,9 @@
 
 #include <math.h>
 
-/* Depths of a finite mask. Any score that has not overflowed stays above the second. */
-#define FAINT 1e9
+/* Depths of a finite mask. The first takes in 1e9 as bfloat16 rounds it. Any score that has not
+ * overflowed stays above the second. */
+#define FAINT 9.9e8
 #define DEEPEST 3e38
 
 int sf_add_score_term(sf_score *score, sf_score_term term) {

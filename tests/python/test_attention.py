@@ -99,14 +99,39 @@ def test_other_documents_are_skipped(make, device):
     assert torch.equal(compiled(q, k, v, document)[:, :, 512:], got[:, :, 512:])
 
 
+def within_documents(q, k, v, document):
+    query, key = positions(q, k)
+    seen = (document[:, None, :, None] == document[:, None, None]) & (key <= query + 90)
+    return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+
+@slow
+@pytest.mark.parametrize(("batch", "heads", "width"), [(2, 3, 16), (1, 1, 80)])
+def test_documents_of_any_length_in_any_order(make, device, target, batch, heads, width):
+    """There are more jobs than blocks, so the longest are taken first."""
+    heads *= 24 if target == "cuda" else 1
+    chance = torch.linspace(0, 0.2, 1100, device=device) ** 2
+    starts = torch.rand(batch, 1100, device=device) < chance
+    document = (starts.cumsum(1) * 7 % 11) << 33
+    q, k, v = (make(batch, n, 1100, width) for n in (heads, 1, 1))
+    check(within_documents, q, k, v, document)
+
+
+@slow
+def test_rows_that_share_keys_skip_different_tiles(make):
+    q, k, v = (make(1, 1, n, 40) for n in (1600, 800, 800))
+    check(windowed, q, k, v, make(1).abs() / 8)
+
+
 @slow
 def test_lengths_and_documents_take_few_variants(make, device, target):
     compiled, before, seeded = sf.jit(packed), sf.stats(), random.Random(0)
     for _ in range(12 if target == "cuda-emulated" else 500):
-        tokens = seeded.randint(2, 400)
+        tokens = seeded.randint(2, 4000 if target == "cuda" else 400)
         document = (torch.rand(tokens, device=device) < 0.03).cumsum(0)
         args = *(make(1, 2, tokens, 32) for _ in range(3)), document
-        torch.testing.assert_close(compiled(*args), packed(*args), rtol=3e-2, atol=3e-2)
+        wanted = packed(*(x.float() for x in args[:3]), document)
+        torch.testing.assert_close(compiled(*args).float(), wanted, rtol=3e-2, atol=3e-2)
     assert sf.stats()["traces"] - before["traces"] == 1
     assert sf.stats()["builds"] - before["builds"] <= 6
 
@@ -185,14 +210,13 @@ def test_a_query_that_sees_nothing_gets_what_eager_gives(make, device, fill):
 
 @slow
 @pytest.mark.parametrize("adds", [False, True])
-def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, target, adds):
+def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, adds):
     def attend(q, k, v, starts):
         query, key = positions(q, k)
         scores, hidden = (q @ k.mT).float(), (key > query) | (key < starts[:, None, None])
         least = torch.finfo(torch.float32).min
-        fill = -1e9 if target == "cpu" else least
         scores = (
-            scores + torch.where(hidden, least, 0) if adds else scores.masked_fill(hidden, fill)
+            scores + torch.where(hidden, least, 0) if adds else scores.masked_fill(hidden, -1e9)
         )
         return scores.softmax(-1).to(v.dtype) @ v
 
@@ -221,6 +245,10 @@ def looked_up(q, k, v, padding):
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
 
+def joined(q, k, v, _padding):
+    return causal(q, k, v).transpose(1, 2).flatten(2)
+
+
 def grouped(q, k, v, padding):
     scores = q.unflatten(1, (2, 3)) @ k[:, :, None].mT / math.sqrt(32)
     bias = torch.where(padding > 0, 0.0, -math.inf).to(q.dtype)
@@ -234,7 +262,7 @@ def with_keys_across(q, k, v, padding):
 
 @slow
 @pytest.mark.parametrize("front", ["jit", "compile"])
-@pytest.mark.parametrize("function", [repeated, looked_up, grouped, with_keys_across])
+@pytest.mark.parametrize("function", [repeated, looked_up, joined, grouped, with_keys_across])
 def test_ways_of_writing_it(make, device, function, front):
     padding = (torch.arange(150, device=device) >= torch.tensor([[0], [70]], device=device)).long()
     args = make(2, 6, 20, 32), make(2, 2, 150, 32), make(2, 2, 150, 32), padding
@@ -285,7 +313,7 @@ def test_weights_that_are_returned_stay_in_memory(make):
 def with_sinks(q, k, v, sinks):
     """As in gpt-oss."""
     query, key = positions(q, k)
-    scores = q @ k.mT / 4 + torch.where(key < query, 0, torch.finfo(torch.float32).min)
+    scores = q @ k.mT / 4 + torch.where(key < query, 0, torch.finfo(torch.bfloat16).min).to(q.dtype)
     joined = torch.cat([scores, sinks.view(-1, 1, 1).expand(*q.shape[:-1], 1)], -1)
     return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
 
@@ -306,24 +334,76 @@ def with_gated_heads(q, k, v, gates):
     "function",
     [with_sinks, *(pytest.param(f, marks=slow) for f in (with_a_biased_matmul, with_gated_heads))],
 )
-def test_work_around_the_softmax(make, target, function):
-    if target != "cpu" and function is not with_a_biased_matmul:
-        pytest.skip("only the CPU's loop takes it in")
+def test_work_around_the_softmax(make, function):
     args, compiled = [make(2, 4, 110, 16) for _ in range(3)], sf.jit(function)
     check(function, *args, make(4), compiled=compiled)
     if function is with_sinks:
-        check(function, *args, torch.tensor([200, -200, math.nan, math.inf]), compiled=compiled)
+        sinks = torch.tensor([200, -200, math.nan, math.inf]).to(args[0])
+        check(function, *args, sinks, compiled=compiled)
 
 
 @slow
-def test_a_faint_key_counts_where_the_others_are_fainter(make, device):
+@pytest.mark.parametrize(("queries", "keys"), [(3, 1100), (60, 600)])
+def test_work_around_the_softmax_with_split_keys(make, queries, keys):
+    def attend(q, k, v, sinks, gates):
+        joined = torch.cat([q @ k.mT / 4, sinks.view(-1, 1, 1).expand(*q.shape[:-1], 1)], -1)
+        return joined.softmax(-1)[..., :-1] * gates @ v
+
+    q, k, v = (make(1, 1, n, 16) for n in (queries, keys, keys))
+    check(attend, q, k, v * 8, make(1) + 7, make(keys))
+
+
+@slow
+def test_dropout_draws_what_it_draws_when_the_weights_are_stored(make):
+    def attend(q, k, v):
+        weights = F.dropout((q @ k.mT / 4).softmax(-1), 0.5)
+        return weights @ v, weights
+
+    args, outputs = [make(1, 2, 103, 16) for _ in range(3)], []
+    for compiled in sf.jit(attend), sf.jit(lambda *args: attend(*args)[:1]):
+        compiled(*args)
+        torch.manual_seed(1)
+        outputs.append(compiled(*args)[0])
+    tolerance = 1e-5 if args[0].dtype == torch.float32 else 1.6e-2
+    torch.testing.assert_close(*outputs, rtol=tolerance, atol=tolerance)
+    assert "attention" in [kernel.name for kernel in compiled.explain(*args).kernels]
+
+
+@pytest.mark.parametrize("rise", [pytest.param(0.1, marks=slow), 30])
+def test_scores_that_leap_or_climb_along_the_keys(make, rise):
+    """Tiles are weighed against the largest score of an earlier one."""
+
+    def attend(q, k, v, bias):
+        return ((q @ k.mT).float() / 4 + bias).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = (make(3, n, 16) for n in (20, 330, 330))
+    key = torch.arange(330, device=q.device)
+    bias = torch.stack([key, key // 140 * 5, (key == 200) * 0.4]).mul(rise)[:, None].float()
+    check(attend, q, k, v, bias)
+
+
+@slow
+@pytest.mark.parametrize(("queries", "keys"), [(300, 300), (2, 1100)])
+def test_a_faint_key_counts_where_the_others_are_fainter(make, device, queries, keys):
     def attend(q, k, v, drop):
         is_late = positions(q, k)[1] > 100
         scores = (q @ k.mT).float().masked_fill(is_late, -1e9) - drop * ~is_late
         return scores.softmax(-1).to(v.dtype) @ v
 
-    args = [make(2, 300, 16) for _ in range(3)]
+    args = [make(2, n, 16) for n in (queries, keys, keys)]
     check(attend, *args, torch.tensor([3, 1e30], device=device).view(2, 1, 1))
+
+
+@slow
+@pytest.mark.parametrize(("queries", "keys"), [(70, 300), (2, 1100)])
+def test_a_faint_key_counts_where_the_products_are_fainter(make, queries, keys):
+    def attend(q, k, v):
+        return (q @ k.mT).masked_fill(positions(q, k)[1] > 100, -(2.0**30)).softmax(-1) @ v
+
+    q, k, v = (make(1, n, 16) for n in (queries, keys, keys))
+    q[..., 0], k[..., 0] = 0, 1
+    q[0, 1, 0] = -(2.0**34)
+    check(attend, q, k, v + 1)
 
 
 @slow

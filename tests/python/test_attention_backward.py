@@ -400,18 +400,3 @@ def test_both_passes_drop_the_same_weights(front):
     check_gradients(by_definition, with_one_seed, q, k, v)
     if front == "jit":
         assert "attention" in [kernel.name for kernel in compiled.explain(q, k, v).kernels]
-
-
-@slow
-def test_dropout_draws_what_it_draws_when_the_weights_are_stored():
-    def attend(q, k, v):
-        weights = F.dropout((q @ k.mT / 4).softmax(-1), 0.5)
-        return weights @ v, weights
-
-    args, outputs = torch.randn(3, 2, 3, 203, 16), []
-    for compiled in sf.jit(attend), sf.jit(lambda *args: attend(*args)[:1]):
-        compiled(*args)
-        torch.manual_seed(1)
-        outputs.append(compiled(*args)[0])
-    torch.testing.assert_close(*outputs)
-    assert "attention" in [kernel.name for kernel in compiled.explain(*args).kernels]

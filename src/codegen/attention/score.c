@@ -6,10 +6,12 @@
 #define SAY(w, ...) sf_format((w)->text->arena, __VA_ARGS__)
 #define POINT "i32 batch, i32 head, i32 query, i32 key"
 
+enum { NO_STEP = 2, MOST_ROW_LOADS = 3 };
+
 typedef struct {
   sf_text *text;
   const sf_score *score;
-  bool is_cuda;
+  bool is_cuda, has_rows_in_threads;
   const char *kind;                  /* "v" while vectors are written, and otherwise "" */
   double reach[SF_MAX_SCORE_TERMS];  /* of an integer: a bound on its magnitude */
   bool is_exact[SF_MAX_SCORE_TERMS]; /* a small error in it may be a large one in the score */
@@ -137,9 +139,40 @@ static const char *infix_of(const sf_score_term *term) {
   }
 }
 
+/* What a 32-bit integer gains from each key to the next: 0, 1 or -1; or else NO_STEP. */
+static int step_of(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  if (!(term->axes & SF_ALONG_KEYS)) return 0;
+  if (term->dtype != SF_INT64 || held_type(w, id) != SF_INT32) return NO_STEP;
+  if (term->kind == SF_SCORE_INDEX) return 1;
+  if (term->kind != SF_SCORE_APPLY || (term->op != SF_OP_ADD && term->op != SF_OP_SUB))
+    return NO_STEP;
+  int a = step_of(w, term->operands[0]), b = step_of(w, term->operands[1]);
+  return a && b ? NO_STEP : a ? a : term->op == SF_OP_SUB && b != NO_STEP ? -b : b;
+}
+
+/* A distance as a float, or NULL. A thread's keys differ by constants in these bits, so it converts
+ * one distance for each row and adds to that. Below 2^24 the result is the same. */
+static const char *converted_distance(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  if (term->kind == SF_SCORE_APPLY && term->op == SF_OP_ABS) {
+    const char *x = converted_distance(w, term->operands[0]);
+    return x ? SAY(w, "sf_abs_f32(%s)", x) : NULL;
+  }
+  int step = step_of(w, id);
+  if (!step || step == NO_STEP) return NULL;
+  const char *part = SAY(w, "%d * (key & (SF_KEYS - 7))", step);
+  return SAY(w, "(f32)(t%d - %s) + (f32)(%s)", id, part, part);
+}
+
 static const char *applied(const writer *w, int id) {
   const sf_score_term *term = term_of(w, id);
   const sf_op_info *info = sf_op_describe(term->op);
+  const char *distance = w->has_rows_in_threads && term->op == SF_OP_CAST && !w->is_exact[id] &&
+                                 held_type(w, id) == SF_FLOAT32
+                             ? converted_distance(w, term->operands[0])
+                             : NULL;
+  if (distance) return distance;
   if (term->op == SF_OP_CAST) return as(w, term->operands[0], held_type(w, id));
   int first = term->op == SF_OP_SELECT;
   sf_dtype dtype = held_type(w, info->flags & SF_COMPARES ? term->operands[0] : id);
@@ -215,6 +248,31 @@ static void add_point_functions(const writer *w, int score) {
               "\nSF_INLINE sf_truth sf_is_live(const sf_attention_call *p, " POINT ") {\n");
   define_terms(w, w->score->live, 0, 0);
   sf_text_add(w->text, "  return t%d;\n}\n", w->score->live);
+}
+
+static void add_point_function(const writer *w, const char *name, int root) {
+  sf_text_add(w->text, "\nSF_INLINE f32 %s(const sf_attention_call *p, " POINT ") {\n", name);
+  if (root) define_terms(w, root, 0, 0);
+  sf_text_add(w->text, "  return %s;\n}\n", root ? SAY(w, "t%d", root) : "1");
+}
+
+static bool reads_keys(const sf_score *score, int root) {
+  bool is_needed[SF_MAX_SCORE_TERMS] = {0}, reads = false;
+  is_needed[root] = true;
+  sf_mark_needed(score, is_needed);
+  for (int id = 1; id <= root; id++)
+    reads |= is_needed[id] && score->terms[id].kind == SF_SCORE_OPERAND &&
+             score->terms[id].axes & SF_ALONG_KEYS;
+  return reads;
+}
+
+/* Whether a faint score might not be below every clear one. */
+static bool has_shallow_mask(const sf_score *score) {
+  bool has = false;
+  for (const sf_score_term *term = score->terms + 1; term < score->terms + score->count; term++)
+    has |= term->kind == SF_SCORE_CONSTANT && sf_is_float(term->dtype) &&
+           term->constant.real < -1e8 && term->constant.real > -3e38;
+  return has && score->clear != score->live;
 }
 
 static void draw_random_bits(const writer *w, int root) {
@@ -374,6 +432,65 @@ static void add_bounds(const writer *w, const char *name, int root) {
   sf_text_add(w->text, "  return b%d;\n}\n", root);
 }
 
+/* Conditions on data cost loads, so a tile in which they all hold is masked only by the rest. */
+static void add_parted_mask(const writer *w, const writer *in_row) {
+  sf_conditions all = sf_conditions_of(w->score);
+  const char *bounds = "1";
+  for (int is_on_data = 0; is_on_data < 2; is_on_data++) {
+    sf_text_add(w->text,
+                "\nSF_INLINE sf_truth %s(const sf_attention_call *p, " POINT
+                "%s) {\n  sf_truth holds = 1;\n",
+                is_on_data ? "sf_data_shows" : "sf_indices_show",
+                is_on_data ? "" : ", sf_row_loads row");
+    for (int i = 0; i < all.count; i++) {
+      if (all.items[i].is_on_data != is_on_data) continue;
+      sf_text_add(w->text, "  {\n");
+      define_terms(is_on_data ? w : in_row, all.items[i].term, 0, 0);
+      sf_text_add(w->text, "  holds = holds && %st%d;\n  }\n", all.items[i].is_negated ? "!" : "",
+                  all.items[i].term);
+    }
+    sf_text_add(w->text, "  return holds;\n}\n");
+  }
+  for (int i = 0; i < all.count; i++) {
+    if (!all.items[i].is_on_data) continue;
+    add_bounds(w, SAY(w, "condition_%d", i), all.items[i].term);
+    bounds = SAY(w,
+                 all.items[i].is_negated ? "%s & !sf_bound_condition_%d(p, tile).high"
+                                         : "%s & !!sf_bound_condition_%d(p, tile).low",
+                 bounds, i);
+  }
+  sf_text_add(w->text,
+              "\n#define sf_data_hides_none(p, tile) (%s)\n#define SF_DATA_IS_SEPARABLE %d\n",
+              bounds, all.is_separable);
+}
+
+/* For the loop on wgmma. The first few loads that are the same along the keys are made once a row.
+ */
+static void add_row_functions(const writer *w, int score) {
+  writer in_row = *w;
+  const char *fields = "", *values = "";
+  in_row.has_rows_in_threads = true;
+  for (int id = 1, count = 0; id < w->score->count && count < MOST_ROW_LOADS; id++) {
+    if (term_of(w, id)->kind != SF_SCORE_OPERAND || term_of(w, id)->axes & SF_ALONG_KEYS) continue;
+    fields = SAY(w, "%s %s t%d;", fields, type_name(w, held_type(w, id)), id);
+    values = SAY(w, "%s, (%s)%s", values, type_name(w, held_type(w, id)), value_of(w, id));
+    in_row.if_known[id] = SAY(w, "1 ? row.t%d : ", id);
+    count++;
+  }
+  sf_text_add(w->text,
+              "\ntypedef struct { b8 unused;%s } sf_row_loads;\n\n"
+              "SF_INLINE sf_row_loads sf_load_row(const sf_attention_call *p, " POINT ") {\n"
+              "  const sf_row_loads row = {0%s};\n  return row;\n}\n\n"
+              "SF_INLINE f32 sf_score_in_row(const sf_attention_call *p, " POINT
+              ", sf_row_loads row, f32 product) {\n",
+              fields, values);
+  define_terms(&in_row, score, 0, 0);
+  sf_text_add(w->text, "  return t%d;\n}\n", score);
+  add_parted_mask(w, &in_row);
+  sf_text_add(w->text, "#define SF_SCORE_READS_KEYS %d\n#define SF_TESTS_TOPS %d\n",
+              reads_keys(w->score, score), has_shallow_mask(w->score));
+}
+
 void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class *class,
                             bool is_cuda) {
   writer w = {.text = text, .score = score, .is_cuda = is_cuda, .kind = ""};
@@ -382,9 +499,12 @@ void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class
   add_bounds(&w, "live", score->live);
   add_bounds(&w, "clear", score->clear);
   if (is_cuda) {
-    add_point_functions(&w,
-                        class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value);
+    int value = class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value;
+    add_point_functions(&w, value);
+    if (score->sink) add_point_function(&w, "sf_sink", score->sink);
+    add_point_function(&w, "sf_kept", score->kept);
     if (score->gradient_count) add_gradient_point_functions(w);
+    if (class->tiling.loop == SF_ATTEND_BY_WGMMA) add_row_functions(&w, value);
     return;
   }
   w.kind = "v";

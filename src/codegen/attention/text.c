@@ -22,9 +22,9 @@ static void define_figures(sf_text *text, const sf_score *score, const sf_tiling
   sf_text_add(text,
               "#define SF_ROWS %d\n#define SF_KEYS %d\n#define SF_SUMMARIES %d\n"
               "#define SF_SUMMARY_AXES %d\n#define SF_BLIND_GIVES_NAN %d\n#define SF_HAS_FAINT "
-              "%d\n#define SF_IS_PAGED %d\n",
+              "%d\n#define SF_IS_PAGED %d\n#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n",
               tiling->rows, tiling->columns, score->summary_count, axes, score->blind_gives_nan,
-              score->clear != score->live, score->is_paged);
+              score->clear != score->live, score->is_paged, score->sink != 0, score->kept != 0);
   for (int i = 0; i < SF_COUNT(knobs); i++)
     sf_text_add(text, "#define SF_%s %d\n", knobs[i], tiling->knobs[i]);
   for (int i = 0; i < sf_attention_entries(tiling); i++)
@@ -60,9 +60,8 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
     sf_text_add(&text, "%s", sf_embedded_attention_training_h);
   *out_prelude_length = text.length;
   define_figures(&text, score, &class->tiling, names);
-  if (!machine->is_cuda)
-    sf_text_add(&text, "#define SF_HAS_SINK %d\n#define SF_KEEPS_SOME %d\n\n%s", score->sink != 0,
-                score->kept != 0, sf_embedded_attention_lines_h);
+  sf_text_add(&text, "#define SF_IS_ON_GPU %d\n", machine->is_cuda);
+  if (!machine->is_cuda) sf_text_add(&text, "\n%s", sf_embedded_attention_lines_h);
   sf_add_score_functions(&text, score, class, machine->is_cuda);
   bool is_forward = !score->gradient_count;
   sf_text_add(&text, "\n%s\n", sf_embedded_attention_tiles_h);
@@ -72,6 +71,11 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
                            : sf_embedded_attention_cpu_backward_h);
   if (machine->is_cuda && !is_forward)
     sf_text_add(&text, "%s", sf_embedded_attention_backward_plan_cuh);
+  if (machine->is_cuda && is_forward) sf_text_add(&text, "%s\n", sf_embedded_attention_one_row_cuh);
+  if (class->tiling.loop == SF_ATTEND_BY_WGMMA)
+    sf_text_add(&text, "%s\n%s\n%s\n%s\n", sf_embedded_attention_stages_cuh,
+                sf_embedded_attention_producer_cuh, sf_embedded_attention_results_cuh,
+                sf_embedded_attention_consumer_cuh);
   if (machine->is_cuda || is_forward) sf_text_add(&text, "%s", loops[class->tiling.loop]);
   return text.chars;
 }

@@ -22,7 +22,7 @@ extern const int sf_attention_order[SF_ATTENTION_ENTRIES]; /* in which they run 
   X(CONSUMERS)                                                                                     \
   X(RESIDENT)                                                                                      \
   X(STAGES)                                                                                        \
-  X(QUERY_STAGES) X(CONTIGUOUS_KEYS) X(STEPS) X(VALUE_BOXES) X(FOLDS_FACTOR)
+  X(QUERY_STAGES) X(CONTIGUOUS_KEYS) X(STEPS) X(VALUE_BOXES) X(FOLDS_FACTOR) X(HAS_HALF_BOX)
 #define SF_KNOB_ENUM(name) SF_KNOB_##name,
 enum { SF_ATTENTION_KNOBS(SF_KNOB_ENUM) };
 
@@ -40,10 +40,10 @@ typedef struct {
   };
   sf_class class;
   size_t shared_bytes;
-  int64_t summaries; /* the entries of all their tables */
-  int64_t partials;  /* floats */
-  bool has_tickets;  /* in a GPU's memory */
-  int for_query;     /* in a GPU's backward pass: the number of that gradient, or -1 */
+  int64_t summaries;             /* the entries of all their tables */
+  int64_t partials;              /* floats */
+  bool has_tickets, has_ranking; /* in a GPU's memory */
+  int for_query;                 /* in a GPU's backward pass: the number of that gradient, or -1 */
   bool is_too_large, is_backward;
   bool has_results; /* that are not empty */
 } sf_attention_choice;
@@ -71,6 +71,33 @@ int sf_sharing_heads(const sf_running *run, const sf_tensor_slots *x, int heads)
 
 bool sf_suits_copy_engine(const sf_attention_tensor *x, int rows);
 bool sf_has_contiguous_keys(const sf_score *score, const sf_attention_call *p);
+
+/* forward.c: for the loop on wgmma */
+
+enum { SF_CONSUMER_ROWS = 64, SF_FEW_KEYS = 256 };
+
+/* `tile_heads` heads can share a tile. */
+void sf_choose_forward_tiling(const sf_machine *machine, const sf_score *score,
+                              const sf_attention_call *p, int tile_heads, sf_tiling *tiling);
+/* The rest of the choice, once the call is cut into tiles. */
+void sf_share_out_forward(const sf_machine *machine, const sf_score *score,
+                          sf_attention_choice *choice);
+
+/* conditions.c */
+
+/* A mask as conditions that must all hold. Those on data use a summary. */
+typedef struct {
+  int count;
+  struct {
+    int term;
+    bool is_negated, is_on_data;
+  } items[8];
+  /* It has summaries, each along the queries or the keys alone, and its conditions on data know
+   * nothing else of a query. */
+  bool is_separable;
+} sf_conditions;
+
+sf_conditions sf_conditions_of(const sf_score *score);
 
 /* backward.c */
 

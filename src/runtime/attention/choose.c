@@ -3,17 +3,11 @@
 
 enum { QUERY, KEY, VALUE, FIRST_OPERAND };
 enum {
-  BOX_COLUMNS = 64,
   WIDEST = 256,
   SWIZZLE_ROWS = 8,
-  CONSUMER_ROWS = 64,
   CPU_KEYS = 96,
-  SHORT = 256,      /* keys */
-  MOST_SPLITS = 16, /* unless it takes more to fill the chip */
   BACKWARD_TILE = 64,
-  WORK_FOR_THREADS = 1 << 18,
-  BAND_BYTES = 16 << 20, /* of keys and values, which stay in the L2 cache */
-  RESERVED_BYTES = 1024  /* of shared memory, for each block */
+  WORK_FOR_THREADS = 1 << 18
 };
 
 _Static_assert(SF_COUNT(((sf_attention_call *)0)->operands) == SF_MAX_SCORE_OPERANDS &&
@@ -123,7 +117,10 @@ static void cut_into_tiles(sf_attention_call *p, const sf_score *score, const sf
   p->query_tiles = (int)sf_ceildiv(p->queries, p->tile_queries);
   p->key_tiles = (int)sf_ceildiv(p->keys, tiling->columns);
   p->splits = p->band = 1;
-  p->jobs = p->batch * (p->heads / p->tile_heads) * p->query_tiles;
+  p->head_tiles = p->heads / p->tile_heads;
+  p->query_jobs = (int)sf_ceildiv(
+      p->query_tiles, tiling->loop == SF_ATTEND_BY_WGMMA ? tiling->knobs[SF_KNOB_CONSUMERS] : 1);
+  p->jobs = p->batch * p->head_tiles * p->query_jobs;
   const int extents[] = {p->batch, p->heads, p->query_tiles, p->key_tiles};
   for (int i = 0; i < score->summary_count; i++) {
     int64_t entries = 1;
@@ -147,14 +144,6 @@ static bool suits_wgmma(const sf_attention_call *p) {
          sf_suits_copy_engine(&p->value, p->keys);
 }
 
-static size_t wgmma_shared_bytes(const sf_tiling *tiling) {
-  const uint8_t *knobs = tiling->knobs;
-  size_t boxes = (size_t)sf_ceildiv(knobs[SF_KNOB_STEPS], 4);
-  return SF_ATTENTION_NOTE_BYTES +
-         128 * (boxes * knobs[SF_KNOB_QUERY_STAGES] * tiling->rows +
-                (boxes + knobs[SF_KNOB_VALUE_BOXES]) * knobs[SF_KNOB_STAGES] * tiling->columns);
-}
-
 bool sf_has_contiguous_keys(const sf_score *score, const sf_attention_call *p) {
   bool are_contiguous = true;
   for (const sf_score_term *term = score->terms; term < score->terms + score->count; term++)
@@ -163,41 +152,22 @@ bool sf_has_contiguous_keys(const sf_score *score, const sf_attention_call *p) {
   return are_contiguous;
 }
 
-static void choose_wgmma(const sf_machine *machine, const sf_score *score,
-                         const sf_attention_call *p, sf_tiling *tiling) {
-  uint8_t *knobs = tiling->knobs;
-  int widest = (int)sf_max(p->width, p->value_width);
-  int64_t rows = (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS);
-  bool is_small = rows <= CONSUMER_ROWS || p->keys <= SHORT || widest <= BOX_COLUMNS;
-  int consumers = is_small ? 1 : 2, keys = is_small || widest > 2 * BOX_COLUMNS ? 64 : 128;
-  int resident = widest <= BOX_COLUMNS ? 3 : is_small && widest <= 2 * BOX_COLUMNS ? 2 : 1;
-  tiling->loop = SF_ATTEND_BY_WGMMA;
-  tiling->rows = (uint16_t)(consumers * CONSUMER_ROWS);
-  tiling->columns = (uint16_t)keys;
-  knobs[SF_KNOB_CONSUMERS] = (uint8_t)consumers;
-  knobs[SF_KNOB_RESIDENT] = (uint8_t)resident;
-  knobs[SF_KNOB_CONTIGUOUS_KEYS] = sf_has_contiguous_keys(score, p);
-  knobs[SF_KNOB_STEPS] = (uint8_t)(2 * sf_ceildiv(p->width, 32));
-  knobs[SF_KNOB_VALUE_BOXES] = (uint8_t)sf_ceildiv(p->value_width, BOX_COLUMNS);
-  knobs[SF_KNOB_QUERY_STAGES] = 2;
-  knobs[SF_KNOB_STAGES] = 4;
-  size_t room = (size_t)(machine->shared_per_block + RESERVED_BYTES) / resident - RESERVED_BYTES;
-  while (wgmma_shared_bytes(tiling) > room && knobs[SF_KNOB_STAGES] > 2) knobs[SF_KNOB_STAGES]--;
-  if (wgmma_shared_bytes(tiling) > room) knobs[SF_KNOB_QUERY_STAGES] = 1;
+static sf_attention_divisor divisor_of(int64_t number) {
+  int shift = 31;
+  while (INT64_C(1) << (shift - 31) < number) shift++;
+  return (sf_attention_divisor){(unsigned)sf_ceildiv(INT64_C(1) << shift, sf_max(number, 1)),
+                                (unsigned)shift};
 }
 
-/* Too few jobs to fill the chip, or to even out their lengths, split the keys among them. */
-static void share_out(const sf_machine *machine, const sf_tiling *tiling, sf_attention_call *p) {
-  int places = machine->processors * tiling->knobs[SF_KNOB_RESIDENT];
-  int64_t splits = machine->processors / p->jobs, most = p->keys / SHORT;
-  if (p->query_tiles == 1)
-    splits = sf_max(splits, sf_min(sf_min(sf_ceildiv(4 * places, p->jobs), most / 4), MOST_SPLITS));
-  p->splits = (int)sf_max(sf_min(splits, most), 1);
-  p->jobs *= p->splits;
-  p->blocks = (int)sf_min(p->jobs, places);
-  int64_t units = sf_max((int64_t)p->batch * (p->heads / p->tile_heads), 1);
-  int64_t fitting = sf_max(BAND_BYTES / (2 * (int64_t)p->keys * (p->width + p->value_width)), 1);
-  p->band = (int)sf_ceildiv(units, sf_ceildiv(units, fitting));
+static void prepare_divisors(sf_attention_call *p) {
+  p->by.splits = divisor_of(p->splits);
+  p->by.head_tiles = divisor_of(p->head_tiles);
+  p->by.tile_queries = divisor_of(p->tile_queries);
+  p->by.band_jobs = divisor_of((int64_t)p->band * p->query_jobs);
+  p->by.bands[0] = divisor_of(p->band);
+  p->by.bands[1] = divisor_of(p->batch * p->head_tiles % p->band);
+  p->by.groups[0] = divisor_of(p->key_group);
+  p->by.groups[1] = divisor_of(p->value_group);
 }
 
 static void choose_cpu_tiles(const sf_machine *machine, int64_t rows, sf_class *class) {
@@ -225,6 +195,7 @@ static bool can_stand_in(const sf_class *built, const sf_class *wanted) {
          built->tiling.operand_dtype == wanted->tiling.operand_dtype &&
          built->is_wide >= wanted->is_wide && own[SF_KNOB_STEPS] >= needed[SF_KNOB_STEPS] &&
          own[SF_KNOB_VALUE_BOXES] >= needed[SF_KNOB_VALUE_BOXES] &&
+         own[SF_KNOB_HAS_HALF_BOX] <= needed[SF_KNOB_HAS_HALF_BOX] &&
          own[SF_KNOB_FOLDS_FACTOR] <= needed[SF_KNOB_FOLDS_FACTOR] &&
          own[SF_KNOB_CONTIGUOUS_KEYS] <= needed[SF_KNOB_CONTIGUOUS_KEYS];
 }
@@ -251,9 +222,7 @@ static bool beats_library(const sf_attention_call *p, const sf_score *score,
                           const sf_class *class) {
   if (class->tiling.loop == SF_ATTEND_ON_CPU)
     return p->tile_heads > 1 || (score->terms[score->live].axes && p->queries >= class->lanes);
-  if (class->tiling.loop != SF_ATTEND_BY_WGMMA) return false;
-  return p->keys <= SHORT || p->queries * p->tile_heads <= CONSUMER_ROWS ||
-         (score->terms[score->live].axes && class->tiling.columns == 128);
+  return class->tiling.loop == SF_ATTEND_BY_WGMMA;
 }
 
 bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
@@ -275,30 +244,29 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   class->is_wide = false;
   float factor = work_out_numbers(run, step, score, choice);
   if (!machine->is_cuda) {
-    choose_cpu_tiles(machine, (int64_t)p->queries * tile_heads(p, score, CONSUMER_ROWS), class);
+    choose_cpu_tiles(machine, (int64_t)p->queries * tile_heads(p, score, SF_CONSUMER_ROWS), class);
   } else if (suits_wgmma(p) && choice->is_backward) {
     sf_choose_backward_class(run, step, score, factor, choice);
   } else if (suits_wgmma(p)) {
-    choose_wgmma(machine, score, p, &class->tiling);
+    sf_choose_forward_tiling(machine, score, p, tile_heads(p, score, SF_CONSUMER_ROWS),
+                             &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
   }
   if (family->is_complete && !sf_find_variant(family, class))
     take_nearest_class(machine, family, class);
   if (class->tiling.knobs[SF_KNOB_FOLDS_FACTOR]) p->factor = factor;
   cut_into_tiles(p, score, &class->tiling);
-  if (class->tiling.loop == SF_ATTEND_BY_WGMMA) share_out(machine, &class->tiling, p);
-  double work = (double)sf_attention_rows(p) * p->keys * (p->width + p->value_width);
-  if (!machine->is_cuda) p->blocks = work < WORK_FOR_THREADS ? 1 : run->workers;
-  int columns = BOX_COLUMNS * class->tiling.knobs[SF_KNOB_VALUE_BOXES] + 2;
-  choice->partials = p->splits > 1 ? sf_attention_rows(p) * p->splits * columns : 0;
   bool is_tiled = class->tiling.loop != SF_ATTEND_GENERALLY;
   choice->summaries =
       is_tiled && p->keys && p->queries ? p->summary_starts[score->summary_count] : 0;
-  choice->has_tickets =
-      class->tiling.loop == SF_ATTEND_BY_WGMMA && p->jobs > p->blocks && p->keys > SHORT;
-  choice->shared_bytes = machine->is_cuda ? wgmma_shared_bytes(&class->tiling)
-                                          : sizeof(float) * class->tiling.rows *
-                                                (size_t)(p->width + CPU_KEYS + p->value_width);
+  choice->has_tickets = choice->has_ranking = false;
+  choice->partials = 0;
+  choice->shared_bytes =
+      sizeof(float) * class->tiling.rows * (size_t)(p->width + CPU_KEYS + p->value_width);
+  double work = (double)sf_attention_rows(p) * p->keys * (p->width + p->value_width);
+  if (!machine->is_cuda) p->blocks = work < WORK_FOR_THREADS ? 1 : run->workers;
+  if (class->tiling.loop == SF_ATTEND_BY_WGMMA) sf_share_out_forward(machine, score, choice);
   if (choice->is_backward) sf_choose_backward(run, step, score, choice);
+  prepare_divisors(p);
   return !has_library || (run->image->main_loops && beats_library(p, score, class));
 }

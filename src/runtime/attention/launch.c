@@ -105,16 +105,20 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
   } else if (choice->is_backward) {
     sf_plan_backward(choice, out);
   } else {
-    out[SF_SUMMARISE] =
-        (sf_launch){.blocks = sf_max(sf_ceildiv(entries, BLOCK_WARPS), choice->has_tickets),
-                    .threads = {32 * BLOCK_WARPS, 1, 1}};
+    int64_t blocks =
+        sf_max(sf_ceildiv(entries, 2 * (int64_t)p->summary_warps), choice->has_tickets);
+    out[SF_SUMMARISE] = (sf_launch){.blocks = choice->has_ranking ? SF_RANKING_BLOCKS : blocks,
+                                    .threads = {32 * p->summary_warps, 1, 1},
+                                    .shared_bytes = choice->has_ranking ? SF_RANKING_BYTES : 0,
+                                    .cluster = choice->has_ranking ? SF_RANKING_BLOCKS : 0,
+                                    .follows = true};
     out[SF_ATTEND] = (sf_launch){.blocks = p->blocks,
                                  .threads = {128 * (knobs[SF_KNOB_CONSUMERS] + 1), 1, 1},
                                  .may_start_early = out[SF_SUMMARISE].blocks,
                                  .follows = true,
                                  .shared_bytes = choice->shared_bytes};
-    out[SF_MERGE] = (sf_launch){.blocks = p->splits > 1 ? sf_attention_rows(p) : 0,
-                                .threads = {64 * knobs[SF_KNOB_VALUE_BOXES], 1, 1},
+    out[SF_MERGE] = (sf_launch){.blocks = choice->partials ? sf_attention_rows(p) : 0,
+                                .threads = {32 * knobs[SF_KNOB_VALUE_BOXES], 1, 1},
                                 .may_start_early = true,
                                 .follows = true};
   }
@@ -147,20 +151,24 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
   return SF_OK;
 }
 
-/* It holds the tickets, the summaries and the partials. In a backward pass, the turns follow. */
+/* It holds the tickets, the summaries, and the partials or the ranking. In a backward pass, the
+ * turns follow. */
 static sf_status take_scratch(const sf_running *run, const sf_attention_choice *choice,
                               attention_params *all, sf_memory_block *out_scratch, sf_error *err) {
   sf_attention_call *p = &all->call;
   int64_t turns = choice->is_backward && p->splits > 1 ? p->batch * p->heads : 0;
-  int64_t partials = choice->partials;
+  int64_t partials = choice->has_ranking
+                         ? (int64_t)(SF_MOST_RANKED * sizeof(sf_ranked_rows) / sizeof(float))
+                         : choice->partials;
   if (!choice->has_tickets && !choice->summaries && !partials) return SF_OK;
   int64_t start =
       LINE_BYTES * (1 + sf_ceildiv(choice->summaries * (int64_t)sizeof(sf_bounds), LINE_BYTES));
   SF_TRY(
       sf_take_scratch(run, start + (partials + turns) * (int64_t)sizeof(float), out_scratch, err));
   p->tickets = choice->has_tickets ? (int *)out_scratch->data : NULL;
-  p->summaries = (sf_bounds *)(out_scratch->data + LINE_BYTES);
+  p->summaries = choice->summaries ? (sf_bounds *)(out_scratch->data + LINE_BYTES) : NULL;
   p->partials = (float *)(out_scratch->data + start);
+  if (choice->has_ranking) p->ranking = (sf_ranked_rows *)p->partials;
   if (turns) all->training.turns = memset(p->partials + partials, 0, (size_t)turns * sizeof(int));
   return SF_OK;
 }

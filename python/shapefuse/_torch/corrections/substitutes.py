@@ -15,7 +15,7 @@ from shapefuse._torch.corrections.eager_rules import refusing_out
 from shapefuse._torch.corrections.exact_numbers import exact_operator
 from shapefuse._torch.corrections.numpy_dtypes import with_numpys_dtype
 from shapefuse._torch.stand_ins import STAND_INS
-from shapefuse._torch.stand_ins.jagged import JAGGED_STAND_INS, is_jagged_on_cpu
+from shapefuse._torch.stand_ins.jagged import JAGGED_STAND_INS, is_jagged
 
 _CREATE_PROXY = "torch._dynamo.output_graph:SubgraphTracer.create_proxy"
 _corrected = weakref.WeakSet[Any]()  # the contexts of such traces
@@ -39,7 +39,7 @@ def _stand_in(kind: str, target: Any, args: Any, kwargs: Any) -> Callable[..., A
     ):
         return refuse
     operands = list(map(_example, (*args, *kwargs.values())))
-    if any(map(is_jagged_on_cpu, operands)) and (found := _entry(JAGGED_STAND_INS, target)):
+    if any(map(is_jagged, operands)) and (found := _entry(JAGGED_STAND_INS, target)):
         return found
     if found := _entry(STAND_INS, target):
         return None if any(map(is_traceable_wrapper_subclass, operands)) else found

@@ -1,8 +1,6 @@
 /* attention_backward_units.cuh: the instructions that only the backward pass needs. */
 #ifdef SF_EMULATED
 
-#define sf_highest_bit(bits) (31 - __builtin_clz(bits))
-#define sf_count_bits __builtin_popcount
 #define sf_publish_shared() (void)0
 #define sf_pass_turn(counter, turn) __atomic_store_n(counter, turn, __ATOMIC_RELEASE)
 
@@ -45,9 +43,6 @@ SF_HOT void sf_await_boxes_read(void) {
 }
 
 #else
-
-#define sf_highest_bit(bits) (31 - __clz(bits))
-#define sf_count_bits __popc
 
 /* Lets the copy engine and the tensor cores see what this thread has stored. */
 SF_INLINE void sf_publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

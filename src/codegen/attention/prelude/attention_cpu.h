@@ -87,13 +87,13 @@ SF_INLINE void foresee(const sf_attention_call *p, i32 ticket, i32 end, lookahea
   ahead->done = ahead->count = 0;
   ahead->bytes = sf_minimum_i32(p->width, p->value_width) * sizeof(f32);
   if (ticket + 1 == end) return;
-  sf_job job = sf_locate_job(p, ticket + 1);
+  sf_job job = sf_locate_job(p, ticket + 1, 1);
   for (i32 head = job.head; head < job.head + p->tile_heads; head++) EACH(i, 2)
   foresee_rows(ahead, i ? &p->output : &p->query, job.batch, head, job.query,
                sf_minimum_i32(job.query + p->tile_queries, p->queries));
   if (SF_IS_PAGED || p->keys > SHORT_HEAD || share > SF_ROWS || ticket + p->query_tiles >= end)
     return;
-  job = sf_locate_job(p, ticket + p->query_tiles);
+  job = sf_locate_job(p, ticket + p->query_tiles, 1);
   const i32 first = job.query / p->tile_queries * share;
   EACH(i, 2)
   foresee_rows(ahead, i ? &p->value : &p->key, job.batch,
@@ -103,7 +103,7 @@ SF_INLINE void foresee(const sf_attention_call *p, i32 ticket, i32 end, lookahea
 
 SF_INLINE void do_job(const sf_attention_call *p, i32 ticket, i32 end, line *queries) {
   line *scores = queries + p->width, *sums = scores + SF_KEYS;
-  const sf_job job = sf_locate_job(p, ticket);
+  const sf_job job = sf_locate_job(p, ticket, 1);
   tile_rows rows;
   place_rows(p, job, &rows);
   if (!is_decoding(p)) {

@@ -1,52 +1,11 @@
 /* attention_general.cuh: attention at any width and strides. A warp takes 256 columns of a row. */
 
-#define LANE (SF_THREAD_X & 31)
-
 SF_KERNEL(128, 1)
 void SF_ATTEND(const SF_GRID_CONSTANT sf_attention_call call, const i64 first_block) {
   const sf_attention_call *p = &call;
   const i32 parts = sf_maximum_i32(p->value_width + 255, 256) / 256;
   const i64 warp = (first_block + SF_BLOCK) * 4 + SF_THREAD_X / 32, row = warp / parts;
   const i32 query = row % p->queries, head = row / p->queries % p->heads;
-  const i32 batch = row / p->queries / p->heads, column = warp % parts * 256 + LANE;
-  if (batch >= p->batch) return;
-  const sf_operand *own = (const sf_operand *)sf_row_of(&p->query, batch, head, query);
-  f32 top = SF_MINUS_INFINITY, total = 0, sums[8] = {0};
-  for (i32 first = 0; first < p->keys; first += 32) {
-    const i32 key = first + LANE;
-    f32 score = SF_MINUS_INFINITY;
-    if (key < p->keys && sf_is_live(p, batch, head, query, key)) {
-      const sf_operand *other =
-          sf_key_at(p, SF_OF_KEYS, head, sf_locate_key(p, SF_OF_KEYS, batch, key));
-      f32 product = 0;
-      for (i32 i = 0; i < p->width; i++)
-        product = sf_fma_f32(SF_WIDEN(own[i * p->query.strides[3]]),
-                             SF_WIDEN(other[i * p->key.strides[3]]), product);
-      score = sf_score(p, batch, head, query, key, product);
-    }
-    f32 highest = SF_LIBM(fmaxf)(top, score);
-    SF_EACH(5) highest = SF_LIBM(fmaxf)(highest, sf_shuffle_xor_f32(highest, 1 << k));
-    const f32 base = highest == SF_MINUS_INFINITY ? 0 : highest;
-    const f32 rescale = sf_exp_f32(top - base), weight = sf_exp_f32(score - base);
-    top = highest;
-    total *= rescale;
-    SF_EACH(8) sums[k] *= rescale;
-    for (i32 i = 0; i < 32; i++) {
-      const f32 share = sf_f32_bits_u32(sf_from_lane(sf_u32_bits_f32(weight), i));
-      if (!sf_from_lane(score != SF_MINUS_INFINITY, i)) continue;
-      const sf_operand *value =
-          sf_key_at(p, SF_OF_VALUES, head, sf_locate_key(p, SF_OF_VALUES, batch, first + i));
-      total += share;
-      SF_EACH(8)
-      if (column + 32 * k < p->value_width)
-        sums[k] += share * SF_WIDEN(value[(column + 32 * k) * p->value.strides[3]]);
-    }
-  }
-  if (!column) sf_store_log_sum_exp(p, batch, head, query, top, total);
-  sf_operand *output = (sf_operand *)sf_row_of(&p->output, batch, head, query);
-  SF_EACH(8)
-  if (column + 32 * k < p->value_width)
-    output[(column + 32 * k) * p->output.strides[3]] = SF_ROUND(total == 0 && p->keys ? SF_BLIND
-                                                                : total == 0          ? 0
-                                                                             : sums[k] / total);
+  const i32 batch = row / p->queries / p->heads;
+  if (batch < p->batch) sf_attend_to_row(p, batch, head, query, warp % parts * 256, 8);
 }

@@ -6,16 +6,21 @@
 #define SF_BLIND 0.0f
 #endif
 
-/* Within a band the last queries come first, since under most masks they see the most keys. */
-SF_INLINE sf_job sf_locate_job(const sf_attention_call *p, u32 number) {
-  const u32 head_tiles = (u32)p->heads / p->tile_heads, split = number % p->splits;
-  number /= p->splits;
-  const u32 first = number / (p->band * p->query_tiles) * p->band;
-  const u32 band = sf_minimum_i32(p->band, p->batch * head_tiles - first);
-  number -= first * p->query_tiles;
-  const u32 own = first + number % band;
-  sf_job job = {(i32)(own / head_tiles), (i32)(own % head_tiles * p->tile_heads),
-                (i32)((p->query_tiles - 1 - number / band) * p->tile_queries), (i32)split};
+SF_INLINE i32 sf_quotient(u32 number, sf_attention_divisor by) {
+  return (u64)number * by.factor >> by.shift;
+}
+
+/* For jobs of this many tiles along the queries. Within a band the last queries come first, since
+ * under most masks they see the most keys. */
+SF_INLINE sf_job sf_locate_job(const sf_attention_call *p, i32 number, i32 tiles) {
+  const i32 whole = sf_quotient(number, p->by.splits);
+  const i32 first = sf_quotient(whole, p->by.band_jobs) * p->band;
+  const i32 band = sf_minimum_i32(p->band, p->batch * p->head_tiles - first);
+  const i32 place = whole - first * p->query_jobs;
+  const i32 later = sf_quotient(place, band < p->band ? p->by.bands[1] : p->by.bands[0]);
+  const i32 own = first + place - later * band, batch = sf_quotient(own, p->by.head_tiles);
+  sf_job job = {batch, (own - batch * p->head_tiles) * p->tile_heads,
+                (p->query_jobs - 1 - later) * tiles * p->tile_queries, number - whole * p->splits};
   return job;
 }
 
@@ -25,7 +30,7 @@ SF_INLINE sf_tile sf_tile_at(const sf_attention_call *p, sf_job job, i32 key_til
                   job.head,
                   {job.query, sf_minimum_i32(job.query + p->tile_queries, p->queries) - 1},
                   {key, sf_minimum_i32(key + SF_KEYS, p->keys) - 1},
-                  (i32)((u32)job.query / p->tile_queries),
+                  sf_quotient(job.query, p->by.tile_queries),
                   key_tile};
   return tile;
 }
@@ -59,6 +64,19 @@ SF_INLINE void sf_store_log_sum_exp(const sf_attention_call *p, i32 batch, i32 h
   *sf_number_of(&p->log_sum_exp, batch, head, query) = p->log_total.data ? large : large + small;
   if (p->log_total.data) *sf_number_of(&p->log_total, batch, head, query) = small;
 }
+
+/* For a GPU: a row's total with the weight of its sink, which like a key is NaN if it is infinite.
+ */
+#if SF_HAS_SINK && SF_IS_ON_GPU
+SF_INLINE f32 sf_with_sink(const sf_attention_call *p, i32 batch, i32 head, i32 query, f32 top,
+                           f32 total) {
+  const f32 sink = sf_sink(p, batch, head, query, 0);
+  if (sink == SF_MINUS_INFINITY) return total;
+  return (sink - sink) + (total == 0 ? 1 : total + sf_exp_f32(sink - top * p->factor));
+}
+#else
+#define sf_with_sink(p, batch, head, query, top, total) (total)
+#endif
 
 enum { SF_OF_KEYS, SF_OF_VALUES };
 

@@ -4,6 +4,9 @@
 #define sf_from_lane(value, lane) ((u32)sf_gpu->shuffle(value, lane))
 #define sf_take_ticket(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
 #define sf_lowest_bit __builtin_ctz
+#define sf_share_with_cluster sf_cluster_barrier
+#define sf_count_bits __builtin_popcount
+#define sf_highest_bit(bits) (31 - __builtin_clz(bits))
 #define SF_PIN_PAIR(pair) (void)0
 
 SF_OUTLINE u32 sf_ballot(b8 vote) {
@@ -48,8 +51,15 @@ SF_HOT void sf_add_product_of_pairs(u8 type, i32 width, f32 *sums, const u32 *pa
 #define sf_from_lane(value, lane) __shfl_sync(~0U, (u32)(value), lane)
 #define sf_take_ticket(counter) atomicAdd(counter, 1)
 #define sf_lowest_bit(bits) (__ffs(bits) - 1)
+#define sf_count_bits __popc
+#define sf_highest_bit(bits) (31 - __clz(bits))
 #define sf_ballot(vote) __ballot_sync(~0U, vote)
 #define SF_PIN_PAIR(pair) asm volatile("" : "+r"(pair)::"memory")
+
+/* A barrier, after which every thread sees what the others have stored in global memory. */
+SF_INLINE void sf_share_with_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, i32 w,
                                 u32 mbarrier) {
@@ -60,8 +70,10 @@ SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 
 }
 
 /* clang-format off */
+#define SF_PAIRS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20"
 #define SF_PAIRS_64 SF_FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36"
 #define SF_PAIRS_128 SF_FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68"
+#define SF_HALF_OF_32 SF_SUMS_16
 #define SF_HALF_OF_64 SF_SUMS_32
 #define SF_HALF_OF_128 SF_SUMS_64
 #define SF_WGMMA_PAIRS_AS(type, width, sums, pairs, right)                                         \

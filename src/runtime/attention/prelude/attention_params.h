@@ -22,6 +22,25 @@ typedef struct {
   long long low, high;
 } sf_bounds;
 
+/* For numbers below 2^31, a quotient is (number * factor) >> shift. */
+typedef struct {
+  unsigned factor, shift;
+} sf_attention_divisor;
+
+/* The rows of one job for each head, and the tiles of keys outside which they see nothing. */
+typedef struct __attribute__((aligned(16))) {
+  int batch, query, first, end;
+} sf_span;
+
+typedef struct {
+  sf_span span;
+  int notes[32]; /* for its first tiles */
+} sf_ranked_rows;
+
+#define SF_MOST_RANKED 256
+#define SF_RANKING_BLOCKS 8
+#define SF_RANKING_BYTES (8 + 4 * SF_MOST_RANKED) /* of shared memory: a mailbox, and the marks */
+
 typedef union {
   long long integer;
   double wide;
@@ -35,7 +54,8 @@ typedef struct {
   /* The tables lie end to end. Each has an entry for each tile, along the axes of its term. */
   sf_bounds *summaries;
   long long summary_starts[5];
-  int *tickets;    /* counts the jobs that blocks have taken after their first; or null */
+  sf_ranked_rows *ranking; /* the order of the jobs, or null */
+  int *tickets;            /* counts the jobs that blocks have taken after their first; or null */
   float *partials; /* for each row and split: its sums, its largest score and its total weight */
   float factor;    /* of the scores, if that is left to the exponential; otherwise 1 */
   int batch, heads, queries, keys, width, value_width;
@@ -44,6 +64,12 @@ typedef struct {
   int splits, jobs, blocks;
   int band; /* the tiles along the heads and the batch that are worked on together */
   int stores_vectors;
+  int summary_warps;          /* in a block of that launch */
+  int head_tiles, query_jobs; /* along the heads, and along the queries */
+  /* A GPU's warp takes longer over a division than over a tile's products. */
+  struct {
+    sf_attention_divisor splits, head_tiles, tile_queries, band_jobs, bands[2], groups[2];
+  } by; /* the second of the bands is the last, which may be narrower */
   /* Further results, unless their `data` is null. On a GPU the second may take the logarithm of the
    * total out of the first, where a huge score would swallow it. */
   sf_attention_tensor log_sum_exp, log_total;
@@ -51,6 +77,6 @@ typedef struct {
 } sf_attention_call;
 
 /* The bytes of shared memory that hold mbarriers and notes. */
-#define SF_ATTENTION_NOTE_BYTES 512
+#define SF_ATTENTION_NOTE_BYTES 768
 
 #endif
