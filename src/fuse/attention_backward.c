@@ -234,14 +234,15 @@ static uint32_t broadcast_axes(const sf_score_reader *r, sf_shape shape) {
   return axes;
 }
 
-/* The host's library keeps what skips nothing, a mask that is in memory anyway, and on a GPU wide
- * heads. But where a GPU's node names none of its kernels, it gives no log-sum-exp quickly. */
+/* The host's library keeps a mask that is in memory anyway; on a CPU, what skips nothing; and on a
+ * GPU, wide heads. But where a GPU's node names none of its kernels, it gives no log-sum-exp
+ * quickly. */
 bool sf_trains_faster(const sf_score_reader *r, const sf_product_parts *parts) {
   for (int slot = SF_KEY; slot <= SF_VALUE && !r->is_on_cpu; slot++)
     if (sf_likely_width(r->copying, parts->operands[slot]) > SF_WIDEST_BACKWARD) return false;
   if (!r->is_on_cpu && !parts->product.attention.host_kernel) return true;
   return parts->operands[SF_MASK].id ? !sf_mask_suits_library(r)
-                                     : parts->product.attention.is_causal;
+                                     : !r->is_on_cpu || parts->product.attention.is_causal;
 }
 
 /* With nothing saved, the host's library would have to run the forward pass again. A GPU's is still

@@ -43,7 +43,7 @@ enum { KEY_STAGES = BOXES == 1 && FIGURES == 2 ? 2 : 1 }; /* as there is room */
 
 /* A block's steps are counted through its jobs, and no warp gets SLOTS of them ahead of another. */
 enum { SLOTS = 8, SENDERS = 2, CONSUMER_WARPS = 8 };
-enum { FETCHED, SENT, HAS_TERMS, HAS_SHARE, USED, FIRST_IS_DONE, EVENTS };
+enum { FETCHED, SENT, HAS_TERMS, HAS_SHARE, USED, EVENTS };
 enum { QUERY_MAP, GRADIENT_MAP, KEY_MAP, VALUE_MAP, SHARE_MAP, MAPS };
 enum { IS_PARTIAL = 1, IS_LAST = 2, IS_END = 4, NOTE_FLAGS = 8 };
 enum { BAND_STEPS = 256 }; /* whose queries and shares stay in the L2 cache */
@@ -236,7 +236,8 @@ typedef struct {
 } key_sums;
 
 SF_INLINE void announce(const i32 event, u32 step) {
-  if (event == HAS_TERMS || event == HAS_SHARE) sf_publish_shared(), sf_sync_warp();
+  sf_publish_shared();
+  sf_sync_warp();
   if (LANE == 0) sf_mbarrier_arrive(MBARRIER(event, step));
 }
 
@@ -344,7 +345,7 @@ SF_INLINE void start_sums(const consumer *c, key_sums *sums, const u32 *weights,
 SF_INLINE void end_sums(const consumer *c, key_sums *sums) {
   SF_EACH(SUMS) SF_PIN(sums->keys[k]);
   SF_EACH(SUMS) SF_PIN(sums->values[k]);
-  announce(USED, c->step);
+  sf_mbarrier_arrive(MBARRIER(USED, c->step));
 }
 
 /* A consumer's half of a share is 64 columns of 64 queries, and needs the other's terms too. It is
@@ -393,8 +394,6 @@ SF_INLINE void take_step(const sf_training_call *all, const consumer *c, sf_trut
   if (SF_FOLDS_FACTOR) {
     weigh_early(p, c, products);
     SF_WGMMA_WAIT(0);
-  } else if (c->number) { /* side by side, both would leave the tensor cores idle */
-    await(FIRST_IS_DONE, c->step);
   }
   SF_EACH(SCORES) SF_PIN(seconds[k]);
   if (is_at_edge || queries & IS_PARTIAL) {
@@ -405,7 +404,6 @@ SF_INLINE void take_step(const sf_training_call *all, const consumer *c, sf_trut
   }
   SF_EACH(SCORES / 2) SF_PIN_PAIR(weights[k]);
   SF_EACH(SCORES / 2) SF_PIN_PAIR(terms[k]);
-  if (!SF_FOLDS_FACTOR && !c->number) announce(FIRST_IS_DONE, c->step);
   store_terms(c, terms);
   if (is_first) {
     sf_wgmma_fence();
@@ -491,8 +489,7 @@ SF_KERNEL(384, 1)
 void SF_MERGE(const SF_GRID_CONSTANT backward_params all, const i64 first_block) {
   if (SF_THREAD_X == 0) {
     SF_EACH(SHARE_MAP) sf_prefetch_map(&all.maps[k]);
-    const u32 arrivals[EVENTS] = {
-        1, 1, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS / 2};
+    const u32 arrivals[EVENTS] = {1, 1, CONSUMER_WARPS, CONSUMER_WARPS, 32 * CONSUMER_WARPS};
     SF_EACH(EVENTS * SLOTS) sf_mbarrier_init(MBARRIER(k / SLOTS, k), arrivals[k / SLOTS]);
     sf_publish_mbarriers();
   }
