@@ -261,7 +261,8 @@ def slicing(kind):
 
 @pytest.mark.parametrize("kind", [list, tuple, "vector"])
 def test_new_slice_bounds_build_nothing_new(kind, target, device):
-    """A class is told by which axes are empty, single or whole, and by the window's alignment."""
+    """A class is told by which axes are empty, single or whole, by the window's alignment, and on a
+    CPU by the length of rows that share a vector."""
     x, fd, generator = torch.randn(20, 32, device=device), slicing(kind), random.Random(0)
     seen, bounds = set(), set()
     while len(bounds) < 100:
@@ -273,7 +274,8 @@ def test_new_slice_bounds_build_nothing_new(kind, target, device):
         assert_close(fd.execute([x, [top, left], (bottom, right)]), [window * 2])
         rows, columns = window.shape
         alignment = (window.storage_offset() % 4 == 0, columns % 4 == 0)
-        kind_of_window = (min(rows, 2), min(columns, 2), columns == 32, alignment)
+        shared = columns if target == "cpu" and columns in (2, 4, 8) else 0
+        kind_of_window = (min(rows, 2), min(columns, 2), columns == 32, alignment, shared)
         assert kind_of_window not in seen or sf.stats()["builds"] == builds
         seen.add(kind_of_window)
     assert len(seen) < 25
