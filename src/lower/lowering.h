@@ -175,6 +175,16 @@ sf_access sf_load_access(sf_lowering *l, sf_point *point, int id);
 /* The term straight from the bits that it loads, or none if it is not such a one. */
 int sf_widen_bit_field(sf_lowering *l, sf_point *point, int id);
 
+/* picks.c */
+
+/* For a reduction that picks from a row: the element, if the tile has it. None for any other. */
+int sf_pick_from_tile(sf_lowering *l, sf_point *point, int stage);
+
+/* twin_loads.c */
+
+/* A load together with its twin, or none if they cannot be one. */
+int sf_load_with_twin(sf_lowering *l, sf_point *point, int id);
+
 /* tuples.c */
 
 sf_dtype sf_part_dtype(const sf_lowering *l, sf_part_type type);

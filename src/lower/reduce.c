@@ -60,12 +60,6 @@ static bool accumulate_products(sf_lowering *l, int id, int product, int mask, s
   return true;
 }
 
-static int has_bit(sf_ir *ir, int value, int64_t bits) {
-  sf_dtype dtype = sf_type_of(ir, value);
-  value = sf_ir_op(ir, SF_OP_AND, value, sf_ir_constant(ir, dtype, (sf_scalar){bits}));
-  return sf_ir_op(ir, SF_OP_NE, value, sf_ir_constant(ir, dtype, (sf_scalar){0}));
-}
-
 /* The tuple of an earlier stage, or the inputs of the elements at this point. */
 static sf_state incoming(sf_lowering *l, sf_point *point, int id) {
   const sf_reducer *reducer = sf_reducer_at(l, id);
@@ -96,54 +90,14 @@ static int join_halves(sf_ir *ir, sf_op op, int vector) {
   return sf_ir_cast(ir, sf_ir_lane(ir, halves, 0), sf_type_of(ir, vector));
 }
 
-/* For `first + lane == wanted`: the lane in which that holds, as an int64 of any size; or none. */
-static int equal_lane(sf_ir *ir, int condition) {
-  const int *sides = operands_if(ir, condition, SF_OP_EQ);
-  if (!sides || sf_type_of(ir, sides[0]) != SF_INT64) return 0;
-  int ramp = sides[sf_is_vector(ir, sides[1])], wanted = sides[!sf_is_vector(ir, sides[1])];
-  if (operands_if(ir, ramp, SF_OP_CAST)) ramp = operands_if(ir, ramp, SF_OP_CAST)[0];
-  const int *terms = operands_if(ir, ramp, SF_OP_ADD);
-  if (!terms || sf_is_vector(ir, wanted) || sf_is_vector(ir, terms[0]) ||
-      sf_instruction_of(ir, terms[1])->code != SF_IR_LANE_NUMBERS)
-    return 0;
-  return sf_ir_apply(ir, SF_OP_SUB, (int[]){wanted, sf_ir_cast(ir, terms[0], SF_INT64), 0}, false);
-}
-
-static int lane_at(sf_ir *ir, int vector, int lane, int first, int count) {
-  if (count == 1) return sf_ir_lane(ir, vector, first);
-  int high = lane_at(ir, vector, lane, first + count / 2, count / 2);
-  int low = lane_at(ir, vector, lane, first, count / 2);
-  return sf_ir_select(ir, has_bit(ir, lane, count / 2), high, low);
-}
-
-/* A vector that is the identity in all lanes but one, as when a loss picks its target, is joined by
- * choosing that lane. None for any other vector. */
-static int join_one_hot(sf_ir *ir, int vector, int identity, int live) {
-  const int *choice = operands_if(ir, vector, SF_OP_SELECT);
-  if (!choice || choice[2] != identity) return 0;
-  int values = choice[1], wide = equal_lane(ir, choice[0]);
-  if (!wide) return 0;
-  int lane = sf_ir_cast(ir, wide, SF_INT32);
-  int is_here = sf_ir_op(ir, SF_OP_NOT, has_bit(ir, wide, -ir->lanes), 0);
-  if (live)
-    is_here = sf_ir_both(ir, is_here, has_bit(ir, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, live, lane), 1));
-  return sf_ir_select(ir, is_here, lane_at(ir, values, lane, 0, ir->lanes), identity);
-}
-
-/* A shorter way than join_states for a plain reduction of a GPU's vector; or none. */
-static int join_cheaply(sf_lowering *l, int id, int vector, int live) {
-  const sf_reducer *reducer = sf_reducer_at(l, id);
-  if (reducer->part_count > 1) return 0;
-  int joined = live ? 0 : join_halves(l->ir, reducer->identities[0], vector);
-  return joined ? joined : join_one_hot(l->ir, vector, sf_identity_state(l, id).parts[0], live);
-}
-
 static sf_state merge_tuples(sf_lowering *l, int id, sf_state total, sf_state added, int live) {
   int lanes = lanes_to_join(l, sf_stage_of(l->s, id));
   int mask = sf_validity_mask(l, (sf_validity){.lanes = live});
   sf_state masked = sf_state_where(l, id, mask, added);
   if (accumulate_products(l, id, added.parts[0], mask, &total)) return total;
-  int joined = lanes > 1 ? join_cheaply(l, id, added.parts[0], live) : 0;
+  const sf_reducer *reducer = sf_reducer_at(l, id);
+  bool is_plain = lanes > 1 && !live && reducer->part_count == 1;
+  int joined = is_plain ? join_halves(l->ir, reducer->identities[0], added.parts[0]) : 0;
   if (joined) return sf_combine(l, id, total, (sf_state){{joined}});
   return sf_combine(l, id, total, lanes > 1 ? join_states(l, id, masked, 0, lanes) : masked);
 }
@@ -151,6 +105,11 @@ static sf_state merge_tuples(sf_lowering *l, int id, sf_state total, sf_state ad
 void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   bool is_scan = l->s->kernel->is_scan;
+  sf_state picked = {{sf_pick_from_tile(l, point, id)}};
+  if (picked.parts[0]) {
+    sf_write_slot(l, point, id, sf_combine(l, id, sf_read_slot(l, point, id), picked));
+    return;
+  }
   sf_state added = incoming(l, point, id);
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});

@@ -201,7 +201,10 @@ int sf_compute_term(sf_lowering *l, sf_point *point, int id) {
   case SF_TERM_FORM:
     return sf_ir_cast(ir, sf_index_lanes(l, sf_index_form_at(l, point, term->ref)), SF_INT64);
   case SF_TERM_NEGATIVE: return is_negative(l, point, term->ref);
-  case SF_TERM_LOAD: return sf_load_at(l, point, id);
+  case SF_TERM_LOAD: {
+    int joined = sf_load_with_twin(l, point, id);
+    return joined ? joined : sf_load_at(l, point, id);
+  }
   case SF_TERM_QUOTIENT: return sf_ir_divide(ir, operands[0], scalar);
   case SF_TERM_IN_RANGE: return test_range(l, point, id, operands);
   case SF_TERM_CHECK: return test_condition(l, point, id, operands);

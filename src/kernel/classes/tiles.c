@@ -291,18 +291,49 @@ sf_op sf_sole_extreme(const sf_geometry *g, const sf_class *class) {
   return found;
 }
 
+static bool negates(const sf_kernel *kernel, int a, int b) {
+  const sf_term *term = sf_term_of(kernel, a);
+  return term->kind == SF_TERM_APPLY && term->op == SF_OP_NOT && term->operands[0] == b;
+}
+
+static bool is_like_load(const sf_kernel *kernel, const sf_term *term, const sf_term *load) {
+  return term->kind == SF_TERM_LOAD && !term->operands[0] && term->dtype == load->dtype &&
+         term->axes == load->axes &&
+         kernel->forms.items[term->ref].use == kernel->forms.items[load->ref].use;
+}
+
+int sf_twin_load(const sf_kernel *kernel, int load) {
+  const sf_term *own = sf_term_of(kernel, load);
+  int mask = own->operands[1], earlier = 0;
+  if (!mask || !is_like_load(kernel, own, own)) return 0;
+  for (int id = 1; id < load; id++)
+    earlier += is_like_load(kernel, sf_term_of(kernel, id), own) &&
+               sf_term_of(kernel, id)->operands[1] == mask;
+  for (int id = 1; id < kernel->terms.count; id++) {
+    int other = sf_term_of(kernel, id)->operands[1];
+    if (is_like_load(kernel, sf_term_of(kernel, id), own) &&
+        (negates(kernel, mask, other) || negates(kernel, other, mask)) && !earlier--)
+      return id;
+  }
+  return 0;
+}
+
+static int cost_of(const sf_kernel *kernel, int id) {
+  const sf_term *term = sf_term_of(kernel, id);
+  if (term->kind == SF_TERM_APPLY && sf_op_describe(term->op)->flags & SF_COSTLY)
+    return COSTLY_INSTRUCTIONS * (term->approximate ? 1 : 2);
+  if (term->kind != SF_TERM_LOAD) return 1;
+  if (sf_twin_load(kernel, id) > id) return 0;
+  /* A finisher has few warps beside it to hide the wait for a matrix in memory. */
+  bool is_matrix = __builtin_popcount(term->axes) > 1;
+  return is_matrix && kernel->forms.items[term->ref].use == SF_FORM_LOAD ? COSTLY_INSTRUCTIONS : 1;
+}
+
 int sf_finish_cost(const sf_kernel *kernel) {
   int cost = 0;
   for (int id = 1; id < kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(kernel, id);
-    bool is_costly = term->kind == SF_TERM_APPLY && sf_op_describe(term->op)->flags & SF_COSTLY;
-    /* A finisher has few warps beside it to hide a load's wait. */
-    is_costly |= term->kind == SF_TERM_LOAD && kernel->forms.items[term->ref].use == SF_FORM_LOAD &&
-                 term->axes & (term->axes - 1);
-    if (term->axes && (!kernel->reduces || term->axes & kernel->reduced))
-      cost += is_costly ? COSTLY_INSTRUCTIONS *
-                              (term->kind == SF_TERM_APPLY && !term->approximate ? 2 : 1)
-                        : 1;
+    uint32_t axes = sf_term_of(kernel, id)->axes;
+    if (axes && (!kernel->reduces || axes & kernel->reduced)) cost += cost_of(kernel, id);
   }
   return cost;
 }

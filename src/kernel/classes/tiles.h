@@ -37,6 +37,8 @@ void sf_arrange_tiles_generally(sf_geometry *g, sf_class *out_class);
 /* The maximum or the minimum, if that of each row is all that an arranged kernel takes from its
  * columns. Otherwise a copy. */
 sf_op sf_sole_extreme(const sf_geometry *g, const sf_class *class);
+/* For the nth load of a kind under one mask: the nth under the opposite mask, or none. */
+int sf_twin_load(const sf_kernel *kernel, int load);
 /* About how many instructions a kernel spends on a point. */
 int sf_finish_cost(const sf_kernel *kernel);
 

@@ -79,9 +79,11 @@ static int spread_threads(sf_schedule *s, sf_nest *nest, int rows) {
   sf_split_off(s, nest, rows, down, SF_THREAD_Y);
   if (is_reduced && across == 2) {
     /* Rows start one vector apart in the banks, so two threads of a row keep four apart. */
-    sf_split_off(s, nest, rows + 2, (int)sf_min(each, VECTORS_IN_FLIGHT), SF_UNROLL);
+    sf_split_off(s, nest, rows + 2, (int)sf_min(each, VECTORS_IN_FLIGHT), SF_SERIAL);
     sf_split_off(s, nest, rows + 2, across, SF_THREAD_X);
-    return rows + 4;
+    sf_split_off(s, nest, rows + 4, (int)sf_min(sf_min(each, VECTORS_IN_FLIGHT), in_flight),
+                 SF_UNROLL);
+    return rows + 5;
   }
   sf_split_off(s, nest, rows + 2, across, SF_THREAD_X);
   if (is_reduced) {
