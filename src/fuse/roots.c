@@ -5,8 +5,9 @@
 
 enum {
   MOST_INLINED_PARTS = 4,
-  LIGHT = 4,     /* work that an epilogue hides, however short its sum */
-  HEAVY = 24,    /* work that costs more than a trip through memory */
+  LIGHT = 4,  /* work that an epilogue hides, however short its sum */
+  HEAVY = 24, /* work that costs more than a trip through memory */
+  LONG_SUM = 8192,
   LARGEST = 256, /* keeps kernels, and the recursion that builds them, small */
 };
 
@@ -254,9 +255,14 @@ static const bool *find_lasting(sf_planner *p) {
   return lasts;
 }
 
-static bool is_generated_in_halves(const sf_planner *p, const sf_node *node) {
-  return node->op == SF_OP_RESULT && sf_is_half(node->dtype) &&
-         sf_can_generate(p->graph, sf_planned(p, node->operands[0]));
+/* After a very long sum, storing the result costs little, and a small batch has no time to hide an
+ * epilogue's loads in. */
+static bool gains_by_epilogue(const sf_planner *p, const sf_node *node) {
+  if (node->op != SF_OP_RESULT || !sf_is_half(node->dtype)) return false;
+  const sf_node *call = sf_planned(p, node->operands[0]);
+  if (!sf_can_generate(p->graph, call)) return false;
+  const sf_node *left = sf_planned(p, call->operands[SF_LEFT]);
+  return sf_sym_estimate(p->env, left->sizes[left->rank - 1]) <= LONG_SUM;
 }
 
 void sf_find_roots(sf_planner *p) {
@@ -278,7 +284,7 @@ void sf_find_roots(sf_planner *p) {
       costs[id] = (cost){0,
                          1,
                          sf_combines(p, node),
-                         is_generated_in_halves(p, node),
+                         gains_by_epilogue(p, node),
                          {{is_single(p, node) ? 0 : (uint32_t)id}}};
     costs[id].follows_matmul &= plan->uses == 1;
   }

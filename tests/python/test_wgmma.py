@@ -33,6 +33,10 @@ def summed(x, w, y, v):
     return x @ w + y.T @ v
 
 
+def after_another_step(x, w, y, v):
+    return x.relu() @ w + y.T @ v
+
+
 def case(name, sizes, tiles, *marks):
     return pytest.param(*PROGRAMS[name][:2], sizes, tiles, id=f"{name}-{tiles}", marks=marks)
 
@@ -46,11 +50,12 @@ def case(name, sizes, tiles, *marks):
         case("row_max", (700, 400, 40), "64 x 8"),
         case("loss", (70, 61, 2056), "16 x 64"),
         case("batched", (72, 136, 24), "64 x 64", pytest.mark.slow),
-        case("rope", (500, 256, 200), "64 x 256"),
+        case("rope", (440, 512, 264), "64 x 256"),
         case("bias_gelu", (30, 520, 72), "64 x 128", pytest.mark.slow),
         case("stacked_gate", (40, 112, 2056), "16 x 64", pytest.mark.slow),
         case("column_sums", (760, 250, 40), "128 x 128", pytest.mark.slow),
         pytest.param(summed, "mk kn km kn", (200, 248, 328), "64 x 128", id="summed"),
+        pytest.param(after_another_step, "mk kn km kn", (200, 248, 136), "64 x 128", id="early"),
     ],
 )
 def test_layouts(function, shapes, sizes, tiles, device):
@@ -64,7 +69,9 @@ def test_a_rows_extreme_comes_from_the_columns_that_exist(extreme, sign, device)
     compiled = sf.jit(lambda x, w, bias: extreme(F.linear(x, w, bias), -1), **GENERATED)
     for m, n in (440, 515), (440, 3):
         x, w = (torch.randint(1, 4, (size, 24), device=device).bfloat16() for size in (m, n))
-        x[5, 0], w[-1] = torch.nan, 0.5
+        x[::3] *= -1
+        x[5, 0], x[6, 0], w[-1] = torch.nan, -torch.nan, 0.5
+        x[9, 0], x[9, 1], x[10, 0] = torch.inf, -torch.inf, torch.inf
         operands = x, w * sign, torch.randint(9, (n,), device=device).bfloat16() * sign
         wanted = extreme(F.linear(*operands), -1)
         torch.testing.assert_close(compiled(*operands), wanted, rtol=0, atol=0, equal_nan=True)

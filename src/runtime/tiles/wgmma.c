@@ -242,6 +242,7 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
       .partial_sums = scratch,
       .factor = (float)shape->factor,
       .keeps_right = keeps_right(problem, &own, &jobs),
+      .fetches_early = !problem->is_first && !problem->changing_rights && !problem->grouping,
       .batch = (int)shape->batch,
       .rows = (int)shape->rows,
       .columns = (int)shape->columns,

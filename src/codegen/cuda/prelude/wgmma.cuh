@@ -14,6 +14,7 @@ SF_INLINE u32 sf_address_of(u32 place) {
 
 /* Tells the compiler that a warp's lanes agree. */
 SF_INLINE i32 sf_uniform(i32 value) { return __shfl_sync(~0U, value, 0); }
+#define sf_from_lane(value, lane) __shfl_sync(~0U, value, lane)
 #define sf_sync_warp __syncwarp
 
 SF_INLINE b8 sf_is_elected() {
@@ -73,6 +74,12 @@ SF_INLINE void sf_store_matrices(u32 place, const u32 *pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    sf_address_of(place)),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+}
+
+/* The maximum of two results of arithmetic, whose NaNs are positive, unless both are negative. Two
+ * of these take one instruction. */
+SF_INLINE f32 sf_larger_by_bits(f32 a, f32 b) {
+  return __int_as_float(max(__float_as_int(a), __float_as_int(b)));
 }
 
 /* An operand in rows of 128 swizzled bytes. If it is transposed, a row runs along 64 lines, and the

@@ -8,6 +8,7 @@
 #define SF_LOWER_REGISTERS(count) (void)0
 #define SF_PIN(sum) (void)0
 #define sf_uniform(value) (value)
+#define sf_from_lane(value, lane) (i32) sf_gpu->shuffle(value, lane)
 #define sf_sync_warp() (void)SF_SHUFFLE_XOR(0, 0)
 #define sf_is_elected() (sf_place()->lane == 0)
 #define sf_let_next_launch_start() (void)0
@@ -124,6 +125,11 @@ SF_OUTLINE void sf_store_matrices(u32 place, const u32 *pairs) {
   if (place % 16) sf_emulated_fault("a misaligned address");
   SF_EACH(4)
   ((u32 *)(SF_SHARED_MEMORY + sf_gpu->shuffle(place, 8 * k + lane / 4)))[lane % 4] = pairs[k];
+}
+
+SF_INLINE f32 sf_larger_by_bits(f32 a, f32 b) {
+  if (a != a || b != b) return sf_f32_bits_u32(0x7fffffff);
+  return (i32)sf_u32_bits_f32(a) > (i32)sf_u32_bits_f32(b) ? a : b;
 }
 
 SF_INLINE u64 sf_describe_operand(u32 place, u32 box_bytes) {

@@ -16,9 +16,11 @@
 #define IS_SUMMED (SF_COMBINATION == SF_SUMMED)
 #define STAGES_BIAS ((SF_HAS_BIAS || SF_HAS_SCALES) && !SF_SPLITS_DEPTH)
 /* Stacked consumers that find extremes take turns with a job's last boxes, so that one multiplies
- * while the other compares. Beside whole slots, the ring is too short for that to pay. */
+ * while the other compares. That does not pay for a job of no more boxes, or with the short ring
+ * that whole slots leave. */
 #define BOXES_IN_TURN 2
-#define ENDS_IN_TURNS (SF_EXTREME && !SF_TAKES_TURNS && !SF_PROMOTES)
+#define ENDS_IN_TURNS(p)                                                                           \
+  (SF_EXTREME && !SF_TAKES_TURNS && !SF_PROMOTES && (p)->depths[0] > BOXES_IN_TURN * BOX_DEPTH)
 #define GROUPS_ROWS (SF_GROUPING == SF_GROUPED_ROWS)
 
 #define RIGHT_OFFSET (STACKED * SF_LEFT_BOXES * SF_BOX_BYTES)
@@ -72,14 +74,6 @@
 #else
 #define BITS_OF sf_u32_bits_f32
 #define SUM_OF sf_f32_bits_u32
-#endif
-
-#if SF_EXTREME == SF_KEEPS_LARGEST
-#define EXTREME_OF sf_maximum_f32
-#define WORST_BITS 0xff800000U
-#else
-#define EXTREME_OF sf_minimum_f32
-#define WORST_BITS 0x7f800000U
 #endif
 
 /* Where the block starts with too few registers for the sums, the other warps give some up. */
@@ -206,7 +200,10 @@ SF_INLINE void fetch_plane(const sf_wgmma_params *p, i32 map, job_place at, i32 
     }
 }
 
-SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at,
+/* Weights that no kernel writes can start to fill the ring before the launch before has ended. */
+typedef enum { FETCH_ALL, FETCH_EARLY, FETCH_REST } fetch_kind;
+
+SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at, fetch_kind kind,
                              ring_place *ring) {
   const i32 rows = live_lines(p, 2 * product, at), columns = live_lines(p, 2 * product + 1, at);
   const i32 first = SF_GROUPING ? at.first_depth : split_start(p, product, at.split) * BOX_DEPTH;
@@ -214,25 +211,52 @@ SF_INLINE void fetch_product(const sf_wgmma_params *p, i32 product, job_place at
   SF_KEEP_LOOP
   for (i32 depth = first; depth < end; depth += BOX_DEPTH) {
     const u32 place = ring->stage * STAGE_BYTES, full = STAGE_FULL(ring->stage);
-    sf_mbarrier_wait(STAGE_EMPTY(ring->stage), ring->parity ^ 1);
-    const b8 has_right = p->keeps_right && ring->has_come_round;
-    sf_mbarrier_expect(full, (rows + (has_right ? 0 : SF_PLANES * columns)) * SF_BOX_DEPTH_BYTES);
+    if (kind == FETCH_EARLY && ring->has_come_round) return;
+    if (kind != FETCH_EARLY) sf_mbarrier_wait(STAGE_EMPTY(ring->stage), ring->parity ^ 1);
+    const b8 has_right = ring->has_come_round ? p->keeps_right : kind == FETCH_REST;
+    if (ring->has_come_round || kind != FETCH_REST)
+      sf_mbarrier_expect(full, (rows + (has_right ? 0 : SF_PLANES * columns)) * SF_BOX_DEPTH_BYTES);
     if (!has_right) SF_EACH(SF_PLANES)
     fetch_plane(p, 2 * (product + k) + 1, at, columns, depth,
                 place + RIGHT_OFFSET + k * PLANE_WIDTH * SF_BOX_DEPTH_BYTES, full);
-    fetch_plane(p, 2 * product, at, rows, depth, place, full);
+    if (kind != FETCH_EARLY) fetch_plane(p, 2 * product, at, rows, depth, place, full);
     advance(ring);
   }
+}
+
+SF_INLINE void fetch_job(const sf_wgmma_params *p, i32 job, fetch_kind kind, ring_place *ring) {
+  const job_place at = locate(p, job);
+  if (IS_SUMMED) fetch_product(p, 1, at, kind, ring);
+  fetch_product(p, 0, at, kind, ring);
+}
+
+SF_INLINE void open_mbarriers(void) {
+  const i32 finishers = HAS_TWO_TEAMS ? SF_FINISHERS : 32 * SF_HELPERS;
+  SF_EACH(SF_STAGES) {
+    sf_mbarrier_init(STAGE_FULL(k), 1);
+    sf_mbarrier_init(STAGE_EMPTY(k), 4 * STACKED);
+  }
+  SF_EACH(SF_CONSUMERS) {
+    sf_mbarrier_init(SLOT_FULL(k), 128);
+    sf_mbarrier_init(SLOT_EMPTY(k), finishers + 128 * STAGES_BIAS);
+    sf_mbarrier_init(TURN(k), 4);
+  }
+  sf_publish_mbarriers();
+}
+
+/* All that the producer can do before the launch before has ended. */
+SF_INLINE void prepare_to_produce(const sf_wgmma_params *p) {
+  ring_place ring = {0, 0};
+  SF_EACH(4) if (k < 2 || IS_SUMMED || (k == 3 && SF_PLANES > 1)) sf_prefetch_map(p->maps[k]);
+  open_mbarriers();
+  if (!SF_GROUPING && p->fetches_early) fetch_job(p, SF_BLOCK, FETCH_EARLY, &ring);
 }
 
 SF_INLINE void produce(const sf_wgmma_params *p) {
   ring_place ring = {0, 0};
   SF_KEEP_LOOP
-  for (i32 wave = 0; job_in(p, wave) < job_count(p); wave++) {
-    job_place at = locate(p, job_in(p, wave));
-    if (IS_SUMMED) fetch_product(p, 1, at, &ring);
-    fetch_product(p, 0, at, &ring);
-  }
+  for (i32 wave = 0; job_in(p, wave) < job_count(p); wave++)
+    fetch_job(p, job_in(p, wave), p->fetches_early && !wave ? FETCH_REST : FETCH_ALL, &ring);
 }
 
 /* Finishing. */
@@ -319,7 +343,7 @@ SF_INLINE void end_turn(i32 consumer) {
 /* Takes at least one stage, and releases each once the next one's products are under way. Returns
  * the last, which is still being read. */
 SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32 consumer,
-                            u32 parity, ring_place *ring) {
+                            b8 ends_in_turn, u32 parity, ring_place *ring) {
   const i32 first_in_turn = boxes > BOXES_IN_TURN ? boxes - BOXES_IN_TURN : 0;
   u32 held = 0;
   i32 box = 0;
@@ -328,13 +352,13 @@ SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32
     u32 place = ring->stage * STAGE_BYTES;
     u32 left = place + (SF_TAKES_TURNS ? 0 : consumer * SF_LEFT_BOXES * SF_BOX_BYTES);
     sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
-    if (ENDS_IN_TURNS && !product && box == first_in_turn) await_turn(consumer, parity);
+    if (ends_in_turn && box == first_in_turn) await_turn(consumer, parity);
     sf_wgmma_fence();
     SF_UNROLL
     for (i32 step = 0; step < (product ? SF_SECOND_STEPS : STEPS); step++)
       start_step(sums, product, left, place + RIGHT_OFFSET, step, adds || box || step);
     sf_wgmma_commit();
-    if ((SF_TAKES_TURNS || ENDS_IN_TURNS) && !product && box == boxes - 1) end_turn(consumer);
+    if (((SF_TAKES_TURNS && !product) || ends_in_turn) && box == boxes - 1) end_turn(consumer);
     SF_WGMMA_WAIT(1);
     if (box) release(held);
     held = ring->stage;
@@ -396,7 +420,7 @@ SF_INLINE void promote_boxes(tile_sums sums, i32 boxes, i32 consumer, ring_place
   SF_EACH(SUM_COUNT) SUM(k) = 0;
   SF_KEEP_LOOP
   do {
-    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, ring));
+    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, 0, ring));
     SF_EACH(WIDTH / 2) sums[0][k] += of_box[0][k];
   } while (--boxes);
 }
@@ -406,11 +430,12 @@ SF_INLINE u32 start_tile(const sf_wgmma_params *p, tile_sums sums, job_place at,
                          u32 parity, ring_place *ring) {
   b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, at));
   if (has_second) {
-    end_product(sums, start_product(sums, 1, boxes_of(p, 1, at), 0, consumer, parity, ring));
+    end_product(sums, start_product(sums, 1, boxes_of(p, 1, at), 0, consumer, 0, parity, ring));
     SF_EACH(SUM_COUNT) SUM(k) *= p->factor;
     SF_EACH(SUM_COUNT) SF_PIN(SUM(k));
   }
-  return start_product(sums, 0, boxes_of(p, 0, at), has_second, consumer, parity, ring);
+  return start_product(sums, 0, boxes_of(p, 0, at), has_second, consumer, ENDS_IN_TURNS(p), parity,
+                       ring);
 }
 
 SF_INLINE i32 stages_of(const sf_wgmma_params *p, job_place at) {
@@ -432,9 +457,19 @@ SF_INLINE u32 round_pair(f32 low, f32 high) {
 #endif
 }
 
+#define WORST_BITS (SF_EXTREME == SF_KEEPS_LARGEST ? 0xff800000U : 0x7f800000U)
+
+SF_INLINE f32 extreme_of(f32 a, f32 b, b8 by_bits) {
+  if (by_bits) return sf_larger_by_bits(a, b);
+  return SF_EXTREME == SF_KEEPS_LARGEST ? sf_maximum_f32(a, b) : sf_minimum_f32(a, b);
+}
+
 /* Of each 8 columns, a lane has two neighbours in row LANE / 4 of its warp's 16, then the two that
- * are 8 rows below. `columns` are those that may be an extreme. */
-SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer, i32 columns) {
+ * are 8 rows below. An extreme is one of the first `columns`. Returns false if it was sought
+ * by its bits, and is negative. */
+SF_INLINE b8 fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer, i32 columns,
+                       b8 by_bits) {
+  b8 is_right = 1;
   const u32 warp_place = SLOT(consumer) + (u32)SF_THREAD_X % 128 / 32 * 16 * ROW_BYTES;
   const i32 ahead = 32; /* the compiler moves no load of a bias above a store */
   u32 biases[WIDTH / 16][4], scales[WIDTH / 16][4];
@@ -463,11 +498,14 @@ SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer, i3
       SF_EACH(8) {
         const b8 exists = columns == WIDTH || column + k / 4 * 8 + k % 2 < columns - LANE % 4 * 2;
         const f32 value = exists ? values[k] : sf_f32_bits_u32(WORST_BITS);
-        extremes[box][k] = column ? EXTREME_OF(extremes[box][k], value) : value;
+        extremes[box][k] = column ? extreme_of(extremes[box][k], value, by_bits) : value;
       }
       if (column == WIDTH - 16) SF_EACH(2) {
           const f32 *own = extremes[box] + 2 * k;
-          const u32 pair = round_pair(EXTREME_OF(own[0], own[4]), EXTREME_OF(own[1], own[5]));
+          const f32 best = extreme_of(extreme_of(own[0], own[1], by_bits),
+                                      extreme_of(own[4], own[5], by_bits), by_bits);
+          const u32 pair = round_pair(best, best);
+          is_right &= !by_bits || (i32)sf_u32_bits_f32(best) >= 0;
           place = warp_place + (box * SF_BOX_LINES + k * 8 + LANE / 4) * ROW_BYTES + LANE % 4 * 4;
           sf_put_shared(SF_SHARED_MEMORY + place, &pair, 4);
         }
@@ -484,6 +522,7 @@ SF_INLINE void fill_slot(tile_sums sums, const f32 *row_scales, i32 consumer, i3
 #endif
     }
   }
+  return is_right;
 }
 
 /* Partial sums stay in the order of the registers: 16 rows by 8 columns are four for each lane. */
@@ -521,7 +560,7 @@ SF_INLINE void pass_tile(const sf_wgmma_params *p, job_place at, column_terms te
     advance(ring);
   }
   if (SF_SPLITS_DEPTH) return;
-  if (ENDS_IN_TURNS) await_turn(consumer, parity), end_turn(consumer);
+  if (ENDS_IN_TURNS(p)) await_turn(consumer, parity), end_turn(consumer);
   if (STAGES_BIAS) stage_bias(terms, consumer, parity);
   sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
   SF_KEEP_LOOP
@@ -531,27 +570,38 @@ SF_INLINE void pass_tile(const sf_wgmma_params *p, job_place at, column_terms te
   sf_mbarrier_arrive(SLOT_FULL(consumer));
 }
 
-/* Any place will do for a wave that the block has no job in. */
-SF_INLINE job_place tile_in(const sf_wgmma_params *p, i32 wave, i32 consumer) {
-  const i32 job = job_in(p, wave);
-  return locate_tile(p, SF_GROUPING && job >= job_count(p) ? 0 : job, consumer);
+/* The place of a consumer's tile, asked for in order; any will do past its last. To locate one
+ * takes hundreds of cycles, so the lanes each locate one of 32. */
+SF_INLINE job_place own_tile(const sf_wgmma_params *p, i32 consumer, u32 number, job_place *lanes) {
+  const b8 is_by_lanes = !SF_GROUPING && !SF_SPLITS_DEPTH;
+  if (!is_by_lanes || number % 32 == 0) {
+    const i32 own = number + (is_by_lanes ? LANE : 0);
+    const i32 job = job_in(p, SF_TAKES_TURNS ? SF_CONSUMERS * own + consumer : own);
+    *lanes = locate_tile(p, SF_GROUPING && job >= job_count(p) ? 0 : job, consumer);
+  }
+  if (!is_by_lanes) return *lanes;
+  job_place at = {0};
+  at.row = sf_from_lane(lanes->row, number % 32);
+  if (STAGES_BIAS || SF_EXTREME) at.column = sf_from_lane(lanes->column, number % 32);
+  at.end_row = p->rows;
+  return at;
 }
 
 /* What a tile needs besides its sums is worked out while the tensor cores are busy. */
 SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
+  const u32 tiles = sf_uniform((block_tiles(p) + 1 - consumer) / SF_CONSUMERS);
   ring_place ring = {0, 0};
-  i32 wave = SF_TAKES_TURNS * consumer;
-  job_place next = tile_in(p, wave, consumer);
+  job_place lanes, next = own_tile(p, consumer, 0, &lanes);
   if (SF_TAKES_TURNS && consumer) skip_job(p, next, &ring);
   SF_KEEP_LOOP
-  for (u32 parity = 0; job_in(p, wave) < job_count(p); parity ^= 1) {
+  for (u32 number = 0; number < tiles; number++) {
+    const u32 parity = number % 2;
     const job_place at = next;
     const column_terms terms = fetch_bias(p, at.column);
     const b8 has_no_rows = !SF_TAKES_TURNS && at.row >= at.end_row;
-    wave += SF_CONSUMERS / STACKED;
     if (SF_GROUPING ? sf_uniform(has_no_rows || !boxes_of(p, 0, at)) : has_no_rows) {
       pass_tile(p, at, terms, consumer, parity, &ring);
-      next = tile_in(p, wave, consumer);
+      next = own_tile(p, consumer, number + 1, &lanes);
       continue;
     }
     tile_sums sums;
@@ -562,46 +612,29 @@ SF_INLINE void consume(const sf_wgmma_params *p, i32 consumer) {
     if (SF_TAKES_TURNS) await_turn(consumer, parity);
     if (SF_PROMOTES) promote_boxes(sums, boxes_of(p, 0, at), consumer, &ring);
     const u32 held = SF_PROMOTES ? 0 : start_tile(p, sums, at, consumer, parity, &ring);
-    next = tile_in(p, wave, consumer);
+    next = own_tile(p, consumer, number + 1, &lanes);
     if (STAGES_BIAS) stage_bias(terms, consumer, parity);
+    if (SF_EXTREME) sf_mbarrier_wait(SLOT_EMPTY(consumer), parity); /* it is seldom in use */
     if (!SF_PROMOTES) end_product(sums, held);
     if (SF_TAKES_TURNS) skip_job(p, at, &ring);
 #if SF_SPLITS_DEPTH
     store_partial_sums(p, sums, at);
 #else
-    sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
+    if (!SF_EXTREME) sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
     if (SF_EXTREME && p->columns - at.column < WIDTH)
-      fill_slot(sums, row_scales, consumer, p->columns - at.column);
-    else
-      fill_slot(sums, row_scales, consumer, WIDTH);
+      fill_slot(sums, row_scales, consumer, p->columns - at.column, 0);
+    else if (SF_EXTREME != SF_KEEPS_LARGEST || !fill_slot(sums, row_scales, consumer, WIDTH, 1))
+      fill_slot(sums, row_scales, consumer, WIDTH, 0);
     sf_mbarrier_arrive(SLOT_FULL(consumer));
 #endif
   }
-}
-
-SF_INLINE void open_mbarriers(void) {
-  const i32 finishers = HAS_TWO_TEAMS ? SF_FINISHERS : 32 * SF_HELPERS;
-  SF_EACH(SF_STAGES) {
-    sf_mbarrier_init(STAGE_FULL(k), 1);
-    sf_mbarrier_init(STAGE_EMPTY(k), 4 * STACKED);
-  }
-  SF_EACH(SF_CONSUMERS) {
-    sf_mbarrier_init(SLOT_FULL(k), 128);
-    sf_mbarrier_init(SLOT_EMPTY(k), finishers + 128 * STAGES_BIAS);
-    sf_mbarrier_init(TURN(k), 4);
-  }
-  sf_publish_mbarriers();
 }
 
 SF_KERNEL(128 * GROUPS, 1)
 void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) {
   const sf_wgmma_params *p = &all.loop;
   const i32 warp = sf_uniform(SF_THREAD_X / 32), consumer = warp / 4 - HELPING_GROUPS;
-  if (warp == 0 && sf_is_elected()) open_mbarriers();
-  if (warp == SF_HELPERS && sf_is_elected()) SF_EACH(4) {
-      if (k > 1 && !IS_SUMMED && (k == 2 || SF_PLANES == 1)) continue;
-      sf_prefetch_map(p->maps[k]);
-    }
+  if (warp == SF_HELPERS && sf_is_elected()) prepare_to_produce(p);
   sf_follow_earlier_launch(first_block);
   if (SF_GROUPING && warp == 1)
     sf_fill_group_table(GROUP_TABLE, p->groups, GROUPS_ROWS ? p->rows : p->depths[0],

@@ -36,9 +36,10 @@ typedef struct {
   int batch, rows, columns, row_tiles, column_tiles;
   int padded_columns; /* of the partial sums */
   int depths[2];
-  int batched_maps; /* a bit for each operand */
-  int keeps_right;  /* a stage gets the same part of the right operand every time */
-  int jobs;         /* with groups of rows, only a bound */
+  int batched_maps;  /* a bit for each operand */
+  int keeps_right;   /* a stage gets the same part of the right operand every time */
+  int fetches_early; /* the right operands may be read while the launch before is running */
+  int jobs;          /* with groups of rows, only a bound */
   /* Jobs go down a band of rows, then across it, then through bands, batches and splits. */
   sf_job_divisor splits, jobs_per_split, jobs_per_batch, jobs_per_band, band_height;
   sf_job_divisor last_band_height, blocks;
