@@ -129,7 +129,7 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int p
   sf_value given[SF_MASK];
   if (by->dropout > 0 || !(parts->product.results & 1)) return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
-  if (!sf_finish_score(&r->score, root, true)) return false;
+  if (!sf_finish_score(&r->score, root)) return false;
   if (has_host && (gives_sums ? !sf_trains_faster(r, parts)
                    : is_plain ? r->shape.rank != SF_SCORE_RANK
                               : sf_mask_suits_library(r)))
@@ -280,7 +280,7 @@ static bool fuse_written_out(sf_score_reader *r, int position, const sf_product_
   r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, product));
   if (!read_sinks_and_factors(r, sinks, &found)) return false;
   int root = sf_score_apply(&r->score, SF_OP_CAST, SF_FLOAT32, sf_read_score(r, scores), 0, 0);
-  if (!sf_finish_score(&r->score, root, true)) return false;
+  if (!sf_finish_score(&r->score, root)) return false;
   const sf_value *first = sf_node_of(from, sf_node_of(from, product)->operands[0])->operands;
   sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {

@@ -40,9 +40,9 @@ bool sf_vanishes_with_weight(const sf_score *score, int root);
  * bfloat16 arithmetic on the product in float32. */
 int sf_regrouped(sf_score *score, int id);
 /* Takes the mask out of this term, and fills in the rest of the score. False if it cannot.
- * With `tests_tops`, the loop goes back for the keys that it skipped if a row's others are faint
+ * The loop must go back for the keys that it skipped if a row's others are faint
  * too. */
-bool sf_finish_score(sf_score *score, int root, bool tests_tops);
+bool sf_finish_score(sf_score *score, int root);
 
 /* score_weights.c */
 

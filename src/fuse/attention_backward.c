@@ -71,7 +71,7 @@ static bool repeat_forward_pass(const sf_backward_call *call, int scores, sf_val
                             .dtypes = {sf_value_dtype(graph, call->gradient)},
                             .shapes = {sf_shape_of(graph, call->gradient)}};
   forward.score.summed = forward.score.gradient_count = 0;
-  return sf_finish_score(&forward.score, scores, false) &&
+  return sf_finish_score(&forward.score, scores) &&
          sf_add_attention_call(&forward, forward.copying->from->nodes.count, &parts, call->operands,
                                SF_LIBRARY_NONE, out_results);
 }
@@ -131,7 +131,7 @@ bool sf_finish_backward_call(sf_backward_call *call, int scores) {
   const sf_score *score = &r->score;
   if (!(r->is_on_cpu ? sf_vanishes_with_weight(score, score->summed)
                      : give_figures(call, scores)) ||
-      !sf_finish_score(&r->score, scores, true))
+      !sf_finish_score(&r->score, scores))
     return false;
   sf_value operands[SF_MASK + SF_MAX_SCORE_OPERANDS + 1 + SF_MAX_GRADIENTS];
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {

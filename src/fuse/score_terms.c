@@ -282,11 +282,11 @@ bool sf_vanishes_with_weight(const sf_score *score, int root) {
   return vanishes[root];
 }
 
-bool sf_finish_score(sf_score *score, int root, bool tests_tops) {
+bool sf_finish_score(sf_score *score, int root) {
   if (!root) return false;
   parted whole = part(score, root, &(parting){.ceiling = -INFINITY});
   parting deepest = {.ceiling = -DEEPEST}, faint = {.ceiling = -FAINT, .of_bias = &deepest};
-  parted bright = part(score, root, tests_tops ? &faint : &deepest);
+  parted bright = part(score, root, &faint);
   score->live = whole.live;
   score->clear = is_moderate(score, bright.value) ? bright.live : whole.live;
   score->value = sf_regrouped(score, whole.value);
