@@ -39,6 +39,8 @@ typedef enum {
   SF_PRIMITIVE_PARALLELIZE, /* loop, sf_loop_type */
   SF_PRIMITIVE_CLUSTER,     /* loop */
   SF_PRIMITIVE_TRIM,        /* loop */
+  SF_PRIMITIVE_BATCH,       /* loop */
+  SF_PRIMITIVE_REVERSE,     /* loop */
 
   /* Stages. */
   SF_PRIMITIVE_SET_LOOPS,      /* stage, [loops] */

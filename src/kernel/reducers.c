@@ -312,8 +312,8 @@ static sf_combiner add_moments(writer *w, bool is_block) {
   int count = across(w, SF_OP_ADD, counts);
   /* Measured from one of them, equal elements have a variance of exactly 0. */
   int pivot = add(w, (sf_formula){SF_FORMULA_SAMPLE, .type = type_of(w, x), .operands = {kept}});
-  int moved = masked(w, binary(w, SF_OP_SUB, x, pivot), zero), share = share_of_one(w, count);
-  int shift = binary(w, SF_OP_MUL, across(w, SF_OP_ADD, moved), share);
+  int moved = binary(w, SF_OP_SUB, x, pivot), share = share_of_one(w, count);
+  int shift = binary(w, SF_OP_MUL, across(w, SF_OP_ADD, masked(w, moved, zero)), share);
   int gaps = masked(w, binary(w, SF_OP_SUB, moved, shift), zero);
   int mean = binary(w, SF_OP_ADD, pivot, shift);
   int squares = across(w, SF_OP_ADD, binary(w, SF_OP_MUL, gaps, gaps));

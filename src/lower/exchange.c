@@ -2,19 +2,24 @@
  * ends up with the result, by a tree that depends only on the launch's shape. */
 #include "lower/lowering.h"
 
-enum { FEW_PARTIALS = 8 };
+enum { FEW_PARTIALS = 8, FEW_VECTORS = 4 };
 
 /* The threads that share a stage's results. Shuffles leave one partial result for each warp of a
- * team; those meet in shared memory as [turn][partial][slot][team][lane]. */
+ * team; those meet in shared memory as [turn][partial][slot][team][lane].
+ *
+ * Each thread then combines its team's, unless that is `by_column`: one thread combines each column
+ * of that array, alone or with its peers in the cluster, and leaves the result in the first row. */
 typedef struct {
   int stage;
   sf_nest loops, bound; /* the kept loops: those still to open, and all of them */
   unsigned shuffles;    /* the distances within a warp */
-  bool spans_cluster, swaps_lanes;
+  bool spans_cluster, swaps_lanes, by_column;
+  int peeled; /* the loop that the team's threads shift by different phases, or -1 */
   sf_sym partials, teams;
   sf_index partial, team;
   int is_writer, turn, mailbox;
   sf_sym bases[SF_MAX_PARTS];
+  sf_sym peer_bases[SF_MAX_PARTS]; /* by column: [turn][block][column] */
 } team;
 
 bool sf_reduces_with(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
@@ -43,6 +48,19 @@ static void extend(sf_lowering *l, sf_index *index, sf_sym *count, int own, sf_s
   *count = sf_sym_mul(l->env, *count, extent);
 }
 
+static bool keeps_lanes(const sf_lowering *l, const team *t) {
+  return sf_is_vector(l->ir, l->storages[t->stage].variables[0]);
+}
+
+static int peeled_by_thread(const sf_lowering *l, const team *t) {
+  const sf_stage *stage = sf_stage_of(l->s, t->stage);
+  if (!keeps_lanes(l, t)) return -1;
+  int id = sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->parent;
+  const sf_axis *axis = sf_axis_of(l->s, id);
+  bool has_phase = axis->origin == SF_AXIS_ALIGNED && axis->other >= 0;
+  return has_phase && sf_reduces_over(l->s, stage, axis->other) ? id : -1;
+}
+
 static team find_team(sf_lowering *l, int id) {
   sf_ir *ir = l->ir;
   const sf_stage *stage = sf_stage_of(l->s, id);
@@ -60,7 +78,12 @@ static team find_team(sf_lowering *l, int id) {
       t.bound.axes[t.bound.count++] = stage->nest.axes[i];
   t.swaps_lanes = !ir->is_cuda && ir->lanes > 1 && sf_reduces_with(l->s, stage, SF_VECTOR);
   t.spans_cluster = spans_cluster(l, stage);
-  if (t.spans_cluster) extend(l, &t.partial, &t.partials, l->cluster_rank, ir->cluster);
+  t.peeled = peeled_by_thread(l, &t);
+  bool is_warp =
+      sf_sym_is(l->env, ir->threads[0], SF_WARP) && sf_reduces_with(l->s, stage, SF_THREAD_X);
+  t.by_column = t.peeled >= 0 || (t.spans_cluster && (!is_warp || keeps_lanes(l, &t)));
+  if (t.spans_cluster && !t.by_column)
+    extend(l, &t.partial, &t.partials, l->cluster_rank, ir->cluster);
 
   for (int dimension = 2; dimension >= 0; dimension--) {
     int own = sf_thread_index(l, dimension), span = span_in_warp(l, dimension);
@@ -77,6 +100,10 @@ static team find_team(sf_lowering *l, int id) {
     int place = sf_ir_op(ir, SF_OP_AND, own, sf_ir_index(ir, span - 1));
     t.is_writer = sf_ir_both(ir, t.is_writer, sf_ir_op(ir, SF_OP_EQ, place, zero.value));
   }
+  int64_t partials = sf_sym_range(l->env, t.partials).max;
+  t.by_column |= keeps_lanes(l, &t)
+                     ? partials > FEW_VECTORS
+                     : !sf_reduces_with(l->s, stage, SF_THREAD_X) && partials > SF_WARP;
   return t;
 }
 
@@ -97,11 +124,13 @@ static sf_state butterfly(sf_lowering *l, int stage, sf_state state, sf_code cod
 }
 
 static bool needs_memory(const sf_lowering *l, const team *t) {
-  return !sf_sym_is(l->env, t->partials, 1);
+  return t->by_column || !sf_sym_is(l->env, t->partials, 1);
 }
 
-static bool keeps_lanes(const sf_lowering *l, const team *t) {
-  return sf_is_vector(l->ir, l->storages[t->stage].variables[0]);
+static sf_sym column_count(sf_lowering *l, const team *t) {
+  sf_sym factors[] = {sf_slot_count(l, t->stage), t->teams,
+                      sf_sym_int(l->env, keeps_lanes(l, t) ? l->ir->lanes : 1)};
+  return sf_sym_product(l->env, SF_COUNT(factors), factors);
 }
 
 /* Blocks send each other nothing narrower than a word. */
@@ -110,19 +139,49 @@ static sf_dtype carrier_of(const sf_lowering *l, const team *t, int part) {
   return t->spans_cluster && sf_dtype_bytes(dtype) < 4 ? SF_INT32 : dtype;
 }
 
+/* Where threads of different phases keep the same column, as [lane][team] to spread over banks. */
+static sf_index lined_up(sf_lowering *l, const sf_point *point, const team *t) {
+  sf_ir *ir = l->ir;
+  sf_sym lanes = sf_sym_int(l->env, ir->lanes), width = sf_sym_mul(l->env, t->teams, lanes);
+  int back =
+      sf_ir_op(ir, SF_OP_SUB, sf_index_at(l, point, sf_axis_of(l->s, t->peeled)->parent).value,
+               sf_index_at(l, point, t->peeled).value);
+  int start = sf_nested_index(l, t->team, lanes, (sf_index){back, SF_UNIFORM}).value;
+  int column = sf_index_lanes(l, (sf_index){start, SF_RAMP}), zero = sf_ir_index(ir, 0);
+  column = sf_ir_select(ir, sf_ir_op(ir, SF_OP_LT, column, zero),
+                        sf_ir_op(ir, SF_OP_ADD, column, sf_size_at(l, width)), column);
+  int lane = sf_ir_op(ir, SF_OP_AND, column, sf_ir_index(ir, ir->lanes - 1));
+  return sf_nested_index(l, (sf_index){lane, SF_SCATTERED}, t->teams,
+                         (sf_index){sf_divide_by(l, column, lanes), SF_SCATTERED});
+}
+
+static sf_access shared_access(sf_lowering *l, const team *t, const sf_sym *bases, sf_index at,
+                               int part) {
+  return (sf_access){.dtype = carrier_of(l, t, part),
+                     .base = sf_size_at(l, bases[part]),
+                     .offset = at,
+                     .is_shared = true};
+}
+
 static sf_access exchange_access(sf_lowering *l, const sf_point *point, const team *t, int partial,
                                  int part) {
   sf_index at = {t->turn, SF_UNIFORM}, slot = {sf_slot_at(l, point, t->stage), SF_UNIFORM};
+  sf_sym lanes = sf_sym_int(l->env, l->ir->lanes);
   at = sf_nested_index(l, at, t->partials, (sf_index){partial, SF_UNIFORM});
   at = sf_nested_index(l, at, sf_slot_count(l, t->stage), slot);
-  at = sf_nested_index(l, at, t->teams, t->team);
-  if (keeps_lanes(l, t))
-    at = sf_nested_index(l, at, sf_sym_int(l->env, l->ir->lanes),
-                         (sf_index){sf_ir_index(l->ir, 0), SF_ALIGNED_RAMP});
-  return (sf_access){.dtype = carrier_of(l, t, part),
-                     .base = sf_size_at(l, t->bases[part]),
-                     .offset = at,
-                     .is_shared = true};
+  if (t->peeled >= 0) {
+    at = sf_nested_index(l, at, sf_sym_mul(l->env, t->teams, lanes), lined_up(l, point, t));
+  } else {
+    at = sf_nested_index(l, at, t->teams, t->team);
+    if (keeps_lanes(l, t))
+      at = sf_nested_index(l, at, lanes, (sf_index){sf_ir_index(l->ir, 0), SF_ALIGNED_RAMP});
+  }
+  return shared_access(l, t, t->bases, at, part);
+}
+
+static int load_part(sf_lowering *l, const team *t, sf_access access, int part) {
+  return sf_ir_cast(l->ir, sf_emit_load(l, access, l->ir->scope),
+                    l->storages[t->stage].dtypes[part]);
 }
 
 static void conclude(sf_lowering *l, const sf_point *point, const team *t, sf_state state) {
@@ -140,15 +199,14 @@ static int lane_among(sf_lowering *l, int width) {
   return sf_ir_op(l->ir, SF_OP_AND, sf_thread_index(l, 0), sf_ir_index(l->ir, width - 1));
 }
 
-/* Lane i of each warp tells block i. */
-static void send(sf_lowering *l, const team *t, sf_access access, int value) {
-  int peer = lane_among(l, SF_WARP),
-      exists = sf_ir_op(l->ir, SF_OP_LT, peer, sf_size_at(l, l->ir->cluster));
+static void send(sf_lowering *l, const team *t, sf_access access, int value, int peer) {
+  int exists = sf_ir_op(l->ir, SF_OP_LT, peer, sf_size_at(l, l->ir->cluster));
   sf_ir_here(l->ir, (sf_instruction){.code = SF_IR_SEND,
                                      .dtype = access.dtype,
                                      .ref = SF_IN_SHARED,
-                                     .operands = {access.base, access.offset.value, exists, value,
-                                                  peer, t->mailbox}});
+                                     .operands = {access.base, access.offset.value, exists,
+                                                  sf_ir_cast(l->ir, value, access.dtype), peer,
+                                                  t->mailbox}});
 }
 
 static void offer(sf_lowering *l, sf_point *point, void *data) {
@@ -165,11 +223,94 @@ static void offer(sf_lowering *l, sf_point *point, void *data) {
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     sf_access access = exchange_access(l, point, t, t->partial.value, part);
     access.validity.whole = t->is_writer;
-    if (t->spans_cluster)
-      send(l, t, access, sf_ir_cast(l->ir, state.parts[part], access.dtype));
+    /* Lane i of each warp tells block i. */
+    if (t->spans_cluster && !t->by_column)
+      send(l, t, access, state.parts[part], lane_among(l, SF_WARP));
     else
-      sf_store_to(l, access, state.parts[part], SF_OP_COPY);
+      sf_store_to(l, access, sf_ir_cast(l->ir, state.parts[part], access.dtype), SF_OP_COPY);
   }
+}
+
+/* One of the two arrays that are combined by column. */
+typedef struct {
+  const sf_sym *bases;
+  sf_sym rows;
+} table;
+
+static sf_access cell_access(sf_lowering *l, const team *t, table in, int row, int column,
+                             int part) {
+  sf_index at =
+      sf_nested_index(l, (sf_index){t->turn, SF_UNIFORM}, in.rows, (sf_index){row, SF_UNIFORM});
+  at = sf_nested_index(l, at, column_count(l, t), (sf_index){column, SF_UNIFORM});
+  return shared_access(l, t, in.bases, at, part);
+}
+
+/* Opens a loop over this thread's columns, of which it may have none, and returns the column. */
+static int open_columns(sf_lowering *l, const team *t) {
+  sf_ir *ir = l->ir;
+  sf_index own = {sf_ir_index(ir, 0), SF_UNIFORM};
+  sf_sym threads = sf_sym_int(l->env, 1);
+  for (int dimension = 2; dimension >= 0; dimension--)
+    extend(l, &own, &threads, sf_thread_index(l, dimension), ir->threads[dimension]);
+  sf_sym reach =
+      sf_sym_sub(l->env, sf_sym_add(l->env, column_count(l, t), threads), sf_sym_int(l->env, 1));
+  int count = sf_divide_by(l, sf_ir_op(ir, SF_OP_SUB, sf_size_at(l, reach), own.value), threads);
+  int step = sf_ir_open_loop(ir, sf_ir_index(ir, 0), count, SF_ROLLED);
+  return sf_nested_index(l, (sf_index){step, SF_UNIFORM}, threads, own).value;
+}
+
+static sf_state combine_column(sf_lowering *l, const team *t, table in, int column) {
+  sf_ir *ir = l->ir;
+  const sf_storage *storage = &l->storages[t->stage];
+  int zero = sf_ir_index(ir, 0);
+  sf_state variables = {{0}}, total = {{0}}, other = {{0}};
+  for (int part = 0; part < storage->part_count; part++) {
+    variables.parts[part] =
+        sf_declare_variable(l, storage->dtypes[part], false, sf_sym_int(l->env, 1));
+    sf_write_variable(ir, variables.parts[part], zero,
+                      load_part(l, t, cell_access(l, t, in, zero, column, part), part));
+  }
+  int row = sf_ir_open_loop(ir, sf_ir_index(ir, 1), sf_size_at(l, in.rows), SF_AS_COMPILER_LIKES);
+  for (int part = 0; part < storage->part_count; part++) {
+    total.parts[part] = sf_read_variable(ir, variables.parts[part], zero);
+    other.parts[part] = load_part(l, t, cell_access(l, t, in, row, column, part), part);
+  }
+  total = sf_combine(l, t->stage, total, other);
+  for (int part = 0; part < storage->part_count; part++)
+    sf_write_variable(ir, variables.parts[part], zero, total.parts[part]);
+  sf_ir_close_loop(ir);
+  for (int part = 0; part < storage->part_count; part++)
+    total.parts[part] = sf_read_variable(ir, variables.parts[part], zero);
+  return total;
+}
+
+/* First those of the block's warps, and then, if there are any, those of its peers. */
+static void combine_columns(sf_lowering *l, const team *t, bool of_peers) {
+  sf_ir *ir = l->ir;
+  table own = {t->bases, t->partials}, peers = {t->peer_bases, ir->cluster};
+  int column = open_columns(l, t), zero = sf_ir_index(ir, 0);
+  sf_state total = combine_column(l, t, of_peers ? peers : own, column);
+  int peer = t->spans_cluster && !of_peers
+                 ? sf_ir_open_loop(ir, zero, sf_size_at(l, ir->cluster), SF_ROLLED)
+                 : 0;
+  for (int part = 0; part < l->storages[t->stage].part_count; part++) {
+    if (peer)
+      send(l, t, cell_access(l, t, peers, l->cluster_rank, column, part), total.parts[part], peer);
+    else
+      sf_store_to(l, cell_access(l, t, own, zero, column, part),
+                  sf_ir_cast(ir, total.parts[part], carrier_of(l, t, part)), SF_OP_COPY);
+  }
+  if (peer) sf_ir_close_loop(ir);
+  sf_ir_close_loop(ir);
+}
+
+static void collect_column(sf_lowering *l, sf_point *point, void *data) {
+  const team *t = data;
+  sf_state state = {{0}};
+  for (int part = 0; part < l->storages[t->stage].part_count; part++)
+    state.parts[part] =
+        load_part(l, t, exchange_access(l, point, t, sf_ir_index(l->ir, 0), part), part);
+  conclude(l, point, t, state);
 }
 
 static void collect(sf_lowering *l, sf_point *point, void *data) {
@@ -199,8 +340,7 @@ static void collect(sf_lowering *l, sf_point *point, void *data) {
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
     sf_access access = exchange_access(l, point, t, partial, part);
     access.validity.whole = exists;
-    other.parts[part] =
-        sf_ir_cast(ir, sf_emit_load(l, access, ir->scope), l->storages[t->stage].dtypes[part]);
+    other.parts[part] = load_part(l, t, access, part);
   }
   other = sf_state_where(l, t->stage, exists, other);
   sf_write_slot(l, point, t->stage,
@@ -216,25 +356,20 @@ static int count_passes(sf_ir *ir) {
   if (!ir->scope) return zero;
   int count =
       sf_ir_outside(ir, (sf_instruction){.code = SF_IR_VARIABLE, .dtype = ir->index, .ref = 1});
-  sf_instruction write = {.code = SF_IR_WRITE, .dtype = ir->index, .operands = {count, zero, zero}};
-  sf_ir_outside(ir, write);
-  int now = sf_ir_here(
-      ir, (sf_instruction){.code = SF_IR_READ, .dtype = ir->index, .operands = {count, zero}});
-  write.operands[2] = sf_ir_op(ir, SF_OP_ADD, now, sf_ir_index(ir, 1));
-  sf_ir_here(ir, write);
+  sf_ir_outside(ir, (sf_instruction){
+                        .code = SF_IR_WRITE, .dtype = ir->index, .operands = {count, zero, zero}});
+  int now = sf_read_variable(ir, count, zero);
+  sf_write_variable(ir, count, zero, sf_ir_op(ir, SF_OP_ADD, now, sf_ir_index(ir, 1)));
   return now;
 }
 
 /* Returns the bytes of one turn. In a loop two take turns, which spares a second barrier. */
-static sf_sym reserve_exchange_buffer(sf_lowering *l, team *t) {
-  sf_sym total = sf_sym_int(l->env, 0);
+static sf_sym reserve_rows(sf_lowering *l, const team *t, sf_sym rows, sf_sym *out_bases) {
+  sf_sym total = sf_sym_int(l->env, 0), cells = sf_sym_mul(l->env, rows, column_count(l, t));
   for (int part = 0; part < l->storages[t->stage].part_count; part++) {
-    int64_t each =
-        (int64_t)(keeps_lanes(l, t) ? l->ir->lanes : 1) * sf_dtype_bytes(carrier_of(l, t, part));
-    sf_sym factors[] = {t->partials, t->teams, sf_slot_count(l, t->stage),
-                        sf_sym_int(l->env, each)};
-    sf_sym bytes = sf_sym_product(l->env, SF_COUNT(factors), factors);
-    t->bases[part] = sf_reserve_shared(l, l->ir->scope ? sf_sym_add(l->env, bytes, bytes) : bytes);
+    sf_sym bytes =
+        sf_sym_mul(l->env, cells, sf_sym_int(l->env, sf_dtype_bytes(carrier_of(l, t, part))));
+    out_bases[part] = sf_reserve_shared(l, l->ir->scope ? sf_sym_add(l->env, bytes, bytes) : bytes);
     total = sf_sym_add(l->env, total, bytes);
   }
   return total;
@@ -264,7 +399,7 @@ void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, in
   team *teams = SF_NEW(l->s->arena, team, count);
   sf_sym received = sf_sym_int(l->env, 0);
   int one = sf_ir_index(ir, 1), passes = 0, mailbox = 0;
-  bool needs_barrier = false;
+  bool needs_barrier = false, has_columns = false;
   for (team *t = teams; t < teams + count; t++) {
     *t = find_team(l, stages[t - teams]);
     if (needs_memory(l, t)) {
@@ -272,23 +407,31 @@ void sf_finish_reductions(sf_lowering *l, sf_point *point, const int *stages, in
       t->turn = sf_ir_op(ir, SF_OP_AND, passes, one);
       if (t->spans_cluster && !mailbox) mailbox = take_mailbox(l, t->turn);
       t->mailbox = mailbox;
-      sf_sym bytes = reserve_exchange_buffer(l, t);
+      sf_sym bytes = reserve_rows(l, t, t->partials, t->bases);
+      if (t->spans_cluster && t->by_column) bytes = reserve_rows(l, t, ir->cluster, t->peer_bases);
       if (t->spans_cluster) received = sf_sym_add(l->env, received, bytes);
-      needs_barrier |= !t->spans_cluster;
+      needs_barrier |= !t->spans_cluster || t->by_column;
+      has_columns |= t->by_column;
     }
     if (needs_memory(l, t) || t->shuffles || t->swaps_lanes ||
         sf_stage_of(l->s, t->stage)->memory == SF_GLOBAL)
       sf_nest_over(l, point, &t->loops, offer, t);
   }
   if (needs_barrier) sf_ir_sync(ir, SF_SYNC_BLOCK);
+  for (team *t = teams; t < teams + count; t++)
+    if (t->by_column) combine_columns(l, t, false);
   if (mailbox) {
     int parity = sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_SHIFT_RIGHT, passes, one), one);
     sf_ir_here(ir, (sf_instruction){.code = SF_IR_SYNC,
                                     .operands = {mailbox, sf_size_at(l, received), parity},
                                     .ref = SF_SYNC_RECEIVE});
   }
+  for (team *t = teams; t < teams + count; t++)
+    if (t->by_column && t->spans_cluster) combine_columns(l, t, true);
+  if (has_columns) sf_ir_sync(ir, SF_SYNC_BLOCK);
   for (team *t = teams; t < teams + count; t++) {
-    if (needs_memory(l, t)) sf_nest_over(l, point, &t->loops, collect, t);
+    if (needs_memory(l, t))
+      sf_nest_over(l, point, &t->loops, t->by_column ? collect_column : collect, t);
     l->storages[t->stage].scope = ir->scope;
   }
 }

@@ -170,16 +170,26 @@ sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t 
 /* How far the anchor's row starts past a vector's boundary; none until that row is known. */
 static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *aligned) {
   sf_ir *ir = l->ir;
-  int anchor = l->s->class->anchor, offset = 0;
+  int anchor = l->s->class->anchor;
+  uint32_t outer = l->s->class->forms[anchor].moves & ~aligned->roots;
+  if (aligned->other >= 0) outer &= ~1U;
+  SF_EACH_BIT (root, outer)
+    if (!point->places[root].index.value) return 0;
+  int offset = sf_offset_at(l, point, anchor, outer).value;
   if (aligned->other >= 0) {
-    int row = point->places[aligned->other].index.value;
+    /* A thread keeps its phase where it stores results, outside the loops over rows. */
+    int row = axis_of(l, aligned->other)->parallel == SF_THREAD_Z
+                  ? sf_thread_index(l, 2)
+                  : point->places[aligned->other].index.value;
     if (!row) return 0;
-    offset = sf_ir_op(ir, SF_OP_MUL, row, sf_stride_at(l, anchor, 0));
-  } else {
-    uint32_t outer = l->s->class->forms[anchor].moves & ~aligned->roots;
-    SF_EACH_BIT (root, outer)
-      if (!point->places[root].index.value) return 0;
-    offset = sf_offset_at(l, point, anchor, outer).value;
+    offset =
+        sf_ir_op(ir, SF_OP_ADD, offset, sf_ir_op(ir, SF_OP_MUL, row, sf_stride_at(l, anchor, 0)));
+  }
+  if (sf_is_piece(axis_of(l, aligned->parent))) {
+    int piece = point->places[aligned->parent - 1].index.value;
+    if (!piece) return 0;
+    int length = sf_size_at(l, axis_of(l, aligned->parent)->extent);
+    offset = sf_ir_op(ir, SF_OP_ADD, offset, sf_ir_op(ir, SF_OP_MUL, piece, length));
   }
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = anchor});
   return sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_ADD, origin, offset),
@@ -310,6 +320,10 @@ sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
   for (int i = blocks - 1; i >= 0; i--) {
     own = rest;
     if (i) take_apart(l, own, sf_extent(l->s, nest, i), &rest, &own);
+    if (axis_of(l, nest->axes[i])->is_reversed) {
+      sf_sym last = sf_sym_sub(l->env, sf_extent(l->s, nest, i), sf_sym_int(l->env, 1));
+      own.value = sf_ir_op(l->ir, SF_OP_SUB, sf_size_at(l, last), own.value);
+    }
     bind_axis(l, point, nest->axes[i], own, false);
   }
   return point;
@@ -329,13 +343,16 @@ static int trips_below(sf_lowering *l, int trips, int limit, int start, int step
 }
 
 /* Follows the loop up through the splits, where the index is start + step * counter. A half that is
- * not yet known counts as 0, which leaves the bound true but loose. */
+ * not yet known counts as 0, which leaves the bound true but loose. If it is an inner half of a
+ * vector's lanes, or of the rows that a GPU's thread takes across memory, `span` covers it. */
 static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
   sf_ir *ir = l->ir;
   int trips = sf_size_at(l, axis_of(l, id)->extent);
   trip_counts counts = {trips, trips, copy_point(l, point), copy_point(l, point)};
-  int start = sf_ir_index(ir, 0), step = sf_ir_index(ir, 1), width = 1;
-  bool is_exact = true;
+  int start = sf_ir_index(ir, 0), step = sf_ir_index(ir, 1);
+  int zero = start, span = zero;
+  bool is_exact = true,
+       is_across = ir->is_cuda && axis_of(l, id)->roots < 1U << l->s->class->first_inner;
   for (const sf_axis *axis = axis_of(l, id);
        axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER; axis = axis_of(l, id)) {
     bool is_outer = axis->origin == SF_AXIS_OUTER;
@@ -348,16 +365,20 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
     if (known)
       start =
           sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
-    bool is_lanes = is_outer && axis[1].parallel == SF_VECTOR;
-    is_exact &= (known || is_lanes || axis_of(l, sibling)->is_single) && (width == 1 || !is_outer);
-    if (is_lanes) width = ir->lanes;
+    bool is_spanned = is_outer && (is_across || axis[1].parallel == SF_VECTOR);
+    is_exact &=
+        is_spanned || ((known || axis_of(l, sibling)->is_single) && (span == zero || !is_outer));
+    if (is_spanned && span != zero) span = sf_ir_op(ir, SF_OP_MUL, span, factor);
+    if (is_spanned && !known)
+      span = sf_ir_op(ir, SF_OP_ADD, span,
+                      sf_size_at(l, sf_sym_sub(l->env, axis[1].extent, sf_sym_int(l->env, 1))));
     id = axis->parent;
     if (axis_of(l, id)->origin == SF_AXIS_OUTER) continue;
     int limit = sf_size_at(l, axis_of(l, id)->extent);
     counts.some = trips_below(l, counts.some, limit, start, step);
-    if (is_exact) limit = sf_ir_op(ir, SF_OP_SUB, limit, sf_ir_index(ir, width - 1));
+    if (is_exact) limit = sf_ir_op(ir, SF_OP_SUB, limit, span);
     counts.full = trips_below(l, counts.full, limit, start, step);
-    counts.in_some->is_bounded[id] = is_exact && width == 1;
+    counts.in_some->is_bounded[id] = is_exact && span == zero;
     counts.in_full->is_bounded[id] = is_exact;
   }
   return counts;

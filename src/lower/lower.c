@@ -107,6 +107,7 @@ static void fill_cache(sf_lowering *l, sf_point *point, int id) {
   bool is_load = stage->source < 0 && sf_term_of(l->s->kernel, stage->term)->kind == SF_TERM_LOAD;
   if (is_load && to.is_shared && sf_stage_copy(l, sf_load_access(l, point, stage->term), to))
     return;
+  if (!to.is_shared) to.validity = sf_restricted(l, to.validity, sf_is_first_copy(l, &stage->nest));
   sf_store_to(l, to, point->terms[stage->term], SF_OP_COPY);
 }
 
@@ -150,6 +151,47 @@ static void emit_work(sf_lowering *l, sf_point *point, const span *steps) {
     if (stage_at(l, steps, i)->kind == SF_STAGE_STORE) store(l, point, stage_at(l, steps, i));
 }
 
+typedef struct {
+  int loop;
+  int *variables; /* for each term */
+} batch;
+
+static void load_batch(sf_lowering *l, sf_point *point, void *data) {
+  const batch *all = data;
+  for (int id = 1; id < l->s->kernel->terms.count; id++)
+    if (all->variables[id])
+      sf_write_variable(l->ir, all->variables[id], sf_index_at(l, point, all->loop).value,
+                        sf_compute_term(l, point, id));
+}
+
+/* Loads what these steps have no cache of, for the whole of the loop that they are about to open.
+ */
+static void start_batch(sf_lowering *l, sf_point *point, const span *steps) {
+  const sf_schedule *s = l->s;
+  const sf_stage *first = stage_at(l, steps, 0);
+  sf_nest loops = {0};
+  for (int i = steps->depth; i < first->nest.count; i++)
+    loops.axes[loops.count++] = first->nest.axes[i];
+  const sf_axis *axis = sf_axis_of(s, loops.axes[0]);
+  batch all = {loops.axes[0], SF_NEW(s->arena, int, s->kernel->terms.count)};
+  for (int i = 0; i < steps->count; i++)
+    if (!sf_same_nest(&stage_at(l, steps, i)->nest, &first->nest)) return;
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(s->kernel, id);
+    if (!sf_is_plain_load(term) || s->providers[id] >= 0 || !(s->term_roots[id] & axis->roots))
+      continue;
+    bool is_needed = false;
+    for (int i = 0; i < steps->count; i++)
+      is_needed |= sf_stage_needs(s, steps->steps[i].stage, id);
+    bool is_vector = l->ir->lanes > 1 && sf_ends_in(s, first, SF_VECTOR) &&
+                     s->term_roots[id] & sf_axis_of(s, loops.axes[loops.count - 1])->roots;
+    if (is_needed) all.variables[id] = sf_declare_variable(l, term->dtype, is_vector, axis->extent);
+  }
+  sf_nest_over(l, point, &loops, load_batch, &all);
+  l->batches = all.variables;
+  l->batched_loop = all.loop;
+}
+
 static void emit_span(sf_lowering *l, sf_point *point, void *data) {
   const span *all = data;
   for (int first = 0, end = 1; first < all->count; first = end++) {
@@ -165,9 +207,14 @@ static void emit_span(sf_lowering *l, sf_point *point, void *data) {
       continue;
     }
     start_stages(l, point, &some);
+    int loop = nest->axes[all->depth];
+    if (sf_axis_of(l->s, loop)->is_batched) start_batch(l, point, &some);
+    for (int i = 0; i < some.count; i++) sf_start_block(l, some.steps[i].stage, all->depth);
     inside.depth++;
     inside.outside = point;
-    sf_loop_over(l, point, nest->axes[all->depth], emit_span, &inside);
+    sf_loop_over(l, point, loop, emit_span, &inside);
+    if (loop == l->batched_loop) l->batches = NULL;
+    for (int i = 0; i < some.count; i++) sf_finish_block(l, point, some.steps[i].stage, all->depth);
     finish_stages(l, point, &some);
   }
 }

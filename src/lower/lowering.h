@@ -37,6 +37,14 @@ typedef struct {
   int parts[SF_MAX_PARTS];
 } sf_state;
 
+/* The elements of an unrolled loop, which a reducer adds together once that has ended. */
+typedef struct {
+  int loop, length; /* the length is 0 outside such a loop */
+  sf_state inputs;  /* variables */
+  int counts;       /* a variable, for whether each element lies in the domain */
+  bool is_masked;
+} sf_block;
+
 /* Where a stage keeps its results. */
 typedef struct {
   int part_count;
@@ -47,6 +55,7 @@ typedef struct {
   int upcoming;               /* a pipelined cache's variable for the next iteration */
   int scope;                  /* in which the results were last written */
   const sf_ir *launch;
+  sf_block block;
 } sf_storage;
 
 typedef struct {
@@ -59,7 +68,8 @@ typedef struct {
   sf_ir *ir;         /* the launch in hand */
   int tile_rows, tile_columns; /* an epilogue's axes within a tile */
   int cluster_rank;
-  int mailboxes; /* how many of the launch's are taken */
+  int *batches, batched_loop; /* inside that loop: the variable that each term was loaded into */
+  int mailboxes;              /* how many of the launch's are taken */
 } sf_lowering;
 
 static inline const sf_reducer *sf_reducer_at(const sf_lowering *l, int stage) {
@@ -147,8 +157,11 @@ bool sf_ends_in(const sf_schedule *s, const sf_stage *stage, sf_parallel type);
 bool sf_reduces_last(const sf_schedule *s, const sf_stage *stage, sf_parallel type);
 /* A stage's loops from `at` inwards, without those that it reduces. */
 sf_nest sf_kept_loops(const sf_schedule *s, const sf_stage *stage);
-/* Makes room for a stage whose dtypes are set. */
-void sf_declare_storage(sf_lowering *l, int id, bool is_vector);
+int sf_declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_sym count);
+int sf_read_variable(sf_ir *ir, int variable, int position);
+void sf_write_variable(sf_ir *ir, int variable, int position, int value);
+/* Makes room for a stage whose dtypes are set. Bit i is for part i. */
+void sf_declare_storage(sf_lowering *l, int id, unsigned vector_parts);
 sf_sym sf_slot_count(sf_lowering *l, int stage);
 int sf_slot_at(sf_lowering *l, const sf_point *point, int stage);
 /* A stage's variables, while it is at work on them. */
@@ -196,13 +209,23 @@ sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
 /* Runs the reducer's combiner for a block of `lanes` elements, of which those in `mask` count. */
 sf_state sf_add_elements(sf_lowering *l, int stage, sf_state total, sf_state inputs, int mask,
                          int lanes);
+/* The same for a block of separate values, each with its mask. */
+sf_state sf_add_several(sf_lowering *l, int stage, sf_state total, const sf_state *inputs,
+                        const int *masks, int count);
+/* Bit i: part i depends on the elements' values, and not just on how many there are. */
+unsigned sf_parts_from_values(sf_lowering *l, int stage);
 /* The value of a term that the stage's reducer has a result for. */
 int sf_reduced_value(sf_lowering *l, sf_point *point, int stage, int term, sf_state state);
 
 /* reduce.c */
 
+/* total + a, or with a `b` total + a * b, where the condition holds. That may be none. */
+int sf_add_where(sf_ir *ir, int condition, int total, int a, int b);
 void sf_start_reduction(sf_lowering *l, sf_point *point, int id);
 void sf_accumulate(sf_lowering *l, sf_point *point, int id);
+/* Before and after the loop at this position in a stage's nest. */
+void sf_start_block(sf_lowering *l, int id, int position);
+void sf_finish_block(sf_lowering *l, sf_point *point, int id, int position);
 
 /* scans.c */
 

@@ -18,7 +18,11 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
   for (int part = 0; part < reducer->part_count; part++)
     storage->dtypes[part] = sf_part_dtype(l, reducer->types[part]);
   bool has_lanes = l->ir->lanes > 1 && sf_ends_in(l->s, stage, SF_VECTOR);
-  sf_declare_storage(l, id, has_lanes && lanes_to_join(l, stage) == 1);
+  unsigned vector_parts = has_lanes && lanes_to_join(l, stage) == 1 ? ~0U : 0;
+  /* Lanes that lie across the rows all count the same. */
+  if (vector_parts && l->ir->is_cuda && stage->partial < 0)
+    vector_parts = sf_parts_from_values(l, id);
+  sf_declare_storage(l, id, vector_parts);
   sf_nest_over(l, point, &storage->slots, clear_slot, &id);
 }
 
@@ -32,31 +36,33 @@ static sf_state join_states(sf_lowering *l, int stage, sf_state state, int first
   return state;
 }
 
-/* total + the sum of a * b over the lanes that are joined */
-static int add_products(sf_ir *ir, int total, int a, int b, int lanes) {
-  for (int k = 0; k < lanes; k++) {
-    sf_instruction fma = {.code = SF_IR_FMA,
-                          .dtype = sf_type_of(ir, a),
-                          .is_vector = sf_is_vector(ir, total),
-                          .operands = {lanes > 1 ? sf_ir_lane(ir, a, k) : a,
-                                       lanes > 1 ? sf_ir_lane(ir, b, k) : b, total}};
-    total = sf_ir_pure(ir, fma);
-  }
-  return total;
+int sf_add_where(sf_ir *ir, int condition, int total, int a, int b) {
+  sf_instruction fma = {.code = SF_IR_FMA,
+                        .dtype = sf_type_of(ir, a),
+                        .is_vector =
+                            sf_is_vector(ir, total) || sf_is_vector(ir, a) || sf_is_vector(ir, b),
+                        .operands = {a, b, total}};
+  return sf_ir_select(ir, condition, b ? sf_ir_pure(ir, fma) : sf_ir_op(ir, SF_OP_ADD, total, a),
+                      total);
 }
 
-/* False unless this is a sum of products of floats. */
-static bool accumulate_products(sf_lowering *l, int id, int product, int mask, sf_state *total) {
+/* False unless this is a sum of floats that are products, or that a GPU takes some lanes of. */
+static bool accumulate_in_turn(sf_lowering *l, int id, int value, int mask, sf_state *total) {
   sf_ir *ir = l->ir;
-  sf_instruction found = *sf_instruction_of(ir, product);
-  if (sf_reducer_at(l, id)->identities[0] != SF_OP_ADD || found.code != SF_IR_APPLY ||
-      found.op != SF_OP_MUL || !sf_is_float(found.dtype))
+  sf_instruction found = *sf_instruction_of(ir, value);
+  int lanes = lanes_to_join(l, sf_stage_of(l->s, id));
+  bool is_product = found.code == SF_IR_APPLY && found.op == SF_OP_MUL;
+  if (sf_reducer_at(l, id)->identities[0] != SF_OP_ADD || !sf_is_float(found.dtype) ||
+      (!is_product && (lanes == 1 || !mask || sf_reducer_at(l, id)->part_count > 1)))
     return false;
-  int zero = sf_ir_constant(ir, found.dtype, (sf_scalar){0});
-  int a = sf_ir_select(ir, mask, found.operands[0], zero),
-      b = sf_ir_select(ir, mask, found.operands[1], zero);
-  total->parts[0] =
-      add_products(ir, total->parts[0], a, b, lanes_to_join(l, sf_stage_of(l->s, id)));
+  int a = is_product ? found.operands[0] : value, b = is_product ? found.operands[1] : 0;
+  int *sum = total->parts, zero = sf_ir_constant(ir, found.dtype, (sf_scalar){0});
+  if (lanes == 1)
+    *sum =
+        sf_add_where(ir, 0, *sum, sf_ir_select(ir, mask, a, zero), sf_ir_select(ir, mask, b, zero));
+  for (int k = 0; k < lanes && lanes > 1; k++)
+    *sum =
+        sf_add_where(ir, sf_ir_lane(ir, mask, k), *sum, sf_ir_lane(ir, a, k), sf_ir_lane(ir, b, k));
   return true;
 }
 
@@ -94,12 +100,57 @@ static sf_state merge_tuples(sf_lowering *l, int id, sf_state total, sf_state ad
   int lanes = lanes_to_join(l, sf_stage_of(l->s, id));
   int mask = sf_validity_mask(l, (sf_validity){.lanes = live});
   sf_state masked = sf_state_where(l, id, mask, added);
-  if (accumulate_products(l, id, added.parts[0], mask, &total)) return total;
   const sf_reducer *reducer = sf_reducer_at(l, id);
   bool is_plain = lanes > 1 && !live && reducer->part_count == 1;
   int joined = is_plain ? join_halves(l->ir, reducer->identities[0], added.parts[0]) : 0;
   if (joined) return sf_combine(l, id, total, (sf_state){{joined}});
+  if (accumulate_in_turn(l, id, added.parts[0], mask, &total)) return total;
   return sf_combine(l, id, total, lanes > 1 ? join_states(l, id, masked, 0, lanes) : masked);
+}
+
+/* Where a GPU's lanes are kept, the reducer's block is the rows that a thread takes at once. */
+void sf_start_block(sf_lowering *l, int id, int position) {
+  const sf_schedule *s = l->s;
+  const sf_stage *stage = sf_stage_of(s, id);
+  int loop = stage->nest.axes[position];
+  int64_t length = 0;
+  if (!l->ir->is_cuda || stage->kind != SF_STAGE_REDUCE || stage->partial >= 0 ||
+      !sf_reducer_at(l, id)->add_block.end || !sf_axis_of(s, loop)->is_batched ||
+      !sf_reduces_over(s, stage, loop) || lanes_to_join(l, stage) > 1)
+    return;
+  const sf_reducer *reducer = sf_reducer_at(l, id);
+  sf_sym extent = sf_axis_of(s, loop)->extent;
+  sf_sym_is_int(l->env, extent, &length);
+  sf_block block = {loop, (int)length, .counts = sf_declare_variable(l, SF_BOOL, false, extent)};
+  bool is_vector = sf_is_vector(l->ir, l->storages[id].variables[0]);
+  for (int i = 0; i < reducer->input_count; i++)
+    block.inputs.parts[i] =
+        sf_declare_variable(l, sf_term_of(s->kernel, reducer->inputs[i])->dtype, is_vector, extent);
+  l->storages[id].block = block;
+}
+
+static void join_block(sf_lowering *l, sf_point *point, int id, sf_state inputs, int counts) {
+  sf_block *block = &l->storages[id].block;
+  int position = sf_index_at(l, point, block->loop).value;
+  for (int i = 0; i < sf_reducer_at(l, id)->input_count; i++)
+    sf_write_variable(l->ir, block->inputs.parts[i], position, inputs.parts[i]);
+  if (counts) sf_write_variable(l->ir, block->counts, position, counts);
+  block->is_masked = counts;
+}
+
+void sf_finish_block(sf_lowering *l, sf_point *point, int id, int position) {
+  sf_block *block = &l->storages[id].block;
+  if (!block->length || block->loop != sf_stage_of(l->s, id)->nest.axes[position]) return;
+  sf_state *inputs = SF_NEW(l->s->arena, sf_state, block->length);
+  int *masks = SF_NEW(l->s->arena, int, block->length);
+  for (int k = 0; k < block->length; k++) {
+    for (int i = 0; i < sf_reducer_at(l, id)->input_count; i++)
+      inputs[k].parts[i] = sf_read_variable(l->ir, block->inputs.parts[i], sf_ir_index(l->ir, k));
+    if (block->is_masked) masks[k] = sf_read_variable(l->ir, block->counts, sf_ir_index(l->ir, k));
+  }
+  sf_write_slot(l, point, id,
+                sf_add_several(l, id, sf_read_slot(l, point, id), inputs, masks, block->length));
+  block->length = 0;
 }
 
 void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
@@ -114,6 +165,10 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
   if (is_scan && sf_scan_together(l, point, id, added, validity)) return;
+  if (l->storages[id].block.length) {
+    join_block(l, point, id, added, validity.whole);
+    return;
+  }
   sf_state before = sf_read_slot(l, point, id);
   sf_state total = stage->partial < 0 && sf_reducer_at(l, id)->add_element.end
                        ? sf_add_elements(l, id, before, added, mask, lanes_to_join(l, stage))

@@ -59,7 +59,7 @@ int sf_slot_at(sf_lowering *l, const sf_point *point, int stage) {
   return slot.value;
 }
 
-static int declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_sym count) {
+int sf_declare_variable(sf_lowering *l, sf_dtype dtype, bool is_vector, sf_sym count) {
   sf_instruction variable = {.code = SF_IR_VARIABLE, .dtype = dtype, .is_vector = is_vector};
   int64_t most = sf_sym_range(l->env, count).max;
   if (most <= (l->ir->is_cuda ? MOST_SLOTS * MOST_SLOTS : MOST_SLOTS)) {
@@ -105,7 +105,7 @@ static bool is_in_memory(const sf_stage *stage) {
          (stage->memory == SF_SHARED && stage->kind == SF_STAGE_CACHE);
 }
 
-void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
+void sf_declare_storage(sf_lowering *l, int id, unsigned vector_parts) {
   const sf_stage *stage = sf_stage_of(l->s, id);
   sf_storage *storage = &l->storages[id];
   sf_nest kept = sf_kept_loops(l->s, stage), axes = sf_storage_axes(l->s, stage);
@@ -120,7 +120,8 @@ void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
   for (int part = 0; part < storage->part_count; part++) {
     sf_dtype dtype = storage->dtypes[part];
     if (stage->kind == SF_STAGE_REDUCE || !is_in_memory(stage))
-      storage->variables[part] = declare_variable(l, dtype, is_vector, sf_slot_count(l, id));
+      storage->variables[part] =
+          sf_declare_variable(l, dtype, vector_parts >> part & 1, sf_slot_count(l, id));
     if (!is_in_memory(stage) || storage->launch) continue;
     sf_sym bytes = times(l->env, elements, sf_dtype_bytes(dtype));
     storage->bases[part] = stage->memory == SF_SHARED ? sf_reserve_shared(l, bytes)
@@ -128,41 +129,52 @@ void sf_declare_storage(sf_lowering *l, int id, bool is_vector) {
                                                                 bytes, GLOBAL_ALIGNMENT);
   }
   if (stage->is_pipelined)
-    storage->upcoming = declare_variable(l, storage->dtypes[0], is_vector, sf_slot_count(l, id));
+    storage->upcoming =
+        sf_declare_variable(l, storage->dtypes[0], vector_parts & 1, sf_slot_count(l, id));
   storage->launch = l->ir;
 }
 
-static sf_instruction reading(sf_lowering *l, const sf_point *point, int stage, int part) {
-  int variable = l->storages[stage].variables[part];
+static sf_instruction reading(const sf_ir *ir, int variable, int position) {
   return (sf_instruction){.code = SF_IR_READ,
-                          .dtype = sf_type_of(l->ir, variable),
-                          .is_vector = sf_is_vector(l->ir, variable),
-                          .operands = {variable, sf_slot_at(l, point, stage)}};
+                          .dtype = sf_type_of(ir, variable),
+                          .is_vector = sf_is_vector(ir, variable),
+                          .operands = {variable, position}};
+}
+
+int sf_read_variable(sf_ir *ir, int variable, int position) {
+  return sf_ir_here(ir, reading(ir, variable, position));
+}
+
+/* A scalar variable takes a vector whose lanes are all equal. */
+void sf_write_variable(sf_ir *ir, int variable, int position, int value) {
+  sf_instruction write = reading(ir, variable, position);
+  write.code = SF_IR_WRITE;
+  write.operands[2] = write.is_vector ? sf_ir_splat(ir, value) : sf_ir_lane(ir, value, 0);
+  sf_ir_here(ir, write);
 }
 
 sf_state sf_read_slot(sf_lowering *l, const sf_point *point, int stage) {
+  const sf_storage *storage = &l->storages[stage];
   sf_state state = {{0}};
-  for (int part = 0; part < l->storages[stage].part_count; part++)
-    state.parts[part] = sf_ir_here(l->ir, reading(l, point, stage, part));
+  for (int part = 0; part < storage->part_count; part++)
+    state.parts[part] =
+        sf_read_variable(l->ir, storage->variables[part], sf_slot_at(l, point, stage));
   return state;
 }
 
 void sf_write_slot(sf_lowering *l, const sf_point *point, int stage, sf_state state) {
-  for (int part = 0; part < l->storages[stage].part_count; part++) {
-    sf_instruction write = reading(l, point, stage, part);
-    write.code = SF_IR_WRITE;
-    write.operands[2] = write.is_vector ? sf_ir_splat(l->ir, state.parts[part]) : state.parts[part];
-    sf_ir_here(l->ir, write);
-  }
-  l->storages[stage].scope = l->ir->scope;
+  sf_storage *storage = &l->storages[stage];
+  for (int part = 0; part < storage->part_count; part++)
+    sf_write_variable(l->ir, storage->variables[part], sf_slot_at(l, point, stage),
+                      state.parts[part]);
+  storage->scope = l->ir->scope;
 }
 
 int sf_upcoming(sf_lowering *l, const sf_point *point, int stage, int value) {
-  sf_instruction access = reading(l, point, stage, 0);
-  access.operands[0] = l->storages[stage].upcoming;
-  if (value) access.code = SF_IR_WRITE;
-  access.operands[2] = value && access.is_vector ? sf_ir_splat(l->ir, value) : value;
-  return sf_ir_here(l->ir, access);
+  int variable = l->storages[stage].upcoming, slot = sf_slot_at(l, point, stage);
+  if (!value) return sf_read_variable(l->ir, variable, slot);
+  sf_write_variable(l->ir, variable, slot, value);
+  return value;
 }
 
 /* Moves each row's vectors about, so that a column of the tile lies in many banks. */
@@ -235,7 +247,7 @@ sf_state sf_read_results(sf_lowering *l, const sf_point *point, int id) {
       state.parts[part] = sf_emit_load(l, sf_storage_access(l, point, id, part), scope);
       continue;
     }
-    sf_instruction read = reading(l, point, id, part);
+    sf_instruction read = reading(l->ir, storage->variables[part], sf_slot_at(l, point, id));
     read.scope = scope;
     state.parts[part] = sf_ir_pure(l->ir, read);
     if (sf_reduces_last(l->s, stage, SF_VECTOR))

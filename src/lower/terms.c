@@ -221,6 +221,12 @@ int sf_term_from(sf_lowering *l, sf_point *point, int id, int stage) {
 int sf_term_at(sf_lowering *l, sf_point *point, int id) {
   if (!id || point->terms[id]) return point->terms[id];
   int stage = l->s->providers[id];
+  if (stage >= 0 && sf_is_for_later_launches(l->s, sf_stage_of(l->s, stage)) &&
+      (!l->storages[stage].launch || l->storages[stage].launch == l->ir))
+    stage = -1;
+  if (l->batches && l->batches[id])
+    return point->terms[id] = sf_read_variable(l->ir, l->batches[id],
+                                               sf_index_at(l, point, l->batched_loop).value);
   point->terms[id] = stage < 0 ? sf_compute_term(l, point, id) : sf_term_from(l, point, id, stage);
   return point->terms[id];
 }

@@ -33,10 +33,15 @@ typedef struct {
   sf_sym extent;
   sf_parallel parallel;
   uint32_t roots; /* the dimensions, or a tensor's axes, that it comes from */
-  bool is_trimmed;
+  bool is_trimmed, is_batched, is_reversed;
   bool is_single; /* an outer half that sf_fit left out of the loops */
   int least;      /* of a fitted loop: the extent that it stands for is at least this */
 } sf_axis;
+
+/* Whether it is the inner half of a split that has an outer loop. */
+static inline bool sf_is_piece(const sf_axis *axis) {
+  return axis->origin == SF_AXIS_INNER && !axis[-1].is_single;
+}
 
 /* Loops, outermost first. */
 typedef struct {

@@ -45,11 +45,32 @@ static bool holds_whole_vectors(const sf_schedule *s, sf_sym extent) {
   return sf_sym_equal(s->env, rest, sf_sym_int(s->env, 0));
 }
 
-/* A phase is the remainder of the one outer dimension by a multiple of the lanes. */
+/* A phase is the remainder of the first dimension by a multiple of the lanes. */
 static bool is_phase(const sf_schedule *s, const sf_axis *peeled) {
   const sf_axis *phase = sf_axis_of(s, peeled->other);
   return phase->origin == SF_AXIS_INNER && !phase->parent &&
-         holds_whole_vectors(s, phase->extent) && peeled->roots == (1U << s->class->count) - 2;
+         holds_whole_vectors(s, phase->extent) && !(peeled->roots & 1);
+}
+
+/* Whether a block's threads take one phase each along z, and a vector each along x. They can then
+ * line up their columns when they meet. */
+static bool threads_take_phases(const sf_schedule *s, const sf_stage *stage,
+                                const sf_axis *vector) {
+  const sf_axis *peeled = sf_axis_of(s, vector->parent);
+  if (peeled->other < 0 || sf_axis_of(s, peeled->other)->parallel != SF_THREAD_Z) return false;
+  for (int i = 0; i < stage->nest.count; i++) {
+    const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
+    if (axis != vector && axis->parallel != SF_THREAD_X &&
+        peeled_under(s, stage->nest.axes[i]) >= 0)
+      return false;
+  }
+  return true;
+}
+
+/* The pieces of a split row are peeled each by itself. */
+static int row_of(const sf_schedule *s, const sf_axis *peeled) {
+  const sf_axis *parent = sf_axis_of(s, peeled->parent);
+  return sf_is_piece(parent) ? parent->parent : peeled->parent;
 }
 
 /* A reduction keeps its registers by the phase, so there it is a loop of its own. */
@@ -71,14 +92,18 @@ static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
   }
   const sf_form_class *anchor = &s->class->forms[s->class->anchor];
   int last = s->class->count - 1;
-  if (!sf_is_row_major(s, peeled->parent) || !(peeled->roots >> last) ||
+  if (!sf_is_row_major(s, row_of(s, peeled)) || !(peeled->roots >> last) ||
       anchor->unit != 1U << last || !sf_is_linear(anchor, __builtin_ctz(peeled->roots), last))
     return "peels a loop other than the innermost dimensions, along which the anchor is contiguous";
-  if (peeled->other >= 0 && (!is_phase(s, peeled) || !has_phase(s, stage, peeled->other)))
-    return "needs its phase among its loops, split by the lanes from the only outer dimension";
+  bool by_thread = threads_take_phases(s, stage, vector);
+  bool stores_results = by_thread && stage->kind == SF_STAGE_STORE && !(stage->roots & 1);
+  if (peeled->other >= 0 &&
+      (!is_phase(s, peeled) || !(stores_results || has_phase(s, stage, peeled->other))))
+    return "needs its phase among its loops, split by the lanes from the first dimension";
   /* A register must stay with its column. */
   bool mixes_rows = anchor->moves & stage->reduced_roots && !(peeled->roots & stage->reduced_roots);
-  if (mixes_rows && (peeled->other < 0 || sf_reduces_over(s, stage, peeled->other)))
+  if (mixes_rows && (peeled->other < 0 || anchor->moves & stage->reduced_roots & ~1U ||
+                     (sf_reduces_over(s, stage, peeled->other) && !by_thread)))
     return "reduces across rows that are peeled differently. Leave their phase to an rfactor";
   return NULL;
 }
@@ -87,9 +112,8 @@ static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
 static bool is_regular(const sf_schedule *s, const sf_axis *axis, bool *out_spans_all) {
   for (; axis->origin != SF_AXIS_ROOT && axis->origin != SF_AXIS_OUTER;
        axis = sf_axis_of(s, axis->origin == SF_AXIS_MERGED ? axis->other : axis->parent)) {
-    bool is_piece =
-        axis->origin == SF_AXIS_RUN || (axis->origin == SF_AXIS_INNER && !axis[-1].is_single);
-    if (is_piece && !holds_whole_vectors(s, axis->extent)) return false;
+    if ((axis->origin == SF_AXIS_RUN || sf_is_piece(axis)) && !holds_whole_vectors(s, axis->extent))
+      return false;
     *out_spans_all |= axis->origin == SF_AXIS_MERGED && axis->roots + 1 == 1U << s->class->count &&
                       sf_is_row_major(s, (int)(axis - s->axes.items));
   }
@@ -132,6 +156,11 @@ const char *sf_check_nest(sf_schedule *s, const sf_stage *stage) {
       return "unrolls more than 64 iterations";
     if (axis->is_trimmed && (axis->parallel != SF_SERIAL || s->kernel->is_scan))
       return "has a trimmed loop that is parallel, or a scan's";
+    if (axis->is_batched && (axis->parallel != SF_UNROLL || !s->machine->is_cuda ||
+                             !sf_is_last_counted(s, &stage->nest, i)))
+      return "has a batched loop that is not a GPU's unrolled one, inside all others that count";
+    if (axis->is_reversed && axis->parallel != SF_BLOCK)
+      return "has a reversed loop that does not run over blocks";
     if (axis->parallel == SF_VECTOR) vector = axis;
     types |= 1U << axis->parallel;
   }

@@ -112,9 +112,6 @@ static const char *check_reduction(const check *c, const sf_stage *stage) {
     if (axis->is_trimmed && !sf_reduces_over(s, stage, stage->nest.axes[i]))
       return "has a trimmed loop that it does not reduce";
   }
-  bool keeps_lanes = loop_of(s, &stage->nest, SF_VECTOR) && !reduces_across(s, stage, SF_VECTOR);
-  if (reduces_across(s, stage, SF_CLUSTER) && (keeps_lanes || !reduces_by_warp(c, stage)))
-    return "reduces across a cluster, so it must across its vector and 32 threads along x too";
   return s->kernel->is_scan ? check_scan(c, stage) : NULL;
 }
 

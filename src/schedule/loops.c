@@ -14,6 +14,12 @@ sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots)
   return found;
 }
 
+bool sf_is_last_counted(const sf_schedule *s, const sf_nest *nest, int position) {
+  for (int i = position + 1; i < nest->count; i++)
+    if (sf_axis_of(s, nest->axes[i])->parallel <= SF_UNROLL) return false;
+  return true;
+}
+
 bool sf_is_row_major(const sf_schedule *s, int id) {
   const sf_axis *axis = sf_axis_of(s, id);
   if (axis->origin != SF_AXIS_MERGED) return axis->origin == SF_AXIS_ROOT;
@@ -34,8 +40,8 @@ static int intern(sf_schedule *s, sf_axis axis) {
 static int add_halves(sf_schedule *s, int parent, sf_sym factor, bool is_single) {
   sf_axis whole = *sf_axis_of(s, parent);
   sf_sym parts = is_single ? sf_sym_int(s->env, 1) : sf_sym_ceildiv(s->env, whole.extent, factor);
-  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, SF_SERIAL, whole.roots, false, is_single, 0};
-  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, SF_SERIAL, whole.roots, false, false, 0};
+  sf_axis outer = {SF_AXIS_OUTER, parent, -1, parts, .roots = whole.roots, .is_single = is_single};
+  sf_axis inner = {SF_AXIS_INNER, parent, -1, factor, .roots = whole.roots};
   int id = SF_PUSH(s->arena, s->axes, outer);
   SF_PUSH(s->arena, s->axes, inner);
   return id;
@@ -88,8 +94,7 @@ static int merged(sf_schedule *s, int outer, int inner) {
 
 static const char *flatten(sf_schedule *s, int half, int next, int *out_run) {
   const sf_axis *inner = sf_axis_of(s, half);
-  if (inner->origin != SF_AXIS_INNER || inner[-1].is_single)
-    return "the first loop must be the inner half of a split";
+  if (!sf_is_piece(inner)) return "the first loop must be the inner half of a split";
   sf_sym extent = sf_sym_mul(s->env, inner->extent, sf_axis_of(s, next)->extent);
   int whole = merged(s, inner->parent, next);
   *out_run = intern(s, (sf_axis){.origin = SF_AXIS_RUN,
@@ -145,6 +150,8 @@ const char *sf_apply_to_loops(sf_schedule *s, sf_primitive *p, sf_sym size) {
     return p->loop_count > 1 ? "the phase is at most one loop" : NULL;
   case SF_PRIMITIVE_PARALLELIZE: return bind(sf_axis_of(s, axis), types[p->arguments[1]]);
   case SF_PRIMITIVE_CLUSTER: return bind(sf_axis_of(s, axis), SF_CLUSTER);
+  case SF_PRIMITIVE_BATCH: sf_axis_of(s, axis)->is_batched = true; return NULL;
+  case SF_PRIMITIVE_REVERSE: sf_axis_of(s, axis)->is_reversed = true; return NULL;
   default: sf_axis_of(s, axis)->is_trimmed = true; return NULL;
   }
 }

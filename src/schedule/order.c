@@ -3,26 +3,37 @@
 
 #include <limits.h>
 
-static void mark_reads(const sf_schedule *s, int term, int own, bool *seen, bool *reads) {
-  if (!term || seen[term]) return;
-  seen[term] = true;
-  if (s->providers[term] >= 0 && term != own) {
-    int reducer = sf_stage_of(s, s->providers[term])->reducer;
+bool sf_is_for_later_launches(const sf_schedule *s, const sf_stage *stage) {
+  return stage->kind == SF_STAGE_CACHE && stage->memory == SF_GLOBAL && !s->is_arranged &&
+         stage->roots == sf_level_roots(s, SF_KEPT);
+}
+
+typedef struct {
+  const sf_stage *reader;
+  bool *seen, *reads;
+} search;
+
+static void mark_reads(const sf_schedule *s, int term, const search *all) {
+  if (!term || all->seen[term]) return;
+  all->seen[term] = true;
+  const sf_stage *provider = s->providers[term] < 0 ? NULL : sf_stage_of(s, s->providers[term]);
+  bool is_own = all->reader->kind == SF_STAGE_CACHE && all->reader->term == term;
+  if (provider && !is_own &&
+      !(sf_is_for_later_launches(s, provider) && provider->roots == all->reader->roots)) {
     const sf_reducer_result *result =
-        reducer ? sf_result_for(sf_reducer_of(s->kernel, reducer), term) : NULL;
-    reads[s->providers[term]] = true;
-    if (result) mark_reads(s, result->argument, own, seen, reads);
+        provider->reducer ? sf_result_for(sf_reducer_of(s->kernel, provider->reducer), term) : NULL;
+    all->reads[s->providers[term]] = true;
+    if (result) mark_reads(s, result->argument, all);
     return;
   }
   const sf_term *read = sf_term_of(s->kernel, term);
-  for (int i = 0; i < SF_COUNT(read->operands); i++)
-    mark_reads(s, read->operands[i], own, seen, reads);
+  for (int i = 0; i < SF_COUNT(read->operands); i++) mark_reads(s, read->operands[i], all);
 }
 
 /* Returns the terms that it came upon. */
 static const bool *find_reads(const sf_schedule *s, int id, bool *out_reads) {
   const sf_stage *stage = sf_stage_of(s, id);
-  bool *seen = SF_NEW(s->arena, bool, s->kernel->terms.count);
+  search all = {stage, SF_NEW(s->arena, bool, s->kernel->terms.count), out_reads};
   if (stage->partial >= 0) {
     out_reads[stage->partial] = true;
   } else if (stage->source >= 0) {
@@ -30,15 +41,14 @@ static const bool *find_reads(const sf_schedule *s, int id, bool *out_reads) {
   } else if (stage->kind == SF_STAGE_STORE) {
     const sf_store *store = &s->kernel->stores.items[stage->term];
     const int terms[] = {store->value, store->offset, store->mask};
-    for (int i = 0; i < SF_COUNT(terms); i++) mark_reads(s, terms[i], 0, seen, out_reads);
+    for (int i = 0; i < SF_COUNT(terms); i++) mark_reads(s, terms[i], &all);
   } else if (stage->kind == SF_STAGE_REDUCE) {
     const sf_reducer *reducer = sf_reducer_of(s->kernel, stage->reducer);
-    for (int i = 0; i < reducer->input_count; i++)
-      mark_reads(s, reducer->inputs[i], 0, seen, out_reads);
+    for (int i = 0; i < reducer->input_count; i++) mark_reads(s, reducer->inputs[i], &all);
   } else if (stage->kind == SF_STAGE_CACHE) {
-    mark_reads(s, stage->term, stage->term, seen, out_reads);
+    mark_reads(s, stage->term, &all);
   }
-  return seen;
+  return all.seen;
 }
 
 void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads) { find_reads(s, id, out_reads); }
@@ -138,7 +148,9 @@ static int common_loops(const sf_nest *a, const sf_nest *b) {
 
 /* How many loops a reader may share with a stage and still find what it needs. */
 static int most_shared(const sf_schedule *s, const sf_stage *read, const sf_stage *reader) {
-  bool stores_in_place = reader->kind == SF_STAGE_STORE && !(reader->roots & read->reduced_roots);
+  bool stores = reader->kind == SF_STAGE_STORE || sf_is_for_later_launches(s, reader);
+  bool stores_in_place =
+      stores && read->kind == SF_STAGE_REDUCE && !(reader->roots & read->reduced_roots);
   if (read->memory == SF_GLOBAL && !stores_in_place) return -1;
   if (is_scan(s, read)) return read->nest.count;
   if (read->kind == SF_STAGE_REDUCE) return sf_first_reduced(s, read);

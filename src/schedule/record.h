@@ -32,6 +32,11 @@ void sf_parallelize(sf_schedule *s, const sf_nest *nest, int position, sf_parall
 /* Lets each of a GPU's threads leave a serial loop at the domain's edge. No reduction may finish
  * inside it. */
 void sf_trim(sf_schedule *s, const sf_nest *nest, int position);
+/* Makes a GPU's thread issue the plain loads of all an unrolled loop's iterations before any other
+ * work in it. Unlike a cache, this leaves other loops to load the same terms again. */
+void sf_batch(sf_schedule *s, const sf_nest *nest, int position);
+/* Makes a loop over blocks count down. */
+void sf_reverse(sf_schedule *s, const sf_nest *nest, int position);
 
 /* Stages. */
 

@@ -116,6 +116,8 @@ static inline uint32_t sf_level_roots(const sf_schedule *s, sf_levels level) {
 }
 /* Those of a nest's loops that run over any of these dimensions. */
 sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots);
+/* Whether no serial or unrolled loop lies inside this one. */
+bool sf_is_last_counted(const sf_schedule *s, const sf_nest *nest, int position);
 /* Whether an axis is the row-major index over neighbouring dimensions. */
 bool sf_is_row_major(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
@@ -127,6 +129,10 @@ int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
 
 /* The axes that index a stage's shared or global storage, outermost first. */
 sf_nest sf_storage_axes(const sf_schedule *s, const sf_stage *stage);
+
+/* Whether it is a global cache of what follows from reductions. The stages that run beside it, over
+ * the kept level, work its term out for themselves. */
+bool sf_is_for_later_launches(const sf_schedule *s, const sf_stage *stage);
 
 /* Marks the stages that one stage reads, in an array with a place for each. */
 void sf_stage_reads(const sf_schedule *s, int id, bool *out_reads);

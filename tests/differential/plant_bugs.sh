@@ -44,7 +44,7 @@ plant barrier '--targets cuda-emulated' \
 plant ties '--targets cpu' \
   src/kernel/reducers.c 's/SF_OP_LT, b.parts\[1\], a.parts\[1\]/SF_OP_LT, a.parts[1], b.parts[1]/'
 plant rescale '--targets terms --elements 5000' \
-  src/kernel/reducers.c 's/running.parts\[part\] = binary(w, SF_OP_MUL/if (part == 1) &/'
+  src/kernel/reducers.c 's/moved.parts\[part\] = binary(w, SF_OP_MUL, running/moved.parts[part] = part > 1 ? running.parts[part] : binary(w, SF_OP_MUL, running/'
 plant pad '--targets cpu' \
   src/fuse/express.c 's/&position, sf_apply_terms(e, SF_OP_AND, mask, inside), 0/\&position, mask, 0/'
 plant overwrite '--targets terms --elements 5000' \

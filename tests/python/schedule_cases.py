@@ -100,10 +100,18 @@ CASES = {
     "streamed rows": Case(variance, [(30, 9001)], "rows", "long_rows fold_variance pipeline"),
     "held columns": Case(lambda x: softmax(x, 0), [(7, 4100)], "columns", "columns fit"),
     "streamed columns": Case(lambda x: ops.sum(x, [0]), [(100, 64)], "columns rfactor", "columns"),
+    "staged columns": Case(
+        lambda x: softmax(x, 0), [(1000, 24)], "columns", "columns cluster shared batch"
+    ),
+    "peeled columns": Case(
+        lambda x: ops.sum(x, [0]), [(130, 1037)], "split", "columns phase=[i block_z"
+    ),
     "split columns": Case(
         lambda x: ops.sum(x, [0]), [(3001, 24)], "split global_", "split global_"
     ),
-    "split rows": Case(softmax, [(1, 1200001)], "split keep_global", "split keep_global trim"),
+    "split rows": Case(
+        softmax, [(1, 1200001)], "split keep_global", "split keep_global trim reverse"
+    ),
     "nested": Case(best_match, [(8, 70), (90, 70)], "nested assume_levels shared", "nested cache"),
     "nested, across": Case(best_match, [(3, 3), (9000, 3)], "nested", "nested global_"),
     "nested, shared out": Case(

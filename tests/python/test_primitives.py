@@ -218,7 +218,9 @@ MISTAKES = [
     ("block rows", "most_threads=512", "most_threads=64", "and the limit is 64"),
     ("split columns", "MemoryType.global_", "MemoryType.local", "in global memory"),
     ("split rows", r"k.keep_global.*", "pass", "keep that result in global memory"),
-    ("2 x 200003 softmax", r"(k.split\(i\d+), 32", r"\1, 16", "reduces across a cluster"),
+    ("staged columns", "ParallelType.unroll", "ParallelType.serial", "has a batched loop"),
+    ("peeled columns", "ParallelType.block_z", "ParallelType.serial", "phase"),
+    ("split rows", r"k.trim\(", "k.reverse(", "has a reversed loop"),
     ("2 x 200003 softmax", r"(k.compute_at\(s\d+), 1", r"\1, 3", "outside the loops|inside a loop"),
 ]
 

@@ -134,6 +134,52 @@ def test_columns(target, device):
     check(standardised, [(data(device, m, n),) for m, n in [(7, 4099), (3001, 24)]])
 
 
+def variant_of(fn, *args):
+    kernel = sf.explain(sf.jit(fn), *args).kernels[0]
+    marks = ["MemoryType.shared", "k.cluster", "k.peel"]
+    return [kernel.variant.split()[0], *(mark for mark in marks if mark in kernel.schedule)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "variant"),
+    [
+        ((3, 23, 45), ["columns"]),
+        ((3, 150, 72), ["columns", "MemoryType.shared"]),
+        ((2, 1100, 48), ["columns", "MemoryType.shared", "k.cluster"]),
+        ((2, 301, 231), ["columns", "MemoryType.shared", "k.cluster", "k.peel"]),
+        ((2, 1601, 35), ["split"]),
+        ((1, 3201, 263), ["split", "k.peel"]),
+    ],
+)
+def test_a_middle_axis_that_is_read_again(shape, variant, target, device):
+    """In registers, in shared memory and twice from memory, with rows at odd addresses too."""
+
+    def normalised(x, gain):
+        wide = x if x.dtype == torch.float64 else x.float()
+        mean = wide.mean(1, keepdim=True)
+        return ((wide - mean).softmax(1) * gain[:, None]).to(x.dtype), mean
+
+    args = data(device, *shape).bfloat16(), data(device, shape[1]) + shape[1]
+    check(normalised, [args], (8e-3, 1e-4))
+    assert target != "cuda-emulated" or variant_of(normalised, *args) == variant
+
+
+def test_a_middle_axis_at_odd_addresses_is_read_once(target, device):
+    def pooled(x):
+        x = x[..., 3:]
+        return x.amax(1), x.argmin(1), x.var(1), x.logsumexp(1), (x > 3).any(1)
+
+    check(pooled, [(data(device, *shape),) for shape in [(5, 131, 64), (1, 3001, 140)]])
+
+
+def test_statistics_over_planes_of_odd_size(target, device):
+    def normalised(x):
+        variance, mean = torch.var_mean(x, (0, 2), keepdim=True)
+        return (x - mean) * variance.rsqrt(), mean, (x * x).sum((0, 2))
+
+    check(normalised, [(data(device, *shape),) for shape in [(90, 3, 135), (2100, 2, 141)]])
+
+
 def test_a_variance_far_from_the_origin_takes_one_pass_on_a_gpu(target, device):
     fast = sf.jit(lambda x, axis: (x + 1000).var(axis))
     for shape, axis in [((30, 9001), 1), ((1, 90001), 1), ((9001, 12), 0)]:

@@ -172,6 +172,14 @@ class KernelSchedule:
         """Lets each of a GPU's threads leave a serial loop at the end of its data."""
         self._record("trim", loop)
 
+    def batch(self, loop: Loop) -> None:
+        """Makes a GPU's thread issue the plain loads of an unrolled loop before its other work."""
+        self._record("batch", loop)
+
+    def reverse(self, loop: Loop) -> None:
+        """Makes a loop over blocks count down."""
+        self._record("reverse", loop)
+
     def set_loops(self, stage: Stage, loops: Iterable[Loop]) -> None:
         self._record("set_loops", stage, loops)
 

@@ -134,7 +134,7 @@ static bool is_staged(const sf_renderer *r, const sf_instruction *at) {
 
 /* The helper that loads a whole vector; NULL to go lane by lane. */
 static const char *wide_loader(const sf_renderer *r, const sf_instruction *at) {
-  if (is_scratch(r, at)) return NULL;
+  if (is_scratch(r, at)) return at->ref & SF_ALIGNED ? "sf_load_shared" : NULL;
   if (is_staged(r, at)) return "SF_LOAD_RUN";
   if (at->ref & SF_ALIGNED) return at->ref & SF_IN_SHARED ? "sf_load_shared" : "sf_load_aligned";
   bool can_shift = at->ref == SF_CONTIGUOUS && vector_bytes(r, at) >= SHIFTED_PIECE;

@@ -105,6 +105,9 @@ enum { SF_IN_WARP, SF_IN_BLOCK };
 static inline bool sf_also_reduces_columns(const sf_kernel *kernel) {
   return kernel->reduces & SF_KEPT;
 }
+/* Whether there are several passes over a row, and yet one read of it would do. With no stores to
+ * wait for, such a kernel is bound by its instructions. */
+bool sf_folds_whole(const sf_kernel *kernel);
 /* Whether a load is out of phase with the peeling. */
 bool sf_shifts_loads(const sf_kernel *kernel, const sf_class *class);
 int sf_most_row_threads(const sf_kernel *kernel);
@@ -112,11 +115,39 @@ int sf_most_row_threads(const sf_kernel *kernel);
 /* long_rows.c. Five blocks that stage this many bytes share a multiprocessor, so that some load
  * while others compute. */
 enum { SF_STAGED_ROWS, SF_STREAMED_ROWS };
-enum { SF_STAGED_BYTES = 44 << 10, SF_STEP_VECTORS = 4, SF_FEW_WARPS = 4, SF_MANY_WARPS = 8 };
+enum { SF_STAGED_BYTES = 44 << 10, SF_FEW_WARPS = 4, SF_MANY_WARPS = 8 };
+/* How many a GPU's thread loads at once, to keep enough bytes in flight. */
+int sf_vectors_of_step(const sf_kernel *kernel, const sf_class *class);
+/* Vectors along each row; or along each run of a row, where those start at odd addresses. */
+void sf_choose_row_vectors(const sf_geometry *geometry, sf_class *class);
+static inline bool sf_peels_each_run(const sf_class *class) {
+  return class->is_peeled &&
+         !sf_is_linear(&class->forms[class->anchor], class->first_inner, class->count - 1);
+}
 
 /* columns.c */
-enum { SF_STREAMED_COLUMNS, SF_HELD_COLUMNS, SF_SHORT_COLUMNS };
-enum { SF_SHORT_COLUMN = 8 };  /* more rows could evict one another from a CPU's first cache */
-enum { SF_COLUMN_BLOCKS = 4 }; /* resident on a multiprocessor */
+enum {
+  SF_STREAMED_COLUMNS,
+  SF_HELD_COLUMNS,
+  SF_SHORT_COLUMNS,
+  SF_STAGED_COLUMNS,
+  SF_CLUSTERED_COLUMNS
+};
+enum { SF_SHORT_COLUMN = 8 }; /* more rows could evict one another from a CPU's first cache */
+enum {
+  SF_SNUG_COLUMN = 8
+}; /* from this many held rows, three quarters of a power of two is a class */
+enum {
+  SF_COLUMN_THREADS = 1024,
+  SF_SLAB_BYTES = 48 << 10
+}; /* resident on a multiprocessor; of a block */
+/* The most that a block takes. Peeled ones need room to shift. */
+static inline int sf_block_columns(const sf_class *class) {
+  return (class->lanes << class->team) - (class->is_peeled ? class->lanes - 1 : 0);
+}
+
+/* split.c. For columns on a GPU the mode is a set: whether each has few partial results, and
+ * whether a block's threads across are just the vectors of the last dimension. */
+enum { SF_FEW_PARTS = 1, SF_WHOLE_ROWS = 2 };
 
 #endif

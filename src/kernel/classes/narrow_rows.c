@@ -12,7 +12,8 @@ enum {
   FEWEST_UNROLL = 4,
   MOST_UNROLL = 16,
   SHORTEST_ROW = 3,
-  LONGEST_UNTILED_ROW = 64 /* in longer ones, an operand outside the tile is worth vectors */
+  LONGEST_FOLDED_ROW = 128, /* longer ones that are only read are faster peeled */
+  LONGEST_UNTILED_ROW = 64  /* in longer ones, an operand outside the tile is worth vectors */
 };
 
 static bool is_dense(const sf_geometry *g, const sf_class *class, int form, int lanes) {
@@ -85,6 +86,7 @@ bool sf_classify_narrow_rows(sf_geometry *g, sf_class *class) {
   if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || class->is_empty ||
       g->kernel->reduces != SF_REDUCED || g->inner_size > (int64_t)MOST_TEAM * MOST_UNROLL)
     return false;
+  if (sf_folds_whole(g->kernel) && g->inner_size > LONGEST_FOLDED_ROW) return false;
   int lanes = choose_lanes(g, class);
   if (!lanes || g->inner_size % lanes == 0 || g->inner_size < SHORTEST_ROW) return false;
   sf_class chosen;

@@ -8,7 +8,8 @@ enum {
   MOST_THREADS = 512,
   MOST_REGISTERS = 32,
   REGISTERS_WITH_COLUMNS = 48,
-  MOST_UNPEELED_VECTORS = 12
+  MOST_UNPEELED_VECTORS = 12,
+  MANY_ROWS = 8 /* for each multiprocessor */
 };
 
 /* The registers that one vector of a row takes up, for its loads and its column sums. */
@@ -61,14 +62,23 @@ bool sf_shifts_loads(const sf_kernel *kernel, const sf_class *class) {
   return false;
 }
 
-/* Shifted loads cost so many instructions that idle threads show, and are worth more classes. */
+bool sf_folds_whole(const sf_kernel *kernel) {
+  return !sf_also_reduces_columns(kernel) && sf_has_later_pass(kernel, false) &&
+         !sf_has_later_pass(kernel, true);
+}
+
+/* Shifted loads cost so many instructions that idle threads show, and are worth more classes. The
+ * same goes for the work that each thread does once for its row, if that is all read. */
 static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
   int team = sf_power_of_two_from(vectors) / 8;
-  if (team < 4 || team > SF_WARP || sf_also_reduces_columns(g->kernel) ||
-      !sf_shifts_loads(g->kernel, class))
+  bool only_reads = class->lanes > 1 && sf_folds_whole(g->kernel);
+  if (team < (only_reads ? 1 : 4) || team > SF_WARP || sf_also_reduces_columns(g->kernel) ||
+      !(only_reads || sf_shifts_loads(g->kernel, class)))
     return false;
   int64_t unroll = sf_ceildiv(vectors, team);
-  if (unroll > 6 || unroll * registers_per_vector(g, class) > MOST_REGISTERS) return false;
+  if (unroll > (class->is_peeled ? 6 : 8) ||
+      unroll * registers_per_vector(g, class) > MOST_REGISTERS)
+    return false;
   class->team = (uint8_t)team;
   class->unroll = (uint8_t)unroll;
   class->depth = 1;
@@ -80,6 +90,10 @@ int sf_most_row_threads(const sf_kernel *kernel) {
 }
 
 static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
+  /* A stream loads while it computes, where a block that holds its row does one and then the other.
+   */
+  if (sf_folds_whole(g->kernel) && g->outer_size >= (int64_t)MANY_ROWS * g->machine->processors)
+    return false;
   int64_t blocks = sf_ceildiv(vectors, (int64_t)most * sf_most_row_threads(g->kernel));
   if (blocks > (sf_also_reduces_columns(g->kernel) ? g->machine->max_cluster : 1)) return false;
   class->mode = SF_IN_BLOCK;

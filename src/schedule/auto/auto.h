@@ -53,10 +53,21 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 /* Caches what sf_find_held finds. */
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
-/* Nests that reduce along the inner level (rows) or across it (columns). With a `parts` that is not
- * null, the reduction is shared among that many blocks, whose loops come back in `out_parts`. */
-sf_nest sf_streaming_row_nest(sf_schedule *s, sf_sym parts, sf_nest *out_parts);
-sf_nest sf_column_nest(sf_schedule *s, bool is_split, sf_nest *out_parts);
+/* The blocks of a cluster whose shared memory is to hold so many vectors of that. */
+sf_sym sf_blocks_to_stage(sf_schedule *s, sf_sym vectors, int bytes_of_block);
+
+/* The nests of a reduction that blocks share: one that reduces, its loops over the parts, and one
+ * for a pass that only stores. */
+typedef struct {
+  sf_nest reducing, parts, storing;
+} sf_sweeps;
+
+/* Along the inner level (rows), and across it (columns). */
+sf_sweeps sf_row_sweeps_on_gpu(sf_schedule *s);
+sf_sweeps sf_column_sweeps(sf_schedule *s);
+/* For a GPU's nests of [results, threads..., steps, ...]. */
+sf_sweeps sf_share_steps(sf_schedule *s, const sf_nest *reducing, const sf_nest *storing,
+                         int steps);
 
 /* A row of several dimensions may be very many short runs, so a CPU takes the loop over them in
  * runs as well. */

@@ -2,7 +2,8 @@
  * in a fixed order. Every pass is a launch of its own, so this scheduler takes any kernel. */
 #include "schedule/auto/auto.h"
 
-enum { BLOCKS_PER_PROCESSOR = 16, FINISH_COLUMNS = 16, FINISH_ROWS = 32, FINISH_UNROLL = 8 };
+enum { FINISH_COLUMNS = 16, FINISH_ROWS = 32, FINISH_UNROLL = 8 };
+enum { COLUMNS_OF_FEW_PARTS = 64, ROWS_OF_FEW_PARTS = 4 };
 
 /* From [parts..., results...] to the loops of the second launch. */
 static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_across) {
@@ -25,10 +26,12 @@ static void shape_finish(sf_schedule *s, sf_nest *nest, int parts, bool is_acros
 
   sf_merge(s, nest, 0, results);
   if (!is_across) sf_split_off(s, nest, 1, SF_WARP, SF_THREAD_X);
-  sf_split_off(s, nest, 1, is_across ? FINISH_ROWS : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
+  bool has_few = s->class->scheduler == SF_SCHEDULER_SPLIT && s->class->mode & SF_FEW_PARTS;
+  int rows = has_few ? ROWS_OF_FEW_PARTS : FINISH_ROWS;
+  sf_split_off(s, nest, 1, is_across ? rows : SF_BLOCK_THREADS / SF_WARP, SF_THREAD_Y);
   sf_split_off(s, nest, 1, FINISH_UNROLL, SF_UNROLL);
   if (is_across) {
-    sf_split_off(s, nest, 0, FINISH_COLUMNS, SF_THREAD_X);
+    sf_split_off(s, nest, 0, has_few ? COLUMNS_OF_FEW_PARTS : FINISH_COLUMNS, SF_THREAD_X);
     sf_move(nest, 1, -1);
   }
   sf_bind_blocks(s, nest, 1);
@@ -46,13 +49,56 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
   return rest;
 }
 
-static sf_nest row_nest(sf_schedule *s, sf_nest *out_parts) {
-  sf_nest levels = sf_level_nest(s);
-  int64_t wanted = (int64_t)BLOCKS_PER_PROCESSOR * s->machine->processors;
-  sf_sym rows = sf_sym_max(s->env, sf_extent(s, &levels, 0), sf_sym_int(s->env, 1));
-  sf_sym parts =
-      s->machine->is_cuda ? sf_sym_div(s->env, sf_sym_int(s->env, wanted), rows) : s->workers;
-  return sf_streaming_row_nest(s, parts, out_parts);
+/* One wave of blocks, unless that would be too far from full; then several, for a short tail. */
+static sf_sym count_parts(sf_schedule *s, const sf_nest *nest) {
+  enum { WAVES = 4, FULL_TENTHS = 6 };
+  sf_env *env = s->env;
+  sf_sym one = sf_sym_int(env, 1), threads = one;
+  for (int i = 0; i < nest->count; i++)
+    if (sf_axis_of(s, nest->axes[i])->parallel >= SF_THREAD_X)
+      threads = sf_sym_mul(env, threads, sf_extent(s, nest, i));
+  sf_sym warps = sf_sym_ceildiv(env, threads, sf_sym_int(env, SF_WARP));
+  sf_sym wave =
+      sf_sym_mul(env, sf_sym_div(env, sf_sym_int(env, SF_COLUMN_THREADS / SF_WARP), warps),
+                 sf_sym_int(env, s->machine->processors));
+  sf_sym results = sf_sym_max(env, sf_extent(s, nest, 0), one),
+         parts = sf_sym_div(env, wave, results);
+  sf_sym more = sf_sym_div(env, sf_sym_mul(env, wave, sf_sym_int(env, WAVES)), results);
+  sf_sym is_full = sf_sym_le(env, sf_sym_mul(env, wave, sf_sym_int(env, FULL_TENTHS)),
+                             sf_sym_mul(env, sf_sym_mul(env, parts, results), sf_sym_int(env, 10)));
+  return sf_sym_select(env, is_full, parts, more);
+}
+
+/* The parts take turns, so that the chip goes through memory in order. The stores then start from
+ * the end, which is still in the L2 cache. */
+sf_sweeps sf_share_steps(sf_schedule *s, const sf_nest *reducing, const sf_nest *storing,
+                         int steps) {
+  sf_env *env = s->env;
+  sf_sweeps made = {.reducing = *reducing, .storing = *storing};
+  sf_sym parts = sf_sym_min(env, count_parts(s, reducing), sf_extent(s, reducing, steps));
+  sf_split(s, &made.reducing, steps, sf_sym_max(env, parts, sf_sym_int(env, 1)));
+  sf_trim(s, &made.reducing, steps);
+  sf_move(&made.reducing, steps + 1, 0);
+  sf_bind_blocks(s, &made.reducing, 2);
+  made.parts = (sf_nest){1, {made.reducing.axes[0]}};
+
+  sf_alias(s, &made.storing, steps);
+  sf_move(&made.storing, steps, 0);
+  sf_bind_blocks(s, &made.storing, 2);
+  sf_reverse(s, &made.storing, 0);
+  return made;
+}
+
+static sf_sweeps row_sweeps(sf_schedule *s) {
+  if (s->machine->is_cuda) return sf_row_sweeps_on_gpu(s);
+  sf_nest nest = sf_level_nest(s);
+  int at = sf_vectorize(s, &nest, -1);
+  sf_split_off(s, &nest, at, SF_CPU_RUN, SF_SERIAL);
+  sf_merge(s, &nest, 1, at);
+  sf_divide(s, &nest, 1, s->workers);
+  sf_split_short_runs(s, &nest, 2);
+  sf_bind_blocks(s, &nest, 2);
+  return (sf_sweeps){nest, {1, {nest.axes[1]}}, nest};
 }
 
 /* Along the dimension that the loops of a reduction over this level step through next. */
@@ -67,32 +113,65 @@ static void prefetch(sf_schedule *s, int stage, sf_levels level) {
     sf_prefetch_for(s, stage, last, sf_sym_int(s->env, 1));
 }
 
+/* The least pass of a term that no reduction is found beside. */
+static int count_passes(const sf_schedule *s) {
+  int passes = 1;
+  for (const sf_stage *stage = s->stages.items; stage < s->stages.items + s->stages.count;
+       stage++) {
+    const sf_reducer *reducer =
+        stage->kind == SF_STAGE_REDUCE ? sf_reducer_of(s->kernel, stage->reducer) : NULL;
+    for (int i = 0; reducer && i < reducer->input_count; i++)
+      passes = (int)sf_max(passes, sf_term_of(s->kernel, reducer->inputs[i])->pass + 1);
+  }
+  return passes;
+}
+
+/* What the last pass needs of each result is worked out once, by the launch that finishes it. */
+static void leave_finished_terms(sf_schedule *s, const sf_nest *finish) {
+  uint32_t kept = sf_level_roots(s, SF_KEPT);
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    for (int i = 0; i < 3 && s->term_roots[id] & ~kept; i++) {
+      int operand = sf_term_of(s->kernel, id)->operands[i];
+      if (!sf_term_of(s->kernel, operand)->pass || s->term_roots[operand] != kept ||
+          s->providers[operand] >= 0)
+        continue;
+      int stage = sf_cache_over(s, operand, SF_GLOBAL, kept);
+      sf_transform_like(s, stage, finish);
+      sf_compute_at(s, stage, sf_leading_blocks(s, finish));
+    }
+  }
+}
+
 void sf_schedule_split(sf_schedule *s) {
   const sf_kernel *kernel = s->kernel;
   sf_levels inner_level = s->class->inner_level;
   bool folds = sf_fold_passes(s);
 
   /* Indexed by the level that is reduced. */
-  sf_nest nests[SF_TOP_LEVELS] = {0}, parts[SF_TOP_LEVELS] = {0}, finishes[SF_TOP_LEVELS] = {0};
+  sf_sweeps sweeps[SF_TOP_LEVELS] = {0};
+  sf_nest finishes[SF_TOP_LEVELS] = {0};
   for (sf_levels level = SF_KEPT; level <= SF_REDUCED; level++)
     if (kernel->reduces & level)
-      nests[level] = level == inner_level ? row_nest(s, &parts[level])
-                                          : sf_column_nest(s, true, &parts[level]);
+      sweeps[level] = level == inner_level ? row_sweeps(s) : sf_column_sweeps(s);
 
+  int passes = count_passes(s);
   bool is_read_later = sf_has_later_pass(kernel, folds);
   for (int id = 0, stages = s->stages.count; id < stages; id++) {
     const sf_stage *stage = sf_stage_of(s, id);
     if (stage->kind == SF_STAGE_REDUCE) {
       sf_levels level = sf_term_of(kernel, stage->term)->ref;
-      sf_transform_like(s, id, &nests[level]);
+      sf_transform_like(s, id, &sweeps[level].reducing);
       prefetch(s, id, level);
-      int rest = sf_finish_later(s, sf_cascade(s, id), &parts[level], &finishes[level]);
+      int rest = sf_finish_later(s, sf_cascade(s, id), &sweeps[level].parts, &finishes[level]);
       if (is_read_later && level == SF_REDUCED) sf_keep_global(s, rest);
     } else if (stage->kind == SF_STAGE_STORE) {
       sf_levels span = kernel->stores.items[stage->term].span;
-      sf_transform_like(
-          s, id, span == SF_TOP_LEVELS ? &nests[SF_REDUCED] : &finishes[SF_TOP_LEVELS ^ span]);
+      bool is_alone = sf_term_of(kernel, kernel->stores.items[stage->term].value)->pass >= passes;
+      const sf_nest *sweep = is_alone ? &sweeps[SF_REDUCED].storing : &sweeps[SF_REDUCED].reducing;
+      sf_transform_like(s, id, span == SF_TOP_LEVELS ? sweep : &finishes[SF_TOP_LEVELS ^ span]);
       prefetch(s, id, SF_REDUCED);
     }
   }
+  if (is_read_later && passes == 1 && s->machine->is_cuda && !s->class->is_empty)
+    leave_finished_terms(s, &finishes[SF_REDUCED]);
 }
