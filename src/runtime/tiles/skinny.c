@@ -1,7 +1,7 @@
 /* The main loop for a few rows, which is bound by reading the right operand. */
 #include "runtime/tiles/tiles.h"
 
-enum { WARPS, CHUNKS, STAGES, SPLITS, RESIDENT, IS_RAGGED, FETCHES_EARLY }; /* knobs */
+enum { WARPS, CHUNKS, STAGES, SPLITS, RESIDENT, IS_RAGGED, FETCHES_EARLY, COPIES_LEFT }; /* knobs */
 enum {
   OLDEST_ARCH = 80,
   MOST_PLAIN_ROWS = 32,
@@ -72,7 +72,9 @@ static int shared_bytes(const sf_tiling *tiling) {
   int tile = sf_planes_of(tiling->combination) * tiling->rows * tiling->pitch *
              sf_dtype_bytes(tiling->result_dtype);
   int64_t lines = sf_ceildiv(PIECE_BYTES + tile + (knobs[SPLITS] > 1) * knobs[SPLITS] * sums, 128);
-  return (int)(128 * lines + knobs[WARPS] * sf_max(knobs[STAGES] * stage_bytes(tiling), sums));
+  int left = knobs[COPIES_LEFT] * tiling->rows * 4 * LONGEST_RUN * 2;
+  return (int)(128 * lines +
+               knobs[WARPS] * sf_max(knobs[STAGES] * stage_bytes(tiling) + left, sums));
 }
 
 /* Narrow tiles spread the weights evenly, and wide ones read the left operand less often. */
@@ -90,7 +92,8 @@ static int choose_width(const sf_tile_problem *problem, int rows) {
 
 /* How many a multiprocessor has registers for, by a rough count of a thread's sums and operands. */
 static int resident_warps(const sf_tile_problem *problem, const sf_tiling *tiling) {
-  int width = width_of(tiling), left = tiling->rows * run_of(problem) / 8;
+  int width = width_of(tiling),
+      left = tiling->rows * run_of(problem) / (tiling->knobs[COPIES_LEFT] ? 16 : 8);
   int registers = 40 + tiling->rows * width / 32 + tiling->knobs[CHUNKS] * (left + width / 2) +
                   (problem->prologue_parts > 1 ? width / 2 : 0);
   if (registers <= 128) return MOST_WARPS;
@@ -171,6 +174,7 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   tiling->pitch = tiling->columns + PLAIN_RUN;
   tiling->finishers = FINISHERS;
   knobs[FETCHES_EARLY] = !problem->is_first && !(problem->changing_rights & ((1 << planes) - 1));
+  knobs[COPIES_LEFT] = rows > 8 && run_of(problem) == LONGEST_RUN;
   /* With so many rows it gains only by its start, which a large product hardly notices. */
   if (rows == TALLEST_TILE && !problem->prologue_parts &&
       (!knobs[FETCHES_EARLY] || problem->machine->max_cluster < 2 ||
@@ -200,11 +204,11 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
   return SF_OK;
 }
 
-const sf_main_loop sf_skinny_loop = {
-    .name = "skinny",
-    .entry_count = 1,
-    .follows = true,
-    .takes_prologues = true,
-    .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT", "IS_RAGGED", "FETCHES_EARLY"},
-    .choose = choose,
-    .prepare = prepare};
+const sf_main_loop sf_skinny_loop = {.name = "skinny",
+                                     .entry_count = 1,
+                                     .follows = true,
+                                     .takes_prologues = true,
+                                     .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT",
+                                               "IS_RAGGED", "FETCHES_EARLY", "COPIES_LEFT"},
+                                     .choose = choose,
+                                     .prepare = prepare};

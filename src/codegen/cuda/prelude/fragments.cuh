@@ -94,13 +94,15 @@ SF_INLINE u32 sf_field_f16(const u32 *w, int k, int size, int first, int width, 
   return sf_sub_f16x2(bits, sf_twice(least <= 0 ? 0x6400 - least : 0x6400 - 2 * least));
 }
 
+SF_INLINE u32 sf_exact_pair(f32 x) { return sf_twice(sf_u32_bits_f32(x) >> 16); }
+
 /* Eight bits overflow its mantissa. The top one can choose between subtracting 128 and 256; other
  * ranges go by float32, whose upper half is then exact. */
 SF_INLINE u32 sf_field_bf16(const u32 *w, int k, int size, int first, int width, int least,
                             b8 is_signed) {
   if (width < 8) {
     const u32 bits = sf_field_bits(w, k, size, first, width, 0, 0x4300 | is_signed << (width - 1));
-    return sf_sub_bf16x2(bits, sf_twice(sf_u32_bits_f32((f32)(128 - least)) >> 16));
+    return sf_sub_bf16x2(bits, sf_exact_pair(128 - least));
   }
   if (least == -128)
     return sf_sub_bf16x2(sf_field_bits(w, k, size, first, 7, 0, 0x4300),
@@ -122,9 +124,9 @@ SF_INLINE b8 sf_is_small_scale(bf16 scale) { return sf_abs_f32(sf_f32_from_bf16(
  * 2^-(125 + width). `least` is 0 or minus a power of two, so both factors are exact. */
 SF_INLINE u32 sf_scaled_field(const u32 *w, int k, int size, int first, int width, int least,
                               b8 is_signed, bf16 scale) {
-  const f32 wide = sf_f32_from_bf16(scale);
-  const u32 slope = sf_u32_bits_f32(wide * 0x1p125f * (f32)(1 << width));
-  const u32 start = sf_u32_bits_f32(wide * (f32)least);
+  const u32 scales = sf_pick_bytes(scale, 0, 0x1010);
+  const u32 slope =
+      sf_mul_bf16x2(sf_mul_bf16x2(scales, sf_exact_pair(0x1p125f)), sf_exact_pair(1 << width));
   return sf_multiply_add_pair(sf_field_bits(w, k, size, first, width, 8 - width, is_signed << 7),
-                              sf_pick_bytes(slope, 0, 0x3232), sf_pick_bytes(start, 0, 0x3232));
+                              slope, sf_mul_bf16x2(scales, sf_exact_pair(least)));
 }

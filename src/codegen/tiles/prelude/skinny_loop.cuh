@@ -32,19 +32,24 @@ SF_INLINE void sf_add_step(sf_sums sums, sf_step *step, const i32 pass, const sf
 /* `next` has the first step. A sum's second product is short, and is not `is_main`. */
 SF_INLINE void sf_add_product(sf_sums sums, sf_step next, const b8 is_main,
                               const sf_skinny_params *p, const sf_lines *lines, sf_corner at) {
-  const b8 is_staged = is_main && SF_STAGES;
+  const b8 is_staged = is_main && SF_STAGES, is_copied = is_main && SF_COPIES_LEFT;
   const u32 first_stage = at.room + 16 * SF_LANE;
   u32 stage = first_stage;
   SF_KEEP_LOOP for (i32 run = at.first_run; run < lines->runs; run += SF_STEP_RUNS) {
     sf_step now = next;
+    if (is_copied) {
+      SF_AWAIT_COPIES(SF_STAGES > 1 ? 1 : 0);
+      sf_take_left(&now, at);
+    }
     /* Loads return in order, so the small ones go before the weights. Were this seen to be the
      * loop's own test, the last step would get its own copy of the code. */
     if (run + SF_STEP_RUNS <= (i32)sf_kept(lines->runs - 1)) {
-      sf_fetch_left(&next, lines, at, run + SF_STEP_RUNS);
+      sf_ask_for_left(&next, is_copied, lines, at, run + SF_STEP_RUNS);
       if (SF_RUN_SCALARS) sf_pass_over(&next, SF_AHEAD_PASS, p, lines, run + SF_STEP_RUNS);
     }
+    if (is_copied) sf_end_copy_group();
     sf_sync_warp();
-    if (is_staged) SF_AWAIT_COPIES(SF_STAGES ? SF_STAGES - 1 : 0);
+    if (is_staged && !is_copied) SF_AWAIT_COPIES(SF_STAGES ? SF_STAGES - 1 : 0);
     sf_take_right(&now, is_staged, stage, lines, run);
     if (SF_HAS_QUICK_PASS &&
         sf_holds_in_all_lanes(sf_pass_over(&now, SF_PLAIN_PASS, p, lines, run)))

@@ -5,7 +5,7 @@
  * memory that no other reads. Constant weights are asked for while the kernel before still runs.
  *
  * Shared memory has a mailbox, the tile, the sums of each block, and a room for each warp. That
- * holds its stages, and then its sums. */
+ * holds its stages and any copy of the left operand, and then its sums. */
 
 typedef struct {
   sf_tile_shape shape;
@@ -31,8 +31,10 @@ typedef struct {
 #define SF_STAGE_BYTES (SF_LINES * SF_CHUNKS * 32 * 16)
 #define SF_SUMS_PITCH (SF_WIDTH + 4)
 #define SF_SUMS_BYTES (SF_TILE_ROWS * SF_SUMS_PITCH * 4)
+#define SF_ROW_BYTES 256 /* of the left operand in a step, if it is copied */
 #define SF_RING_BYTES (SF_STAGES * SF_STAGE_BYTES)
-#define SF_ROOM_BYTES (SF_RING_BYTES > SF_SUMS_BYTES ? SF_RING_BYTES : SF_SUMS_BYTES)
+#define SF_COPIED_BYTES (SF_RING_BYTES + SF_COPIES_LEFT * SF_TILE_ROWS * SF_ROW_BYTES)
+#define SF_ROOM_BYTES (SF_COPIED_BYTES > SF_SUMS_BYTES ? SF_COPIED_BYTES : SF_SUMS_BYTES)
 #define SF_TILE_PLACE 16
 #define SF_PEERS_PLACE                                                                             \
   (SF_TILE_PLACE + SF_PLANES * SF_TILE_ROWS * SF_TILE_PITCH * (i32)sizeof(sf_result))
@@ -49,6 +51,8 @@ typedef struct {
 /* Where a thread's rows and columns of one product start. */
 typedef struct {
   const char *lefts[SF_GROUPS], *rights[SF_PLANES];
+  const char *left_piece; /* the first that it copies */
+  u32 left_pitch;
   u32 offsets[SF_LINES]; /* from their plane's start */
   i32 columns[SF_LINES]; /* as a prologue counts them */
   i32 runs;
@@ -107,10 +111,11 @@ SF_INLINE sf_lines sf_find_lines(const sf_skinny_params *p, i32 product, sf_corn
   const i32 own = SF_LANE / 4, size = SF_PROLOGUE_PARTS ? 1 : 2;
   sf_lines lines;
   lines.runs = (u32)of->depth / (2 * SF_RUN_WORDS);
+  lines.left_pitch = 2 * (u32)of->left.line_stride;
   const char *left =
       of->left.data + 2 * (at.batch * of->left.batch_stride + at.row * of->left.line_stride);
-  SF_EACH(SF_GROUPS)
-  lines.lefts[k] = sf_as_computed(left + (8 * k + own) * 2 * (u32)of->left.line_stride);
+  SF_EACH(SF_GROUPS) lines.lefts[k] = sf_as_computed(left + (8 * k + own) * lines.left_pitch);
+  lines.left_piece = sf_as_computed(left + SF_LANE / 16 * lines.left_pitch + SF_LANE % 16 * 16);
   SF_EACH(SF_PLANES)
   lines.rights[k] = sf_as_computed(of[k].right.data + size * (at.batch * of[k].right.batch_stride +
                                                               at.column * of[k].right.line_stride));
@@ -177,6 +182,42 @@ SF_INLINE void sf_fetch_left(sf_step *step, const sf_lines *lines, sf_corner at,
   }
 }
 
+/* Swizzled, so that neither the copies nor the reads of whole runs meet in a bank. */
+SF_INLINE u32 sf_left_place(sf_corner at, u32 row, u32 piece) {
+  return at.room + SF_RING_BYTES + row * SF_ROW_BYTES + 16 * (piece ^ piece / 8 ^ row % 2 * 2);
+}
+
+/* Many rows of long runs would choke the first cache if each thread fetched its own. So the warp
+ * copies whole rows, two at a time. */
+SF_INLINE void sf_copy_left(const sf_lines *lines, sf_corner at, i32 run) {
+  const i32 row = SF_LANE / 16, piece = SF_LANE % 16;
+  const char *from = lines->left_piece + (u64)(u32)run * 64;
+  const i32 rows = SF_IS_RAGGED && run + piece / 4 >= lines->runs ? 0 : at.rows - row;
+  SF_EACH(SF_TILE_ROWS / 2)
+  if (2 * k < rows) {
+    sf_copy_piece(sf_left_place(at, row, piece) + 2 * k * SF_ROW_BYTES,
+                  from + (u64)(2 * k) * lines->left_pitch, 16);
+  }
+}
+
+SF_INLINE void sf_take_left(sf_step *step, sf_corner at) {
+  sf_sync_warp();
+  SF_UNROLL for (i32 group = 0; group < SF_GROUPS; group++) SF_EACH(SF_RUN_WORDS / 4) {
+    const u32 place = sf_left_place(at, SF_LANE / 4, SF_LANE % 4 * 4 + k);
+    sf_get_shared(step->left[0][group] + 4 * k, SF_SHARED_MEMORY + place + 8 * group * SF_ROW_BYTES,
+                  16);
+  }
+  sf_sync_warp();
+}
+
+SF_INLINE void sf_ask_for_left(sf_step *step, const b8 is_copied, const sf_lines *lines,
+                               sf_corner at, i32 run) {
+  if (is_copied)
+    sf_copy_left(lines, at, run);
+  else
+    sf_fetch_left(step, lines, at, run);
+}
+
 /* Word `k` of a left run in the order of the prologue's results, which is part by part. */
 SF_INLINE u32 sf_left_word(const u32 *plain, i32 k) {
 #if SF_PROLOGUE_PARTS > 1
@@ -203,7 +244,8 @@ SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const
                                 sf_corner at, i64 first_block) {
   const b8 has_runs = at.first_run < lines->runs;
   if (!SF_FETCHES_EARLY) sf_follow_earlier_launch(first_block);
-  if (!SF_FETCHES_EARLY && has_runs) sf_fetch_left(first, lines, at, at.first_run);
+  if (!SF_FETCHES_EARLY && has_runs)
+    sf_ask_for_left(first, SF_COPIES_LEFT, lines, at, at.first_run);
   if (SF_RUN_SCALARS && has_runs) sf_pass_over(first, SF_AHEAD_PASS, p, lines, at.first_run);
   sf_sync_warp();
   SF_EACH(SF_STAGES)
@@ -213,5 +255,7 @@ SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const
   if (SF_HAS_BIAS >> k & 1 && SF_THREAD_X <= at.last_column)
     sf_ask_for((const sf_result *)p->shape.products[k].bias + at.column + SF_THREAD_X);
   if (SF_FETCHES_EARLY) sf_follow_earlier_launch(first_block);
-  if (SF_FETCHES_EARLY && has_runs) sf_fetch_left(first, lines, at, at.first_run);
+  if (SF_FETCHES_EARLY && has_runs) sf_ask_for_left(first, SF_COPIES_LEFT, lines, at, at.first_run);
+  /* A step waits for all groups but the last. */
+  if (SF_COPIES_LEFT && (SF_FETCHES_EARLY || !SF_STAGES)) SF_EACH(2) sf_end_copy_group();
 }
