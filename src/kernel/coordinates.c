@@ -110,7 +110,8 @@ static bool is_narrow_coordinate(const sf_geometry *g, int id, const interval *k
   const sf_term *term = sf_term_of(g->kernel, id);
   interval index = known[term->operands[0]], limit = known[term->operands[1]];
   if (term->kind == SF_TERM_IN_RANGE &&
-      !(index.low >= (term->ref ? -limit.low : 0) && index.high < limit.low))
+      !(index.low >= (term->ref && !g->machine->is_cuda ? -limit.low : 0) &&
+        index.high < limit.low))
     return false;
   if (term->kind == SF_TERM_NEGATIVE)
     return fits(of_form(g, term->ref, (double)g->origins[term->ref]));

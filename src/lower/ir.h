@@ -27,7 +27,7 @@ typedef enum {
   SF_IR_LANE,       /* lane `ref` of a vector */
   SF_IR_SWAP_LANES, /* lane k takes lane k ^ ref; on a GPU, only of halves. On a CPU, with (vector,
                        places), it takes lane places[k] % lanes */
-  SF_IR_SHUFFLE,    /* the same among the threads of a warp */
+  SF_IR_SHUFFLE,    /* the same among the threads of a warp; with (value, thread), from that one */
   /* A set of lanes is a bool vector on a CPU, and the bits of an int32 on a GPU. */
   SF_IR_LANE_RANGE, /* (low, high): the set from low up to high */
   SF_IR_LANE_SET,   /* (bool): where it holds */
@@ -42,7 +42,7 @@ typedef enum {
   SF_IR_LOAD_WINDOW, /* (base, offset, places, last, those that exist): see vector_memory.h */
   SF_IR_STORE,       /* (base, offset, live, value), combined by `op` */
   SF_IR_SEND,        /* (base, offset, live, value, block of the cluster, mailbox) */
-  SF_IR_PREFETCH,    /* (base, offset), on a CPU */
+  SF_IR_PREFETCH,    /* (base, offset, and on a GPU live) */
   SF_IR_STAGE,       /* (base, offset, live, shared base, shared offset): starts a 16-byte copy */
   SF_IR_YIELD,       /* (vector): part `ref` of a prologue's run */
   SF_IR_FAULT,       /* (record, is faulty, index, limit) */

@@ -1,4 +1,4 @@
-/* Asking a CPU's cache for memory before it is needed. */
+/* Asking the cache for memory before it is needed. */
 #include "lower/lowering.h"
 
 static bool is_wanted(const sf_stage *stage, const sf_form *form) {

@@ -174,8 +174,22 @@ static bool is_narrow(const sf_lowering *l, const sf_term *term, const int *oper
          (l->ir->is_cuda ? term->axes != 0 : has_vector);
 }
 
+/* Whether it asks if an index counts from the end. A GPU's bounded ones never do. */
+static bool tests_for_wrapping(const sf_kernel *kernel, const sf_term *term) {
+  const sf_term *limit = sf_term_of(kernel, term->operands[1]);
+  if (term->op != SF_OP_LT || limit->kind != SF_TERM_CONSTANT || limit->constant.integer)
+    return false;
+  for (const sf_term *test = kernel->terms.items; test < term; test++)
+    if (test->kind == SF_TERM_IN_RANGE && test->is_coordinate &&
+        test->operands[0] == term->operands[0])
+      return true;
+  return false;
+}
+
 static int compute_narrowly(sf_lowering *l, const sf_point *point, const sf_term *term,
                             int *operands) {
+  if (l->ir->is_cuda && tests_for_wrapping(l->s->kernel, term))
+    return sf_ir_constant(l->ir, SF_BOOL, (sf_scalar){0});
   sf_term narrow = *term;
   if (term->dtype == SF_INT64) narrow.dtype = SF_INT32;
   for (int i = 0; i < SF_COUNT(term->operands); i++) operands[i] = sf_narrowed(l->ir, operands[i]);

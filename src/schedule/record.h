@@ -57,7 +57,8 @@ void sf_set_layout(sf_schedule *s, int stage, int axis);
  * plain load can be: any other term would read its operands of the wrong iteration. */
 void sf_pipeline(sf_schedule *s, int stage);
 typedef enum { SF_LOADS = 1, SF_STORES = 2, SF_ACCESSES = 3 } sf_accesses;
-/* Makes a CPU's stage ask the cache for the kernel's accesses further along a dimension. */
+/* Makes a CPU's stage ask the cache for the kernel's accesses further along a dimension, and a
+ * GPU's cache of a load for that load. */
 void sf_prefetch(sf_schedule *s, int stage, int dimension, sf_sym distance, sf_accesses wanted);
 /* Leaves the reduction loops in `left` to a new stage, which it returns. With SF_GLOBAL that stage
  * starts from plain loops over the partial results, in a launch of its own. */

@@ -125,6 +125,14 @@ def test_bounded_coordinates_need_no_tests(plane, marks, target, device):
 
 
 @on_gpu
+def test_a_coordinate_may_count_from_the_end(target, device):
+    def rotated(x):
+        return x[..., torch.arange(x.shape[-1], device=x.device) - 3]
+
+    check(rotated, data(device, 21, 40), marks="!assume_bounded")
+
+
+@on_gpu
 @pytest.mark.parametrize(
     ("shape", "marks"),
     [((301, 24), "flatten"), ((7, 43, 37), "flatten"), ((70, 1501), "peel"), ((2, 9001), "peel")],

@@ -210,7 +210,7 @@ class KernelSchedule:
     def prefetch(
         self, stage: Stage, dimension: int, distance: Size, loads: bool = True, stores: bool = True
     ) -> None:
-        """Makes a CPU ask for the memory that lies further along a dimension."""
+        """Asks for the memory that lies further along a dimension; on a GPU, of a cached load."""
         self._record("prefetch", stage, dimension, str(distance), loads, stores)
 
     def rfactor(self, reduction: Stage, left: Iterable[Loop], memory: MemoryType) -> Stage:

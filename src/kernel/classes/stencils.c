@@ -1,11 +1,13 @@
-/* Going through the planes, the class's `team` says whether a thread needs more than the usual
- * registers, and `depth` is the extent of rows that it takes together, or 0. */
+/* Going through the planes, the class's `team` is the blocks that a multiprocessor should hold if
+ * a thread needs more than the usual registers, and `depth` is the extent of rows that it takes
+ * together. Either may be 0. */
 #include "kernel/classes/stencils.h"
 
 #include "kernel/classes/neighbours.h"
 
 enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, ENLARGING_LANES = 8 };
 enum { MOST_STEPS = 16, LOADED_REGISTERS = 32, MOST_UNROLLED_WORK = 2560 };
+enum { FEWER_BLOCKS = 6, FEWEST_BLOCKS = 5 };
 enum { FEWEST_PLANES = 16, MANY_PLANES = 128, SMALLEST_PEELED_PLANE = 384 };
 enum { MOST_ALIKE_ROWS = 4, MANY_MASKS = 4, SHORTEST_SLIDING_ROW = 16, FEWEST_SLIDING_ROWS = 4 };
 
@@ -128,9 +130,13 @@ static void classify_by_plane(const sf_geometry *g, sf_class *class) {
   class->mode = SF_BY_PLANE;
   class->is_bounded = sf_has_indirect_form(g->kernel) && sf_has_narrow_coordinates(g);
   class->depth = class->is_peeled ? 0 : (uint8_t)count_alike_rows(g);
-  class->team = has_many_masks(g) || class->is_peeled;
-  int budget = class->is_bounded ? LOADED_REGISTERS : LOADED_REGISTERS / 2;
-  if (class->team) budget = 2 * LOADED_REGISTERS;
+  bool has_wide_windows = has_many_masks(g) && class->lanes == WINDOW_LANES;
+  if (has_wide_windows || (class->depth && class->lanes > SCATTERED_LANES))
+    class->team = FEWER_BLOCKS;
+  else if (has_many_masks(g) || class->is_peeled)
+    class->team = FEWEST_BLOCKS;
+  int budget = class->is_bounded || class->team ? LOADED_REGISTERS : LOADED_REGISTERS / 2;
+  if (class->team == FEWEST_BLOCKS) budget *= 2;
   int steps = count_steps(g, class, 0, budget / (int)sf_max(class->depth, 1));
   bool has_few = g->dimensions[0].extent < MANY_PLANES;
   class->unroll = (uint8_t)(has_few ? sf_min(steps, MOST_STEPS / 2) : steps);

@@ -3,7 +3,7 @@
 
 #include "kernel/classes/neighbours.h"
 
-enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096, FEW_RESIDENT = 640 };
+enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096 };
 enum { THREADS_AHEAD = 192 << 10 };
 enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
 enum { MOST_PREFETCHED_STREAMS = 5 }; /* more keep the memory busy by themselves */
@@ -159,11 +159,8 @@ static void apply_by_plane(sf_schedule *s) {
   }
   spread_places(s, &nest, places);
   sf_batch_loads(s, &nest, inside, 1);
-  if (class->team) sf_launch_bounds(s, 0, FEW_RESIDENT);
-  if (class->depth && class->lanes > 2) {
-    sf_launch_bounds(s, 0, FEW_RESIDENT + THREADS);
-    prefetch_shared_row(s, size);
-  }
+  if (class->team) sf_launch_bounds(s, 0, class->team * THREADS);
+  if (class->depth && class->team) prefetch_shared_row(s, size);
 }
 
 /* [blocks, threads, unroll, lanes], where a thread's loads repeat one another along the third. */
