@@ -67,8 +67,8 @@ def test_layouts(function, shapes, sizes, tiles, device):
 @pytest.mark.parametrize("extreme, sign", [(torch.amax, -1), (torch.amin, 1)])
 def test_a_rows_extreme_comes_from_the_columns_that_exist(extreme, sign, device):
     compiled = sf.jit(lambda x, w, bias: extreme(F.linear(x, w, bias), -1), **GENERATED)
-    for m, n in (440, 515), (440, 3):
-        x, w = (torch.randint(1, 4, (size, 24), device=device).bfloat16() for size in (m, n))
+    for m, n, k in (440, 515, 24), (440, 3, 136):
+        x, w = (torch.randint(1, 4, (size, k), device=device).bfloat16() for size in (m, n))
         x[::3] *= -1
         x[5, 0], x[6, 0], w[-1] = torch.nan, -torch.nan, 0.5
         x[9, 0], x[9, 1], x[10, 0] = torch.inf, -torch.inf, torch.inf
@@ -88,6 +88,17 @@ def test_a_residual_sum_before_a_norm_is_an_epilogue(device):
     assert_as_close_as_eager(compiled(*operands), add_norm, operands)
     first, _ = sf.explain(compiled, *operands).steps
     assert first.kernels[0].name.startswith("matmul_add")
+
+
+def test_a_table_made_from_transposed_parts_is_read_in_vectors(device):
+    def scaled(x, w, angles):
+        return F.linear(x, w) * torch.cat([angles.T, angles.T], -1).cos()
+
+    operands = operands_of("3mk nk 8m", {"m": 40, "n": 16, "k": 24}, torch.bfloat16, device)
+    compiled = sf.jit(scaled, **GENERATED)
+    assert_as_close_as_eager(compiled(*operands), scaled, operands)
+    source = sf.explain(compiled, *operands).kernels[-1].source
+    assert "sf_load_aligned" in source and "sf_read_bf16" not in source
 
 
 def test_a_shallow_second_product_of_float16(device):

@@ -2,7 +2,7 @@
 #include "runtime/tiles/wgmma.h"
 
 enum { MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
-enum { THIN_COLUMNS = 8, WARP = 32 };
+enum { THIN_COLUMNS = 8, BOXES_IN_TURN = 2, WARP = 32 };
 enum { WIDEST_PROMOTED = 128 }; /* which takes two sets of sums */
 
 static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_transposed) {
@@ -80,6 +80,7 @@ typedef struct {
   uint8_t transposed_maps;
   uint8_t second_steps; /* the quarters of a box's depth that a sum's second product can fill */
   uint8_t promotes, extreme;
+  uint8_t boxes_in_turn; /* the last of a job, which stacked consumers take one after the other */
 } knobs;
 
 static knobs knobs_of(const sf_tiling *tiling) {
@@ -100,6 +101,10 @@ static bool lay_out(const sf_tile_problem *problem, knobs own, sf_tiling *tiling
   if (sf_wgmma_thins(problem) && !is_split) {
     own.extreme = (uint8_t)problem->extreme;
     own.layout.helpers = SF_CONSUMERS;
+    /* So one multiplies while the other compares. Beside whole slots, the ring is too short. */
+    int64_t bytes = problem->shape.products[0].depth * sf_dtype_bytes(problem->operand_dtype);
+    if (!own.layout.takes_turns && !own.promotes && bytes > BOXES_IN_TURN * SF_BOX_DEPTH_BYTES)
+      own.boxes_in_turn = BOXES_IN_TURN;
     tiling->finishers = WARP;
     tiling->columns = THIN_COLUMNS;
     tiling->thinning = (uint8_t)(width / THIN_COLUMNS);
@@ -139,8 +144,8 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   for (int i = 0; i < SF_WGMMA_LAYOUTS; i++) {
     sf_tiling tried = *tiling;
     knobs own = {
-        layouts[i],  0, (uint8_t)transposed, is_shallow ? 1 : 4, sf_wgmma_promotes(problem),
-        SF_KEEPS_ALL};
+        layouts[i],   0, (uint8_t)transposed, is_shallow ? 1 : 4, sf_wgmma_promotes(problem),
+        SF_KEEPS_ALL, 0};
     if (!lay_out(problem, own, &tried)) continue;
     sf_wgmma_time time = sf_time_wgmma(problem, &layouts[i]);
     if (!best.bare || time.with_epilogue < best.with_epilogue) best = time, *tiling = tried;
@@ -257,14 +262,14 @@ static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling
   return SF_OK;
 }
 
-const sf_main_loop sf_wgmma_loop = {.name = "wgmma",
-                                    .entry_count = 2,
-                                    .takes_bytes = true,
-                                    .takes_groups = true,
-                                    .knobs = {"LEFT_BOXES", "RIGHT_BOXES", "TAKES_TURNS", "HELPERS",
-                                              "SPLITS_DEPTH", "STAGES", "TRANSPOSED_MAPS",
-                                              "SECOND_STEPS", "PROMOTES", "EXTREME"},
-                                    .follows = true,
-                                    .choose = choose,
-                                    .scratch_bytes = scratch_bytes,
-                                    .prepare = prepare};
+const sf_main_loop sf_wgmma_loop = {
+    .name = "wgmma",
+    .entry_count = 2,
+    .takes_bytes = true,
+    .takes_groups = true,
+    .knobs = {"LEFT_BOXES", "RIGHT_BOXES", "TAKES_TURNS", "HELPERS", "SPLITS_DEPTH", "STAGES",
+              "TRANSPOSED_MAPS", "SECOND_STEPS", "PROMOTES", "EXTREME", "BOXES_IN_TURN"},
+    .follows = true,
+    .choose = choose,
+    .scratch_bytes = scratch_bytes,
+    .prepare = prepare};

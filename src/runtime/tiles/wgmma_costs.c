@@ -171,7 +171,7 @@ double sf_beside_library(const sf_tile_problem *problem, double time) {
   bool is_large_and_shallow = boxes <= SHALLOW_BOXES && arithmetic > 4;
   bool is_slowed_by_bias = problem->has_bias && sf_is_half(problem->operand_dtype) &&
                            (is_short_and_deep || is_large_and_shallow);
-  if (is_slowed_by_bias) library *= 1.12;
+  if (is_slowed_by_bias) library *= is_short_and_deep ? 1.4 : 1.12;
   if (problem->operand_dtype == SF_FLOAT32) time *= 1.08;
   /* It adds up the parts of such a sum in a launch that does not start early. */
   bool is_split_finely = shape->rows <= SF_BOX_LINES && shape->columns <= SF_BOX_LINES &&

@@ -15,12 +15,6 @@
 #define IS_TRANSPOSED(map) (SF_TRANSPOSED_MAPS >> (map)&1)
 #define IS_SUMMED (SF_COMBINATION == SF_SUMMED)
 #define STAGES_BIAS ((SF_HAS_BIAS || SF_HAS_SCALES) && !SF_SPLITS_DEPTH)
-/* Stacked consumers that find extremes take turns with a job's last boxes, so that one multiplies
- * while the other compares. That does not pay for a job of no more boxes, or with the short ring
- * that whole slots leave. */
-#define BOXES_IN_TURN 2
-#define ENDS_IN_TURNS(p)                                                                           \
-  (SF_EXTREME && !SF_TAKES_TURNS && !SF_PROMOTES && (p)->depths[0] > BOXES_IN_TURN * BOX_DEPTH)
 #define GROUPS_ROWS (SF_GROUPING == SF_GROUPED_ROWS)
 
 #define RIGHT_OFFSET (STACKED * SF_LEFT_BOXES * SF_BOX_BYTES)
@@ -343,8 +337,8 @@ SF_INLINE void end_turn(i32 consumer) {
 /* Takes at least one stage, and releases each once the next one's products are under way. Returns
  * the last, which is still being read. */
 SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32 consumer,
-                            b8 ends_in_turn, u32 parity, ring_place *ring) {
-  const i32 first_in_turn = boxes > BOXES_IN_TURN ? boxes - BOXES_IN_TURN : 0;
+                            u32 parity, ring_place *ring) {
+  const i32 first_in_turn = boxes > SF_BOXES_IN_TURN ? boxes - SF_BOXES_IN_TURN : 0;
   u32 held = 0;
   i32 box = 0;
   SF_KEEP_LOOP
@@ -352,13 +346,13 @@ SF_INLINE u32 start_product(tile_sums sums, i32 product, i32 boxes, b8 adds, i32
     u32 place = ring->stage * STAGE_BYTES;
     u32 left = place + (SF_TAKES_TURNS ? 0 : consumer * SF_LEFT_BOXES * SF_BOX_BYTES);
     sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
-    if (ends_in_turn && box == first_in_turn) await_turn(consumer, parity);
+    if (SF_BOXES_IN_TURN && !product && box == first_in_turn) await_turn(consumer, parity);
     sf_wgmma_fence();
     SF_UNROLL
     for (i32 step = 0; step < (product ? SF_SECOND_STEPS : STEPS); step++)
       start_step(sums, product, left, place + RIGHT_OFFSET, step, adds || box || step);
     sf_wgmma_commit();
-    if (((SF_TAKES_TURNS && !product) || ends_in_turn) && box == boxes - 1) end_turn(consumer);
+    if ((SF_TAKES_TURNS || SF_BOXES_IN_TURN) && !product && box == boxes - 1) end_turn(consumer);
     SF_WGMMA_WAIT(1);
     if (box) release(held);
     held = ring->stage;
@@ -420,7 +414,7 @@ SF_INLINE void promote_boxes(tile_sums sums, i32 boxes, i32 consumer, ring_place
   SF_EACH(SUM_COUNT) SUM(k) = 0;
   SF_KEEP_LOOP
   do {
-    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, 0, ring));
+    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, ring));
     SF_EACH(WIDTH / 2) sums[0][k] += of_box[0][k];
   } while (--boxes);
 }
@@ -430,12 +424,11 @@ SF_INLINE u32 start_tile(const sf_wgmma_params *p, tile_sums sums, job_place at,
                          u32 parity, ring_place *ring) {
   b8 has_second = IS_SUMMED && (!SF_SPLITS_DEPTH || boxes_of(p, 1, at));
   if (has_second) {
-    end_product(sums, start_product(sums, 1, boxes_of(p, 1, at), 0, consumer, 0, parity, ring));
+    end_product(sums, start_product(sums, 1, boxes_of(p, 1, at), 0, consumer, parity, ring));
     SF_EACH(SUM_COUNT) SUM(k) *= p->factor;
     SF_EACH(SUM_COUNT) SF_PIN(SUM(k));
   }
-  return start_product(sums, 0, boxes_of(p, 0, at), has_second, consumer, ENDS_IN_TURNS(p), parity,
-                       ring);
+  return start_product(sums, 0, boxes_of(p, 0, at), has_second, consumer, parity, ring);
 }
 
 SF_INLINE i32 stages_of(const sf_wgmma_params *p, job_place at) {
@@ -560,7 +553,7 @@ SF_INLINE void pass_tile(const sf_wgmma_params *p, job_place at, column_terms te
     advance(ring);
   }
   if (SF_SPLITS_DEPTH) return;
-  if (ENDS_IN_TURNS(p)) await_turn(consumer, parity), end_turn(consumer);
+  if (SF_BOXES_IN_TURN) await_turn(consumer, parity), end_turn(consumer);
   if (STAGES_BIAS) stage_bias(terms, consumer, parity);
   sf_mbarrier_wait(SLOT_EMPTY(consumer), parity);
   SF_KEEP_LOOP
