@@ -92,15 +92,14 @@ int sf_plan_sort(const sf_running *run, const sf_image_step *step, sf_sort_launc
 }
 
 /* A library's radix sort makes a pass for each byte, where merging makes one for each doubling.
- * Times are picoseconds on an H200. The library's top-k is not stable, so only very long rows get
- * it. */
+ * Times are picoseconds on an H200. */
 bool sf_generates_sort(const sf_running *run, const sf_image_step *step) {
   enum { TILE_SORT = 16, MERGE = 7, LAUNCH = 5000000, LIBRARY_CALL = 60000000 };
-  enum { RADIX_PASS = 12, SELECTING_PASS = 6, KEEPING_ROWS_APART = 26, LONG_ROW = 1 << 20 };
+  enum { RADIX_PASS = 12, SELECTING_PASS = 6, KEEPING_ROWS_APART = 26 };
   if (step->product.library == SF_LIBRARY_NONE) return true;
   int64_t length = size_of(run, step->operands, 1), count = size_of(run, step->results, 1);
   if (length > INT32_MAX) return false;
-  if (count <= SF_SORT_THREADS || (count < length && length <= LONG_ROW)) return true;
+  if (count <= SF_SORT_THREADS) return true;
   sf_sort_launch launches[SF_MOST_SORT_LAUNCHES];
   double rows = (double)size_of(run, step->operands, 0), own = 0;
   double bytes = sf_dtype_bytes(step->operands->dtype), words = (double)item_bytes(step) / 8;
