@@ -180,7 +180,8 @@ static void order_jobs(const sf_wgmma_jobs *jobs, int64_t batch, sf_wgmma_params
   enum { BAND_HEIGHT = 16 };
   bool is_narrow = jobs->across * BAND_HEIGHT <= jobs->blocks;
   int64_t height = p->keeps_right || is_narrow ? 1 : sf_min(jobs->down, BAND_HEIGHT);
-  p->odd_waves_turn = !p->keeps_right;
+  /* Groups differ in depth, and only the plain order gives each block an equal share of each. */
+  p->odd_waves_turn = !p->keeps_right && !p->groups.count;
   p->jobs = (int)jobs->count;
   p->blocks = divisor(jobs->blocks);
   p->splits = divisor(jobs->splits);
