@@ -4,7 +4,6 @@
 #define sf_from_lane(value, lane) ((u32)sf_gpu->shuffle(value, lane))
 #define sf_take_ticket(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
 #define sf_lowest_bit __builtin_ctz
-#define sf_share_with_cluster sf_cluster_barrier
 #define sf_count_bits __builtin_popcount
 #define sf_highest_bit(bits) (31 - __builtin_clz(bits))
 #define SF_PIN_PAIR(pair) (void)0
@@ -55,11 +54,6 @@ SF_HOT void sf_add_product_of_pairs(u8 type, i32 width, f32 *sums, const u32 *pa
 #define sf_highest_bit(bits) (31 - __clz(bits))
 #define sf_ballot(vote) __ballot_sync(~0U, vote)
 #define SF_PIN_PAIR(pair) asm volatile("" : "+r"(pair)::"memory")
-
-/* A barrier, after which every thread sees what the others have stored in global memory. */
-SF_INLINE void sf_share_with_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
 
 SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, i32 w,
                                 u32 mbarrier) {

@@ -30,12 +30,13 @@ void SF_ATTEND(const SF_GRID_CONSTANT attention_params all, const i64 first_bloc
 }
 
 /* Half a warp finds an entry of the summaries. */
-SF_INLINE void summarise(const sf_attention_call *p, i64 entry) {
+SF_INLINE sf_bounds summarise(const sf_attention_call *p, i64 entry) {
   sf_bounds found = sf_summarise_share(p, entry, LANE % 16, 16);
   SF_EACH(4)
   found = sf_either(found, sf_between(sf_shuffle_xor_i64(found.low, 1 << k),
                                       sf_shuffle_xor_i64(found.high, 1 << k)));
   if (LANE % 16 == 0 && entry < p->summary_starts[SF_SUMMARIES]) p->summaries[entry] = found;
+  return found;
 }
 
 /* Gives the number of tiles that are not empty. */
@@ -65,19 +66,24 @@ SF_INLINE i32 find_span(const sf_attention_call *p, sf_span *rows, u32 skips_fai
 }
 
 /* Puts the rows with the most tiles first, so that short jobs fill the gaps at the end. The launch
- * is one cluster, with a warp for each rank. */
-SF_INLINE void rank_rows(const sf_attention_call *p, i32 warp) {
+ * is one cluster, with a warp for each rank. Each block is sent all the summaries and marks. */
+SF_INLINE void rank_rows(sf_attention_call call, i32 warp, sf_bounds found) {
+  const sf_attention_call *p = &call;
+  const i32 entry = 2 * warp + LANE / 16, entries = p->summary_starts[SF_SUMMARIES];
+  call.summaries = (sf_bounds *)(SF_SHARED_MEMORY + 16);
+  if (entry < entries)
+    sf_send_i64(LANE % 2 ? &p->summaries[entry].high : &p->summaries[entry].low, LANE % 2 ? found.high : found.low, LANE % 16 / 2, 0);
   const i32 count = p->batch * p->query_jobs, own = sf_minimum_i32(warp, count - 1);
   const i32 batch = (u32)own / p->query_jobs;
   const sf_job job = {batch, 0, (own - batch * p->query_jobs) * SF_CONSUMERS * p->tile_queries};
   sf_span span = {batch, job.query};
-  i32 *marks = (i32 *)(SF_SHARED_MEMORY + 8), rank = 0;
-  sf_share_with_cluster();
+  i32 *marks = (i32 *)(p->summaries + 2 * SF_MOST_RANKED), rank = 0;
+  sf_receive(0, entries * sizeof(sf_bounds), 0);
   const u32 skips_faint = with_clear_tiles(p, job);
   const i32 mark = find_span(p, &span, skips_faint) * SF_MOST_RANKED + own;
-  if (LANE < SF_RANKING_BLOCKS && warp < count) sf_send_i32(marks + own, mark, LANE, 0);
+  if (LANE < SF_RANKING_BLOCKS && warp < count) sf_send_i32(marks + own, mark, LANE, 1);
   const i32 note = judge(p, job, span.first + LANE, skips_faint);
-  sf_receive(0, 4 * count, 0);
+  sf_receive(1, 4 * count, 0);
   for (i32 i = LANE; i < count; i += 32) rank += marks[i] > mark;
   SF_EACH(5) rank += sf_shuffle_xor_i32(rank, 1 << k);
   if (warp >= count) return;
@@ -91,11 +97,12 @@ void SF_SUMMARISE(const SF_GRID_CONSTANT attention_params all, const i64 first_b
   const sf_attention_call *p = &all.call;
   const i64 warp =
       (sf_maximum_i64(first_block, 0) + SF_BLOCK) * p->summary_warps + SF_THREAD_X / 32;
-  if (MASKERS && p->ranking) sf_open_mailboxes(1), sf_cluster_wait();
+  if (MASKERS && p->ranking) sf_open_mailboxes(2), sf_cluster_wait();
   sf_follow_earlier_launch(first_block);
   if (p->tickets && !warp && !LANE) *p->tickets = 0;
-  if (p->summaries) summarise(p, 2 * warp + LANE / 16);
-  if (MASKERS && p->ranking) rank_rows(p, warp);
+  if (!p->summaries) return;
+  const sf_bounds found = summarise(p, 2 * warp + LANE / 16);
+  if (MASKERS && p->ranking) rank_rows(*p, warp, found);
 }
 
 /* Runs last if the keys were split. A block takes a row. */

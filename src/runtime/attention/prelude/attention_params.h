@@ -39,7 +39,8 @@ typedef struct {
 
 #define SF_MOST_RANKED 256
 #define SF_RANKING_BLOCKS 8
-#define SF_RANKING_BYTES (8 + 4 * SF_MOST_RANKED) /* of shared memory: a mailbox, and the marks */
+/* Of shared memory: two mailboxes, the summaries and the marks. */
+#define SF_RANKING_BYTES (16 + (2 * 16 + 4) * SF_MOST_RANKED)
 
 typedef union {
   long long integer;
