@@ -85,9 +85,7 @@ SF_INLINE void find_hidden(const sf_attention_call *p, const consumer *c, i32 no
   if (MASKERS && needs_data) {
     const char *mask =
         SF_SHARED_MEMORY + MASK(c->keys.stage, c->number) + FIRST_ROW * (SF_KEYS / 8);
-    SF_EACH(2)
-    hidden[k] = SF_KEYS == 64 ? ((const u16 *)(mask + k * SF_KEYS))[LANE % 4]
-                              : ((const u32 *)(mask + k * SF_KEYS))[LANE % 4];
+    SF_EACH(2) hidden[k] = ((const u16 *)(mask + k * SF_KEYS))[LANE % 4];
   } else if (is_cut_short(p, note)) {
     const i32 count = left <= 0 ? 0 : left / 8 * 2 + sf_minimum_i32(left % 8, 2);
     hidden[0] = hidden[1] = count < 32 ? ~0U << count : 0;
@@ -100,6 +98,13 @@ SF_INLINE void find_hidden(const sf_attention_call *p, const consumer *c, i32 no
     if (!sf_data_shows(POINT(ROW_OF(k), key + COLUMN_OF(k)))) hidden[ROW_OF(k)] |= 1U << BIT_OF(k);
   }
   SF_EACH(2) SF_PIN_PAIR(hidden[k]);
+}
+
+/* Whether data hides all of a warp's scores. Asking pays only where the weights are most of the
+ * work. */
+SF_INLINE sf_truth sees_nothing(const consumer *c, i32 note, const u32 *hidden) {
+  return SF_HAS_HALF_BOX && MASKERS && kind_of(c, note) == MASKED_BY_DATA &&
+         !sf_ballot((u16) ~(hidden[0] & hidden[1]) != 0);
 }
 
 SF_INLINE void score_tile(const sf_attention_call *p, const consumer *c, i32 note,
@@ -152,13 +157,18 @@ SF_INLINE void raise_tops(consumer *c, f32 factor, f32 *scores, f32 *sums) {
 
 /* Most tiles are weighed against the tops as they stand, and again only if their weights come out
  * too large. A NaN passes the tops by, and shows in the total. */
-SF_INLINE void weigh(const sf_attention_call *p, consumer *c, i32 note, f32 *scores, f32 *sums,
-                     u32 *weights) {
+SF_INLINE void weigh(const sf_attention_call *p, consumer *c, i32 note, sf_truth is_blind,
+                     f32 *scores, f32 *sums, u32 *weights) {
   const f32 factor = p->factor * LOG2_E;
   f32 parts[4];
   SF_KEEP_LOOP
-  for (sf_truth is_wary = c->is_wary || SF_KEEPS_SOME;; is_wary = 1) {
+  for (sf_truth is_wary = (c->is_wary && !is_blind) || SF_KEEPS_SOME;; is_wary = 1) {
     if (is_wary) raise_tops(c, factor, scores, sums);
+    if (is_blind) {
+      SF_EACH(SCORES / 2) weights[k] = 0;
+      SF_EACH(SCORES / 2) SF_PIN_PAIR(weights[k]);
+      return;
+    }
     SF_EACH(SCORES / 2) {
       f32 pair[2];
       SF_UNROLL
@@ -218,6 +228,7 @@ SF_INLINE sf_truth take_run(const sf_attention_call *p, consumer *c, i32 note, f
   SF_KEEP_LOOP
   for (;;) {
     find_hidden(p, c, note, hidden);
+    const sf_truth is_blind = sees_nothing(c, note, hidden);
     SF_WGMMA_WAIT(1);
     SF_EACH(SCORES) SF_PIN(scores[k]);
     const ring_place own = c->keys;
@@ -227,7 +238,7 @@ SF_INLINE sf_truth take_run(const sf_attention_call *p, consumer *c, i32 note, f
     end_sums(sums);
     if (values.stage < SF_STAGES) release(EMPTY(VALUE_MAP, values.stage));
     values = own;
-    weigh(p, c, note, scores, sums, weights);
+    weigh(p, c, note, is_blind, scores, sums, weights);
     SF_EACH(SUMS) SF_PIN(sums[k]);
     if (note & IS_LAST) break;
     const i32 next = await_note(c);

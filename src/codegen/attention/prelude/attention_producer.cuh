@@ -1,7 +1,5 @@
 /* attention_producer.cuh: the planner, the maskers and the fetcher. */
 
-#define TILES_AHEAD 2 /* that are still to be fetched when the next job is taken */
-
 SF_INLINE const i64 *strides_of(const sf_attention_call *p, i32 map) {
   return (map == QUERY_MAP ? &p->query : map == KEY_MAP ? &p->key : &p->value)->strides;
 }
@@ -214,6 +212,8 @@ SF_INLINE void send_tile(const attention_params *all, i32 batch, const i32 *head
 /* The fetcher is a negative `masker`. A job whose tiles are all empty gets one note, with no keys.
  */
 SF_INLINE void follow_plans(const attention_params *all, i32 masker) {
+  /* The next job is taken when this many tiles are still to be fetched. Later is more even. */
+  const i32 ahead = MASKERS && all->call.ranking ? 1 : 2;
   u32 count = 0;
   ring_place queries = {0, 0}, keys = {0, 0};
   SF_KEEP_LOOP
@@ -226,14 +226,14 @@ SF_INLINE void follow_plans(const attention_params *all, i32 masker) {
     const b8 is_first = is_last;
     is_last = sf_uniform(PLAN->is_last);
     u32 left = sf_ballot(note != 0);
-    if (sf_count_bits(left) <= TILES_AHEAD) release(PLAN_EMPTY);
+    if (sf_count_bits(left) <= ahead) release(PLAN_EMPTY);
     if (is_first && masker < 0) send_job(all, job, left != 0, &queries);
     if (job.batch < 0) return;
     SF_KEEP_LOOP
     do {
       const i32 own = sf_from_lane(note, sf_lowest_bit(left | 1U << 31));
       left &= left - 1;
-      if (sf_count_bits(left) == TILES_AHEAD) release(PLAN_EMPTY);
+      if (sf_count_bits(left) == ahead) release(PLAN_EMPTY);
       if (masker < 0)
         send_tile(all, job.batch, heads, is_last && !left ? own | IS_LAST : own, keys);
       else if (count++ % 2 == masker)

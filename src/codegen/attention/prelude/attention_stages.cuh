@@ -15,6 +15,10 @@
 #define MASKERS (SF_DATA_IS_SEPARABLE ? 2 : 0)
 #define MASK_BYTES (MASKERS ? SF_ROWS * SF_KEYS / 8 : 0)
 
+#if SF_KEYS != 64
+#error "a thread has 16 bits of a mask for each row"
+#endif
+
 /* A note is a tile's number, these flags, and two bits for each consumer. */
 enum { IS_LAST = 1 << 8, NOTE_FLAGS = 1 << 9 };
 enum { IS_EMPTY, IS_FULL, MASKED_BY_INDICES, MASKED_BY_DATA };

@@ -72,7 +72,8 @@ SF_INLINE void rank_rows(sf_attention_call call, i32 warp, sf_bounds found) {
   const i32 entry = 2 * warp + LANE / 16, entries = p->summary_starts[SF_SUMMARIES];
   call.summaries = (sf_bounds *)(SF_SHARED_MEMORY + 16);
   if (entry < entries)
-    sf_send_i64(LANE % 2 ? &p->summaries[entry].high : &p->summaries[entry].low, LANE % 2 ? found.high : found.low, LANE % 16 / 2, 0);
+    sf_send_i64(LANE % 2 ? &p->summaries[entry].high : &p->summaries[entry].low,
+                LANE % 2 ? found.high : found.low, LANE % 16 / 2, 0);
   const i32 count = p->batch * p->query_jobs, own = sf_minimum_i32(warp, count - 1);
   const i32 batch = (u32)own / p->query_jobs;
   const sf_job job = {batch, 0, (own - batch * p->query_jobs) * SF_CONSUMERS * p->tile_queries};
