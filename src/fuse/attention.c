@@ -130,7 +130,7 @@ static bool fuse_node(const sf_library_choice *choice, sf_score_reader *r, int p
   if (by->dropout > 0 || !(parts->product.results & 1)) return false;
   int root = sf_read_attention_node(r, parts, &(int){0}, given);
   if (!sf_finish_score(&r->score, root)) return false;
-  if (has_host && (gives_sums ? !sf_trains_faster(r, parts)
+  if (has_host && (gives_sums ? !sf_trains_faster(choice->machine, r, parts)
                    : is_plain ? r->shape.rank != SF_SCORE_RANK
                               : sf_mask_suits_library(r)))
     return false;

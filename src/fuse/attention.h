@@ -105,7 +105,8 @@ typedef struct {
 
 /* Whether a node of either form that has a log-sum-exp is better generated than left to the host.
  */
-bool sf_trains_faster(const sf_score_reader *reader, const sf_product_parts *parts);
+bool sf_trains_faster(const sf_machine *machine, const sf_score_reader *reader,
+                      const sf_product_parts *parts);
 /* Each adds a result, or is false. A null matrix is a column of ones. */
 bool sf_add_attention_gradient(sf_backward_call *call, int term, int form, int role,
                                sf_value matrix);

@@ -237,9 +237,12 @@ static uint32_t broadcast_axes(const sf_score_reader *r, sf_shape shape) {
 /* The host's library keeps a mask that is in memory anyway; on a CPU, what skips nothing; and on a
  * GPU, wide heads. But where a GPU's node names none of its kernels, it gives no log-sum-exp
  * quickly. */
-bool sf_trains_faster(const sf_score_reader *r, const sf_product_parts *parts) {
-  for (int slot = SF_KEY; slot <= SF_VALUE && !r->is_on_cpu; slot++)
-    if (sf_likely_width(r->copying, parts->operands[slot]) > SF_WIDEST_BACKWARD) return false;
+bool sf_trains_faster(const sf_machine *machine, const sf_score_reader *r,
+                      const sf_product_parts *parts) {
+  for (const sf_value *x = parts->operands + SF_KEY; x <= parts->operands + SF_VALUE; x++)
+    if (!sf_has_tuned_backward(machine, sf_value_dtype(r->copying->from, *x),
+                               sf_likely_width(r->copying, *x)))
+      return false;
   if (!r->is_on_cpu && !parts->product.attention.host_kernel) return true;
   return parts->operands[SF_MASK].id ? !sf_mask_suits_library(r)
                                      : !r->is_on_cpu || parts->product.attention.is_causal;
@@ -259,7 +262,8 @@ bool sf_fuse_backward_node(const sf_library_choice *choice, const sf_score_reade
   int scale, weight, scores = sf_read_attention_node(&call.reader, parts, &scale, call.operands);
   if (!scores) return false;
   if (choice->library == SF_LIBRARY_HOST &&
-      !(call.output.id ? sf_trains_faster(&call.reader, parts) : reader->is_on_cpu))
+      !(call.output.id ? sf_trains_faster(choice->machine, &call.reader, parts)
+                       : reader->is_on_cpu))
     return false;
   int of_scores = add_softmax_terms(&call, &weight);
   int of_products = arithmetic(score, SF_OP_MUL, of_scores, scale);

@@ -1,6 +1,7 @@
 #include "graph/softmax.h"
 
 #include "device/target.h"
+#include "runtime/tiles/tiles.h"
 #include "shapefuse/gradient.h"
 
 enum { FARTHEST_LOOK = 64 };
@@ -110,8 +111,11 @@ bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype) {
 }
 
 bool sf_has_tuned_backward(const sf_machine *machine, sf_dtype dtype, int64_t width) {
-  return sf_has_attention_loop(machine, dtype) &&
-         (!machine->is_cuda || width <= SF_WIDEST_BACKWARD);
+  uint32_t loops;
+  sf_error ignored;
+  if (!sf_has_attention_loop(machine, dtype)) return false;
+  return !machine->is_cuda ||
+         (width <= SF_WIDEST_BACKWARD && sf_allowed_loops(&loops, &ignored) == SF_OK && loops);
 }
 
 bool sf_generates_attention(sf_device device, sf_dtype dtype, int64_t width) {

@@ -29,6 +29,7 @@ bool sf_find_softmax(const sf_copying *copying, sf_value total, sf_softmax *out_
 sf_value sf_product_behind(const sf_copying *copying, sf_value x, const bool *stops);
 
 bool sf_has_attention_loop(const sf_machine *machine, sf_dtype dtype);
+/* A GPU has none if SHAPEFUSE_MAIN_LOOPS leaves all products to libraries. */
 bool sf_has_tuned_backward(const sf_machine *machine, sf_dtype dtype, int64_t width);
 /* The estimated size of x's last axis. */
 int64_t sf_likely_width(const sf_copying *copying, sf_value x);

@@ -376,6 +376,18 @@ def test_a_mask_of_too_many_parts_is_left_to_pytorch(target, device):
         torch.testing.assert_close(found, wanted, rtol=0, atol=0.06)
 
 
+@slow
+@on_gpus
+@pytest.mark.parametrize("front", ["jit", "compile"])
+def test_with_no_main_loops_a_gpu_leaves_training_to_pytorch(target, device, front, monkeypatch):
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
+    args = [x.requires_grad_() for x in halves(device, *[(1, 2, 70, 16)] * 3)]
+    output = compile_with(front, causal)(*args)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        output.sum().backward()
+    assert any("scaled_dot_product" in event.name for event in profile.events())
+
+
 def dropped(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25, is_causal=True)
 

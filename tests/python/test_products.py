@@ -138,10 +138,11 @@ def test_attention_runs_the_kernel_that_eager_would(
 
 @on_gpu
 @front_ends
-def test_cudnn_gradients_do_not_depend_on_an_earlier_layout(front_end, target, device):
+def test_cudnn_gradients_do_not_depend_on_an_earlier_layout(front_end, target, device, monkeypatch):
     def fn(packed):
         return attend(*packed.permute(2, 0, 3, 1, 4), is_causal=True)
 
+    monkeypatch.setenv("SHAPEFUSE_MAIN_LOOPS", "none")
     (packed,) = draw([(2, 88, 3, 4, 64)], device, torch.bfloat16)
     seed, fast = torch.randn(2, 4, 88, 64, device=device).bfloat16(), front_end(fn)
     seeds = seed, seed.transpose(1, 2).contiguous().transpose(1, 2)
