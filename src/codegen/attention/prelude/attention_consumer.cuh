@@ -27,8 +27,8 @@ SF_INLINE i32 await_note(const consumer *c) {
 SF_INLINE i32 kind_of(const consumer *c, i32 note) { return note >> 2 * c->number & 3; }
 
 SF_INLINE void release_keys(consumer *c, i32 note) {
-  release(EMPTY(KEY_MAP, c->keys.stage));
-  if (note & IS_LAST) release(EMPTY(QUERY_MAP, c->queries.stage));
+  release_together(EMPTY(KEY_MAP, c->keys.stage));
+  if (note & IS_LAST) release_together(EMPTY(QUERY_MAP, c->queries.stage));
   advance(&c->keys, SF_STAGES);
 }
 

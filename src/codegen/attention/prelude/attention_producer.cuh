@@ -57,7 +57,7 @@ SF_INLINE void hand_over(const sf_attention_call *p, sf_job job, i32 note, b8 is
     SF_EACH(2) PLAN->heads[k] = sf_quotient(job.head, p->by.groups[k]);
   }
   sf_sync_warp();
-  release(PLAN_FULL);
+  release_together(PLAN_FULL);
 }
 
 /* The job has no tiles outside these. `held` has the notes of any that come before. */
@@ -146,7 +146,7 @@ SF_INLINE void send_masks(const sf_attention_call *p, sf_job job, i32 note, ring
       find_mask(p, part_of(p, job, i), (u32)note / NOTE_FLAGS * SF_KEYS,
                 (u32 *)(SF_SHARED_MEMORY + MASK(ring.stage, i)));
   sf_sync_warp();
-  release(FULL(KEY_MAP, ring.stage));
+  release_together(FULL(KEY_MAP, ring.stage));
 }
 
 /* The fetcher. */
@@ -226,14 +226,14 @@ SF_INLINE void follow_plans(const attention_params *all, i32 masker) {
     const b8 is_first = is_last;
     is_last = sf_uniform(PLAN->is_last);
     u32 left = sf_ballot(note != 0);
-    if (sf_count_bits(left) <= ahead) release(PLAN_EMPTY);
+    if (sf_count_bits(left) <= ahead) release_together(PLAN_EMPTY);
     if (is_first && masker < 0) send_job(all, job, left != 0, &queries);
     if (job.batch < 0) return;
     SF_KEEP_LOOP
     do {
       const i32 own = sf_from_lane(note, sf_lowest_bit(left | 1U << 31));
       left &= left - 1;
-      if (sf_count_bits(left) == ahead) release(PLAN_EMPTY);
+      if (sf_count_bits(left) == ahead) release_together(PLAN_EMPTY);
       if (masker < 0)
         send_tile(all, job.batch, heads, is_last && !left ? own | IS_LAST : own, keys);
       else if (count++ % 2 == masker)

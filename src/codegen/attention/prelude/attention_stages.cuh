@@ -62,12 +62,16 @@ SF_INLINE void release(u32 mbarrier) {
   if (LANE == 0) sf_mbarrier_arrive(mbarrier);
 }
 
+/* Where a warp has itself read or written the stage, every lane arrives. One would do, but
+ * racecheck cannot tell that it speaks for the rest. */
+#define release_together sf_mbarrier_arrive
+
 SF_INLINE void open_mbarriers(void) {
   SF_EACH(3 * SF_STAGES) {
-    sf_mbarrier_init(FULL(k, 0), 1 + (MASKERS && k % 3 == KEY_MAP));
-    sf_mbarrier_init(EMPTY(k, 0), 4 * SF_CONSUMERS);
+    sf_mbarrier_init(FULL(k, 0), MASKERS && k % 3 == KEY_MAP ? 1 + 32 : 1);
+    sf_mbarrier_init(EMPTY(k, 0), 4 * SF_CONSUMERS * (k % 3 == VALUE_MAP ? 1 : 32));
   }
-  sf_mbarrier_init(PLAN_FULL, 1);
-  sf_mbarrier_init(PLAN_EMPTY, 1 + MASKERS);
+  sf_mbarrier_init(PLAN_FULL, 32);
+  sf_mbarrier_init(PLAN_EMPTY, 32 * (1 + MASKERS));
   sf_publish_mbarriers();
 }
