@@ -101,9 +101,9 @@ static team find_team(sf_lowering *l, int id) {
     t.is_writer = sf_ir_both(ir, t.is_writer, sf_ir_op(ir, SF_OP_EQ, place, zero.value));
   }
   int64_t partials = sf_sym_range(l->env, t.partials).max;
-  t.by_column |= keeps_lanes(l, &t)
-                     ? partials > FEW_VECTORS
-                     : !sf_reduces_with(l->s, stage, SF_THREAD_X) && partials > SF_WARP;
+  t.by_column |= keeps_lanes(l, &t) ? partials > FEW_VECTORS
+                                    : !t.shuffles && sf_reduces_with(l->s, stage, SF_THREAD_Y) &&
+                                          partials > SF_WARP;
   return t;
 }
 

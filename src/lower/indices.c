@@ -352,7 +352,7 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
   int start = sf_ir_index(ir, 0), step = sf_ir_index(ir, 1);
   int zero = start, span = zero;
   bool is_exact = true,
-       is_across = ir->is_cuda && axis_of(l, id)->roots < 1U << l->s->class->first_inner;
+       is_across = ir->is_cuda && axis_of(l, id)->roots < 1U << (l->s->class->count - 1);
   for (const sf_axis *axis = axis_of(l, id);
        axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER; axis = axis_of(l, id)) {
     bool is_outer = axis->origin == SF_AXIS_OUTER;

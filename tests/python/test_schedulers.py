@@ -177,7 +177,8 @@ def test_statistics_over_planes_of_odd_size(target, device):
         variance, mean = torch.var_mean(x, (0, 2), keepdim=True)
         return (x - mean) * variance.rsqrt(), mean, (x * x).sum((0, 2))
 
-    check(normalised, [(data(device, *shape),) for shape in [(90, 3, 135), (2100, 2, 141)]])
+    shapes = [(90, 3, 135), (2100, 2, 141), (700, 3, 49)]
+    check(normalised, [(data(device, *shape),) for shape in shapes])
 
 
 def test_a_variance_far_from_the_origin_takes_one_pass_on_a_gpu(target, device):

@@ -146,8 +146,8 @@ static inline int sf_block_columns(const sf_class *class) {
   return (class->lanes << class->team) - (class->is_peeled ? class->lanes - 1 : 0);
 }
 
-/* split.c. For columns on a GPU the mode is a set: whether each has few partial results, and
- * whether a block's threads across are just the vectors of the last dimension. */
+/* split.c. On a GPU the mode is a set: whether each column has few partial results, and whether a
+ * block's threads across are just the vectors of the last dimension. */
 enum { SF_FEW_PARTS = 1, SF_WHOLE_ROWS = 2 };
 
 #endif

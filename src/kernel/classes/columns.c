@@ -230,6 +230,9 @@ bool sf_classify_split(sf_geometry *g, sf_class *class) {
   enum { FEW_PARTS = 32 };
   if (!(g->kernel->reduces & ~(unsigned)g->inner_level)) {
     sf_choose_row_vectors(g, class);
+    bool has_short_runs = g->first_inner < g->count - 1 && last_extent(g) <= SF_BLOCK_THREADS / 2;
+    if (g->machine->is_cuda && !class->is_empty && class->lanes == 1 && has_short_runs)
+      class->mode = SF_WHOLE_ROWS;
     return true;
   }
   sf_choose_vectors(g, g->first_inner, false, class);

@@ -25,7 +25,7 @@ int sf_vectors_of_step(const sf_kernel *kernel, const sf_class *class) {
 }
 
 void sf_choose_row_vectors(const sf_geometry *g, sf_class *class) {
-  enum { SHORTEST_READ_RUN = 32, SHORTEST_STORED_RUN = 64 };
+  enum { SHORTEST_READ_RUN = 32, SHORTEST_STORED_RUN = 128 };
   int last = g->count - 1;
   sf_choose_vectors(g, g->first_inner, true, class);
   if (!g->machine->is_cuda || g->first_inner == last || class->lanes > 2 ||

@@ -70,9 +70,27 @@ void sf_schedule_long_rows(sf_schedule *s) {
   (s->class->mode == SF_STAGED_ROWS ? stage_rows : stream_rows)(s);
 }
 
+/* [rows, steps, runs of a block, unroll, elements of a run]. A thread keeps its place in short
+ * runs, and so divides nothing. */
+static sf_nest steps_of_whole_runs(sf_schedule *s) {
+  int first = s->class->first_inner;
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_merge(s, &nest, first, nest.count - first - 1);
+  sf_merge(s, &nest, 0, first);
+  sf_parallelize(s, &nest, 2, SF_THREAD_X);
+  sf_sym runs = sf_sym_div(s->env, sf_sym_int(s->env, SF_BLOCK_THREADS), sf_extent(s, &nest, 2));
+  sf_split(s, &nest, 1, sf_sym_max(s->env, runs, sf_sym_int(s->env, 1)));
+  sf_parallelize(s, &nest, 2, SF_THREAD_Y);
+  sf_split_off(s, &nest, 1, sf_vectors_of_step(s->kernel, s->class), SF_UNROLL);
+  sf_move(&nest, 3, 2);
+  sf_launch_bounds(s, SF_BLOCK_THREADS, 0);
+  return nest;
+}
+
 sf_sweeps sf_row_sweeps_on_gpu(sf_schedule *s) {
-  sf_nest nest = vectors_of_rows(s);
-  split_into_steps(s, &nest, 1, SF_WARP, SF_MANY_WARPS);
+  bool is_whole = s->kernel->reduces == SF_REDUCED && s->class->mode & SF_WHOLE_ROWS;
+  sf_nest nest = is_whole ? steps_of_whole_runs(s) : vectors_of_rows(s);
+  if (!is_whole) split_into_steps(s, &nest, 1, SF_WARP, SF_MANY_WARPS);
   sf_batch(s, &nest, 3);
   sf_move(&nest, 1, 2);
   return sf_share_steps(s, &nest, &nest, 2);
