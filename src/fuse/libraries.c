@@ -154,7 +154,8 @@ static void lower_without_host(const sf_library_choice *choice, sf_graph *graph,
 static bool is_outer_product(const sf_graph *graph, const sf_product_parts *parts) {
   sf_value left = parts->operands[SF_LEFT];
   return parts->product.op == SF_OP_MATMUL && left.id && !parts->product.has_open_strides &&
-         !parts->product.matmul.host_kernel &&
+         !parts->product.matmul.host_kernel && sf_is_float(sf_value_dtype(graph, left)) &&
+         !sf_is_float8(sf_value_dtype(graph, left)) &&
          sf_sym_is(graph->env, sf_value_sizes(graph, left)[sf_value_rank(graph, left) - 1], 1);
 }
 
