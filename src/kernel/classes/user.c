@@ -28,13 +28,15 @@ static int misalignment(const sf_geometry *g, const sf_vector_use *use, int form
   return (int)missed;
 }
 
-static bool is_aligned(const sf_geometry *g, int form, int lanes) {
+static bool is_aligned(const sf_geometry *g, const sf_class *class, int form) {
   const sf_assumptions *assumed = g->kernel->assumptions;
   bool is_used = false;
   for (int i = 0; i < assumed->vectors.count; i++) {
     const sf_vector_use *use = &assumed->vectors.items[i];
-    if (use->width != lanes || !is_dense_along(g, use, form)) continue;
-    if (!use->is_regular || misalignment(g, use, form)) return false;
+    if (use->width != class->lanes || !is_dense_along(g, use, form)) continue;
+    /* Of one odd row, the class could only say that the flat index is aligned. */
+    bool is_unsaid = sf_is_flat(class, form) && use->run != (1U << g->count) - 1;
+    if (!use->is_regular || is_unsaid || misalignment(g, use, form)) return false;
     is_used = true;
   }
   return is_used && !g->kernel->forms.items[form].is_indirect;
@@ -85,7 +87,7 @@ bool sf_classify_user(sf_geometry *g, sf_class *class) {
     class->forms[f].moves = least->forms[f].moves;
     for (int d = 0; d < g->count; d++)
       class->forms[f].unit |= (uint32_t)(g->dimensions[d].strides[f] == 1) << d;
-    class->forms[f].aligned = g->machine->is_cuda && is_aligned(g, f, class->lanes);
+    class->forms[f].aligned = g->machine->is_cuda && is_aligned(g, class, f);
   }
   return true;
 }
