@@ -95,6 +95,31 @@ def test_a_compiled_scalar_must_fit_its_dtype(name, dtype, device):
         assert_raises_as_eager(fast, fn, x, scalar)
 
 
+ACTIVATIONS = {
+    "celu": F.celu,
+    "elu": F.elu,
+    "hardshrink": F.hardshrink,
+    "leaky_relu": F.leaky_relu,
+    "softplus": F.softplus,
+    "softplus's level": lambda x, s: F.softplus(x, 2, s),
+    "softshrink": F.softshrink,
+}
+
+
+@traced_or_on_gpu
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(
+    "front, dtype", [(sf.jit, torch.float32), (sf.jit, torch.float16), (sf.compile, torch.float32)]
+)
+def test_an_activation_refuses_the_scalars_that_eager_does(name, front, dtype, device):
+    def fn(x, s):
+        return ACTIVATIONS[name](x, s)
+
+    x, fast = torch.tensor([-2, 0.25, 3], dtype=dtype, device=device), front(fn)
+    for scalar in (0.5, 0.0, -1.0, 7e4, 1e300, 1e-300):
+        assert_raises_as_eager(fast, fn, x, scalar)
+
+
 def unpool(places):
     return F.max_unpool1d(torch.ones(1, 2, 1), places.view(1, 2, 1), 2)
 

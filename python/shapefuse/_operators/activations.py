@@ -2,8 +2,8 @@
 
 import math
 
-from shapefuse._builder import Operand, Value
-from shapefuse._dtypes import math_type
+from shapefuse._builder import Number, Operand, Value
+from shapefuse._dtypes import FLOAT64, math_type
 from shapefuse._operators.promotion import composite, is_literal
 from shapefuse._operators.table import lowers
 
@@ -51,6 +51,19 @@ def leaky_relu(x: Value, slope: Operand = 0.01) -> Value:
 @composite
 def elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Value:
     return (x > 0).select(x, (x * input_scale).apply("expm1") * alpha) * scale
+
+
+@lowers("celu")
+def celu(x: Value, alpha: Operand = 1) -> Value:
+    alpha = x.builder.constant(alpha, FLOAT64)
+    return elu(x, Number.of(alpha), 1, Number.of(1 / alpha))
+
+
+@lowers("softplus")
+@composite
+def softplus(x: Value, beta: Operand = 1, level: Operand = 20) -> Value:
+    scaled = x * beta
+    return (scaled > level).select(x, scaled.apply("exp").apply("log1p") / beta)
 
 
 @lowers("gelu")

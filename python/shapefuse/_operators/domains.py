@@ -9,10 +9,10 @@ from typing import Any
 
 from shapefuse import _C
 from shapefuse._builder import Builder, Operand, Size, Value
-from shapefuse._dtypes import BOOL, FLOAT64, INT64, extreme
+from shapefuse._dtypes import BOOL, FLOAT32, FLOAT64, INT64, extreme, math_type
 from shapefuse._operators.creation import arange_bounds
 from shapefuse._operators.promotion import result_type
-from shapefuse._operators.scalar_ranges import fitting
+from shapefuse._operators.scalar_ranges import LARGEST, fitting
 from shapefuse._operators.table import Lowering, checks
 
 
@@ -55,6 +55,16 @@ def _exponent(lower: Lowering, builder: Builder, x: Value, exponent: Operand) ->
         reason = "an integer's exponent must be at least 0"
         exponent = _within(builder, exponent, lambda n: n >= 0, reason)
     return lower(x, exponent)
+
+
+@checks("celu")
+def _celu(lower: Lowering, builder: Builder, x: Value, alpha: Operand = 1) -> Any:
+    """Eager's kernel takes the reciprocal too."""
+    largest = LARGEST[FLOAT32] if x.dtype is not FLOAT64 else math.inf
+    alpha = builder.constant(fitting(builder, alpha, math_type(x.dtype)), FLOAT64)
+    is_refused = alpha.eq(0) | (alpha.apply("abs") < 1 / largest)
+    alpha = alpha.checked(~is_refused, "celu's alpha cannot be 0, or too small to invert.")
+    return lower(x, alpha)
 
 
 @checks("binary_cross_entropy")

@@ -27,13 +27,13 @@ from shapefuse._dtypes import (
 from shapefuse._operators.promotion import is_literal, number_type, result_type
 from shapefuse._operators.table import Lowering, checks
 
-_LARGEST = {FLOAT16: 65504, BFLOAT16: (2 - 2**-7) * 2.0**127, FLOAT32: (2 - 2**-23) * 2.0**127}
-_LARGEST |= {FLOAT8_E4M3FN: 448, FLOAT8_E5M2: 57344}
+LARGEST = {FLOAT16: 65504, BFLOAT16: (2 - 2**-7) * 2.0**127, FLOAT32: (2 - 2**-23) * 2.0**127}
+LARGEST |= {FLOAT8_E4M3FN: 448, FLOAT8_E5M2: 57344}
 
 
 def _range(dtype: DType, of_reals: bool) -> tuple[float, float]:
     if dtype.is_float:
-        return -_LARGEST[dtype], _LARGEST[dtype]
+        return -LARGEST[dtype], LARGEST[dtype]
     if dtype is UINT8 and not of_reals:  # a negative integer may wrap round once
         return -255, 255
     return extreme(dtype, highest=False), extreme(dtype, highest=True)
@@ -162,7 +162,7 @@ def _lerp(lower: Lowering, builder: Builder, start: Value, end: Value, weight: O
     return lower(start, end, fitting(builder, weight, math_type(start.dtype)))
 
 
-@checks("leaky_relu", "elu")
+@checks("leaky_relu", "elu", "softplus")
 def _slopes(lower: Lowering, builder: Builder, x: Value, *numbers: Operand) -> Any:
     return lower(x, *(fitting(builder, number, math_type(x.dtype)) for number in numbers))
 

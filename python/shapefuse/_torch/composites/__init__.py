@@ -7,6 +7,7 @@ from shapefuse._torch.composites import (  # noqa: F401 (importing a family ente
     dropout,
     margin_losses,
     resampling,
+    shrinking,
 )
 from shapefuse._torch.composites.table import COMPOSITES
 

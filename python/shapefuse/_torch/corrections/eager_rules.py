@@ -211,5 +211,5 @@ def refusing_out(
 
 def correct_the_tracer() -> None:
     patches.install("torch._subclasses:FakeTensorMode.dispatch", _correcting_meta_functions)
-    for op in (*COMPOSITES, aten.cudnn_batch_norm.default, aten.hardshrink.default):
+    for op in (*COMPOSITES, aten.cudnn_batch_norm.default):
         patches.install_kernels(op, functools.partial(_replacing_composite, op))
