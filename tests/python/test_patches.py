@@ -1,5 +1,6 @@
 """The corrections to PyTorch: on behind any wrapper, off for others, and loud once they fail."""
 
+import collections
 import functools
 import pkgutil
 
@@ -90,6 +91,26 @@ def test_a_hook_that_is_added_later_runs(mode, target):
             fast(x)
         model[1].register_forward_hook(lambda _module, _inputs, y: y * 2)
         assert_same(fast(x), model(x))
+
+
+def test_a_key_that_was_absent_is_looked_for_again(target):
+    settings = collections.ChainMap({}, {"scale": 2})
+    fast, x = compiled(lambda x: x * settings["scale"]), torch.randn(3)
+    fast(x)
+    settings["scale"] = 3
+    assert_same(fast(x), x * 3)
+
+
+def test_a_default_that_changes_is_used(target):
+    class Scale(torch.nn.Module):
+        def forward(self, x, scale=2):
+            return x * scale
+
+    fast, x = compiled(torch.nn.Sequential(Scale())), torch.randn(3)
+    for _ in range(3):
+        fast(x)
+    Scale.forward.__defaults__ = (3,)
+    assert_same(fast(x), x * 3)
 
 
 def test_a_tangent_passes_through_a_compiled_function(target):

@@ -35,6 +35,9 @@ _NUMBER_METHODS = {
 }
 
 APPLY = "torch._dynamo.variables.higher_order_ops:AutogradFunctionApplyVariable"
+DICT_ITEM = (
+    "torch._dynamo.variables.dicts:ConstDictVariable.getitem_const_raise_exception_if_absent"
+)
 
 PATCHES: dict[str, Patch] = {
     **_NUMBER_METHODS,
@@ -76,12 +79,18 @@ PATCHES: dict[str, Patch] = {
     "torch._dynamo.guards:CheckFunctionManager.__init__": Patch(
         "after the first call, a new hook is not run and an unfrozen weight gets no gradient"
     ),
+    DICT_ITEM: Patch(
+        "a key that was absent, as from the front of a ChainMap, is taken to stay so", "before 2.16"
+    ),
+    "torch._dynamo.variables.functions:bind_args_cached": Patch(
+        "a change to a function's defaults is missed", "before 2.16"
+    ),
     "torch._subclasses:FakeTensorMode.dispatch": Patch(
         "some results are traced with other strides than eager's, or as views where it copies"
     ),
     "torch._ops:OpOverload.py_impl": Patch(
-        "the Python kernels that it gives dropout, interpolation and the margin losses differ "
-        "from eager"
+        "the Python kernels that it gives dropout, hardshrink, interpolation and the margin "
+        "losses differ from eager"
     ),
     "torch._subclasses.fake_impls:_unique": Patch(
         "the inverse and the counts of unique are traced with the dtype of the values", "2.11"

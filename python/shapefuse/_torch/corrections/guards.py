@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import ObservedKeyError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch.autograd import forward_ad
@@ -12,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shapefuse._torch import patches, wrappers
 
-_ALWAYS_OFF = ("skip_nnmodule_hook_guards",)
+_ALWAYS_OFF = ("skip_nnmodule_hook_guards", "assume_dunder_attributes_remain_unchanged")
 # By these, a module's tensors are taken as unchanged for as long as its dicts are. A program tests
 # their layouts itself, but cannot tell that one has come to need a gradient.
 _OFF_IF_FROZEN = (
@@ -40,8 +41,35 @@ def _without_short_cuts(build: Callable[..., None]) -> Callable[..., None]:
     return build_guards
 
 
-def notice_changed_modules() -> None:
+def _guarding_absent_keys(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(look_up)
+    def item(self: Any, *args: Any) -> Any:
+        try:
+            return look_up(self, *args)
+        except ObservedKeyError:
+            if wrappers.is_tracing_for_us():
+                self.install_dict_keys_match_guard()
+            raise
+
+    return item
+
+
+def _guarding_defaults(bind: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(bind)
+    def bind_args(*args: Any, **kwargs: Any) -> Any:
+        if not wrappers.is_tracing_for_us():
+            return bind(*args, **kwargs)
+        with torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False):
+            return bind(*args, **kwargs)
+
+    return bind_args
+
+
+def notice_changed_state() -> None:
     patches.install("torch._dynamo.guards:CheckFunctionManager.__init__", _without_short_cuts)
+    if torch.__version__ < "2.16":
+        patches.install(patches.DICT_ITEM, _guarding_absent_keys)
+        patches.install("torch._dynamo.variables.functions:bind_args_cached", _guarding_defaults)
 
 
 def is_in_forward_mode() -> bool:
