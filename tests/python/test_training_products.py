@@ -173,6 +173,17 @@ def test_logits_make_room_for_their_gradient_unless_they_are_held():
     total = compiled(x, w, targets)[0]
     assert [allocations(total, retain_graph=True), allocations(total)] == [1, 0]
 
+    def from_storage(saved):
+        return torch.empty(0, dtype=saved[0]).set_(*saved[1:])
+
+    for pack, unpack in [
+        (lambda x: x.detach().numpy(), torch.from_numpy),
+        (lambda x: (x.dtype, x.untyped_storage(), 0, x.shape, x.stride()), from_storage),
+    ]:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            total = compiled(x, w, targets)[0]
+        assert allocations(total, retain_graph=True) == 1
+
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
 def test_a_large_embedding_s_gradient_has_no_wide_copy(device):

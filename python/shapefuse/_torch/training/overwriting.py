@@ -62,13 +62,17 @@ def _with_update(module: GraphModule, saved: Node, gradient: Node) -> GraphModul
     return GraphModule(module, graph)
 
 
-def _holders(arguments: list[Any], place: int) -> tuple[int, int, int]:
-    """Of a tensor's object, of the tensor and of its memory."""
+def _holders(arguments: list[Any], place: int) -> tuple[int, ...]:
+    """Of a tensor, of its storage and of their objects. A storage that cannot be resized shares its
+    memory with another library."""
     x = arguments[place]
+    storage = x.untyped_storage()
     return (
         sys.getrefcount(x),
         x._use_count(),
-        torch._C._storage_Use_Count(x.untyped_storage()._cdata),
+        sys.getrefcount(storage),
+        torch._C._storage_Use_Count(storage._cdata),
+        not storage.resizable(),
     )
 
 
