@@ -18,9 +18,10 @@ typedef struct {
   intptr_t first, end;
 } extent;
 
-static int read_extent(PyObject *array, Py_ssize_t place, extent *out) {
+static int read_extent(PyObject *array, Py_ssize_t place, const sf_py_read_tensors *read,
+                       extent *out) {
   sf_tensor own;
-  const sf_tensor *tensor = sf_py_recall_tensor(sf_py_just_read, place, array);
+  const sf_tensor *tensor = sf_py_recall_tensor(read, place, array);
   if (!tensor && sf_py_read_tensor(array, false, &own) < 0) return -1;
   if (!tensor) tensor = &own;
   int64_t bytes = sf_dtype_bytes(tensor->dtype);
@@ -67,7 +68,9 @@ static PyObject *overlaps(PyObject *Py_UNUSED(module), PyObject *args) {
   for (; done < count; done++) {
     extents[done].place = PyLong_AsSsize_t(PyTuple_GET_ITEM(places, done));
     PyObject *array = PyTuple_GetItem(slots, extents[done].place);
-    if (!array || read_extent(array, extents[done].place, &extents[done].memory) < 0) break;
+    if (!array ||
+        read_extent(array, extents[done].place, sf_py_just_read, &extents[done].memory) < 0)
+      break;
   }
   PyObject *pairs = done == count ? overlapping_pairs(extents, count) : NULL;
   PyMem_Free(extents);
@@ -79,6 +82,8 @@ typedef struct {
   vectorcallfunc vectorcall;
   PyObject *run, *run_carefully, *note_updates, *assemble; /* the last two may be None */
   Py_ssize_t written_count, count, *places;                /* the written ones come first */
+  Py_ssize_t argument_count;                               /* the fewest that a call may have */
+  int *numbers; /* of each of those arguments among the places, or -1 */
 } updater;
 
 /* Among disjoint extents in order. */
@@ -89,16 +94,18 @@ static bool meets_any(const placed_extent *sorted, Py_ssize_t count, extent own)
 }
 
 /* 1 if a written array's range of addresses meets another's, 0 if not, -1 on an exception. */
-static int find_meeting(const updater *self, PyObject *const *arrays, placed_extent *written) {
+static int find_meeting(const updater *self, PyObject *const *arrays,
+                        const sf_py_read_tensors *read, placed_extent *written) {
   Py_ssize_t count = self->written_count;
   for (Py_ssize_t i = 0; i < count; i++)
-    if (read_extent(arrays[self->places[i]], self->places[i], &written[i].memory) < 0) return -1;
+    if (read_extent(arrays[self->places[i]], self->places[i], read, &written[i].memory) < 0)
+      return -1;
   qsort(written, (size_t)count, sizeof *written, by_first_address);
   for (Py_ssize_t i = 1; i < count; i++)
     if (written[i].memory.first < written[i - 1].memory.end) return 1;
   for (Py_ssize_t i = count; i < self->count; i++) {
     extent own;
-    if (read_extent(arrays[self->places[i]], self->places[i], &own) < 0) return -1;
+    if (read_extent(arrays[self->places[i]], self->places[i], read, &own) < 0) return -1;
     if (meets_any(written, count, own)) return 1;
   }
   return 0;
@@ -115,23 +122,56 @@ static bool note_updates(const updater *self, PyObject *const *arrays) {
   return answer;
 }
 
+static PyObject *run_update(const updater *self, PyObject *const *arrays, size_t flags,
+                            PyObject *keywords, const sf_py_read_tensors *read) {
+  placed_extent *written = PyMem_New(placed_extent, (size_t)self->written_count + 1);
+  if (!written) return PyErr_NoMemory();
+  int meets = self->count > 1 ? find_meeting(self, arrays, read, written) : 0;
+  PyMem_Free(written);
+  if (meets < 0) return NULL;
+  sf_py_just_read = meets ? NULL : read;
+  PyObject *result =
+      PyObject_Vectorcall(meets ? self->run_carefully : self->run, arrays, flags, keywords);
+  sf_py_just_read = NULL;
+  return result;
+}
+
+static PyObject *read_and_update(const updater *self, PyObject *const *arrays, size_t flags,
+                                 PyObject *keywords) {
+  sf_py_read_tensors read = {self->argument_count, self->numbers,
+                             PyMem_New(sf_tensor, (size_t)self->count + 1), false};
+  if (!read.tensors) return PyErr_NoMemory();
+  int status = 0;
+  for (Py_ssize_t i = 0; status == 0 && i < self->count; i++)
+    status = sf_py_read_tensor(arrays[self->places[i]], false, &read.tensors[i]);
+  PyObject *result = status == 0 ? run_update(self, arrays, flags, keywords, &read) : NULL;
+  PyMem_Free(read.tensors);
+  return result;
+}
+
 static PyObject *updater_call(PyObject *object, PyObject *const *arrays, size_t flags,
                               PyObject *keywords) {
   const updater *self = (updater *)object;
-  for (Py_ssize_t i = 0; i < self->count; i++)
-    if (self->places[i] >= PyVectorcall_NARGS(flags))
-      return sf_py_fail(SF_ERR_INVALID, "a call has no argument %zd.", self->places[i]);
-  placed_extent *written = PyMem_New(placed_extent, (size_t)self->written_count + 1);
-  if (!written) return PyErr_NoMemory();
-  int meets = self->count > 1 ? find_meeting(self, arrays, written) : 0;
-  PyMem_Free(written);
-  if (meets < 0) return NULL;
-  PyObject *result =
-      PyObject_Vectorcall(meets ? self->run_carefully : self->run, arrays, flags, keywords);
+  if (PyVectorcall_NARGS(flags) < self->argument_count)
+    return sf_py_fail(SF_ERR_INVALID, "a call has no argument %zd.", self->argument_count - 1);
+  PyObject *result = sf_py_just_read ? run_update(self, arrays, flags, keywords, sf_py_just_read)
+                                     : read_and_update(self, arrays, flags, keywords);
   if (result && !note_updates(self, arrays)) Py_CLEAR(result);
   if (result && self->assemble != Py_None)
     Py_SETREF(result, PyObject_CallOneArg(self->assemble, result));
   return result;
+}
+
+static void number_arguments(updater *self) {
+  for (Py_ssize_t i = 0; i < self->count; i++)
+    self->argument_count = Py_MAX(self->argument_count, self->places[i] + 1);
+  self->numbers = PyMem_New(int, (size_t)self->argument_count + 1);
+  if (!self->numbers) {
+    PyErr_NoMemory();
+    return;
+  }
+  for (Py_ssize_t i = 0; i < self->argument_count; i++) self->numbers[i] = -1;
+  for (Py_ssize_t i = 0; i < self->count; i++) self->numbers[self->places[i]] = (int)i;
 }
 
 static PyObject *updater_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -155,6 +195,7 @@ static PyObject *updater_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     self->places[i] = (Py_ssize_t)PyLong_AsSize_t(
         i < self->written_count ? PyList_GET_ITEM(written, i)
                                 : PyList_GET_ITEM(read, i - self->written_count));
+  if (self->places && !PyErr_Occurred()) number_arguments(self);
   if (PyErr_Occurred()) Py_CLEAR(self);
   return (PyObject *)self;
 }
@@ -176,6 +217,7 @@ static void updater_dealloc(PyObject *object) {
   Py_DECREF(self->note_updates);
   Py_DECREF(self->assemble);
   PyMem_Free(self->places);
+  PyMem_Free(self->numbers);
   Py_TYPE(object)->tp_free(object);
 }
 

@@ -211,20 +211,23 @@ PyObject *sf_py_program_inspect(PyObject *args,
   return seen;
 }
 
+static const sf_py_read_tensors *take_read(void) {
+  const sf_py_read_tensors *read = sf_py_just_read;
+  sf_py_just_read = NULL;
+  return read;
+}
+
 static PyObject *program_call(PyObject *self, PyObject *const *arguments, size_t flags,
                               PyObject *keywords) {
   if (keywords && PyTuple_GET_SIZE(keywords))
     return sf_py_fail(SF_ERR_INVALID, "a program takes no keywords. Pass arguments by position.");
-  const sf_py_read_tensors *read = sf_py_just_read;
-  sf_py_just_read = NULL;
-  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags), read);
+  return sf_py_program_run(self, arguments, PyVectorcall_NARGS(flags), take_read());
 }
 
 static PyObject *program_consume(program_object *self, PyObject *box) {
   if (!PyList_Check(box))
     return sf_py_fail(SF_ERR_INVALID, "consume takes a list, not a %s.", Py_TYPE(box)->tp_name);
-  sf_py_just_read = NULL;
-  return run_program(self, PySequence_Fast_ITEMS(box), PyList_GET_SIZE(box), box, NULL);
+  return run_program(self, PySequence_Fast_ITEMS(box), PyList_GET_SIZE(box), box, take_read());
 }
 
 /* `pools` is how many of the pools, from the first, the sources may name. */

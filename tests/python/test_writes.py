@@ -465,3 +465,27 @@ def test_gradients_through_a_write_to_a_detached_alias(fn, needs_gradient, targe
         found.append([results, gradients, x, sharing([x, *results])])
         found[-1].append([y.requires_grad for y in (x, *results)])
     assert_same(*found)
+
+
+@on_interpreter
+def test_negated_views_beside_a_written_buffer(target):
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", numbers(4))
+            self.register_buffer("scale", numbers(4) + 1)
+
+        def forward(self, x):
+            self.total.add_(1)
+            return self.total * self.scale + x
+
+    ours, theirs = Running(), Running()
+    fast = torch.compile(ours, backend="shapefuse")
+    for negates_scale, x in [
+        (False, numbers(4)),
+        (False, numbers(4)._neg_view()),
+        (True, numbers(4)),
+    ]:
+        for model in (ours, theirs) if negates_scale else ():
+            model.scale = model.scale._neg_view()
+        assert_same(fast(x), theirs(x))

@@ -25,7 +25,7 @@ from shapefuse._torch.corrections.stale_notes import refresh_written_tensors
 from shapefuse._torch.corrections.substitutes import record_stand_ins, require_corrections
 from shapefuse._torch.flex import write_out_flex_attention
 from shapefuse._torch.handover import operator_name
-from shapefuse._torch.lowering import IS_WEIGHT, GraphLowering
+from shapefuse._torch.lowering import IS_STATE, GraphLowering
 from shapefuse._torch.saved_strides import keeping_saved_strides
 from shapefuse._torch.sizes import Untranslatable
 from shapefuse._torch.stages import lower_in_stages
@@ -83,13 +83,18 @@ def _backward_outside_autocast() -> Any:
     return config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
 
 
+def _traced_metadata() -> Any:
+    return getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+
+
 def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """PyTorch makes the graph functional, and derives its backward."""
     subclasses, unused = set[int](), UnusedResults(compiler)
 
     def compile_forward(forward: GraphModule, given: Sequence[Any]) -> Boxed:
-        for node, x in zip(forward.graph.find_nodes(op="placeholder"), given, strict=True):
-            node.meta[IS_WEIGHT] = isinstance(x, torch.nn.Parameter)
+        state = set(getattr(_traced_metadata(), "static_input_indices", ()))
+        for place, node in enumerate(forward.graph.find_nodes(op="placeholder")):
+            node.meta[IS_STATE] = place in state or isinstance(given[place], torch.nn.Parameter)
         return unused.compile_forward(forward, given)
 
     lower = aot_autograd(
@@ -101,7 +106,7 @@ def _through_aot(compiler: Any, module: GraphModule, inputs: Sequence[Any]) -> C
     )
     with unused.watching(), _backward_outside_autocast():
         run = lower(module, inputs)
-    traced = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    traced = _traced_metadata()
     if traced and traced.bw_donated_idxs:  # no kernel writes to them, so a graph may be retained
         traced.bw_donated_idxs.clear()
     if any(getattr(x, "requires_grad", False) for x in inputs) and torch.is_grad_enabled():

@@ -32,8 +32,9 @@ from shapefuse._torch.training.saved import private_copy
 
 aten = torch.ops.aten
 
-# In the `meta` of a forward graph's input: it is a parameter, whose flags the tracer guards.
-IS_WEIGHT = "shapefuse_is_weight"
+# In the `meta` of a forward graph's input: it is a parameter or buffer, whose flags the tracer
+# guards.
+IS_STATE = "shapefuse_is_state"
 _CPU = torch.device("cpu")
 # PyTorch has put what these say into its ranges, or into its guards.
 _ALREADY_KNOWN = {
@@ -172,7 +173,7 @@ class GraphLowering:
         shape = self.sizes.of_each(x.shape)
         dtype = OUR_DTYPES[x.dtype]
         value = self.builder.input(parameter(position), node.name, dtype, shape, strides)
-        if node.meta.get(IS_WEIGHT) and not x.is_neg():
+        if node.meta.get(IS_STATE) and not x.is_neg():
             self.builder.assume_not_negated(value)
         return value
 
