@@ -178,6 +178,27 @@ def test_a_set_of_one_tensor_that_is_passed_twice_is_refused():
         fast(X, X)
 
 
+@on_cpu
+@pytest.mark.parametrize("kind", [set, frozenset, dict.fromkeys])
+@pytest.mark.parametrize("passes", [False, True])
+def test_an_argument_that_is_a_key_outside_the_function_is_refused(kind, passes):
+    chosen = kind([X])
+    fast = sf.jit(lambda x, keys=None: x * 2 if x in (keys or chosen) else -x)
+    rest = [chosen] * passes
+    assert torch.equal(fast(X + 1, *rest), -X - 1)
+    with pytest.raises(sf.Error, match="entry for 'x'"):
+        fast(X, *rest)
+
+
+@on_cpu
+def test_an_argument_has_its_own_id():
+    by_id, weakly = {id(X): 2}, torch.utils.weak.WeakIdKeyDictionary({X: 3})
+    for fn in lambda x: x * by_id.get(id(x), 1), lambda x: x * weakly.get(x, 1):
+        fast = sf.jit(fn)
+        for x in X + 1, X, X + 2:
+            assert torch.equal(fast(x), fn(x))
+
+
 def by_match(x, n):
     match n:
         case int():

@@ -252,6 +252,7 @@ def _run_function(call: Call, trace: Trace) -> _Outcome:
     observer.readings.refuse([change.now for change in in_lent])
     call.refuse_changed_containers()
     observer.calls.require_settings()
+    state.require_distinct_keys()
     state.require_library_code()
     outcome = _Outcome(returned, made_again, frozenset(stores.counters(state, in_lent)), None)
     if observer.missed_some:

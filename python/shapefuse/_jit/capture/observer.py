@@ -10,6 +10,7 @@ import math
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -51,6 +52,13 @@ def _divides_by_zero(a: Any, b: Any) -> bool:
 
 def _is_users(frame: FrameType) -> bool:
     return owner_of(frame.f_code.co_filename) is Owner.USER
+
+
+def _takes_identity(callee: Any, frame: FrameType) -> bool:
+    """What it makes of an argument may be compared with what was made outside the function."""
+    if callee is id:
+        return _is_users(frame)
+    return issubclass(type(callee), type) and issubclass(callee, weakref.ref)
 
 
 class Observer:
@@ -251,6 +259,12 @@ class Observer:
         _C.replace_operand(frame, at.first + 1, other.value)
         return self._state.compare_identities(one, other)
 
+    def _show_identities(self, frame: FrameType, slot: int, operands: Sequence[Any]) -> None:
+        for position, x in enumerate(operands, slot):
+            if place := self._arguments.get(id(x)):
+                _C.replace_operand(frame, position, place.value)
+                self._state.pin_argument(place)
+
     def _tell_apart(self, a: Any, b: Any) -> None:
         """Two captured objects that differ now may be one later."""
         one, other = self._state.place_of(a), self._state.place_of(b)
@@ -360,6 +374,8 @@ class Observer:
             function and self._state.refuses_effects and has_effects(function.__code__.co_filename)
         ):
             self._state.note_effect()
+        if not is_packed and _takes_identity(callee, frame):
+            self._show_identities(frame, slot, operands)
         if owner is Owner.SILENT or (owner < Owner.OPAQUE and other is callee):
             return
         given = [*bound, *_arguments(operands[1:], is_packed), *keywords.values()]

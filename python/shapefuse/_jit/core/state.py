@@ -11,7 +11,6 @@ import contextlib
 import contextvars
 import functools
 import gc
-import operator
 import threading
 import types
 import weakref
@@ -47,6 +46,10 @@ def _contents(x: Any) -> tuple[Any, ...]:
     if array.dtype.hasobject:
         return array.shape, tuple((id(each), each) for each in array.flat)
     return array.shape, array.dtype, array.tobytes(), np.ma.getmask(x).tobytes()
+
+
+def _parts_of_key(key: Any) -> Any:
+    return key if type(key) is tuple else [key]
 
 
 class HasEffects(BaseException):
@@ -158,6 +161,10 @@ class State:
         if self.is_first_read(one, ("is", second)):
             self.pattern.require_answer(lambda *slots: slots[first] is slots[second], one.name)
 
+    def pin_argument(self, argument: Place) -> None:
+        if self.is_first_read(argument, id):
+            self.pattern.root(argument.value, argument.name).require(Test.SAME_AS, argument.slot)
+
     def use_as_key(self, argument: Place) -> None:
         """Each argument has a stand-in of its own, which a set or dict would tell apart."""
         if argument in self._keys:
@@ -165,11 +172,25 @@ class State:
         if any(argument.value is other.value for other in self._keys):
             raise cannot_guard(f"a set or dict with '{argument.name}', which is also passed twice")
         self._keys.append(argument)
-        if len(self._keys) > 1:
-            pick = operator.itemgetter(*(place.slot for place in self._keys))
-            self.pattern.require_answer(
-                lambda *slots: len(set(map(id, pick(slots)))), argument.name
-            )
+        self._refuse_older_keys()
+
+    def _refuse_older_keys(self) -> frozenset[int]:
+        """Gives the ids of the arrays that are keys outside the function."""
+        holders = (x for x in self.pattern.slots() if issubclass(type(x), (dict, set, frozenset)))
+        parts = (x for keys in holders for key in keys for x in _parts_of_key(key))
+        older = frozenset(map(id, filter(is_array, parts)))
+        for argument in self._keys:
+            if id(argument.value) in older:
+                raise cannot_guard(f"the entry for '{argument.name}' in a set or dict")
+        return older
+
+    def require_distinct_keys(self) -> None:
+        if not self._keys:
+            return
+        older, keys = self._refuse_older_keys(), [place.slot for place in self._keys]
+        self.pattern.require_answer(
+            lambda *slots: len({id(slots[key]) for key in keys} - older), self._keys[0].name
+        )
 
     def require_identities(self) -> None:
         """For when the function reached an array unseen. Which array it reaches may then turn on
