@@ -161,13 +161,27 @@ def test_an_argument_has_its_identity_class_and_attributes(fn, others, order):
 def test_every_call_sets_attributes_on_results_and_arguments():
     def mark(x):
         y = x * 2
-        x.seen, y.tag, y.source = True, "doubled", x + 1
+        x.seen, y.tag, y._source = True, "doubled", x + 1
         return y
 
     fast = sf.jit(mark)
     for x in X + 1, X + 2:
         y = fast(x)
-        assert (x.seen, y.tag) == (True, "doubled") and torch.equal(y.source, x + 1)
+        assert (x.seen, y.tag) == (True, "doubled") and torch.equal(y._source, x + 1)
+
+
+@on_cpu
+def test_a_private_attribute_of_an_argument_is_read():
+    fast, flagged = sf.jit(lambda x: x * getattr(x, "_scale", 1)), X.clone()
+    flagged._scale = 3
+    assert torch.equal(fast(X), X) and torch.equal(fast(flagged), X * 3)
+
+
+@on_cpu
+@pytest.mark.parametrize("ask", [lambda x: x._base is None, lambda x: x.is_inference()])
+def test_what_a_stand_in_cannot_know_is_refused(ask):
+    with pytest.raises(sf.Error, match="cannot trace Tensor"):
+        sf.jit(lambda x: x * ask(x))(X)
 
 
 @on_cpu

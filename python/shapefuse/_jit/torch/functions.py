@@ -18,12 +18,14 @@ from shapefuse._jit.torch.tensors import (
     Tensors,
     TracedTensor,
     each,
+    is_called_by_user,
     order_of,
     tensors_in,
 )
 from shapefuse._torch.stand_ins import STAND_INS
 
 _OF_AUTOGRAD = {"requires_grad": False, "is_leaf": True, "grad_fn": None}  # without a gradient
+_OF_THE_OBJECT = ("_base", "_is_view", "is_inference", "retains_grad")
 
 
 class FunctionMode(TorchFunctionMode):
@@ -45,8 +47,10 @@ class FunctionMode(TorchFunctionMode):
         if self._tensors.trace.state.lent:
             args, kwargs = self._with_run_time_sizes(args, kwargs)
         name = getattr(function, "__name__", "")
-        if name in ("__get__", "__set__"):
-            attribute = function.__self__.__name__
+        attribute = function.__self__.__name__ if name in ("__get__", "__set__") else ""
+        if (attribute or name) in _OF_THE_OBJECT and is_called_by_user():
+            raise untraceable(f"Tensor.{attribute or name}", "an argument, or sf.compile")
+        if attribute:
             if attribute == "data" and name == "__get__":
                 return args[0].detach()
             if attribute in ("grad", "_version") or name == "__set__":

@@ -52,14 +52,15 @@ class TracedTensor(torch.Tensor):
         return type(place.value)
 
     def __getattr__(self, name: str) -> Any:
-        place = self._input_place() if is_users_attribute(name) else None
+        """PyTorch looks for many private names, which no call should have to test."""
+        is_wanted = is_users_attribute(name) and (name[:1] != "_" or is_called_by_user())
+        place = self._input_place() if is_wanted else None
         if place is None or (x := self.owner.state.input_attribute(place, name)) is MISSING:
             raise AttributeError(f"'Tensor' object has no attribute '{name}'")
         return x
 
     def __hash__(self) -> int:
-        is_users = owner_of(sys._getframe(1).f_code.co_filename) is Owner.USER
-        if is_users and (place := self._input_place()):
+        if is_called_by_user() and (place := self._input_place()):
             self.owner.state.use_as_key(place)
         return id(self)
 
@@ -67,9 +68,13 @@ class TracedTensor(torch.Tensor):
         return f"traced {self.traced.dtype}{list(self.traced.shape)}"
 
 
+def is_called_by_user() -> bool:
+    """Whether the function that asks is."""
+    return owner_of(sys._getframe(2).f_code.co_filename) is Owner.USER
+
+
 def is_users_attribute(name: str) -> bool:
-    """PyTorch looks for many private names, which no call should have to test."""
-    return not name.startswith("_") and name not in TracedTensor.__annotations__
+    return not name.startswith("__") and name not in TracedTensor.__annotations__
 
 
 def each(function: Callable[[Any], Any], x: Any) -> Any:
