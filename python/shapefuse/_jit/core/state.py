@@ -393,7 +393,7 @@ class State:
             own, fetch = None, Fetch.DICT
             if issubclass(type(x), threading.local):
                 own, fetch = x.__dict__, Fetch.ATTRIBUTE
-            elif type(x).__dictoffset__:
+            elif type(x).__dictoffset__ and member_of(type(x), "__dict__") is not MISSING:
                 own = object.__getattribute__(x, "__dict__")
             if own is not None:
                 self._prefixes[id(own)] = own, f"{place.name}."
