@@ -149,6 +149,7 @@ def tagged(x, **attributes):
         (lambda x, y: x * getattr(y, "gain", 5), [X, tagged(X + 1, gain=2), tagged(X + 1, gain=3)]),
         (lambda x, y: x * y.gain, [tagged(X + 1, gain=X * 2), tagged(X + 1, gain=X * 3)]),
         (lambda x, y: x + isinstance(y, nn.Parameter), [X + 1, nn.Parameter(X + 1, False)]),
+        (lambda x, y: x + (y.__class__ is nn.Parameter), [X + 1, nn.Parameter(X + 1, False)]),
     ],
 )
 def test_an_argument_has_its_identity_class_and_attributes(fn, others, order):
@@ -168,6 +169,14 @@ def test_every_call_sets_attributes_on_results_and_arguments():
     for x in X + 1, X + 2:
         y = fast(x)
         assert (x.seen, y.tag) == (True, "doubled") and torch.equal(y._source, x + 1)
+
+
+@on_cpu
+def test_a_generic_function_dispatches_as_in_eager():
+    weight = functools.singledispatch(lambda _: 1)
+    weight.register(torch.Tensor, lambda _: 2)
+    weight.register(int, lambda _: 3)
+    assert torch.equal(sf.jit(lambda x, n: x * weight(x) * weight(n))(X, 7), X * 6)
 
 
 @on_cpu

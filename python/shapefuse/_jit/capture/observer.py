@@ -31,7 +31,7 @@ from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.pattern import Place, is_array
 from shapefuse._jit.core.results import is_traced
-from shapefuse._jit.core.stand_ins import stand_in, with_values
+from shapefuse._jit.core.stand_ins import stand_in, with_eager_class, with_values
 from shapefuse._jit.core.trace import Trace
 
 _EMPTY = object()  # for a slot of the stack that holds nothing
@@ -193,6 +193,8 @@ class Observer:
         self._state.write_cell(_C.frame_variable(frame, at.argument), at.name, at.is_augmented)
 
     def load_attribute(self, frame: FrameType, at: Instruction, x: Any) -> None:
+        if at.name == "__class__":
+            _C.replace_operand(frame, at.first, with_eager_class(x))
         if issubclass(type(x), types.ModuleType):
             if self._has_stand_ins(frame) and (other := self._trace.dialect.stand_in(x)) is not x:
                 _C.replace_operand(frame, at.first, x := other)

@@ -57,6 +57,11 @@ def _has_eager_type(x: Any) -> bool:
     return isinstance(scalar_in(x), Scalar) or hasattr(type(x), "eager_type")
 
 
+def with_eager_class(x: Any) -> Any:
+    """What to ask for the `__class__` of x."""
+    return type("StandIn", (), {"__class__": _type(x)})() if _has_eager_type(x) else x
+
+
 def _isinstance(x: Any, kinds: Any) -> bool:
     return builtins.isinstance(x, kinds) or issubclass(_type(x), kinds)
 
