@@ -88,6 +88,9 @@ sf_status sf_gpu_enter(const sf_target *target, bool *out_pushed, sf_error *err)
   api.cuCtxGetCurrent(&current);
   *out_pushed = current != gpu_of(target)->context;
   if (!*out_pushed) return SF_OK;
+  /* A thread with none keeps the default GPU's, as after a launch by the CUDA runtime. PyTorch's
+   * backward thread counts on that, or warns when it calls cuBLAS. */
+  *out_pushed = current || target->machine.device.index;
   return sf_check_driver(api.cuCtxPushCurrent_v2(gpu_of(target)->context),
                          "enter the GPU's context", err);
 }
