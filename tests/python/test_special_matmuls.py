@@ -77,6 +77,7 @@ def test_scaled_in_the_general_loop(device, general_loop, any_scales):
     "sizes, dtypes, fast, tiles",
     [
         slow((250, 496, 2064), (E4M3, E4M3), True, "64 x 256"),
+        ((250, 496, 2064), (E4M3, E4M3), False, "64 x 256"),
         ((70, 48, 144), (E4M3, E4M3), True, "64 x 64"),
         ((250, 240, 400), (E4M3, E5M2), False, "64 x 128"),
         ((9, 48, 4112), (E5M2, E4M3), False, "16 x 64"),

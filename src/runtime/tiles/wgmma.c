@@ -3,7 +3,6 @@
 
 enum { MOST_STAGES = 8, FEWEST_STAGES = 3, WIDEST_STRIP = 128, ALIGNMENT = 16 };
 enum { THIN_COLUMNS = 8, BOXES_IN_TURN = 2, WARP = 32 };
-enum { WIDEST_PROMOTED = 128 }; /* which takes two sets of sums */
 
 static sf_boxed_array boxed(const sf_tile_problem *problem, int number, bool is_transposed) {
   const sf_tile_shape *shape = &problem->shape;
@@ -114,7 +113,7 @@ static bool lay_out(const sf_tile_problem *problem, knobs own, sf_tiling *tiling
   int64_t room = problem->machine->shared_per_block - bytes_after_stages(&own.layout, tiling);
   own.stages = (uint8_t)sf_min(sf_max(room, 0) / stage_bytes(&own.layout), MOST_STAGES);
   memcpy(tiling->knobs, &own, sizeof own);
-  if ((is_split && problem->grouping) || (own.promotes && width > WIDEST_PROMOTED)) return false;
+  if (is_split && problem->grouping) return false;
   return width >= SF_BOX_LINES && tiling->columns % problem->column_group == 0 &&
          own.stages >= FEWEST_STAGES;
 }
@@ -158,13 +157,6 @@ static int64_t scratch_bytes(const sf_tile_problem *problem, const sf_tiling *ti
   return sf_partial_sum_bytes(problem, &layout);
 }
 
-static sf_job_divisor divisor(int64_t value) {
-  unsigned shift = 31;
-  while (INT64_C(1) << (shift - 31) < value) shift++;
-  uint64_t multiplier = ((UINT64_C(1) << shift) + (uint64_t)value - 1) / (uint64_t)value;
-  return (sf_job_divisor){(unsigned)value, (unsigned)multiplier, shift};
-}
-
 /* Where the ring holds whole jobs, and each block can stay in one column of jobs, it fetches the
  * right operand only once. */
 static bool keeps_right(const sf_tile_problem *problem, const knobs *own,
@@ -183,14 +175,14 @@ static void order_jobs(const sf_wgmma_jobs *jobs, int64_t batch, sf_wgmma_params
   /* Groups differ in depth, and only the plain order gives each block an equal share of each. */
   p->odd_waves_turn = !p->keeps_right && !p->groups.count;
   p->jobs = (int)jobs->count;
-  p->blocks = divisor(jobs->blocks);
-  p->splits = divisor(jobs->splits);
-  p->jobs_per_split = divisor(batch * jobs->down * jobs->across);
-  p->jobs_per_batch = divisor(jobs->down * jobs->across);
-  p->jobs_per_band = divisor(height * jobs->across);
-  p->band_height = divisor(height);
+  p->blocks = sf_divisor_of(jobs->blocks);
+  p->splits = sf_divisor_of(jobs->splits);
+  p->jobs_per_split = sf_divisor_of(batch * jobs->down * jobs->across);
+  p->jobs_per_batch = sf_divisor_of(jobs->down * jobs->across);
+  p->jobs_per_band = sf_divisor_of(height * jobs->across);
+  p->band_height = sf_divisor_of(height);
   p->last_band = (int)((jobs->down - 1) / height);
-  p->last_band_height = divisor(jobs->down - p->last_band * height);
+  p->last_band_height = sf_divisor_of(jobs->down - p->last_band * height);
 }
 
 /* For groups along the depth: matrix z is the box that ends at depth z. So a copy that starts

@@ -19,6 +19,13 @@ static inline bool sf_wgmma_runs_on(const sf_machine *machine) {
   return machine->is_cuda && machine->arch == 90;
 }
 
+static inline sf_job_divisor sf_divisor_of(int64_t value) {
+  unsigned shift = 31;
+  while (INT64_C(1) << (shift - 31) < value) shift++;
+  uint64_t multiplier = ((UINT64_C(1) << shift) + (uint64_t)value - 1) / (uint64_t)value;
+  return (sf_job_divisor){(unsigned)value, (unsigned)multiplier, shift};
+}
+
 /* Whether sums move to float32 after each box. */
 static inline bool sf_wgmma_promotes(const sf_tile_problem *problem) {
   return sf_is_float8(problem->operand_dtype) && !problem->allows_fast_sums;

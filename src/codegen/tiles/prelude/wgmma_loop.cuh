@@ -42,7 +42,7 @@
 #define LANE (SF_THREAD_X & 31)
 
 /* ptxas refuses 256 columns in a block whose threads start with under 154 registers. */
-#if SF_RIGHT_BOXES == 4 && GROUPS == 3
+#if SF_RIGHT_BOXES == 4 && GROUPS == 3 && !SF_PROMOTES
 #define WGMMA_WIDTH 256
 #elif SF_RIGHT_BOXES >= 2
 #define WGMMA_WIDTH 128
@@ -71,9 +71,9 @@
 #endif
 
 /* Where the block starts with too few registers for the sums, the other warps give some up. */
-#define MOVES_REGISTERS (SF_LEFT_BOXES * SF_RIGHT_BOXES == 4 && GROUPS > 3)
-#define CONSUMER_REGISTERS 160
-#define HELPER_REGISTERS 64
+#define MOVES_REGISTERS (SF_LEFT_BOXES * SF_RIGHT_BOXES == 4 && (GROUPS > 3 || SF_PROMOTES))
+#define CONSUMER_REGISTERS (SF_PROMOTES ? 216 : 160)
+#define HELPER_REGISTERS (SF_PROMOTES ? 72 : 64)
 #define PRODUCER_REGISTERS 32
 
 typedef struct {
@@ -94,11 +94,9 @@ typedef struct {
 
 typedef sf_sum tile_sums[SF_LEFT_BOXES][WIDTH / 2];
 
-SF_INLINE i32 quotient(i32 n, sf_job_divisor by) { return (u64)(u32)n * by.multiplier >> by.shift; }
-
 /* Leaves the remainder. */
 SF_INLINE i32 divide(i32 *n, sf_job_divisor by) {
-  i32 whole = quotient(*n, by);
+  i32 whole = SF_QUOTIENT(*n, by);
   *n -= whole * by.value;
   return whole;
 }
@@ -158,7 +156,7 @@ SF_INLINE job_place locate_tile(const sf_wgmma_params *p, i32 job, i32 consumer)
 /* Where a split's share of a product's depth begins, counted in boxes. */
 SF_INLINE i32 split_start(const sf_wgmma_params *p, i32 product, i32 split) {
   i32 boxes = (u32)(p->depths[product] + BOX_DEPTH - 1) / BOX_DEPTH;
-  return SF_SPLITS_DEPTH ? quotient(boxes * split, p->splits) : boxes * split;
+  return SF_SPLITS_DEPTH ? SF_QUOTIENT(boxes * split, p->splits) : boxes * split;
 }
 
 SF_INLINE void advance(ring_place *ring) {
@@ -263,7 +261,7 @@ SF_INLINE void produce(const sf_wgmma_params *p) {
 
 /* The block's tiles are numbered in order, and the consumers have every other one. */
 SF_INLINE i32 block_tiles(const sf_wgmma_params *p) {
-  const i32 whole_waves = quotient(job_count(p), p->blocks);
+  const i32 whole_waves = SF_QUOTIENT(job_count(p), p->blocks);
   return (whole_waves + (job_in(p, whole_waves) < job_count(p))) * STACKED;
 }
 
@@ -408,14 +406,30 @@ SF_INLINE void stage_bias(column_terms terms, i32 consumer, u32 parity) {
   sf_mbarrier_arrive(SLOT_EMPTY(consumer));
 }
 
-/* Tensor cores keep a sum of 8-bit floats in about 14 bits, so here they sum only one box. */
+/* Tensor cores keep a sum of 8-bit floats in about 14 bits, so here they sum only one box. There
+ * are registers for 128 columns of such sums. */
 SF_INLINE void promote_boxes(tile_sums sums, i32 boxes, i32 consumer, ring_place *ring) {
-  tile_sums of_box;
   SF_EACH(SUM_COUNT) SUM(k) = 0;
   SF_KEEP_LOOP
   do {
-    end_product(of_box, start_product(of_box, 0, 1, 0, consumer, 0, ring));
-    SF_EACH(WIDTH / 2) sums[0][k] += of_box[0][k];
+    const u32 place = ring->stage * STAGE_BYTES, left = place + consumer * SF_BOX_BYTES;
+    sf_mbarrier_wait(STAGE_FULL(ring->stage), ring->parity);
+    SF_UNROLL
+    for (i32 column = 0; column < WIDTH; column += WGMMA_WIDTH) {
+      const u32 right = place + RIGHT_OFFSET + column * SF_BOX_DEPTH_BYTES;
+      sf_sum of_box[WGMMA_WIDTH / 2];
+      sf_wgmma_fence();
+      SF_EACH(STEPS)
+      SF_WGMMA(WGMMA_TYPE, WGMMA_WIDTH, of_box, describe_step(left, 0, k),
+               describe_step(right, 1, k), k, 0, 0);
+      sf_wgmma_commit();
+      SF_WGMMA_WAIT(0);
+      SF_EACH(WGMMA_WIDTH / 2) SF_PIN(of_box[k]);
+      if (column + WGMMA_WIDTH == WIDTH) release(ring->stage);
+      SF_EACH(WGMMA_WIDTH / 2) sums[0][column / 2 + k] += of_box[k];
+      SF_EACH(WGMMA_WIDTH / 2) SF_PIN(sums[0][column / 2 + k]);
+    }
+    advance(ring);
   } while (--boxes);
 }
 
@@ -642,13 +656,16 @@ void SF_ENTRY_0(const SF_GRID_CONSTANT wgmma_params all, const i64 first_block) 
     if (MOVES_REGISTERS) SF_RAISE_REGISTERS(CONSUMER_REGISTERS);
     consume(p, consumer);
     if (MOVES_REGISTERS) SF_LOWER_REGISTERS(HELPER_REGISTERS);
-  } else if (warp >= SF_HELPERS) {
+  } else if (warp >= SF_HELPERS && HAS_TWO_TEAMS) {
     if (MOVES_REGISTERS) SF_LOWER_REGISTERS(PRODUCER_REGISTERS);
     if (warp == SF_HELPERS && sf_is_elected()) produce(p);
-    sf_outlast_earlier_launch(first_block);
-    return;
-  } else if (MOVES_REGISTERS) {
-    SF_LOWER_REGISTERS(HELPER_REGISTERS);
+    return sf_outlast_earlier_launch(first_block);
+  } else {
+    if (MOVES_REGISTERS) SF_LOWER_REGISTERS(HELPER_REGISTERS);
+    if (!HAS_TWO_TEAMS && warp == SF_HELPERS) {
+      if (sf_is_elected()) produce(p);
+      return sf_outlast_earlier_launch(first_block);
+    }
   }
   if (!SF_SPLITS_DEPTH) finish_tiles(&all);
 }

@@ -20,10 +20,12 @@ typedef struct {
   int starts[SF_MOST_GROUPS + 2], first_job_rows[SF_MOST_GROUPS + 2];
 } sf_group_table;
 
-/* n / value is n * multiplier >> shift, for n below 2^31. */
 typedef struct {
   unsigned value, multiplier, shift;
 } sf_job_divisor;
+
+/* n / value, for n below 2^31. */
+#define SF_QUOTIENT(n, by) (int)((unsigned long long)(unsigned)(n) * (by).multiplier >> (by).shift)
 
 typedef struct {
   /* The left and the right operand of each product: for a whole tile, and for one at the edge. */
