@@ -6,7 +6,6 @@
 #define sf_lowest_bit __builtin_ctz
 #define sf_count_bits __builtin_popcount
 #define sf_highest_bit(bits) (31 - __builtin_clz(bits))
-#define SF_PIN_PAIR(pair) (void)0
 
 SF_OUTLINE u32 sf_ballot(b8 vote) {
   u32 votes = (u32)vote << sf_place()->lane;
@@ -25,26 +24,6 @@ SF_OUTLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32
   sf_copy_box(place, &inner, x, y, z, mbarrier);
 }
 
-/* Unlike a product from shared memory, it takes effect at once. */
-SF_HOT void sf_add_product_of_pairs(u8 type, i32 width, f32 *sums, const u32 *pairs, u32 right) {
-  const sf_product_step step = {sums, {0, right}, width, type, 1, {0, 1}};
-  const i32 lane = sf_place()->lane;
-  f32 rows[2][16], column[16];
-  for (i32 holder = 0; holder < 4; holder++)
-    for (i32 row = 0; row < 2; row++) {
-      u64 four = sf_gpu->shuffle((u64)pairs[row + 2] << 32 | pairs[row], lane / 4 * 4 + holder);
-      SF_EACH(4)
-      rows[row][k / 2 * 8 + holder * 2 + k % 2] =
-          type == SF_TYPE_f16 ? sf_f32_from_f16(four >> 16 * k) : sf_f32_from_bf16(four >> 16 * k);
-    }
-  for (i32 i = 0; i < width / 4; i++) {
-    f32 *own = sums + i / 2 * 4 + i % 2;
-    sf_read_line(&step, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, column);
-    SF_EACH(16) own[0] += rows[0][k] * column[k], own[2] += rows[1][k] * column[k];
-  }
-}
-#define SF_WGMMA_PAIRS_AS(type, ...) sf_add_product_of_pairs(SF_TYPE_##type, __VA_ARGS__)
-
 #else
 
 #define sf_from_lane(value, lane) __shfl_sync(~0U, (u32)(value), lane)
@@ -53,7 +32,6 @@ SF_HOT void sf_add_product_of_pairs(u8 type, i32 width, f32 *sums, const u32 *pa
 #define sf_count_bits __popc
 #define sf_highest_bit(bits) (31 - __clz(bits))
 #define sf_ballot(vote) __ballot_sync(~0U, vote)
-#define SF_PIN_PAIR(pair) asm volatile("" : "+r"(pair)::"memory")
 
 SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, i32 w,
                                 u32 mbarrier) {
@@ -63,23 +41,8 @@ SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 
                : "memory");
 }
 
-/* clang-format off */
-#define SF_PAIRS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20"
-#define SF_PAIRS_64 SF_FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36"
-#define SF_PAIRS_128 SF_FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68"
-#define SF_HALF_OF_32 SF_SUMS_16
-#define SF_HALF_OF_64 SF_SUMS_32
-#define SF_HALF_OF_128 SF_SUMS_64
-#define SF_WGMMA_PAIRS_AS(type, width, sums, pairs, right)                                         \
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, 0, 0;\n"                                            \
-               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type " {"          \
-               SF_PAIRS_##width ", p, 1, 1, 1; }"                                                  \
-               : SF_HALF_OF_##width((sums), 0)                                                     \
-               : "r"((pairs)[0]), "r"((pairs)[1]), "r"((pairs)[2]), "r"((pairs)[3]), "l"(right))
-/* clang-format on */
-
 #endif
 
 /* Starts to add the product of 64 rows in registers, 16 deep, and a transposed right operand:
  *     SF_WGMMA_PAIRS(type, width, sums, pairs, right) */
-#define SF_WGMMA_PAIRS(...) SF_WGMMA_PAIRS_AS(__VA_ARGS__)
+#define SF_WGMMA_PAIRS(...) SF_WGMMA_PAIRS_OF(__VA_ARGS__, 1)

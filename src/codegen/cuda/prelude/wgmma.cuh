@@ -102,6 +102,7 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
 
 /* Keeps the compiler from moving a sum's uses across the asynchronous products. */
 #define SF_PIN(sum) asm volatile("" : SF_SUM_REGISTER(sum)::"memory")
+#define SF_PIN_PAIR(pair) asm volatile("" : "+r"(pair)::"memory")
 
 /* clang-format off */
 #define SF_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
@@ -109,7 +110,8 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
 #define SF_FIRST_60 SF_FIRST_30 SF_TEN(3) SF_TEN(4) SF_TEN(5)
 #define SF_FIRST_120 SF_FIRST_60 SF_TEN(6) SF_TEN(7) SF_TEN(8) SF_TEN(9) SF_TEN(10) SF_TEN(11)
 #define SF_SUMS_4(d, i) SF_SUM_REGISTER(d[i]), SF_SUM_REGISTER(d[i + 1]), SF_SUM_REGISTER(d[i + 2]), SF_SUM_REGISTER(d[i + 3])
-#define SF_SUMS_16(d, i) SF_SUMS_4(d, i), SF_SUMS_4(d, i + 4), SF_SUMS_4(d, i + 8), SF_SUMS_4(d, i + 12)
+#define SF_SUMS_8(d, i) SF_SUMS_4(d, i), SF_SUMS_4(d, i + 4)
+#define SF_SUMS_16(d, i) SF_SUMS_8(d, i), SF_SUMS_8(d, i + 8)
 #define SF_SUMS_32(d, i) SF_SUMS_16(d, i), SF_SUMS_16(d, i + 16)
 #define SF_SUMS_64(d, i) SF_SUMS_32(d, i), SF_SUMS_32(d, i + 32)
 #define SF_SUMS_128(d, i) SF_SUMS_64(d, i), SF_SUMS_64(d, i + 64)
@@ -149,6 +151,25 @@ SF_INLINE void sf_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned
                ", p" signs IF_TRANSPOSES(flag_names) "; }"                                         \
                : SUMS((sums), 0)                                                                   \
                : "l"(left), "l"(right), "r"((u32)(adds)), "n"(left_flag), "n"(right_flag))
+
+#define SF_PAIRS_16 "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12"
+#define SF_PAIRS_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20"
+#define SF_PAIRS_64 SF_FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36"
+#define SF_PAIRS_128 SF_FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68"
+#define SF_HALF_OF_16 SF_SUMS_8
+#define SF_HALF_OF_32 SF_SUMS_16
+#define SF_HALF_OF_64 SF_SUMS_32
+#define SF_HALF_OF_128 SF_SUMS_64
+
+/* Starts to add the product of 64 rows in registers, 16 deep, and a right operand:
+ *     SF_WGMMA_PAIRS_OF(type, width, sums, pairs, right, right_is_transposed) */
+#define SF_WGMMA_PAIRS_OF(...) SF_WGMMA_PAIRS_AS(__VA_ARGS__)
+#define SF_WGMMA_PAIRS_AS(type, width, sums, pairs, right, right_flag)                             \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, 0, 0;\n"                                            \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type " {"          \
+               SF_PAIRS_##width ", p, 1, 1, " #right_flag "; }"                                    \
+               : SF_HALF_OF_##width((sums), 0)                                                     \
+               : "r"((pairs)[0]), "r"((pairs)[1]), "r"((pairs)[2]), "r"((pairs)[3]), "l"(right))
 /* clang-format on */
 
 #endif

@@ -7,6 +7,7 @@
 #define SF_RAISE_REGISTERS(count) (void)0
 #define SF_LOWER_REGISTERS(count) (void)0
 #define SF_PIN(sum) (void)0
+#define SF_PIN_PAIR(pair) (void)0
 #define sf_uniform(value) (value)
 #define sf_from_lane(value, lane) (i32) sf_gpu->shuffle(value, lane)
 #define sf_sync_warp() (void)SF_SHUFFLE_XOR(0, 0)
@@ -203,6 +204,28 @@ SF_HOT void sf_take_step(const sf_product_step *step) {
     sf_add_to_sum(step, i / 2 * 4 + i % 2 + 2, lower);
   }
 }
+
+/* Unlike a product from shared memory, it takes effect at once. */
+SF_HOT void sf_add_product_of_pairs(u8 type, i32 width, f32 *sums, const u32 *pairs, u32 right,
+                                    b8 is_transposed) {
+  const sf_product_step step = {sums, {0, right}, width, type, 1, {0, is_transposed}};
+  const i32 lane = sf_place()->lane;
+  f32 rows[2][16], column[16];
+  for (i32 holder = 0; holder < 4; holder++)
+    for (i32 row = 0; row < 2; row++) {
+      u64 four = sf_gpu->shuffle((u64)pairs[row + 2] << 32 | pairs[row], lane / 4 * 4 + holder);
+      SF_EACH(4)
+      rows[row][k / 2 * 8 + holder * 2 + k % 2] =
+          type == SF_TYPE_f16 ? sf_f32_from_f16(four >> 16 * k) : sf_f32_from_bf16(four >> 16 * k);
+    }
+  for (i32 i = 0; i < width / 4; i++) {
+    f32 *own = sums + i / 2 * 4 + i % 2;
+    sf_read_line(&step, 1, i / 2 * 8 + lane % 4 * 2 + i % 2, column);
+    SF_EACH(16) own[0] += rows[0][k] * column[k], own[2] += rows[1][k] * column[k];
+  }
+}
+#define SF_WGMMA_PAIRS_AS(type, ...) sf_add_product_of_pairs(SF_TYPE_##type, __VA_ARGS__)
+#define SF_WGMMA_PAIRS_OF(...) SF_WGMMA_PAIRS_AS(__VA_ARGS__)
 
 #define SF_WGMMA_WAIT sf_wait_for_steps
 SF_OUTLINE void sf_wait_for_steps(i32 pending_groups) {
