@@ -152,8 +152,7 @@ static bool serves(const sf_record *record, const sf_running *run) {
 
 /* An allocator tends to give a loop's inputs a few addresses in turn, so a few records may differ
  * only in those. Beyond that, the oldest of them is brought up to date. */
-static sf_record *take_known(const sf_running *run, record_list *own, bool *out_is_known) {
-  *out_is_known = false;
+static sf_record *take_known(const sf_running *run, record_list *own) {
   if (!own->records) return NULL;
   sf_lock();
   sf_record *before = NULL, *before_oldest = NULL, *record = own->records;
@@ -164,7 +163,6 @@ static sf_record *take_known(const sf_running *run, record_list *own, bool *out_
     before_oldest = before;
     alike++;
   }
-  *out_is_known = record;
   if (record || alike >= MOST_ALIKE)
     record = unlink_record(&own->records, record ? before : before_oldest);
   sf_unlock();
@@ -176,7 +174,8 @@ sf_status sf_open_piece(const sf_running *run, int first, sf_error *err) {
   piece->first = piece->end = first;
   piece->noted = piece->launches = piece->addresses = 0;
   piece->current = (sf_recorded_step){0};
-  piece->record = take_known(run, &piece->records->lists[first], &piece->is_known);
+  piece->record = take_known(run, &piece->records->lists[first]);
+  piece->is_known = piece->record;
   if (piece->record) return SF_OK;
   int symbols = run->image->binder->symbols.count, scalars = piece->records->scalars.count;
   if (!piece->spare) piece->spare = sf_heap_alloc(sizeof *piece->spare);

@@ -29,7 +29,7 @@ struct sf_piece {
   const sf_image_step *steps;
   sf_record *record; /* NULL between pieces */
   sf_record *spare;
-  bool is_known;                  /* an earlier run had the same sizes and addresses */
+  bool is_known;                  /* it has taken an earlier run's record */
   int first, end;                 /* the steps that it has so far */
   int noted, launches, addresses; /* its places in the record */
   sf_recorded_step current;
