@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import pkgutil
 
 import pytest
@@ -98,6 +99,16 @@ def test_a_key_that_was_absent_is_looked_for_again(target):
     fast, x = compiled(lambda x: x * settings["scale"]), torch.randn(3)
     fast(x)
     settings["scale"] = 3
+    assert_same(fast(x), x * 3)
+
+
+def test_only_the_variable_that_was_unset_is_guarded(target, monkeypatch):
+    fast, x = compiled(lambda x: x * int(os.environ.get("SCALE_OF_X", "2"))), torch.randn(3)
+    fast(x)
+    monkeypatch.setenv("UNRELATED_TO_X", "1")
+    assert_same(fast(x), x * 2)
+    assert sf.stats()["traces"] == 1
+    monkeypatch.setenv("SCALE_OF_X", "3")
     assert_same(fast(x), x * 3)
 
 

@@ -43,11 +43,15 @@ def _without_short_cuts(build: Callable[..., None]) -> Callable[..., None]:
 
 def _guarding_absent_keys(look_up: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(look_up)
-    def item(self: Any, *args: Any) -> Any:
+    def item(self: Any, tracer: Any, key: Any) -> Any:
         try:
-            return look_up(self, *args)
+            return look_up(self, tracer, key)
         except ObservedKeyError:
-            if wrappers.is_tracing_for_us():
+            if not wrappers.is_tracing_for_us():
+                raise
+            if key.is_python_constant():  # other keys may then come and go, as in `os.environ`
+                self.install_dict_contains_guard(tracer, [key])
+            else:
                 self.install_dict_keys_match_guard()
             raise
 
