@@ -84,6 +84,48 @@ def test_one_query_for_each_of_a_few_heads(make, target):
         check(cached, make(3, 2 * group, 1, width), k, v, lengths, compiled=compiled)
 
 
+def test_a_few_rows_are_one_launch_whatever_their_mask(make, device, target):
+    """The mask comes from the kernel before, and changes between calls."""
+    if target == "cpu":
+        pytest.skip("only a GPU splits the keys")
+
+    def attend_once(q, k, v, marks):
+        seen = marks.cumsum(-1)[:, None, None] % 2 == 1
+        scores = q @ k.repeat_interleave(2, 1).mT / 8
+        weights = scores.masked_fill(~seen, torch.finfo(torch.bfloat16).min).softmax(-1)
+        return weights @ v.repeat_interleave(2, 1)
+
+    def attend(q, k, v, marks):
+        first = attend_once(q, k, v, marks)
+        return attend_once(first, k, v, marks.flip(0) * (first[:, 0, 0, :1] < 99))
+
+    compiled = sf.jit(attend)
+    args = make(2, 2, 3, 64), make(2, 1, 700, 64), make(2, 1, 700, 64) + 1
+    for edges in (0, 40), (650, 699), (300, 301):
+        marks = torch.zeros(2, 700, dtype=torch.int64, device=device)
+        marks[0, edges] = 1  # and the other sequence sees nothing
+        check(attend, *args, marks, compiled=compiled)
+    names = [kernel.name for kernel in compiled.explain(*args, marks).kernels]
+    assert [name for name in names if "attention" in name] == ["attention"] * 2
+
+
+@slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_few_rows_at_any_width_and_length(make, device, target, dtype):
+    if target == "cpu":
+        pytest.skip("only a GPU splits the keys")
+    compiled = sf.jit(cached)
+    for batch, group, queries, keys, width, value_width in (
+        (1, 4, 2, 1301, 64, 64),
+        (2, 1, 5, 37, 128, 80),
+        (70, 7, 1, 333, 128, 128),
+        (3, 2, 1, 2, 8, 8),
+    ):
+        q, k = make(batch, group, queries, width), make(batch, 1, keys, width)
+        args = [x.to(dtype) for x in (q, k, make(batch, 1, keys, value_width))]
+        check(cached, *args, keys - torch.arange(batch, device=device) % keys, compiled=compiled)
+
+
 def test_written_out_attention_is_one_kernel(make):
     q, k, v = (make(1, 100, 2, 32).transpose(1, 2) for _ in range(3))
     check(windowed, q, k, v, make(2).abs() / 8)
@@ -383,7 +425,7 @@ def test_scores_that_leap_or_climb_along_the_keys(make, rise):
 
 
 @slow
-@pytest.mark.parametrize(("queries", "keys"), [(300, 300), (2, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 300), (2, 1100), (9, 1100)])
 def test_a_faint_key_counts_where_the_others_are_fainter(make, device, queries, keys):
     def attend(q, k, v, drop):
         is_late = positions(q, k)[1] > 100
@@ -395,7 +437,7 @@ def test_a_faint_key_counts_where_the_others_are_fainter(make, device, queries, 
 
 
 @slow
-@pytest.mark.parametrize(("queries", "keys"), [(70, 300), (2, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(70, 300), (2, 1100), (9, 1100)])
 def test_a_faint_key_counts_where_the_products_are_fainter(make, queries, keys):
     def attend(q, k, v):
         return (q @ k.mT).masked_fill(positions(q, k)[1] > 100, -(2.0**30)).softmax(-1) @ v

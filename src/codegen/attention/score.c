@@ -239,15 +239,18 @@ static void define_terms(const writer *w, int root, int mask, int axes) {
                   id, w->if_known[id] ? w->if_known[id] : "", value_of(w, id));
 }
 
+static void add_condition(const writer *w, const char *name, int root) {
+  sf_text_add(w->text, "\nSF_INLINE sf_truth %s(const sf_attention_call *p, " POINT ") {\n", name);
+  define_terms(w, root, 0, 0);
+  sf_text_add(w->text, "  return t%d;\n}\n", root);
+}
+
 static void add_point_functions(const writer *w, int score) {
   sf_text_add(w->text,
               "\nSF_INLINE f32 sf_score(const sf_attention_call *p, " POINT ", f32 product) {\n");
   define_terms(w, score, 0, 0);
   sf_text_add(w->text, "  return t%d;\n}\n", score);
-  sf_text_add(w->text,
-              "\nSF_INLINE sf_truth sf_is_live(const sf_attention_call *p, " POINT ") {\n");
-  define_terms(w, w->score->live, 0, 0);
-  sf_text_add(w->text, "  return t%d;\n}\n", w->score->live);
+  add_condition(w, "sf_is_live", w->score->live);
 }
 
 static void add_point_function(const writer *w, const char *name, int root) {
@@ -505,6 +508,7 @@ void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class
     add_point_function(&w, "sf_kept", score->kept);
     if (score->gradient_count) add_gradient_point_functions(w);
     if (class->tiling.loop == SF_ATTEND_BY_WGMMA) add_row_functions(&w, value);
+    if (class->tiling.loop == SF_ATTEND_IN_CLUSTERS) add_condition(&w, "sf_is_clear", score->clear);
     return;
   }
   w.kind = "v";

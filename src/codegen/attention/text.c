@@ -37,6 +37,7 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
   static const char *const loops[] = {
       [SF_ATTEND_GENERALLY] = sf_embedded_attention_general_cuh,
       [SF_ATTEND_BY_WGMMA] = sf_embedded_attention_wgmma_cuh,
+      [SF_ATTEND_IN_CLUSTERS] = sf_embedded_attention_decoding_cuh,
       [SF_ATTEND_ON_CPU] = sf_embedded_attention_cpu_h,
       [SF_ATTEND_BACK_BY_MMA] = sf_embedded_attention_backward_mma_cuh,
       [SF_ATTEND_BACK_BY_WGMMA] = sf_embedded_attention_backward_wgmma_cuh};
@@ -47,7 +48,7 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
                 sf_embedded_copy_engine_h, sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
                 sf_embedded_attention_units_cuh);
     if (score->gradient_count) sf_text_add(&text, "%s", sf_embedded_attention_backward_units_cuh);
-    if (class->tiling.loop == SF_ATTEND_BACK_BY_MMA)
+    if (class->tiling.loop == SF_ATTEND_BACK_BY_MMA || class->tiling.loop == SF_ATTEND_IN_CLUSTERS)
       sf_text_add(&text, "%s%s%s#define SF_MMA_STEP sf_mma_%s\n", sf_embedded_fragments_cuh,
                   sf_embedded_mma_cuh, sf_embedded_mma_twins_h,
                   sf_dtype_short_name(class->tiling.operand_dtype));
@@ -72,6 +73,8 @@ const char *sf_attention_source(sf_arena *arena, const sf_machine *machine, cons
   if (machine->is_cuda && !is_forward)
     sf_text_add(&text, "%s", sf_embedded_attention_backward_plan_cuh);
   if (machine->is_cuda && is_forward) sf_text_add(&text, "%s\n", sf_embedded_attention_one_row_cuh);
+  if (class->tiling.loop == SF_ATTEND_BY_WGMMA || class->tiling.loop == SF_ATTEND_IN_CLUSTERS)
+    sf_text_add(&text, "%s\n", sf_embedded_attention_merging_cuh);
   if (class->tiling.loop == SF_ATTEND_BY_WGMMA)
     sf_text_add(&text, "%s\n%s\n%s\n%s\n", sf_embedded_attention_stages_cuh,
                 sf_embedded_attention_producer_cuh, sf_embedded_attention_results_cuh,

@@ -12,7 +12,8 @@ enum {
   SF_ATTEND_BY_WGMMA,
   SF_ATTEND_ON_CPU,
   SF_ATTEND_BACK_BY_MMA,
-  SF_ATTEND_BACK_BY_WGMMA
+  SF_ATTEND_BACK_BY_WGMMA,
+  SF_ATTEND_IN_CLUSTERS
 };
 /* In a GPU's backward pass, SF_ATTEND makes the plans and SF_MERGE the gradients. */
 enum { SF_ATTEND, SF_SUMMARISE, SF_MERGE, SF_ATTENTION_ENTRIES };
@@ -30,7 +31,13 @@ enum { SF_ATTENTION_KNOBS(SF_KNOB_ENUM) };
 enum { SF_SMALL_INTEGER = 1 << 28 };
 
 static inline int sf_attention_entries(const sf_tiling *tiling) {
-  return tiling->loop == SF_ATTEND_GENERALLY ? 1 : tiling->loop == SF_ATTEND_ON_CPU ? 2 : 3;
+  if (tiling->loop == SF_ATTEND_GENERALLY || tiling->loop == SF_ATTEND_IN_CLUSTERS) return 1;
+  return tiling->loop == SF_ATTEND_ON_CPU ? 2 : 3;
+}
+
+/* Of a row whose keys are split: its sums, its top and its total. */
+static inline int sf_part_floats(const sf_tiling *tiling) {
+  return 64 * tiling->knobs[SF_KNOB_VALUE_BOXES] + 2;
 }
 
 typedef struct {
@@ -82,6 +89,14 @@ void sf_choose_forward_tiling(const sf_machine *machine, const sf_score *score,
 /* The rest of the choice, once the call is cut into tiles. */
 void sf_share_out_forward(const sf_machine *machine, const sf_score *score,
                           sf_attention_choice *choice);
+
+/* decoding.c: for the loop in clusters, in calls that suit the one on wgmma too */
+
+bool sf_suits_decoding(const sf_attention_call *p, int tile_heads);
+/* Changes the other loop's tiling. */
+void sf_choose_decoding_tiling(const sf_attention_call *p, sf_tiling *tiling);
+/* The rest of the choice, once the call is cut into tiles. */
+void sf_share_out_decoding(const sf_machine *machine, sf_attention_choice *choice);
 
 /* conditions.c */
 

@@ -217,12 +217,20 @@ static void take_nearest_class(const sf_machine *machine, const sf_family *famil
     sf_general_attention_class(machine, family->score, class->tiling.operand_dtype, class);
 }
 
+/* Where that was not built, the loop on wgmma stands in. */
+static void prefer_decoding(const sf_family *family, const sf_attention_call *p, sf_class *class) {
+  const sf_tiling other = class->tiling;
+  if (!sf_suits_decoding(p, tile_heads(p, family->score, SF_CONSUMER_ROWS))) return;
+  sf_choose_decoding_tiling(p, &class->tiling);
+  if (family->is_complete && !sf_find_variant(family, class)) class->tiling = other;
+}
+
 /* For attention with no mask, or a causal one. */
 static bool beats_library(const sf_attention_call *p, const sf_score *score,
                           const sf_class *class) {
   if (class->tiling.loop == SF_ATTEND_ON_CPU)
     return p->tile_heads > 1 || (score->terms[score->live].axes && p->queries >= class->lanes);
-  return class->tiling.loop == SF_ATTEND_BY_WGMMA;
+  return class->tiling.loop != SF_ATTEND_GENERALLY;
 }
 
 bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
@@ -251,6 +259,7 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
     sf_choose_forward_tiling(machine, score, p, tile_heads(p, score, SF_CONSUMER_ROWS),
                              &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
+    prefer_decoding(family, p, class);
   }
   if (family->is_complete && !sf_find_variant(family, class))
     take_nearest_class(machine, family, class);
@@ -266,6 +275,7 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
   double work = (double)sf_attention_rows(p) * p->keys * (p->width + p->value_width);
   if (!machine->is_cuda) p->blocks = work < WORK_FOR_THREADS ? 1 : run->workers;
   if (class->tiling.loop == SF_ATTEND_BY_WGMMA) sf_share_out_forward(machine, score, choice);
+  if (class->tiling.loop == SF_ATTEND_IN_CLUSTERS) sf_share_out_decoding(machine, choice);
   if (choice->is_backward) sf_choose_backward(run, step, score, choice);
   prepare_divisors(p);
   return !has_library || (run->image->main_loops && beats_library(p, score, class));

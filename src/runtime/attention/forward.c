@@ -63,10 +63,6 @@ void sf_choose_forward_tiling(const sf_machine *machine, const sf_score *score,
   if (shared_bytes_of(score, tiling) > room) knobs[SF_KNOB_QUERY_STAGES] = 1;
 }
 
-static int part_floats(const sf_tiling *tiling) {
-  return BOX_COLUMNS * tiling->knobs[SF_KNOB_VALUE_BOXES] + 2;
-}
-
 /* Too few jobs to fill the chip, or to even out their lengths, split the keys among them. */
 static void split_keys(const sf_machine *machine, const sf_tiling *tiling, sf_attention_call *p) {
   int places = machine->processors * tiling->knobs[SF_KNOB_RESIDENT];
@@ -110,5 +106,5 @@ void sf_share_out_forward(const sf_machine *machine, const sf_score *score,
   int64_t rankers = sf_max((int64_t)p->batch * p->query_jobs, sf_ceildiv(choice->summaries, 2));
   p->summary_warps =
       choice->has_ranking ? (int)sf_ceildiv(rankers, SF_RANKING_BLOCKS) : SUMMARY_WARPS;
-  if (p->splits > 1) choice->partials = sf_attention_rows(p) * p->splits * part_floats(tiling);
+  if (p->splits > 1) choice->partials = sf_attention_rows(p) * p->splits * sf_part_floats(tiling);
 }

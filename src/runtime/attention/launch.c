@@ -102,6 +102,12 @@ void sf_plan_attention(const sf_attention_choice *choice, sf_launch *out) {
     out[SF_SUMMARISE] = (sf_launch){.blocks = entries, .threads = {p->blocks}};
     out[SF_ATTEND] = (sf_launch){
         .blocks = p->blocks, .threads = {p->blocks}, .shared_bytes = choice->shared_bytes};
+  } else if (choice->class.tiling.loop == SF_ATTEND_IN_CLUSTERS) {
+    out[SF_ATTEND] = (sf_launch){.blocks = p->blocks,
+                                 .threads = {32 * p->warps, 1, 1},
+                                 .cluster = p->splits,
+                                 .follows = true,
+                                 .shared_bytes = choice->shared_bytes};
   } else if (choice->is_backward) {
     sf_plan_backward(choice, out);
   } else {
@@ -141,8 +147,8 @@ static sf_status launch_all(const sf_running *run, const sf_variant *variant,
     launch->stream = run->host->stream;
     launch->params = all;
     launch->params_bytes = has_maps ? offsetof(attention_params, maps) + sizeof all->maps
-                           : tiling->loop == SF_ATTEND_GENERALLY ? sizeof all->call
-                                                                 : sizeof all->training;
+                           : sf_attention_entries(tiling) == 1 ? sizeof all->call
+                                                               : sizeof all->training;
     if (tiling->loop == SF_ATTEND_BACK_BY_WGMMA && order[i] == SF_MERGE)
       launch->params_bytes = sizeof *all;
     if (launch->blocks)

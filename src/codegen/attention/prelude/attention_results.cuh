@@ -1,25 +1,4 @@
-/* attention_results.cuh: from a row's sums to its output.
- *
- * Where the keys are split, each part of a row is its sums, its top and its total. A last launch
- * merges them in their order. */
-
-#define PART_FLOATS (64 * SF_VALUE_BOXES + 2)
-
-SF_INLINE f32 base_of(f32 top) { return top == SF_MINUS_INFINITY ? 0 : top; }
-
-typedef struct {
-  i32 batch, head, query;
-  sf_truth exists;
-} row_place;
-
-typedef struct __attribute__((aligned(8), may_alias)) {
-  f32 a, b;
-} float_pair;
-
-SF_INLINE void put_pair(f32 *place, f32 a, f32 b) {
-  const float_pair pair = {a, b};
-  *(float_pair *)place = pair;
-}
+/* attention_results.cuh: from a consumer's sums to its rows of the output, or to their parts. */
 
 SF_INLINE void store_part(const sf_attention_call *p, row_place row, i32 split, f32 top, f32 total,
                           const f32 *sums) {
@@ -29,19 +8,6 @@ SF_INLINE void store_part(const sf_attention_call *p, row_place row, i32 split, 
   f32 *own = p->partials + (number * p->splits + split) * PART_FLOATS;
   SF_EACH(SUMS / 4) put_pair(own + column + 8 * k, sums[4 * k], sums[4 * k + 1]);
   if (!column) put_pair(own + PART_FLOATS - 2, top, total);
-}
-
-/* Where a row goes, and the factor for its sums. Those are 0 if it sees nothing. */
-typedef struct {
-  sf_operand *output;
-  f32 inverse;
-} row_result;
-
-SF_INLINE row_result result_of(const sf_attention_call *p, row_place row, f32 top, f32 total) {
-  total = sf_with_sink(p, row.batch, row.head, row.query, top, total);
-  const row_result result = {(sf_operand *)sf_row_of(&p->output, row.batch, row.head, row.query),
-                             total == 0 ? SF_BLIND : sf_fast_reciprocal_f32(total)};
-  return result;
 }
 
 /* Four lanes hold two rows. */
@@ -78,10 +44,6 @@ SF_INLINE void store_rows(const sf_attention_call *p, const row_place *rows,
   }
 }
 
-SF_INLINE sf_truth is_moderate(const sf_attention_call *p, f32 top) {
-  return !SF_TESTS_TOPS || sf_abs_f32(top * p->factor) < 1e8f;
-}
-
 /* For a row whose top is not moderate: the faint tiles that were skipped may have had weight. */
 SF_INLINE void mend_row(const sf_attention_call *p, row_place row, i32 box, i32 boxes) {
   const sf_job job = {row.batch, row.head / p->tile_heads * p->tile_heads,
@@ -93,33 +55,8 @@ SF_INLINE void mend_row(const sf_attention_call *p, row_place row, i32 box, i32 
 
 /* A warp merges 64 columns of a row. */
 SF_INLINE void merge_box(const sf_attention_call *p, row_place row, const f32 *parts, i32 box) {
-  enum { TOGETHER = 16 };
   const i32 column = 64 * box + 2 * LANE;
-  const f32 factor = p->factor * LOG2_E;
-  f32 top = SF_MINUS_INFINITY, total = 0, sums[2] = {0};
-  SF_KEEP_LOOP
-  for (i32 first = 0; first < p->splits; first += TOGETHER) {
-    float_pair own[TOGETHER][2];
-    f32 highest = top;
-    SF_EACH(TOGETHER) {
-      const f32 *part = parts + sf_minimum_i32(first + k, p->splits - 1) * PART_FLOATS;
-      own[k][0] = *(const float_pair *)(part + column % (2 * SUMS));
-      own[k][1] = *(const float_pair *)(part + PART_FLOATS - 2);
-      highest = SF_LIBM(fmaxf)(highest, own[k][1].a);
-    }
-    const f32 base = base_of(highest), rescale = sf_fast_exp2_f32((top - base) * factor);
-    top = highest, total *= rescale, sums[0] *= rescale, sums[1] *= rescale;
-    SF_EACH(TOGETHER) {
-      const f32 weight = sf_fast_exp2_f32((own[k][1].a - base) * factor);
-      if (first + k < p->splits && own[k][1].b != 0)
-        total += weight * own[k][1].b, sums[0] += weight * own[k][0].a,
-            sums[1] += weight * own[k][0].b;
-    }
-  }
-  if (!column) sf_store_log_sum_exp(p, row.batch, row.head, row.query, top, total);
-  const row_result result = result_of(p, row, top, total);
-  SF_EACH(2)
-  if (column + k < p->value_width)
-    result.output[(column + k) * p->output.strides[3]] = SF_ROUND(sums[k] * result.inverse);
-  if (!is_moderate(p, top)) mend_row(p, row, box, 1);
+  const part_columns all = merge_parts(p, parts, p->splits, column % (2 * SUMS), 16, 0);
+  store_columns(p, row, column, all);
+  if (SF_TESTS_TOPS && !is_moderate(p, all.top)) mend_row(p, row, box, 1);
 }

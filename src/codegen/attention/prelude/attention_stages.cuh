@@ -4,9 +4,6 @@
  * those that are not empty, with a note for each. Two maskers may add the bits that data hides.
  * Each consumer is a warpgroup that keeps the sums of one tile of 64 rows in registers. */
 
-#define LANE (SF_THREAD_X & 31)
-#define LOG2_E 1.44269504f
-
 #define BOXES ((SF_STEPS + 3) / 4) /* of 64 columns, in a query or key */
 #define QUERY_BOX_BYTES (SF_ROWS * 128)
 #define KEY_BOX_BYTES (SF_KEYS * 128)

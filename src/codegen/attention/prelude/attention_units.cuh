@@ -7,11 +7,11 @@
 #define sf_count_bits __builtin_popcount
 #define sf_highest_bit(bits) (31 - __builtin_clz(bits))
 
-SF_OUTLINE u32 sf_ballot(b8 vote) {
-  u32 votes = (u32)vote << sf_place()->lane;
-  SF_EACH(5) votes |= SF_SHUFFLE_XOR(votes, 1 << k);
-  return votes;
+SF_OUTLINE u32 sf_or_across_lanes(u32 bits) {
+  SF_EACH(5) bits |= SF_SHUFFLE_XOR(bits, 1 << k);
+  return bits;
 }
+SF_INLINE u32 sf_ballot(b8 vote) { return sf_or_across_lanes((u32)vote << sf_place()->lane); }
 
 SF_OUTLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, i32 w,
                                  u32 mbarrier) {
@@ -31,6 +31,7 @@ SF_OUTLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32
 #define sf_lowest_bit(bits) (__ffs(bits) - 1)
 #define sf_count_bits __popc
 #define sf_highest_bit(bits) (31 - __clz(bits))
+#define sf_or_across_lanes(bits) __reduce_or_sync(~0U, bits)
 #define sf_ballot(vote) __ballot_sync(~0U, vote)
 
 SF_INLINE void sf_copy_deep_box(u32 place, const sf_tensor_map *map, i32 x, i32 y, i32 z, i32 w,

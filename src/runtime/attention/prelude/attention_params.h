@@ -66,6 +66,7 @@ typedef struct {
   int band; /* the tiles along the heads and the batch that are worked on together */
   int stores_vectors;
   int summary_warps;          /* in a block of that launch */
+  int warps, prefetches;      /* in decoding: a block's, and whether they do before they wait */
   int head_tiles, query_jobs; /* along the heads, and along the queries */
   /* A GPU's warp takes longer over a division than over a tile's products. */
   struct {
@@ -79,5 +80,6 @@ typedef struct {
 
 /* The bytes of shared memory that hold mbarriers and notes. */
 #define SF_ATTENTION_NOTE_BYTES 768
+#define SF_DECODING_NOTE_BYTES 80
 
 #endif
