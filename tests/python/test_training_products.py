@@ -185,6 +185,31 @@ def test_logits_make_room_for_their_gradient_unless_they_are_held():
         assert allocations(total, retain_graph=True) == 1
 
 
+@pytest.mark.slow
+def test_a_vocabulary_s_gradient_waits_until_the_activations_have_made_room():
+    def loss(x, w, u, v, head, targets):
+        logits = F.linear(gated(x, w, u, v), head)
+        return F.cross_entropy(logits, targets), logits[0].detach().clone()
+
+    sizes = {"m": 600, "n": 1 << 11, "k": 128, "v": 1 << 14}
+    *leaves, targets = operands_of("mk nk nk kn vk t", sizes, torch.float32, "cpu")
+    leaves = [x.requires_grad_() for x in leaves]
+    expected = torch.autograd.grad(loss(*leaves, targets)[0], leaves)
+    compiled = torch.compile(loss, backend="shapefuse", dynamic=False)
+    for retains in False, True:
+        total = compiled(*leaves, targets)[0]
+        report = report_on(
+            lambda y=total, retains=retains: torch.testing.assert_close(
+                torch.autograd.grad(y, leaves, retain_graph=retains), expected
+            ),
+            "step",
+            [],
+            {},
+        )
+        written = [sum(kernel.bytes_written for kernel in step.kernels) for step in report.steps]
+        assert written.index(leaves[-1].nbytes) > written.index(3 * 600 * 4 << 11)
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"], indirect=True)
 def test_a_large_embedding_s_gradient_has_no_wide_copy(device):
     def embed(table, ids):

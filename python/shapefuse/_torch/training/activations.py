@@ -22,7 +22,7 @@ def _is_view(node: Node) -> bool:
     return root(node) is not node
 
 
-def _is_cheap(node: Node) -> bool:
+def is_cheap(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     return (
@@ -36,11 +36,11 @@ def _tensors(nodes: Iterable[Node]) -> list[Node]:
     return [x for x in nodes if isinstance(traced(x), torch.Tensor)]
 
 
-def _readers(node: Node) -> Iterator[Node]:
+def readers(node: Node) -> Iterator[Node]:
     """Of its elements, through any views."""
     for user in node.users:
         if _is_view(user) and user.args[0] is node:
-            yield from _readers(user)
+            yield from readers(user)
         elif not isinstance(traced(user), torch.SymInt):
             yield user
 
@@ -49,7 +49,7 @@ def _steps_to(node: Node, saved: Iterable[Node]) -> list[Node]:
     """The few cheap ones that make it from saved tensors, or none."""
     steps = [node]
     for step in steps:
-        if len(steps) > MOST_STEPS or not _is_cheap(step):
+        if len(steps) > MOST_STEPS or not is_cheap(step):
             return []
         steps += [x for x in _tensors(step.all_input_nodes) if x not in saved and x not in steps]
     return steps
@@ -73,7 +73,7 @@ class Remade:
     def drop_from(self, chosen: list[Node], in_forward: Iterable[Node]) -> list[Node]:
         saved = dict.fromkeys(chosen)
         for node in _tensors(chosen):
-            matmuls = [x for x in _readers(root(node)) if x not in in_forward]
+            matmuls = [x for x in readers(root(node)) if x not in in_forward]
             is_returned = root(node).name in self._returned
             if is_returned or {x.target for x in matmuls} != {aten.mm.default}:
                 continue
@@ -95,7 +95,7 @@ class Remade:
             later = [x for x in self._next_matmuls(sources) if matmul < x]
             waiting.setdefault(min(later, default=backward.output_node()), []).append(matmul)
         for anchor, matmuls in waiting.items():
-            _move_before(anchor, matmuls)
+            move_before(anchor, matmuls)
 
     def _next_matmuls(self, sources: set[Node]) -> list[Node]:
         """The nearest that they lead to, of those that stay where they are."""
@@ -111,7 +111,7 @@ class Remade:
         return found
 
 
-def _move_before(anchor: Node, matmuls: list[Node]) -> None:
+def move_before(anchor: Node, matmuls: list[Node]) -> None:
     """With what needs them, and the cheap steps that nothing else needs sooner."""
     moved = [matmul for matmul in matmuls if matmul < anchor]
     for node in moved:
@@ -121,7 +121,7 @@ def _move_before(anchor: Node, matmuls: list[Node]) -> None:
     for node in moved:
         for operand in node.all_input_nodes:
             is_free = all(user in moved or not user < anchor for user in operand.users)
-            if is_free and operand not in moved and _is_cheap(operand):
+            if is_free and operand not in moved and is_cheap(operand):
                 moved.append(operand)
     for node in sorted(moved):
         anchor.prepend(node)

@@ -19,7 +19,7 @@ from shapefuse._operators import find_lowering
 from shapefuse._torch import effects, patches
 from shapefuse._torch.host import OUR_DTYPES
 from shapefuse._torch.storage import Node, root, traced
-from shapefuse._torch.training import attention, logits, saved
+from shapefuse._torch.training import attention, logits, peak, saved
 from shapefuse._torch.training.activations import Remade
 
 aten = torch.ops.aten
@@ -176,6 +176,7 @@ def partition(
     ):
         forward, backward = min_cut_rematerialization_partition(module, inputs, **options)
     remade.delay_matmuls(backward.graph)
+    peak.delay_gradient_at_peak(backward.graph)
     backward.recompile()
     saved.copy_the_unchecked(forward, first_saved, checked)
     subclasses |= saved.saved_subclasses(forward, first_saved)
