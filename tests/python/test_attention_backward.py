@@ -412,3 +412,17 @@ def test_both_passes_drop_the_same_weights(front):
     check_gradients(by_definition, with_one_seed, q, k, v)
     if front == "jit":
         assert "attention" in [kernel.name for kernel in compiled.explain(q, k, v).kernels]
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("front", ["jit", "compile"])
+def test_a_gpu_s_dropout_is_that_of_pytorch_s_kernels(front, device):
+    compiled = compile_with(front, dropped)
+    for length in 300, 77:
+        args = [x.requires_grad_() for x in torch.randn(3, 2, 4, length, 64, device=device).half()]
+        results = []
+        for function in compiled, compiled, dropped:
+            torch.manual_seed(1)
+            output = function(*args)
+            results.append((output, *torch.autograd.grad(output, args, args[0].detach())))
+        torch.testing.assert_close(results[1], results[2], rtol=1e-2, atol=1e-2)

@@ -37,6 +37,7 @@ _LEAVE_NOTES = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
 # Their values, which no trace sees, decide a result's rank or strides.
 _UNFORESEEN = ("aten::linalg_lstsq", "aten::nonzero_static")
 _PERMUTATION = ("aten::lu_unpack", 0)  # a float result that has no gradient
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 _current = threading.local()
 _faking = threading.RLock()  # since the context of fake kernels is the process's
@@ -168,12 +169,18 @@ def _by_meta_kernel(tensors: Tensors, op: Any, arguments: Any, is_fixed: bool) -
         return op(*args, **kwargs)
 
 
+def attention_by_steps(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
 def _examples(tensors: Tensors, op: Any, args: Any, kwargs: Any, within: Within) -> Any:
     """Results with the right dtypes and shapes, or NotImplemented if only a run can tell."""
     if not op._schema.returns:
         return None
     if op in recurrent.WHOLE:
         return within(recurrent.like_results, args, kwargs)
+    if op is _ATTENTION:
+        return within(attention_by_steps, args[:4], kwargs)
     if kernel := simple_registry.singleton.find(op.name()).fake_impl.kernel:
         return within(functools.partial(_by_fake_kernel, tensors, kernel), args, kwargs)
     builder = tensors.trace.builder
@@ -288,7 +295,7 @@ def trace_call(
     examples, answer = _examples(tensors, op, args, kwargs, within), None
     # A kernel may trust its integers, as LAPACK does its pivots, so made-up ones are a last resort.
     is_needed = examples is NotImplemented or op.name() in _LEAVE_NOTES
-    is_safe = all(x.is_floating_point() for x in operands)
+    is_safe = op is _ATTENTION or all(x.is_floating_point() for x in operands)
     if not is_custom and op._schema.returns and (is_needed or is_safe):
         with contextlib.suppress(_C.ArgumentError):  # zeros may be what it refuses
             answer = eager.ask(tensors, op, args, kwargs, bool(tracks))

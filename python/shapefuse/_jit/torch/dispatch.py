@@ -118,7 +118,10 @@ class Dispatch(TorchDispatchMode):
                 self._modes.note_library_call(op)
                 return self._lower(op, functools.partial(call, self._trace), args, kwargs)
         if op.__name__.startswith("scaled_dot_product_attention"):
-            return self._substitute(op, _attention_by_steps, args, kwargs)
+            # Only PyTorch's own backward can repeat the draws of its kernels.
+            if any(args[4:5]) and args[0].is_cuda and not self._trace.is_shipped:
+                return self._call(op, self._autocast_operands(op, args, kwargs), kwargs)
+            return self._substitute(op, calls.attention_by_steps, args, kwargs)
         if op in recurrent.WHOLE and not (self._trace.is_shipped or self._is_autocast(op)):
             return self._call(op, args, kwargs)
         if op in COMPOSITES or _COMPOSITE in op.py_kernels:
@@ -365,10 +368,6 @@ def _refuse_view(x: View) -> None:
         raise _C.ShapeError(
             "view cannot give this shape, since an axis would span a gap in memory. Use reshape."
         )
-
-
-def _attention_by_steps(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
 def _likely_order(x: Value, sources: Sequence[View], kwargs: dict[str, Any]) -> Sequence[int]:
