@@ -54,15 +54,21 @@ def test_any_lengths_share_a_trace_and_are_not_padded(name):
 
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)
 @pytest.mark.parametrize("name", ["attention", "causal"])
-def test_a_gpu_skips_the_other_sequences(name, device):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_gpu_skips_the_other_sequences(name, trains, device):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     function, lengths = FUNCTIONS[name], [300, 0, 1, 700, 45]
     torch.compiler.reset()
     values = torch.randn(sum(lengths), 4, 64, device=device).bfloat16()
     values[:100] = torch.nan
+    values.requires_grad_(trains)
     offsets = torch.tensor([0, *lengths], device=device).cumsum(0)
     compiled = torch.compile(function, backend="shapefuse", dynamic=True, fullgraph=True)
     got = compiled(torch.nested.nested_tensor_from_jagged(values, offsets)).values()
     wanted = torch.cat([function(part[None].double()) for part in values.split(lengths)], 1)[0]
     torch.testing.assert_close(got[384:].double(), wanted[384:], rtol=2e-2, atol=2e-2)
+    if trains:
+        seed = torch.randn_like(got)
+        found, exact = (torch.autograd.grad(y, values, seed.to(y))[0] for y in (got, wanted))
+        torch.testing.assert_close(found[384:], exact[384:], rtol=3e-2, atol=6e-2)

@@ -16,7 +16,7 @@ from shapefuse._torch.precision import widened
 from shapefuse._torch.stand_ins.table import stands_in_for
 
 JAGGED_STAND_INS: dict[Any, Callable[..., Any]] = {}
-_WIDEST = 256
+_WIDEST, _WIDEST_BACKWARD = 256, 128
 
 
 def is_jagged(x: Any) -> bool:
@@ -85,12 +85,13 @@ def _softmax(input: Tensor, dim: Any) -> Tensor | None:
 def _is_generated(operands: tuple[Tensor, ...], dropout_p: float) -> bool:
     """Any other attention would store the mask, and compute every pair of sequences."""
     query = operands[0]
+    widest = _WIDEST_BACKWARD if any(x.requires_grad for x in operands) else _WIDEST
     return query.is_cpu or (
         query.is_cuda
         and torch.cuda.get_device_capability(query.device) == (9, 0)
         and query.dtype in (torch.float16, torch.bfloat16)
         and not dropout_p
-        and all(x.shape[-1] <= _WIDEST and not x.requires_grad for x in operands)
+        and all(x.shape[-1] <= widest for x in operands)
     )
 
 
