@@ -2,6 +2,7 @@
 #include "codegen/attention/text.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #define SAY(w, ...) sf_format((w)->text->arena, __VA_ARGS__)
 #define POINT "i32 batch, i32 head, i32 query, i32 key"
@@ -11,8 +12,9 @@ enum { NO_STEP = 2, MOST_ROW_LOADS = 3 };
 typedef struct {
   sf_text *text;
   const sf_score *score;
-  bool is_cuda, has_rows_in_threads;
-  const char *kind;                  /* "v" while vectors are written, and otherwise "" */
+  bool is_cuda;
+  int thread_axis;  /* along which a thread of a loop on wgmma has many scores, or 0 */
+  const char *kind; /* "v" while vectors are written, and otherwise "" */
   double reach[SF_MAX_SCORE_TERMS];  /* of an integer: a bound on its magnitude */
   bool is_exact[SF_MAX_SCORE_TERMS]; /* a small error in it may be a large one in the score */
   const char *if_known[SF_MAX_SCORE_TERMS]; /* a choice that comes before the value */
@@ -139,10 +141,11 @@ static const char *infix_of(const sf_score_term *term) {
   }
 }
 
-/* What a 32-bit integer gains from each key to the next: 0, 1 or -1; or else NO_STEP. */
+/* What a 32-bit integer gains from each place along the thread's axis to the next: 0, 1 or -1; or
+ * else NO_STEP. */
 static int step_of(const writer *w, int id) {
   const sf_score_term *term = term_of(w, id);
-  if (!(term->axes & SF_ALONG_KEYS)) return 0;
+  if (!(term->axes & w->thread_axis)) return 0;
   if (term->dtype != SF_INT64 || held_type(w, id) != SF_INT32) return NO_STEP;
   if (term->kind == SF_SCORE_INDEX) return 1;
   if (term->kind != SF_SCORE_APPLY || (term->op != SF_OP_ADD && term->op != SF_OP_SUB))
@@ -151,40 +154,128 @@ static int step_of(const writer *w, int id) {
   return a && b ? NO_STEP : a ? a : term->op == SF_OP_SUB && b != NO_STEP ? -b : b;
 }
 
-/* A distance as a float, or NULL. A thread's keys differ by constants in these bits, so it converts
- * one distance for each row and adds to that. Below 2^24 the result is the same. */
+/* A thread's places differ by constants in these bits, so the rest of a term that steps with them
+ * is worked out only once. */
+static const char *constant_part(const writer *w, int step) {
+  return SAY(w, "%d * (%s)", step,
+             w->thread_axis == SF_ALONG_KEYS ? "key & (SF_KEYS - 7)" : "query & (SF_ROWS - 7)");
+}
+
+static bool has_step(const writer *w, int id) { return abs(step_of(w, id)) == 1; }
+
+/* A distance as a float, or NULL. Below 2^24 the result is the same. */
 static const char *converted_distance(const writer *w, int id) {
   const sf_score_term *term = term_of(w, id);
   if (term->kind == SF_SCORE_APPLY && term->op == SF_OP_ABS) {
     const char *x = converted_distance(w, term->operands[0]);
     return x ? SAY(w, "sf_abs_f32(%s)", x) : NULL;
   }
-  int step = step_of(w, id);
-  if (!step || step == NO_STEP) return NULL;
-  const char *part = SAY(w, "%d * (key & (SF_KEYS - 7))", step);
+  if (!has_step(w, id)) return NULL;
+  const char *part = constant_part(w, step_of(w, id));
   return SAY(w, "(f32)(t%d - %s) + (f32)(%s)", id, part, part);
+}
+
+/* A row's slope times a distance in one instruction, or NULL. */
+static const char *sloped_distance(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  if (term->op != SF_OP_MUL || w->is_exact[id] || held_type(w, id) != SF_FLOAT32 ||
+      term->dtype == SF_FLOAT16)
+    return NULL;
+  for (int side = 0; side < 2; side++) {
+    int slope = term->operands[side], distance = term_of(w, term->operands[!side])->operands[0];
+    if (term_of(w, slope)->axes & w->thread_axis || term_of(w, slope)->has_product ||
+        term_of(w, term->operands[!side])->op != SF_OP_CAST || !has_step(w, distance))
+      continue;
+    const char *part = constant_part(w, step_of(w, distance));
+    return SAY(w, "sf_fma_f32(t%d, (f32)(%s), t%d * (f32)(t%d - %s))", slope, part, slope, distance,
+               part);
+  }
+  return NULL;
+}
+
+/* A comparison of positions as one of a row's number with a constant, or NULL. */
+static const char *compared_distance(const writer *w, const sf_score_term *term) {
+  int a = term->operands[0], b = term->operands[1], step = step_of(w, a) - step_of(w, b);
+  if (!(sf_op_describe(term->op)->flags & SF_COMPARES) || step_of(w, a) == NO_STEP ||
+      step_of(w, b) == NO_STEP || abs(step) != 1 ||
+      w->reach[a] + w->reach[b] + SF_SMALL_INTEGER >= INT32_MAX)
+    return NULL;
+  const char *part = constant_part(w, step);
+  return SAY(w, "sf_sub_i32(sf_sub_i32(t%d, t%d), %s) %s -(%s)", a, b, part, infix_of(term), part);
+}
+
+/* What an operator computes in. */
+static sf_dtype working_type(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  const sf_op_info *info = sf_op_describe(term->op);
+  for (int i = term->op == SF_OP_SELECT; i < info->operands; i++)
+    if (held_type(w, term->operands[i]) == SF_INT64) return SF_INT64;
+  return held_type(w, info->flags & SF_COMPARES ? term->operands[0] : id);
+}
+
+/* These err by less than rounding the product to 16 bits does. */
+static bool is_fast(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  if (!w->score->has_rounded_product || w->is_exact[id] || held_type(w, id) != SF_FLOAT32)
+    return false;
+  return term->op == SF_OP_DIV || term->op == SF_OP_EXP || term->op == SF_OP_SIGMOID ||
+         (term->op == SF_OP_TANH && term->has_product);
+}
+
+/* A GPU's loops are unrolled for up to 128 scores, and so many sines would take long to build. */
+static bool is_outlined(const writer *w, int id) {
+  const sf_score_term *term = term_of(w, id);
+  if (!w->is_cuda || term->kind != SF_SCORE_APPLY || term->is_on_host ||
+      !(sf_op_describe(term->op)->flags & SF_COSTLY))
+    return false;
+  switch (term->op) {
+  case SF_OP_RECIPROCAL:
+  case SF_OP_SQRT:
+  case SF_OP_RSQRT:
+  case SF_OP_EXP:
+  case SF_OP_EXP2:
+  case SF_OP_LOG:
+  case SF_OP_LOG2:
+  case SF_OP_SIGMOID:
+  case SF_OP_TANH: return term->dtype == SF_FLOAT64;
+  case SF_OP_FLOOR_DIV:
+  case SF_OP_MOD:
+  case SF_OP_REM:
+    return sf_is_float(term->dtype) || term_of(w, term->operands[1])->kind != SF_SCORE_CONSTANT;
+  default: return true;
+  }
+}
+
+static void add_outlined_terms(const writer *w) {
+  for (int id = 1; id < w->score->count; id++) {
+    if (!is_outlined(w, id)) continue;
+    const sf_op_info *info = sf_op_describe(term_of(w, id)->op);
+    const char *type = type_name(w, working_type(w, id));
+    sf_text_add(w->text, "\nSF_OUTLINE %s sf_term_%d(%s a%s) { return sf_%s_%s(a%s); }\n", type, id,
+                type, info->operands > 1 ? SAY(w, ", %s b", type) : "", info->name, type,
+                info->operands > 1 ? ", b" : "");
+  }
 }
 
 static const char *applied(const writer *w, int id) {
   const sf_score_term *term = term_of(w, id);
   const sf_op_info *info = sf_op_describe(term->op);
-  const char *distance = w->has_rows_in_threads && term->op == SF_OP_CAST && !w->is_exact[id] &&
-                                 held_type(w, id) == SF_FLOAT32
-                             ? converted_distance(w, term->operands[0])
-                             : NULL;
-  if (distance) return distance;
+  const char *distance =
+      term->op == SF_OP_CAST && !w->is_exact[id] && held_type(w, id) == SF_FLOAT32
+          ? converted_distance(w, term->operands[0])
+          : NULL;
+  if (distance || (distance = sloped_distance(w, id))) return distance;
   if (term->op == SF_OP_CAST) return as(w, term->operands[0], held_type(w, id));
   int first = term->op == SF_OP_SELECT;
-  sf_dtype dtype = held_type(w, info->flags & SF_COMPARES ? term->operands[0] : id);
-  for (int i = first; i < info->operands; i++)
-    if (held_type(w, term->operands[i]) == SF_INT64) dtype = SF_INT64;
+  sf_dtype dtype = working_type(w, id);
   const uint8_t *from = term->operands;
+  if (infix_of(term) && compared_distance(w, term)) return compared_distance(w, term);
   if (!*w->kind && infix_of(term)) return SAY(w, "t%d %s t%d", from[0], infix_of(term), from[1]);
   if (!*w->kind && term->op == SF_OP_NOT && dtype == SF_BOOL) return SAY(w, "!t%d", from[0]);
   for (int side = 0; side < 2 && (term->op == SF_OP_ADD || term->op == SF_OP_SUB); side++) {
     const sf_score_term *product = factors_of(w, from[side]);
     bool subtracts = term->op == SF_OP_SUB;
-    if (product)
+    if (product && !sloped_distance(w, from[side]))
       return SAY(w, "sf_fma_f32(%st%d, t%d, %st%d)", subtracts && side ? "-" : "",
                  product->operands[0], product->operands[1], subtracts && !side ? "-" : "",
                  from[!side]);
@@ -192,10 +283,9 @@ static const char *applied(const writer *w, int id) {
   const char *list = as(w, term->operands[0], first ? SF_BOOL : dtype);
   for (int i = 1; i < info->operands; i++)
     list = SAY(w, "%s, %s", list, as(w, term->operands[i], dtype));
-  /* These err by less than rounding the product to 16 bits does. */
-  bool is_fast = w->score->has_rounded_product && term->has_product && !w->is_exact[id] &&
-                 dtype == SF_FLOAT32 && (term->op == SF_OP_TANH || term->op == SF_OP_DIV);
-  return SAY(w, "sf_%s%s_%s(%s)", is_fast ? "fast_" : "", info->name, type_name(w, dtype), list);
+  if (is_outlined(w, id)) return SAY(w, "sf_term_%d(%s)", id, list);
+  return SAY(w, "sf_%s%s_%s(%s)", is_fast(w, id) ? "fast_" : "", info->name, type_name(w, dtype),
+             list);
 }
 
 static const char *value_of(const writer *w, int id) {
@@ -259,13 +349,13 @@ static void add_point_function(const writer *w, const char *name, int root) {
   sf_text_add(w->text, "  return %s;\n}\n", root ? SAY(w, "t%d", root) : "1");
 }
 
-static bool reads_keys(const sf_score *score, int root) {
+static bool reads_along(const sf_score *score, int root, int axes) {
   bool is_needed[SF_MAX_SCORE_TERMS] = {0}, reads = false;
   is_needed[root] = true;
   sf_mark_needed(score, is_needed);
   for (int id = 1; id <= root; id++)
-    reads |= is_needed[id] && score->terms[id].kind == SF_SCORE_OPERAND &&
-             score->terms[id].axes & SF_ALONG_KEYS;
+    reads |=
+        is_needed[id] && score->terms[id].kind == SF_SCORE_OPERAND && score->terms[id].axes & axes;
   return reads;
 }
 
@@ -350,6 +440,7 @@ static void add_gradient_point_functions(writer w) {
   const sf_score *score = w.score;
   const char *factor = "1", *list = "";
   int numbers[] = {-1, -1, -1, -1};
+  bool reads_tile = reads_along(score, score->value, SF_ALONG_TILE);
   sf_text_add(w.text,
               "\nSF_INLINE sf_row_figures sf_given_figures(const sf_attention_call *p, " POINT
               ") {\n  const sf_row_figures given = {%s, %s, %s};\n  return given;\n}\n",
@@ -370,6 +461,7 @@ static void add_gradient_point_functions(writer w) {
     define_terms(&w, own.term, 0, 0);
     sf_text_add(w.text, "  return t%d;\n  }\n", own.term);
     numbers[own.role] = i;
+    reads_tile |= reads_along(score, own.term, SF_ALONG_TILE);
     list = SAY(&w, "%s X(%d, %d, %d, %d)", list, i, own.form, needs_second_product(score, own.term),
                own.role == SF_FOR_KEY || own.role == SF_FOR_VALUE ? 2 : 4);
   }
@@ -377,8 +469,8 @@ static void add_gradient_point_functions(writer w) {
               "  return 0;\n}\n\n"
               "SF_INLINE f32 sf_gradient_factor(const sf_attention_call *p) { return %s; }\n\n"
               "enum { SF_WHOLE, SF_OVER_KEYS, SF_OVER_QUERIES, SF_GRADIENT_COUNT = %d };\n"
-              "#define SF_EACH_GRADIENT(X)%s\n",
-              factor, score->gradient_count, list);
+              "#define SF_EACH_GRADIENT(X)%s\n#define SF_SCORE_READS_TILE %d\n",
+              factor, score->gradient_count, list, reads_tile);
   for (int i = 0; i < SF_COUNT(roles); i++)
     sf_text_add(w.text, "#define SF_FOR_%s %d\n", roles[i], numbers[i]);
 }
@@ -439,16 +531,18 @@ static void add_bounds(const writer *w, const char *name, int root) {
 static void add_parted_mask(const writer *w, const writer *in_row) {
   sf_conditions all = sf_conditions_of(w->score);
   const char *bounds = "1";
+  writer plain = *w;
+  plain.thread_axis = 0;
   for (int is_on_data = 0; is_on_data < 2; is_on_data++) {
     sf_text_add(w->text,
                 "\nSF_INLINE sf_truth %s(const sf_attention_call *p, " POINT
                 "%s) {\n  sf_truth holds = 1;\n",
                 is_on_data ? "sf_data_shows" : "sf_indices_show",
-                is_on_data ? "" : ", sf_row_loads row");
+                is_on_data || w->score->gradient_count ? "" : ", sf_row_loads row");
     for (int i = 0; i < all.count; i++) {
       if (all.items[i].is_on_data != is_on_data) continue;
       sf_text_add(w->text, "  {\n");
-      define_terms(is_on_data ? w : in_row, all.items[i].term, 0, 0);
+      define_terms(is_on_data ? &plain : in_row, all.items[i].term, 0, 0);
       sf_text_add(w->text, "  holds = holds && %st%d;\n  }\n", all.items[i].is_negated ? "!" : "",
                   all.items[i].term);
     }
@@ -456,7 +550,7 @@ static void add_parted_mask(const writer *w, const writer *in_row) {
   }
   for (int i = 0; i < all.count; i++) {
     if (!all.items[i].is_on_data) continue;
-    add_bounds(w, SAY(w, "condition_%d", i), all.items[i].term);
+    add_bounds(&plain, SAY(w, "condition_%d", i), all.items[i].term);
     bounds = SAY(w,
                  all.items[i].is_negated ? "%s & !sf_bound_condition_%d(p, tile).high"
                                          : "%s & !!sf_bound_condition_%d(p, tile).low",
@@ -472,7 +566,7 @@ static void add_parted_mask(const writer *w, const writer *in_row) {
 static void add_row_functions(const writer *w, int score) {
   writer in_row = *w;
   const char *fields = "", *values = "";
-  in_row.has_rows_in_threads = true;
+  in_row.thread_axis = SF_ALONG_KEYS;
   for (int id = 1, count = 0; id < w->score->count && count < MOST_ROW_LOADS; id++) {
     if (term_of(w, id)->kind != SF_SCORE_OPERAND || term_of(w, id)->axes & SF_ALONG_KEYS) continue;
     fields = SAY(w, "%s %s t%d;", fields, type_name(w, held_type(w, id)), id);
@@ -490,23 +584,28 @@ static void add_row_functions(const writer *w, int score) {
   define_terms(&in_row, score, 0, 0);
   sf_text_add(w->text, "  return t%d;\n}\n", score);
   add_parted_mask(w, &in_row);
-  sf_text_add(w->text, "#define SF_SCORE_READS_KEYS %d\n#define SF_TESTS_TOPS %d\n",
-              reads_keys(w->score, score), has_shallow_mask(w->score));
+  sf_text_add(
+      w->text,
+      "#define SF_SCORE_READS_KEYS %d\n#define SF_TESTS_TOPS %d\n#define SF_HAS_PLAIN_SCORES %d\n",
+      reads_along(w->score, score, SF_ALONG_KEYS), has_shallow_mask(w->score),
+      term_of(w, w->score->unscaled)->kind == SF_SCORE_PRODUCT);
 }
 
 void sf_add_score_functions(sf_text *text, const sf_score *score, const sf_class *class,
                             bool is_cuda) {
   writer w = {.text = text, .score = score, .is_cuda = is_cuda, .kind = ""};
   analyse(&w, class->is_wide);
+  add_outlined_terms(&w);
   add_summarised(&w);
   add_bounds(&w, "live", score->live);
   add_bounds(&w, "clear", score->clear);
   if (is_cuda) {
     int value = class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] ? score->unscaled : score->value;
+    if (class->tiling.loop == SF_ATTEND_BACK_BY_WGMMA) w.thread_axis = SF_ALONG_QUERIES;
     add_point_functions(&w, value);
     if (score->sink) add_point_function(&w, "sf_sink", score->sink);
     add_point_function(&w, "sf_kept", score->kept);
-    if (score->gradient_count) add_gradient_point_functions(w);
+    if (score->gradient_count) add_gradient_point_functions(w), add_parted_mask(&w, &w);
     if (class->tiling.loop == SF_ATTEND_BY_WGMMA) add_row_functions(&w, value);
     if (class->tiling.loop == SF_ATTEND_IN_CLUSTERS) add_condition(&w, "sf_is_clear", score->clear);
     return;

@@ -71,7 +71,8 @@ static void share_out_on_gpu(const sf_machine *machine, const sf_score *score,
                       (score->gradients[i].form == SF_OVER_QUERIES ? p->key_tiles : p->query_tiles);
     if (score->gradients[i].role == SF_FOR_QUERY) choice->for_query = i;
   }
-  all->plan_floats = 3 * tiling->rows + 4 * (int)sf_ceildiv(32 + p->key_tiles, 64);
+  all->plan_floats =
+      3 * tiling->rows + 4 * (int)sf_ceildiv(2 + 3 * sf_ceildiv(p->key_tiles, 32), 4);
   choice->partials = (int64_t)p->jobs * all->plan_floats;
   choice->shared_bytes = (size_t)3 * tiling->rows * (2 * SF_BACKWARD_SLAB + 16);
   if (tiling->loop != SF_ATTEND_BACK_BY_WGMMA) return;

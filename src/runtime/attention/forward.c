@@ -75,9 +75,10 @@ static void split_keys(const sf_machine *machine, const sf_tiling *tiling, sf_at
   p->splits = (int)sf_max(sf_min(splits, most), 1);
 }
 
-/* Where data makes a few jobs for each block unequal, one cluster summarises it and ranks them. */
+/* Where data makes a few jobs for each block unequal, one cluster summarises it and ranks them.
+ * With more, an order that keeps a head's keys in the cache is worth more. */
 static bool is_worth_ranking(const sf_score *score, const sf_attention_choice *choice) {
-  enum { FEWEST_TILES = 16, MOST_WAVES = 12 };
+  enum { FEWEST_TILES = 16, MOST_WAVES = 8 };
   const sf_attention_call *p = &choice->call;
   int axes = score->terms[score->live].axes | score->terms[score->clear].axes;
   return choice->has_tickets && choice->summaries && choice->summaries <= 2 * SF_MOST_RANKED &&

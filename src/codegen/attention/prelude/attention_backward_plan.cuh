@@ -21,8 +21,8 @@ SF_INLINE f32 weight_of(const sf_attention_call *p, f32 score, sf_truth is_live,
 }
 
 /* For 32 tiles of keys. */
-typedef struct __attribute__((aligned(8))) {
-  u32 taken, partial;
+typedef struct {
+  u32 taken, partial, masked_by_data;
 } tile_bits;
 
 typedef struct {
@@ -89,7 +89,8 @@ void SF_ATTEND(const SF_GRID_CONSTANT sf_training_call all, const i64 first_bloc
     const b8 exists = first + LANE < p->key_tiles;
     const b8 is_taken =
         exists && (skipping == SKIPS_NONE || !sf_is_empty(p, tile, skipping == SKIPS_FAINT));
-    const tile_bits bits = {sf_ballot(is_taken), sf_ballot(!sf_bound_live(p, tile).low)};
+    const tile_bits bits = {sf_ballot(is_taken), sf_ballot(!sf_bound_live(p, tile).low),
+                            sf_ballot(!sf_data_hides_none(p, tile))};
     if (!LANE) bits_of(own)[first / 32] = bits;
     count += sf_count_bits(bits.taken);
 #define CLEAR_SKIPPED(number, form, ...)                                                           \

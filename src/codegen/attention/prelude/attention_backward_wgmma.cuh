@@ -45,7 +45,7 @@ enum { KEY_STAGES = BOXES == 1 && FIGURES == 2 ? 2 : 1 }; /* as there is room */
 enum { SLOTS = 8, SENDERS = 2, CONSUMER_WARPS = 8 };
 enum { FETCHED, SENT, HAS_TERMS, HAS_SHARE, USED, EVENTS };
 enum { QUERY_MAP, GRADIENT_MAP, KEY_MAP, VALUE_MAP, SHARE_MAP, MAPS };
-enum { IS_PARTIAL = 1, IS_LAST = 2, IS_END = 4, NOTE_FLAGS = 8 };
+enum { IS_PARTIAL = 1, MASKED_BY_DATA = 2, IS_LAST = 4, IS_END = 8, NOTE_FLAGS = 16 };
 enum { BAND_STEPS = 256 }; /* whose queries and shares stay in the L2 cache */
 
 typedef struct {
@@ -137,12 +137,13 @@ SF_INLINE void fetch_job(const backward_params *all, producer *self, i32 head, i
     const tile_bits bits = bits_of(queries)[(u32)key_tile / 32];
     const b8 is_taken = last >= LANE && bits.taken >> key_tile % 32 & 1;
     const i32 turn = is_taken ? turn_of(queries, bits.taken, key_tile) : 0;
-    const u32 partial = sf_ballot(bits.partial >> key_tile % 32 & 1);
+    const i32 own = (last - LANE) * NOTE_FLAGS + (bits.partial >> key_tile % 32 & 1) +
+                    (SF_SUMMARIES && bits.masked_by_data >> key_tile % 32 & 1) * MASKED_BY_DATA;
     SF_KEEP_LOOP
     for (u32 left = sf_ballot(is_taken); left; left &= left - 1) {
       const i32 lane = sf_lowest_bit(left);
       if (held.queries >= 0) fetch_step(all, self, &held);
-      held.queries = (last - lane) * NOTE_FLAGS + (partial >> lane & 1);
+      held.queries = sf_from_lane(own, lane);
       held.turn = sf_from_lane(turn, lane);
     }
   }
@@ -256,14 +257,28 @@ SF_INLINE void start_products(const consumer *c, const i32 which, f32 *products)
 #define EXISTS(k) (QUERY_OF(k) < p->queries && KEY_OF(k) < p->keys)
 /* Beyond the edges, a score has the place of the last. */
 #define POINT(k, may_be_beyond)                                                                    \
-  p, c->batch, c->head, may_be_beyond ? sf_minimum_i32(QUERY_OF(k), p->queries - 1) : QUERY_OF(k), \
-      may_be_beyond ? sf_minimum_i32(KEY_OF(k), p->keys - 1) : KEY_OF(k)
+  p, c->batch, c->head,                                                                            \
+      (may_be_beyond) ? sf_minimum_i32(QUERY_OF(k), p->queries - 1) : QUERY_OF(k),                 \
+      (may_be_beyond) ? sf_minimum_i32(KEY_OF(k), p->keys - 1) : KEY_OF(k)
+
+/* A bit for each of 32 scores, from this query on, that is within the edges. */
+SF_INLINE u32 find_existing(const sf_attention_call *p, const consumer *c, i32 query) {
+  const i32 left = p->queries - query;
+  const u32 rows =
+      (KEY_OF(0) < p->keys ? 0x33333333U : 0) | (KEY_OF(2) < p->keys ? 0xccccccccU : 0);
+  if (left <= 0 || left >= 64) return left > 0 ? rows : 0;
+  const u32 first = 1U << left / 8 * 4;
+  return rows & (first - 1 + first * (left % 8 > 1 ? 15 : left % 8 * 5));
+}
 
 /* A bit for each score that is live. It is found before the products take up the registers. */
-SF_INLINE void find_mask(const sf_attention_call *p, const consumer *c, const b8 is_at_edge,
-                         i32 query, u32 *mask) {
-  SF_EACH(SCORES)
-  if (sf_is_live(POINT(k, is_at_edge)) & (!is_at_edge || EXISTS(k))) mask[k / 32] |= 1U << k % 32;
+SF_INLINE void find_mask(const sf_attention_call *p, const consumer *c, i32 flags, i32 query,
+                         u32 *mask) {
+  SF_EACH(SCORES / 32) mask[k] = find_existing(p, c, query + 64 * k);
+  if (flags & IS_PARTIAL)
+    SF_EACH(SCORES) if (!sf_indices_show(POINT(k, 0))) mask[k / 32] &= ~(1U << k % 32);
+  if (SF_SUMMARIES && flags & MASKED_BY_DATA)
+    SF_EACH(SCORES) if (!sf_data_shows(POINT(k, 1))) mask[k / 32] &= ~(1U << k % 32);
 }
 
 /* One figure of a thread's two neighbouring queries. */
@@ -296,12 +311,13 @@ SF_INLINE void find_terms(const sf_training_call *all, const consumer *c, const 
     for (i32 i = 0; i < FIGURES - SF_FOLDS_FACTOR && k % 4 == 0; i++)
       load_figures(c, i, k, columns);
     const sf_truth is_live = !mask || mask[k / 32] >> k % 32 & 1;
-    const f32 weight = SF_FOLDS_FACTOR ? (is_live ? products[k] : 0)
-                                       : weight_of(p, sf_score(POINT(k, mask), products[k]),
-                                                   is_live, columns[k % 2]);
+    const f32 weight =
+        SF_FOLDS_FACTOR ? (is_live ? products[k] : 0)
+                        : weight_of(p, sf_score(POINT(k, mask && SF_SCORE_READS_TILE), products[k]),
+                                    is_live, columns[k % 2]);
 #define TERM(number)                                                                               \
-  sf_gradient_term(POINT(k, mask), number, !mask, is_live, columns[k % 2][ROW_SUM], products[k],   \
-                   seconds[k], weight)
+  sf_gradient_term(POINT(k, mask &&SF_SCORE_READS_TILE), number, !mask, is_live,                   \
+                   columns[k % 2][ROW_SUM], products[k], seconds[k], weight)
     weight_pair[k % 2] = TERM(SF_FOR_VALUE);
     term_pair[k % 2] = TERM(SF_FOR_QUERY >= 0 ? SF_FOR_QUERY : SF_FOR_KEY);
     if (k % 2) weights[k / 2] = SF_PACK_PAIR(weight_pair[0], weight_pair[1]);
@@ -382,10 +398,7 @@ SF_INLINE void take_step(const sf_training_call *all, const consumer *c, sf_trut
   f32 products[SCORES], seconds[SCORES], share[32];
   u32 weights[SCORES / 2], terms[SCORES / 2], mask[SCORES / 32] = {0};
   const b8 is_at_edge = first + SF_ROWS > p->queries || sf_uniform(c->key | 63) >= p->keys;
-  if (is_at_edge)
-    find_mask(p, c, 1, query, mask);
-  else if (queries & IS_PARTIAL)
-    find_mask(p, c, 0, query, mask);
+  if (is_at_edge || queries & IS_PARTIAL) find_mask(p, c, queries, query, mask);
   sf_wgmma_fence();
   start_products(c, 0, products);
   start_products(c, 1, seconds);

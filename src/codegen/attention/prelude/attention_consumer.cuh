@@ -118,7 +118,7 @@ SF_INLINE void score_tile(const sf_attention_call *p, const consumer *c, i32 not
   if (kind >= MASKED_BY_INDICES) {
     /* If the compiler knew this for the same key, it would keep every term that the mask shares
      * with the scores, and run out of registers. */
-    const i32 same = sf_shuffle_xor_i32(key, 4);
+    const i32 same = sf_shuffle_xor_i32(key, 4) & ~(SF_KEYS - 7);
     SF_EACH(SCORES)
     if (!sf_indices_show(POINT(ROW_OF(k), same + COLUMN_OF(k)), c->loads[ROW_OF(k)]))
       scores[k] = SF_MINUS_INFINITY;

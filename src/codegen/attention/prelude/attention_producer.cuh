@@ -33,19 +33,26 @@ SF_INLINE u32 with_clear_tiles(const sf_attention_call *p, sf_job job) {
   return found;
 }
 
+/* A job's tiles in the order that it takes them. A bias mostly favours the last keys, and scores
+ * that fall need not be weighed again. */
+SF_INLINE i32 tile_in_turn(const sf_attention_call *p, i32 turn) {
+  turn = sf_minimum_i32(turn, p->key_tiles - 1);
+  return SF_HAS_PLAIN_SCORES ? turn : p->key_tiles - 1 - turn;
+}
+
 /* A tile's note, or 0 if it is empty for every consumer. */
-SF_INLINE i32 judge(const sf_attention_call *p, sf_job job, i32 number, u32 skips_faint) {
+SF_INLINE i32 judge(const sf_attention_call *p, sf_job job, i32 turn, u32 skips_faint) {
+  const i32 number = tile_in_turn(p, turn);
   const b8 lacks_summaries = SF_SUMMARIES && !p->summaries;
   i32 kinds = lacks_summaries ? (1 << 2 * consumers_of(p, job)) - 1 : 0;
   SF_KEEP_LOOP
   for (i32 i = 0; !lacks_summaries && i < consumers_of(p, job); i++) {
-    const sf_tile tile =
-        sf_tile_at(p, part_of(p, job, i), sf_minimum_i32(number, p->key_tiles - 1));
+    const sf_tile tile = sf_tile_at(p, part_of(p, job, i), number);
     const b8 is_full = sf_bound_live(p, tile).low, needs_data = !sf_data_hides_none(p, tile);
     const i32 kind = is_full ? IS_FULL : needs_data ? MASKED_BY_DATA : MASKED_BY_INDICES;
     kinds |= sf_is_empty(p, tile, skips_faint >> i & 1) ? IS_EMPTY : kind << 2 * i;
   }
-  return kinds && number < p->key_tiles ? number * NOTE_FLAGS + kinds : 0;
+  return kinds && turn < p->key_tiles ? number * NOTE_FLAGS + kinds : 0;
 }
 
 SF_INLINE void hand_over(const sf_attention_call *p, sf_job job, i32 note, b8 is_last,

@@ -50,8 +50,7 @@ SF_INLINE i32 find_span(const sf_attention_call *p, sf_span *rows, u32 skips_fai
     SF_EACH(TOGETHER * SF_CONSUMERS) {
       const i32 own = first + k % TOGETHER * 32 + LANE;
       const i32 number = sf_minimum_i32(k / TOGETHER, consumers_of(p, job) - 1);
-      const sf_tile tile =
-          sf_tile_at(p, part_of(p, job, number), sf_minimum_i32(own, p->key_tiles - 1));
+      const sf_tile tile = sf_tile_at(p, part_of(p, job, number), tile_in_turn(p, own));
       is_taken[k % TOGETHER] |=
           !sf_is_empty(p, tile, skips_faint >> number & 1) & (own < p->key_tiles);
     }
