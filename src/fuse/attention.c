@@ -46,9 +46,8 @@ static bool is_swapped_next(const sf_score_reader *r, int position) {
   return swaps;
 }
 
-static void choose_strides(const sf_score_reader *r, int position, sf_shape shape,
+static void choose_strides(const sf_score_reader *r, bool swaps, sf_shape shape,
                            sf_sym *out_strides) {
-  bool swaps = is_swapped_next(r, position);
   sf_sym sizes[SF_SCORE_RANK], dense[SF_SCORE_RANK];
   for (int axis = 0; axis < SF_SCORE_RANK; axis++)
     sizes[axis] = shape.sizes[swaps ? swap[axis] : axis];
@@ -87,10 +86,14 @@ bool sf_add_attention_call(sf_score_reader *r, int position, const sf_product_pa
   shape.sizes[3] = whole.sizes[whole.rank - 1];
   sf_sym strides[SF_SCORE_RANK], row_strides[SF_SCORE_RANK - 1];
   sf_row_major(graph, SF_SCORE_RANK - 1, shape.sizes, row_strides);
-  choose_strides(r, position, shape, strides);
-  bool has_library = library != SF_LIBRARY_NONE;
+  /* Open strides cost a copy of a result that is returned. PyTorch's follow the queries. */
+  bool is_free = is_cuda && parts->product.has_open_strides;
+  bool has_library = library != SF_LIBRARY_NONE, keeps_strides = has_library && !is_free;
+  choose_strides(
+      r, is_swapped_next(r, position) || (is_free && sf_has_inner_heads(graph, given[SF_QUERY])),
+      shape, strides);
   sf_result_type types[] = {
-      {parts->dtypes[0], shape.rank, shape.sizes, has_library ? parts->strides[0] : strides},
+      {parts->dtypes[0], shape.rank, shape.sizes, keeps_strides ? parts->strides[0] : strides},
       {SF_FLOAT32, shape.rank - 1, shape.sizes, row_strides},
       {SF_FLOAT32, shape.rank - 1, shape.sizes, row_strides}};
   sf_library_call call = {
@@ -98,7 +101,7 @@ bool sf_add_attention_call(sf_score_reader *r, int position, const sf_product_pa
                   .op = SF_OP_ATTENTION,
                   .operands = 7,
                   .results = parts->product.results & 3,
-                  .has_open_strides = has_library && parts->product.has_open_strides,
+                  .has_open_strides = keeps_strides && parts->product.has_open_strides,
                   .attention = {.size = sizeof(sf_attention_attributes),
                                 .log_sum_exp_multiple = 1}},
       .library = library,

@@ -89,6 +89,8 @@ int sf_read_attention_node(sf_score_reader *reader, const sf_product_parts *part
 bool sf_mask_suits_library(const sf_score_reader *reader);
 /* An operand of a matmul in the original graph, with the leading axes of the scores; or null. */
 sf_value sf_beside_scores(const sf_score_reader *reader, sf_value original, sf_dtype dtype);
+/* As after a projection, whose result is parted into heads and transposed. */
+bool sf_has_inner_heads(sf_graph *graph, sf_value x);
 /* Keys or values that are repeated for each head of a group, without the repeats. */
 sf_value sf_unrepeated(const sf_copying *copying, sf_value x);
 

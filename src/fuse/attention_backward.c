@@ -87,18 +87,6 @@ static bool give_figures(sf_backward_call *call, int scores) {
   return r->score.given.top && r->score.summed;
 }
 
-/* As after a projection, whose result is parted into heads and transposed. */
-static bool has_inner_heads(sf_graph *graph, sf_value x) {
-  const sf_node *node = sf_node_of(graph, x);
-  if (node->rank != SF_SCORE_RANK) return false;
-  if (node->op == SF_OP_PERMUTE) return node->order[SF_HEAD_AXIS] > node->order[SF_QUERY_AXIS];
-  if (!sf_is_stored(node) && node->op != SF_OP_STRIDED)
-    return node->operand_count && has_inner_heads(graph, node->operands[0]);
-  const sf_sym *strides = node->memory.strides;
-  return sf_sym_estimate(graph->env, strides[SF_HEAD_AXIS]) <
-         sf_sym_estimate(graph->env, strides[SF_QUERY_AXIS]);
-}
-
 /* A GPU's gradient of an operand has the order of that, which spares it a copy, and rows that are
  * likely to start at multiples of 16 bytes. */
 static void lay_out_like(sf_graph *graph, sf_value operand, sf_shape shape, sf_sym *out_strides) {
@@ -106,7 +94,7 @@ static void lay_out_like(sf_graph *graph, sf_value operand, sf_shape shape, sf_s
   if (sf_sym_estimate(graph->env, sizes[3]) % ROW_ELEMENTS)
     sizes[3] = sf_sym_mul(graph->env, sf_sym_ceildiv(graph->env, sizes[3], unit), unit);
   sf_row_major(graph, SF_SCORE_RANK, sizes, out_strides);
-  if (!has_inner_heads(graph, operand)) return;
+  if (!sf_has_inner_heads(graph, operand)) return;
   out_strides[SF_HEAD_AXIS] = sizes[3];
   out_strides[SF_QUERY_AXIS] = sf_sym_mul(graph->env, sizes[SF_HEAD_AXIS], sizes[3]);
 }

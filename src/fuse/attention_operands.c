@@ -31,6 +31,17 @@ sf_value sf_unrepeated(const sf_copying *copying, sf_value x) {
   return matches ? sf_reshape(graph, small, SF_SCORE_RANK, sizes) : x;
 }
 
+bool sf_has_inner_heads(sf_graph *graph, sf_value x) {
+  const sf_node *node = sf_node_of(graph, x);
+  if (node->rank != SF_SCORE_RANK) return false;
+  if (node->op == SF_OP_PERMUTE) return node->order[SF_HEAD_AXIS] > node->order[SF_QUERY_AXIS];
+  if (!sf_is_stored(node) && node->op != SF_OP_STRIDED)
+    return node->operand_count && sf_has_inner_heads(graph, node->operands[0]);
+  const sf_sym *strides = node->memory.strides;
+  return sf_sym_estimate(graph->env, strides[SF_HEAD_AXIS]) <
+         sf_sym_estimate(graph->env, strides[SF_QUERY_AXIS]);
+}
+
 /* x in this dtype, if it is in that or a view of something widened from it; otherwise null. */
 static sf_value unwidened(sf_graph *graph, sf_value x, sf_dtype dtype) {
   sf_node node = *sf_node_of(graph, x);
@@ -92,6 +103,12 @@ int sf_read_attention_node(sf_score_reader *r, const sf_product_parts *parts, in
   return where_seen(score, sf_score_apply(score, SF_OP_LE, SF_BOOL, key, query, 0), x);
 }
 
+static bool has_only_diagonals(const sf_graph *graph, sf_value operand) {
+  const sf_node *node = sf_node_of(graph, operand);
+  return node->op == SF_OP_STRIDED &&
+         sf_sym_is(graph->env, node->memory.strides[SF_QUERY_AXIS], -1);
+}
+
 /* On a CPU, booleans are worth summarising if a few heads share them. */
 bool sf_mask_suits_library(const sf_score_reader *r) {
   enum { FEWEST_HEADS = 4 };
@@ -101,6 +118,7 @@ bool sf_mask_suits_library(const sf_score_reader *r) {
       sf_sym_estimate(r->copying->to->env, shape->sizes[shape->rank - 3]) >= FEWEST_HEADS;
   for (const sf_score_term *term = r->score.terms; term < r->score.terms + r->score.count; term++)
     if (term->kind == SF_SCORE_OPERAND && (term->axes & SF_ALONG_TILE) == SF_ALONG_TILE &&
+        (r->is_on_cpu || !has_only_diagonals(r->copying->to, r->operands[term->ref])) &&
         (!summarises || term->dtype != SF_BOOL || term->axes & SF_ALONG_HEADS))
       return true;
   return false;

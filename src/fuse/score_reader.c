@@ -1,18 +1,12 @@
 /* Reading a score function off a graph. Pointwise nodes become terms, and views move an index. Any
  * other node is an operand, which keeps its own small shape. */
-#include "fuse/attention.h"
+#include "fuse/score_places.h"
 
 #include "graph/rewrite.h"
 
-enum { NO_AXIS = -1, MOST_VISITS = 1 << 14, LEADING_AXES = 1 << SF_BATCH_AXIS | SF_ALONG_HEADS };
+enum { MOST_VISITS = 1 << 14, LEADING_AXES = 1 << SF_BATCH_AXIS | SF_ALONG_HEADS };
 
-/* Along each of a node's axes, the index is `starts` plus that of an axis of the frame, if any. The
- * frame is the shape of the scores, or one whose leading axes are a reshape of theirs. */
-typedef struct {
-  const sf_shape *frame;
-  int axes[SF_MAX_RANK];
-  sf_sym starts[SF_MAX_RANK];
-} place;
+typedef sf_score_place place;
 
 static int read_at(sf_score_reader *r, sf_value x, place at);
 
@@ -41,7 +35,7 @@ sf_value sf_with_four_axes(sf_graph *graph, sf_value x) {
 static int axes_at(const sf_score_reader *r, int rank, const place *at) {
   int axes = 0;
   for (int i = 0; i < rank; i++)
-    if (at->axes[i] != NO_AXIS) axes |= 1 << one_of_four(at->frame->rank, at->axes[i]);
+    if (at->axes[i] != SF_NO_AXIS) axes |= 1 << one_of_four(at->frame->rank, at->axes[i]);
   return at->frame != &r->shape && axes & ~SF_ALONG_TILE ? axes | LEADING_AXES : axes;
 }
 
@@ -59,37 +53,51 @@ int sf_score_operand(sf_score_reader *r, sf_value x, int axes) {
                                                       .axes = (uint8_t)axes});
 }
 
-static int read_operand(sf_score_reader *r, sf_value original, const place *at) {
+sf_value sf_value_in_frame(const sf_score_reader *r, sf_value original, const place *at) {
   sf_graph *graph = r->copying->to;
-  if (r->has_product && r->has_product[original.id]) return 0;
   sf_value x = r->copying->values[original.id];
-  int rank = sf_value_rank(graph, x), axes = axes_at(r, rank, at), order[SF_MAX_RANK], placed = 0;
-  sf_shape own = *at->frame, whole = own;
-  for (int axis = 0; axis < own.rank; axis++) {
-    own.sizes[axis] = sf_literal(graph, 1);
-    if (!(axes >> one_of_four(own.rank, axis) & 1)) whole.sizes[axis] = own.sizes[axis];
-  }
-  for (int axis = NO_AXIS; axis < own.rank; axis++)
+  int rank = sf_value_rank(graph, x), order[SF_MAX_RANK], placed = 0;
+  sf_shape own = *at->frame;
+  for (int axis = 0; axis < own.rank; axis++) own.sizes[axis] = sf_literal(graph, 1);
+  for (int axis = SF_NO_AXIS; axis < own.rank; axis++)
     for (int i = 0; i < rank && x.id; i++) {
       if (at->axes[i] != axis) continue;
       sf_sym length =
-          axis == NO_AXIS ? sf_literal(graph, 1) : (own.sizes[axis] = at->frame->sizes[axis]);
+          axis == SF_NO_AXIS ? sf_literal(graph, 1) : (own.sizes[axis] = at->frame->sizes[axis]);
       order[placed++] = i;
       if (sf_proved_equal(graph, sf_value_sizes(graph, x)[i], length)) continue;
       /* This is in range wherever there is a score, but must be so even if there is none. */
       sf_sym end = sf_sym_add(graph->env, at->starts[i], length);
-      if (!sf_proved(graph, sf_sym_le(graph->env, end, sf_value_sizes(graph, x)[i]))) return 0;
+      if (!sf_proved(graph, sf_sym_le(graph->env, end, sf_value_sizes(graph, x)[i])))
+        return sf_no_value();
       x = sf_narrow(graph, x, i, at->starts[i], length, (sf_sym){0});
     }
-  if (!x.id) return 0;
-  x = sf_reshape(graph, sf_permute(graph, x, order), own.rank, own.sizes);
+  return x.id ? sf_reshape(graph, sf_permute(graph, x, order), own.rank, own.sizes) : x;
+}
+
+/* For a value that broadcasts to the frame: the same with four axes, of which it has these. */
+static sf_value among_scores(const sf_score_reader *r, sf_value x, const place *at, int axes) {
+  sf_graph *graph = r->copying->to;
+  if (!x.id) return x;
+  sf_shape whole = sf_shape_of(graph, x), own = r->shape;
+  for (int axis = 0; axis < whole.rank - 2; axis++)
+    if (axes >> one_of_four(whole.rank, axis) & 1) whole.sizes[axis] = at->frame->sizes[axis];
   x = sf_expand(graph, x, whole.rank, whole.sizes);
   if (at->frame != &r->shape && axes & LEADING_AXES) {
-    own = r->shape;
     memcpy(own.sizes + own.rank - 2, whole.sizes + whole.rank - 2, 2 * sizeof *own.sizes);
     x = sf_reshape(graph, x, own.rank, own.sizes);
   }
-  return sf_score_operand(r, x, axes);
+  return sf_with_four_axes(graph, x);
+}
+
+static int read_diagonals(sf_score_reader *r, sf_value x, const place *at, int axes) {
+  sf_value rows = among_scores(r, sf_on_diagonals(r, x, at), at, axes);
+  return sf_score_operand(r, sf_from_diagonals(r, rows), axes);
+}
+
+static int read_operand(sf_score_reader *r, sf_value x, const place *at, int axes) {
+  if (r->has_product && r->has_product[x.id]) return 0;
+  return sf_score_operand(r, among_scores(r, sf_value_in_frame(r, x, at), at, axes), axes);
 }
 
 int sf_score_size(sf_score_reader *r, sf_sym size) {
@@ -135,21 +143,18 @@ static bool move_through_window(sf_graph *graph, const sf_node *node, const sf_n
   for (int i = 0; i < node->rank; i++) {
     if (is_unit(graph, node->sizes[i]) || sf_sym_is(graph->env, node->memory.strides[i], 0))
       continue;
-    int found = NO_AXIS;
+    int found = SF_NO_AXIS;
     for (int axis = 0; axis < from->rank; axis++)
-      if (out->axes[axis] == NO_AXIS &&
+      if (out->axes[axis] == SF_NO_AXIS &&
           sf_proved_equal(graph, node->memory.strides[i], from->memory.strides[axis]) &&
           sf_proved(graph, sf_sym_le(graph->env, node->sizes[i], from->sizes[axis])))
         found = axis;
-    if (found == NO_AXIS || at->axes[i] == NO_AXIS) return false;
+    if (found == SF_NO_AXIS || at->axes[i] == SF_NO_AXIS) return false;
     out->axes[found] = at->axes[i];
     out->starts[found] = at->starts[i];
   }
   return true;
 }
-
-static bool move_through(const sf_score_reader *r, const sf_node *node, const place *at,
-                         place *out);
 
 /* A gather whose indices only count along different axes, and so cannot be out of range. */
 static bool move_through_gather(const sf_score_reader *r, const sf_node *node, const sf_node *from,
@@ -162,7 +167,7 @@ static bool move_through_gather(const sf_score_reader *r, const sf_node *node, c
     if (axis == SF_FROM_INDEX) {
       const sf_node *index = sf_node_of(r->copying->from, node->operands[next++]);
       for (; index->op != SF_OP_IOTA; index = sf_node_of(r->copying->from, index->operands[0])) {
-        if (!move_through(r, index, &own, &inner)) return false;
+        if (!sf_move_through(r, index, &own, &inner)) return false;
         own = inner;
       }
       if (!sf_proved(graph, sf_sym_le(graph->env, index->sizes[0], from->sizes[i]))) return false;
@@ -170,7 +175,7 @@ static bool move_through_gather(const sf_score_reader *r, const sf_node *node, c
     }
     out->axes[i] = own.axes[axis];
     out->starts[i] = own.starts[axis];
-    if (own.axes[axis] == NO_AXIS) continue;
+    if (own.axes[axis] == SF_NO_AXIS) continue;
     if (seen >> own.axes[axis] & 1) return false;
     seen |= 1U << own.axes[axis];
   }
@@ -182,15 +187,13 @@ static bool may_be_view(sf_op op) {
          op == SF_OP_PAD || op == SF_OP_STRIDED || op == SF_OP_GATHER;
 }
 
-/* Where the first operand of a view is read. So it is for a pad whose fill is not reached. */
-static bool move_through(const sf_score_reader *r, const sf_node *node, const place *at,
-                         place *out) {
+bool sf_move_through(const sf_score_reader *r, const sf_node *node, const place *at, place *out) {
   if (!may_be_view(node->op)) return false;
   sf_graph *graph = r->copying->to;
   const sf_node *from = sf_node_of(r->copying->from, node->operands[0]);
   out->frame = at->frame;
   for (int i = 0; i < SF_MAX_RANK; i++)
-    out->axes[i] = NO_AXIS, out->starts[i] = sf_literal(graph, 0);
+    out->axes[i] = SF_NO_AXIS, out->starts[i] = sf_literal(graph, 0);
   if (node->op == SF_OP_RESHAPE) return move_through_reshape(graph, node, from, at, out);
   if (node->op == SF_OP_STRIDED) return move_through_window(graph, node, from, at, out);
   if (node->op == SF_OP_GATHER) return move_through_gather(r, node, from, at, out);
@@ -204,7 +207,8 @@ static bool move_through(const sf_score_reader *r, const sf_node *node, const pl
       out->starts[i] = sf_sym_add(graph->env, at->starts[i], node->slice.start[i]);
     }
     if (node->op != SF_OP_PAD) continue;
-    sf_sym length = at->axes[i] == NO_AXIS ? sf_literal(graph, 1) : at->frame->sizes[at->axes[i]];
+    sf_sym length =
+        at->axes[i] == SF_NO_AXIS ? sf_literal(graph, 1) : at->frame->sizes[at->axes[i]];
     if (!sf_sym_is(graph->env, node->before[i], 0) ||
         !sf_proved(graph, sf_sym_le(graph->env, sf_sym_add(graph->env, at->starts[i], length),
                                     from->sizes[i])))
@@ -248,7 +252,7 @@ static place place_in(const sf_score_reader *r, const sf_shape *frame, sf_value 
     is_same = sf_proved_equal(graph, frame->sizes[axis], r->shape.sizes[axis]);
   place at = {.frame = is_same ? &r->shape : frame};
   for (int i = 0; i < node->rank; i++) {
-    at.axes[i] = is_unit(graph, node->sizes[i]) ? NO_AXIS : i + frame->rank - node->rank;
+    at.axes[i] = is_unit(graph, node->sizes[i]) ? SF_NO_AXIS : i + frame->rank - node->rank;
     at.starts[i] = sf_literal(graph, 0);
   }
   return at;
@@ -339,6 +343,12 @@ static bool is_taken_in(const sf_score_reader *r, sf_value x, const sf_node *nod
          sf_node_of(from, sf_repeated_value(from, node->operands[1]))->op == SF_OP_CONSTANT;
 }
 
+/* It takes a GPU longer than a load. */
+static bool is_lengthy(const sf_node *node) {
+  return sf_is_float(node->dtype) && sf_op_describe(node->op)->flags & SF_COSTLY &&
+         node->op != SF_OP_EXP && node->op != SF_OP_SIGMOID;
+}
+
 static int read_at(sf_score_reader *r, sf_value x, place at) {
   const sf_node *node = sf_node_of(r->copying->from, x);
   sf_score *score = &r->score;
@@ -358,7 +368,8 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
                                                     .dtype = (uint16_t)node->dtype,
                                                     .ref = node->memory.position});
   case SF_OP_IOTA:
-    return axes & ~SF_ALONG_TILE ? read_operand(r, x, &at) : read_index(r, axes, at.starts[0]);
+    return axes & ~SF_ALONG_TILE ? read_operand(r, x, &at, axes)
+                                 : read_index(r, axes, at.starts[0]);
   case SF_OP_SHIFT_RIGHT: {
     int bits = read_random(r, node, &at);
     if (bits) return bits;
@@ -368,9 +379,13 @@ static int read_at(sf_score_reader *r, sf_value x, place at) {
   case SF_OP_LAYOUT: return read_at(r, node->operands[0], at);
   default: break;
   }
-  int moved = move_through(r, node, &at, &inner) ? read_at(r, node->operands[0], inner) : 0;
+  int moved = sf_move_through(r, node, &at, &inner) ? read_at(r, node->operands[0], inner) : 0;
   if (moved) return moved;
-  if (!is_taken_in(r, x, node, axes)) return read_operand(r, x, &at);
+  bool is_outside = !is_taken_in(r, x, node, axes);
+  int diagonals =
+      is_outside || (!r->is_on_cpu && is_lengthy(node)) ? read_diagonals(r, x, &at, axes) : 0;
+  if (diagonals) return diagonals;
+  if (is_outside) return read_operand(r, x, &at, axes);
   for (int i = 0; i < node->operand_count; i++) operands[i] = read_at(r, node->operands[i], at);
   return sf_score_apply(score, node->op, node->dtype, operands[0], operands[1], operands[2]);
 }
@@ -387,6 +402,6 @@ int sf_read_matrices(sf_score_reader *r, sf_value x, bool is_transposed) {
   if (!has_matrices_of_scores(r, &frame)) return 0;
   place at = place_in(r, &frame, x);
   for (int i = last - 1; is_transposed && i <= last; i++)
-    if (at.axes[i] != NO_AXIS) at.axes[i] = 2 * last - 1 - i;
+    if (at.axes[i] != SF_NO_AXIS) at.axes[i] = 2 * last - 1 - i;
   return read_at(r, x, at);
 }

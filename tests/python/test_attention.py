@@ -223,6 +223,17 @@ def test_later_calls_with_any_width_and_alignment(make):
 
 
 @slow
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_a_result_that_is_returned_is_not_copied(make, target, order):
+    if target != "cuda":
+        pytest.skip("elsewhere eager's layout does not follow the queries")
+    args = [make(2, 40, 40, 32).permute(order) for _ in range(3)]
+    compiled = sf.jit(causal)
+    assert check(causal, *args, compiled=compiled).stride() == causal(*args).stride()
+    assert len(compiled.explain(*args).steps) == 1
+
+
+@slow
 def test_nothing_is_built_after_precompiling(make, device):
     compiled, lengths = sf.jit(cached), torch.tensor([5, 280], device=device)
     args = make(2, 4, 1, 32), make(2, 2, 300, 32), make(2, 2, 300, 32)
@@ -368,6 +379,43 @@ def with_a_biased_matmul(q, k, v, slopes):
     return torch.bmm(weights.flatten(0, 1), v.flatten(0, 1))
 
 
+def by_buckets(q, k, v, table):
+    """As in T5."""
+    query, key = positions(q, k)
+    ahead = key - (query + k.shape[-2] - q.shape[-2])
+    bucket = (ahead > 0) * 8 + (ahead.abs().float().log1p() * 1.7).long().clamp(max=7)
+    return F.scaled_dot_product_attention(
+        q, k, v, F.embedding(bucket, table).permute(2, 0, 1)[None]
+    )
+
+
+def by_distance(q, k, v, table):
+    query, key = positions(q, k)
+    bias = table.T[:, (query - key).clamp(-8, 7)] - (query - key).abs().float().log1p().to(q.dtype)
+    return (q @ k.mT * 0.2 + bias).masked_fill(key > query + 9, -math.inf).softmax(-1) @ v
+
+
+def by_sum(q, k, v, table):
+    query, key = positions(q, k)
+    return (q @ k.mT * 0.2 + table.T[:, (query + key) % 16]).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    "function",
+    [pytest.param(by_buckets, marks=slow), by_distance, pytest.param(by_sum, marks=slow)],
+)
+def test_a_bias_by_distance_is_never_a_whole_matrix(make, function):
+    compiled = sf.jit(function, use_libraries=False)
+    for queries, keys in (150, 200), (200, 67), (2, 70), (0, 5):
+        args = make(2, 3, queries, 16), make(2, 3, keys, 16), make(2, 3, keys, 16), make(16, 3)
+        if not queries:
+            assert not compiled(*args).numel()
+            continue
+        check(function, *args, compiled=compiled)
+        written = max(kernel.bytes_written for kernel in compiled.explain(*args).kernels)
+        assert function is by_sum or written <= max(args[0].nbytes, 4 * 3 * (queries + keys))
+
+
 def with_gated_heads(q, k, v, gates):
     return (q @ k.mT / 4).softmax(-1) * gates[:, None, None] @ v
 
@@ -418,10 +466,10 @@ def test_scores_that_leap_or_climb_along_the_keys(make, rise):
     def attend(q, k, v, bias):
         return ((q @ k.mT).float() / 4 + bias).softmax(-1).to(v.dtype) @ v
 
-    q, k, v = (make(3, n, 16) for n in (20, 330, 330))
+    q, k, v = (make(6, n, 16) for n in (20, 330, 330))
     key = torch.arange(330, device=q.device)
     bias = torch.stack([key, key // 140 * 5, (key == 200) * 0.4]).mul(rise)[:, None].float()
-    check(attend, q, k, v, bias)
+    check(attend, q, k, v, torch.cat([bias, bias.flip(-1)]))
 
 
 @slow
