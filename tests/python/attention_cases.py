@@ -38,11 +38,15 @@ def random_mask(seeded, depth):
 SCORES = [
     "s * 0.2",
     "8 * torch.tanh(s / 20)",
-    "s / 5 - (query - key).abs() * 0.0078125",
+    "s / 5 - (query - key).abs() * 0.00390625",
     "s * 0.1 + bias",
     "torch.where(key < 9, s / 4, s.relu() / 8)",
     "(s * 0.3).sigmoid() * 3",
     "(s * bias).sin() + bias * 0.5",
+    "s * 0.25 - (query - key).abs().float().log1p()",
+    "s * 0.3 * torch.exp(-(query - key).abs() / (40 + 9 * head))",
+    "s * 0.2 + bias.detach()[:, 0, (query - key + shift).clamp(-20, 30)]",
+    "(s * 0.25).clamp(-1.5, 1.5) + torch.cos((query - key) * 0.125)",
 ]
 
 
