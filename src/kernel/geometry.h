@@ -44,7 +44,7 @@ typedef struct {
 /* What a variant may assume about one form. Bit i stands for dimension i. */
 typedef struct {
   uint32_t moves;   /* the stride is not zero */
-  uint32_t chained; /* the stride is the next dimension's stride times its extent */
+  uint32_t chained; /* the stride is the next dimension's stride times its extent; see sf_wraps */
   uint32_t unit;    /* the stride is 1; only told of a dimension that vectors run along */
   uint32_t aligned; /* every vector starts on its natural boundary */
   /* See classes/neighbours.h. Forms count from 1 here, so that 0 is none. */
@@ -107,7 +107,14 @@ bool sf_is_chained(const sf_dimension *outer, const sf_dimension *inner, int for
 /* Whether a form is one multiple of the flat index over dimensions `first` to `last`. */
 bool sf_is_linear(const sf_form_class *form, int first, int last);
 
-/* The same over all dimensions. Such a form is `aligned` along the flat index, not row by row. */
+/* Whether a form steps from the end of the last dimension straight to the next index of the outer
+ * level, whatever lies between those. The last dimension's bit of `chained` says so. */
+static inline bool sf_wraps(const sf_class *class, int form) {
+  return class->forms[form].chained >> (class->count - 1);
+}
+
+/* sf_is_linear over all dimensions. Such a form is `aligned` along the flat index, not row by row.
+ */
 bool sf_is_flat(const sf_class *class, int form);
 
 /* Whether most of what is read lies at places that vary from lane to lane in any other way than

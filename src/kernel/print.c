@@ -65,6 +65,8 @@ static const char *formula_name(sf_arena *arena, const sf_kernel *kernel, int id
   case SF_FORMULA_OTHER: return sf_format(arena, "other.%d", formula->ref);
   case SF_FORMULA_INPUT: return sf_format(arena, "input.%d", formula->ref);
   case SF_FORMULA_NUMBER: return sf_format(arena, "%d", formula->ref);
+  case SF_FORMULA_COUNT: return "count";
+  case SF_FORMULA_FILLED: return "filled";
   case SF_FORMULA_IDENTITY:
     return sf_format(arena, "identity(%s)", sf_op_describe(formula->op)->name);
   default: return sf_format(arena, "v%d", id);

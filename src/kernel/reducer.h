@@ -20,9 +20,12 @@ typedef enum {
   SF_FORMULA_NUMBER,   /* `ref` */
   SF_FORMULA_IDENTITY, /* of `op` */
   SF_FORMULA_APPLY,    /* pointwise `op`; `ref` allows an approximation */
-  SF_FORMULA_MASKED,   /* (x, fill): the fill for elements outside the domain */
-  SF_FORMULA_ACROSS,   /* (x): combined by `op` over the block */
-  SF_FORMULA_SAMPLE    /* (x): for the block's first element if that is inside, or else its last */
+  SF_FORMULA_MASKED,   /* (x, fill): outside the domain, a constant or a sample of x */
+  /* The rest are one value for the whole block. */
+  SF_FORMULA_ACROSS, /* (x): combined by `op` */
+  SF_FORMULA_SAMPLE, /* (x): for some element inside the domain, or else 0 */
+  SF_FORMULA_COUNT,  /* of the elements inside */
+  SF_FORMULA_FILLED  /* the number of those outside that it takes in, with their fill */
 } sf_formula_kind;
 
 typedef struct {

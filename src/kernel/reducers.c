@@ -304,19 +304,28 @@ static tuple merge_moments(writer *w, tuple a, tuple b) {
   return (tuple){{squares, binary(w, SF_OP_ADD, a.parts[1], step), count}};
 }
 
-static sf_combiner add_moments(writer *w, bool is_block) {
+static sf_combiner add_moment(writer *w) {
   tuple own = begin(w);
   int x = input(w, w->made.inputs[0], 0), zero = number(w, x, 0), kept = masked(w, x, zero);
-  int counts = masked(w, number(w, x, 1), zero);
-  if (!is_block) return end(w, merge_moments(w, own, (tuple){{zero, kept, counts}}));
-  int count = across(w, SF_OP_ADD, counts);
-  /* Measured from one of them, equal elements have a variance of exactly 0. */
-  int pivot = add(w, (sf_formula){SF_FORMULA_SAMPLE, .type = type_of(w, x), .operands = {kept}});
-  int moved = binary(w, SF_OP_SUB, x, pivot), share = share_of_one(w, count);
-  int shift = binary(w, SF_OP_MUL, across(w, SF_OP_ADD, masked(w, moved, zero)), share);
-  int gaps = masked(w, binary(w, SF_OP_SUB, moved, shift), zero);
-  int mean = binary(w, SF_OP_ADD, pivot, shift);
+  return end(w, merge_moments(w, own, (tuple){{zero, kept, masked(w, number(w, x, 1), zero)}}));
+}
+
+/* Measured from one of them, equal elements have a variance of exactly 0. That one also fills in
+ * for those outside the domain, and what they add to the squares is taken off again. */
+static sf_combiner add_moments(writer *w) {
+  tuple own = begin(w);
+  int x = input(w, w->made.inputs[0], 0);
+  int count = leaf(w, SF_FORMULA_COUNT, type_of(w, x), 0);
+  int pivot = add(w, (sf_formula){SF_FORMULA_SAMPLE, .type = type_of(w, x), .operands = {x}});
+  int moved = binary(w, SF_OP_SUB, masked(w, x, pivot), pivot), share = share_of_one(w, count);
+  int shift = binary(w, SF_OP_MUL, across(w, SF_OP_ADD, moved), share);
+  int gaps = binary(w, SF_OP_SUB, moved, shift), mean = binary(w, SF_OP_ADD, pivot, shift);
   int squares = across(w, SF_OP_ADD, binary(w, SF_OP_MUL, gaps, gaps));
+  int filled = leaf(w, SF_FORMULA_FILLED, type_of(w, x), 0);
+  int excess = binary(w, SF_OP_MUL, binary(w, SF_OP_MUL, filled, shift), shift);
+  int has_fill = binary(w, SF_OP_LT, number(w, x, 0), filled);
+  int has_excess = binary(w, SF_OP_AND, has_fill, binary(w, SF_OP_LT, excess, squares));
+  squares = choose(w, has_excess, binary(w, SF_OP_SUB, squares, excess), squares);
   return end(w, merge_moments(w, own, (tuple){{squares, mean, count}}));
 }
 
@@ -337,8 +346,8 @@ static void write_variance(writer *w, int squares, int deviation) {
     add_part(w, (sf_part_type){difference->dtype, false}, SF_OP_ADD);
   tuple own = begin(w);
   w->made.merge = end(w, merge_moments(w, own, tuple_of(w, SF_FORMULA_OTHER)));
-  w->made.add_element = add_moments(w, false);
-  w->made.add_block = add_moments(w, true);
+  w->made.add_element = add_moment(w);
+  w->made.add_block = add_moments(w);
   add_moment_result(w, squares, difference->operands[1], true);
   for (int id = deviation + 1; id < w->kernel->terms.count; id++) {
     const sf_term *sum = sf_term_of(w->kernel, id);

@@ -139,6 +139,8 @@ static sf_status verify_formula(const sf_kernel *kernel, const signature *wanted
               "there is no such input %d", ref);
     return SF_OK;
   case SF_FORMULA_NUMBER:
+  case SF_FORMULA_COUNT:
+  case SF_FORMULA_FILLED:
   case SF_FORMULA_IDENTITY: return SF_OK;
   case SF_FORMULA_APPLY: return sf_verify_pointwise(formula->op, dtype, count, dtypes, err);
   default:

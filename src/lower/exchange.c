@@ -8,7 +8,11 @@ enum { FEW_PARTIALS = 8, FEW_VECTORS = 4 };
  * team; those meet in shared memory as [turn][partial][slot][team][lane].
  *
  * Each thread then combines its team's, unless that is `by_column`: one thread combines each column
- * of that array, alone or with its peers in the cluster, and leaves the result in the first row. */
+ * of that array, alone or with its peers in the cluster, and leaves the result in the first row.
+ *
+ * Where vectors run on from row to row, the array is [turn][team][partial][column], which is the
+ * order of a team's lanes. All its rows are shifted alike, so a lane's place tells which others
+ * share its column. */
 typedef struct {
   int stage;
   sf_nest loops, bound; /* the kept loops: those still to open, and all of them */
@@ -16,6 +20,7 @@ typedef struct {
   bool spans_cluster, swaps_lanes, by_column;
   int peeled; /* the loop that the team's threads shift by different phases, or -1 */
   sf_sym partials, teams;
+  sf_sym row; /* its length, if vectors run on from row to row */
   sf_index partial, team;
   int is_writer, turn, mailbox;
   sf_sym bases[SF_MAX_PARTS];
@@ -81,7 +86,8 @@ static team find_team(sf_lowering *l, int id) {
   t.peeled = peeled_by_thread(l, &t);
   bool is_warp =
       sf_sym_is(l->env, ir->threads[0], SF_WARP) && sf_reduces_with(l->s, stage, SF_THREAD_X);
-  t.by_column = t.peeled >= 0 || (t.spans_cluster && (!is_warp || keeps_lanes(l, &t)));
+  if (sf_keeps_columns(l->s, stage)) t.row = sf_axis_of(l->s, l->s->class->count - 1)->extent;
+  t.by_column = t.row.id || t.peeled >= 0 || (t.spans_cluster && (!is_warp || keeps_lanes(l, &t)));
   if (t.spans_cluster && !t.by_column)
     extend(l, &t.partial, &t.partials, l->cluster_rank, ir->cluster);
 
@@ -89,6 +95,11 @@ static team find_team(sf_lowering *l, int id) {
     int own = sf_thread_index(l, dimension), span = span_in_warp(l, dimension);
     if (!sf_reduces_with(l->s, stage, (sf_parallel)(SF_THREAD_X + dimension))) {
       extend(l, &t.team, &t.teams, own, ir->threads[dimension]);
+      continue;
+    }
+    if (t.row.id) {
+      t.partials = sf_sym_mul(l->env, sf_sym_div(l->env, ir->threads[0], t.row),
+                              sf_sym_int(l->env, ir->lanes));
       continue;
     }
     sf_sym width = sf_sym_int(l->env, span),
@@ -128,6 +139,7 @@ static bool needs_memory(const sf_lowering *l, const team *t) {
 }
 
 static sf_sym column_count(sf_lowering *l, const team *t) {
+  if (t->row.id) return sf_sym_mul(l->env, t->teams, t->row);
   sf_sym factors[] = {sf_slot_count(l, t->stage), t->teams,
                       sf_sym_int(l->env, keeps_lanes(l, t) ? l->ir->lanes : 1)};
   return sf_sym_product(l->env, SF_COUNT(factors), factors);
@@ -163,8 +175,23 @@ static sf_access shared_access(sf_lowering *l, const team *t, const sf_sym *base
                      .is_shared = true};
 }
 
+/* From a place among one team's partial results, where vectors run on. */
+static sf_index among_teams(sf_lowering *l, const team *t, int number, sf_index place) {
+  sf_index at =
+      sf_nested_index(l, (sf_index){t->turn, SF_UNIFORM}, t->teams, (sf_index){number, SF_UNIFORM});
+  return sf_nested_index(l, at, sf_sym_mul(l->env, t->partials, t->row), place);
+}
+
+static sf_index own_lanes(sf_lowering *l) {
+  return sf_nested_index(l, (sf_index){sf_thread_index(l, 0), SF_UNIFORM},
+                         sf_sym_int(l->env, l->ir->lanes),
+                         (sf_index){sf_ir_index(l->ir, 0), SF_ALIGNED_RAMP});
+}
+
 static sf_access exchange_access(sf_lowering *l, const sf_point *point, const team *t, int partial,
                                  int part) {
+  if (t->row.id)
+    return shared_access(l, t, t->bases, among_teams(l, t, t->team.value, own_lanes(l)), part);
   sf_index at = {t->turn, SF_UNIFORM}, slot = {sf_slot_at(l, point, t->stage), SF_UNIFORM};
   sf_sym lanes = sf_sym_int(l->env, l->ir->lanes);
   at = sf_nested_index(l, at, t->partials, (sf_index){partial, SF_UNIFORM});
@@ -239,6 +266,12 @@ typedef struct {
 
 static sf_access cell_access(sf_lowering *l, const team *t, table in, int row, int column,
                              int part) {
+  if (t->row.id && in.bases == t->bases) {
+    sf_index number, place;
+    sf_take_apart(l, (sf_index){column, SF_UNIFORM}, t->row, &number, &place);
+    place = sf_nested_index(l, (sf_index){row, SF_UNIFORM}, t->row, place);
+    return shared_access(l, t, in.bases, among_teams(l, t, number.value, place), part);
+  }
   sf_index at =
       sf_nested_index(l, (sf_index){t->turn, SF_UNIFORM}, in.rows, (sf_index){row, SF_UNIFORM});
   at = sf_nested_index(l, at, column_count(l, t), (sf_index){column, SF_UNIFORM});
@@ -304,12 +337,18 @@ static void combine_columns(sf_lowering *l, const team *t, bool of_peers) {
   sf_ir_close_loop(ir);
 }
 
+static sf_access result_access(sf_lowering *l, const sf_point *point, const team *t, int part) {
+  if (!t->row.id) return exchange_access(l, point, t, sf_ir_index(l->ir, 0), part);
+  sf_index partial, column;
+  sf_take_apart(l, own_lanes(l), t->row, &partial, &column);
+  return shared_access(l, t, t->bases, among_teams(l, t, t->team.value, column), part);
+}
+
 static void collect_column(sf_lowering *l, sf_point *point, void *data) {
   const team *t = data;
   sf_state state = {{0}};
   for (int part = 0; part < l->storages[t->stage].part_count; part++)
-    state.parts[part] =
-        load_part(l, t, exchange_access(l, point, t, sf_ir_index(l->ir, 0), part), part);
+    state.parts[part] = load_part(l, t, result_access(l, point, t, part), part);
   conclude(l, point, t, state);
 }
 

@@ -101,8 +101,8 @@ static void take_apart_narrowly(sf_lowering *l, sf_index whole, sf_sym extent, s
   *out_inner = plain_index(l, sf_ir_cast(ir, sf_ir_op(ir, SF_OP_SUB, lanes, start), SF_INT64));
 }
 
-static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
-                       sf_index *out_inner) {
+void sf_take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
+                   sf_index *out_inner) {
   bool straddles =
       whole.shape == SF_RAMP || (whole.shape == SF_ALIGNED_RAMP && !holds_whole_vectors(l, extent));
   if (straddles && sf_narrows_coordinates(l)) {
@@ -117,6 +117,45 @@ static void take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *
   *out_inner = (sf_index){remainder_of(l, whole.value, out_outer->value, extent), whole.shape};
 }
 
+/* Takes the evident multiples of a size out of an index. Adds their quotient to `quotient`. */
+static int without_multiples(sf_lowering *l, int index, sf_sym size, int *quotient) {
+  sf_ir *ir = l->ir;
+  sf_instruction at = *sf_instruction_of(ir, index);
+  if (at.code != SF_IR_APPLY) return index;
+  int a = at.operands[0], b = at.operands[1], own = sf_ir_index(ir, 0), rest = own;
+  if (at.op == SF_OP_ADD) b = without_multiples(l, b, size, quotient);
+  if (at.op == SF_OP_ADD || at.op == SF_OP_SUB)
+    return sf_ir_op(ir, at.op, without_multiples(l, a, size, quotient), b);
+  if (at.op != SF_OP_MUL) return index;
+  sf_instruction factor = *sf_instruction_of(ir, b);
+  sf_sym step = factor.code == SF_IR_ARGUMENT ? ir->arguments.items[factor.ref].size : (sf_sym){0};
+  if (step.id && divides(l, size, step)) {
+    own = sf_ir_op(ir, SF_OP_MUL, a, sf_size_at(l, sf_sym_div(l->env, step, size)));
+  } else {
+    rest = sf_ir_op(ir, SF_OP_MUL, without_multiples(l, a, size, &own), b);
+    own = sf_ir_op(ir, SF_OP_MUL, own, b);
+  }
+  *quotient = sf_ir_op(ir, SF_OP_ADD, *quotient, own);
+  return rest;
+}
+
+/* A loop that steps by whole rows keeps its columns, and with them all that follows from those. */
+static void take_rows_apart(sf_lowering *l, sf_index whole, sf_sym length, sf_index *out_row,
+                            sf_index *out_column) {
+  int rows = sf_ir_index(l->ir, 0);
+  if (whole.shape == SF_RAMP) whole.value = without_multiples(l, whole.value, length, &rows);
+  sf_take_apart(l, whole, length, out_row, out_column);
+  out_row->value = sf_ir_op(l->ir, SF_OP_ADD, rows, out_row->value);
+}
+
+/* Whether an axis is peeled, and its vectors run on in order from one row to the next. */
+static bool runs_on(const sf_lowering *l, const sf_point *point, int id) {
+  int source = point->places[id].source;
+  return sf_is_wrapped(l->s, id) && source >= 0 && axis_of(l, source)->origin == SF_AXIS_ALIGNED &&
+         !point->places[id].rotated.whole &&
+         sf_sym_range(l->env, axis_of(l, axis_of(l, id)->other)->extent).min >= l->ir->lanes;
+}
+
 sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id) {
   const sf_axis *axis = axis_of(l, id);
   sf_index halves[2] = {point->places[id].index};
@@ -129,13 +168,20 @@ sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id) {
   }
   if (axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER) {
     bool is_inner = axis->origin == SF_AXIS_INNER;
-    take_apart(l, sf_index_at(l, point, axis->parent), axis[!is_inner].extent, halves, halves + 1);
+    sf_take_apart(l, sf_index_at(l, point, axis->parent), axis[!is_inner].extent, halves,
+                  halves + 1);
     return halves[is_inner];
   }
   if (!l->s->error.status)
     sf_describe_error(&l->s->error, SF_ERR_SCHEDULE,
                       "a value is needed outside the loops over its axes; compute it further in");
   return (sf_index){sf_ir_index(l->ir, 0), SF_UNIFORM};
+}
+
+static bool walks_evenly(const sf_schedule *s, int form, int id, int last) {
+  if (sf_is_wrapped(s, id) && sf_wraps(s->class, form)) return true;
+  return sf_is_row_major(s, id) &&
+         sf_is_linear(&s->class->forms[form], __builtin_ctz(sf_axis_of(s, id)->roots), last);
 }
 
 /* The widest known axis that ends at dimension `last`, and that the form walks in equal steps. */
@@ -145,8 +191,7 @@ static int widest_linear_axis(const sf_lowering *l, const sf_point *point, int f
   for (int id = l->s->class->count; id < l->s->axes.count; id++) {
     uint32_t own = axis_of(l, id)->roots;
     if (point->places[id].index.value && own >> last == 1 && !(own & ~roots) &&
-        own > axis_of(l, widest)->roots && sf_is_row_major(l->s, id) &&
-        sf_is_linear(&l->s->class->forms[form], __builtin_ctz(own), last))
+        own > axis_of(l, widest)->roots && walks_evenly(l->s, form, id, last))
       widest = id;
   }
   return widest;
@@ -165,6 +210,13 @@ sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t 
   sf_index index = sf_index_at(l, point, axis);
   if (!(class->unit >> last & 1)) index = scaled_index(l, index, sf_stride_at(l, form, last));
   return add_indices(l, sf_offset_at(l, point, form, roots & ~axis_of(l, axis)->roots), index);
+}
+
+/* An offset without its multiples of the lanes, even those that only the sizes show. */
+static int phase_of(sf_lowering *l, int offset) {
+  int vectors = sf_ir_index(l->ir, 0);
+  return sf_phase_of(l->ir,
+                     without_multiples(l, offset, sf_sym_int(l->env, l->ir->lanes), &vectors));
 }
 
 /* How far the anchor's row starts past a vector's boundary; none until that row is known. */
@@ -192,8 +244,10 @@ static int misalignment(sf_lowering *l, const sf_point *point, const sf_axis *al
     offset = sf_ir_op(ir, SF_OP_ADD, offset, sf_ir_op(ir, SF_OP_MUL, piece, length));
   }
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = anchor});
-  return sf_ir_op(ir, SF_OP_AND, sf_ir_op(ir, SF_OP_ADD, origin, offset),
-                  sf_ir_index(ir, ir->lanes - 1));
+  return sf_ir_op(
+      ir, SF_OP_AND,
+      sf_ir_op(ir, SF_OP_ADD, origin, l->s->kernel->reduces ? phase_of(l, offset) : offset),
+      sf_ir_index(ir, ir->lanes - 1));
 }
 
 /* Only a row's first and last vectors can be ragged. Taking the last one first puts both in the
@@ -246,8 +300,8 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   sf_index index = places[id].index;
   if (!index.value || parent->index.value) return false;
   if (axis->origin == SF_AXIS_MERGED) {
-    take_apart(l, index, axis_of(l, axis->other)->extent, &parent->index,
-               &places[axis->other].index);
+    (runs_on(l, point, id) ? take_rows_apart : sf_take_apart)(
+        l, index, axis_of(l, axis->other)->extent, &parent->index, &places[axis->other].index);
   } else if (axis->origin == SF_AXIS_ALIGNED) {
     int shift = misalignment(l, point, axis);
     if (!shift) return false;
@@ -315,11 +369,11 @@ sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
   sf_index rest = {sf_ir_pure(l->ir, (sf_instruction){.code = SF_IR_BLOCK, .dtype = l->ir->index}),
                    SF_UNIFORM};
   sf_index own = {0};
-  if (!sf_sym_is(l->env, l->ir->cluster, 1)) take_apart(l, rest, l->ir->cluster, &rest, &own);
+  if (!sf_sym_is(l->env, l->ir->cluster, 1)) sf_take_apart(l, rest, l->ir->cluster, &rest, &own);
   l->cluster_rank = own.value;
   for (int i = blocks - 1; i >= 0; i--) {
     own = rest;
-    if (i) take_apart(l, own, sf_extent(l->s, nest, i), &rest, &own);
+    if (i) sf_take_apart(l, own, sf_extent(l->s, nest, i), &rest, &own);
     if (axis_of(l, nest->axes[i])->is_reversed) {
       sf_sym last = sf_sym_sub(l->env, sf_extent(l->s, nest, i), sf_sym_int(l->env, 1));
       own.value = sf_ir_op(l->ir, SF_OP_SUB, sf_size_at(l, last), own.value);
@@ -332,40 +386,60 @@ sf_point *sf_block_point(sf_lowering *l, const sf_nest *nest, int blocks) {
 /* The iterations of a loop that touch the domain, and those whose vectors lie wholly in it. */
 typedef struct {
   int some, full;
+  int ragged; /* 1 if the first is not full after all, and otherwise 0; or none */
   sf_point *in_some, *in_full;
 } trip_counts;
 
-static int trips_below(sf_lowering *l, int trips, int limit, int start, int step) {
+static int trips_below(sf_lowering *l, int trips, int limit, int start, sf_sym step) {
   sf_ir *ir = l->ir;
-  int room = sf_ir_op(ir, SF_OP_SUB, limit, start);
-  room = sf_ir_op(ir, SF_OP_ADD, room, sf_ir_op(ir, SF_OP_SUB, step, sf_ir_index(ir, 1)));
-  return sf_ir_op(ir, SF_OP_MINIMUM, trips, sf_ir_op(ir, SF_OP_DIV, room, step));
+  int room = sf_ir_op(ir, SF_OP_SUB, limit, start), size = sf_size_at(l, step);
+  room = sf_ir_op(ir, SF_OP_ADD, room, sf_ir_op(ir, SF_OP_SUB, size, sf_ir_index(ir, 1)));
+  int whole = ir->is_cuda
+                  ? sf_divide_by(l, sf_ir_op(ir, SF_OP_MAXIMUM, room, sf_ir_index(ir, 0)), step)
+                  : sf_ir_op(ir, SF_OP_DIV, room, size);
+  return sf_ir_op(ir, SF_OP_MINIMUM, trips, whole);
+}
+
+/* The peeled rows, lying end to end, that a loop was split from; or NULL. Unrolled ones would
+ * take their vectors in another order. */
+static const sf_axis *wrapped_above(const sf_lowering *l, int id) {
+  const sf_axis *axis = axis_of(l, id);
+  while (axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER)
+    axis = axis_of(l, axis->parent);
+  if (axis->origin != SF_AXIS_ALIGNED || !sf_is_wrapped(l->s, axis->parent)) return NULL;
+  for (int other = 0; other < l->s->axes.count; other++)
+    if (axis_of(l, other)->parallel == SF_UNROLL &&
+        sf_comes_from(l->s->axes.items, other, (int)(axis - l->s->axes.items)))
+      return NULL;
+  return axis;
 }
 
 /* Follows the loop up through the splits, where the index is start + step * counter. A half that is
- * not yet known counts as 0, which leaves the bound true but loose. If it is an inner half of a
- * vector's lanes, or of the rows that a GPU's thread takes across memory, `span` covers it. */
+ * not yet known counts as 0, which leaves the bound true but loose. If it is an inner half on a
+ * GPU, or a vector's lanes, `span` covers it. Where vectors run on from row to row, each thread
+ * counts for itself, so that only two have a ragged one. */
 static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
   sf_ir *ir = l->ir;
   int trips = sf_size_at(l, axis_of(l, id)->extent);
-  trip_counts counts = {trips, trips, copy_point(l, point), copy_point(l, point)};
-  int start = sf_ir_index(ir, 0), step = sf_ir_index(ir, 1);
-  int zero = start, span = zero;
-  bool is_exact = true,
-       is_across = ir->is_cuda && axis_of(l, id)->roots < 1U << (l->s->class->count - 1);
+  trip_counts counts = {trips, trips, 0, copy_point(l, point), copy_point(l, point)};
+  int zero = sf_ir_index(ir, 0), start = zero, span = zero;
+  sf_sym step = sf_sym_int(l->env, 1);
+  const sf_axis *peeled = wrapped_above(l, id);
+  bool is_exact = true;
   for (const sf_axis *axis = axis_of(l, id);
        axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER; axis = axis_of(l, id)) {
     bool is_outer = axis->origin == SF_AXIS_OUTER;
     int sibling = is_outer ? id + 1 : id - 1, factor = sf_size_at(l, axis[is_outer].extent);
     int known = point->places[sibling].index.value;
+    if (peeled && axis_of(l, sibling)->parallel == SF_THREAD_X) known = sf_thread_index(l, 0);
     if (is_outer) {
       start = sf_ir_op(ir, SF_OP_MUL, start, factor);
-      step = sf_ir_op(ir, SF_OP_MUL, step, factor);
+      step = sf_sym_mul(l->env, step, axis[1].extent);
     }
     if (known)
       start =
           sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
-    bool is_spanned = is_outer && (is_across || axis[1].parallel == SF_VECTOR);
+    bool is_spanned = is_outer && ((ir->is_cuda && !peeled) || axis[1].parallel == SF_VECTOR);
     is_exact &=
         is_spanned || ((known || axis_of(l, sibling)->is_single) && (span == zero || !is_outer));
     if (is_spanned && span != zero) span = sf_ir_op(ir, SF_OP_MUL, span, factor);
@@ -376,19 +450,33 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
     if (axis_of(l, id)->origin == SF_AXIS_OUTER) continue;
     int limit = sf_size_at(l, axis_of(l, id)->extent);
     counts.some = trips_below(l, counts.some, limit, start, step);
+    if (is_exact && !peeled && axis_of(l, id)->origin == SF_AXIS_ALIGNED)
+      limit = sf_size_at(l, axis_of(l, axis_of(l, id)->parent)->extent);
     if (is_exact) limit = sf_ir_op(ir, SF_OP_SUB, limit, span);
     counts.full = trips_below(l, counts.full, limit, start, step);
     counts.in_some->is_bounded[id] = is_exact && span == zero;
     counts.in_full->is_bounded[id] = is_exact;
   }
+  int shift = peeled && is_exact ? misalignment(l, point, peeled) : 0;
+  if (!shift) return counts;
+  int limit = sf_size_at(l, axis_of(l, peeled->parent)->extent);
+  start = sf_ir_op(ir, SF_OP_SUB, start, shift);
+  counts.some = trips_below(l, counts.some, limit, start, step);
+  counts.full = trips_below(l, counts.full, sf_ir_op(ir, SF_OP_SUB, limit, span), start, step);
+  counts.ragged = sf_ir_cast(ir, sf_ir_op(ir, SF_OP_LT, start, zero), ir->index);
+  counts.in_full->is_bounded[peeled->parent] = true;
   return counts;
 }
 
-static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range[2],
+/* With a third number in its range, the iteration before that one stands for the very first. */
+static void emit_loop(sf_lowering *l, sf_point *point, int axis, const int range[3],
                       sf_loop_body *body, void *data) {
   sf_unrolling unrolling = l->s->kernel->is_scan ? SF_AS_COMPILER_LIKES : SF_ROLLED;
   if (axis_of(l, axis)->parallel == SF_UNROLL) unrolling = SF_UNROLLED;
   int counter = sf_ir_open_loop(l->ir, range[0], range[1], unrolling);
+  if (range[2])
+    counter = sf_ir_select(l->ir, sf_ir_op(l->ir, SF_OP_LT, counter, range[2]),
+                           sf_ir_index(l->ir, 0), counter);
   body(l, bind_axis(l, point, axis, (sf_index){counter, SF_UNIFORM}, false), data);
   sf_ir_close_loop(l->ir);
 }
@@ -399,14 +487,16 @@ static void emit_counted_loop(sf_lowering *l, const sf_point *point, int id, sf_
                               void *data) {
   int zero = sf_ir_index(l->ir, 0);
   if ((l->ir->is_cuda && !axis_of(l, id)->is_trimmed) || axis_of(l, id)->parallel == SF_UNROLL) {
-    int range[] = {zero, sf_size_at(l, axis_of(l, id)->extent)};
+    int range[3] = {zero, sf_size_at(l, axis_of(l, id)->extent)};
     emit_loop(l, copy_point(l, point), id, range, body, data);
     return;
   }
   trip_counts counts = count_trips(l, point, id);
-  emit_loop(l, counts.in_full, id, (int[]){zero, counts.full}, body, data);
+  int first = counts.ragged ? counts.ragged : zero;
+  emit_loop(l, counts.in_full, id, (int[3]){first, counts.full}, body, data);
   if (counts.full == counts.some) return;
-  int range[] = {sf_ir_op(l->ir, SF_OP_MAXIMUM, counts.full, zero), counts.some};
+  int rest = sf_ir_op(l->ir, SF_OP_MAXIMUM, counts.full, first);
+  int range[] = {sf_ir_op(l->ir, SF_OP_SUB, rest, first), counts.some, counts.ragged ? rest : 0};
   emit_loop(l, counts.in_some, id, range, body, data);
 }
 
@@ -450,14 +540,16 @@ void sf_nest_over(sf_lowering *l, sf_point *point, const sf_nest *nest, sf_loop_
   walk_nest(l, point, &(nest_walk){nest, 0, body, data});
 }
 
-static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_place *place, int id) {
+static sf_validity test_place(sf_lowering *l, sf_validity validity, const sf_point *point, int id) {
   sf_ir *ir = l->ir;
+  const sf_place *place = &point->places[id];
   sf_index index = place->index;
   sf_sym extent = axis_of(l, id)->extent;
   int limit = has_window(l, id) ? window_edge(l, true) : sf_size_at(l, extent);
   if (place->rotated.whole)
-    return (sf_validity){sf_ir_both(ir, validity.whole, place->rotated.whole),
-                         sf_ir_both(ir, validity.lanes, place->rotated.lanes)};
+    return (sf_validity){
+        sf_ir_both(ir, validity.whole, point->is_bounded[place->source] ? 0 : place->rotated.whole),
+        sf_ir_both(ir, validity.lanes, place->rotated.lanes)};
   if (index.shape == SF_UNIFORM || index.shape == SF_SCATTERED ||
       (index.shape == SF_ALIGNED_RAMP && holds_whole_vectors(l, extent))) {
     int is_inside = sf_ir_op(ir, SF_OP_LT, index.value, limit);
@@ -478,8 +570,10 @@ sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots
     const sf_axis *axis = axis_of(l, id);
     /* An outer half that passes its extent takes the whole past its own. */
     bool is_implied = point->places[axis->parent].source == id;
-    if (point->places[id].may_pass && axis->roots & roots && !is_implied && !point->is_bounded[id])
-      validity = test_place(l, validity, &point->places[id], id);
+    /* Past the last row, the columns are still ones that exist. */
+    uint32_t tested = runs_on(l, point, id) ? axis_of(l, axis->parent)->roots : axis->roots;
+    if (point->places[id].may_pass && tested & roots && !is_implied && !point->is_bounded[id])
+      validity = test_place(l, validity, point, id);
   }
   return validity;
 }

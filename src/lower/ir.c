@@ -25,6 +25,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_LANE_SET] = {"lane_set", 1, SF_ON_GPU, false},
       [SF_IR_LANE_MASK] = {"lane_mask", 1, SF_ON_GPU, false},
       [SF_IR_ANY_LANE] = {"any_lane", 1, SF_ON_BOTH, false},
+      [SF_IR_LANE_COUNT] = {"lane_count", 1, SF_ON_GPU, false},
       [SF_IR_VARIABLE] = {"variable", 0, SF_ON_BOTH, false},
       [SF_IR_READ] = {"read", 2, SF_ON_BOTH, false},
       [SF_IR_WRITE] = {"write", 3, SF_ON_BOTH, true},

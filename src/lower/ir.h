@@ -33,6 +33,7 @@ typedef enum {
   SF_IR_LANE_SET,   /* (bool): where it holds */
   SF_IR_LANE_MASK,  /* (set): as a bool vector */
   SF_IR_ANY_LANE,   /* (set) */
+  SF_IR_LANE_COUNT, /* (set) */
   SF_IR_VARIABLE,   /* an array of `ref` values; with (offset), in a CPU's scratch */
   SF_IR_READ,       /* (variable, position) */
   SF_IR_WRITE,      /* (variable, position, value) */
@@ -70,7 +71,8 @@ typedef enum {
   SF_SYNC_OPEN_MAILBOXES, /* (count), at the start of shared memory */
   SF_SYNC_AWAIT_CLUSTER,  /* until every block has opened its own */
   SF_SYNC_RECEIVE,        /* (mailbox, bytes, parity of the times that it was used) */
-  SF_SYNC_STAGED
+  SF_SYNC_STAGED,
+  SF_SYNC_ISSUED /* the loads before it are under way before any work that follows */
 } sf_sync;
 
 /* Instructions are positions in a list, where 0 stands for none. */

@@ -69,9 +69,20 @@ static void start_stages(sf_lowering *l, sf_point *point, const span *steps) {
   }
 }
 
+/* Whether it is a GPU's cache of a peeled row. The masks of its first vector take up so many
+ * predicates that the compiler would finish with that one before it loads the next. */
+static bool loads_peeled_row(const sf_lowering *l, const sf_stage *stage) {
+  const sf_schedule *s = l->s;
+  return s->class->is_peeled && s->class->inner_level == SF_REDUCED && !l->ir->tiling &&
+         stage->kind == SF_STAGE_CACHE && stage->memory == SF_LOCAL && !stage->is_pipelined &&
+         stage->roots == sf_level_roots(s, SF_TOP_LEVELS) &&
+         !sf_shifts_loads(s->kernel, s->class) &&
+         sf_term_of(s->kernel, stage->term)->kind == SF_TERM_LOAD;
+}
+
 static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
   int *reductions = SF_NEW(l->s->arena, int, steps->count), count = 0;
-  bool is_staged = false, needs_barrier = false;
+  bool is_staged = false, needs_barrier = false, has_loads = false;
   for (int i = 0; i < steps->count; i++) {
     const sf_stage *stage = stage_at(l, steps, i);
     if (!begins_here(steps, stage)) continue;
@@ -84,7 +95,9 @@ static void finish_stages(sf_lowering *l, sf_point *point, const span *steps) {
       reductions[count++] = steps->steps[i].stage;
     is_staged |= l->ir->is_cuda && stage->kind == SF_STAGE_CACHE && stage->memory == SF_SHARED;
     needs_barrier |= is_exchanged(l, steps->steps[i].stage);
+    has_loads |= loads_peeled_row(l, stage);
   }
+  if (has_loads) sf_ir_sync(l->ir, SF_SYNC_ISSUED);
   if (is_staged) sf_ir_sync(l->ir, SF_SYNC_STAGED);
   if (needs_barrier) sf_ir_sync(l->ir, SF_SYNC_BLOCK);
   sf_finish_reductions(l, point, reductions, count);

@@ -37,12 +37,20 @@ typedef struct {
   int parts[SF_MAX_PARTS];
 } sf_state;
 
+/* One value of a reducer's block. Either condition may be none. */
+typedef struct {
+  sf_state inputs;
+  int exists; /* whether any of it lies in the domain */
+  int mask;   /* the lanes that do */
+} sf_member;
+
 /* The elements of an unrolled loop, which a reducer adds together once that has ended. */
 typedef struct {
-  int loop, length; /* the length is 0 outside such a loop */
-  sf_state inputs;  /* variables */
-  int counts;       /* a variable, for whether each element lies in the domain */
-  bool is_masked;
+  int loop, length;  /* the length is 0 outside such a loop */
+  sf_state inputs;   /* variables */
+  int wholes, lanes; /* variables, for the parts of each validity that it has */
+  bool has_wholes, has_lanes;
+  int common; /* the condition on the whole, where that is the same for all; or none */
 } sf_block;
 
 /* Where a stage keeps its results. */
@@ -95,6 +103,9 @@ sf_index sf_index_at(sf_lowering *l, const sf_point *point, int id);
 int sf_index_lanes(sf_lowering *l, sf_index index);
 /* outer * extent + inner */
 sf_index sf_nested_index(sf_lowering *l, sf_index outer, sf_sym extent, sf_index inner);
+/* The reverse. */
+void sf_take_apart(sf_lowering *l, sf_index whole, sf_sym extent, sf_index *out_outer,
+                   sf_index *out_inner);
 int sf_stride_at(sf_lowering *l, int form, int dimension);
 /* A form's value without its origin, over the given dimensions. */
 sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
@@ -206,12 +217,11 @@ sf_state sf_select_state(sf_ir *ir, int condition, sf_state a, sf_state b);
 /* The identity wherever the condition does not hold. */
 sf_state sf_state_where(sf_lowering *l, int stage, int condition, sf_state state);
 sf_state sf_combine(sf_lowering *l, int stage, sf_state a, sf_state b);
-/* Runs the reducer's combiner for a block of `lanes` elements, of which those in `mask` count. */
-sf_state sf_add_elements(sf_lowering *l, int stage, sf_state total, sf_state inputs, int mask,
-                         int lanes);
-/* The same for a block of separate values, each with its mask. */
-sf_state sf_add_several(sf_lowering *l, int stage, sf_state total, const sf_state *inputs,
-                        const int *masks, int count);
+/* Runs the reducer's combiner for a block of `count` members, and `lanes` elements of each. */
+sf_state sf_add_elements(sf_lowering *l, int stage, sf_state total, const sf_member *members,
+                         int count, int lanes);
+/* The extreme of a vector of widened halves, found two at a time; or none. */
+int sf_join_halves(sf_ir *ir, sf_op op, int vector, int mask);
 /* Bit i: part i depends on the elements' values, and not just on how many there are. */
 unsigned sf_parts_from_values(sf_lowering *l, int stage);
 /* The value of a term that the stage's reducer has a result for. */

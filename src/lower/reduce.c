@@ -20,7 +20,7 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
   bool has_lanes = l->ir->lanes > 1 && sf_ends_in(l->s, stage, SF_VECTOR);
   unsigned vector_parts = has_lanes && lanes_to_join(l, stage) == 1 ? ~0U : 0;
   /* Lanes that lie across the rows all count the same. */
-  if (vector_parts && l->ir->is_cuda && stage->partial < 0)
+  if (vector_parts && l->ir->is_cuda && stage->partial < 0 && !sf_keeps_columns(l->s, stage))
     vector_parts = sf_parts_from_values(l, id);
   sf_declare_storage(l, id, vector_parts);
   sf_nest_over(l, point, &storage->slots, clear_slot, &id);
@@ -80,35 +80,29 @@ static sf_state incoming(sf_lowering *l, sf_point *point, int id) {
   return inputs;
 }
 
-static const int *operands_if(const sf_ir *ir, int id, sf_op op) {
-  const sf_instruction *at = sf_instruction_of(ir, id);
-  return at->code == SF_IR_APPLY && at->op == op ? at->operands : NULL;
-}
-
-/* The extreme of a vector of widened halves, found two at a time; or none. */
-static int join_halves(sf_ir *ir, sf_op op, int vector) {
-  const int *widened = operands_if(ir, vector, SF_OP_CAST);
-  if ((op != SF_OP_MAXIMUM && op != SF_OP_MINIMUM) || !widened) return 0;
-  int halves = widened[0];
-  if (!sf_is_half(sf_type_of(ir, halves)) || !sf_is_vector(ir, halves)) return 0;
-  for (int distance = ir->lanes / 2; distance; distance /= 2)
-    halves = sf_ir_op(ir, op, halves, sf_ir_swap_lanes(ir, halves, distance));
-  return sf_ir_cast(ir, sf_ir_lane(ir, halves, 0), sf_type_of(ir, vector));
-}
-
 static sf_state merge_tuples(sf_lowering *l, int id, sf_state total, sf_state added, int live) {
   int lanes = lanes_to_join(l, sf_stage_of(l->s, id));
   int mask = sf_validity_mask(l, (sf_validity){.lanes = live});
   sf_state masked = sf_state_where(l, id, mask, added);
   const sf_reducer *reducer = sf_reducer_at(l, id);
-  bool is_plain = lanes > 1 && !live && reducer->part_count == 1;
-  int joined = is_plain ? join_halves(l->ir, reducer->identities[0], added.parts[0]) : 0;
+  bool is_plain = lanes > 1 && reducer->part_count == 1;
+  int joined = is_plain ? sf_join_halves(l->ir, reducer->identities[0], added.parts[0], mask) : 0;
   if (joined) return sf_combine(l, id, total, (sf_state){{joined}});
   if (accumulate_in_turn(l, id, added.parts[0], mask, &total)) return total;
   return sf_combine(l, id, total, lanes > 1 ? join_states(l, id, masked, 0, lanes) : masked);
 }
 
-/* Where a GPU's lanes are kept, the reducer's block is the rows that a thread takes at once. */
+/* A block keeps halves as they are, until the reducer needs them wider. */
+static int narrow_input(const sf_lowering *l, int id, int input) {
+  int wide = sf_reducer_at(l, id)->inputs[input];
+  const sf_term *term = sf_term_of(l->s->kernel, wide);
+  bool widens = term->kind == SF_TERM_APPLY && term->op == SF_OP_CAST &&
+                l->s->providers[wide] < 0 &&
+                sf_is_half(sf_term_of(l->s->kernel, term->operands[0])->dtype);
+  return widens ? term->operands[0] : wide;
+}
+
+/* On a GPU, the reducer's block is all that a thread takes at once. */
 void sf_start_block(sf_lowering *l, int id, int position) {
   const sf_schedule *s = l->s;
   const sf_stage *stage = sf_stage_of(s, id);
@@ -116,40 +110,59 @@ void sf_start_block(sf_lowering *l, int id, int position) {
   int64_t length = 0;
   if (!l->ir->is_cuda || stage->kind != SF_STAGE_REDUCE || stage->partial >= 0 ||
       !sf_reducer_at(l, id)->add_block.end || !sf_axis_of(s, loop)->is_batched ||
-      !sf_reduces_over(s, stage, loop) || lanes_to_join(l, stage) > 1)
+      !sf_reduces_over(s, stage, loop))
     return;
-  const sf_reducer *reducer = sf_reducer_at(l, id);
   sf_sym extent = sf_axis_of(s, loop)->extent;
   sf_sym_is_int(l->env, extent, &length);
-  sf_block block = {loop, (int)length, .counts = sf_declare_variable(l, SF_BOOL, false, extent)};
-  bool is_vector = sf_is_vector(l->ir, l->storages[id].variables[0]);
-  for (int i = 0; i < reducer->input_count; i++)
-    block.inputs.parts[i] =
-        sf_declare_variable(l, sf_term_of(s->kernel, reducer->inputs[i])->dtype, is_vector, extent);
+  sf_block block = {loop, (int)length, .wholes = sf_declare_variable(l, SF_BOOL, false, extent)};
+  block.lanes = sf_declare_variable(l, SF_INT32, false, extent);
+  bool is_vector = l->ir->lanes > 1 && sf_ends_in(s, stage, SF_VECTOR);
+  for (int i = 0; i < sf_reducer_at(l, id)->input_count; i++)
+    block.inputs.parts[i] = sf_declare_variable(
+        l, sf_term_of(s->kernel, narrow_input(l, id, i))->dtype, is_vector, extent);
   l->storages[id].block = block;
 }
 
-static void join_block(sf_lowering *l, sf_point *point, int id, sf_state inputs, int counts) {
+static void join_block(sf_lowering *l, sf_point *point, int id) {
   sf_block *block = &l->storages[id].block;
   int position = sf_index_at(l, point, block->loop).value;
   for (int i = 0; i < sf_reducer_at(l, id)->input_count; i++)
-    sf_write_variable(l->ir, block->inputs.parts[i], position, inputs.parts[i]);
-  if (counts) sf_write_variable(l->ir, block->counts, position, counts);
-  block->is_masked = counts;
+    sf_write_variable(l->ir, block->inputs.parts[i], position,
+                      sf_term_at(l, point, narrow_input(l, id, i)));
+  sf_validity validity = sf_validity_at(l, point, sf_stage_of(l->s, id)->reduced_roots);
+  if (sf_instruction_of(l->ir, validity.whole)->scope < l->ir->scope)
+    block->common = validity.whole, validity.whole = 0;
+  if (validity.whole) sf_write_variable(l->ir, block->wholes, position, validity.whole);
+  if (validity.lanes) sf_write_variable(l->ir, block->lanes, position, validity.lanes);
+  block->has_wholes = validity.whole;
+  block->has_lanes = validity.lanes;
+}
+
+static sf_member member_of_block(sf_lowering *l, int id, int position) {
+  const sf_block *block = &l->storages[id].block;
+  const sf_reducer *reducer = sf_reducer_at(l, id);
+  sf_member member = {0};
+  for (int i = 0; i < reducer->input_count; i++)
+    member.inputs.parts[i] =
+        sf_ir_cast(l->ir, sf_read_variable(l->ir, block->inputs.parts[i], position),
+                   sf_term_of(l->s->kernel, reducer->inputs[i])->dtype);
+  if (block->has_wholes) member.exists = sf_read_variable(l->ir, block->wholes, position);
+  if (block->has_lanes)
+    member.mask = sf_validity_mask(
+        l, (sf_validity){.lanes = sf_read_variable(l->ir, block->lanes, position)});
+  return member;
 }
 
 void sf_finish_block(sf_lowering *l, sf_point *point, int id, int position) {
+  const sf_stage *stage = sf_stage_of(l->s, id);
   sf_block *block = &l->storages[id].block;
-  if (!block->length || block->loop != sf_stage_of(l->s, id)->nest.axes[position]) return;
-  sf_state *inputs = SF_NEW(l->s->arena, sf_state, block->length);
-  int *masks = SF_NEW(l->s->arena, int, block->length);
-  for (int k = 0; k < block->length; k++) {
-    for (int i = 0; i < sf_reducer_at(l, id)->input_count; i++)
-      inputs[k].parts[i] = sf_read_variable(l->ir, block->inputs.parts[i], sf_ir_index(l->ir, k));
-    if (block->is_masked) masks[k] = sf_read_variable(l->ir, block->counts, sf_ir_index(l->ir, k));
-  }
-  sf_write_slot(l, point, id,
-                sf_add_several(l, id, sf_read_slot(l, point, id), inputs, masks, block->length));
+  if (!block->length || block->loop != stage->nest.axes[position]) return;
+  sf_member *members = SF_NEW(l->s->arena, sf_member, block->length);
+  for (int k = 0; k < block->length; k++)
+    members[k] = member_of_block(l, id, sf_ir_index(l->ir, k));
+  sf_state before = sf_read_slot(l, point, id);
+  sf_state total = sf_add_elements(l, id, before, members, block->length, lanes_to_join(l, stage));
+  sf_write_slot(l, point, id, sf_select_state(l->ir, block->common, total, before));
   block->length = 0;
 }
 
@@ -161,17 +174,18 @@ void sf_accumulate(sf_lowering *l, sf_point *point, int id) {
     sf_write_slot(l, point, id, sf_combine(l, id, sf_read_slot(l, point, id), picked));
     return;
   }
+  if (l->storages[id].block.length) {
+    join_block(l, point, id);
+    return;
+  }
   sf_state added = incoming(l, point, id);
   sf_validity validity = sf_validity_at(l, point, stage->reduced_roots);
   int mask = sf_validity_mask(l, (sf_validity){.lanes = validity.lanes});
   if (is_scan && sf_scan_together(l, point, id, added, validity)) return;
-  if (l->storages[id].block.length) {
-    join_block(l, point, id, added, validity.whole);
-    return;
-  }
   sf_state before = sf_read_slot(l, point, id);
   sf_state total = stage->partial < 0 && sf_reducer_at(l, id)->add_element.end
-                       ? sf_add_elements(l, id, before, added, mask, lanes_to_join(l, stage))
+                       ? sf_add_elements(l, id, before, &(sf_member){added, .mask = mask}, 1,
+                                         lanes_to_join(l, stage))
                        : merge_tuples(l, id, before, added, validity.lanes);
   total = sf_select_state(l->ir, validity.whole, total, before);
   sf_write_slot(l, point, id, total);

@@ -28,7 +28,7 @@ bool sf_ends_in(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
 }
 
 bool sf_reduces_last(const sf_schedule *s, const sf_stage *stage, sf_parallel type) {
-  return sf_ends_in(s, stage, type) &&
+  return sf_ends_in(s, stage, type) && !sf_keeps_columns(s, stage) &&
          sf_reduces_over(s, stage, stage->nest.axes[stage->nest.count - 1]);
 }
 

@@ -82,7 +82,7 @@ static bool fits_registers(const sf_schedule *s, const sf_stage *stage) {
 
 bool sf_reaches_registers(const sf_schedule *s, const sf_stage *stage, const sf_stage *reader) {
   for (int i = 0; i < stage->nest.count; i++)
-    if (!sf_reduces_over(s, stage, stage->nest.axes[i]) &&
+    if ((sf_keeps_columns(s, stage) || !sf_reduces_over(s, stage, stage->nest.axes[i])) &&
         !sf_nest_has(&reader->nest, stage->nest.axes[i]))
       return false;
   return true;

@@ -92,8 +92,10 @@ static const char *check_peeling(const sf_schedule *s, const sf_stage *stage,
   }
   const sf_form_class *anchor = &s->class->forms[s->class->anchor];
   int last = s->class->count - 1;
-  if (!sf_is_row_major(s, row_of(s, peeled)) || !(peeled->roots >> last) ||
-      anchor->unit != 1U << last || !sf_is_linear(anchor, __builtin_ctz(peeled->roots), last))
+  bool wraps = sf_is_wrapped(s, peeled->parent) && sf_wraps(s->class, s->class->anchor);
+  bool is_linear = sf_is_row_major(s, row_of(s, peeled)) && peeled->roots >> last &&
+                   sf_is_linear(anchor, __builtin_ctz(peeled->roots), last);
+  if (anchor->unit != 1U << last || !(wraps || is_linear))
     return "peels a loop other than the innermost dimensions, along which the anchor is contiguous";
   bool by_thread = threads_take_phases(s, stage, vector);
   bool stores_results = by_thread && stage->kind == SF_STAGE_STORE && !(stage->roots & 1);

@@ -103,10 +103,37 @@ static bool walks_joined_rows(const check *c, const sf_stage *stage) {
          sf_parallel_types(s, &along) < 1U << SF_VECTOR;
 }
 
+/* Whether a reduction's loops end in steps, threads along x and a vector, all split from peeled
+ * rows that lie end to end, so that each step is a whole number of rows. */
+static bool steps_by_whole_rows(const sf_schedule *s, const sf_stage *stage) {
+  const sf_nest *nest = &stage->nest;
+  if (nest->count - stage->at < 3 || stage->memory != SF_LOCAL || stage->partial >= 0 ||
+      stage->unreduced.count || stage->reduced_roots != 1 || !s->class->is_long)
+    return false;
+  int threads = nest->axes[nest->count - 2], vector = nest->axes[nest->count - 1];
+  const sf_axis *x = sf_axis_of(s, threads), *lanes = sf_axis_of(s, vector);
+  const sf_axis *peeled = sf_axis_of(s, lanes->parent);
+  sf_sym rest = sf_sym_mod(s->env, x->extent, sf_axis_of(s, s->class->count - 1)->extent);
+  if (lanes->parallel != SF_VECTOR || peeled->origin != SF_AXIS_ALIGNED ||
+      !sf_is_wrapped(s, peeled->parent) || x->parallel != SF_THREAD_X || !sf_is_piece(x) ||
+      x->parent != vector - 1 || !sf_sym_is(s->env, rest, 0))
+    return false;
+  for (const sf_axis *axis = s->axes.items; axis < s->axes.items + s->axes.count; axis++)
+    if (axis->parallel == SF_THREAD_X && !sf_sym_same(axis->extent, x->extent)) return false;
+  for (int i = stage->at; i < nest->count - 2; i++) {
+    const sf_axis *axis = sf_axis_of(s, nest->axes[i]);
+    if (axis->roots != x->roots || (axis->parallel != SF_SERIAL && axis->parallel != SF_CLUSTER))
+      return false;
+  }
+  return true;
+}
+
 static const char *check_reduction(const check *c, const sf_stage *stage) {
   const sf_schedule *s = c->s;
   if (sf_joins_rows(s, stage))
-    return walks_joined_rows(c, stage) ? NULL : "has a loop over both reduced and kept dimensions";
+    return (s->kernel->is_scan ? walks_joined_rows(c, stage) : steps_by_whole_rows(s, stage))
+               ? NULL
+               : "has a loop over both reduced and kept dimensions";
   for (int i = 0; i < stage->nest.count; i++) {
     const sf_axis *axis = sf_axis_of(s, stage->nest.axes[i]);
     if (axis->is_trimmed && !sf_reduces_over(s, stage, stage->nest.axes[i]))

@@ -28,6 +28,12 @@ bool sf_is_row_major(const sf_schedule *s, int id) {
          outer << 1 & inner;
 }
 
+bool sf_is_wrapped(const sf_schedule *s, int id) {
+  const sf_axis *axis = sf_axis_of(s, id);
+  return axis->origin == SF_AXIS_MERGED && axis->parent == s->class->first_inner - 1 &&
+         axis->other == s->class->count - 1;
+}
+
 static int intern(sf_schedule *s, sf_axis axis) {
   for (int id = 0; id < s->axes.count; id++) {
     const sf_axis *known = sf_axis_of(s, id);

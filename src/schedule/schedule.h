@@ -120,10 +120,16 @@ sf_nest sf_loops_over(const sf_schedule *s, const sf_nest *nest, uint32_t roots)
 bool sf_is_last_counted(const sf_schedule *s, const sf_nest *nest, int position);
 /* Whether an axis is the row-major index over neighbouring dimensions. */
 bool sf_is_row_major(const sf_schedule *s, int id);
+/* Whether it merges the last of the outer dimensions with the last of all: see sf_wraps. */
+bool sf_is_wrapped(const sf_schedule *s, int id);
 int sf_leading_blocks(const sf_schedule *s, const sf_nest *nest);
 bool sf_reduces_over(const sf_schedule *s, const sf_stage *stage, int axis);
 /* Whether a stage has a loop over both reduced and kept dimensions. */
 bool sf_joins_rows(const sf_schedule *s, const sf_stage *stage);
+/* Whether a reduction's vectors run on from row to row, and yet each lane stays with one column. */
+static inline bool sf_keeps_columns(const sf_schedule *s, const sf_stage *stage) {
+  return !s->kernel->is_scan && sf_joins_rows(s, stage);
+}
 /* The position of a stage's outermost reduction loop. */
 int sf_first_reduced(const sf_schedule *s, const sf_stage *stage);
 

@@ -120,8 +120,8 @@ static const char *assume_access(const statement *st, int form, sf_form_class st
   if (form >= st->kernel->forms.count) return "the kernel has no such form";
   if ((stated.moves | stated.unit) & ~possible_moves(st, form))
     return "the form cannot move along such a dimension";
-  if (stated.chained >> (st->class->count - 1))
-    return "a dimension is chained to the next, and the last has none";
+  if (stated.chained >> (st->class->count - !st->class->first_inner))
+    return "a dimension is chained to the next, and the last only to an outer one";
   st->class->forms[form] = stated;
   return NULL;
 }

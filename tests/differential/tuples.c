@@ -32,7 +32,10 @@ static sf_scalar evaluate(const sf_kernel *kernel, const sf_formula *formula, la
   case SF_FORMULA_NUMBER: return sf_scalar_cast((sf_scalar){formula->ref}, SF_INT64, dtype);
   case SF_FORMULA_IDENTITY: return sf_identity(formula->op, dtype);
   case SF_FORMULA_MASKED: return x[lane >= given->count];
-  case SF_FORMULA_SAMPLE: return values[formula->operands[0] - first][0];
+  case SF_FORMULA_SAMPLE:
+    return given->count ? values[formula->operands[0] - first][0] : (sf_scalar){0};
+  case SF_FORMULA_COUNT: return sf_scalar_cast((sf_scalar){given->count}, SF_INT64, dtype);
+  case SF_FORMULA_FILLED: return sf_scalar_cast((sf_scalar){BLOCK - given->count}, SF_INT64, dtype);
   case SF_FORMULA_ACROSS:
     x[0] = values[formula->operands[0] - first][0];
     for (int k = 1; k < BLOCK; k++) {

@@ -106,6 +106,12 @@ CASES = {
     "peeled columns": Case(
         lambda x: ops.sum(x, [0]), [(130, 1037)], "split", "columns phase=[i block_z"
     ),
+    "wrapped columns": Case(
+        lambda x: softmax(x, 1), [(5, 701, 35)], "columns", "columns chained=[2] cluster shared"
+    ),
+    "wrapped stores": Case(
+        lambda x: softmax(x, 0), [(9001, 27)], "split", "split chained=[1] reverse"
+    ),
     "split columns": Case(
         lambda x: ops.sum(x, [0]), [(3001, 24)], "split global_", "split global_"
     ),

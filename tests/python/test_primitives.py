@@ -220,6 +220,8 @@ MISTAKES = [
     ("split rows", r"k.keep_global.*", "pass", "keep that result in global memory"),
     ("staged columns", "ParallelType.unroll", "ParallelType.serial", "has a batched loop"),
     ("peeled columns", "ParallelType.block_z", "ParallelType.serial", "phase"),
+    ("wrapped columns", r'(k.split\(i\d+), "[^"]*"', r"\1, 128", "both reduced and kept"),
+    ("wrapped stores", r"chained=\[1\]", "chained=[]", "peels a loop other than"),
     ("split rows", r"k.trim\(", "k.reverse(", "has a reversed loop"),
     ("2 x 200003 softmax", r"(k.compute_at\(s\d+), 1", r"\1, 3", "outside the loops|inside a loop"),
 ]

@@ -116,6 +116,17 @@ def test_rows_that_are_read_once(target, device):
     check(picked, [(data(device, m, n),) for m, n in [(30, 9001), (2, 70000), (4, 101)]])
 
 
+def test_many_rows_that_are_read_once_wait_in_registers(target, device):
+    def entropy(x):
+        logs = (x if x.dtype == torch.float64 else x.float()).log_softmax(-1)
+        return (-(logs.exp() * logs).sum(-1),)
+
+    calls = [(data(device, 40, n).bfloat16(),) for n in (2041, 2100, 5001, 21001)]
+    check(entropy, calls, (1e-5, 0))
+    chosen = [schedulers_of(sf.jit(entropy), *args) for args in calls]
+    assert target != "cuda-emulated" or chosen == [{"rows"}, {"rows"}, {"rows"}, {"long"}]
+
+
 def test_rows_and_columns_in_one_pass(target, device):
     def both(x, scale, weight):
         scaled = x * scale * weight
@@ -147,7 +158,8 @@ def variant_of(fn, *args):
         ((3, 150, 72), ["columns", "MemoryType.shared"]),
         ((2, 1100, 48), ["columns", "MemoryType.shared", "k.cluster"]),
         ((2, 301, 231), ["columns", "MemoryType.shared", "k.cluster", "k.peel"]),
-        ((2, 1601, 35), ["split"]),
+        ((2, 1601, 35), ["split", "k.peel"]),
+        ((2, 9001, 13), ["split"]),
         ((1, 3201, 263), ["split", "k.peel"]),
     ],
 )
@@ -164,6 +176,25 @@ def test_a_middle_axis_that_is_read_again(shape, variant, target, device):
     assert target != "cuda-emulated" or variant_of(normalised, *args) == variant
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_slab_of_odd_rows_is_one_run_of_vectors(dtype, target, device):
+    """Several planes in a block, one, and one in a cluster; each plane starts at another phase."""
+
+    def normalised(x, gain, bias):
+        wide = x if x.dtype == torch.float64 else x.float()
+        variance, mean = torch.var_mean(wide, 1, keepdim=True)
+        scaled = (wide - mean) * variance.rsqrt() * gain[:, None] + bias
+        return (scaled - wide.argmax(1, keepdim=True) % 2).softmax(1).to(x.dtype), -x
+
+    def arguments(*shape):
+        return data(device, *shape, dtype=dtype), data(device, shape[1]), data(device, shape[2])
+
+    calls = [arguments(*shape) for shape in [(11, 67, 19), (9, 71, 263), (9, 1203, 35)]]
+    check(normalised, calls, (1e-4, 1e-6) if dtype == torch.float32 else (8e-3, 1e-6))
+    for args in calls if target == "cuda-emulated" else []:
+        assert "chained=[2]" in sf.explain(sf.jit(normalised), *args).kernels[0].schedule
+
+
 def test_a_middle_axis_at_odd_addresses_is_read_once(target, device):
     def pooled(x):
         x = x[..., 3:]
@@ -177,7 +208,7 @@ def test_statistics_over_planes_of_odd_size(target, device):
         variance, mean = torch.var_mean(x, (0, 2), keepdim=True)
         return (x - mean) * variance.rsqrt(), mean, (x * x).sum((0, 2))
 
-    shapes = [(90, 3, 135), (2100, 2, 141), (700, 3, 49)]
+    shapes = [(90, 3, 135), (2100, 2, 141), (700, 3, 49), (6001, 3, 35), (3001, 2, 9)]
     check(normalised, [(data(device, *shape),) for shape in shapes])
 
 
@@ -191,6 +222,18 @@ def test_a_variance_far_from_the_origin_takes_one_pass_on_a_gpu(target, device):
         )
         assert target == "cpu" or sf.stats()["launches"] <= 2
         assert not fast(torch.full_like(x, 0.3), axis).any()
+
+
+def test_a_variance_takes_no_account_of_the_ends_of_peeled_rows(target, device):
+    """What lies beside a row is huge, and a row's own elements are all negative."""
+    fast = sf.jit(lambda x: x[..., 3:-2].float().var((0, 2)))
+    for shape in [(1, 30, 9006), (300, 2, 48)]:
+        x = torch.full(shape, 3e38, dtype=torch.bfloat16, device=device)
+        x[..., 3:-2] = data(device, *shape)[..., 3:-2] - 50
+        want = x[..., 3:-2].double().var((0, 2))
+        torch.testing.assert_close(fast(x).double(), want, rtol=1e-5, atol=0)
+        x[..., 3:-2] = -0.3
+        assert not fast(x).any()
 
 
 def test_vectors_that_straddle_a_broadcast(target, device):

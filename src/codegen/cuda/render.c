@@ -167,6 +167,12 @@ static bool blends_pairs(const sf_renderer *r, const sf_instruction *at) {
          sf_instruction_of(r->ir, at->operands[0])->scope < at->scope;
 }
 
+/* The set of lanes that a condition was made from; or none. */
+static int set_of_mask(const sf_renderer *r, int condition) {
+  const sf_instruction *at = sf_instruction_of(r->ir, condition);
+  return at->code == SF_IR_LANE_MASK ? at->operands[0] : 0;
+}
+
 /* The vector of 32-bit words whose low halves it takes; or none. */
 static int words_of_halves(const sf_renderer *r, const sf_instruction *at) {
   const sf_instruction *cut = sf_instruction_of(r->ir, at->operands[0]);
@@ -267,6 +273,11 @@ static void render_vector(sf_renderer *r, int id, const sf_instruction *at) {
     define_registers(r, id, at->dtype,
                      SF_SAY(r, "sf_blend(t%d[2 * k], t%d[2 * k + 1], %s, %s)", operands[0],
                             operands[0], pair_k(r, operands[1]), pair_k(r, operands[2])));
+  else if (at->op == SF_OP_SELECT && sf_is_half(at->dtype) && set_of_mask(r, operands[0]))
+    define_registers(r, id, at->dtype,
+                     SF_SAY(r, "sf_blend_set(%s, k, %s, %s)",
+                            sf_name_of(r, set_of_mask(r, operands[0])), pair_k(r, operands[1]),
+                            pair_k(r, operands[2])));
   else
     define_lanes(r, id, at->dtype, element_value(r, at));
 }
@@ -337,6 +348,7 @@ static const char *scalar_value(sf_renderer *r, const sf_instruction *at) {
   case SF_IR_LANE: return lane_of(r, operands[0], SF_SAY(r, "%d", at->ref));
   case SF_IR_LANE_RANGE:
     return SF_SAY(r, "%s & ~%s", lanes_below(r, operands[1]), lanes_below(r, operands[0]));
+  case SF_IR_LANE_COUNT: return SF_SAY(r, "sf_count_bits(%s)", sf_name_of(r, operands[0]));
   case SF_IR_ANY_LANE: return SF_SAY(r, "%s != 0", sf_name_of(r, operands[0]));
   case SF_IR_APPLY:
     if (under_raised_erf(r, at)) return element_value(r, at);
@@ -353,7 +365,8 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
                                       [SF_SYNC_OPEN_MAILBOXES] = "sf_open_mailboxes",
                                       [SF_SYNC_AWAIT_CLUSTER] = "sf_cluster_wait",
                                       [SF_SYNC_RECEIVE] = "sf_receive",
-                                      [SF_SYNC_STAGED] = "sf_wait_for_staged"};
+                                      [SF_SYNC_STAGED] = "sf_wait_for_staged",
+                                      [SF_SYNC_ISSUED] = "sf_issue_loads"};
   const char *value = at->is_vector ? NULL : scalar_value(r, at);
   if (value)
     sf_line(r, "const %s t%d = %s;", sf_type_name(r, id), id, value);

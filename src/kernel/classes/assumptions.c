@@ -62,13 +62,17 @@ static bool keeps_neighbours(const sf_geometry *g, const sf_class *stated, int f
 
 static sf_status check_form(const sf_geometry *g, const sf_class *stated, int f, sf_error *err) {
   const sf_form_class *form = &stated->forms[f];
-  for (int d = 0; d < g->count; d++) {
+  for (int d = 0, last = g->count - 1; d <= last; d++) {
     int64_t stride = g->dimensions[d].strides[f];
     const char *wanted = NULL;
     if (stride && !(form->moves >> d & 1)) wanted = "0";
     if (stride != 1 && form->unit >> d & 1) wanted = "1";
-    if (form->chained >> d & 1 && !sf_is_chained(&g->dimensions[d], &g->dimensions[d + 1], f))
+    if (d < last && form->chained >> d & 1 &&
+        !sf_is_chained(&g->dimensions[d], &g->dimensions[d + 1], f))
       wanted = "the next one's stride times its extent";
+    if (d == g->first_inner - 1 && sf_wraps(stated, f) &&
+        !sf_is_chained(&g->dimensions[d], &g->dimensions[last], f))
+      wanted = "the last one's stride times its extent";
     if (wanted)
       return sf_fail(err, SF_ERR_SCHEDULE,
                      "the stride of form %d along dimension %d is %" PRId64 ", and not %s.", f, d,

@@ -60,6 +60,7 @@ typedef struct {
 } sf_held;
 
 void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
+bool sf_holds_only_loads(const sf_kernel *kernel, const sf_held *held);
 
 /* Each scheduler's modes, and what both of its halves rely on. */
 
@@ -131,7 +132,8 @@ enum {
   SF_HELD_COLUMNS,
   SF_SHORT_COLUMNS,
   SF_STAGED_COLUMNS,
-  SF_CLUSTERED_COLUMNS
+  SF_CLUSTERED_COLUMNS,
+  SF_WRAPPED_COLUMNS
 };
 enum { SF_SHORT_COLUMN = 8 }; /* more rows could evict one another from a CPU's first cache */
 enum {
@@ -141,13 +143,24 @@ enum {
   SF_COLUMN_THREADS = 1024,
   SF_SLAB_BYTES = 48 << 10
 }; /* resident on a multiprocessor; of a block */
+/* A wrapped slab's block has a thread for each vector of a few rows. Combining their results costs
+ * as much as many steps, so each thread takes plenty. */
+enum { SF_FEWEST_WRAPPED_THREADS = 100, SF_MOST_WRAPPED_THREADS = 512 };
+static inline int64_t sf_wrapped_steps(const sf_held *held) { return sf_ceildiv(20, held->count); }
 /* The most that a block takes. Peeled ones need room to shift. */
 static inline int sf_block_columns(const sf_class *class) {
   return (class->lanes << class->team) - (class->is_peeled ? class->lanes - 1 : 0);
 }
 
-/* split.c. On a GPU the mode is a set: whether each column has few partial results, and whether a
- * block's threads across are just the vectors of the last dimension. */
-enum { SF_FEW_PARTS = 1, SF_WHOLE_ROWS = 2 };
+/* The class of a reduction across memory that blocks share. */
+void sf_split_columns(const sf_geometry *geometry, sf_class *class);
+
+/* split.c. On a GPU the mode is a set: whether each column has few partial results, whether a
+ * block's threads across are just the vectors of the last dimension, and whether the vectors of a
+ * pass that only stores run on from one odd row to the next. */
+enum { SF_FEW_PARTS = 1, SF_WHOLE_ROWS = 2, SF_WRAPPED_STORES = 4 };
+/* Whether a later pass can take a peeled class's rows end to end: see sf_wraps. If so, says that in
+ * the class. */
+bool sf_try_wrapping(const sf_geometry *geometry, sf_class *class);
 
 #endif

@@ -3,7 +3,8 @@
  * On a GPU the class's `team` is the base-2 logarithm of the threads across, the rest of the
  * block's `depth` warps sharing the rows, and `unroll` is the rows that a thread takes at once. If
  * those are all that it has, they are held in registers, and `depth` is the vectors of each row
- * that it takes. A CPU holds the costly terms of a block that its cache has room for. */
+ * that it takes. A wrapped slab's `team` is 1 if it takes a cluster. A CPU holds the costly terms
+ * of a block that its cache has room for. */
 #include "kernel/classes/classes.h"
 
 enum {
@@ -133,6 +134,64 @@ static bool try_staging(const sf_geometry *g, sf_class *class) {
   return true;
 }
 
+/* Whether each load of a slab can be copied to shared memory as it is, and each store is a slab. */
+static bool only_copies_slabs(const sf_geometry *g, const sf_class *class, const sf_held *held) {
+  uint32_t both = 1U | 1U << (g->count - 1);
+  int loads = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    const sf_form *form = &g->kernel->forms.items[f];
+    if (form->use != SF_FORM_LOAD || (class->forms[f].moves & both) != both) continue;
+    if (!class->forms[f].aligned ||
+        sf_dtype_bytes(form->dtype) * class->lanes != g->machine->vector_bytes)
+      return false;
+    loads++;
+  }
+  for (int i = 0; i < g->kernel->stores.count; i++)
+    if (g->kernel->stores.items[i].span != SF_TOP_LEVELS) return false;
+  return loads && loads <= held->count && sf_holds_only_loads(g->kernel, held);
+}
+
+/* The bytes of one column's results, in all the reductions. */
+static int result_bytes(const sf_kernel *kernel) {
+  int bytes = 0;
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (sf_is_reduction(term))
+      bytes += (int)sf_max(sf_dtype_bytes(term->dtype), 4) *
+               sf_reducer_of(kernel, term->reducer)->part_count;
+  }
+  return bytes;
+}
+
+/* A slab of whole odd rows is one run of vectors, with only two ragged ends. Each block of a
+ * cluster sends all the others a result for every column, so that suits only short rows. */
+static bool try_wrapped_slab(const sf_geometry *g, sf_class *class) {
+  enum { FEWEST_ROWS = 64, SHORTEST_ROW = 16, LONGEST_SHARED_ROW = 256, FEW_BLOCKS = 2 };
+  sf_class peeled;
+  int64_t length = last_extent(g);
+  if (g->first_inner > 1 || g->count < 3 || g->outer_size < FEWEST_ROWS || length < SHORTEST_ROW ||
+      length > SF_MOST_WRAPPED_THREADS || !can_peel(g, class, &peeled) ||
+      !sf_try_wrapping(g, &peeled))
+    return false;
+  sf_held held;
+  sf_find_held(g->kernel, false, &held);
+  if (!only_copies_slabs(g, &peeled, &held)) return false;
+  int64_t threads = length * sf_ceildiv(SF_FEWEST_WRAPPED_THREADS, length);
+  int64_t steps = sf_ceildiv(sf_vector_count(&peeled, g->outer_size * length), threads);
+  int64_t blocks = sf_ceildiv(steps, sf_wrapped_steps(&held));
+  int64_t most = length > LONGEST_SHARED_ROW ? 1 : g->machine->max_cluster;
+  int64_t bytes =
+      threads * peeled.lanes * sf_ceildiv(steps, blocks) * held.bytes +
+      (threads * peeled.lanes + (blocks > 1 ? most * length : 0)) * result_bytes(g->kernel);
+  if (blocks > most || FEW_BLOCKS * bytes > g->machine->shared_per_block ||
+      g->inner_size / length * blocks < (int64_t)FEW_BLOCKS * g->machine->processors)
+    return false;
+  memcpy(class, &peeled, sf_class_bytes(g->kernel));
+  class->mode = SF_WRAPPED_COLUMNS;
+  class->team = blocks > 1;
+  return true;
+}
+
 static bool try_holding(const sf_geometry *g, int shortest_segment, sf_class *class) {
   int bytes = 0, widest = 1;
   for (int f = 0; f < g->kernel->forms.count; f++) {
@@ -162,6 +221,7 @@ static bool try_holding(const sf_geometry *g, int shortest_segment, sf_class *cl
 static bool fit_gpu(const sf_geometry *g, sf_class *class) {
   enum { FEW_NARROW_ROWS = 128 };
   if (class->is_empty) return try_streaming(g, class);
+  if (try_wrapped_slab(g, class)) return true;
   sf_class peeled;
   bool is_read_again = sf_has_later_pass(g->kernel, true);
   bool prefers_registers =
@@ -225,24 +285,19 @@ static bool takes_whole_rows(const sf_geometry *g, const sf_class *class) {
   return sf_has_later_pass(g->kernel, true) || (g->count == 2 && !is_odd);
 }
 
-/* Any reduction can be split among blocks. One over the outer level is laid out as columns are. */
-bool sf_classify_split(sf_geometry *g, sf_class *class) {
+void sf_split_columns(const sf_geometry *g, sf_class *class) {
   enum { FEW_PARTS = 32 };
-  if (!(g->kernel->reduces & ~(unsigned)g->inner_level)) {
-    sf_choose_row_vectors(g, class);
-    bool has_short_runs = g->first_inner < g->count - 1 && last_extent(g) <= SF_BLOCK_THREADS / 2;
-    if (g->machine->is_cuda && !class->is_empty && class->lanes == 1 && has_short_runs)
-      class->mode = SF_WHOLE_ROWS;
-    return true;
-  }
   sf_choose_vectors(g, g->first_inner, false, class);
-  if (!g->machine->is_cuda) return true;
-  bool is_whole = takes_whole_rows(g, class);
-  if (!is_whole) try_peeling(g, class);
+  if (!g->machine->is_cuda) return;
+  sf_class peeled;
+  memcpy(&peeled, class, sf_class_bytes(g->kernel));
+  try_peeling(g, &peeled);
+  bool wraps = sf_try_wrapping(g, &peeled), is_whole = !wraps && takes_whole_rows(g, class);
+  if (!is_whole) memcpy(class, &peeled, sf_class_bytes(g->kernel));
   int across = g->outer_size <= FEW_ROWS ? SF_BLOCK_THREADS : SF_WARP << (class->lanes <= 2);
   stream(g, is_whole ? 1 : across, class);
   int64_t blocks = is_whole ? g->inner_size / last_extent(g) : gpu_blocks(g, class);
   bool has_few_parts = FEW_PARTS * blocks * SF_BLOCK_THREADS >= resident_threads(g);
-  class->mode = (is_whole ? SF_WHOLE_ROWS : 0) | (has_few_parts ? SF_FEW_PARTS : 0);
-  return true;
+  class->mode = (is_whole ? SF_WHOLE_ROWS : 0) | (has_few_parts ? SF_FEW_PARTS : 0) |
+                (wraps ? SF_WRAPPED_STORES : 0);
 }

@@ -85,3 +85,9 @@ void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held) 
   }
   *out_held = spares_work || (is_small && frontier.bytes < loads.bytes) ? frontier : loads;
 }
+
+bool sf_holds_only_loads(const sf_kernel *kernel, const sf_held *held) {
+  for (int i = 0; i < held->count; i++)
+    if (sf_term_of(kernel, held->terms[i])->kind != SF_TERM_LOAD) return false;
+  return true;
+}

@@ -6,7 +6,10 @@
 #include "kernel/classes/classes.h"
 
 enum {
-  MOST_STAGED_BYTES = 68 << 10, /* with fewer than three blocks resident, a second read is faster */
+  /* A second read is faster with only one block resident, or with two of peeled or narrow vectors.
+   */
+  MOST_STAGED_BYTES = 110 << 10,
+  MOST_RAGGED_BYTES = 68 << 10,
   SHARED_RESERVE = 4096
 };
 
@@ -38,12 +41,6 @@ void sf_choose_row_vectors(const sf_geometry *g, sf_class *class) {
   if (by_run.lanes > 2 * class->lanes) memcpy(class, &by_run, sf_class_bytes(g->kernel));
 }
 
-static bool is_copied_plainly(const sf_kernel *kernel, const sf_held *held) {
-  for (int i = 0; i < held->count; i++)
-    if (sf_term_of(kernel, held->terms[i])->kind != SF_TERM_LOAD) return false;
-  return true;
-}
-
 static bool fit_shared(const sf_geometry *g, sf_class *class) {
   sf_held held;
   sf_find_held(g->kernel, false, &held);
@@ -54,10 +51,13 @@ static bool fit_shared(const sf_geometry *g, sf_class *class) {
   int64_t bytes = elements * held.bytes, each = bytes / g->machine->max_cluster;
   /* Single elements cannot be copied past the registers. */
   if (class->lanes == 1 && bytes > SF_STAGED_BYTES) return false;
-  if (!held.count ||
-      each > sf_min(MOST_STAGED_BYTES, g->machine->shared_per_block - SHARED_RESERVE))
+  bool is_copied = sf_holds_only_loads(g->kernel, &held);
+  bool is_plain =
+      is_copied && class->divisible && held.bytes * class->lanes >= g->machine->vector_bytes;
+  if (!held.count || each > sf_min(is_plain ? MOST_STAGED_BYTES : MOST_RAGGED_BYTES,
+                                   g->machine->shared_per_block - SHARED_RESERVE))
     return false;
-  bool has_few_warps = each <= SF_STAGED_BYTES && is_copied_plainly(g->kernel, &held);
+  bool has_few_warps = is_plain || (is_copied && each <= SF_STAGED_BYTES);
   class->mode = SF_STAGED_ROWS;
   class->team = bytes > SF_STAGED_BYTES && g->machine->max_cluster > 1 ? 2 : 1;
   class->depth = has_few_warps ? SF_FEW_WARPS : SF_MANY_WARPS;

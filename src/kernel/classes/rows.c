@@ -8,6 +8,7 @@ enum {
   MOST_THREADS = 512,
   MOST_REGISTERS = 32,
   REGISTERS_WITH_COLUMNS = 48,
+  MOST_UNROLL = 8,
   MOST_UNPEELED_VECTORS = 12,
   MANY_ROWS = 8 /* for each multiprocessor */
 };
@@ -67,6 +68,16 @@ bool sf_folds_whole(const sf_kernel *kernel) {
          !sf_has_later_pass(kernel, true);
 }
 
+/* Whether it only reads, and finds just a maximum in its first pass. That needs no wider values, so
+ * a row takes no more registers than its loads do. */
+static bool stays_packed(const sf_kernel *kernel) {
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id);
+    if (sf_is_reduction(term) && term->pass == 1 && term->op != SF_OP_MAXIMUM) return false;
+  }
+  return sf_folds_whole(kernel);
+}
+
 /* Shifted loads cost so many instructions that idle threads show, and are worth more classes. The
  * same goes for the work that each thread does once for its row, if that is all read. */
 static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
@@ -76,7 +87,7 @@ static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *cl
       !(only_reads || sf_shifts_loads(g->kernel, class)))
     return false;
   int64_t unroll = sf_ceildiv(vectors, team);
-  if (unroll > (class->is_peeled ? 6 : 8) ||
+  if (unroll > (class->is_peeled && !stays_packed(g->kernel) ? 6 : MOST_UNROLL) ||
       unroll * registers_per_vector(g, class) > MOST_REGISTERS)
     return false;
   class->team = (uint8_t)team;
@@ -89,11 +100,23 @@ int sf_most_row_threads(const sf_kernel *kernel) {
   return sf_also_reduces_columns(kernel) ? SF_BLOCK_THREADS : MOST_THREADS;
 }
 
-static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
-  /* A stream loads while it computes, where a block that holds its row does one and then the other.
-   */
-  if (sf_folds_whole(g->kernel) && g->outer_size >= (int64_t)MANY_ROWS * g->machine->processors)
+/* A stream loads while it computes, where a block that holds its row does one and then the other.
+ * Only small blocks of many loads make up for that. */
+static bool fit_block_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
+  enum { MOST_WARPS = 10 };
+  int64_t warps = sf_ceildiv(vectors, (int64_t)SF_WARP * MOST_UNROLL);
+  if (class->lanes == 1 || !stays_packed(g->kernel) || warps > MOST_WARPS ||
+      MOST_UNROLL * registers_per_vector(g, class) > MOST_REGISTERS)
     return false;
+  class->mode = SF_IN_BLOCK;
+  class->team = 1;
+  class->unroll = (uint8_t)sf_ceildiv(vectors, warps * SF_WARP);
+  return true;
+}
+
+static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class *class) {
+  if (sf_folds_whole(g->kernel) && g->outer_size >= (int64_t)MANY_ROWS * g->machine->processors)
+    return fit_block_closely(g, vectors, class);
   int64_t blocks = sf_ceildiv(vectors, (int64_t)most * sf_most_row_threads(g->kernel));
   if (blocks > (sf_also_reduces_columns(g->kernel) ? g->machine->max_cluster : 1)) return false;
   class->mode = SF_IN_BLOCK;

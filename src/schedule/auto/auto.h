@@ -50,9 +50,14 @@ void sf_stream_loads(sf_schedule *s, const sf_nest *nest, int position);
 /* Makes a thread that takes several rows load what they have in common only once. */
 void sf_load_columns_once(sf_schedule *s, const sf_nest *nest);
 
+/* Loads what is the same along a row at once, so that a block does not wait for it later. */
+void sf_load_row_values_first(sf_schedule *s, const sf_nest *nest);
+
 /* Caches what sf_find_held finds. */
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position);
 
+/* The size of a cluster that needs at least so many blocks. */
+sf_sym sf_cluster_for(sf_schedule *s, sf_sym blocks);
 /* The blocks of a cluster whose shared memory is to hold so many vectors of that. */
 sf_sym sf_blocks_to_stage(sf_schedule *s, sf_sym vectors, int bytes_of_block);
 

@@ -78,7 +78,9 @@ sf_sweeps sf_column_sweeps(sf_schedule *s) {
   const sf_class *class = s->class;
   if (s->machine->is_cuda) {
     sf_nest reducing = spread_down(s, class->mode & SF_WHOLE_ROWS ? whole_rows(s) : tiles(s));
-    sf_nest storing = class->is_peeled ? spread_down(s, peeled_tiles(s, false)) : reducing;
+    sf_nest storing = class->is_peeled && !(class->mode & SF_WRAPPED_STORES)
+                          ? spread_down(s, peeled_tiles(s, false))
+                          : reducing;
     return sf_share_steps(s, &reducing, &storing, position_of_steps(class));
   }
   sf_nest nest = cpu_nest(s);
@@ -106,6 +108,41 @@ static void take_whole_columns(sf_schedule *s) {
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
   if (is_staged) sf_hold_in(s, SF_SHARED, &nest, 1);
+}
+
+/* [groups of planes, planes, blocks of a cluster, steps, threads, lanes]. A step is whole rows, so
+ * that each lane stays with one column. */
+static void wrap_rows(sf_schedule *s) {
+  const sf_class *class = s->class;
+  sf_env *env = s->env;
+  sf_held held;
+  sf_find_held(s->kernel, false, &held);
+  sf_sym one = sf_sym_int(env, 1);
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_sym length = sf_extent(s, &nest, -1);
+  sf_move(&nest, 0, -2);
+  sf_merge(s, &nest, nest.count - 2, 2);
+  sf_merge(s, &nest, 0, nest.count - 1);
+  sf_vectorize(s, &nest, -1);
+  sf_sym most = sf_sym_ceildiv(env, sf_sym_int(env, SF_FEWEST_WRAPPED_THREADS), length);
+  sf_sym steps = sf_sym_int(env, sf_wrapped_steps(&held));
+  sf_sym rounds = sf_sym_min(
+      env, most, sf_sym_ceildiv(env, sf_extent(s, &nest, 1), sf_sym_mul(env, steps, length)));
+  rounds = sf_sym_max(env, rounds, one);
+  sf_split(s, &nest, 1, sf_sym_mul(env, rounds, length));
+  sf_parallelize(s, &nest, 2, SF_THREAD_X);
+  if (class->team) {
+    sf_spread_over_cluster(s, &nest, 1,
+                           sf_cluster_for(s, sf_sym_ceildiv(env, sf_extent(s, &nest, 1), steps)));
+  } else {
+    sf_split(s, &nest, 0, sf_sym_max(env, sf_sym_div(env, most, rounds), one));
+    sf_parallelize(s, &nest, 1, SF_THREAD_Y);
+  }
+  sf_trim(s, &nest, 2);
+  sf_bind_blocks(s, &nest, 1);
+  sf_launch_bounds(s, SF_MOST_WRAPPED_THREADS, 0);
+  sf_transform_all_like(s, &nest);
+  sf_hold_in(s, SF_SHARED, &nest, 1);
 }
 
 /* The fewest rows that a thread has room for in this class of held ones. */
@@ -178,9 +215,10 @@ static void schedule_short_columns(sf_schedule *s) {
 }
 
 void sf_schedule_columns(sf_schedule *s) {
-  if (s->machine->is_cuda) {
+  if (!s->machine->is_cuda)
+    (s->class->mode == SF_SHORT_COLUMNS ? schedule_short_columns : schedule_on_cpu)(s);
+  else if (s->class->mode == SF_WRAPPED_COLUMNS)
+    wrap_rows(s);
+  else
     (s->class->mode == SF_HELD_COLUMNS ? hold_rows : take_whole_columns)(s);
-    return;
-  }
-  (s->class->mode == SF_SHORT_COLUMNS ? schedule_short_columns : schedule_on_cpu)(s);
 }

@@ -41,6 +41,16 @@ void sf_load_columns_once(sf_schedule *s, const sf_nest *nest) {
   }
 }
 
+void sf_load_row_values_first(sf_schedule *s, const sf_nest *nest) {
+  uint32_t kept = sf_level_roots(s, SF_KEPT);
+  for (int id = 1; id < s->kernel->terms.count; id++) {
+    if (!sf_is_plain_load(sf_term_of(s->kernel, id)) || s->term_roots[id] & ~kept) continue;
+    int stage = sf_cache_over(s, id, SF_LOCAL, kept);
+    sf_transform_like(s, stage, nest);
+    sf_compute_at(s, stage, 1);
+  }
+}
+
 void sf_hold_in(sf_schedule *s, sf_memory memory, const sf_nest *nest, int position) {
   sf_held held;
   sf_find_held(s->kernel, !s->machine->is_cuda, &held);

@@ -19,6 +19,7 @@ static sf_nest vectors_of_rows(sf_schedule *s) {
 static void split_into_steps(sf_schedule *s, sf_nest *nest, int at, int team, int warps) {
   sf_split_off(s, nest, at, team, SF_THREAD_X);
   sf_split_off(s, nest, at, sf_vectors_of_step(s->kernel, s->class), SF_UNROLL);
+  sf_batch(s, nest, at + 1);
   sf_split_off(s, nest, at, warps, team < SF_WARP ? SF_THREAD_Z : SF_THREAD_Y);
 }
 
@@ -29,18 +30,33 @@ static void trim_steps(sf_schedule *s, sf_nest *nest, int steps) {
 }
 
 /* Larger clusters pack well only in powers of two. */
-sf_sym sf_blocks_to_stage(sf_schedule *s, sf_sym vectors, int bytes_of_block) {
+sf_sym sf_cluster_for(sf_schedule *s, sf_sym blocks) {
   sf_env *env = s->env;
+  sf_sym large = sf_sym_int(env, 8),
+         rounded = sf_sym_mul(env, sf_sym_ceildiv(env, blocks, large), large);
+  return sf_sym_select(env, sf_sym_le(env, blocks, sf_sym_int(env, 4)), blocks, rounded);
+}
+
+sf_sym sf_blocks_to_stage(sf_schedule *s, sf_sym vectors, int bytes_of_block) {
   sf_held held;
   sf_find_held(s->kernel, false, &held);
   int64_t each = sf_max(bytes_of_block / held.bytes / s->class->lanes, 1);
-  sf_sym blocks = sf_sym_ceildiv(env, vectors, sf_sym_int(env, each)), large = sf_sym_int(env, 8);
-  sf_sym rounded = sf_sym_mul(env, sf_sym_ceildiv(env, blocks, large), large);
-  return sf_sym_select(env, sf_sym_le(env, blocks, sf_sym_int(env, 4)), blocks, rounded);
+  return sf_cluster_for(s, sf_sym_ceildiv(s->env, vectors, sf_sym_int(s->env, each)));
+}
+
+/* A fold of the variance spares a cluster one meeting, but takes more instructions. There is no
+ * time for those with masks, or with operands that differ along the row. */
+static bool has_time_to_spare(const sf_schedule *s) {
+  int loads = 0;
+  for (int id = 1; id < s->kernel->terms.count; id++)
+    loads += sf_term_of(s->kernel, id)->kind == SF_TERM_LOAD &&
+             s->term_roots[id] & sf_level_roots(s, SF_REDUCED);
+  return loads == 1 && !s->class->is_peeled;
 }
 
 static void stage_rows(sf_schedule *s) {
   sf_fold_softmax(s);
+  if (s->class->team > 1 && has_time_to_spare(s)) sf_fold_variance(s);
   sf_nest nest = vectors_of_rows(s);
   int at = 1;
   if (s->class->team > 1)
@@ -50,6 +66,7 @@ static void stage_rows(sf_schedule *s) {
   trim_steps(s, &nest, at);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
+  sf_load_row_values_first(s, &nest);
   sf_hold_in(s, SF_SHARED, &nest, 1);
 }
 
@@ -91,7 +108,7 @@ sf_sweeps sf_row_sweeps_on_gpu(sf_schedule *s) {
   bool is_whole = s->kernel->reduces == SF_REDUCED && s->class->mode & SF_WHOLE_ROWS;
   sf_nest nest = is_whole ? steps_of_whole_runs(s) : vectors_of_rows(s);
   if (!is_whole) split_into_steps(s, &nest, 1, SF_WARP, SF_MANY_WARPS);
-  sf_batch(s, &nest, 3);
+  if (is_whole) sf_batch(s, &nest, 3);
   sf_move(&nest, 1, 2);
   return sf_share_steps(s, &nest, &nest, 2);
 }

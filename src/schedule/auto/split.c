@@ -50,23 +50,48 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
 }
 
 /* One wave of blocks, unless that would be too far from full; then several, for a short tail. */
-static sf_sym count_parts(sf_schedule *s, const sf_nest *nest) {
+static sf_sym count_parts(sf_schedule *s, sf_sym results, sf_sym threads) {
   enum { WAVES = 4, FULL_TENTHS = 6 };
   sf_env *env = s->env;
-  sf_sym one = sf_sym_int(env, 1), threads = one;
-  for (int i = 0; i < nest->count; i++)
-    if (sf_axis_of(s, nest->axes[i])->parallel >= SF_THREAD_X)
-      threads = sf_sym_mul(env, threads, sf_extent(s, nest, i));
   sf_sym warps = sf_sym_ceildiv(env, threads, sf_sym_int(env, SF_WARP));
   sf_sym wave =
       sf_sym_mul(env, sf_sym_div(env, sf_sym_int(env, SF_COLUMN_THREADS / SF_WARP), warps),
                  sf_sym_int(env, s->machine->processors));
-  sf_sym results = sf_sym_max(env, sf_extent(s, nest, 0), one),
-         parts = sf_sym_div(env, wave, results);
+  results = sf_sym_max(env, results, sf_sym_int(env, 1));
+  sf_sym parts = sf_sym_div(env, wave, results);
   sf_sym more = sf_sym_div(env, sf_sym_mul(env, wave, sf_sym_int(env, WAVES)), results);
   sf_sym is_full = sf_sym_le(env, sf_sym_mul(env, wave, sf_sym_int(env, FULL_TENTHS)),
                              sf_sym_mul(env, sf_sym_mul(env, parts, results), sf_sym_int(env, 10)));
   return sf_sym_select(env, is_full, parts, more);
+}
+
+/* [blocks, threads, unroll, lanes] over the rows as they lie in memory, end to end. A thread steps
+ * along the reduced level, by a multiple of the lanes, so that it fetches its results only once. */
+static sf_nest wrapped_stores(sf_schedule *s) {
+  enum { LONGEST_STEP = 128, UNROLL = 4 };
+  const sf_class *class = s->class;
+  sf_env *env = s->env;
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_sym rows = sf_extent(s, &nest, class->first_inner - 1), length = sf_extent(s, &nest, -1);
+  sf_move(&nest, class->first_inner - 1, -2);
+  sf_merge(s, &nest, nest.count - 2, 2);
+  int vectors = sf_vectorize(s, &nest, -1);
+  if (class->inner_level == SF_KEPT) {
+    sf_sym pairs = sf_sym_ceildiv(env, sf_sym_add(env, rows, sf_sym_int(env, 1)),
+                                  sf_sym_int(env, (int64_t)2 * UNROLL * class->lanes));
+    pairs = sf_sym_min(env, pairs, sf_sym_int(env, LONGEST_STEP / 2));
+    sf_split(s, &nest, vectors, sf_sym_mul(env, length, sf_sym_add(env, pairs, pairs)));
+  } else {
+    sf_split_off(s, &nest, --vectors, class->lanes, SF_SERIAL);
+  }
+  sf_split_off(s, &nest, vectors, UNROLL, SF_UNROLL);
+  sf_move(&nest, vectors + 1, -2);
+  sf_merge(s, &nest, 0, nest.count - 2);
+  sf_split_off(s, &nest, 0, SF_BLOCK_THREADS, SF_THREAD_X);
+  sf_batch(s, &nest, 2);
+  sf_bind_blocks(s, &nest, 1);
+  sf_reverse(s, &nest, 0);
+  return nest;
 }
 
 /* The parts take turns, so that the chip goes through memory in order. The stores then start from
@@ -75,13 +100,22 @@ sf_sweeps sf_share_steps(sf_schedule *s, const sf_nest *reducing, const sf_nest 
                          int steps) {
   sf_env *env = s->env;
   sf_sweeps made = {.reducing = *reducing, .storing = *storing};
-  sf_sym parts = sf_sym_min(env, count_parts(s, reducing), sf_extent(s, reducing, steps));
+  sf_sym threads = sf_sym_int(env, 1);
+  for (int i = 0; i < reducing->count; i++)
+    if (sf_axis_of(s, reducing->axes[i])->parallel >= SF_THREAD_X)
+      threads = sf_sym_mul(env, threads, sf_extent(s, reducing, i));
+  sf_sym parts = sf_sym_min(env, count_parts(s, sf_extent(s, reducing, 0), threads),
+                            sf_extent(s, reducing, steps));
   sf_split(s, &made.reducing, steps, sf_sym_max(env, parts, sf_sym_int(env, 1)));
   sf_trim(s, &made.reducing, steps);
   sf_move(&made.reducing, steps + 1, 0);
   sf_bind_blocks(s, &made.reducing, 2);
   made.parts = (sf_nest){1, {made.reducing.axes[0]}};
 
+  if (s->class->mode & SF_WRAPPED_STORES) {
+    made.storing = wrapped_stores(s);
+    return made;
+  }
   sf_alias(s, &made.storing, steps);
   sf_move(&made.storing, steps, 0);
   sf_bind_blocks(s, &made.storing, 2);
@@ -89,7 +123,37 @@ sf_sweeps sf_share_steps(sf_schedule *s, const sf_nest *reducing, const sf_nest 
   return made;
 }
 
+/* [parts, rows, warps, threads, steps, unroll, lanes] for rows of many odd runs. A thread steps by
+ * a multiple of the lanes in runs, so its vectors all have the same place and the same ragged ends.
+ */
+static sf_sweeps sweeps_in_phase(sf_schedule *s) {
+  sf_env *env = s->env;
+  int unroll = sf_vectors_of_step(s->kernel, s->class);
+  sf_sym lanes = sf_sym_int(env, s->class->lanes), threads = sf_sym_int(env, SF_BLOCK_THREADS);
+  sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  sf_merge(s, &nest, 0, s->class->first_inner);
+  sf_vectorize(s, &nest, -1);
+  sf_sym rounds =
+      sf_sym_div(env, sf_sym_mul(env, count_parts(s, sf_extent(s, &nest, 0), threads), threads),
+                 sf_sym_mul(env, lanes, sf_extent(s, &nest, 2)));
+  rounds = sf_sym_min(
+      env, rounds,
+      sf_sym_div(env, sf_extent(s, &nest, 1), sf_sym_int(env, (int64_t)unroll * s->class->lanes)));
+  sf_split(s, &nest, 1, sf_sym_mul(env, lanes, sf_sym_max(env, rounds, sf_sym_int(env, 1))));
+  sf_merge(s, &nest, 2, 2);
+  sf_split_off(s, &nest, 2, SF_WARP, SF_THREAD_X);
+  sf_split_off(s, &nest, 2, SF_MANY_WARPS, SF_THREAD_Y);
+  sf_move(&nest, 1, 4);
+  sf_split_off(s, &nest, 4, unroll, SF_UNROLL);
+  sf_trim(s, &nest, 4);
+  sf_batch(s, &nest, 5);
+  sf_move(&nest, 1, 0);
+  sf_bind_blocks(s, &nest, 2);
+  return (sf_sweeps){nest, {1, {nest.axes[0]}}, wrapped_stores(s)};
+}
+
 static sf_sweeps row_sweeps(sf_schedule *s) {
+  if (s->class->mode & SF_WRAPPED_STORES) return sweeps_in_phase(s);
   if (s->machine->is_cuda) return sf_row_sweeps_on_gpu(s);
   sf_nest nest = sf_level_nest(s);
   int at = sf_vectorize(s, &nest, -1);

@@ -26,7 +26,9 @@ SF_INLINE void sf_put(void *p, const u32 *w, int bytes) { sf_copy_aligned(p, w, 
 SF_INLINE void sf_get_shared(u32 *w, const void *p, int bytes) { sf_copy_aligned(w, p, p, bytes); }
 #define sf_put_shared sf_put
 #define sf_prefetch(p, is_live) ((void)0)
+#define sf_issue_loads() ((void)0)
 #define sf_kept_bits(bits) (bits)
+#define sf_count_bits __builtin_popcount
 #define sf_widen_once_bf16 sf_f32_from_bf16
 SF_INLINE i32 sf_ones_from(i32 bit) { return bit < 32 ? ~0U << bit : 0; }
 
@@ -72,6 +74,10 @@ SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, u32 flag) {
   if (bytes == 16)
     SF_FETCH("v4.u32", "{%0, %1, %2, %3}", 4, 5, "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
 }
+
+/* This signals no event, but ptxas moves nothing across it. To spare registers, it would otherwise
+ * wait for one load before it issues the next. */
+SF_INLINE void sf_issue_loads() { asm volatile("pmevent.mask 0;"); }
 
 SF_INLINE void sf_prefetch(const void *p, u32 is_live) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(p),
@@ -120,6 +126,7 @@ SF_INLINE u32 sf_kept_bits(u32 bits) {
   return bits;
 }
 
+#define sf_count_bits __popc
 #define sf_funnel __funnelshift_r
 #define sf_pick_halves(a, b, is_high) __byte_perm(a, b, (is_high) ? 0x7632 : 0x5410)
 
@@ -211,6 +218,11 @@ SF_ELEMENT(f64, u64, sf_f64_bits_u64, sf_u64_bits_f64)
 SF_INLINE u32 sf_twice(u16 half) { return half * 0x10001U; }
 SF_INLINE u32 sf_blend(b8 low, b8 high, u32 a, u32 b) {
   u32 bits = sf_kept_bits((low ? 0xffff : 0) | (high ? 0xffff0000 : 0));
+  return (a & bits) | (b & ~bits);
+}
+/* The same for pair k of a set of lanes, with no predicate. */
+SF_INLINE u32 sf_blend_set(u32 set, int k, u32 a, u32 b) {
+  u32 bits = (set * 0x8001 >> 2 * k & 0x10001) * 0xffff;
   return (a & bits) | (b & ~bits);
 }
 SF_INLINE u32 sf_swap_halves(const u32 *pairs, int k, int distance) {
