@@ -63,20 +63,30 @@ static cu_kernel_node describe(const sf_function *function, const sf_launch *lau
       .arguments = arguments};
 }
 
-/* Kernels that fetch early do not queue to start, and a small one before them lets them start at
- * once. A graph of others stays a line, which is the quickest to launch. */
+/* Kernels that fetch early do not queue to start. A graph of others stays a line, which is the
+ * quickest to launch. */
 static void place_node(node *nodes, const sf_sequence *sequence, int position) {
   const sf_kept_launch *kept = &sequence->launches.items[position];
   const sf_launch *own = &kept->launch;
-  const sf_launch *next = position + 1 < sequence->launches.count ? &kept[1].launch : NULL;
   bool branches = own->is_independent && own->fetches_early && kept[-1].launch.fetches_early &&
                   position - nodes[position - 1].rank_start < MOST_BRANCHES;
-  bool gives_way = own->follows && next && next->fetches_early && !next->is_independent &&
-                   2 * own->blocks <= kept->function->target->machine.processors;
   nodes[position].rank_start = branches ? nodes[position - 1].rank_start : position;
-  nodes[position].first_block = own->is_independent && !branches ? SF_RUNS_BESIDE
-                                : gives_way                      ? SF_GIVES_WAY
-                                                                 : 0;
+  nodes[position].first_block = own->is_independent && !branches ? SF_RUNS_BESIDE : 0;
+}
+
+/* They, and a small kernel before one, let the next rank start at once, unless that does not wait.
+ * So weights are on their way for as many kernels as the chip has room for. */
+static void give_way(node *nodes, const sf_sequence *sequence) {
+  const sf_launch *next = NULL;
+  for (int position = sequence->launches.count - 1; position >= 0; position--) {
+    const sf_kept_launch *kept = &sequence->launches.items[position];
+    const sf_launch *own = &kept->launch;
+    bool is_small = 2 * own->blocks <= kept->function->target->machine.processors;
+    if (own->follows && !nodes[position].first_block && next && !next->is_independent &&
+        (own->fetches_early || (is_small && next->fetches_early)))
+      nodes[position].first_block = SF_GIVES_WAY;
+    if (nodes[position].rank_start == position) next = own;
+  }
 }
 
 static bool add_node(chain *made, const sf_sequence *sequence, int position) {
@@ -84,7 +94,6 @@ static bool add_node(chain *made, const sf_sequence *sequence, int position) {
   sf_launch launch = sf_launch_at(sequence, position, NULL);
   void *arguments[2];
   node *own = &made->nodes[position];
-  place_node(made->nodes, sequence, position);
   cu_kernel_node described = describe(function, &launch, own, arguments);
   const unsigned cluster[16] = {launch.cluster, 1, 1};
   bool is_early = launch.may_start_early && function->target->machine.arch >= 90;
@@ -117,6 +126,8 @@ static bool create(sf_launch_graph *graph) {
   sf_gpu_setup saved;
   if (!made || sf_begin_gpu_setup(target_of(graph), &saved, NULL) != SF_OK)
     return free(made), false;
+  for (int i = 0; i < count; i++) place_node(made->nodes, &graph->given, i);
+  give_way(made->nodes, &graph->given);
   bool is_made = !api.cuGraphCreate(&made->graph, 0);
   for (int i = 0; is_made && i < count; i++) is_made = add_node(made, &graph->given, i);
   is_made = is_made && !api.cuGraphInstantiateWithFlags(&made->executable, made->graph, 0);
