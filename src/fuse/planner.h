@@ -18,6 +18,7 @@ typedef struct {
   sf_location location;
   int step; /* the one that finishes a root; -1 for an input */
   int uses;
+  int readers; /* the uses of it and its views, up to a limit */
   bool is_root;
   bool is_spread;       /* it is broadcast or gathered, so that users repeat its work */
   bool leads_to_spread; /* it is, or pointwise work on it is */

@@ -8,6 +8,7 @@ enum {
   LIGHT = 4,  /* work that an epilogue hides, however short its sum */
   HEAVY = 24, /* work that costs more than a trip through memory */
   LONG_SUM = 8192,
+  MANY_READERS = 8,
   LARGEST = 256, /* keeps kernels, and the recursion that builds them, small */
 };
 
@@ -89,6 +90,7 @@ static void count_uses(sf_planner *p) {
       sf_node_plan *operand = &p->nodes[node->operands[i].id];
       bool is_repeat = i && node->operands[i].id == node->operands[i - 1].id;
       operand->uses += !is_repeat || node->op == SF_OP_SCATTER;
+      operand->readers = (int)sf_min(operand->readers + (is_view ? own->readers : 1), MANY_READERS);
       operand->is_needed_whole |= needs_whole;
       operand->is_spread |= node->op == SF_OP_EXPAND || (is_view && own->is_spread);
       operand->leads_to_spread |=
@@ -125,6 +127,8 @@ static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
   /* The kernel that reduces a row has it at hand to pick from. */
   if (node->op == SF_OP_GATHER && own.follows_reduction) return true;
   if (plan->is_spread && own.work >= HEAVY) return true;
+  /* Each layer would look up RoPE's angles again, and wait for the positions first. */
+  if (node->op == SF_OP_GATHER && plan->is_spread && plan->readers == MANY_READERS) return true;
   return plan->uses > 1 && (own.work >= HEAVY || own.reads[1].id);
 }
 

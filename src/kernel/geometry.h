@@ -23,7 +23,8 @@ extern const int64_t sf_no_strides[SF_MAX_FORMS];
 typedef struct {
   const sf_kernel *kernel;
   const sf_machine *machine;
-  int workers; /* CPU threads */
+  int workers;          /* CPU threads */
+  bool precedes_matmul; /* which may be waiting for it */
 
   /* The caller fills these, in the kernel's terms. A memory form's origin is an address. */
   int64_t extents[SF_MAX_AXES];

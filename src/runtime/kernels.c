@@ -42,6 +42,8 @@ bool sf_bind_step(const sf_running *run, const sf_image_step *step, sf_geometry 
 bool sf_classify_step(const sf_running *run, const sf_image_step *step, sf_geometry *g,
                       sf_class *out_class) {
   if (!sf_bind_step(run, step, g)) return false;
+  const sf_image_step *end = run->image->steps.items + run->image->steps.count;
+  g->precedes_matmul = step + 1 < end && sf_may_generate(step + 1);
   sf_classify(g, out_class);
   return true;
 }

@@ -110,6 +110,28 @@ def test_cache_writes_ride_on_their_projections(device):
         assert torch.equal(*caches)
 
 
+def test_layers_share_their_angles_and_spread_their_norms(device):
+    def layers(x, gain, weight, table, places):
+        angles = table[places, None]
+        for _ in range(4):
+            low, high = F.linear(F.rms_norm(x, (520,), gain), weight).view(-1, 2, 5, 52).unbind(1)
+            x = torch.cat([low * angles - high, high * angles + low], 1).flatten(1)
+        return x
+
+    x, gain, weight, table = (
+        torch.randn(shape, device=device) for shape in ((3, 520), 520, (520, 520), (9, 52))
+    )
+    arguments = (
+        *(t.half() for t in (x, gain, weight / 32, table)),
+        torch.tensor([8, -2, 0]).to(device),
+    )
+    compiled = sf.jit(layers)
+    torch.testing.assert_close(compiled(*arguments), layers(*arguments), rtol=0.02, atol=0.05)
+    kernels = compiled.explain(*arguments).kernels
+    assert sum("index" in kernel.name for kernel in kernels) == 1
+    assert [kernel.threads for kernel in kernels if kernel.name.startswith("rows")] == [96] * 4
+
+
 def test_steps_that_run_side_by_side_wait_for_what_they_use(device):
     def tangle(x, y, total):
         a, b = mixed(x), mixed(y[1:])

@@ -1,7 +1,8 @@
 /* Reductions along rows that fit the registers of a GPU's warp, block or cluster.
  *
  * The class's `team` is the threads of a warp that share a row, or 2 if a cluster's blocks do;
- * `unroll` is the vectors of a row that a thread takes, and `depth` the rows. */
+ * `unroll` is the vectors of a row that a thread takes, and `depth` the rows. A block has
+ * one row, and its depth is 1 only if the rows are few. */
 #include "kernel/classes/classes.h"
 
 enum {
@@ -10,6 +11,7 @@ enum {
   REGISTERS_WITH_COLUMNS = 48,
   MOST_UNROLL = 8,
   MOST_UNPEELED_VECTORS = 12,
+  FEW_ROWS = 64,
   MANY_ROWS = 8 /* for each multiprocessor */
 };
 
@@ -129,6 +131,18 @@ static bool fit_block(const sf_geometry *g, int64_t vectors, int most, sf_class 
   return true;
 }
 
+/* The norms of a decoding step take as long as one thread's instructions, so it gets one vector. */
+static bool fit_few_rows(const sf_geometry *g, int64_t vectors, sf_class *class) {
+  if (!g->precedes_matmul || g->outer_size > FEW_ROWS || vectors <= SF_WARP ||
+      vectors > 2 * MOST_THREADS || sf_also_reduces_columns(g->kernel) ||
+      !sf_has_later_pass(g->kernel, false))
+    return false;
+  class->mode = SF_IN_BLOCK;
+  class->team = class->depth = 1;
+  class->unroll = (uint8_t)sf_ceildiv(vectors, MOST_THREADS);
+  return true;
+}
+
 bool sf_classify_rows(sf_geometry *g, sf_class *class) {
   if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || class->is_empty) return false;
   sf_class chosen;
@@ -140,7 +154,9 @@ bool sf_classify_rows(sf_geometry *g, sf_class *class) {
   int64_t vectors = sf_vector_count(&chosen, g->inner_size);
   int registers = sf_also_reduces_columns(g->kernel) ? REGISTERS_WITH_COLUMNS : MOST_REGISTERS;
   int most = most_unroll(g, &chosen, registers);
-  if (fit_warp_closely(g, vectors, &chosen))
+  if (fit_few_rows(g, vectors, &chosen))
+    chosen.mode = SF_IN_BLOCK;
+  else if (fit_warp_closely(g, vectors, &chosen))
     chosen.mode = SF_IN_WARP;
   else if (vectors <= (int64_t)SF_WARP * most)
     fit_warp(vectors, most, &chosen);

@@ -103,7 +103,8 @@ void sf_schedule_rows(sf_schedule *s) {
     sf_bind_blocks(s, &nest, 1);
     sf_transform_all_like(s, &nest);
   }
-  sf_batch_loads(s, &nest, outer_loops, sf_level_roots(s, SF_KEPT));
+  bool are_few = class->mode == SF_IN_BLOCK && class->depth;
+  sf_batch_loads(s, &nest, outer_loops, are_few ? ~0U : sf_level_roots(s, SF_KEPT));
   if (has_columns) load_early(s, &nest, outer_loops);
   if (has_columns || (class->depth > 1 && !class->is_peeled)) sf_load_columns_once(s, &nest);
   sf_hold_in(s, SF_LOCAL, &nest, outer_loops);
