@@ -1,7 +1,18 @@
 /* The main loop for a few rows, which is bound by reading the right operand. */
 #include "runtime/tiles/tiles.h"
 
-enum { WARPS, CHUNKS, STAGES, SPLITS, RESIDENT, IS_RAGGED, FETCHES_EARLY, COPIES_LEFT }; /* knobs */
+/* The knobs. */
+enum {
+  WARPS,
+  CHUNKS,
+  STAGES,
+  SPLITS,
+  RESIDENT,
+  IS_RAGGED,
+  FETCHES_EARLY,
+  COPIES_LEFT,
+  HOLDS_RIGHT
+};
 enum {
   OLDEST_ARCH = 80,
   MOST_PLAIN_ROWS = 32,
@@ -139,6 +150,23 @@ static int choose_stages(const sf_tile_problem *problem, const sf_tiling *tiling
   return is_early || problem->prologue_parts ? 3 : 2;
 }
 
+/* A block that has a processor to itself may have its whole share in registers before it stops
+ * waiting. Then it takes one step. */
+static bool hold_right(const sf_tile_problem *problem, sf_tiling *tiling, int64_t steps) {
+  enum { MOST_CHUNKS = 4, MOST_WORDS = 144, WORDS_OF_ALL_WARPS = 80 };
+  uint8_t *knobs = tiling->knobs;
+  if (!knobs[FETCHES_EARLY] || knobs[COPIES_LEFT] || tiling->rows == TALLEST_TILE ||
+      problem->combination == SF_SUMMED || !can_stage(problem) || steps > MOST_CHUNKS)
+    return false;
+  int chunks = steps > 2 ? MOST_CHUNKS : (int)sf_max(steps, 1);
+  int words = (width_of(tiling) + tiling->rows) / 8 * chunks * run_of(problem) / 2;
+  if (words > (knobs[WARPS] < MOST_WARPS ? MOST_WORDS : WORDS_OF_ALL_WARPS)) return false;
+  knobs[CHUNKS] = (uint8_t)chunks;
+  knobs[STAGES] = 1;
+  knobs[RESIDENT] = knobs[WARPS] == FEWEST_WARPS ? 3 : 1;
+  return true;
+}
+
 static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {
   uint8_t *knobs = tiling->knobs;
   int64_t runs = problem->shape.products[0].depth / run_of(problem);
@@ -155,11 +183,15 @@ static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {
   knobs[WARPS] = (uint8_t)warps;
   knobs[SPLITS] = (uint8_t)splits;
   int64_t steps = sf_ceildiv(runs, 4 * warps * splits);
-  knobs[CHUNKS] = (uint8_t)choose_chunks(problem, tiling, steps);
-  steps = sf_max(sf_ceildiv(steps, knobs[CHUNKS]), 1);
-  knobs[STAGES] =
-      can_stage(problem) ? (uint8_t)sf_min(choose_stages(problem, tiling, blocks == 1), steps) : 0;
-  knobs[RESIDENT] = (uint8_t)sf_max(resident_warps(problem, tiling) / warps, 1);
+  knobs[HOLDS_RIGHT] = blocks == 1 && hold_right(problem, tiling, steps);
+  if (!knobs[HOLDS_RIGHT]) {
+    knobs[CHUNKS] = (uint8_t)choose_chunks(problem, tiling, steps);
+    steps = sf_max(sf_ceildiv(steps, knobs[CHUNKS]), 1);
+    knobs[STAGES] = can_stage(problem)
+                        ? (uint8_t)sf_min(choose_stages(problem, tiling, blocks == 1), steps)
+                        : 0;
+    knobs[RESIDENT] = (uint8_t)sf_max(resident_warps(problem, tiling) / warps, 1);
+  }
   knobs[IS_RAGGED] = runs % (4 * knobs[CHUNKS]) || problem->combination == SF_SUMMED;
 }
 
@@ -209,6 +241,7 @@ const sf_main_loop sf_skinny_loop = {.name = "skinny",
                                      .follows = true,
                                      .takes_prologues = true,
                                      .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT",
-                                               "IS_RAGGED", "FETCHES_EARLY", "COPIES_LEFT"},
+                                               "IS_RAGGED", "FETCHES_EARLY", "COPIES_LEFT",
+                                               "HOLDS_RIGHT"},
                                      .choose = choose,
                                      .prepare = prepare};

@@ -9,6 +9,7 @@ SF_INLINE void sf_open_mailboxes(i32 count) { sf_cluster_arrive(); }
   }
 SF_INLINE void sf_receive(i32 mailbox, i32 bytes, i32 parity) { sf_cluster_barrier(); }
 SF_INLINE void sf_await_earlier_launch(void) {}
+SF_INLINE void sf_give_way(i64 first_block) {}
 SF_INLINE void sf_follow_earlier_launch(i64 first_block) {}
 SF_INLINE void sf_outlast_earlier_launch(i64 first_block) {}
 
@@ -73,6 +74,10 @@ SF_INLINE void sf_receive(i32 mailbox, i32 bytes, i32 parity) {
 
 SF_INLINE void sf_await_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+SF_INLINE void sf_give_way(i64 first_block) {
+  if (first_block == -2) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 /* Comes before a kernel's first access to global memory. It waits for the launch before, unless it
  * is independent of that, and only then lets the next start: so whatever runs beside this kernel
  * finds all earlier work done. The fence empties the L1 cache, as the wait does. -1 and -2 are
@@ -81,7 +86,7 @@ SF_INLINE void sf_await_earlier_launch() { asm volatile("griddepcontrol.wait;" :
  * Both compilers may move a read-only load above a wait, but neither above a loop. */
 SF_INLINE void sf_follow_earlier_launch(i64 first_block) {
   i32 sign = first_block >> 32;
-  if (first_block == -2) asm volatile("griddepcontrol.launch_dependents;");
+  sf_give_way(first_block);
   do
     asm volatile(
         "{ .reg .pred p; setp.eq.s64 p, %1, -1; @p fence.acq_rel.gpu; @!p griddepcontrol.wait; }"

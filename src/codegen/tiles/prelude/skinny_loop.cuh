@@ -11,22 +11,49 @@
 
 typedef f32 sf_sums[SF_LINES / 2][SF_GROUPS][4];
 
+/* `w` has a pair of lines' runs, and `run` is the first of their chunk. */
+SF_INLINE void sf_add_pair(f32 (*sums)[4], u32 (*w)[SF_RUN_WORDS], u32 (*left)[SF_RUN_WORDS],
+                           const sf_lines *lines, i32 run) {
+  const b8 is_live = !SF_IS_RAGGED || run + SF_THREAD_X % 4 < lines->runs;
+  SF_UNROLL for (i32 word = 0; word < SF_RUN_WORDS; word += 2) {
+    u32 a[4], b[2];
+    SF_EACH(4) a[k] = is_live ? w[k % 2][word + k / 2] : 0;
+    SF_UNROLL for (i32 group = 0; group < SF_GROUPS; group++) {
+      SF_EACH(2) b[k] = is_live ? left[group][word + k] : 0;
+      sf_mma(sums[group], a, b);
+    }
+  }
+}
+
 SF_INLINE void sf_add_step(sf_sums sums, sf_step *step, const i32 pass, const sf_skinny_params *p,
                            const sf_lines *lines, i32 run) {
   SF_UNROLL for (i32 chunk = 0; chunk < SF_CHUNKS; chunk++)
       SF_UNROLL for (i32 pair = 0; pair < SF_LINES / 2; pair++) {
-    const b8 is_live = !SF_IS_RAGGED || run + 4 * chunk + SF_THREAD_X % 4 < lines->runs;
     u32 w[2][SF_RUN_WORDS];
     SF_EACH(2) sf_unpack(w[k], step, pass, p, lines, 2 * pair + k, run, chunk);
-    SF_UNROLL for (i32 word = 0; word < SF_RUN_WORDS; word += 2) {
-      u32 a[4], b[2];
-      SF_EACH(4) a[k] = is_live ? w[k % 2][word + k / 2] : 0;
-      SF_UNROLL for (i32 group = 0; group < SF_GROUPS; group++) {
-        SF_EACH(2) b[k] = is_live ? sf_left_word(step->left[chunk][group], word + k) : 0;
-        sf_mma(sums[pair][group], a, b);
-      }
-    }
+    sf_add_pair(sums[pair], w, step->left[chunk], lines, run + 4 * chunk);
   }
+}
+
+/* The only step. Its weights are unpacked while the kernel before still runs. */
+SF_INLINE void sf_add_held(sf_sums sums, sf_step *step, const sf_skinny_params *p,
+                           const sf_lines *lines, sf_corner at, i64 first_block) {
+  const i32 run = at.first_run;
+  u32 w[SF_CHUNKS][SF_LINES][SF_RUN_WORDS];
+  if (run >= lines->runs) return sf_follow_earlier_launch(first_block);
+  SF_AWAIT_COPIES(0);
+  sf_take_right(step, 1, at.room + 16 * SF_LANE, lines, run);
+  SF_UNROLL for (i32 i = 0; i < SF_CHUNKS * SF_LINES; i++) {
+    u32 *own = w[i / SF_LINES][i % SF_LINES];
+    sf_unpack(own, step, SF_PLAIN_PASS, p, lines, i % SF_LINES, run, i / SF_LINES);
+    SF_EACH(SF_RUN_WORDS) sf_hold(own[k]);
+  }
+  sf_follow_earlier_launch(first_block);
+  sf_fetch_left(step, lines, at, run);
+  sf_sync_warp();
+  sf_order_left(step);
+  SF_UNROLL for (i32 chunk = 0; chunk < SF_CHUNKS; chunk++) SF_EACH(SF_LINES / 2)
+      sf_add_pair(sums[k], w[chunk] + 2 * k, step->left[chunk], lines, run + 4 * chunk);
 }
 
 /* `next` has the first step. A sum's second product is short, and is not `is_main`. */
@@ -41,6 +68,7 @@ SF_INLINE void sf_add_product(sf_sums sums, sf_step next, const b8 is_main,
       SF_AWAIT_COPIES(SF_STAGES > 1 ? 1 : 0);
       sf_take_left(&now, at);
     }
+    sf_order_left(&now);
     /* Loads return in order, so the small ones go before the weights. Were this seen to be the
      * loop's own test, the last step would get its own copy of the code. */
     if (run + SF_STEP_RUNS <= (i32)sf_kept(lines->runs - 1)) {
@@ -149,7 +177,10 @@ void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
   SF_UNROLL for (i32 i = 0; i < SF_LINES / 2 * SF_GROUPS; i++) SF_EACH(4)
       sums[i / SF_GROUPS][i % SF_GROUPS][k] *= (f32)p.shape.factor;
 #endif
-  sf_add_product(sums, first, 1, &p, &lines, at);
+  if (SF_HOLDS_RIGHT)
+    sf_add_held(sums, &first, &p, &lines, at, first_block);
+  else
+    sf_add_product(sums, first, 1, &p, &lines, at);
   sf_share_sums(sums, at.room);
   if (SF_SPLITS > 1) sf_send_to_first_block(at, split);
   if (split) return;

@@ -71,6 +71,7 @@ typedef struct {
 #define sf_sync_warp() (void)SF_SHUFFLE_XOR(0, 0)
 #define sf_uniform(x) (x)
 #define sf_kept(x) (x)
+#define sf_hold(x) (void)0
 #define sf_destination(place) (place)
 SF_INLINE b8 sf_holds_in_all_lanes(u32 condition) {
   SF_EACH(5) condition &= SF_SHUFFLE_XOR(condition, 1 << k);
@@ -96,6 +97,8 @@ SF_INLINE u32 sf_kept(u32 x) {
   asm("" : "+r"(x));
   return x;
 }
+/* Has it worked out by here. */
+#define sf_hold(x) asm volatile("" : "+r"(x))
 /* ptxas makes an illegal instruction of a copy that has a policy and a uniform register in its
  * destination. It cannot take a minimum apart. */
 SF_INLINE u32 sf_destination(u32 place) {
@@ -229,6 +232,18 @@ SF_INLINE u32 sf_left_word(const u32 *plain, i32 k) {
 #endif
 }
 
+/* Done before the next step's are asked for, this also spares copying them. */
+SF_INLINE void sf_order_left(sf_step *step) {
+  SF_UNROLL for (i32 i = 0; SF_PROLOGUE_PARTS > 1 && i < SF_CHUNKS * SF_GROUPS; i++) {
+    u32 *run = step->left[i / SF_GROUPS][i % SF_GROUPS], ordered[SF_RUN_WORDS];
+    SF_EACH(SF_RUN_WORDS) ordered[k] = sf_left_word(run, k);
+    SF_EACH(SF_RUN_WORDS) {
+      run[k] = ordered[k];
+      sf_hold(run[k]);
+    }
+  }
+}
+
 SF_INLINE void sf_take_right(sf_step *step, const b8 is_staged, u32 stage, const sf_lines *lines,
                              i32 run) {
   SF_UNROLL for (i32 line = 0; line < SF_LINES; line++) SF_EACH(SF_CHUNKS) {
@@ -239,7 +254,7 @@ SF_INLINE void sf_take_right(sf_step *step, const b8 is_staged, u32 stage, const
   }
 }
 
-/* Asks for the first steps, and waits for the launch before. */
+/* Asks for the first steps, and waits for the launch before, unless they are to be held first. */
 SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const sf_lines *lines,
                                 sf_corner at, i64 first_block) {
   const b8 has_runs = at.first_run < lines->runs;
@@ -254,6 +269,7 @@ SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const
   SF_EACH(SF_PLANES)
   if (SF_HAS_BIAS >> k & 1 && SF_THREAD_X <= at.last_column)
     sf_ask_for((const sf_result *)p->shape.products[k].bias + at.column + SF_THREAD_X);
+  if (SF_HOLDS_RIGHT) return sf_give_way(first_block);
   if (SF_FETCHES_EARLY) sf_follow_earlier_launch(first_block);
   if (SF_FETCHES_EARLY && has_runs) sf_ask_for_left(first, SF_COPIES_LEFT, lines, at, at.first_run);
   /* A step waits for all groups but the last. */
