@@ -63,14 +63,15 @@ static cu_kernel_node describe(const sf_function *function, const sf_launch *lau
       .arguments = arguments};
 }
 
-/* Kernels that fetch early do not queue to start. A graph of others stays a line, which is the
- * quickest to launch. */
+/* Kernels that fetch early do not queue to start, even with a lone block between them, as for a
+ * cache's counter. A graph of others stays a line, which is the quickest to launch. */
 static void place_node(node *nodes, const sf_sequence *sequence, int position) {
-  const sf_kept_launch *kept = &sequence->launches.items[position];
-  const sf_launch *own = &kept->launch;
-  bool branches = own->is_independent && own->fetches_early && kept[-1].launch.fetches_early &&
-                  position - nodes[position - 1].rank_start < MOST_BRANCHES;
-  nodes[position].rank_start = branches ? nodes[position - 1].rank_start : position;
+  const sf_launch *own = &sequence->launches.items[position].launch;
+  int start = position ? nodes[position - 1].rank_start : 0;
+  bool branches = own->is_independent && (own->fetches_early || own->blocks == 1) &&
+                  sequence->launches.items[start].launch.fetches_early &&
+                  position - start < MOST_BRANCHES;
+  nodes[position].rank_start = branches ? start : position;
   nodes[position].first_block = own->is_independent && !branches ? SF_RUNS_BESIDE : 0;
 }
 
