@@ -92,7 +92,7 @@ void sf_share_out_forward(const sf_machine *machine, const sf_score *score,
 
 /* decoding.c: for the loop in clusters, in calls that suit the one on wgmma too */
 
-bool sf_suits_decoding(const sf_attention_call *p, int tile_heads);
+bool sf_suits_decoding(const sf_machine *machine, const sf_attention_call *p, int tile_heads);
 /* Changes the other loop's tiling. */
 void sf_choose_decoding_tiling(const sf_attention_call *p, sf_tiling *tiling);
 /* The rest of the choice, once the call is cut into tiles. */

@@ -218,9 +218,10 @@ static void take_nearest_class(const sf_machine *machine, const sf_family *famil
 }
 
 /* Where that was not built, the loop on wgmma stands in. */
-static void prefer_decoding(const sf_family *family, const sf_attention_call *p, sf_class *class) {
+static void prefer_decoding(const sf_machine *machine, const sf_family *family,
+                            const sf_attention_call *p, sf_class *class) {
   const sf_tiling other = class->tiling;
-  if (!sf_suits_decoding(p, tile_heads(p, family->score, SF_CONSUMER_ROWS))) return;
+  if (!sf_suits_decoding(machine, p, tile_heads(p, family->score, SF_CONSUMER_ROWS))) return;
   sf_choose_decoding_tiling(p, &class->tiling);
   if (family->is_complete && !sf_find_variant(family, class)) class->tiling = other;
 }
@@ -259,7 +260,7 @@ bool sf_choose_attention(const sf_running *run, const sf_image_step *step,
     sf_choose_forward_tiling(machine, score, p, tile_heads(p, score, SF_CONSUMER_ROWS),
                              &class->tiling);
     class->tiling.knobs[SF_KNOB_FOLDS_FACTOR] = factor > 0x1p-60f && factor < 0x1p60f;
-    prefer_decoding(family, p, class);
+    prefer_decoding(machine, family, p, class);
   }
   if (family->is_complete && !sf_find_variant(family, class))
     take_nearest_class(machine, family, class);

@@ -9,6 +9,9 @@ enum {
   FEWEST_WARPS = 4,
   MOST_WARPS = 8,
   MOST_SPLITS = 8,
+  MOST_KEYS = 8192,
+  MOST_JOBS = 16, /* this and the next are for each processor */
+  MOST_WIDE_KEYS = 2048,
   TURNS = 4 /* the tiles that a warp should take, if the cache is full */
 };
 
@@ -16,20 +19,21 @@ static bool is_narrow(const sf_attention_call *p) {
   return sf_max(p->width, p->value_width) <= BOX_COLUMNS;
 }
 
-static int tile_keys(const sf_attention_call *p) { return is_narrow(p) ? 32 : 16; }
-
-bool sf_suits_decoding(const sf_attention_call *p, int tile_heads) {
+/* The copy engine streams a long call, or a great many short jobs, a little faster. */
+bool sf_suits_decoding(const sf_machine *machine, const sf_attention_call *p, int tile_heads) {
+  int64_t jobs = (int64_t)p->batch * p->heads / tile_heads;
   return (int64_t)p->queries * tile_heads <= MOST_ROWS && p->width <= WIDEST && p->value_width &&
          p->value_width <= WIDEST && p->width % 8 == 0 && p->value_width % 8 == 0 &&
-         p->keys <= MOST_SPLITS * MOST_WARPS * TURNS * tile_keys(p) &&
-         sf_max(p->key.strides[2], p->value.strides[2]) < LONGEST_PITCH;
+         sf_max(p->key.strides[2], p->value.strides[2]) < LONGEST_PITCH && p->keys <= MOST_KEYS &&
+         jobs <= (int64_t)MOST_JOBS * machine->processors &&
+         (is_narrow(p) || jobs * p->keys <= (int64_t)MOST_WIDE_KEYS * machine->processors);
 }
 
 void sf_choose_decoding_tiling(const sf_attention_call *p, sf_tiling *tiling) {
   uint8_t *knobs = tiling->knobs;
   tiling->loop = SF_ATTEND_IN_CLUSTERS;
   tiling->rows = MOST_ROWS;
-  tiling->columns = (uint16_t)tile_keys(p);
+  tiling->columns = is_narrow(p) ? 32 : 16;
   knobs[SF_KNOB_RESIDENT] = is_narrow(p) ? 2 : 1;
   knobs[SF_KNOB_CONSUMERS] = knobs[SF_KNOB_STAGES] = knobs[SF_KNOB_QUERY_STAGES] = 0;
   knobs[SF_KNOB_HAS_HALF_BOX] = 0;
