@@ -414,6 +414,13 @@ static const sf_axis *wrapped_above(const sf_lowering *l, int id) {
   return axis;
 }
 
+/* Such a loop has no registers to spare for a second copy's bounds. */
+static bool is_pipelined(const sf_schedule *s, int loop) {
+  for (const sf_stage *stage = s->stages.items; stage < s->stages.items + s->stages.count; stage++)
+    if (stage->is_pipelined && stage->at && stage->nest.axes[stage->at - 1] == loop) return true;
+  return false;
+}
+
 /* Follows the loop up through the splits, where the index is start + step * counter. A half that is
  * not yet known counts as 0, which leaves the bound true but loose. If it is an inner half on a
  * GPU, or a vector's lanes, `span` covers it. Where vectors run on from row to row, each thread
@@ -425,7 +432,7 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
   int zero = sf_ir_index(ir, 0), start = zero, span = zero;
   sf_sym step = sf_sym_int(l->env, 1);
   const sf_axis *peeled = wrapped_above(l, id);
-  bool is_exact = true;
+  bool is_exact = true, spans_all = ir->is_cuda && !peeled && !is_pipelined(l->s, id);
   for (const sf_axis *axis = axis_of(l, id);
        axis->origin == SF_AXIS_OUTER || axis->origin == SF_AXIS_INNER; axis = axis_of(l, id)) {
     bool is_outer = axis->origin == SF_AXIS_OUTER;
@@ -439,7 +446,7 @@ static trip_counts count_trips(sf_lowering *l, const sf_point *point, int id) {
     if (known)
       start =
           sf_ir_op(ir, SF_OP_ADD, start, is_outer ? known : sf_ir_op(ir, SF_OP_MUL, known, factor));
-    bool is_spanned = is_outer && ((ir->is_cuda && !peeled) || axis[1].parallel == SF_VECTOR);
+    bool is_spanned = is_outer && (spans_all || axis[1].parallel == SF_VECTOR);
     is_exact &=
         is_spanned || ((known || axis_of(l, sibling)->is_single) && (span == zero || !is_outer));
     if (is_spanned && span != zero) span = sf_ir_op(ir, SF_OP_MUL, span, factor);
