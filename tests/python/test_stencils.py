@@ -49,6 +49,15 @@ def test_pooling_picks_neighbours_from_a_window(width, dtype, marks, target, dev
 
 
 @on_gpu
+def test_pooling_loads_a_plane_s_factor_under_each_mask(target, device):
+    def scaled(x, gain, bias):
+        return F.avg_pool2d(x * gain + bias, 3, 2, 1, divisor_override=1)
+
+    sizes = (2, 6, 9, 10), (6, 1, 1), (2, 6, 1, 1)
+    check(scaled, *(data(device, *size, dtype=torch.float32) for size in sizes))
+
+
+@on_gpu
 def test_a_window_may_start_between_words(target, device):
     check(lambda x: pooled(x[..., 1:-1]), data(device, 3, 7, 11, 24)[..., :18], marks="window=2")
 

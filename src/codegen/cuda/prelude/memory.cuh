@@ -63,13 +63,14 @@ SF_INLINE const char *sf_as_computed(const char *p) {
       : __VA_ARGS__                                                                                \
       : "l"(p), "r"(flag))
 
-/* ptxas takes the upper bits of a narrow load for zero, even where it is not live, and may then add
- * it to a neighbour. So only a whole word may keep what its register held. */
+/* A load that is not live must leave zeros. If its register is undefined, ptxas takes it to have
+ * happened: it relies on the upper bits of a narrow one, and uses it for a live one of the same
+ * address. */
 SF_INLINE void sf_fetch(u32 *w, const void *p, int bytes, u32 flag) {
   SF_EACH((bytes + 3) / 4) w[k] = 0;
   if (bytes == 1) SF_FETCH("u8", "%0", 1, 2, "+r"(w[0]));
   if (bytes == 2) SF_FETCH("u16", "%0", 1, 2, "+r"(w[0]));
-  if (bytes == 4) SF_FETCH("u32", "%0", 1, 2, "=r"(w[0]));
+  if (bytes == 4) SF_FETCH("u32", "%0", 1, 2, "+r"(w[0]));
   if (bytes == 8) SF_FETCH("v2.u32", "{%0, %1}", 2, 3, "+r"(w[0]), "+r"(w[1]));
   if (bytes == 16)
     SF_FETCH("v4.u32", "{%0, %1, %2, %3}", 4, 5, "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
