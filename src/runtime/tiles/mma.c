@@ -104,6 +104,24 @@ static double expected_time(const sf_machine *machine) {
   return family == 8 || family == 12 ? 1.4 : family == 9 ? 2 : 5;
 }
 
+/* With the library's as 1; or 0 if the library is at no loss. On Hopper, it reads rows that are not
+ * aligned to 16 bytes in smaller pieces, and single elements at half the speed of a copy and this.
+ */
+static double time_beside_misaligned(const sf_tile_problem *problem) {
+  enum { SHORTEST_DEPTH = 128, FEWEST_LINES = 8, MANY_ROWS = 256 };
+  const sf_tile_shape *shape = &problem->shape;
+  int64_t bits = 0;
+  if (problem->machine->arch != 90 || !sf_is_half(problem->operand_dtype) ||
+      shape->products[0].depth < SHORTEST_DEPTH ||
+      sf_min(shape->rows, shape->columns) < FEWEST_LINES)
+    return 0;
+  for (int number = 0; number < SF_TILE_OPERANDS; number++) {
+    sf_repacking r = repacking_of(problem, number);
+    if (r.end_piece && r.element_stride == 1) bits |= (intptr_t)r.from | 2 * r.row_stride;
+  }
+  return bits & 2 ? 0.7 : bits % PIECE && shape->rows >= MANY_ROWS ? 1 : 0;
+}
+
 static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   const sf_tile_shape *shape = &problem->shape;
   bool is_tf32 = problem->operand_dtype == SF_FLOAT32 && problem->allows_tf32;
@@ -117,7 +135,8 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
       tiling->knobs[TRANSPOSED] |= is_transposed(shape, number) << number;
   tiling->knobs[IS_SPLIT] = splits_of(problem, tiling) > 1;
   int extra_launches = tiling->knobs[IS_SPLIT] + (repacked_pieces(problem) > 0);
-  return expected_time(problem->machine) + extra_launches;
+  double time = time_beside_misaligned(problem);
+  return time ? time : expected_time(problem->machine) + extra_launches;
 }
 
 static int64_t scratch_bytes(const sf_tile_problem *problem, const sf_tiling *tiling) {
