@@ -230,6 +230,8 @@ const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, b
   shape->rows = domain.covered[SF_ROWS];
   shape->columns = domain.covered[SF_COLUMNS];
   problem->column_group = (int)sf_min(domain.column_group, INT32_MAX);
+  const sf_family *family = sf_family_of(run->image, choice->epilogue);
+  problem->may_fault = family->may_fault;
   problem->finish_cost = sf_finish_cost(choice->geometry.kernel);
   sf_op extreme = sf_sole_extreme(&choice->geometry, &choice->class);
   problem->extreme = extreme == SF_OP_MAXIMUM   ? SF_KEEPS_LARGEST
@@ -238,7 +240,6 @@ const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, b
   choice->time = sf_choose_tiling(problem, run->image->main_loops, &choice->class.tiling);
   if (!choice->time || !sf_classify_tiles(&choice->geometry, &domain, &choice->class))
     return "no main loop has tiles that suit the next step";
-  const sf_family *family = sf_family_of(run->image, choice->epilogue);
   if (family->is_complete && !sf_find_variant(family, &choice->class))
     return "no variant was built for this call";
   return NULL;

@@ -62,11 +62,11 @@ PACKINGS = {
 }
 
 
-def stored(name, dtype, device):
+def stored(name, dtype, device, columns=COLUMNS, depth=DEPTH):
     _, kind, each = PACKINGS[name]
     limits = torch.iinfo(kind)
-    packed = torch.randint(limits.min, limits.max + 1, (COLUMNS, DEPTH // each)).to(device, kind)
-    return packed, (torch.rand(COLUMNS, DEPTH // GROUP) / 64 + 1 / 64).to(device, dtype)
+    packed = torch.randint(limits.min, limits.max + 1, (columns, depth // each)).to(device, kind)
+    return packed, (torch.rand(columns, depth // GROUP) / 64 + 1 / 64).to(device, dtype)
 
 
 @pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
@@ -87,18 +87,61 @@ def test_every_weight_is_unpacked_exactly(name, dtype, device):
 
 
 @pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
-@pytest.mark.parametrize("name", ["nibbles", "signed_nibbles", "halves_of_groups"])
+@pytest.mark.parametrize("name", ["int8", "nibbles", "signed_nibbles", "halves_of_groups"])
 def test_scales_of_every_size_unpack_exactly(name, device):
-    """Those below a half take a quicker way, where a whole warp has no other."""
+    """Those below 1/32 take a quicker way, where a whole warp has no other."""
     unpack = PACKINGS[name][0]
     packed, scale = stored(name, torch.bfloat16, device)
     layer = sf.jit(lambda x, scale: F.linear(x, unpack(packed, scale)))
     x = torch.eye(DEPTH, dtype=torch.bfloat16, device=device)[::55].contiguous()
-    for largest in 0, 2.0**-120, -0.498, 0.5, 0.51, 2.0**100:
+    for largest in 0, 2.0**-120, -0.0311, 2.0**-5, 0.032, 2.0**100:
         scale = (torch.rand(scale.shape, device=device) * largest).bfloat16()
         scale[::16, 1] = largest
         weights = unpack(packed, scale)
         assert torch.equal(layer(x, scale), weights[:, ::55].T), largest
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "dtype", "sizes"),
+    [
+        ("nibbles", torch.bfloat16, (70, 40, 1856)),
+        ("int8", torch.float16, (130, 300, 192)),
+        ("words", torch.bfloat16, (65, 136, 256)),
+        pytest.param("signed_nibbles", torch.bfloat16, (17, 600, 1280), marks=pytest.mark.slow),
+        pytest.param("uint8", torch.bfloat16, (40, 260, 1600), marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_unpacks_in_registers_for_many_rows(name, dtype, sizes, device):
+    rows, columns, depth = sizes
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    columns *= 40 if device == "cuda" and rows <= 64 else 1
+    unpack, weights = PACKINGS[name][0], stored(name, dtype, device, columns, depth)
+    weights[1][::20] *= 4
+    bias = torch.randn(columns, device=device).to(dtype)
+    layer = sf.jit(lambda x: F.linear(x, unpack(*weights), bias))
+    x = F.one_hot(torch.arange(rows, device=device) * 67 % depth, depth).to(dtype)
+    assert torch.equal(layer(x), (x.float() @ unpack(*weights).float().T + bias).to(dtype))
+    assert "unpacking main loop" in sf.explain(layer, x).kernels[0].variant
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+def test_a_block_spans_tiles_to_even_out_the_columns(device):
+    processors = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 4
+    weights = stored("nibbles", torch.bfloat16, device, 80 * processors - 19)
+    layer = sf.jit(lambda x: F.linear(x, nibbles(*weights)).amax(-1))
+    x = torch.eye(DEPTH, dtype=torch.bfloat16, device=device)[::35].contiguous()
+    assert torch.equal(layer(x), F.linear(x, nibbles(*weights)).amax(-1))
+    assert device == "cuda" or "#define SF_SPAN 5" in sf.explain(layer, x).kernels[0].source
+
+
+def test_no_weight_beyond_an_edge_is_checked(device):
+    packed = torch.randint(20, 24, (COLUMNS, DEPTH), dtype=torch.uint8, device=device)
+    table = torch.randn(4, device=device).bfloat16()
+    layer = sf.jit(lambda x, table: F.linear(x, table[packed.long() - 20]))
+    x = torch.eye(DEPTH, dtype=torch.bfloat16, device=device)[::5].contiguous()
+    assert torch.equal(layer(x, table), table[packed.long() - 20].T[::5])
 
 
 @pytest.mark.parametrize(

@@ -193,22 +193,19 @@ static const char *picked_halves(sf_renderer *r, int words) {
 
 static const char *field_text(sf_renderer *r, const sf_instruction *field) {
   const int *operands = field->operands;
-  return SF_SAY(r, "w%d, k, %d, %s, %s, %s, %d", operands[0],
+  return SF_SAY(r, "w%d, SF_PAIR_BYTES(k, %d), %s, %s, %s, %d", operands[0],
                 sf_dtype_bytes(sf_type_of(r->ir, operands[0])), sf_name_of(r, operands[1]),
                 sf_name_of(r, operands[2]), sf_name_of(r, operands[3]), field->ref);
 }
 
 /* For a product that sf_scaled_field can give: which operand is the field. Otherwise -1. */
 static int scaled_field_of(const sf_ir *ir, const sf_instruction *at) {
-  enum { WIDEST = 4 };
   if (at->code != SF_IR_APPLY || at->op != SF_OP_MUL || at->dtype != SF_BFLOAT16) return -1;
   int side = sf_is_vector(ir, at->operands[1]);
   const sf_instruction *field = sf_instruction_of(ir, at->operands[side]);
   if (field->code != SF_IR_BIT_FIELD || sf_is_vector(ir, at->operands[!side])) return -1;
   int64_t negated_least = -sf_instruction_of(ir, field->operands[3])->constant.integer;
-  bool is_exact = negated_least >= 0 && !(negated_least & (negated_least - 1));
-  return is_exact && sf_instruction_of(ir, field->operands[2])->constant.integer <= WIDEST ? side
-                                                                                           : -1;
+  return negated_least >= 0 && !(negated_least & (negated_least - 1)) ? side : -1;
 }
 
 static void render_scaled_field(sf_renderer *r, int id, const sf_instruction *at) {
@@ -413,12 +410,34 @@ static void render_entry(sf_renderer *r, const char *name) {
   sf_line(r, "}");
 }
 
+/* Whether its vectors all come from fields of bytes, so that their lanes may be in any order. With
+ * two parts, that costs a main loop nothing when it reorders its left operand. */
+static bool crosses_lanes(const sf_ir *ir) {
+  int parts = 0;
+  for (int id = 1; id < ir->instructions.count; id++) {
+    const sf_instruction *at = sf_instruction_of(ir, id);
+    parts += at->code == SF_IR_YIELD;
+    if (!at->is_used || at->code == SF_IR_BIT_FIELD) continue;
+    bool is_free = at->code == SF_IR_LOAD ? sf_dtype_bytes(at->dtype) == 1
+                                          : at->code == SF_IR_APPLY || at->code == SF_IR_FMA ||
+                                                at->code == SF_IR_SPLAT || at->code == SF_IR_YIELD;
+    if (at->is_vector && !is_free) return false;
+    for (int i = 0; i < SF_COUNT(at->operands); i++)
+      if (sf_is_vector(ir, at->operands[i]) &&
+          (!is_free || at->code == SF_IR_LOAD ||
+           sf_instruction_of(ir, at->operands[i])->code == SF_IR_LOAD))
+        return false;
+  }
+  return parts == 2 && ir->lanes >= 4;
+}
+
 static void render_prologue(sf_renderer *r) {
   const sf_instruction *end = r->ir->instructions.items + r->ir->instructions.count;
   bool has_quick_pass = false;
   for (const sf_instruction *at = r->ir->instructions.items; at < end; at++)
     has_quick_pass |= at->is_used && at->is_vector && scaled_field_of(r->ir, at) >= 0;
   sf_line(r, "#define SF_RUN_SCALARS %d", scalars_before(r->ir, end));
+  sf_line(r, "#define SF_CROSSES_LANES %d", crosses_lanes(r->ir));
   sf_line(r, "#define SF_HAS_QUICK_PASS %d", has_quick_pass);
   sf_line(r,
           "SF_INLINE b8 sf_unpack_run(const sf_unpack_params p, i32 block, i32 thread, const u32 "

@@ -20,6 +20,9 @@ static const char *const wgmma_files[MOST_FILES] = {
     sf_embedded_copy_engine_h,  sf_embedded_wgmma_cuh, sf_embedded_wgmma_twins_h,
     sf_embedded_wgmma_params_h, sf_embedded_lines_h,   sf_embedded_group_table_cuh,
     sf_embedded_wgmma_loop_cuh};
+static const char *const unpacking_files[MOST_FILES] = {
+    sf_embedded_copy_engine_h,  sf_embedded_wgmma_cuh,          sf_embedded_wgmma_twins_h,
+    sf_embedded_wgmma_params_h, sf_embedded_unpacking_params_h, sf_embedded_unpacking_loop_cuh};
 #define SF_CPU_FILES sf_embedded_cpu_blocking_h, sf_embedded_cpu_registers_h
 static const char *const dots_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_dots_loop_h};
 static const char *const axpy_files[MOST_FILES] = {SF_CPU_FILES, sf_embedded_axpy_loop_h};

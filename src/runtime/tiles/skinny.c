@@ -11,12 +11,17 @@ enum {
   IS_RAGGED,
   FETCHES_EARLY,
   COPIES_LEFT,
-  HOLDS_RIGHT
+  HOLDS_RIGHT,
+  SPAN
 };
 enum {
   OLDEST_ARCH = 80,
   MOST_PLAIN_ROWS = 32,
-  MOST_UNPACKED_ROWS = 256,
+  MOST_ROWS = 256,
+  FEW_COLUMNS = 64,
+  SHORTEST_SLIVER = 1024,
+  LONGEST_SLIVER = 16384,
+  MOST_SPAN = 7,
   TALLEST_TILE = 32,
   NARROWEST_TILE = 16,
   WIDEST_TILE = 128, /* with both planes */
@@ -29,6 +34,7 @@ enum {
   PIECE_BYTES = 16,
   MOST_SPLITS = 8,
   EARLY_BYTES = 64 << 10, /* of a block: so many leave room for the kernels before and after */
+  ROOM_TO_SPAN = 160 << 10,
   MOST_TALL_WEIGHTS = 1 << 26
 };
 
@@ -42,11 +48,18 @@ static int run_of(const sf_tile_problem *problem) {
   return problem->prologue_parts ? problem->prologue_parts * problem->prologue_lanes : PLAIN_RUN;
 }
 
+/* Such as LoRA's first product. Other loops would take two kernels to share out its depth. */
+static bool is_sliver(const sf_tile_problem *problem) {
+  const sf_tile_shape *shape = &problem->shape;
+  return problem->machine->max_cluster > 1 && shape->batch * shape->columns <= FEW_COLUMNS &&
+         shape->products[0].depth >= SHORTEST_SLIVER && shape->products[0].depth <= LONGEST_SLIVER;
+}
+
 static bool can_take(const sf_tile_problem *problem) {
   const sf_tile_shape *shape = &problem->shape;
   if (!problem->machine->is_cuda || problem->machine->arch < OLDEST_ARCH ||
       !sf_is_half(problem->operand_dtype) || run_of(problem) % PLAIN_RUN ||
-      shape->rows > (problem->prologue_parts ? MOST_UNPACKED_ROWS : MOST_PLAIN_ROWS) ||
+      shape->rows > (problem->prologue_parts || is_sliver(problem) ? MOST_ROWS : MOST_PLAIN_ROWS) ||
       (double)shape->batch * (double)shape->rows * (double)shape->columns > INT32_MAX)
     return false;
   for (int i = 0; i < (problem->combination == SF_SINGLE ? 1 : 2); i++) {
@@ -69,7 +82,12 @@ static bool can_stage(const sf_tile_problem *problem) {
 }
 
 static int width_of(const sf_tiling *tiling) {
-  return sf_planes_of(tiling->combination) * tiling->columns;
+  return sf_planes_of(tiling->combination) * tiling->columns * tiling->knobs[SPAN];
+}
+
+static int64_t cluster_count(const sf_tile_shape *shape, const sf_tiling *tiling) {
+  return shape->batch * sf_ceildiv(shape->rows, tiling->rows) *
+         sf_ceildiv(shape->columns, tiling->columns * tiling->knobs[SPAN]);
 }
 
 /* Of one warp. */
@@ -80,7 +98,7 @@ static int stage_bytes(const sf_tiling *tiling) {
 static int shared_bytes(const sf_tiling *tiling) {
   const uint8_t *knobs = tiling->knobs;
   int sums = tiling->rows * (width_of(tiling) + 4) * (int)sizeof(float);
-  int tile = sf_planes_of(tiling->combination) * tiling->rows * tiling->pitch *
+  int tile = knobs[SPAN] * sf_planes_of(tiling->combination) * tiling->rows * tiling->pitch *
              sf_dtype_bytes(tiling->result_dtype);
   int64_t lines = sf_ceildiv(PIECE_BYTES + tile + (knobs[SPLITS] > 1) * knobs[SPLITS] * sums, 128);
   int left = knobs[COPIES_LEFT] * tiling->rows * 4 * LONGEST_RUN * 2;
@@ -101,6 +119,16 @@ static int choose_width(const sf_tile_problem *problem, int rows) {
   return width;
 }
 
+/* To unpack for 16 rows takes longer than to read. So where wide tiles would leave some
+ * multiprocessors more to do, each gets one block, which spans so many of the narrowest. */
+static int choose_span(const sf_tile_problem *problem, int rows) {
+  int64_t span = sf_ceildiv(problem->shape.columns, NARROWEST_TILE * problem->machine->processors);
+  bool suits = rows == 16 && problem->prologue_parts && can_stage(problem) &&
+               problem->shape.batch == 1 && problem->combination == SF_SINGLE &&
+               problem->column_group == 1 && problem->machine->shared_per_block >= ROOM_TO_SPAN;
+  return suits && span <= MOST_SPAN && span & (span - 1) ? (int)span : 1;
+}
+
 /* How many a multiprocessor has registers for, by a rough count of a thread's sums and operands. */
 static int resident_warps(const sf_tile_problem *problem, const sf_tiling *tiling) {
   int width = width_of(tiling),
@@ -118,7 +146,7 @@ static int choose_splits(const sf_tile_problem *problem, const sf_tiling *tiling
   int width = width_of(tiling), splits = 1;
   int64_t places = problem->machine->processors / (is_tall && width >= USUAL_TILE ? 2 : 1);
   int64_t most = sf_min(sf_min(problem->machine->max_cluster, MOST_SPLITS),
-                        places / sf_tile_count(&problem->shape, tiling));
+                        places / cluster_count(&problem->shape, tiling));
   int64_t elements = runs * run_of(problem) * (width + (tiling->rows > 8 ? tiling->rows : 0));
   while (2 * splits <= most && 2 * elements > splits * EARLY_BYTES) splits *= 2;
   return splits;
@@ -172,7 +200,7 @@ static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {
   int64_t runs = problem->shape.products[0].depth / run_of(problem);
   int splits = choose_splits(problem, tiling, runs);
   int64_t blocks =
-      sf_ceildiv(sf_tile_count(&problem->shape, tiling) * splits, problem->machine->processors);
+      sf_ceildiv(cluster_count(&problem->shape, tiling) * splits, problem->machine->processors);
   knobs[CHUNKS] = 1;
   bool is_tall = tiling->rows == TALLEST_TILE;
   bool is_large = is_tall || resident_warps(problem, tiling) < MOST_WARPS;
@@ -203,12 +231,14 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   uint8_t *knobs = tiling->knobs;
   tiling->rows = (uint16_t)rows;
   tiling->columns = (uint16_t)(choose_width(problem, rows) / planes);
+  knobs[SPAN] = (uint8_t)choose_span(problem, rows);
+  if (knobs[SPAN] > 1) tiling->columns = NARROWEST_TILE;
   tiling->pitch = tiling->columns + PLAIN_RUN;
-  tiling->finishers = FINISHERS;
+  tiling->finishers = knobs[SPAN] > 1 ? 32 : FINISHERS;
   knobs[FETCHES_EARLY] = !problem->is_first && !(problem->changing_rights & ((1 << planes) - 1));
   knobs[COPIES_LEFT] = rows > 8 && run_of(problem) == LONGEST_RUN;
   /* With so many rows it gains only by its start, which a large product hardly notices. */
-  if (rows == TALLEST_TILE && !problem->prologue_parts &&
+  if (rows == TALLEST_TILE && !problem->prologue_parts && !is_sliver(problem) &&
       (!knobs[FETCHES_EARLY] || problem->machine->max_cluster < 2 ||
        shape->batch * shape->columns * planes * shape->products[0].depth > MOST_TALL_WEIGHTS))
     return 0;
@@ -219,14 +249,14 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
       shared_bytes(tiling) > problem->machine->shared_per_block)
     return 0;
   if (problem->prologue_parts) return 0.75 * (double)sf_ceildiv(shape->rows, TALLEST_TILE);
-  return rows <= 16 ? 0.95 : 1.03;
+  return rows <= 16 || is_sliver(problem) ? 0.95 : 1.03;
 }
 
 static sf_status prepare(const sf_tile_problem *problem, const sf_tiling *tiling, void *scratch,
                          sf_loop_call *out_call, sf_error *err) {
   (void)scratch, (void)err;
   out_call->launches[0] =
-      (sf_launch){.blocks = sf_tile_count(&problem->shape, tiling) * tiling->knobs[SPLITS],
+      (sf_launch){.blocks = cluster_count(&problem->shape, tiling) * tiling->knobs[SPLITS],
                   .cluster = tiling->knobs[SPLITS],
                   .fetches_early = tiling->knobs[FETCHES_EARLY],
                   .threads = {32 * tiling->knobs[WARPS], 1, 1},
@@ -242,6 +272,6 @@ const sf_main_loop sf_skinny_loop = {.name = "skinny",
                                      .takes_prologues = true,
                                      .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT",
                                                "IS_RAGGED", "FETCHES_EARLY", "COPIES_LEFT",
-                                               "HOLDS_RIGHT"},
+                                               "HOLDS_RIGHT", "SPAN"},
                                      .choose = choose,
                                      .prepare = prepare};

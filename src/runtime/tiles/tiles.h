@@ -27,7 +27,8 @@
 #include "runtime/tiles/prelude/tile_params.h"
 
 /* The first that takes a problem gets it. The last takes any single product. */
-#define SF_MAIN_LOOPS(X) X(skinny) X(wgmma) X(mma) X(dots) X(axpy) X(stencil) X(packed) X(general)
+#define SF_MAIN_LOOPS(X)                                                                           \
+  X(unpacking) X(skinny) X(wgmma) X(mma) X(dots) X(axpy) X(stencil) X(packed) X(general)
 
 typedef struct {
   const sf_machine *machine;
@@ -41,6 +42,7 @@ typedef struct {
   int prologue_parts, prologue_lanes; /* the most lanes that it can take */
   int64_t prologue_segments[2];       /* for each plane, the extent of its last axis */
   int staged_lane_bytes;              /* if not 0, `right` is what the prologue lets a loop stage */
+  bool may_fault;                     /* the prologue or the epilogue checks values */
   int changing_rights;                /* a bit for each that a kernel of the run may write */
   bool is_first;                      /* no kernel of the run comes before it */
   bool has_windows;                   /* they stand in for the strides of the right operand */

@@ -8,11 +8,18 @@ SF_INLINE u32 sf_pick_bytes(u32 low, u32 high, u32 picks) {
   return picked;
 }
 
+#define sf_spread sf_twice
+
 SF_INLINE u32 sf_mask_and_flip(u32 x, u32 mask, u32 flips) { return (x & mask) ^ flips; }
 
 SF_INLINE u32 sf_multiply_add_pair(u32 a, u32 b, u32 c) {
   return sf_pack_bf16(sf_fma_f32(sf_low_bf16(a), sf_low_bf16(b), sf_low_bf16(c)),
                       sf_fma_f32(sf_high_bf16(a), sf_high_bf16(b), sf_high_bf16(c)));
+}
+
+SF_INLINE b8 sf_holds_in_all_lanes(u32 condition) {
+  SF_EACH(5) condition &= SF_SHUFFLE_XOR(condition, 1 << k);
+  return condition;
 }
 
 /* m16n8k16: each thread fetches the rows and columns of its four sums from their holders. */
@@ -33,6 +40,14 @@ SF_INLINE u32 sf_multiply_add_pair(u32 a, u32 b, u32 c) {
 #else
 
 #define sf_pick_bytes __byte_perm
+#define sf_holds_in_all_lanes(condition) __all_sync(0xffffffff, condition)
+
+/* sf_twice would clear the upper half first. */
+SF_INLINE u32 sf_spread(u16 half) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  return pair;
+}
 
 /* With two literals, the compiler would take two instructions. */
 SF_INLINE u32 sf_mask_and_flip(u32 x, u32 mask, u32 flips) {
@@ -61,26 +76,49 @@ SF_MMA(bf16)
 #endif
 
 /* The passes and loads of a prologue, which tile_params.h describes. */
-enum { SF_AHEAD_PASS, SF_PLAIN_PASS, SF_QUICK_PASS };
+enum { SF_PREFETCH_PASS, SF_AHEAD_PASS, SF_PLAIN_PASS, SF_QUICK_PASS };
 #define SF_LOAD_RUN(w, place, size, lanes, live)                                                   \
   if (staged)                                                                                      \
     SF_EACH(size *lanes / 4) w[k] = staged[k];                                                     \
   else                                                                                             \
     sf_load_aligned(w, place, size, lanes, live)
 #define SF_RUN_SCALAR(T, number, place, is_live)                                                   \
-  (pass == SF_AHEAD_PASS ? sf_fetch(scalars + number, place, sizeof(T), is_live) : (void)0,        \
+  (pass == SF_PREFETCH_PASS ? sf_prefetch(place, is_live) : (void)0,                               \
+   pass == SF_AHEAD_PASS ? sf_fetch(scalars + number, place, sizeof(T), is_live) : (void)0,        \
    sf_unpack_##T(scalars + number, 0))
 
-/* Lanes 2k and 2k + 1 of a vector of `size`-byte elements: `width` bits of one byte of each, moved
- * to bit `to`, with the bits of `flips` inverted. Every figure is a literal. */
-SF_INLINE u32 sf_field_bits(const u32 *w, int k, int size, int first, int width, int to,
+/* Two bytes that are two apart take one instruction to become a pair. So a prologue that
+ * SF_CROSSES_LANES keeps each four lanes in the order 0, 2, 1, 3. */
+SF_INLINE int sf_lane_in(int place, b8 crosses) {
+  return crosses && (place + 1) & 2 ? place ^ 3 : place;
+}
+
+/* Pair `k` of some neighbouring halves, in the order of a prologue's results: part by part. */
+SF_INLINE u32 sf_pair_by_parts(const u32 *plain, int k, int parts, int lanes, b8 crosses) {
+  int at[2];
+  for (int i = 0; i < 2; i++)
+    at[i] = sf_lane_in((2 * k + i) % lanes, crosses) * parts + 2 * k / lanes;
+  if (parts == 1) return plain[k];
+  return sf_pick_bytes(plain[at[0] / 2], plain[at[1] / 2], at[0] % 2 ? 0x7632 : 0x5410);
+}
+
+/* Where the elements of pair `k` begin, as the next functions take it. */
+#define SF_PAIR_BYTES(k, size)                                                                     \
+  sf_lane_in(2 * (k), SF_CROSSES_LANES) * (size), sf_lane_in(2 * (k) + 1, SF_CROSSES_LANES) * (size)
+
+/* `width` bits of one byte of each of two elements, moved to bit `to`, with the bits of `flips`
+ * inverted. Every figure is a literal. */
+SF_INLINE u32 sf_field_bits(const u32 *w, int low, int high, int first, int width, int to,
                             u16 flips) {
-  const int low = 2 * k * size + first / 8, high = low + size, up = to - first % 8;
+  low += first / 8, high += first / 8;
+  const b8 are_in_place = high == low + 2;
+  const b8 is_masked_first = high == low + 1 && flips < 256; /* which four lanes then share */
+  const int up = to - first % 8 - (are_in_place ? low % 4 * 8 : 0);
   const u32 mask = ((1 << width) - 1) << to;
-  const b8 is_masked_first = size == 1 && flips < 256; /* which four lanes then share */
-  u32 bytes = is_masked_first ? w[low / 4]
-                              : sf_pick_bytes(w[low / 4], w[high / 4],
-                                              low % 4 * 0x11 | (4 + high % 4) * 0x1100);
+  u32 bytes =
+      are_in_place || is_masked_first
+          ? w[low / 4]
+          : sf_pick_bytes(w[low / 4], w[high / 4], low % 4 * 0x11 | (4 + high % 4) * 0x1100);
   bytes = up < 0 ? bytes >> -up : bytes << up;
   if (!is_masked_first) return sf_mask_and_flip(bytes, sf_twice(mask), sf_twice(flips));
   return sf_pick_bytes(sf_mask_and_flip(bytes, mask * 0x1010101, flips * 0x1010101U), 0,
@@ -88,45 +126,39 @@ SF_INLINE u32 sf_field_bits(const u32 *w, int k, int size, int first, int width,
 }
 
 /* The same as numbers from `least` up. */
-SF_INLINE u32 sf_field_f16(const u32 *w, int k, int size, int first, int width, int least,
+SF_INLINE u32 sf_field_f16(const u32 *w, int low, int high, int first, int width, int least,
                            b8 is_signed) {
-  const u32 bits = sf_field_bits(w, k, size, first, width, 0, 0x6400 | is_signed << (width - 1));
+  const u32 bits = sf_field_bits(w, low, high, first, width, 0, 0x6400 | is_signed << (width - 1));
   return sf_sub_f16x2(bits, sf_twice(least <= 0 ? 0x6400 - least : 0x6400 - 2 * least));
 }
 
 SF_INLINE u32 sf_exact_pair(f32 x) { return sf_twice(sf_u32_bits_f32(x) >> 16); }
 
-/* Eight bits overflow its mantissa. The top one can choose between subtracting 128 and 256; other
- * ranges go by float32, whose upper half is then exact. */
-SF_INLINE u32 sf_field_bf16(const u32 *w, int k, int size, int first, int width, int least,
+/* Eight bits overflow its mantissa. But a byte by itself is a bfloat16 that counts units of 2^-133.
+ */
+SF_INLINE u32 sf_field_bf16(const u32 *w, int low, int high, int first, int width, int least,
                             b8 is_signed) {
-  if (width < 8) {
-    const u32 bits = sf_field_bits(w, k, size, first, width, 0, 0x4300 | is_signed << (width - 1));
-    return sf_sub_bf16x2(bits, sf_exact_pair(128 - least));
-  }
-  if (least == -128)
-    return sf_sub_bf16x2(sf_field_bits(w, k, size, first, 7, 0, 0x4300),
-                         sf_field_bits(w, k, size, first + 7, 1, 7, is_signed ? 0x4300 : 0x4380));
-  u32 wide[2];
-  for (int i = 0; i < 2; i++) {
-    const int at = (2 * k + i) * size + first / 8;
-    const u32 bits =
-        sf_pick_bytes(w[at / 4] ^ (is_signed ? 0x80808080 : 0), 0x4b000000, 0x7440 | at % 4);
-    wide[i] = sf_u32_bits_f32(sf_f32_bits_u32(bits) - (f32)(0x800000 - least));
-  }
-  return sf_pick_bytes(wide[0], wide[1], 0x7632);
+  const u16 flips = (width < 8 ? 0x4300 : 0) | is_signed << (width - 1);
+  const u32 bits = sf_field_bits(w, low, high, first, width, 0, flips);
+  if (width < 8) return sf_sub_bf16x2(bits, sf_exact_pair(128 - least));
+  return sf_mul_bf16x2(
+      sf_multiply_add_pair(bits, sf_exact_pair(0x1p127f), sf_exact_pair(least / 64.0f)),
+      sf_exact_pair(64));
 }
 
-SF_INLINE b8 sf_is_small_scale(bf16 scale) { return sf_abs_f32(sf_f32_from_bf16(scale)) < 0.5f; }
+SF_INLINE b8 sf_is_small_scale(bf16 scale) {
+  return sf_abs_f32(sf_f32_bits_u32(sf_spread(scale))) < 0x1p-5f;
+}
 
-/* A field of up to 4 bits times a small scale, rounded once, in one instruction where two are the
- * most that a GPU has time for. At the top of a byte, the field is a bfloat16 that counts units of
- * 2^-(125 + width). `least` is 0 or minus a power of two, so both factors are exact. */
-SF_INLINE u32 sf_scaled_field(const u32 *w, int k, int size, int first, int width, int least,
+/* A field times a small scale, rounded once, in one instruction where two are the most that a GPU
+ * has time for. The field stays where it is in its byte. `least` is 0 or minus a power of two, so
+ * both factors are exact. Two nibbles share all but one of the products that make them. */
+SF_INLINE u32 sf_scaled_field(const u32 *w, int low, int high, int first, int width, int least,
                               b8 is_signed, bf16 scale) {
-  const u32 scales = sf_pick_bytes(scale, 0, 0x1010);
-  const u32 slope =
-      sf_mul_bf16x2(sf_mul_bf16x2(scales, sf_exact_pair(0x1p125f)), sf_exact_pair(1 << width));
-  return sf_multiply_add_pair(sf_field_bits(w, k, size, first, width, 8 - width, is_signed << 7),
-                              slope, sf_mul_bf16x2(scales, sf_exact_pair(least)));
+  const int to = first % 8, factor = least < -2 ? least : 4;
+  const u32 bits = sf_field_bits(w, low, high, first, width, to, is_signed << (to + width - 1));
+  u32 slope = sf_mul_bf16x2(sf_mul_bf16x2(sf_spread(scale), sf_exact_pair(factor)),
+                            sf_exact_pair(4.0f / factor * 0x1p127f));
+  if (to != 4) slope = sf_mul_bf16x2(slope, sf_exact_pair(16.0f / (1 << to)));
+  return sf_multiply_add_pair(bits, slope, sf_mul_bf16x2(sf_spread(scale), sf_exact_pair(least)));
 }

@@ -9,6 +9,9 @@
 #define sf_mma sf_mma_bf16
 #endif
 
+/* Where registers are scarce, weights stay in their stage until they are unpacked. */
+#define SF_TAKES_LATE (SF_PROLOGUE_PARTS && SF_STAGES && SF_GROUPS * SF_LINES > 16)
+
 typedef f32 sf_sums[SF_LINES / 2][SF_GROUPS][4];
 
 /* `w` has a pair of lines' runs, and `run` is the first of their chunk. */
@@ -26,10 +29,11 @@ SF_INLINE void sf_add_pair(f32 (*sums)[4], u32 (*w)[SF_RUN_WORDS], u32 (*left)[S
 }
 
 SF_INLINE void sf_add_step(sf_sums sums, sf_step *step, const i32 pass, const sf_skinny_params *p,
-                           const sf_lines *lines, i32 run) {
+                           const sf_lines *lines, i32 run, u32 stage) {
   SF_UNROLL for (i32 chunk = 0; chunk < SF_CHUNKS; chunk++)
       SF_UNROLL for (i32 pair = 0; pair < SF_LINES / 2; pair++) {
     u32 w[2][SF_RUN_WORDS];
+    if (SF_TAKES_LATE) SF_EACH(2) sf_take_piece(step, stage, 2 * pair + k, chunk);
     SF_EACH(2) sf_unpack(w[k], step, pass, p, lines, 2 * pair + k, run, chunk);
     sf_add_pair(sums[pair], w, step->left[chunk], lines, run + 4 * chunk);
   }
@@ -78,12 +82,12 @@ SF_INLINE void sf_add_product(sf_sums sums, sf_step next, const b8 is_main,
     if (is_copied) sf_end_copy_group();
     sf_sync_warp();
     if (is_staged && !is_copied) SF_AWAIT_COPIES(SF_STAGES ? SF_STAGES - 1 : 0);
-    sf_take_right(&now, is_staged, stage, lines, run);
+    if (!SF_TAKES_LATE) sf_take_right(&now, is_staged, stage, lines, run);
     if (SF_HAS_QUICK_PASS &&
         sf_holds_in_all_lanes(sf_pass_over(&now, SF_PLAIN_PASS, p, lines, run)))
-      sf_add_step(sums, &now, SF_QUICK_PASS, p, lines, run);
+      sf_add_step(sums, &now, SF_QUICK_PASS, p, lines, run, stage);
     else
-      sf_add_step(sums, &now, SF_PLAIN_PASS, p, lines, run);
+      sf_add_step(sums, &now, SF_PLAIN_PASS, p, lines, run, stage);
     if (is_staged) sf_fill_stage(stage, lines, run + SF_STAGES * SF_STEP_RUNS);
     stage += SF_STAGE_BYTES;
     if (stage == first_stage + SF_RING_BYTES) stage = first_stage;
@@ -118,11 +122,10 @@ SF_INLINE void sf_send_to_first_block(sf_corner at, i32 split) {
 
 SF_INLINE void sf_round_tile(const sf_skinny_params *p, sf_corner at) {
   SF_KEEP_LOOP for (u32 i = 2 * SF_THREAD_X; i < at.rows * SF_WIDTH; i += 64 * SF_WARPS) {
-    const i32 row = i / SF_WIDTH, plane = i % SF_WIDTH / SF_TILE_COLUMNS,
-              column = i % SF_TILE_COLUMNS;
+    const i32 row = i / SF_WIDTH, plane = i % SF_WIDTH / SF_COLUMNS, column = i % SF_COLUMNS;
     const sf_result *bias =
         (const sf_result *)(plane ? p->shape.products[1].bias : p->shape.products[0].bias);
-    sf_result *tile = (sf_result *)(SF_SHARED_MEMORY + SF_TILE_PLACE);
+    sf_result *tile = (sf_result *)(SF_SHARED_MEMORY + SF_TILE_PLACE(column / SF_TILE_COLUMNS));
     f32 two[2];
     if (SF_SPLITS > 1)
       sf_add_up(two, SF_SHARED_MEMORY + SF_PEERS_PLACE + sf_sum_place(i), SF_SPLITS, SF_SUMS_BYTES);
@@ -131,7 +134,9 @@ SF_INLINE void sf_round_tile(const sf_skinny_params *p, sf_corner at) {
     SF_EACH(2)
     if (SF_HAS_BIAS >> plane & 1 && column + k <= at.last_column)
       two[k] += SF_WIDEN_RESULT(bias[at.column + column + k]);
-    SF_EACH(2) tile[(plane * SF_TILE_ROWS + row) * SF_TILE_PITCH + column + k] = SF_ROUND(two[k]);
+    SF_EACH(2)
+    tile[(plane * SF_TILE_ROWS + row) * SF_TILE_PITCH + column % SF_TILE_COLUMNS + k] =
+        SF_ROUND(two[k]);
   }
   sf_barrier();
 }
@@ -148,16 +153,19 @@ SF_INLINE void sf_share_sums(sf_sums sums, u32 room) {
 /* Neighbouring clusters share their weights, through the cache. */
 SF_KERNEL(32 * SF_WARPS, SF_RESIDENT)
 void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
-  const u32 across = ((u32)p.shape.columns + SF_TILE_COLUMNS - 1) / SF_TILE_COLUMNS;
+  const u32 across = ((u32)p.shape.columns + SF_COLUMNS - 1) / SF_COLUMNS;
   const u32 down = ((u32)p.shape.rows + SF_TILE_ROWS - 1) / SF_TILE_ROWS;
   const u32 tile = (u32)SF_BLOCK / SF_SPLITS, split = (u32)SF_BLOCK % SF_SPLITS;
-  const u32 row = tile % down, column = tile / down % across, batch = tile / down / across;
+  u32 row = 0, column = tile, batch = 0;
+  /* These would delay the first loads by a quarter of a microsecond. */
+  if (down > 1 || tile >= across)
+    row = tile % down, column = tile / down % across, batch = tile / down / across;
   const u32 warp = sf_uniform((u32)SF_THREAD_X / 32);
   sf_corner at = {batch,
                   (i64)row * SF_TILE_ROWS,
-                  (i64)column * SF_TILE_COLUMNS,
+                  (i64)column * SF_COLUMNS,
                   SF_TILE_ROWS,
-                  SF_TILE_COLUMNS - 1,
+                  SF_COLUMNS - 1,
                   (i32)((split * SF_WARPS + warp) * 4 * SF_CHUNKS),
                   SF_ROOMS_PLACE + warp * SF_ROOM_BYTES};
   if (row == down - 1) at.rows = (i32)(p.shape.rows - at.row);
@@ -185,8 +193,11 @@ void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
   if (SF_SPLITS > 1) sf_send_to_first_block(at, split);
   if (split) return;
   sf_round_tile(&p, at);
-  if (SF_THREAD_X < SF_FINISHERS)
-    sf_finish_tile(p.finish, ((i64)batch * down + row) * across + column, SF_TILE_PLACE,
-                   SF_THREAD_X);
+  const u32 tiles_across = ((u32)p.shape.columns + SF_TILE_COLUMNS - 1) / SF_TILE_COLUMNS;
+  SF_KEEP_LOOP
+  for (i32 own = warp / (SF_FINISHERS / 32);
+       own < SF_SPAN && own * SF_TILE_COLUMNS <= at.last_column; own += SF_WARPS)
+    sf_finish_tile(p.finish, ((i64)batch * down + row) * tiles_across + column * SF_SPAN + own,
+                   SF_TILE_PLACE(own), (u32)SF_THREAD_X % SF_FINISHERS);
   sf_outlast_earlier_launch(first_block);
 }

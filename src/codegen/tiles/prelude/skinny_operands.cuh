@@ -4,8 +4,8 @@
  * threads a chunk. A thread copies its runs of weights SF_STAGES steps ahead, to places in shared
  * memory that no other reads. Constant weights are asked for while the kernel before still runs.
  *
- * Shared memory has a mailbox, the tile, the sums of each block, and a room for each warp. That
- * holds its stages and any copy of the left operand, and then its sums. */
+ * A block spans SF_SPAN tiles. Shared memory has a mailbox, those, the sums of each block, and a
+ * room for each warp. That holds its stages and any copy of the left operand, and then its sums. */
 
 typedef struct {
   sf_tile_shape shape;
@@ -23,9 +23,10 @@ typedef struct {
 #define SF_HAS_QUICK_PASS 0
 #endif
 #define SF_LANE ((i32)((u32)SF_THREAD_X % 32))
-#define SF_WIDTH (SF_PLANES * SF_TILE_COLUMNS)
+#define SF_COLUMNS (SF_SPAN * SF_TILE_COLUMNS) /* of a block, in each plane */
+#define SF_WIDTH (SF_PLANES * SF_COLUMNS)
 #define SF_LINES (SF_WIDTH / 8) /* a thread's columns, 8 apart */
-#define SF_PLANE_LINES (SF_TILE_COLUMNS / 8)
+#define SF_PLANE_LINES (SF_COLUMNS / 8)
 #define SF_GROUPS (SF_TILE_ROWS / 8)
 #define SF_STEP_RUNS (4 * SF_CHUNKS * SF_WARPS * SF_SPLITS)
 #define SF_STAGE_BYTES (SF_LINES * SF_CHUNKS * 32 * 16)
@@ -35,9 +36,9 @@ typedef struct {
 #define SF_RING_BYTES (SF_STAGES * SF_STAGE_BYTES)
 #define SF_COPIED_BYTES (SF_RING_BYTES + SF_COPIES_LEFT * SF_TILE_ROWS * SF_ROW_BYTES)
 #define SF_ROOM_BYTES (SF_COPIED_BYTES > SF_SUMS_BYTES ? SF_COPIED_BYTES : SF_SUMS_BYTES)
-#define SF_TILE_PLACE 16
-#define SF_PEERS_PLACE                                                                             \
-  (SF_TILE_PLACE + SF_PLANES * SF_TILE_ROWS * SF_TILE_PITCH * (i32)sizeof(sf_result))
+#define SF_TILE_PLACE(number)                                                                      \
+  (16 + (number)*SF_PLANES * SF_TILE_ROWS * SF_TILE_PITCH * (i32)sizeof(sf_result))
+#define SF_PEERS_PLACE SF_TILE_PLACE(SF_SPAN)
 #define SF_ROOMS_PLACE                                                                             \
   ((SF_PEERS_PLACE + (SF_SPLITS > 1) * SF_SPLITS * SF_SUMS_BYTES + 127) / 128 * 128)
 
@@ -73,10 +74,6 @@ typedef struct {
 #define sf_kept(x) (x)
 #define sf_hold(x) (void)0
 #define sf_destination(place) (place)
-SF_INLINE b8 sf_holds_in_all_lanes(u32 condition) {
-  SF_EACH(5) condition &= SF_SHUFFLE_XOR(condition, 1 << k);
-  return condition;
-}
 #else
 /* The cache drops these first, and so keeps the small tensors and the code of a whole model. */
 SF_INLINE void sf_stream(u32 place, const char *from) {
@@ -90,7 +87,6 @@ SF_INLINE void sf_ask_for(const void *place) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
 }
 #define sf_sync_warp __syncwarp
-#define sf_holds_in_all_lanes(condition) __all_sync(0xffffffff, condition)
 #define sf_uniform(x) __shfl_sync(0xffffffff, x, 0)
 /* Keeps the compiler from working a value out again, or from seeing where it came from. */
 SF_INLINE u32 sf_kept(u32 x) {
@@ -224,9 +220,7 @@ SF_INLINE void sf_ask_for_left(sf_step *step, const b8 is_copied, const sf_lines
 /* Word `k` of a left run in the order of the prologue's results, which is part by part. */
 SF_INLINE u32 sf_left_word(const u32 *plain, i32 k) {
 #if SF_PROLOGUE_PARTS > 1
-  const i32 first = 2 * k % SF_PROLOGUE_LANES * SF_PROLOGUE_PARTS + 2 * k / SF_PROLOGUE_LANES;
-  return sf_pick_bytes(plain[first / 2], plain[(first + SF_PROLOGUE_PARTS) / 2],
-                       first % 2 ? 0x7632 : 0x5410);
+  return sf_pair_by_parts(plain, k, SF_PROLOGUE_PARTS, SF_PROLOGUE_LANES, SF_CROSSES_LANES);
 #else
   return plain[k];
 #endif
@@ -244,11 +238,16 @@ SF_INLINE void sf_order_left(sf_step *step) {
   }
 }
 
+SF_INLINE void sf_take_piece(sf_step *step, u32 stage, i32 line, i32 chunk) {
+  sf_get_shared(step->right[chunk][line], SF_SHARED_MEMORY + stage + sf_piece_place(line, chunk),
+                16);
+}
+
 SF_INLINE void sf_take_right(sf_step *step, const b8 is_staged, u32 stage, const sf_lines *lines,
                              i32 run) {
   SF_UNROLL for (i32 line = 0; line < SF_LINES; line++) SF_EACH(SF_CHUNKS) {
     if (is_staged)
-      sf_get_shared(step->right[k][line], SF_SHARED_MEMORY + stage + sf_piece_place(line, k), 16);
+      sf_take_piece(step, stage, line, k);
     else if (!SF_PROLOGUE_PARTS)
       sf_fetch(step->right[k][line], sf_right_run(lines, line, run, k), 16, 1);
   }

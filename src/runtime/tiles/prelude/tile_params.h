@@ -26,7 +26,8 @@
  * A CPU counts runs within a segment, which is one sweep of the prologue's last axis.
  *
  * On a GPU, `staged` is null or has the run's bytes of `right`. SF_AHEAD_PASS is only for the
- * SF_RUN_SCALARS words of `scalars`, which the later passes take back. SF_PLAIN_PASS returns
+ * SF_RUN_SCALARS words of `scalars`, which the later passes take back; SF_PREFETCH_PASS only
+ * brings them to the cache. SF_PLAIN_PASS returns
  * whether SF_QUICK_PASS would give the same values; they differ only if SF_HAS_QUICK_PASS. */
 #ifndef SF_TILE_PARAMS_H
 #define SF_TILE_PARAMS_H
