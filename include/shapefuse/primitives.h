@@ -66,6 +66,9 @@ typedef enum {
   SF_PRIMITIVE_ASSUME_BOUNDED,
   SF_PRIMITIVE_ASSUME_NEIGHBOUR, /* form, leader, whether it lies before that, distance, window */
   SF_PRIMITIVE_ASSUME_REPEAT,    /* form, donor, dimension */
+
+  /* More on loops. */
+  SF_PRIMITIVE_OVERLAP, /* loop */
   SF_PRIMITIVE_COUNT
 } sf_primitive_kind;
 

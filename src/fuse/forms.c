@@ -103,8 +103,26 @@ static int linear_part(sf_expression *e, int index) {
   return sf_intern_affine(e, affine);
 }
 
+/* 0 unless it is a small constant. More would set kernels apart for nothing. */
+static int as_margin(const sf_expression *e, sf_sym size) {
+  enum { WIDEST_MARGIN = 7 };
+  int64_t value = 0;
+  return sf_sym_is_int(e->env, size, &value) && value > 0 && value <= WIDEST_MARGIN ? (int)value
+                                                                                    : 0;
+}
+
 static int index_form(sf_expression *e, int index) {
-  return add_form(e, (sf_form){.use = SF_FORM_INDEX, .dtype = SF_INT64}, 0, index);
+  const sf_affine *affine = sf_affine_of(e, index);
+  sf_form form = {.use = SF_FORM_INDEX,
+                  .dtype = SF_INT64,
+                  .starts_at_zero = sf_sym_is(e->env, affine->constant, 0)};
+  uint32_t axes = sf_axes_of(e, index);
+  if (__builtin_popcount(axes) == 1 && sf_sym_is(e->env, affine->steps[__builtin_ctz(axes)], 1)) {
+    form.before = as_margin(e, sf_sym_sub(e->env, e->p->zero, affine->constant));
+    form.after =
+        as_margin(e, sf_sym_add(e->env, affine->constant, e->domain.extents[__builtin_ctz(axes)]));
+  }
+  return add_form(e, form, 0, index);
 }
 
 int sf_index_term(sf_expression *e, int index) {

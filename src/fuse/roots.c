@@ -14,7 +14,7 @@ enum {
 
 /* What it takes to compute one element of a node in its user. */
 typedef struct {
-  int work, size;
+  int work, size, depth;
   bool follows_reduction;
   bool follows_matmul; /* element by element, and nothing else takes that */
   sf_value reads[2];   /* the first two sources that are read in full */
@@ -102,16 +102,18 @@ static void count_uses(sf_planner *p) {
 }
 
 static cost cost_of(const sf_node *node, const cost *costs) {
-  cost total = {.work = work_of(node), .size = 1};
+  cost total = {.work = work_of(node), .size = 1, .depth = 1};
   for (int i = 0; i < node->operand_count; i++) {
     if (i && node->operands[i].id == node->operands[i - 1].id) continue;
     const cost *operand = &costs[node->operands[i].id];
     total.work += operand->work;
     total.size += operand->size;
+    total.depth = (int)sf_max(total.depth, operand->depth + 1);
     total.follows_reduction |= operand->follows_reduction;
     total.follows_matmul |= operand->follows_matmul && sf_keeps_elements(node);
+    /* What is spread is light and mostly shared, as among the taps of a resampling. */
     if (node->op == SF_OP_EXPAND)
-      return (cost){.size = total.size, .follows_reduction = total.follows_reduction};
+      return (cost){.size = 1, .depth = total.depth, .follows_reduction = total.follows_reduction};
     for (int k = 0; k < SF_COUNT(total.reads) && operand->reads[k].id; k++)
       if (operand->reads[k].id != total.reads[0].id)
         total.reads[total.reads[0].id != 0] = operand->reads[k];
@@ -122,7 +124,7 @@ static cost cost_of(const sf_node *node, const cost *costs) {
 static bool is_worth_keeping(const sf_planner *p, int id, cost own) {
   const sf_node *node = &p->graph->nodes.items[id];
   const sf_node_plan *plan = &p->nodes[id];
-  if (own.size > LARGEST) return true;
+  if (own.size > LARGEST || own.depth > LARGEST) return true;
   if (node->op == SF_OP_EXPAND || is_single(p, node)) return false;
   /* The kernel that reduces a row has it at hand to pick from. */
   if (node->op == SF_OP_GATHER && own.follows_reduction) return true;
@@ -286,6 +288,7 @@ void sf_find_roots(sf_planner *p) {
     plan->is_residual = lasts[id] && costs[id].follows_matmul && costs[id].work <= LIGHT;
     if (plan->is_root)
       costs[id] = (cost){0,
+                         1,
                          1,
                          sf_combines(p, node),
                          gains_by_epilogue(p, node),

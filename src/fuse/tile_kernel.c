@@ -131,10 +131,12 @@ static bool rewrite_forms(const rewriter *r, const sf_tile_sources *sources) {
     if (form->use != SF_FORM_LOAD) return false;
     sizes->buffer = 0;
     form->use = SF_FORM_TILE;
-    form->product = source;
+    form->product = (int8_t)source;
     if (!form->is_indirect) continue;
-    *form = (sf_form){
-        .use = SF_FORM_INDEX, .dtype = SF_INT64, .axes = kernel->reduced, .product = source};
+    *form = (sf_form){.use = SF_FORM_INDEX,
+                      .dtype = SF_INT64,
+                      .axes = kernel->reduced,
+                      .product = (int8_t)source};
     for (int axis = 0; axis < kernel->axis_count; axis++)
       sizes->strides[axis] = kernel->reduced >> axis & 1
                                  ? r->from->forms.items[r->anchors[source]].strides[axis]

@@ -75,8 +75,12 @@ typedef struct {
   sf_dtype dtype;
   uint32_t axes; /* those whose stride is not always zero */
   bool is_indirect;
-  bool rereads;    /* an earlier form loads from the same tensor */
-  int16_t product; /* of a form that loads from a tile: the first matmul's, or the second's */
+  bool rereads;        /* an earlier form loads from the same tensor */
+  bool starts_at_zero; /* of an index: in every call */
+  int8_t product;      /* of a form that loads from a tile: the first matmul's, or the second's */
+  /* Of an index that counts along one axis, as the masks of a narrow padding do: it is negative
+   * only at the first `before` places, or at all but the last `after`. 0 says nothing. */
+  int before, after;
 } sf_form;
 
 typedef struct {

@@ -32,7 +32,7 @@ static int as_one_test(sf_lowering *l, int test, int condition) {
 
 /* A GPU has few predicate registers, and a stencil has a mask for each load. */
 static int both_wholes(sf_lowering *l, int a, int b) {
-  bool is_worth = l->ir->is_cuda && !l->s->kernel->reduces && !l->ir->tiling && !l->ir->is_prologue;
+  bool is_worth = sf_is_gpu_pointwise(l);
   int joined = is_worth ? as_one_test(l, a, b) : 0;
   if (is_worth && !joined) joined = as_one_test(l, b, a);
   return joined ? joined : sf_ir_both(l->ir, a, b);

@@ -293,6 +293,26 @@ static int window_edge(sf_lowering *l, bool is_end) {
       l->ir, (sf_instruction){.code = SF_IR_ROW_WINDOW, .dtype = l->ir->index, .ref = is_end});
 }
 
+/* An unrolled run moves back as a whole, and spare threads repeat the last one. */
+static sf_place overlapping_place(sf_lowering *l, const sf_axis *run, sf_index outer,
+                                  sf_index inner) {
+  sf_ir *ir = l->ir;
+  bool moves_back = run->parallel == SF_UNROLL;
+  int zero = sf_ir_index(ir, 0), step = moves_back ? sf_index_lanes(l, inner) : zero;
+  int due = sf_index_lanes(
+      l, sf_nested_index(l, outer, run->extent, moves_back ? plain_index(l, zero) : inner));
+  sf_sym latest = sf_sym_sub(l->env, axis_of(l, run->parent)->extent,
+                             moves_back ? run->extent : sf_sym_int(l->env, 1));
+  int start = sf_ir_op(ir, SF_OP_MINIMUM, due, sf_size_at(l, latest));
+  int left = sf_ir_op(ir, SF_OP_SUB, sf_ir_index(ir, -1), step);
+  return (sf_place){.index = plain_index(l, sf_ir_op(ir, SF_OP_ADD, start, step)),
+                    .source = -1,
+                    .least = moves_back ? step : 0,
+                    .following =
+                        moves_back ? sf_ir_op(ir, SF_OP_ADD, sf_size_at(l, run->extent), left) : 0,
+                    .is_fresh = sf_ir_op(ir, SF_OP_LT, left, sf_ir_op(ir, SF_OP_SUB, start, due))};
+}
+
 /* Works out the axis that `id` came from, if its index is enough for that. */
 static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
   const sf_axis *axis = axis_of(l, id);
@@ -316,6 +336,9 @@ static bool derive_parent(sf_lowering *l, sf_point *point, int id) {
     *parent = (sf_place){.index = add_indices(l, plain_index(l, window_edge(l, false)), index),
                          .source = id - 1,
                          .may_pass = true};
+  } else if (axis->is_overlapped) {
+    if (!places[id - 1].index.value) return false;
+    *parent = overlapping_place(l, axis, places[id - 1].index, index);
   } else if (axis->origin == SF_AXIS_INNER) {
     sf_index outer = places[id - 1].index;
     if (axis[-1].is_single) outer.value = sf_ir_index(l->ir, 0);
@@ -582,6 +605,13 @@ sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots
     if (point->places[id].may_pass && tested & roots && !is_implied && !point->is_bounded[id])
       validity = test_place(l, validity, point, id);
   }
+  return validity;
+}
+
+sf_validity sf_only_once(sf_lowering *l, const sf_point *point, sf_validity validity) {
+  for (int id = 0; id < l->s->axes.count; id++)
+    if (point->places[id].is_fresh)
+      validity = sf_restricted(l, validity, point->places[id].is_fresh);
   return validity;
 }
 

@@ -29,6 +29,7 @@ const sf_code_info *sf_code_describe(sf_code code) {
       [SF_IR_VARIABLE] = {"variable", 0, SF_ON_BOTH, false},
       [SF_IR_READ] = {"read", 2, SF_ON_BOTH, false},
       [SF_IR_WRITE] = {"write", 3, SF_ON_BOTH, true},
+      [SF_IR_ADVANCE] = {"advance", 2, SF_ON_GPU, false},
       [SF_IR_LOAD] = {"load", 2, SF_ON_BOTH, false},
       [SF_IR_LOAD_WINDOW] = {"load_window", 5, SF_ON_CPU, false},
       [SF_IR_STORE] = {"store", 2, SF_ON_BOTH, true},
@@ -206,8 +207,10 @@ int sf_ir_cast(sf_ir *ir, int value, sf_dtype dtype) {
   sf_dtype from = sf_type_of(ir, value);
   if (from == dtype) return value;
   const sf_instruction *at = sf_instruction_of(ir, value);
-  if (ir->is_cuda && from == SF_FLOAT64 && at->code == SF_IR_APPLY && at->op == SF_OP_CAST &&
-      dtype == SF_FLOAT32 && sf_type_of(ir, at->operands[0]) == dtype)
+  bool narrows =
+      (from == SF_FLOAT64 && dtype == SF_FLOAT32) || (from == SF_FLOAT32 && sf_is_half(dtype));
+  if (ir->is_cuda && narrows && at->code == SF_IR_APPLY && at->op == SF_OP_CAST &&
+      sf_type_of(ir, at->operands[0]) == dtype)
     return at->operands[0];
   if ((sf_is_narrow_float(from) || sf_is_narrow_float(dtype)) && dtype != SF_FLOAT32)
     value = sf_ir_cast(ir, value, SF_FLOAT32);

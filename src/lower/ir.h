@@ -37,6 +37,7 @@ typedef enum {
   SF_IR_VARIABLE,   /* an array of `ref` values; with (offset), in a CPU's scratch */
   SF_IR_READ,       /* (variable, position) */
   SF_IR_WRITE,      /* (variable, position, value) */
+  SF_IR_ADVANCE,    /* (address, count): so many times `ref` bytes further on */
   /* `live` is a bool for a scalar access and a set for a vector; none means always. The base is an
    * address, or in shared memory a byte offset. A lane that is not live loads anything. */
   SF_IR_LOAD,        /* (base, offset, live, and for a GPU's unaligned vector the offset's phase) */

@@ -137,7 +137,8 @@ static void store(sf_lowering *l, sf_point *point, const sf_stage *stage) {
   }
   sf_access access = sf_form_access(l, point, store->form, point->terms[store->offset],
                                     point->terms[store->mask], stage->roots);
-  access.validity = sf_restricted(l, access.validity, sf_is_first_copy(l, &stage->nest));
+  access.validity =
+      sf_restricted(l, sf_only_once(l, point, access.validity), sf_is_first_copy(l, &stage->nest));
   sf_store_to(l, access, point->terms[store->value], store->combine);
 }
 

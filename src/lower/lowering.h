@@ -21,7 +21,9 @@ typedef struct {
   int source;    /* the outer half, or aligned axis, that the index was worked out from; or -1 */
   bool may_pass; /* the index can reach the extent */
   int least;     /* a lower bound that is a constant once loops are unrolled; none for 0 */
+  int following; /* the same for how many more indices the axis has */
   int is_sure;   /* once loops are unrolled, a constant that says the index is inside; or none */
+  int is_fresh;  /* of overlapping runs: no earlier one has this index; or none */
   sf_validity rotated; /* of a row whose ragged ends were brought together */
 } sf_place;
 
@@ -84,6 +86,10 @@ static inline const sf_reducer *sf_reducer_at(const sf_lowering *l, int stage) {
   return sf_reducer_of(l->s->kernel, sf_stage_of(l->s, stage)->reducer);
 }
 
+static inline bool sf_is_gpu_pointwise(const sf_lowering *l) {
+  return l->ir->is_cuda && !l->s->kernel->reduces && !l->ir->tiling && !l->ir->is_prologue;
+}
+
 /* indices.c */
 
 typedef void sf_loop_body(sf_lowering *l, sf_point *point, void *data);
@@ -111,6 +117,8 @@ int sf_stride_at(sf_lowering *l, int form, int dimension);
 sf_index sf_offset_at(sf_lowering *l, const sf_point *point, int form, uint32_t roots);
 /* Whether the point lies inside the domain along these dimensions. */
 sf_validity sf_validity_at(sf_lowering *l, const sf_point *point, uint32_t roots);
+/* Leaves out of a validity the points that an overlapping run has already had. */
+sf_validity sf_only_once(sf_lowering *l, const sf_point *point, sf_validity validity);
 /* True in one of the threads that a nest leaves with the same work; none if there is only one. */
 int sf_is_first_copy(sf_lowering *l, const sf_nest *nest);
 

@@ -102,9 +102,14 @@ static int aligned_pair(const window *w, int word, int phase) {
         needs_elements(w->l, w->point, w->form->leader, w->live, 2 * word - i, 2 * word - i + 2);
   if (needs[0] == needs[1] && needs[0] == sf_ir_constant(ir, SF_BOOL, (sf_scalar){0}))
     return sf_ir_constant(ir, SF_INT64, (sf_scalar){0});
+  /* The pairs share one address, which the compiler would work out for each. */
   sf_access access = w->access;
   int start = sf_ir_op(ir, SF_OP_SUB, access.offset.value, phase);
-  access.offset = (sf_index){with_number(ir, SF_OP_ADD, start, (int64_t)2 * word), SF_ALIGNED_RAMP};
+  access.base = sf_ir_pure(ir, (sf_instruction){.code = SF_IR_ADVANCE,
+                                                .dtype = SF_INT64,
+                                                .operands = {access.base, start},
+                                                .ref = sf_dtype_bytes(access.dtype)});
+  access.offset = (sf_index){sf_ir_index(ir, (int64_t)2 * word), SF_ALIGNED_RAMP};
   int loaded = load_if_needed(w, access,
                               sf_ir_select(ir, sf_ir_cast(ir, phase, SF_BOOL), needs[1], needs[0]));
   for (int lane = 0; lane < 2; lane++) {
@@ -250,8 +255,11 @@ sf_index sf_index_form_at(sf_lowering *l, const sf_point *point, int form) {
   sf_index offset = sf_offset_at(l, point, form, ~0U);
   if (steps) {
     int earlier = sf_ir_op(ir, SF_OP_SUB, point->places[along].index.value, sf_ir_index(ir, steps));
-    offset.value = sf_ir_op(ir, SF_OP_MUL, earlier, sf_stride_at(l, form, along));
+    offset.value = class->forms[form].unit >> along & 1
+                       ? earlier
+                       : sf_ir_op(ir, SF_OP_MUL, earlier, sf_stride_at(l, form, along));
   }
+  if (class->is_bounded && l->s->kernel->forms.items[form].starts_at_zero) return offset;
   int origin = sf_ir_argument(ir, ir->index, (sf_argument){.kind = SF_ARG_ORIGIN, .ref = form});
   /* This changes nothing, but shows sf_lone_lane that the first lane is aligned. */
   if (class->is_bounded && class->forms[form].aligned && !class->is_peeled)

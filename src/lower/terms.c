@@ -1,6 +1,34 @@
 /* The value of a term at a point. */
 #include "lower/lowering.h"
 
+/* The dimension along which a GPU's pointwise kernel may count on a form's margins, or -1. */
+static int find_margins(const sf_lowering *l, int form) {
+  const sf_form_class *class = &l->s->class->forms[form];
+  bool is_known = sf_is_gpu_pointwise(l) && class->unit && class->moves == class->unit;
+  return is_known ? __builtin_ctz(class->unit) : -1;
+}
+
+/* Once a run is unrolled, the steps that lie outside the margins are left with no test. */
+static int settle_steps(sf_lowering *l, const sf_place *place, const sf_form *form, int negative) {
+  sf_ir *ir = l->ir;
+  if (form->before && place->least)
+    return sf_ir_both(ir, negative,
+                      sf_ir_op(ir, SF_OP_LT, place->least, sf_ir_index(ir, form->before)));
+  if (!form->after || !place->following) return negative;
+  return sf_ir_op(ir, SF_OP_OR, negative,
+                  sf_ir_op(ir, SF_OP_LE, sf_ir_index(ir, form->after), place->following));
+}
+
+/* The same for the lanes of a vector, in rows that it divides. */
+static int settle_lanes(sf_ir *ir, const sf_form *form, int below) {
+  int zero = sf_ir_index(ir, 0);
+  if (form->before)
+    return sf_ir_both(ir, below, sf_ir_lane_range(ir, zero, sf_ir_index(ir, form->before)));
+  if (!form->after) return below;
+  return sf_ir_op(ir, SF_OP_OR, below,
+                  sf_ir_lane_range(ir, zero, sf_ir_index(ir, ir->lanes - form->after)));
+}
+
 static int is_negative(sf_lowering *l, const sf_point *point, int form) {
   sf_ir *ir = l->ir;
   sf_index value = sf_index_form_at(l, point, form);
@@ -8,9 +36,16 @@ static int is_negative(sf_lowering *l, const sf_point *point, int form) {
   /* No aligned vector holds both -1 and 0. */
   if (value.shape == SF_SCATTERED && sf_narrows_coordinates(l))
     return sf_ir_op(ir, SF_OP_LT, sf_narrowed(ir, value.value), sf_narrowed(ir, zero));
+  const sf_form *own = &l->s->kernel->forms.items[form];
+  int along = find_margins(l, form);
+  if (along >= 0 && value.shape == SF_UNIFORM)
+    return settle_steps(l, &point->places[along], own, sf_ir_op(ir, SF_OP_LT, value.value, zero));
   if (value.shape != SF_RAMP || l->s->class->forms[form].aligned)
     return sf_ir_op(ir, SF_OP_LT, value.value, zero);
   int below = sf_ir_lane_range(ir, zero, sf_ir_op(ir, SF_OP_SUB, zero, value.value));
+  if (along >= 0 && l->s->class->divisible >> along & 1 &&
+      point->places[along].index.shape == SF_ALIGNED_RAMP)
+    below = settle_lanes(ir, own, below);
   return sf_validity_mask(l, (sf_validity){.lanes = below});
 }
 
@@ -55,7 +90,8 @@ static int picks_anything(sf_lowering *l, const sf_term *test) {
 static int report_unless(sf_lowering *l, const sf_point *point, int id, int passes, int mask,
                          int index, int limit) {
   sf_ir *ir = l->ir;
-  int counts = sf_validity_mask(l, sf_validity_at(l, point, l->tested_roots[id]));
+  int counts =
+      sf_validity_mask(l, sf_only_once(l, point, sf_validity_at(l, point, l->tested_roots[id])));
   counts = sf_ir_both(ir, counts, picks_anything(l, sf_term_of(l->s->kernel, id)));
   int is_faulty = sf_ir_both(ir, sf_ir_both(ir, counts, mask), sf_ir_op(ir, SF_OP_NOT, passes, 0));
   int record = sf_ir_argument(ir, SF_INT64, (sf_argument){.kind = SF_ARG_FAULTS});
@@ -110,8 +146,8 @@ static bool may_negate(const sf_kernel *kernel, const sf_term *term) {
   case SF_OP_NEG:
   case SF_OP_ABS:
   case SF_OP_NOT:
-  case SF_OP_XOR:
-  case SF_OP_MUL: return true;
+  case SF_OP_XOR: return true;
+  case SF_OP_MUL: return right->kind != SF_TERM_SCALAR;
   case SF_OP_DIV:
   case SF_OP_FLOOR_DIV: return !is_by_positive;
   case SF_OP_SUB:
@@ -193,6 +229,9 @@ static int compute_narrowly(sf_lowering *l, const sf_point *point, const sf_term
   sf_term narrow = *term;
   if (term->dtype == SF_INT64) narrow.dtype = SF_INT32;
   for (int i = 0; i < SF_COUNT(term->operands); i++) operands[i] = sf_narrowed(l->ir, operands[i]);
+  /* The optimiser would restate |x + 1| in several ways, and then miss that they are equal. */
+  if (term->op == SF_OP_ABS && is_gpu_integer(l, term))
+    operands[0] = sf_ir_op(l->ir, SF_OP_OR, operands[0], hidden_zero(l, narrow.dtype));
   sf_argument divisor = {.kind = SF_ARG_SCALAR, .ref = term->ref};
   return sf_ir_cast(l->ir,
                     term->kind == SF_TERM_QUOTIENT ? sf_ir_divide(l->ir, operands[0], divisor)

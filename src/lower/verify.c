@@ -44,7 +44,8 @@ static sf_status verify_variable_access(const sf_ir *ir, const sf_instruction *a
 static sf_status verify_memory_access(const sf_ir *ir, const sf_instruction *at, sf_error *err) {
   const sf_instruction *base = sf_instruction_of(ir, at->operands[0]);
   bool is_pointer =
-      base->code == SF_IR_ARGUMENT && ir->arguments.items[base->ref].kind >= SF_ARG_ADDRESS;
+      base->code == SF_IR_ADVANCE ||
+      (base->code == SF_IR_ARGUMENT && ir->arguments.items[base->ref].kind >= SF_ARG_ADDRESS);
   SF_ENSURE(err, is_pointer == !(at->ref & SF_IN_SHARED), "its base is of the other memory");
   bool is_scattered = at->is_vector && !(at->ref & SF_CONTIGUOUS);
   SF_ENSURE(err, sf_is_vector(ir, at->operands[1]) == is_scattered,

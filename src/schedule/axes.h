@@ -33,7 +33,7 @@ typedef struct {
   sf_sym extent;
   sf_parallel parallel;
   uint32_t roots; /* the dimensions, or a tensor's axes, that it comes from */
-  bool is_trimmed, is_batched, is_reversed;
+  bool is_trimmed, is_batched, is_reversed, is_overlapped;
   bool is_single; /* an outer half that sf_fit left out of the loops */
   int least;      /* of a fitted loop: the extent that it stands for is at least this */
 } sf_axis;

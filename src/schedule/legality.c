@@ -145,6 +145,8 @@ static const char *check_reduction(const check *c, const sf_stage *stage) {
 static const char *check_cache(const check *c, const sf_stage *stage) {
   const sf_schedule *s = c->s;
   if (stage->at > stage->nest.count) return "is computed at more loops than it has";
+  for (int id = 0; id < s->axes.count && stage->memory != SF_LOCAL; id++)
+    if (sf_axis_of(s, id)->is_overlapped) return "must be in registers, since runs overlap";
   sf_nest outer = stage->nest;
   outer.count = stage->at;
   unsigned types = sf_parallel_types(s, &outer);

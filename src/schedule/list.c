@@ -37,6 +37,7 @@ const sf_signature sf_signatures[SF_PRIMITIVE_COUNT] = {
     SIGNATURE(TRIM, "trim", LOOPS, "l", "", NULL),
     SIGNATURE(BATCH, "batch", LOOPS, "l", "", NULL),
     SIGNATURE(REVERSE, "reverse", LOOPS, "l", "", NULL),
+    SIGNATURE(OVERLAP, "overlap", LOOPS, "l", "", NULL),
     SIGNATURE(SET_LOOPS, "set_loops", STAGES, "sL", "", NULL),
     SIGNATURE(TRANSFORM_LIKE, "transform_like", STAGES, "ss", "", NULL),
     SIGNATURE(CACHE, "cache", STAGES, "nmD", "s", "term", "memory", "dimensions"),

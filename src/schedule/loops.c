@@ -128,6 +128,20 @@ static const char *bind(sf_axis *axis, sf_parallel type) {
   return NULL;
 }
 
+static const char *overlap(sf_schedule *s, sf_axis *run) {
+  if (!s->machine->is_cuda || s->kernel->reduces || s->kernel->is_scatter)
+    return "only the runs of a GPU's pointwise kernel can overlap";
+  bool is_run = run->parallel == SF_UNROLL && run->parent < s->class->count - 1;
+  if (!sf_is_piece(run) || !(is_run || run->parallel == SF_THREAD_X))
+    return "the loop must be the inner half of a split: unrolled, of a dimension before the last, "
+           "or else bound to threads along x";
+  if (is_run)
+    sf_add_limit(
+        s, (sf_limit){.holds = sf_sym_le(s->env, run->extent, sf_axis_of(s, run->parent)->extent)});
+  run->is_overlapped = true;
+  return NULL;
+}
+
 const char *sf_apply_to_loops(sf_schedule *s, sf_primitive *p, sf_sym size) {
   static const sf_parallel types[SF_LOOP_TYPE_COUNT] = {
       [SF_LOOP_GRID_X] = SF_BLOCK,      [SF_LOOP_GRID_Y] = SF_BLOCK,
@@ -158,6 +172,7 @@ const char *sf_apply_to_loops(sf_schedule *s, sf_primitive *p, sf_sym size) {
   case SF_PRIMITIVE_CLUSTER: return bind(sf_axis_of(s, axis), SF_CLUSTER);
   case SF_PRIMITIVE_BATCH: sf_axis_of(s, axis)->is_batched = true; return NULL;
   case SF_PRIMITIVE_REVERSE: sf_axis_of(s, axis)->is_reversed = true; return NULL;
+  case SF_PRIMITIVE_OVERLAP: return overlap(s, sf_axis_of(s, axis));
   default: sf_axis_of(s, axis)->is_trimmed = true; return NULL;
   }
 }

@@ -95,6 +95,10 @@ void sf_reverse(sf_schedule *s, const sf_nest *nest, int position) {
   sf_apply_primitive(s, PRIMITIVE(REVERSE, .arguments = {axis_at(nest, position)}));
 }
 
+void sf_overlap(sf_schedule *s, const sf_nest *nest, int position) {
+  sf_apply_primitive(s, PRIMITIVE(OVERLAP, .arguments = {axis_at(nest, position)}));
+}
+
 void sf_set_loops(sf_schedule *s, int stage, const sf_nest *nest) {
   sf_apply_primitive(
       s, with_loops(PRIMITIVE(SET_LOOPS, .arguments = {stage}), nest->axes, nest->count));

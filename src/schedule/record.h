@@ -37,6 +37,9 @@ void sf_trim(sf_schedule *s, const sf_nest *nest, int position);
 void sf_batch(sf_schedule *s, const sf_nest *nest, int position);
 /* Makes a loop over blocks count down. */
 void sf_reverse(sf_schedule *s, const sf_nest *nest, int position);
+/* Keeps the inner half of a split from passing the end, so that its loads need no tests: an
+ * unrolled run moves back, and spare threads repeat the last. What repeats is not stored again. */
+void sf_overlap(sf_schedule *s, const sf_nest *nest, int position);
 
 /* Stages. */
 

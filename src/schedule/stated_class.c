@@ -181,7 +181,8 @@ static const char *assume(const statement *st, const sf_primitive *p) {
     return given[1] == WIDE_BITS || given[1] == NARROW_BITS ? NULL : "indices have 32 or 64 bits";
   }
   if (p->kind != SF_PRIMITIVE_ASSUME_VECTORS && p->kind != SF_PRIMITIVE_ASSUME_ACCESS &&
-      p->kind != SF_PRIMITIVE_PEEL && p->kind < SF_PRIMITIVE_ASSUME_BOUNDED)
+      p->kind != SF_PRIMITIVE_PEEL &&
+      (p->kind < SF_PRIMITIVE_ASSUME_BOUNDED || p->kind > SF_PRIMITIVE_ASSUME_REPEAT))
     return NULL;
   if (!st->class->count) return "assume_dimensions must come first";
   if (p->kind >= SF_PRIMITIVE_ASSUME_BOUNDED) return assume_of_gpu(st, p);

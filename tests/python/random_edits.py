@@ -125,7 +125,10 @@ class Editor:
         self.lines.append(
             chance.choice(
                 (
-                    *(f"k.{call}({loop})" for call in ("trim", "cluster", "batch", "reverse")),
+                    *(
+                        f"k.{call}({loop})"
+                        for call in ("trim", "cluster", "batch", "reverse", "overlap")
+                    ),
                     *(f"k.{call}({stage})" for call in ("pipeline", "keep_global", "cache_store")),
                     *(f"k.{call}()" for call in ("fold_softmax", "fold_variance")),
                     *("k.arrange()", rfactor) * 3,

@@ -213,6 +213,8 @@ MISTAKES = [
     ("flat", r"kernel\(0\)", "kernel(1)", "no kernel 1 to schedule"),
     ("flat", r"k.assume_dimensions.*", "pass", "assume_dimensions must come first"),
     ("flat, peeled", "ParallelType.vectorize", "ParallelType.unroll", "since the kernel peels"),
+    ("sliding", "ParallelType.unroll", "ParallelType.serial", "the inner half of a split"),
+    ("sliding", "MemoryType.local", "MemoryType.shared", "since runs overlap"),
     ("transpose", "MemoryType.shared", "MemoryType.local", "lacks one of its loops"),
     ("scan by warp", "ParallelType.block_x", "ParallelType.block_z", "is a scan"),
     ("block rows", "most_threads=512", "most_threads=64", "and the limit is 64"),

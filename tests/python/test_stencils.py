@@ -91,10 +91,17 @@ def test_a_load_is_not_repeated_from_where_it_was_masked_off(target, device):
 @on_gpu
 @pytest.mark.parametrize(
     ("shape", "marks"),
-    [((3, 19, 24), "assume_repeat"), ((3, 19, 19), "assume_repeat"), ((21, 5, 8), "window=1")],
+    [((3, 19, 24), "assume_repeat"), ((3, 19, 19), "assume_repeat"), ((21, 3, 8), "window=1")],
 )
 def test_a_stencil_in_two_dimensions(shape, marks, target, device):
     check(lambda x: F.max_pool2d(x, 3, 1, 1), data(device, *shape), marks=marks)
+
+
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+def test_a_load_that_is_masked_off_leaves_its_neighbour_alone(target, device):
+    """It takes several waves of blocks for registers to hold what earlier ones left."""
+    x = torch.randn(15, 4000, 512, device=device, dtype=torch.bfloat16)
+    check(lambda x: F.max_pool2d(x, 3, 1, 1), x, marks="assume_repeat")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +110,7 @@ def test_a_stencil_in_two_dimensions(shape, marks, target, device):
         ("bilinear", 2.0, (3, 7, 5, 8)),
         ("bilinear", (2.0, 4.0), (3, 7, 1, 7)),
         ("trilinear", (2.0, 4.0, 2.0), (3, 7, 2, 3, 4)),
+        ("bicubic", 2.0, (2, 3, 5, 3)),
         ("nearest", 2.0, (3, 7, 5, 6)),
         ("nearest-exact", 4.0, (3, 7, 9)),
     ],
@@ -111,6 +119,50 @@ def test_enlarging_by_a_power_of_two(mode, factor, shape, target, device):
     x = data(device, *shape, dtype=torch.float32)
     x[1, 2, ..., 1] = torch.nan
     check(lambda x: F.interpolate(x, scale_factor=factor, mode=mode), x)
+
+
+@on_gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_enlarging_slides_down_its_rows(layout, target, device):
+    x = data(device, 1, 16, 11, 5).contiguous(memory_format=layout)
+    check(lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), x, marks="overlap")
+
+
+@on_gpu
+def test_overlapping_runs_update_each_element_once(target, device):
+    def accumulate(total, x, taps):
+        total += convolved(3, 0)(x, taps)
+
+    x, taps, got = data(device, 3, 37, 9), data(device, 4, 9), data(device, 3, 37, 9).float()
+    want, fast = got.clone(), sf.jit(accumulate)
+    accumulate(want, x, taps), fast(got, x, taps)
+    assert torch.equal(got, want)
+    assert "overlap" in sf.explain(fast, got, x, taps).kernels[0].schedule
+
+
+@on_gpu
+@pytest.mark.parametrize("width", [2, 8])
+def test_a_filter_along_rows_that_are_shorter_than_its_padding(width, target, device):
+    def filtered(x):
+        padded = F.pad(x, (3, 5), value=1)
+        return sum(padded[..., i : i + x.shape[-1]] * (i % 3 - 1) for i in range(9))
+
+    check(filtered, data(device, 17, 3, width), marks="window=1")
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(2, 12, 6, 6), (17, 3, 4, 6)])
+def test_vectors_keep_to_short_rows_of_channels(shape, target, device):
+    x = data(device, *shape).contiguous(memory_format=torch.channels_last)
+    check(lambda x: F.avg_pool2d(x, 2), x, marks="!peel")
+    check(lambda x: x.flip(2, 3), x, marks="assume_bounded !peel")
+
+
+def test_rolling(target, device):
+    def rolled(x, n):
+        return x.roll((n, -1, 2), (0, -1, 0)), x.roll(-n), x[:0].roll(n, 0)
+
+    check(rolled, data(device, 5, 7), 13)
 
 
 def test_enlarging_keeps_eagers_layout_and_gradients():
@@ -169,6 +221,19 @@ def test_a_short_odd_side_is_transposed_in_flat_tiles(shape, target, device):
 def test_a_short_aligned_side_is_transposed_whole(shape, target, device):
     x = data(device, *shape)
     check(lambda x, y: y + x.mT, x, x.mT.contiguous() * 2, marks="merge shared")
+
+
+@on_gpu
+@pytest.mark.parametrize("shape", [(2, 12, 5, 40), (2, 40, 7, 7)])
+def test_a_short_side_of_a_tile_takes_in_the_next_dimension(shape, target, device):
+    check(lambda x: x.permute(0, 3, 2, 1).contiguous(), data(device, *shape), marks="merge shared")
+
+
+@on_gpu
+def test_loads_that_are_looked_up_or_masked_are_transposed_in_tiles(target, device):
+    x, ids = data(device, 2, 64, 40), data(device, 64, dtype=torch.int64)
+    check(lambda x, ids: x[:, ids].mT.contiguous(), x, ids, marks="shared")
+    check(lambda x: F.pad(x, (1, 2, 3, 5)).mT.contiguous(), x, marks="shared")
 
 
 @on_gpu

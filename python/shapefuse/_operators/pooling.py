@@ -90,6 +90,13 @@ def _flat_place(axes: list[_Axis], places: Sequence[Size]) -> Size:
     return flat
 
 
+def _later_if_larger(
+    earlier: tuple[Value, Value], later: tuple[Value, Value]
+) -> tuple[Value, Value]:
+    (best, place), (value, its_place) = earlier, later
+    return best.maximum(value), ((value > best) | value.ne(value)).select(its_place, place)
+
+
 def max_pool(
     rank: int,
     x: Value,
@@ -107,11 +114,13 @@ def max_pool(
         for axis, start in zip(axes, starts, strict=True)
     ]
     lowest, corner = extreme(x.dtype, highest=False), _flat_place(axes, starts)
-    best, place = x.builder.constant(lowest, x.dtype), _flat_place(axes, first_inside)
-    for offsets, tap in _taps(x, axes, lowest):
-        place = ((tap > best) | tap.ne(tap)).select(corner + _flat_place(axes, offsets), place)
-        best = best.maximum(tap)
-    return best, place
+    taps = [(tap, corner + _flat_place(axes, at)) for at, tap in _taps(x, axes, lowest)]
+    # Row by row, so that windows which share a row share its maximum.
+    width = axes[-1].kernel
+    rows = [reduce(_later_if_larger, taps[i : i + width]) for i in range(0, len(taps), width)]
+    nothing = x.builder.constant(lowest, x.dtype), _flat_place(axes, first_inside)
+    best, place = reduce(_later_if_larger, rows)
+    return best, _later_if_larger(nothing, (best, place))[1]
 
 
 def max_pool_backward(rank: int, grad: Value, x: Value, *window_and_places: Value) -> Value:

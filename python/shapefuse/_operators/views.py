@@ -108,6 +108,23 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
     return x.gather(subscripts, x.shape) if axes else x
 
 
+@lowers("roll")
+def roll(x: Value, shifts: Sequence[Size] | Size, dims: Sequence[int] | int = ()) -> Value:
+    shifts, dims = (each if isinstance(each, Sequence) else [each] for each in (shifts, dims))
+    if not dims and len(shifts) == 1:
+        return roll(x.reshape([math.prod(x.shape)]), shifts, [0]).reshape(x.shape)
+    if not x.rank or not dims or len(shifts) != len(dims):
+        raise _C.ArgumentError("roll needs a shift for each axis that it is given, or one for all.")
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = wrap_axis(dim, x.rank)
+        size = x.shape[axis]
+        place = x.builder.iota(size, x.rank - 1 - axis) - shift % _C.sym_max(size, 1)
+        # The clamps change nothing, but let a kernel bound the place.
+        place = (place < 0).select(place + size, place).maximum(0).minimum(size - 1)
+        x = x.gather(replaced(range(x.rank), axis, place), x.shape)
+    return x
+
+
 @lowers("repeat")
 def repeat(x: Value, counts: Shape) -> Value:
     shape = [*[1] * (len(counts) - x.rank), *x.shape]

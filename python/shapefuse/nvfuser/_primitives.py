@@ -180,6 +180,10 @@ class KernelSchedule:
         """Makes a loop over blocks count down."""
         self._record("reverse", loop)
 
+    def overlap(self, loop: Loop) -> None:
+        """Keeps an unrolled run, or a block's threads, from passing the end of their split."""
+        self._record("overlap", loop)
+
     def set_loops(self, stage: Stage, loops: Iterable[Loop]) -> None:
         self._record("set_loops", stage, loops)
 

@@ -44,9 +44,9 @@ static const char *lane_address(sf_renderer *r, const sf_instruction *at) {
 
 /* The launch before may still be writing it when this one starts, so it is not read-only. */
 static bool is_scratch(const sf_renderer *r, const sf_instruction *at) {
-  return !(at->ref & SF_IN_SHARED) &&
-         r->ir->arguments.items[sf_instruction_of(r->ir, at->operands[0])->ref].kind ==
-             SF_ARG_SCRATCH;
+  const sf_instruction *base = sf_instruction_of(r->ir, at->operands[0]);
+  return !(at->ref & SF_IN_SHARED) && base->code == SF_IR_ARGUMENT &&
+         r->ir->arguments.items[base->ref].kind == SF_ARG_SCRATCH;
 }
 
 /* For a float32 `x op 0.5`: x. Otherwise none. */
@@ -375,7 +375,9 @@ static bool render_instruction(sf_renderer *r, int id, const sf_instruction *at)
     sf_line(r, "if (%s) sf_send_%s(%s, %s, %s, %s);", live_of(r, at), sf_type_name(r, id),
             first_address(r, at), sf_name_of(r, at->operands[3]), sf_name_of(r, at->operands[4]),
             sf_name_of(r, at->operands[5]));
-
+  else if (at->code == SF_IR_ADVANCE)
+    sf_line(r, "const char *const t%d = sf_as_computed(%s + (i64)%s * %d);", id,
+            sf_name_of(r, at->operands[0]), sf_name_of(r, at->operands[1]), at->ref);
   else if (at->code == SF_IR_PREFETCH)
     sf_line(r, "sf_prefetch(%s, %s);", first_address(r, at), live_of(r, at));
   else if (at->code == SF_IR_LANE_SET)

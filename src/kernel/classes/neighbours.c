@@ -25,6 +25,13 @@ static int find_moved(const sf_geometry *g, int other, int64_t elements) {
   return -1;
 }
 
+int sf_count_neighbours(const sf_geometry *g, int form) {
+  int count = 1;
+  for (int side = -1; side <= 1; side += 2)
+    for (int f = find_moved(g, form, side); f >= 0; f = find_moved(g, f, side)) count++;
+  return count;
+}
+
 bool sf_has_window(const sf_geometry *g, int form, int window, int lanes) {
   const sf_dimension *last = &g->dimensions[g->count - 1];
   int bytes = sf_dtype_bytes(form_at(g, form)->dtype);
@@ -118,8 +125,7 @@ static bool was_loaded(const sf_geometry *g, int mask, int donor_mask, int dimen
   return own.first - 1 >= given.first && own.end - 1 <= given.end;
 }
 
-/* The term that loads a form, or NULL unless there is exactly one. */
-static const sf_term *only_load(const sf_kernel *kernel, int form) {
+const sf_term *sf_only_load(const sf_kernel *kernel, int form) {
   const sf_term *found = NULL;
   for (int id = 1; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
@@ -134,7 +140,7 @@ bool sf_repeats(const sf_geometry *g, int form, int donor, int dimension) {
   int64_t step = g->dimensions[dimension].strides[form];
   if (!step || !sf_is_moved(g, donor, form, step)) return false;
   if (form_at(g, form)->use == SF_FORM_INDEX) return is_only_along(g, form, dimension);
-  const sf_term *own = only_load(g->kernel, form), *given = only_load(g->kernel, donor);
+  const sf_term *own = sf_only_load(g->kernel, form), *given = sf_only_load(g->kernel, donor);
   return own && given && was_loaded(g, own->operands[1], given->operands[1], dimension);
 }
 

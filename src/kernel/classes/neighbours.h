@@ -5,8 +5,12 @@
 
 #include "kernel/geometry.h"
 
+/* The term that loads a form, or NULL unless there is exactly one. */
+const sf_term *sf_only_load(const sf_kernel *kernel, int form);
 /* Whether a form is another, moved by this many elements. */
 bool sf_is_moved(const sf_geometry *geometry, int form, int other, int64_t elements);
+/* The forms in a form's run, of which each is the one before, moved by an element. */
+int sf_count_neighbours(const sf_geometry *geometry, int form);
 /* The kinds of window. In the first two, a form takes that step along the last dimension, and the
  * elements that each vector steps over are one aligned piece. In a loose one, two lanes of 16 bits
  * step by 2 from any address. */

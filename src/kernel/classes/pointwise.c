@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-enum { SHORTEST_PEELED_ROW = 128, BYTES_IN_FLIGHT = 32, MOST_LOADS = 16 };
+enum { BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, MOST_LANES = 8, MANY_BROKEN_LOADS = 3 };
 enum { SHORTEST_VARIED_ROW = 20, FEWEST_PHASED_ROWS = 256 };
 enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
@@ -86,6 +86,21 @@ static bool differs_by_row(const sf_geometry *g) {
   return false;
 }
 
+static bool looks_up_by_coordinates(const sf_geometry *g) {
+  return !g->kernel->is_scatter && g->inner_size && sf_count_coordinate_loads(g->kernel);
+}
+
+/* Whether a vector over two short rows would cost more than narrower ones do: each load that is
+ * contiguous only within rows would go lane by lane. */
+static bool keeps_to_rows(const sf_geometry *g, const sf_class *class) {
+  int broken = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    broken += g->kernel->forms.items[f].rereads && class->forms[f].unit &&
+              !sf_is_linear(&class->forms[f], 0, g->count - 1);
+  return !sf_is_mostly_scattered(g, class) &&
+         (broken >= MANY_BROKEN_LOADS || looks_up_by_coordinates(g));
+}
+
 bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   if (g->kernel->reduces) return false;
   int last = g->count - 1;
@@ -94,9 +109,13 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
     return true;
   }
   if (sf_classify_stencil(g, class)) return true;
-  int shortest = differs_by_row(g) ? SHORTEST_VARIED_ROW : SHORTEST_PEELED_ROW;
+  int shortest = differs_by_row(g) ? SHORTEST_VARIED_ROW : SF_SHORTEST_PEELED_ROW;
   bool by_row = last && g->dimensions[last].extent >= shortest;
-  sf_choose_vectors(g, by_row ? last : 0, true, class);
+  if (last && g->dimensions[last].extent < SF_SHORTEST_PEELED_ROW && keeps_to_rows(g, class))
+    sf_choose_vectors_in_rows(g, MOST_LANES, class);
+  else
+    sf_choose_vectors(g, by_row ? last : 0, true, class);
+  class->is_bounded = looks_up_by_coordinates(g) && sf_has_narrow_coordinates(g);
   class->mode = by_row && class->is_peeled ? SF_BY_ROW : SF_FLAT;
   class->unroll = (uint8_t)choose_unroll(g, class);
   if (class->mode != SF_BY_ROW) return true;

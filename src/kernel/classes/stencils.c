@@ -1,15 +1,27 @@
-/* Going through the planes, the class's `team` is the blocks that a multiprocessor should hold if
- * a thread needs more than the usual registers, and `depth` is the extent of rows that it takes
- * together. Either may be 0. */
+/* The class's `team` is the blocks that a multiprocessor should hold if a thread needs more than
+ * the usual registers. Sliding, `depth` is the rows that each is enlarged to. Either may be 0. */
 #include "kernel/classes/stencils.h"
 
 #include "kernel/classes/neighbours.h"
 
-enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, ENLARGING_LANES = 8 };
-enum { MOST_STEPS = 16, LOADED_REGISTERS = 32, MOST_UNROLLED_WORK = 2560 };
+enum { SCATTERED_LANES = 2, WINDOW_LANES = 4, SLIDING_LANES = 4, WIDEST_LANES = 8 };
+enum {
+  MOST_STEPS = 16,
+  LOADED_REGISTERS = 32,
+  SHIFTING_REGISTERS = 2,
+  MOST_UNROLLED_WORK = 2560,
+  MOST_SLIDING_WORK = 6144
+};
 enum { FEWER_BLOCKS = 6, FEWEST_BLOCKS = 5 };
 enum { FEWEST_PLANES = 16, MANY_PLANES = 128, SMALLEST_PEELED_PLANE = 384 };
-enum { MOST_ALIKE_ROWS = 4, MANY_MASKS = 4, SHORTEST_SLIDING_ROW = 16, FEWEST_SLIDING_ROWS = 4 };
+enum {
+  MOST_ALIKE_ROWS = 4,
+  MANY_MASKS = 4,
+  MANY_TAPS = 4,
+  SHORT_ENLARGED_ROW = 32,
+  SHORTEST_SLIDING_ROW = 4,
+  FEWEST_SLIDING_ROWS = 4
+};
 
 bool sf_has_alike_planes(const sf_geometry *g) {
   for (int id = 1; id < g->kernel->terms.count; id++) {
@@ -18,6 +30,15 @@ bool sf_has_alike_planes(const sf_geometry *g) {
       if (sf_term_of(g->kernel, term->operands[i])->axes & g->dimensions[0].sources) return false;
   }
   return true;
+}
+
+int sf_count_coordinate_loads(const sf_kernel *kernel) {
+  int loads = 0;
+  for (int id = 1; id < kernel->terms.count; id++) {
+    const sf_term *term = sf_term_of(kernel, id), *offset = sf_term_of(kernel, term->operands[0]);
+    loads += term->kind == SF_TERM_LOAD && offset->axes && offset->is_coordinate;
+  }
+  return loads;
 }
 
 /* Whether it is a padded window, whose masks would cost more than its arithmetic. */
@@ -31,9 +52,21 @@ static bool has_many_masks(const sf_geometry *g) {
   return count >= MANY_MASKS && !sf_has_indirect_form(g->kernel);
 }
 
-static bool goes_by_plane(const sf_geometry *g, const sf_class *class) {
-  return g->count > 1 && g->dimensions[0].extent >= FEWEST_PLANES && sf_has_alike_planes(g) &&
-         (sf_is_mostly_scattered(g, class) || has_many_masks(g));
+/* Whether rows are looked up by their coordinates, and that is much of the work: since there are
+ * several such loads, or since short rows would leave many vectors astride two. */
+static bool looks_up_rows(const sf_geometry *g) {
+  int loads = sf_count_coordinate_loads(g->kernel);
+  int64_t row = g->dimensions[g->count - 1].extent;
+  return loads > 1 || (loads && row < SF_SHORTEST_PEELED_ROW && row % WIDEST_LANES);
+}
+
+/* Whether three or more neighbours in a row can be read as one window. */
+static bool filters_rows(const sf_geometry *g) {
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (g->kernel->forms.items[f].rereads && sf_has_window(g, f, SF_DENSE_WINDOW, 2) &&
+        sf_count_neighbours(g, f) >= 3)
+      return true;
+  return false;
 }
 
 /* Whether the columns are shifted, so that neighbouring lanes look up the same elements. */
@@ -70,7 +103,8 @@ static void choose_windows(const sf_geometry *g, sf_class *class) {
   if (try_windows(g, WINDOW_LANES, class) || try_windows(g, 2, class) ||
       (has_many_masks(g) && try_loose_windows(g, class)) || try_windows(g, 1, class))
     return;
-  sf_choose_vectors_in_rows(g, enlarges_rows(g) ? ENLARGING_LANES : SCATTERED_LANES, class);
+  int lanes = sf_is_mostly_scattered(g, class) ? SCATTERED_LANES : WIDEST_LANES;
+  sf_choose_vectors_in_rows(g, enlarges_rows(g) ? WIDEST_LANES : lanes, class);
   sf_find_windows(g, class);
 }
 
@@ -83,35 +117,26 @@ static int count_registers(const sf_geometry *g, const sf_class *class, int dime
     const sf_form_class *form = &class->forms[term->ref];
     int bytes = sf_dtype_bytes(term->dtype);
     if (!(form->moves >> dimension & 1) || form->donor) continue;
+    bool is_shifted = !form->window && !form->aligned && class->lanes > 2;
     if (form->window == SF_LOOSE_WINDOW)
       registers++;
     else if (form->window && form->distance)
       registers += form->window != SF_SPARSE_WINDOW || form->distance != 1;
     else if (form->window || (form->unit && !term->operands[0]))
-      registers += (int)sf_ceildiv(sf_max(form->window, 1) * class->lanes * bytes, 4);
+      registers += (int)sf_ceildiv(sf_max(form->window, 1) * class->lanes * bytes, 4) +
+                   (is_shifted ? SHIFTING_REGISTERS : 0);
     else
       registers += class->lanes * (int)sf_ceildiv(bytes, 4);
   }
   return registers;
 }
 
-static int count_steps(const sf_geometry *g, const sf_class *class, int dimension, int budget) {
+static int count_steps(const sf_geometry *g, const sf_class *class, int dimension, int budget,
+                       int most_work) {
   int registers = count_registers(g, class, dimension), steps = MOST_STEPS;
   int work = g->kernel->terms.count * class->lanes;
-  while (steps > 1 && (steps * registers > budget || steps * work > MOST_UNROLLED_WORK)) steps /= 2;
+  while (steps > 1 && (steps * registers > budget || steps * work > most_work)) steps /= 2;
   return steps;
-}
-
-/* The extent of the last dimension but one, if it is tiny and some load is the same along it. */
-static int count_alike_rows(const sf_geometry *g) {
-  const sf_dimension *rows = &g->dimensions[g->count - 2];
-  if (g->count == 2 || rows->extent > MOST_ALIKE_ROWS) return 0;
-  for (int id = 1; id < g->kernel->terms.count; id++) {
-    const sf_term *term = sf_term_of(g->kernel, id);
-    if (term->kind == SF_TERM_LOAD && term->operands[0] && !(term->axes & rows->sources))
-      return (int)rows->extent;
-  }
-  return 0;
 }
 
 /* Whether it only moves elements about, between planes whose odd rows leave it one lane. */
@@ -129,29 +154,45 @@ static void classify_by_plane(const sf_geometry *g, sf_class *class) {
   if (copies_odd_planes(g, class)) sf_choose_peeled_vectors(g, 1, WINDOW_LANES, class);
   class->mode = SF_BY_PLANE;
   class->is_bounded = sf_has_indirect_form(g->kernel) && sf_has_narrow_coordinates(g);
-  class->depth = class->is_peeled ? 0 : (uint8_t)count_alike_rows(g);
-  bool has_wide_windows = has_many_masks(g) && class->lanes == WINDOW_LANES;
-  if (has_wide_windows || (class->depth && class->lanes > SCATTERED_LANES))
+  bool blends = sf_count_coordinate_loads(g->kernel) >= MANY_TAPS;
+  if (blends || (has_many_masks(g) && class->lanes == WINDOW_LANES))
     class->team = FEWER_BLOCKS;
   else if (has_many_masks(g) || class->is_peeled)
     class->team = FEWEST_BLOCKS;
   int budget = class->is_bounded || class->team ? LOADED_REGISTERS : LOADED_REGISTERS / 2;
   if (class->team == FEWEST_BLOCKS) budget *= 2;
-  int steps = count_steps(g, class, 0, budget / (int)sf_max(class->depth, 1));
-  bool has_few = g->dimensions[0].extent < MANY_PLANES;
-  class->unroll = (uint8_t)(has_few ? sf_min(steps, MOST_STEPS / 2) : steps);
+  int most = blends                                  ? MOST_STEPS / 4
+             : g->dimensions[0].extent < MANY_PLANES ? MOST_STEPS / 2
+                                                     : MOST_STEPS;
+  class->unroll = (uint8_t)sf_min(count_steps(g, class, 0, budget, MOST_UNROLLED_WORK), most);
 }
 
 /* Near the usual steps, those that take least for a short column. Starting a run costs a few. */
 static int fit_steps(int usual, int64_t extent) {
   const int others[] = {usual / 2, usual * 3 / 4, usual * 3 / 2}, start = usual / 4 + 1;
   int best = usual;
+  if (extent <= sf_min(usual * 3 / 2, MOST_STEPS)) return (int)extent;
   if (usual < 4 || extent >= (int64_t)4 * usual) return usual;
   for (int i = 0; i < SF_COUNT(others); i++)
-    if (sf_ceildiv(extent, others[i]) * (others[i] + start) <
-        sf_ceildiv(extent, best) * (best + start))
+    if (others[i] <= extent && sf_ceildiv(extent, others[i]) * (others[i] + start) <
+                                   sf_ceildiv(extent, best) * (best + start))
       best = others[i];
   return best;
+}
+
+/* With these steps known, the compiler sees that one row's neighbour is the next row. */
+static void find_unit_steps(const sf_geometry *g, sf_class *class) {
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    for (int d = 0; d < g->count - 1 && g->kernel->forms.items[f].use == SF_FORM_INDEX; d++)
+      if (class->forms[f].moves == 1U << d && g->dimensions[d].strides[f] == 1)
+        class->forms[f].unit = 1U << d;
+}
+
+static void slide(const sf_geometry *g, int along, int steps, sf_class *class) {
+  find_unit_steps(g, class);
+  class->mode = SF_SLIDING;
+  class->repeats_along = (uint8_t)along;
+  class->unroll = (uint8_t)fit_steps(steps, g->dimensions[along].extent);
 }
 
 static bool try_sliding(const sf_geometry *g, sf_class *class) {
@@ -163,17 +204,58 @@ static bool try_sliding(const sf_geometry *g, sf_class *class) {
       continue;
     sf_choose_vectors_in_rows(g, SLIDING_LANES, class);
     sf_find_windows(g, class);
-    class->mode = SF_SLIDING;
-    int steps = count_steps(g, class, d, LOADED_REGISTERS / 2);
-    class->unroll = (uint8_t)fit_steps(steps, g->dimensions[d].extent);
+    int steps = count_steps(g, class, d, 2 * LOADED_REGISTERS, MOST_SLIDING_WORK);
+    if (class->lanes > 1) steps = (int)sf_min(steps, MOST_STEPS / 2);
+    if (steps * count_registers(g, class, d) > LOADED_REGISTERS / 2) class->team = FEWEST_BLOCKS;
+    slide(g, d, steps, class);
     return true;
   }
   return false;
 }
 
+/* A tiny dimension along which a load is the same, though it looks up its place along the one
+ * before; or 0. Such are the rows that one row is enlarged to. */
+static int find_copies(const sf_geometry *g) {
+  for (int d = g->count - 2; d > 0; d--)
+    for (int id = 1; id < g->kernel->terms.count && g->dimensions[d].extent <= MOST_ALIKE_ROWS;
+         id++) {
+      const sf_term *term = sf_term_of(g->kernel, id);
+      const sf_term *offset = sf_term_of(g->kernel, term->operands[0]);
+      if (term->kind == SF_TERM_LOAD && !(term->axes & g->dimensions[d].sources) &&
+          offset->is_coordinate && offset->axes & g->dimensions[d - 1].sources)
+        return d;
+    }
+  return 0;
+}
+
+static bool try_enlarging(const sf_geometry *g, sf_class *class) {
+  int copies = find_copies(g);
+  if (!copies || !sf_has_narrow_coordinates(g)) return false;
+  int64_t row = 1;
+  for (int d = copies + 1; d < g->count; d++) row *= g->dimensions[d].extent;
+  sf_choose_vectors_in_rows(g, row <= SHORT_ENLARGED_ROW / 2 ? SLIDING_LANES : WIDEST_LANES, class);
+  class->is_bounded = true;
+  class->depth = (uint8_t)g->dimensions[copies].extent;
+  class->team = FEWER_BLOCKS;
+  int steps = class->lanes < SLIDING_LANES ? MOST_STEPS / 2 : MOST_STEPS / 4;
+  /* Long runs of a short row would scatter a warp's stores. */
+  if (class->lanes == WIDEST_LANES && row <= SHORT_ENLARGED_ROW) steps /= 2;
+  while (steps > 1 &&
+         steps * class->depth * class->lanes * g->kernel->terms.count > 2 * MOST_SLIDING_WORK)
+    steps /= 2;
+  slide(g, copies - 1, steps, class);
+  return true;
+}
+
 bool sf_classify_stencil(const sf_geometry *g, sf_class *class) {
   if (g->kernel->is_scatter || class->is_empty) return false;
-  if (!goes_by_plane(g, class)) return try_sliding(g, class);
+  if (try_enlarging(g, class)) return true;
+  bool has_planes =
+      g->count > 1 && g->dimensions[0].extent >= FEWEST_PLANES && sf_has_alike_planes(g);
+  bool is_scattered = sf_is_mostly_scattered(g, class);
+  if (!(has_planes && is_scattered) && try_sliding(g, class)) return true;
+  if (!has_planes || !(is_scattered || has_many_masks(g) || looks_up_rows(g) || filters_rows(g)))
+    return false;
   classify_by_plane(g, class);
   return true;
 }

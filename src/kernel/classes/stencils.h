@@ -11,6 +11,9 @@ static inline bool sf_has_indirect_form(const sf_kernel *kernel) {
   return false;
 }
 
+/* The loads that look their places up by coordinates alone. */
+int sf_count_coordinate_loads(const sf_kernel *kernel);
+
 /* Whether the outermost dimension plays no part in the indices and masks of loads. */
 bool sf_has_alike_planes(const sf_geometry *g);
 

@@ -2,24 +2,41 @@
  * That dimension is moved next to the innermost, or in flat tiles the short side is moved last.
  *
  * The class's `team` is the threads that share a row of a flat tile, and `unroll` the elements that
- * each loads at once. In a whole tile, `team` is its length in sides of a square one. */
+ * each loads at once. In a whole tile, `team` is its length in sides of a square one, and `unroll`
+ * multiplies its threads. In a square one, `team` and `depth` say whether its rows and its columns
+ * run over two dimensions. */
 #include "kernel/classes/classes.h"
 
-enum { FULL_TILE_BYTES = 8 << 10, MOST_WHOLE_TILE_BYTES = 64 << 10, MOST_SIDES = 4 };
+#include "kernel/classes/neighbours.h"
+#include "kernel/classes/stencils.h"
+
+enum {
+  FULL_TILE_BYTES = 8 << 10,
+  SMALL_TILE_BYTES = 16 << 10,
+  MOST_WHOLE_TILE_BYTES = 128 << 10,
+  SECTOR_BYTES = 32,
+  MOST_SIDES = 4
+};
 enum {
   SHORTEST_SIDE = 12,
   MOST_TILE_BYTES = 40 << 10,
   MOST_LANES = 8,
   LONGEST_FLAT_SIDE = 512,
   STEPS_OF_THREAD = 64,
-  MOST_TEAM = 8
+  MOST_TEAM = 16,
+  LONGEST_JOINED_SIDE = 32
 };
 
 static bool is_across(const sf_geometry *g, int form, int dimension) {
   int64_t along_stores = g->dimensions[g->count - 1].strides[form];
-  return g->kernel->forms.items[form].use == SF_FORM_LOAD &&
-         !g->kernel->forms.items[form].is_indirect && g->dimensions[dimension].strides[form] == 1 &&
-         along_stores != 0 && along_stores != 1;
+  const sf_form *own = &g->kernel->forms.items[form];
+  if (own->use != SF_FORM_LOAD || g->dimensions[dimension].strides[form] != 1) return false;
+  if (!own->is_indirect) return along_stores != 0 && along_stores != 1;
+  bool fills_tile = g->machine->is_cuda && g->dimensions[dimension].extent >= SF_TILE_SIDE / 2;
+  const sf_term *load = fills_tile ? sf_only_load(g->kernel, form) : NULL;
+  uint32_t looked_up = load ? sf_term_of(g->kernel, load->operands[0])->axes : 0;
+  return looked_up & g->dimensions[g->count - 1].sources &&
+         !(looked_up & g->dimensions[dimension].sources);
 }
 
 /* The dimension along which the most bytes are read across the stores, or -1. */
@@ -29,7 +46,8 @@ static int find_cross_dimension(const sf_geometry *g, int shortest) {
   for (int d = 0; d < g->count - 1; d++) {
     int64_t bytes = 0;
     for (int f = 0; f < g->kernel->forms.count; f++)
-      if (is_across(g, f, d)) bytes += sf_form_bytes(g, f);
+      if (is_across(g, f, d))
+        bytes += g->kernel->forms.items[f].is_indirect ? g->inner_size : sf_form_bytes(g, f);
     if (bytes > most && g->dimensions[d].extent >= shortest) most = bytes, best = d;
   }
   return best;
@@ -60,7 +78,11 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
   int last = g->count - 1, lanes = MOST_LANES, bytes = 0;
   int64_t extent = g->dimensions[side].extent;
   uint64_t tiled = 0;
-  if (!g->machine->is_cuda || extent > LONGEST_FLAT_SIDE || extent % MOST_LANES == 0) return false;
+  /* A square tile does as well where its stores are whole rows of it, or pairs of elements. */
+  int longest = side != last ? SF_TILE_SIDE
+                : extent % 2 ? 2 * LONGEST_FLAT_SIDE
+                             : LONGEST_FLAT_SIDE;
+  if (!g->machine->is_cuda || extent > longest || extent % MOST_LANES == 0) return false;
   for (int f = 0; f < kernel->forms.count; f++) {
     int size = sf_dtype_bytes(kernel->forms.items[f].dtype);
     if (kernel->forms.items[f].use == SF_FORM_INDEX) continue;
@@ -79,7 +101,9 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
   int64_t one_team = bytes * extent * SF_BLOCK_THREADS * (SF_FLAT_TILE_STEPS / unroll);
   int team = sf_power_of_two_from(
       sf_max(sf_ceildiv(extent, STEPS_OF_THREAD), sf_ceildiv(one_team, MOST_TILE_BYTES)));
-  if (!tiled || team > MOST_TEAM) return false;
+  if (!tiled || team > MOST_TEAM ||
+      (team == MOST_TEAM && one_team / SF_BLOCK_THREADS * SF_WARP > g->machine->shared_per_block))
+    return false;
   sf_move_dimension(g, side, last);
   sf_classify_strides(g, class);
   class->mode = SF_FLAT_TILES;
@@ -94,29 +118,62 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
 static void try_whole_tiles(const sf_geometry *g, sf_class *class) {
   int cross = g->count - 2;
   int64_t side = g->dimensions[cross + 1].extent, bytes = 0;
-  for (int f = 0; f < g->kernel->forms.count; f++)
-    if (class->forms[f].unit == 1U << cross)
-      bytes += side * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
-  int64_t most = sf_min(MOST_WHOLE_TILE_BYTES, g->machine->shared_per_block);
-  if (side % SF_TILE_SIDE == 0 || !bytes || bytes * SF_TILE_SIDE > most) return;
+  bool is_staged = true, cuts_sectors = false;
+  for (int f = 0; f < g->kernel->forms.count; f++) {
+    int64_t row = side * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
+    cuts_sectors |= g->kernel->forms.items[f].use == SF_FORM_STORE && row % SECTOR_BYTES;
+    if (class->forms[f].unit != 1U << cross) continue;
+    bytes += row;
+    is_staged &=
+        class->forms[f].aligned &&
+        class->lanes * sf_dtype_bytes(g->kernel->forms.items[f].dtype) == g->machine->vector_bytes;
+  }
+  /* Only loads that bypass the registers are all in flight at once, as a large tile needs. */
+  int64_t most = is_staged && cuts_sectors
+                     ? sf_min(MOST_WHOLE_TILE_BYTES, g->machine->shared_per_block)
+                     : SMALL_TILE_BYTES;
+  bool gains = is_staged || cuts_sectors || side < SF_TILE_SIDE;
+  if (!gains || side % SF_TILE_SIDE == 0 || !bytes || bytes * SF_TILE_SIDE > most) return;
+  class->unroll =
+      (uint8_t)sf_power_of_two_from(sf_ceildiv(bytes * SF_TILE_SIDE, 2 * SMALL_TILE_BYTES));
   int64_t length = sf_min(FULL_TILE_BYTES / bytes, g->dimensions[cross].extent);
   class->mode = SF_WHOLE_TILES;
   class->team = (uint8_t)sf_power_of_two_from(sf_max(sf_min(length / SF_TILE_SIDE, MOST_SIDES), 1));
 }
 
-bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
-  int last = g->count - 1, cross = last - 1;
-  if (g->kernel->reduces || g->kernel->is_scatter || class->is_empty) return false;
-  int found = find_cross_dimension(g, SHORTEST_SIDE);
-  if (found >= 0 && try_flat_tiles(g, last, class)) return true;
-  if (g->dimensions[last].extent < SHORTEST_SIDE) return false;
-  int short_side = find_cross_dimension(g, 2);
-  if (short_side >= 0 && try_flat_tiles(g, short_side, class)) return true;
-  if (found < 0) return false;
+/* Whether a load that is contiguous along `cross` goes on along `next`. */
+static bool loads_on(const sf_geometry *g, int cross, int next) {
+  for (int f = 0; f < g->kernel->forms.count && next >= 0; f++)
+    if (is_across(g, f, cross) && sf_is_chained(&g->dimensions[next], &g->dimensions[cross], f))
+      return true;
+  return false;
+}
+
+/* A short side of a square tile takes in the dimension that continues it in memory. */
+static bool try_joining_sides(const sf_geometry *g, int cross, sf_class *class) {
+  const sf_dimension *all = g->dimensions;
+  int last = g->count - 1;
+  bool joins_columns = all[last].extent <= LONGEST_JOINED_SIDE && cross < last - 1 &&
+                       sf_is_chained(&all[last - 1], &all[last], g->kernel->stores.items->form);
+  int next = last - 1 - joins_columns;
+  next -= next == cross;
+  bool joins_rows = all[cross].extent <= LONGEST_JOINED_SIDE && loads_on(g, cross, next);
+  if (!g->machine->is_cuda || !(joins_rows || joins_columns) ||
+      all[cross].extent * (joins_rows ? all[next].extent : 1) < SHORTEST_SIDE ||
+      all[last].extent * (joins_columns ? all[last - 1].extent : 1) < SHORTEST_SIDE)
+    return false;
+  class->team = joins_rows;
+  class->depth = joins_columns;
+  return true;
+}
+
+static void use_square_tiles(sf_geometry *g, int found, sf_class *class) {
+  int last = g->count - 1, cross = last - 1 - class->depth;
+  bool is_cuda = g->machine->is_cuda;
   sf_move_dimension(g, found, cross);
   sf_classify_strides(g, class);
   sf_choose_vectors(g, last, false, class);
-  if (g->machine->is_cuda && !class->divisible) use_one_lane(g, class);
+  if (is_cuda && (!class->divisible || class->team || class->depth)) use_one_lane(g, class);
 
   int64_t tiled_bytes = 0;
   for (int f = 0; f < g->kernel->forms.count; f++) {
@@ -125,8 +182,25 @@ bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
         (int64_t)SF_TILE_SIDE * SF_TILE_SIDE * sf_dtype_bytes(g->kernel->forms.items[f].dtype);
     if (tiled_bytes > MOST_TILE_BYTES) break;
     class->forms[f].unit = 1U << cross;
-    class->forms[f].aligned = g->machine->is_cuda && sf_is_aligned(g, f, cross, class->lanes);
+    class->forms[f].aligned = is_cuda && sf_is_aligned(g, f, cross, class->lanes);
   }
-  if (class->lanes > 1 && g->machine->is_cuda) try_whole_tiles(g, class);
+  class->is_bounded = is_cuda && sf_has_indirect_form(g->kernel) && sf_has_narrow_coordinates(g);
+  if (class->lanes > 1 && is_cuda) try_whole_tiles(g, class);
+}
+
+bool sf_classify_transpose(sf_geometry *g, sf_class *class) {
+  int last = g->count - 1;
+  if (g->kernel->reduces || g->kernel->is_scatter || class->is_empty) return false;
+  int found = find_cross_dimension(g, SHORTEST_SIDE), any = find_cross_dimension(g, 2);
+  bool has_columns = g->dimensions[last].extent >= SHORTEST_SIDE;
+  if (any < 0) return false;
+  /* The threads of a flat tile lie along the dimension before its side. */
+  if (found >= 0 && found == last - 1 && try_flat_tiles(g, last, class)) return true;
+  if (has_columns && try_flat_tiles(g, any, class)) return true;
+  if (try_joining_sides(g, any, class))
+    found = any;
+  else if (found < 0 || !has_columns)
+    return false;
+  use_square_tiles(g, found, class);
   return true;
 }

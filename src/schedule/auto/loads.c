@@ -1,6 +1,17 @@
 /* Issuing a GPU thread's loads together, early, or only once. */
 #include "schedule/auto/auto.h"
 
+/* Whether a load in shared memory looks its place up with this term. */
+static bool leads_to_tile(const sf_schedule *s, int term) {
+  for (int id = 0; id < s->stages.count; id++) {
+    const sf_stage *stage = sf_stage_of(s, id);
+    if (stage->kind == SF_STAGE_CACHE && stage->memory == SF_SHARED &&
+        sf_term_of(s->kernel, stage->term)->kind == SF_TERM_LOAD && sf_stage_needs(s, id, term))
+      return true;
+  }
+  return false;
+}
+
 void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t roots) {
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
@@ -8,7 +19,7 @@ void sf_batch_loads(sf_schedule *s, const sf_nest *nest, int position, uint32_t 
     /* A scan's results arrive within the pass, so a load that follows an index may need one. */
     bool may_wait = term->pass || (s->kernel->is_scan && !sf_is_plain_load(term));
     if (term->kind != SF_TERM_LOAD || may_wait || !streams || s->providers[id] >= 0) continue;
-    sf_cache(s, id, SF_LOCAL, nest, position);
+    if (!leads_to_tile(s, id)) sf_cache(s, id, SF_LOCAL, nest, position);
   }
 }
 

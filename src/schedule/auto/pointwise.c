@@ -4,7 +4,7 @@
 #include "kernel/classes/neighbours.h"
 
 enum { THREADS = 128, PLANES_OF_THREAD = 16, THREADS_PER_PROCESSOR = 4096 };
-enum { THREADS_AHEAD = 192 << 10 };
+enum { SECTOR_ELEMENTS = 16 };
 enum { CPU_PLANES = 8, AHEAD_IN_PLANE = 128 };
 enum { MOST_PREFETCHED_STREAMS = 5 }; /* more keep the memory busy by themselves */
 
@@ -115,36 +115,32 @@ static bool has_costly_places(const sf_schedule *s) {
   return false;
 }
 
-/* A thread that takes several rows has few bytes in flight for its work. The load that those rows
- * share covers its source, so it asks for what later blocks will read. */
-static void prefetch_shared_row(sf_schedule *s, sf_sym plane_threads) {
-  for (int id = s->kernel->terms.count - 1; id > 0; id--) {
-    if (s->providers[id] < 0 || s->term_roots[id] >> (s->class->count - 2) & 1) continue;
-    sf_sym planes = sf_sym_ceildiv(s->env, sf_sym_int(s->env, THREADS_AHEAD), plane_threads);
-    sf_prefetch(s, s->providers[id], 0, planes, SF_LOADS);
-    return;
-  }
+/* A group of so many planes ends where a sector does, so no two warps write to one. That takes
+ * enough planes for few threads to be left with none. */
+static sf_sym in_whole_sectors(sf_schedule *s, sf_sym group, sf_sym planes) {
+  sf_env *env = s->env;
+  sf_sym unit = sf_sym_int(env, SECTOR_ELEMENTS);
+  sf_sym are_many =
+      sf_sym_le(env, sf_sym_int(env, (int64_t)4 * SECTOR_ELEMENTS * PLANES_OF_THREAD), planes);
+  return sf_sym_select(env, are_many, sf_sym_mul(env, sf_sym_ceildiv(env, group, unit), unit),
+                       group);
 }
 
-/* [blocks, threads, steps, unroll, alike rows, lanes], where steps and unroll run over the planes.
+/* [blocks, threads, steps, unroll, lanes], where steps and unroll run over the planes.
  * Neighbouring threads take neighbouring planes where those are small, so that each step of theirs
  * covers a long run of memory. */
 static void apply_by_plane(sf_schedule *s) {
   sf_env *env = s->env;
   const sf_class *class = s->class;
-  if (class->depth) sf_specialize(s, class->count - 2, class->depth);
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   /* Planes that lie a multiple of the lanes apart are in the same phase. */
   if (class->is_peeled) sf_merge(s, &nest, 1, nest.count - 1);
   if (class->is_peeled || has_loose_window(s)) sf_split_off(s, &nest, 0, class->lanes, SF_SERIAL);
   int places = sf_vectorize(s, &nest, nest.axes[1]) + 1;
-  if (class->depth) {
-    sf_parallelize(s, &nest, --places - 1, SF_UNROLL);
-    sf_move(&nest, places - 1, places);
-  }
   sf_sym size = count_points(s, &nest, 1, places), most = sf_sym_int(env, PLANES_OF_THREAD);
   sf_sym group = sf_sym_min(env, sf_sym_ceildiv(env, sf_sym_int(env, (int64_t)2 * THREADS), size),
                             sf_sym_ceildiv(env, sf_extent(s, &nest, 0), most));
+  if (!class->is_peeled) group = in_whole_sectors(s, group, sf_extent(s, &nest, 0));
   sf_split(s, &nest, 0, group);
   sf_split_off(s, &nest, 0, class->unroll, SF_UNROLL);
   sf_move(&nest, 1, ++places);
@@ -160,18 +156,26 @@ static void apply_by_plane(sf_schedule *s) {
   spread_places(s, &nest, places);
   sf_batch_loads(s, &nest, inside, 1);
   if (class->team) sf_launch_bounds(s, 0, class->team * THREADS);
-  if (class->depth && class->team) prefetch_shared_row(s, size);
 }
 
-/* [blocks, threads, unroll, lanes], where a thread's loads repeat one another along the third. */
+/* [blocks, threads, unroll, copies, lanes], where a thread's loads repeat one another along the
+ * third. With no tests on the loads, the compiler also shares the work that repeats. */
 static void apply_sliding(sf_schedule *s) {
   int along = s->class->repeats_along;
+  if (s->class->depth) sf_specialize(s, along + 1, s->class->depth);
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   int places = sf_vectorize(s, &nest, -1) + 1;
+  if (s->class->depth) {
+    sf_parallelize(s, &nest, along + 1, SF_UNROLL);
+    sf_move(&nest, along + 1, --places);
+  }
   sf_split_off(s, &nest, along, s->class->unroll, SF_UNROLL);
+  sf_overlap(s, &nest, along + 1);
   sf_move(&nest, along + 1, places);
   spread_places(s, &nest, places);
+  sf_overlap(s, &nest, 1);
   sf_batch_loads(s, &nest, 2, 1U << along);
+  if (s->class->team) sf_launch_bounds(s, 0, s->class->team * THREADS);
 }
 
 /* [blocks, threads, unroll, lanes]. Rows that lie a multiple of the lanes apart are peeled alike,

@@ -2,6 +2,8 @@
  * Those loads pass through a tile in shared memory, or else a short side's accesses do. */
 #include "schedule/auto/auto.h"
 
+#include "kernel/classes/neighbours.h"
+
 enum { WHOLE_TILE_THREADS = 128, WHOLE_TILE_UNROLL = 4 };
 
 /* Lays threads and lanes along the last loop, and the remaining threads along the one before. */
@@ -24,7 +26,8 @@ static void place_tile(sf_schedule *s, int stage, const sf_nest *nest, int run) 
 /* Threads along x take neighbouring rows, and a team along y shares each. */
 static void tile_flatly(sf_schedule *s) {
   const sf_class *class = s->class;
-  int across = SF_BLOCK_THREADS / class->team, turns = SF_FLAT_TILE_STEPS / class->unroll;
+  int across = (int)sf_max(SF_BLOCK_THREADS / class->team, SF_WARP),
+      turns = SF_FLAT_TILE_STEPS / class->unroll;
   sf_nest rows = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &rows, 0, rows.count - 1);
   sf_split(s, &rows, 0, sf_sym_int(s->env, (int64_t)across * turns));
@@ -59,14 +62,13 @@ static void tile_flatly(sf_schedule *s) {
   }
 }
 
-/* Caches the loads that are contiguous along the last dimension but one. */
+/* Caches the loads that are contiguous along a tile's rows. */
 static void load_tiles(sf_schedule *s, const sf_nest *loads, int blocks) {
-  int last = s->class->count - 1;
+  int last = s->class->count - 1, cross = last - 1 - s->class->depth;
   for (int id = 1; id < s->kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(s->kernel, id);
-    if (term->kind != SF_TERM_LOAD || term->operands[1] ||
-        s->class->forms[term->ref].unit != 1U << (last - 1))
-      continue;
+    if (term->kind != SF_TERM_LOAD || s->class->forms[term->ref].unit != 1U << cross) continue;
+    if (term->operands[1] && !(s->machine->is_cuda && sf_only_load(s->kernel, term->ref))) continue;
     int stage = sf_cache(s, id, SF_SHARED, loads, blocks);
     if (!s->machine->is_cuda)
       sf_prefetch(s, stage, last, sf_sym_int(s->env, SF_TILE_SIDE), SF_ACCESSES);
@@ -76,7 +78,8 @@ static void load_tiles(sf_schedule *s, const sf_nest *loads, int blocks) {
 /* A tile has all of the last dimension, so that its stores are one run of memory. */
 static void tile_wholly(sf_schedule *s) {
   int blocks = s->class->count - 1, length = s->class->team * SF_TILE_SIDE;
-  int across = (int)sf_min(length / s->class->lanes, SF_WARP), down = WHOLE_TILE_THREADS / across;
+  int across = (int)sf_min(length / s->class->lanes, SF_WARP),
+      down = s->class->unroll * WHOLE_TILE_THREADS / across;
   sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_split_off(s, &stores, blocks - 1, length, SF_SERIAL);
   sf_bind_blocks(s, &stores, blocks);
@@ -100,8 +103,10 @@ static void tile_wholly(sf_schedule *s) {
 }
 
 static void tile_squarely(sf_schedule *s) {
-  int blocks = s->class->count;
   sf_nest stores = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
+  if (s->class->depth) sf_merge(s, &stores, stores.count - 2, 2);
+  if (s->class->team) sf_merge(s, &stores, stores.count - 3, 2);
+  int blocks = stores.count;
   sf_split_off(s, &stores, -1, SF_TILE_SIDE, SF_SERIAL);
   sf_split_off(s, &stores, blocks - 2, SF_TILE_SIDE, SF_SERIAL);
   sf_move(&stores, -2, -3);

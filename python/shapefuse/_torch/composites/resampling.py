@@ -3,7 +3,8 @@ doubled, and PyTorch's traces never do."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ _NEAREST = [
     for kind in ("upsample_nearest", "_upsample_nearest_exact")
     for rank in (1, 2, 3)
 ]
+# The sources of each place along an axis, and what makes a result from their values.
+_Taps = tuple[list[Tensor], Callable[..., Tensor]]
 
 
 def _greatest(numbers: Sequence[Any]) -> Any:
@@ -64,21 +67,52 @@ def _power_of_two(length: Any, size: Any, scale: Any) -> int | None:
     return None
 
 
-def _linear_taps(near: Tensor, phase: Tensor, length: Any, factor: int) -> tuple[Any, Tensor]:
-    """The nearer and the further source of each place, and the share of the further. Before the
-    first element, that is the second with no share, as in eager."""
+def _side(phase: Tensor, factor: int) -> Tensor:
+    """1 for a place past the middle of its nearest source, and otherwise -1. It negates nothing,
+    so that a GPU's compiler may fold it."""
     is_later = (phase & factor // 2).clamp(max=1)
-    far = near + (is_later + is_later - 1)
-    share = (phase.float() + (1 - factor) / 2).abs() / factor
-    return [place.abs().clamp(max=length - 1) for place in (near, far)], share * (far >= 0)
+    return is_later + is_later - 1
+
+
+def _share(phase: Tensor, factor: int) -> Tensor:
+    """How far a place is from that middle."""
+    return (phase.float() + (1 - factor) / 2).abs() / factor
+
+
+def _linear_taps(near: Tensor, phase: Tensor, length: Any, factor: int) -> _Taps:
+    """Before the first element, the further source is the second with no share, as in eager."""
+    far = near + _side(phase, factor)
+    share = _share(phase, factor) * (far >= 0)
+    places = [place.abs().clamp(max=length - 1) for place in (near, far)]
+    return places, lambda a, b: a + (b - a) * share
+
+
+def _cubic_taps(near: Tensor, phase: Tensor, length: Any, factor: int) -> _Taps:
+    """Keys' kernel, with eager's a = -0.75."""
+    side, share = _side(phase, factor), _share(phase, factor)
+    places = [near + _side(phase + factor // 2, factor), near, near + side, near + (side + side)]
+    rest = 1 - share
+    inner = [(1.25 * t - 2.25) * t * t + 1 for t in (share, rest)]
+    weights = [-0.75 * share * rest * rest, *inner, -0.75 * rest * share * share]
+
+    def blend(*values: Tensor) -> Any:
+        return functools.reduce(operator.add, map(operator.mul, values, weights))
+
+    return [place.clamp(min=0).clamp(max=length - 1) for place in places], blend
+
+
+def _taps(name: str, near: Tensor, phase: Tensor, length: Any, factor: int) -> _Taps:
+    if name not in _SMOOTH:
+        return [near], lambda value: value
+    return (_linear_taps if name in _LINEAR else _cubic_taps)(near, phase, length, factor)
 
 
 def _enlarge(name: str, x: Tensor, sizes: Sequence[Any], powers: Sequence[Any]) -> Tensor:
     """As PyTorch's decomposition, but so that a kernel can tell which results read the same
     elements: indices are shifted, and rows that share their nearest are an axis of their own."""
     wide, rank = x.to(torch.promote_types(x.dtype, torch.float32)), len(sizes)
-    rows = rank - 2 if name in _LINEAR else -1
-    sources, shares = [], []
+    rows = rank - 2 if name in _SMOOTH else -1
+    taps = []
     for axis, (length, size, power) in enumerate(zip(x.shape[2:], sizes, powers, strict=True)):
         trailing = [1] * (rank - 1 - axis + (axis <= rows))
         places = torch.arange(length if axis == rows else size, device=x.device).view(-1, *trailing)
@@ -86,17 +120,20 @@ def _enlarge(name: str, x: Tensor, sizes: Sequence[Any], powers: Sequence[Any]) 
             near, phase = places, torch.arange(2**power, device=x.device).view(-1, 1)
         else:
             near, phase = places >> power, places & 2**power - 1
-        both, share = _linear_taps(near, phase, length, 2**power)
-        sources.append(both if name in _LINEAR else [near])
-        shares += [share] * (name in _LINEAR)
-    values = [aten._unsafe_index(wide, [None, None, *at]) for at in itertools.product(*sources)]
-    for share in reversed(shares):
-        values = [a + (b - a) * share for a, b in zip(values[::2], values[1::2], strict=True)]
+        taps.append(_taps(name, near, phase, length, 2**power))
+    sources = itertools.product(*(places for places, _ in taps))
+    values = [aten._unsafe_index(wide, [None, None, *at]) for at in sources]
+    for each, blend in reversed(taps):
+        values = [blend(*values[i : i + len(each)]) for i in range(0, len(values), len(each))]
     result = values[0].reshape(*x.shape[:2], *sizes)
     layout = torch._prims_common.suggest_memory_format(x)
-    if x.device.type == "cuda" and x.shape[1] < (16 if name in _LINEAR else 4):
+    if (
+        x.device.type == "cuda"
+        and "cubic" not in name
+        and x.shape[1] < (16 if name in _LINEAR else 4)
+    ):
         layout = torch.contiguous_format
-    is_laid_out = name in _LINEAR or x.dim() == 4
+    is_laid_out = name in _SMOOTH or x.dim() == 4
     return (result.contiguous(memory_format=layout) if is_laid_out else result).to(x.dtype)
 
 
@@ -109,7 +146,7 @@ def _resample(name: str, x: Tensor, sizes: Sequence[Any], *settings: Any) -> Any
         torch._check(size > 0, lambda: "the sizes that are resampled must be positive")
     aligns, scales = settings[: name in _SMOOTH], settings[name in _SMOOTH :]
     scales = tuple(_eager_scale(name, x, sizes, *each) for each in enumerate(scales))
-    if x.is_floating_point() and name != "upsample_bicubic2d" and not any(aligns):
+    if x.is_floating_point() and not any(aligns):
         axes = itertools.zip_longest(x.shape[2:], sizes, scales)
         if all(powers := [_power_of_two(*axis) for axis in axes]):
             return _enlarge(name, x, sizes, powers)
