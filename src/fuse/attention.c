@@ -156,6 +156,7 @@ typedef struct {
   bool drops_a_column; /* the last of the softmax, which is a sink's */
   int factor_count;    /* of the weights, after the softmax */
   sf_value factors[MOST_FACTORS];
+  sf_value is_cleared; /* where the softmax is then replaced by 0 */
 } weighting;
 
 /* The operand of this operator that comes first, if x is that or an expand of it. */
@@ -201,9 +202,11 @@ static bool find_weighting(const sf_copying *copying, sf_value weights, weightin
   if (node->op == SF_OP_SELECT && is_number(from, node->operands[1], 0)) {
     sf_value top = operand_of(from, node->operands[0], SF_OP_EQ);
     const sf_node *test = sf_node_of(from, sf_unexpanded(from, node->operands[0]));
-    if (!top.id || !is_number(from, test->operands[1], -INFINITY) ||
-        !find_weighting(copying, node->operands[2], found))
-      return false;
+    if (!find_weighting(copying, node->operands[2], found)) return false;
+    if (!top.id || !is_number(from, test->operands[1], -INFINITY)) {
+      bool is_first = !found->is_cleared.id;
+      return found->is_cleared = node->operands[0], is_first;
+    }
     found->blind_gives_nan = false;
     return sf_row_reduction(copying, top, SF_OP_MAXIMUM).id == found->softmax.top.id;
   }
@@ -254,15 +257,33 @@ static int apart_from_product(sf_score *score, int x) {
   return score->terms[x].has_product ? 0 : sf_score_apply(score, SF_OP_CAST, SF_FLOAT32, x, 0, 0);
 }
 
+static bool keep_also(sf_score *score, int x) {
+  int factor = apart_from_product(score, x);
+  score->kept =
+      score->kept ? sf_score_apply(score, SF_OP_MUL, SF_FLOAT32, score->kept, factor, 0) : factor;
+  return score->kept;
+}
+
 static bool read_sinks_and_factors(sf_score_reader *r, sf_value sinks, const weighting *found) {
   sf_score *score = &r->score;
   if (sinks.id && !(score->sink = apart_from_product(score, sf_read_score(r, sinks)))) return false;
-  for (int i = 0; i < found->factor_count; i++) {
-    int factor = apart_from_product(score, sf_read_matrices(r, found->factors[i], false));
-    score->kept = i ? sf_score_apply(score, SF_OP_MUL, SF_FLOAT32, score->kept, factor, 0) : factor;
-    if (!score->kept) return false;
-  }
+  for (int i = 0; i < found->factor_count; i++)
+    if (!keep_also(score, sf_read_matrices(r, found->factors[i], false))) return false;
   return true;
+}
+
+/* Weights that are cleared just where the mask hides them differ only in a row that sees nothing.
+ */
+static bool read_clearing(sf_score_reader *r, sf_value is_cleared, int root) {
+  sf_score *score = &r->score;
+  if (!is_cleared.id) return true;
+  int cleared = sf_read_matrices(r, is_cleared, false);
+  int left = sf_score_apply(score, SF_OP_NOT, SF_BOOL, cleared, 0, 0);
+  sf_score finished = *score;
+  if (!left || !sf_finish_score(&finished, root)) return false;
+  if (left == finished.live) return score->blind_gives_nan = false, true;
+  return left == finished.clear && sf_score_is(&finished, finished.live, 1) &&
+         keep_also(score, left);
 }
 
 static bool fuse_written_out(sf_score_reader *r, int position, const sf_product_parts *parts,
@@ -283,7 +304,7 @@ static bool fuse_written_out(sf_score_reader *r, int position, const sf_product_
   r->score.has_rounded_product = sf_is_half(sf_value_dtype(from, product));
   if (!read_sinks_and_factors(r, sinks, &found)) return false;
   int root = sf_score_apply(&r->score, SF_OP_CAST, SF_FLOAT32, sf_read_score(r, scores), 0, 0);
-  if (!sf_finish_score(&r->score, root)) return false;
+  if (!read_clearing(r, found.is_cleared, root) || !sf_finish_score(&r->score, root)) return false;
   const sf_value *first = sf_node_of(from, sf_node_of(from, product)->operands[0])->operands;
   sf_value given[] = {first[SF_LEFT], first[SF_RIGHT], parts->operands[SF_RIGHT]};
   for (int slot = SF_QUERY; slot <= SF_VALUE; slot++) {

@@ -30,6 +30,9 @@ static int inner_axis(sf_graph *graph, sf_value x, int look) {
     from = node->operands[i];
   int inner = inner_axis(graph, from, look - 1), rank = sf_value_rank(graph, from);
   if (node->op == SF_OP_RESHAPE) {
+    /* An einsum over heads appends axes of size 1, and drops them after a permutation. */
+    while (rank > 3 && last >= rank && is_unit(graph, node->sizes[last])) last--;
+    while (rank - 2 > inner && is_unit(graph, sf_value_sizes(graph, from)[rank - 1])) rank--;
     bool keeps_matrices = rank > 1 && last > 0 && inner == rank - 2 &&
                           sf_sym_same(sf_value_sizes(graph, from)[rank - 1], node->sizes[last]);
     return last - keeps_matrices;

@@ -262,6 +262,28 @@ def test_a_query_that_sees_nothing_gets_what_eager_gives(make, device, fill):
 
 
 @slow
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_weights_that_are_masked_again_after_the_softmax(make, device, fill):
+    def attend(q, k, v, lengths):
+        hidden = positions(q, k)[1] >= lengths[:, None, None, None]
+        return (q @ k.mT / 4).masked_fill(hidden, fill).softmax(-1).masked_fill(hidden, 0) @ v
+
+    q, k, v = (make(3, 2, n, 16) for n in (70, 200, 200))
+    assert not check(attend, q, k, v, torch.tensor([0, 77, 200], device=device))[0].any()
+
+
+@slow
+def test_keys_are_not_copied_for_an_einsum(make):
+    def attend(q, k, v):
+        weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 4).softmax(-1)
+        return torch.einsum("bhqk,bkhd->bhqd", weights, v)
+
+    args, compiled = [make(2, 70, 3, 16) for _ in range(3)], sf.jit(attend)
+    check(attend, *args, compiled=compiled)
+    assert len(compiled.explain(*args).steps) == 1
+
+
+@slow
 @pytest.mark.parametrize("adds", [False, True])
 def test_faint_tiles_are_skipped_only_by_rows_that_see_something(make, device, adds):
     def attend(q, k, v, starts):

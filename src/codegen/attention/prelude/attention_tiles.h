@@ -124,9 +124,10 @@ SF_INLINE sf_bounds sf_summarise_share(const sf_attention_call *p, i64 entry, i3
     const sf_job job = {(i32)place, head, query, 0};
     const sf_tile tile = sf_tile_at(p, job, key_tile);
     const i32 keys = axes & 8 ? SF_KEYS : 1, count = axes & 4 ? keys * p->tile_queries : keys;
-    for (i32 first = member; first < count; first += 4 * team) {
+    const i32 together = SF_IS_ON_GPU && (axes & 12) == 12 ? 16 * team : 4 * team;
+    for (i32 first = member; first < count; first += together) {
       SF_UNROLL
-      for (i32 i = first; i < first + 4 * team; i += team) {
+      for (i32 i = first; i < first + together; i += team) {
         const i64 value = sf_summarised(p, number, job.batch, head,
                                         sf_minimum_i32(query + i / keys, tile.queries[1]),
                                         sf_minimum_i32(tile.keys[0] + i % keys, tile.keys[1]));
