@@ -109,17 +109,22 @@ static bool has_only_diagonals(const sf_graph *graph, sf_value operand) {
          sf_sym_is(graph->env, node->memory.strides[SF_QUERY_AXIS], -1);
 }
 
-/* On a CPU, booleans are worth summarising if a few heads share them. */
-bool sf_mask_suits_library(const sf_score_reader *r) {
+/* Booleans are worth summarising, as most leave whole tiles empty or full; on a CPU, only if a few
+ * heads share them. */
+static bool suits_loop(const sf_score_reader *r, const sf_score_term *matrix) {
   enum { FEWEST_HEADS = 4 };
+  const sf_graph *graph = r->copying->to;
   const sf_shape *shape = &r->shape;
-  bool summarises =
-      r->is_on_cpu && shape->rank > 2 &&
-      sf_sym_estimate(r->copying->to->env, shape->sizes[shape->rank - 3]) >= FEWEST_HEADS;
+  bool is_boolean = matrix->dtype == SF_BOOL;
+  if (!r->is_on_cpu) return is_boolean || has_only_diagonals(graph, r->operands[matrix->ref]);
+  return is_boolean && !(matrix->axes & SF_ALONG_HEADS) && shape->rank > 2 &&
+         sf_sym_estimate(graph->env, shape->sizes[shape->rank - 3]) >= FEWEST_HEADS;
+}
+
+bool sf_mask_suits_library(const sf_score_reader *r) {
   for (const sf_score_term *term = r->score.terms; term < r->score.terms + r->score.count; term++)
     if (term->kind == SF_SCORE_OPERAND && (term->axes & SF_ALONG_TILE) == SF_ALONG_TILE &&
-        (r->is_on_cpu || !has_only_diagonals(r->copying->to, r->operands[term->ref])) &&
-        (!summarises || term->dtype != SF_BOOL || term->axes & SF_ALONG_HEADS))
+        !suits_loop(r, term))
       return true;
   return false;
 }

@@ -247,6 +247,16 @@ def test_ways_of_writing_it_on_a_gpu(target, device, front, function):
 
 @slow
 @on_gpus
+@pytest.mark.parametrize("front", ["jit", "compile"])
+def test_a_matrix_of_booleans_on_a_gpu(target, device, front):
+    is_seen = torch.rand(2, 1, 264, 264, device=device) < 0.5
+    is_seen[..., :130] = True
+    args = *halves(device, *[(2, 2, 264, 32)] * 3), is_seen.tril()
+    check_gradients(with_a_bias, compile_with(front, with_a_bias), *args)
+
+
+@slow
+@on_gpus
 @pytest.mark.parametrize("depth", [-1e10, torch.finfo(torch.bfloat16).min])
 def test_a_row_under_a_finite_mask_has_even_weights(target, device, depth):
     """Its log-sum-exp would not tell how many there are. Other rows skip what is so masked."""
