@@ -65,7 +65,7 @@ def test_schedules_replay_at_any_sizes_and_strides(count, target, device):
     sizes = (1, 2, 3, 8, 13, 31, 64, 100, 129, 257, 1024, 3001, 20_000)
     for name in [name for name in CASES if name not in ("scatter", "windows")] * count:
         function, shapes = CASES[name][:2]
-        chosen = dict(zip(shapes[0], chance.sample(sizes, 2), strict=True))
+        chosen = dict(zip(shapes[0][-2:], chance.sample(sizes, 2), strict=True))
         if len(chosen) > 1 and min(chosen.values()) > 1000:
             continue
         dtype, start = (
