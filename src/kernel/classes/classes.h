@@ -81,7 +81,7 @@ enum { SF_BY_THREAD, SF_BY_WARP, SF_ROWS_BY_WARP };
 
 /* transpose.c. A side that is short, and whose runs lie end to end, is a tile's whole width. */
 enum { SF_SQUARE_TILES, SF_FLAT_TILES, SF_WHOLE_TILES };
-enum { SF_TILE_SIDE = 64, SF_FLAT_TILE_STEPS = 16 };
+enum { SF_TILE_SIDE = 64 };
 
 /* pointwise.c. A GPU's vectors run over the flat index, or within each row where that keeps more
  * loads wide. Where places are costly to work out and the same in every plane, a thread on either

@@ -120,7 +120,8 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
   class->unroll = (uint8_t)choose_unroll(g, class);
   if (class->mode != SF_BY_ROW) return true;
   if (sf_has_indirect_form(g->kernel)) {
-    class->unroll = 1; /* rows that are looked up gain more from many threads */
+    /* Rows that are looked up gain more from many threads, unless they are very short. */
+    class->unroll = g->dimensions[last].extent < SF_WARP ? 2 : 1;
   } else if (g->count == 2 && g->dimensions[0].extent >= FEWEST_PHASED_ROWS) {
     class->mode = SF_BY_PHASE;
     class->unroll += class->unroll == 2;

@@ -195,11 +195,11 @@ static void slide(const sf_geometry *g, int along, int steps, sf_class *class) {
   class->unroll = (uint8_t)fit_steps(steps, g->dimensions[along].extent);
 }
 
-static bool try_sliding(const sf_geometry *g, sf_class *class) {
+static bool try_sliding(const sf_geometry *g, int shortest_row, sf_class *class) {
   int64_t inside = 1;
   for (int d = g->count - 2; d >= 0; d--) {
     inside *= g->dimensions[d + 1].extent;
-    if (inside < SHORTEST_SLIDING_ROW || g->dimensions[d].extent < FEWEST_SLIDING_ROWS ||
+    if (inside < shortest_row || g->dimensions[d].extent < FEWEST_SLIDING_ROWS ||
         !sf_find_repeats(g, d, class))
       continue;
     sf_choose_vectors_in_rows(g, SLIDING_LANES, class);
@@ -247,14 +247,23 @@ static bool try_enlarging(const sf_geometry *g, sf_class *class) {
   return true;
 }
 
+/* Whether a tensor's contiguous rows are read more than once, however its weights lie. */
+static bool rereads_rows(const sf_geometry *g, const sf_class *class) {
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (g->kernel->forms.items[f].rereads && class->forms[f].unit) return true;
+  return false;
+}
+
 bool sf_classify_stencil(const sf_geometry *g, sf_class *class) {
   if (g->kernel->is_scatter || class->is_empty) return false;
   if (try_enlarging(g, class)) return true;
   bool has_planes =
       g->count > 1 && g->dimensions[0].extent >= FEWEST_PLANES && sf_has_alike_planes(g);
-  bool is_scattered = sf_is_mostly_scattered(g, class);
-  if (!(has_planes && is_scattered) && try_sliding(g, class)) return true;
-  if (!has_planes || !(is_scattered || has_many_masks(g) || looks_up_rows(g) || filters_rows(g)))
+  bool may_slide = !has_planes || rereads_rows(g, class);
+  if (may_slide && (try_sliding(g, SF_WARP, class) || try_sliding(g, SHORTEST_SLIDING_ROW, class)))
+    return true;
+  if (!has_planes || !(sf_is_mostly_scattered(g, class) || has_many_masks(g) || looks_up_rows(g) ||
+                       filters_rows(g)))
     return false;
   classify_by_plane(g, class);
   return true;

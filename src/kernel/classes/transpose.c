@@ -1,10 +1,10 @@
 /* Pointwise kernels in which some loads are contiguous along another dimension than the stores.
  * That dimension is moved next to the innermost, or in flat tiles the short side is moved last.
  *
- * The class's `team` is the threads that share a row of a flat tile, and `unroll` the elements that
- * each loads at once. In a whole tile, `team` is its length in sides of a square one, and `unroll`
- * multiplies its threads. In a square one, `team` and `depth` say whether its rows and its columns
- * run over two dimensions. */
+ * In a flat tile, the class's `team` is the threads that share a row, `unroll` the elements of it
+ * that each loads at once, and `depth` the rows that each takes. In a whole tile, `team` is its
+ * length in sides of a square one, and `unroll` multiplies its threads. In a square one, `team` and
+ * `depth` say whether its rows and its columns run over two dimensions. */
 #include "kernel/classes/classes.h"
 
 #include "kernel/classes/neighbours.h"
@@ -22,6 +22,7 @@ enum {
   MOST_TILE_BYTES = 40 << 10,
   MOST_LANES = 8,
   LONGEST_FLAT_SIDE = 512,
+  FLAT_STEPS = 32,
   STEPS_OF_THREAD = 64,
   MOST_TEAM = 16,
   LONGEST_JOINED_SIDE = 32
@@ -72,6 +73,21 @@ static bool is_dense(const sf_geometry *g, int form, int side, int lanes) {
          sf_origin_in_elements(g, form) % (uint64_t)lanes == 0;
 }
 
+/* The elements that a thread of a flat tile has the registers to load at once. */
+static int count_flat_steps(const sf_geometry *g, int side) {
+  int64_t registers = 0;
+  for (int f = 0; f < g->kernel->forms.count; f++)
+    if (g->kernel->forms.items[f].use == SF_FORM_LOAD && g->dimensions[side].strides[f])
+      registers += sf_ceildiv(sf_dtype_bytes(g->kernel->forms.items[f].dtype), 4);
+  return registers > 1 ? FLAT_STEPS / 2 : FLAT_STEPS;
+}
+
+/* The length of the fewest runs that cover a share, in few enough lengths. */
+static int in_even_runs(int64_t share, int most) {
+  int64_t length = sf_ceildiv(share, sf_ceildiv(share, most));
+  return (int)(length <= MOST_LANES ? length : sf_ceildiv(length, 4) * 4);
+}
+
 /* Moves the side to the end, and marks the forms that travel as flat tiles as aligned. */
 static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
   const sf_kernel *kernel = g->kernel;
@@ -97,8 +113,8 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
     const sf_store *store = &kernel->stores.items[i];
     if (store->mask || store->offset || (tiled >> store->form & 1) != tiles_stores) return false;
   }
-  int unroll = (int)sf_min(sf_power_of_two_from(extent), SF_FLAT_TILE_STEPS);
-  int64_t one_team = bytes * extent * SF_BLOCK_THREADS * (SF_FLAT_TILE_STEPS / unroll);
+  int most = count_flat_steps(g, side), turns = (int)sf_max(most / in_even_runs(extent, most), 1);
+  int64_t one_team = bytes * extent * SF_BLOCK_THREADS * turns;
   int team = sf_power_of_two_from(
       sf_max(sf_ceildiv(extent, STEPS_OF_THREAD), sf_ceildiv(one_team, MOST_TILE_BYTES)));
   if (!tiled || team > MOST_TEAM ||
@@ -108,7 +124,8 @@ static bool try_flat_tiles(sf_geometry *g, int side, sf_class *class) {
   sf_classify_strides(g, class);
   class->mode = SF_FLAT_TILES;
   class->lanes = (uint8_t)lanes;
-  class->unroll = (uint8_t)unroll;
+  class->unroll = (uint8_t)in_even_runs(sf_ceildiv(extent, team), most);
+  class->depth = (uint8_t)turns;
   class->team = (uint8_t)team;
   SF_EACH_BIT (f, tiled) class->forms[f].aligned = true;
   return true;

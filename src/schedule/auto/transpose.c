@@ -26,11 +26,10 @@ static void place_tile(sf_schedule *s, int stage, const sf_nest *nest, int run) 
 /* Threads along x take neighbouring rows, and a team along y shares each. */
 static void tile_flatly(sf_schedule *s) {
   const sf_class *class = s->class;
-  int across = (int)sf_max(SF_BLOCK_THREADS / class->team, SF_WARP),
-      turns = SF_FLAT_TILE_STEPS / class->unroll;
+  int across = (int)sf_max(SF_BLOCK_THREADS / class->team, SF_WARP);
   sf_nest rows = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &rows, 0, rows.count - 1);
-  sf_split(s, &rows, 0, sf_sym_int(s->env, (int64_t)across * turns));
+  sf_split(s, &rows, 0, sf_sym_int(s->env, (int64_t)across * class->depth));
   sf_bind_blocks(s, &rows, 1);
 
   sf_nest flat = rows;
