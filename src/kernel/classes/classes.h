@@ -89,7 +89,6 @@ enum { SF_TILE_SIDE = 64 };
  * cache. Where loads repeat one another from row to row, a GPU's thread slides down its column.
  * Of many peeled rows, it takes several that are in phase. */
 enum { SF_FLAT, SF_BY_ROW, SF_BY_PLANE, SF_BY_SMALL_PLANE, SF_SLIDING, SF_BY_PHASE };
-enum { SF_SHORTEST_PEELED_ROW = 128 };
 
 /* cpu_rows.c: whether a row is at most SF_CPU_RUN vectors of one dimension, and if not, whether
  * rows take turns in memory. */

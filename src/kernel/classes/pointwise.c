@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 enum { BYTES_IN_FLIGHT = 32, MOST_LOADS = 16, MOST_LANES = 8, MANY_BROKEN_LOADS = 3 };
-enum { SHORTEST_VARIED_ROW = 20, FEWEST_PHASED_ROWS = 256 };
+enum { SHORTEST_PEELED_ROW = 128, SHORTEST_VARIED_ROW = 20, FEWEST_PHASED_ROWS = 256 };
 enum { FEWEST_CPU_PLANES = 4, SMALL_PLANE_BYTES = 12 << 10 };
 
 static int choose_unroll(const sf_geometry *g, const sf_class *class) {
@@ -109,9 +109,9 @@ bool sf_classify_pointwise(sf_geometry *g, sf_class *class) {
     return true;
   }
   if (sf_classify_stencil(g, class)) return true;
-  int shortest = differs_by_row(g) ? SHORTEST_VARIED_ROW : SF_SHORTEST_PEELED_ROW;
+  int shortest = differs_by_row(g) ? SHORTEST_VARIED_ROW : SHORTEST_PEELED_ROW;
   bool by_row = last && g->dimensions[last].extent >= shortest;
-  if (last && g->dimensions[last].extent < SF_SHORTEST_PEELED_ROW && keeps_to_rows(g, class))
+  if (last && g->dimensions[last].extent < SHORTEST_PEELED_ROW && keeps_to_rows(g, class))
     sf_choose_vectors_in_rows(g, MOST_LANES, class);
   else
     sf_choose_vectors(g, by_row ? last : 0, true, class);

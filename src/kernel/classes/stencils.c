@@ -53,11 +53,10 @@ static bool has_many_masks(const sf_geometry *g) {
 }
 
 /* Whether rows are looked up by their coordinates, and that is much of the work: since there are
- * several such loads, or since short rows would leave many vectors astride two. */
+ * several such loads, or since odd rows would have to be shifted into place. */
 static bool looks_up_rows(const sf_geometry *g) {
   int loads = sf_count_coordinate_loads(g->kernel);
-  int64_t row = g->dimensions[g->count - 1].extent;
-  return loads > 1 || (loads && row < SF_SHORTEST_PEELED_ROW && row % WIDEST_LANES);
+  return loads > 1 || (loads && g->dimensions[g->count - 1].extent % WIDEST_LANES);
 }
 
 /* Whether three or more neighbours in a row can be read as one window. */
