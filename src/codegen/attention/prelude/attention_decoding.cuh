@@ -30,11 +30,15 @@ typedef struct {
 } reader;
 
 #ifdef SF_EMULATED
+#define work_out_now(address) (void)0
+
 SF_INLINE void stream_piece(u32 *w, const char *from, u32 is_live) {
   SF_EACH(4) w[k] = 0;
   if (is_live) sf_fetch(w, from, 16, 1);
 }
 #else
+#define work_out_now(address) asm volatile("" : "+l"(address))
+
 /* The cache drops these first, and so keeps the small tensors and the code of a whole model. */
 SF_INLINE void stream_piece(u32 *w, const char *from, u32 is_live) {
   u64 policy;
@@ -249,17 +253,23 @@ SF_INLINE void merge_rows(const sf_attention_call *p, sf_job job, i32 warp, sf_t
     send_pair(part + column, own.sums[0], own.sums[1], block);
     if (!column) send_pair(part + PART_FLOATS - 2, own.top, own.total, block);
   }
-  sf_receive(0, own_rows * p->splits * PART_FLOATS * 4, takes_faint);
   SF_KEEP_LOOP
-  for (u32 box = warp; box < own_rows * SF_VALUE_BOXES; box += p->warps) {
+  for (u32 box = warp;; box += p->warps) {
     const i32 turn = box / SF_VALUE_BOXES, column = box % SF_VALUE_BOXES * 64 + 2 * LANE;
-    const i32 row = turn * p->splits + job.split;
+    const i32 number = turn * p->splits + job.split;
+    const row_place row = row_of(p, job, number);
+    sf_operand *place = place_of(p, row, column);
+    work_out_now(place); /* while the parts are on their way */
+    if (box == warp) sf_receive(0, own_rows * p->splits * PART_FLOATS * 4, takes_faint);
+    if (turn >= own_rows) return;
     const f32 *parts = of_blocks + turn * p->splits * PART_FLOATS;
     const part_columns all = p->splits % 8 ? merge_parts(p, parts, p->splits, column, 2, 0)
                                            : merge_parts(p, parts, p->splits, column, 8, 1);
     if (SF_HAS_FAINT && !takes_faint && LANE < p->splits)
-      sf_send_i32(DOUBTS + row * SF_VALUE_BOXES + column / 64, !is_moderate(p, all.top), LANE, 1);
-    store_columns(p, row_of(p, job, row), column, all);
+      sf_send_i32(DOUBTS + number * SF_VALUE_BOXES + column / 64, !is_moderate(p, all.top), LANE,
+                  1);
+    store_columns(p, row, column, place, all);
+    if (box + p->warps >= own_rows * SF_VALUE_BOXES) return;
   }
 }
 

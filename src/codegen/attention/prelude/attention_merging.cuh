@@ -72,11 +72,16 @@ SF_INLINE part_columns merge_parts(const sf_attention_call *p, const f32 *parts,
   return all;
 }
 
+SF_INLINE sf_operand *place_of(const sf_attention_call *p, row_place row, i32 column) {
+  return (sf_operand *)sf_row_of(&p->output, row.batch, row.head, row.query) +
+         column * p->output.strides[3];
+}
+
 SF_INLINE void store_columns(const sf_attention_call *p, row_place row, i32 column,
-                             part_columns all) {
-  if (!column) sf_store_log_sum_exp(p, row.batch, row.head, row.query, all.top, all.total);
-  const row_result result = result_of(p, row, all.top, all.total);
+                             sf_operand *place, part_columns all) {
+  const f32 inverse = result_of(p, row, all.top, all.total).inverse;
   SF_EACH(2)
   if (column + k < p->value_width)
-    result.output[(column + k) * p->output.strides[3]] = SF_ROUND(all.sums[k] * result.inverse);
+    place[k * p->output.strides[3]] = SF_ROUND(all.sums[k] * inverse);
+  if (!column) sf_store_log_sum_exp(p, row.batch, row.head, row.query, all.top, all.total);
 }

@@ -57,6 +57,6 @@ SF_INLINE void mend_row(const sf_attention_call *p, row_place row, i32 box, i32 
 SF_INLINE void merge_box(const sf_attention_call *p, row_place row, const f32 *parts, i32 box) {
   const i32 column = 64 * box + 2 * LANE;
   const part_columns all = merge_parts(p, parts, p->splits, column % (2 * SUMS), 16, 0);
-  store_columns(p, row, column, all);
+  store_columns(p, row, column, place_of(p, row, column), all);
   if (SF_TESTS_TOPS && !is_moderate(p, all.top)) mend_row(p, row, box, 1);
 }
