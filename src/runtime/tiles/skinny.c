@@ -168,11 +168,13 @@ static int choose_chunks(const sf_tile_problem *problem, const sf_tiling *tiling
   return chunks;
 }
 
-/* More than two delay the first step, unless they are filled while another kernel runs. */
+/* More than two delay the first step, unless they are filled while another kernel runs. One that
+ * unpacks narrow fields seldom leaves the registers for that. */
 static int choose_stages(const sf_tile_problem *problem, const sf_tiling *tiling, bool is_alone) {
   int bytes = tiling->knobs[WARPS] * stage_bytes(tiling);
   bool is_early = tiling->knobs[FETCHES_EARLY];
-  if (is_early && is_alone) return (int)sf_max(EARLY_BYTES / bytes, 2);
+  if (is_early && is_alone && problem->prologue_parts <= 1)
+    return (int)sf_max(EARLY_BYTES / bytes, 2);
   if (bytes >= EARLY_BYTES) return 1;
   if (4 * bytes > EARLY_BYTES || problem->prologue_parts > 1) return 2;
   return is_early || problem->prologue_parts ? 3 : 2;
@@ -192,7 +194,7 @@ static bool hold_right(const sf_tile_problem *problem, sf_tiling *tiling, int64_
   knobs[CHUNKS] = (uint8_t)chunks;
   knobs[STAGES] = 1;
   knobs[RESIDENT] = knobs[WARPS] == FEWEST_WARPS ? 3 : 1;
-  return true;
+  return shared_bytes(tiling) <= problem->machine->shared_per_block; /* it needs every warp */
 }
 
 static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {

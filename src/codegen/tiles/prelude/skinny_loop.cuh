@@ -109,7 +109,6 @@ SF_INLINE i32 sf_sum_place(u32 element) {
 }
 
 SF_INLINE void sf_send_to_first_block(sf_corner at, i32 split) {
-  sf_cluster_wait();
   SF_KEEP_LOOP for (u32 i = 2 * SF_THREAD_X; i < at.rows * SF_WIDTH; i += 64 * SF_WARPS) {
     f32 two[2];
     sf_add_up(two, SF_SHARED_MEMORY + SF_ROOMS_PLACE + sf_sum_place(i), SF_WARPS, SF_ROOM_BYTES);

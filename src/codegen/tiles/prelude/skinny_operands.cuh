@@ -261,6 +261,7 @@ SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const
   if (!SF_FETCHES_EARLY && has_runs)
     sf_ask_for_left(first, SF_COPIES_LEFT, lines, at, at.first_run);
   if (SF_RUN_SCALARS && has_runs) sf_pass_over(first, SF_AHEAD_PASS, p, lines, at.first_run);
+  sf_issue_loads();
   sf_sync_warp();
   SF_EACH(SF_STAGES)
   sf_fill_stage(at.room + 16 * SF_LANE + k * SF_STAGE_BYTES, lines,
@@ -268,6 +269,7 @@ SF_INLINE void sf_start_product(sf_step *first, const sf_skinny_params *p, const
   SF_EACH(SF_PLANES)
   if (SF_HAS_BIAS >> k & 1 && SF_THREAD_X <= at.last_column)
     sf_ask_for((const sf_result *)p->shape.products[k].bias + at.column + SF_THREAD_X);
+  if (SF_SPLITS > 1) sf_cluster_wait(); /* for its mailboxes, while there is time */
   if (SF_HOLDS_RIGHT) return sf_give_way(first_block);
   if (SF_FETCHES_EARLY) sf_follow_earlier_launch(first_block);
   if (SF_FETCHES_EARLY && has_runs) sf_ask_for_left(first, SF_COPIES_LEFT, lines, at, at.first_run);
