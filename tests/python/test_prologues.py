@@ -216,3 +216,23 @@ def test_only_weights_that_no_kernel_writes_are_fetched_early(device):
     sources = [kernel.source for kernel in sf.explain(compiled, *ours).kernels]
     early = ["FETCHES_EARLY 1" in source for source in sources if "SF_FETCHES_EARLY" in source]
     assert early == [True, False, False, False]
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+def test_a_few_rows_meet_weights_that_were_unpacked_before_the_wait(device):
+    """The depth leaves some warps part of a step, and some none."""
+
+    def layers(x, weight, packed, scale):
+        x = x.clamp(-1, 1)
+        return F.linear(x, weight), F.linear(x, nibbles(packed, scale))
+
+    x, weight, scale = (
+        torch.randint(-1, 2, shape, device=device).bfloat16()
+        for shape in ((3, 1088), (13, 1088), (13, 1088 // GROUP))
+    )
+    arguments = x, weight, torch.randint(256, (13, 544), device=device).byte(), scale
+    compiled = sf.jit(layers, use_libraries=False)
+    exact = layers(*(t.double() if t.is_floating_point() else t for t in arguments))
+    assert all(map(torch.equal, compiled(*arguments), (t.bfloat16() for t in exact)))
+    sources = [kernel.source for kernel in compiled.explain(*arguments).kernels]
+    assert sum("HOLDS_RIGHT 1" in source for source in sources) == 2
