@@ -12,7 +12,8 @@ enum {
   FETCHES_EARLY,
   COPIES_LEFT,
   HOLDS_RIGHT,
-  SPAN
+  SPAN,
+  IS_ONE_BAND
 };
 enum {
   OLDEST_ARCH = 80,
@@ -238,6 +239,8 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   tiling->pitch = tiling->columns + PLAIN_RUN;
   tiling->finishers = knobs[SPAN] > 1 ? 32 : FINISHERS;
   knobs[FETCHES_EARLY] = !problem->is_first && !(problem->changing_rights & ((1 << planes) - 1));
+  /* One row of tiles spares a few registers, which decide whether the next kernel has room. */
+  knobs[IS_ONE_BAND] = shape->batch == 1 && rows < TALLEST_TILE;
   knobs[COPIES_LEFT] = rows > 8 && run_of(problem) == LONGEST_RUN;
   /* With so many rows it gains only by its start, which a large product hardly notices. */
   if (rows == TALLEST_TILE && !problem->prologue_parts && !is_sliver(problem) &&
@@ -274,6 +277,6 @@ const sf_main_loop sf_skinny_loop = {.name = "skinny",
                                      .takes_prologues = true,
                                      .knobs = {"WARPS", "CHUNKS", "STAGES", "SPLITS", "RESIDENT",
                                                "IS_RAGGED", "FETCHES_EARLY", "COPIES_LEFT",
-                                               "HOLDS_RIGHT", "SPAN"},
+                                               "HOLDS_RIGHT", "SPAN", "IS_ONE_BAND"},
                                      .choose = choose,
                                      .prepare = prepare};

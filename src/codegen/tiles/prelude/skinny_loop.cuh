@@ -157,7 +157,7 @@ void SF_ENTRY_0(const sf_skinny_params p, const i64 first_block) {
   const u32 tile = (u32)SF_BLOCK / SF_SPLITS, split = (u32)SF_BLOCK % SF_SPLITS;
   u32 row = 0, column = tile, batch = 0;
   /* These would delay the first loads by a quarter of a microsecond. */
-  if (down > 1 || tile >= across)
+  if (!SF_IS_ONE_BAND && (down > 1 || tile >= across))
     row = tile % down, column = tile / down % across, batch = tile / down / across;
   const u32 warp = sf_uniform((u32)SF_THREAD_X / 32);
   sf_corner at = {batch,
