@@ -6,6 +6,12 @@ static int lanes_to_join(const sf_lowering *l, const sf_stage *stage) {
   return l->ir->is_cuda && sf_reduces_last(l->s, stage, SF_VECTOR) ? l->ir->lanes : 1;
 }
 
+/* Whether a GPU's lanes stay apart, though some may end before others do. */
+static bool has_ragged_lanes(const sf_lowering *l, const sf_stage *stage) {
+  return sf_ends_in(l->s, stage, SF_VECTOR) && !sf_reduces_last(l->s, stage, SF_VECTOR) &&
+         sf_axis_of(l->s, stage->nest.axes[stage->nest.count - 1])->roots & stage->reduced_roots;
+}
+
 static void clear_slot(sf_lowering *l, sf_point *point, void *data) {
   sf_write_slot(l, point, *(int *)data, sf_identity_state(l, *(int *)data));
 }
@@ -20,7 +26,7 @@ void sf_start_reduction(sf_lowering *l, sf_point *point, int id) {
   bool has_lanes = l->ir->lanes > 1 && sf_ends_in(l->s, stage, SF_VECTOR);
   unsigned vector_parts = has_lanes && lanes_to_join(l, stage) == 1 ? ~0U : 0;
   /* Lanes that lie across the rows all count the same. */
-  if (vector_parts && l->ir->is_cuda && stage->partial < 0 && !sf_keeps_columns(l->s, stage))
+  if (vector_parts && l->ir->is_cuda && stage->partial < 0 && !has_ragged_lanes(l, stage))
     vector_parts = sf_parts_from_values(l, id);
   sf_declare_storage(l, id, vector_parts);
   sf_nest_over(l, point, &storage->slots, clear_slot, &id);
@@ -110,7 +116,7 @@ void sf_start_block(sf_lowering *l, int id, int position) {
   int64_t length = 0;
   if (!l->ir->is_cuda || stage->kind != SF_STAGE_REDUCE || stage->partial >= 0 ||
       !sf_reducer_at(l, id)->add_block.end || !sf_axis_of(s, loop)->is_batched ||
-      !sf_reduces_over(s, stage, loop))
+      !sf_reduces_over(s, stage, loop) || has_ragged_lanes(l, stage))
     return;
   sf_sym extent = sf_axis_of(s, loop)->extent;
   sf_sym_is_int(l->env, extent, &length);

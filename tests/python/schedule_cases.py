@@ -107,7 +107,7 @@ CASES = {
         lambda x: ops.sum(x, [0]), [(130, 1037)], "split", "columns phase=[i block_z"
     ),
     "wrapped columns": Case(
-        lambda x: softmax(x, 1), [(5, 701, 35)], "columns", "columns chained=[2] cluster shared"
+        lambda x: softmax(x, 1), [(5, 701, 35)], "split", "columns chained=[2] cluster shared"
     ),
     "wrapped stores": Case(
         lambda x: softmax(x, 0), [(9001, 27)], "split", "split chained=[1] reverse"

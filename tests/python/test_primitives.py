@@ -202,6 +202,14 @@ def test_a_cached_limit_reports_no_index_beyond_the_edge(target, device):
         replayed(function, inputs, edited).manual_validate(inputs)
 
 
+@emulated
+def test_a_fold_may_leave_its_ragged_lanes_to_an_rfactor(target, device):
+    function, inputs, source = printed("streamed rows", device)
+    left = ", ".join(re.findall(r"k.parallelize\((i\d+), \w+.(?:block_[xy]|vectorize)", source))
+    edited = f"{source}\n    k.rfactor(s1, [{left}], MemoryType.local)\n"
+    replayed(function, inputs, edited).manual_validate(inputs)
+
+
 # A case, what is replaced in its GPU schedule, by what, and the error.
 MISTAKES = [
     ("flat", r"(k.split\(i\d+), 128", r"\1, 2048", "2048 threads in a block"),

@@ -121,10 +121,10 @@ def test_many_rows_that_are_read_once_wait_in_registers(target, device):
         logs = (x if x.dtype == torch.float64 else x.float()).log_softmax(-1)
         return (-(logs.exp() * logs).sum(-1),)
 
-    calls = [(data(device, 40, n).bfloat16(),) for n in (2041, 2100, 5001, 21001)]
+    calls = [(data(device, 40, n).bfloat16(),) for n in (37, 2041, 2600, 5001, 33001)]
     check(entropy, calls, (1e-5, 0))
     chosen = [schedulers_of(sf.jit(entropy), *args) for args in calls]
-    assert target != "cuda-emulated" or chosen == [{"rows"}, {"rows"}, {"rows"}, {"long"}]
+    assert target != "cuda-emulated" or chosen == [{"rows"}] * 4 + [{"long"}]
 
 
 def test_rows_and_columns_in_one_pass(target, device):

@@ -60,6 +60,8 @@ typedef struct {
 } sf_held;
 
 void sf_find_held(const sf_kernel *kernel, bool spares_work, sf_held *out_held);
+/* The term that one was cast from with no loss of bytes, or itself. */
+int sf_before_widening(const sf_kernel *kernel, int id);
 bool sf_holds_only_loads(const sf_kernel *kernel, const sf_held *held);
 
 /* Each scheduler's modes, and what both of its halves rely on. */
@@ -109,6 +111,9 @@ static inline bool sf_also_reduces_columns(const sf_kernel *kernel) {
 /* Whether there are several passes over a row, and yet one read of it would do. With no stores to
  * wait for, such a kernel is bound by its instructions. */
 bool sf_folds_whole(const sf_kernel *kernel);
+/* Whether it only reads, and finds just a maximum in its first pass. That needs no wider values, so
+ * a row takes no more registers than its loads do. */
+bool sf_stays_packed(const sf_kernel *kernel);
 /* Whether a load is out of phase with the peeling. */
 bool sf_shifts_loads(const sf_kernel *kernel, const sf_class *class);
 int sf_most_row_threads(const sf_kernel *kernel);

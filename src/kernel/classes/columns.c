@@ -110,7 +110,13 @@ static bool leaves_room(const sf_geometry *g) {
 /* A slab is all the rows of some columns. It waits in the shared memory of a block or cluster.
  * Narrow slabs make clusters small, but only wide ones have few shared sectors and ragged ends. */
 static bool try_staging(const sf_geometry *g, sf_class *class) {
-  enum { ROWS_OF_THREAD = 12, UNROLL = 2, SHORTEST_PEELED_ROW = 80 };
+  enum {
+    ROWS_OF_THREAD = 12,
+    UNROLL = 2,
+    SHORTEST_PEELED_ROW = 80,
+    MOST_WIDE_ROWS = 512,
+    LARGE_CLUSTER = 8
+  };
   sf_held held;
   sf_find_held(g->kernel, false, &held);
   int64_t vector = (int64_t)held.bytes * class->lanes, column = g->outer_size * vector;
@@ -122,8 +128,10 @@ static bool try_staging(const sf_geometry *g, sf_class *class) {
   int fewest = is_sectored ? FEWEST_ACROSS / 2 : 2 * FEWEST_ACROSS;
   if (!is_sectored && !class->is_peeled && column * fewest > most) fewest /= 2;
   spread_across(g, sf_max(power_of_two_within(SF_SLAB_BYTES / column), fewest), class);
-  if (class->is_peeled && 3 * gpu_blocks(g, class) * sf_block_columns(class) > 4 * g->inner_size)
+  if (class->is_peeled && 3 * gpu_blocks(g, class) * sf_block_columns(class) > 4 * g->inner_size) {
+    if (g->outer_size > MOST_WIDE_ROWS) return false;
     spread_across(g, SF_WARP, class);
+  }
   int64_t bytes = column << class->team;
   if (class->is_peeled)
     bytes = column * sf_vector_count(class, sf_ceildiv(g->inner_size, gpu_blocks(g, class)));
@@ -131,6 +139,7 @@ static bool try_staging(const sf_geometry *g, sf_class *class) {
   class->mode = bytes > SF_SLAB_BYTES ? SF_CLUSTERED_COLUMNS : SF_STAGED_COLUMNS;
   class->unroll = UNROLL;
   count_warps(g, ROWS_OF_THREAD, class);
+  if (bytes > (int64_t)LARGE_CLUSTER * SF_SLAB_BYTES) class->depth = SF_FEW_WARPS;
   return true;
 }
 

@@ -50,11 +50,11 @@ static void find_usage(usage *u) {
   }
 }
 
-static int before_widening(const sf_kernel *kernel, int id) {
+int sf_before_widening(const sf_kernel *kernel, int id) {
   const sf_term *term = sf_term_of(kernel, id), *from = sf_term_of(kernel, term->operands[0]);
   bool widens = term->kind == SF_TERM_APPLY && term->op == SF_OP_CAST &&
                 sf_dtype_bytes(from->dtype) <= sf_dtype_bytes(term->dtype);
-  return widens ? before_widening(kernel, term->operands[0]) : id;
+  return widens ? sf_before_widening(kernel, term->operands[0]) : id;
 }
 
 /* The terms at which a later pass branches off what an earlier one has computed. */
@@ -66,7 +66,7 @@ static void find_frontier(const usage *u, bool spares_work, sf_held *held) {
       int operand = sf_term_of(kernel, id)->operands[i], its_first = lowest(u->passes[operand]);
       if (!spans_rows(kernel, sf_term_of(kernel, operand)) || its_first >= first) continue;
       if (spares_work ? u->is_costly[operand] : its_first == 1)
-        hold(held, kernel, before_widening(kernel, operand));
+        hold(held, kernel, sf_before_widening(kernel, operand));
     }
   }
 }

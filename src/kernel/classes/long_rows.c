@@ -6,7 +6,7 @@
 #include "kernel/classes/classes.h"
 
 enum {
-  /* A second read is faster with only one block resident, or with two of peeled or narrow vectors.
+  /* A second read is faster with only one block resident, or with two of peeled rows.
    */
   MOST_STAGED_BYTES = 110 << 10,
   MOST_RAGGED_BYTES = 68 << 10,
@@ -49,11 +49,11 @@ static bool fit_shared(const sf_geometry *g, sf_class *class) {
                          ? g->inner_size / run * sf_vector_count(class, run) * class->lanes
                          : g->inner_size;
   int64_t bytes = elements * held.bytes, each = bytes / g->machine->max_cluster;
-  /* Single elements cannot be copied past the registers. */
-  if (class->lanes == 1 && bytes > SF_STAGED_BYTES) return false;
+  /* Narrow vectors cannot be copied past the registers. */
+  bool is_narrow = class->lanes == 1 || held.bytes * class->lanes < g->machine->vector_bytes;
+  if (is_narrow && bytes > SF_STAGED_BYTES) return false;
   bool is_copied = sf_holds_only_loads(g->kernel, &held);
-  bool is_plain =
-      is_copied && class->divisible && held.bytes * class->lanes >= g->machine->vector_bytes;
+  bool is_plain = is_copied && class->divisible;
   if (!held.count || each > sf_min(is_plain ? MOST_STAGED_BYTES : MOST_RAGGED_BYTES,
                                    g->machine->shared_per_block - SHARED_RESERVE))
     return false;

@@ -13,6 +13,7 @@ enum {
   MOST_UNROLL = 16,
   SHORTEST_ROW = 3,
   LONGEST_FOLDED_ROW = 128, /* longer ones that are only read are faster peeled */
+  LONGEST_PACKED_ROW = 32,  /* the same, for sf_stays_packed */
   LONGEST_UNTILED_ROW = 64  /* in longer ones, an operand outside the tile is worth vectors */
 };
 
@@ -86,7 +87,9 @@ bool sf_classify_narrow_rows(sf_geometry *g, sf_class *class) {
   if (g->inner_level != SF_REDUCED || !g->machine->is_cuda || class->is_empty ||
       g->kernel->reduces != SF_REDUCED || g->inner_size > (int64_t)MOST_TEAM * MOST_UNROLL)
     return false;
-  if (sf_folds_whole(g->kernel) && g->inner_size > LONGEST_FOLDED_ROW) return false;
+  if (sf_folds_whole(g->kernel) &&
+      g->inner_size > (sf_stays_packed(g->kernel) ? LONGEST_PACKED_ROW : LONGEST_FOLDED_ROW))
+    return false;
   int lanes = choose_lanes(g, class);
   if (!lanes || g->inner_size % lanes == 0 || g->inner_size < SHORTEST_ROW) return false;
   sf_class chosen;

@@ -5,11 +5,15 @@
  * one row, and its depth is 1 only if the rows are few. */
 #include "kernel/classes/classes.h"
 
+#include <limits.h>
+
 enum {
   MOST_THREADS = 512,
   MOST_REGISTERS = 32,
   REGISTERS_WITH_COLUMNS = 48,
   MOST_UNROLL = 8,
+  MOST_PEELED_UNROLL = 6,
+  PACKED_UNROLL = 10,
   MOST_UNPEELED_VECTORS = 12,
   FEW_ROWS = 64,
   MANY_ROWS = 8 /* for each multiprocessor */
@@ -70,27 +74,45 @@ bool sf_folds_whole(const sf_kernel *kernel) {
          !sf_has_later_pass(kernel, true);
 }
 
-/* Whether it only reads, and finds just a maximum in its first pass. That needs no wider values, so
- * a row takes no more registers than its loads do. */
-static bool stays_packed(const sf_kernel *kernel) {
+bool sf_stays_packed(const sf_kernel *kernel) {
+  int narrowest = INT_MAX;
   for (int id = 1; id < kernel->terms.count; id++) {
     const sf_term *term = sf_term_of(kernel, id);
-    if (sf_is_reduction(term) && term->pass == 1 && term->op != SF_OP_MAXIMUM) return false;
+    if (term->kind == SF_TERM_LOAD && term->axes & kernel->reduced)
+      narrowest = (int)sf_min(narrowest, sf_dtype_bytes(term->dtype));
+    if (!sf_is_reduction(term) || term->pass > 1) continue;
+    const sf_term *operand = sf_term_of(kernel, sf_before_widening(kernel, term->operands[0]));
+    if (term->op != SF_OP_MAXIMUM || sf_dtype_bytes(operand->dtype) > narrowest) return false;
   }
   return sf_folds_whole(kernel);
 }
 
+/* Whether a thread has room for PACKED_UNROLL vectors. */
+static bool packs(const sf_geometry *g, const sf_class *class) {
+  return class->lanes > 1 && sf_stays_packed(g->kernel) &&
+         MOST_UNROLL * registers_per_vector(g, class) <= MOST_REGISTERS;
+}
+
+/* Only the even ones of so many are worth a class. */
+static int64_t packed_unroll(int64_t vectors, int64_t threads) {
+  int64_t unroll = sf_ceildiv(vectors, threads);
+  return unroll > 4 ? unroll + unroll % 2 : unroll;
+}
+
 /* Shifted loads cost so many instructions that idle threads show, and are worth more classes. The
- * same goes for the work that each thread does once for its row, if that is all read. */
+ * same goes for the work that each thread does once for its row, if that is all read, and for a
+ * second warp that would be half idle. */
 static bool fit_warp_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
-  int team = sf_power_of_two_from(vectors) / 8;
-  bool only_reads = class->lanes > 1 && sf_folds_whole(g->kernel);
-  if (team < (only_reads ? 1 : 4) || team > SF_WARP || sf_also_reduces_columns(g->kernel) ||
-      !(only_reads || sf_shifts_loads(g->kernel, class)))
+  bool only_reads = class->lanes > 1 && sf_folds_whole(g->kernel), is_packed = packs(g, class);
+  int team = sf_power_of_two_from(sf_ceildiv(vectors, is_packed ? PACKED_UNROLL : MOST_UNROLL));
+  int64_t unroll = is_packed ? packed_unroll(vectors, team) : sf_ceildiv(vectors, team);
+  bool spares_warp = team == SF_WARP && class->lanes > 1 && unroll <= MOST_PEELED_UNROLL;
+  if ((only_reads ? vectors <= 2 : team < 4) || team > SF_WARP ||
+      sf_also_reduces_columns(g->kernel) ||
+      !(only_reads || spares_warp || sf_shifts_loads(g->kernel, class)))
     return false;
-  int64_t unroll = sf_ceildiv(vectors, team);
-  if (unroll > (class->is_peeled && !stays_packed(g->kernel) ? 6 : MOST_UNROLL) ||
-      unroll * registers_per_vector(g, class) > MOST_REGISTERS)
+  if (!is_packed && ((class->is_peeled && unroll > MOST_PEELED_UNROLL) ||
+                     unroll * registers_per_vector(g, class) > MOST_REGISTERS))
     return false;
   class->team = (uint8_t)team;
   class->unroll = (uint8_t)unroll;
@@ -106,13 +128,11 @@ int sf_most_row_threads(const sf_kernel *kernel) {
  * Only small blocks of many loads make up for that. */
 static bool fit_block_closely(const sf_geometry *g, int64_t vectors, sf_class *class) {
   enum { MOST_WARPS = 10 };
-  int64_t warps = sf_ceildiv(vectors, (int64_t)SF_WARP * MOST_UNROLL);
-  if (class->lanes == 1 || !stays_packed(g->kernel) || warps > MOST_WARPS ||
-      MOST_UNROLL * registers_per_vector(g, class) > MOST_REGISTERS)
-    return false;
+  int64_t warps = sf_ceildiv(vectors, (int64_t)SF_WARP * PACKED_UNROLL);
+  if (!packs(g, class) || warps > MOST_WARPS) return false;
   class->mode = SF_IN_BLOCK;
   class->team = 1;
-  class->unroll = (uint8_t)sf_ceildiv(vectors, warps * SF_WARP);
+  class->unroll = (uint8_t)packed_unroll(vectors, warps * SF_WARP);
   return true;
 }
 
@@ -149,7 +169,8 @@ bool sf_classify_rows(sf_geometry *g, sf_class *class) {
   memcpy(&chosen, class, sf_class_bytes(g->kernel));
   sf_choose_vectors(g, g->first_inner, !sf_also_reduces_columns(g->kernel) || g->first_inner == 1,
                     &chosen);
-  if (!chosen.divisible && g->inner_size <= (int64_t)MOST_UNPEELED_VECTORS * chosen.lanes)
+  int unpeeled = sf_stays_packed(g->kernel) ? MOST_UNPEELED_VECTORS / 3 : MOST_UNPEELED_VECTORS;
+  if (!chosen.divisible && g->inner_size <= (int64_t)unpeeled * chosen.lanes)
     memcpy(&chosen, class, sf_class_bytes(g->kernel));
   int64_t vectors = sf_vector_count(&chosen, g->inner_size);
   int registers = sf_also_reduces_columns(g->kernel) ? REGISTERS_WITH_COLUMNS : MOST_REGISTERS;

@@ -26,7 +26,7 @@ static sf_nest peeled_tiles(sf_schedule *s, bool reduces) {
   int vectors = sf_vectorize(s, &nest, nest.axes[1]);
   if (!reduces)
     sf_split(s, &nest, vectors, sf_sym_int(s->env, across));
-  else if (across < SF_WARP)
+  else if (across < SF_WARP && s->class->scheduler != SF_SCHEDULER_SPLIT)
     sf_fit(s, &nest, vectors, 0, across);
   sf_launch_bounds(s, SF_BLOCK_THREADS, 0);
   sf_parallelize(s, &nest, -2, SF_THREAD_X);

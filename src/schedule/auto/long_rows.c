@@ -44,19 +44,20 @@ sf_sym sf_blocks_to_stage(sf_schedule *s, sf_sym vectors, int bytes_of_block) {
   return sf_cluster_for(s, sf_sym_ceildiv(s->env, vectors, sf_sym_int(s->env, each)));
 }
 
-/* A fold of the variance spares a cluster one meeting, but takes more instructions. There is no
- * time for those with masks, or with operands that differ along the row. */
-static bool has_time_to_spare(const sf_schedule *s) {
+/* Those that differ along a row. */
+static int count_loads(const sf_schedule *s) {
   int loads = 0;
   for (int id = 1; id < s->kernel->terms.count; id++)
     loads += sf_term_of(s->kernel, id)->kind == SF_TERM_LOAD &&
              s->term_roots[id] & sf_level_roots(s, SF_REDUCED);
-  return loads == 1 && !s->class->is_peeled;
+  return loads;
 }
 
 static void stage_rows(sf_schedule *s) {
   sf_fold_softmax(s);
-  if (s->class->team > 1 && has_time_to_spare(s)) sf_fold_variance(s);
+  /* This spares a cluster one meeting, but masks or more loads leave no time for its instructions.
+   */
+  if (s->class->team > 1 && !s->class->is_peeled && count_loads(s) == 1) sf_fold_variance(s);
   sf_nest nest = vectors_of_rows(s);
   int at = 1;
   if (s->class->team > 1)
@@ -80,7 +81,8 @@ static void stream_rows(sf_schedule *s) {
   sf_split_off(s, &nest, 0, rows, class->team < SF_WARP ? SF_THREAD_Y : SF_THREAD_Z);
   sf_bind_blocks(s, &nest, 1);
   sf_transform_all_like(s, &nest);
-  if (!class->is_empty) sf_stream_loads(s, &nest, LOOPS_OUTSIDE_STEP);
+  /* There are registers for the next step of only one. */
+  if (!class->is_empty && count_loads(s) == 1) sf_stream_loads(s, &nest, LOOPS_OUTSIDE_STEP);
 }
 
 void sf_schedule_long_rows(sf_schedule *s) {

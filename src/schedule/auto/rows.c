@@ -3,7 +3,8 @@
 
 enum {
   WARP_BLOCK_THREADS = 128,
-  SHIFTING_THREADS = 640 /* resident: with more, shifted loads spill registers */
+  SHIFTING_THREADS = 640, /* resident: with more, shifted loads spill registers */
+  WIDE_THREADS = 768      /* and so would five or six vectors */
 };
 
 /* Lays a row's vectors, which are the loop at `at`, over threads, and rows over the rest of the
@@ -89,6 +90,9 @@ void sf_schedule_rows(sf_schedule *s) {
     resident = class->mode == SF_IN_WARP ? 2 * SF_BLOCK_THREADS : SF_BLOCK_THREADS;
   else if (class->mode == SF_IN_WARP && sf_shifts_loads(s->kernel, class))
     resident = SHIFTING_THREADS;
+  else if (class->mode == SF_IN_WARP && class->lanes > 1 && class->unroll > 4 &&
+           !sf_folds_whole(s->kernel))
+    resident = WIDE_THREADS;
   sf_launch_bounds(s, sf_most_row_threads(s->kernel), resident);
   sf_nest nest = sf_level_nest(s);
   int phase = -1, outer_loops = 1;

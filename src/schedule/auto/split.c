@@ -49,20 +49,27 @@ int sf_finish_later(sf_schedule *s, int stage, const sf_nest *parts, sf_nest *fi
   return rest;
 }
 
-/* One wave of blocks, unless that would be too far from full; then several, for a short tail. */
-static sf_sym count_parts(sf_schedule *s, sf_sym results, sf_sym threads) {
-  enum { WAVES = 4, FULL_TENTHS = 6 };
+/* One wave of blocks, unless that would be too far from full; then two, which divide more finely.
+ * Each block has `threads`, and a part keeps `used` of those busy, in one block or more. */
+static sf_sym count_parts(sf_schedule *s, sf_sym results, sf_sym threads, sf_sym used) {
+  enum { WAVES = 2, FULL_PERCENT = 88 };
   sf_env *env = s->env;
   sf_sym warps = sf_sym_ceildiv(env, threads, sf_sym_int(env, SF_WARP));
   sf_sym wave =
       sf_sym_mul(env, sf_sym_div(env, sf_sym_int(env, SF_COLUMN_THREADS / SF_WARP), warps),
                  sf_sym_int(env, s->machine->processors));
+  sf_sym parts[2];
   results = sf_sym_max(env, results, sf_sym_int(env, 1));
-  sf_sym parts = sf_sym_div(env, wave, results);
-  sf_sym more = sf_sym_div(env, sf_sym_mul(env, wave, sf_sym_int(env, WAVES)), results);
-  sf_sym is_full = sf_sym_le(env, sf_sym_mul(env, wave, sf_sym_int(env, FULL_TENTHS)),
-                             sf_sym_mul(env, sf_sym_mul(env, parts, results), sf_sym_int(env, 10)));
-  return sf_sym_select(env, is_full, parts, more);
+  for (int i = 0; i < 2; i++) {
+    parts[i] = sf_sym_div(env, sf_sym_mul(env, wave, sf_sym_int(env, i ? WAVES : 1)), results);
+    if (!sf_sym_same(used, threads))
+      parts[i] = sf_sym_div(env, sf_sym_mul(env, parts[i], threads), used);
+  }
+  sf_sym room[] = {wave, threads, sf_sym_int(env, FULL_PERCENT)};
+  sf_sym taken[] = {parts[0], results, used, sf_sym_int(env, 100)};
+  sf_sym is_full = sf_sym_le(env, sf_sym_product(env, SF_COUNT(room), room),
+                             sf_sym_product(env, SF_COUNT(taken), taken));
+  return sf_sym_select(env, is_full, parts[0], parts[1]);
 }
 
 /* [blocks, threads, unroll, lanes] over the rows as they lie in memory, end to end. A thread steps
@@ -77,9 +84,11 @@ static sf_nest wrapped_stores(sf_schedule *s) {
   sf_merge(s, &nest, nest.count - 2, 2);
   int vectors = sf_vectorize(s, &nest, -1);
   if (class->inner_level == SF_KEPT) {
+    /* An even number of vectors fills whole sectors. */
     sf_sym pairs = sf_sym_ceildiv(env, sf_sym_add(env, rows, sf_sym_int(env, 1)),
                                   sf_sym_int(env, (int64_t)2 * UNROLL * class->lanes));
-    pairs = sf_sym_min(env, pairs, sf_sym_int(env, LONGEST_STEP / 2));
+    pairs =
+        sf_sym_ceildiv(env, pairs, sf_sym_ceildiv(env, pairs, sf_sym_int(env, LONGEST_STEP / 2)));
     sf_split(s, &nest, vectors, sf_sym_mul(env, length, sf_sym_add(env, pairs, pairs)));
   } else {
     sf_split_off(s, &nest, --vectors, class->lanes, SF_SERIAL);
@@ -104,7 +113,7 @@ sf_sweeps sf_share_steps(sf_schedule *s, const sf_nest *reducing, const sf_nest 
   for (int i = 0; i < reducing->count; i++)
     if (sf_axis_of(s, reducing->axes[i])->parallel >= SF_THREAD_X)
       threads = sf_sym_mul(env, threads, sf_extent(s, reducing, i));
-  sf_sym parts = sf_sym_min(env, count_parts(s, sf_extent(s, reducing, 0), threads),
+  sf_sym parts = sf_sym_min(env, count_parts(s, sf_extent(s, reducing, 0), threads, threads),
                             sf_extent(s, reducing, steps));
   sf_split(s, &made.reducing, steps, sf_sym_max(env, parts, sf_sym_int(env, 1)));
   sf_trim(s, &made.reducing, steps);
@@ -133,9 +142,8 @@ static sf_sweeps sweeps_in_phase(sf_schedule *s) {
   sf_nest nest = sf_root_nest(sf_level_roots(s, SF_TOP_LEVELS));
   sf_merge(s, &nest, 0, s->class->first_inner);
   sf_vectorize(s, &nest, -1);
-  sf_sym rounds =
-      sf_sym_div(env, sf_sym_mul(env, count_parts(s, sf_extent(s, &nest, 0), threads), threads),
-                 sf_sym_mul(env, lanes, sf_extent(s, &nest, 2)));
+  sf_sym rounds = count_parts(s, sf_extent(s, &nest, 0), threads,
+                              sf_sym_mul(env, lanes, sf_extent(s, &nest, 2)));
   rounds = sf_sym_min(
       env, rounds,
       sf_sym_div(env, sf_extent(s, &nest, 1), sf_sym_int(env, (int64_t)unroll * s->class->lanes)));
