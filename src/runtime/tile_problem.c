@@ -232,6 +232,7 @@ const char *sf_try_epilogue(const sf_running *run, const sf_image_step *first, b
   problem->column_group = (int)sf_min(domain.column_group, INT32_MAX);
   const sf_family *family = sf_family_of(run->image, choice->epilogue);
   problem->may_fault = family->may_fault;
+  problem->reduces = choice->geometry.kernel->reduces;
   problem->finish_cost = sf_finish_cost(choice->geometry.kernel);
   sf_op extreme = sf_sole_extreme(&choice->geometry, &choice->class);
   problem->extreme = extreme == SF_OP_MAXIMUM   ? SF_KEEPS_LARGEST

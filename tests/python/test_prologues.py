@@ -196,6 +196,17 @@ def test_a_long_sum_of_few_columns_is_shared_by_a_cluster(rows, packs, device):
 
 
 @pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
+@pytest.mark.parametrize("depth", [2600, pytest.param(8200, marks=pytest.mark.slow)])
+def test_many_weights_are_read_by_small_blocks(depth, device):
+    columns = (40_000_000 if device == "cuda" else 1_100_000) // depth
+    x, w = (torch.randint(-1, 2, (n, depth), device=device).bfloat16() for n in (3, columns))
+    layer = sf.jit(lambda x, w: F.linear(x.abs(), w).relu(), use_libraries=False)
+    assert torch.equal(layer(x, w), F.linear(x.abs().float(), w.float()).bfloat16().relu())
+    source = sf.explain(layer, x, w).kernels[-1].source
+    assert device == "cuda" or f"#define SF_SPLITS {3 if depth < 8192 else 5}\n" in source
+
+
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"], indirect=True)
 def test_only_weights_that_no_kernel_writes_are_fetched_early(device):
     def layers(x, fixed, updated, packed, scale):
         x = F.linear(x.abs(), fixed)

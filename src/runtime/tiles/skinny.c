@@ -226,6 +226,38 @@ static void share_out_depth(const sf_tile_problem *problem, sf_tiling *tiling) {
   knobs[IS_RAGGED] = runs % (4 * knobs[CHUNKS]) || problem->combination == SF_SUMMED;
 }
 
+/* Many weights are read fastest by small blocks that ask for their whole share at once, in two
+ * steps. Those go to whichever multiprocessor is free, so memory stays busy to the end. But each
+ * tile adds to the work of a reduction or a second product. */
+static void try_small_blocks(const sf_tile_problem *problem, sf_tiling *tiling) {
+  enum { WARP_BYTES = 8 << 10, FEWEST_BYTES = 512 << 10 }; /* the latter for each multiprocessor */
+  const sf_tile_shape *shape = &problem->shape;
+  /* One block for each multiprocessor gains more by starting while the kernel before runs. */
+  if (tiling->knobs[FETCHES_EARLY] && cluster_count(shape, tiling) <= problem->machine->processors)
+    return;
+  sf_tiling tried = *tiling;
+  uint8_t *knobs = tried.knobs;
+  tried.columns = NARROWEST_TILE;
+  int64_t depth = shape->products[0].depth, bytes = 2 * depth * width_of(&tried);
+  int64_t most = sf_min(problem->machine->max_cluster, MOST_SPLITS);
+  int warps = bytes > most * FEWEST_WARPS * WARP_BYTES ? 2 * FEWEST_WARPS : FEWEST_WARPS;
+  int64_t splits = sf_ceildiv(bytes, warps * WARP_BYTES);
+  if (problem->prologue_parts || tiling->rows > 8 || problem->reduces ||
+      problem->combination == SF_SUMMED || tried.columns % problem->column_group || splits < 2 ||
+      splits > most ||
+      cluster_count(shape, &tried) * bytes < (int64_t)FEWEST_BYTES * problem->machine->processors)
+    return;
+  tried.pitch = tried.columns + PLAIN_RUN;
+  knobs[WARPS] = (uint8_t)warps;
+  knobs[CHUNKS] = (uint8_t)(USUAL_TILE / width_of(&tried));
+  knobs[SPLITS] = (uint8_t)splits;
+  knobs[STAGES] = 2;
+  knobs[RESIDENT] = warps == FEWEST_WARPS ? 4 : 3;
+  knobs[HOLDS_RIGHT] = false;
+  knobs[IS_RAGGED] = depth / PLAIN_RUN % (4 * knobs[CHUNKS]) != 0;
+  *tiling = tried;
+}
+
 static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
   if (!can_take(problem)) return 0;
   const sf_tile_shape *shape = &problem->shape;
@@ -248,6 +280,7 @@ static double choose(const sf_tile_problem *problem, sf_tiling *tiling) {
        shape->batch * shape->columns * planes * shape->products[0].depth > MOST_TALL_WEIGHTS))
     return 0;
   share_out_depth(problem, tiling);
+  try_small_blocks(problem, tiling);
   while (shared_bytes(tiling) > problem->machine->shared_per_block && knobs[WARPS] > FEWEST_WARPS)
     knobs[WARPS] /= 2;
   if (tiling->columns % problem->column_group ||

@@ -49,6 +49,7 @@ typedef struct {
   sf_windows windows;
   bool allows_tf32, allows_fast_sums;
   int column_group; /* a tile's columns must be a multiple of this */
+  bool reduces;     /* the epilogue does */
   int extreme;      /* that the epilogue keeps of a row */
   int finish_cost;  /* about how many instructions the epilogue spends on an element */
 } sf_tile_problem;

@@ -233,7 +233,7 @@ SF_INLINE void sf_order_left(sf_step *step) {
     SF_EACH(SF_RUN_WORDS) ordered[k] = sf_left_word(run, k);
     SF_EACH(SF_RUN_WORDS) {
       run[k] = ordered[k];
-      sf_hold(run[k]);
+      if (!SF_COPIES_LEFT) sf_hold(run[k]);
     }
   }
 }

@@ -90,7 +90,7 @@ SF_INLINE void prepare_to_produce(const sf_unpacking_params *p, block_place at) 
   SF_EACH(SF_LEFT_STAGES) {
     sf_mbarrier_init(LEFT_LANDED(k), 1);
     sf_mbarrier_init(CHUNK_READY(k), SORTERS);
-    sf_mbarrier_init(CHUNK_DONE(k), CONSUMERS / 32);
+    sf_mbarrier_init(CHUNK_DONE(k), CONSUMERS);
   }
   sf_publish_mbarriers();
 }
@@ -255,7 +255,7 @@ SF_INLINE void consume(const unpacking_params *all, block_place at, own_columns 
         unpack(all, own, run, SF_PLAIN_PASS, packed, scalars, pairs);
       if (SF_IS_RAGGED && run >= all->loop.runs) SF_EACH(2 * RUN_WORDS) pairs[k % 2][k / 2] = 0;
       add_chunk(sums, pairs, LEFT(left.stage));
-      if (LANE == 0) sf_mbarrier_arrive(CHUNK_DONE(left.stage));
+      sf_mbarrier_arrive(CHUNK_DONE(left.stage));
       advance(&left, SF_LEFT_STAGES);
     }
   }
