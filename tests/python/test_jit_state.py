@@ -1,5 +1,6 @@
 """What an sf.jit function reads besides its arguments. None of it needs PyTorch."""
 
+import abc
 import argparse
 import array
 import collections
@@ -141,6 +142,11 @@ def inherited():
     return Derived()
 
 
+@typing.runtime_checkable
+class HasOther(typing.Protocol):
+    other: float
+
+
 def enclosed():
     scale = 1.0
     return lambda: (lambda: scale)()
@@ -272,6 +278,27 @@ CHANGES = {
     "context": (lambda: contextvars.ContextVar("v"), lambda s: s.get(1.0), lambda s: s.set(2.0)),
     "weakref": (referred(weakref.ref), lambda s: s[0]().scale, second(attribute())),
     "weak proxy": (referred(weakref.proxy), lambda s: s[0].scale, second(attribute())),
+    "enum's value": (
+        lambda: enum.Enum("Sizes", {"SMALL": [1.0]}),
+        lambda s: s.SMALL.value[0],
+        lambda s: item(0)(s.SMALL.value),
+    ),
+    "enum's attribute": (
+        lambda: made(lambda: enum.Enum("Sizes", "SMALL").SMALL, scale=1.0),
+        lambda s: s.scale,
+        attribute(),
+    ),
+    "number's attribute": (
+        lambda: made(type("Count", (int,), {}), scale=1.0),
+        lambda s: s + s.scale,
+        attribute(),
+    ),
+    "registered class": (
+        lambda: abc.ABCMeta("Kind", (), {"__module__": __name__}),
+        lambda s: 1 + isinstance(Plain(), s),
+        lambda s: s.register(Plain),
+    ),
+    "protocol": (Plain, lambda s: 1 + isinstance(s, HasOther), attribute("other")),
     "level of a logger": (
         lambda: logging.Logger("any", logging.INFO),
         lambda s: 1 + s.isEnabledFor(logging.INFO),
@@ -305,6 +332,14 @@ def test_a_change_is_followed(name):
     make, read, change = CHANGES[name]
     state = make()
     assert_follows(lambda x: x * read(state), lambda: change(state))
+
+
+def test_the_decimal_context_is_followed():
+    third = decimal.Decimal(1), decimal.Decimal(3)
+    with decimal.localcontext() as context:
+        assert_follows(
+            lambda x: x * float(third[0] / third[1]), lambda: setattr(context, "prec", 1)
+        )
 
 
 def imports(x):

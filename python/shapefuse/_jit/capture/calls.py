@@ -1,5 +1,6 @@
 """What a call reads when it goes to code that is not followed, such as a function in C."""
 
+import abc
 import contextlib
 import contextvars
 import functools
@@ -13,6 +14,7 @@ import numpy as np
 from shapefuse import _C
 from shapefuse._jit.capture.reach import is_buffer, read_within
 from shapefuse._jit.core import kinds
+from shapefuse._jit.core.code import is_users_class
 from shapefuse._jit.core.kinds import CONTAINERS, Effect, is_value, member_of
 from shapefuse._jit.core.numbers import Scalar, scalar_in
 from shapefuse._jit.core.state import cannot_guard
@@ -129,6 +131,8 @@ class Calls:
                 read_within(state, given[0], Effect.ENTRIES)
         elif is_by_name and name in _STORES_BY_NAME:
             state.write_attribute(given[0], given[1])
+        elif function in (isinstance, issubclass) and len(given) > 1:
+            self._note_abstract_test(given[0], given[1], function is isinstance)
         elif function is vars and given:
             state.read_attribute(given[0], "__dict__")
         elif function is globals:
@@ -140,6 +144,21 @@ class Calls:
         else:
             return False
         return True
+
+    def _note_abstract_test(self, x: Any, bases: Any, is_object: bool) -> None:
+        """A class can be registered later, and an object can gain what a protocol asks for."""
+        state, kind = self._state, type(x) if is_object else x
+        for base in bases if type(bases) is tuple else [bases]:
+            if not (isinstance(base, abc.ABCMeta) and is_users_class(base)):
+                continue
+            if getattr(base, "_is_protocol", False):
+                for each in filter(is_users_class, base.__mro__):
+                    for key in (*vars(each), *vars(each).get("__annotations__", ())):
+                        if not key.startswith("_"):
+                            state.read_attribute(x, key)
+            elif isinstance(kind, type) and state.is_first_read(base, kind):
+                ask = functools.partial(issubclass, kind, base)
+                self._trace.pattern.setting(ask, f"what is registered with {base.__name__}")
 
     def _note_method(self, method: Any, x: Any, rest: list[Any], is_discarded: bool) -> Effect:
         name, base = method.__name__, method.__objclass__

@@ -39,7 +39,7 @@ _INERT = (
 def _are_values(kind: type) -> bool | None:
     """None if that depends on their parts."""
     if issubclass(kind, _VALUES):
-        return True
+        return None if kind.__dictoffset__ and not issubclass(kind, enum.Enum) else True
     if issubclass(kind, tuple | frozenset | slice):
         return None
     return kind.__module__ == "torch" and kind.__name__ in ("dtype", "device")
@@ -49,6 +49,8 @@ def is_value(x: Any) -> bool:
     """Whether it is immutable, and compares by value."""
     if (answer := _are_values(type(x))) is not None:  # type: ignore[arg-type]
         return answer
+    if issubclass(type(x), _VALUES):
+        return not vars(x)  # a subclass's attributes can change
     return all(map(is_value, (x.start, x.stop, x.step) if type(x) is slice else x))
 
 

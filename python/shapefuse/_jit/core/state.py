@@ -9,6 +9,8 @@ the way is a module or a function.
 
 import contextlib
 import contextvars
+import decimal
+import enum
 import functools
 import gc
 import threading
@@ -46,6 +48,11 @@ def _contents(x: Any) -> tuple[Any, ...]:
     if array.dtype.hasobject:
         return array.shape, tuple((id(each), each) for each in array.flat)
     return array.shape, array.dtype, array.tobytes(), np.ma.getmask(x).tobytes()
+
+
+def _decimal_context() -> tuple[Any, ...]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding, context.Emin, context.Emax
 
 
 def _parts_of_key(key: Any) -> Any:
@@ -98,6 +105,8 @@ class State:
             return place.require(Test.ABSENT)
         if is_value(x):
             return place.require(Test.EQUAL, x)
+        if issubclass(kind, decimal.Decimal) or x is decimal.Decimal or x is decimal:
+            pattern.setting(_decimal_context, "the decimal context")
         known = self.arrays if is_array(x) else self.objects
         if known.setdefault(id(x), place) is not place:
             if known[id(x)].slot > place.slot:  # a step can refer only to an earlier one
@@ -418,6 +427,10 @@ class State:
             self.read_attribute(self.referent(x), key, is_augmented)
         elif place is not None:
             return self._read_own(place, key, is_augmented)
+        elif issubclass(kind, enum.Enum) and is_users_class(kind):
+            own = "_value_" if key == "value" else key
+            if own in vars(x) and self.is_first_read(x, (enum, own)):
+                self._read_slot(self.pattern.root(x, repr(x)), own, is_augmented)
         return self.read_member(kind, key)
 
     def read_inherited(self, kind: type, key: str) -> None:

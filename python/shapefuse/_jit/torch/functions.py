@@ -25,7 +25,7 @@ from shapefuse._jit.torch.tensors import (
 from shapefuse._torch.stand_ins import STAND_INS
 
 _OF_AUTOGRAD = {"requires_grad": False, "is_leaf": True, "grad_fn": None}  # without a gradient
-_OF_THE_OBJECT = ("_base", "_is_view", "is_inference", "retains_grad")
+_OF_THE_OBJECT = ("_base", "_is_view", "is_inference", "is_shared", "retains_grad")
 
 
 class FunctionMode(TorchFunctionMode):
