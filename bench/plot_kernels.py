@@ -1,6 +1,6 @@
-"""Draws the figures that kernels.py saved: a bar for each geometric mean, a dot for each shape.
+"""Draws the figures that kernels.py or survey.py saved: a bar for each mean, a dot for each shape.
 
-python plot_kernels.py kernels.json kernels.svg
+python plot_kernels.py survey.json survey.svg
 """
 
 import json
@@ -24,7 +24,8 @@ def main() -> None:
     for number, (contender, workloads) in enumerate(shares.items()):
         places = [i + (number + 0.5) * width - 0.4 for i in range(len(workloads))]
         means = [statistics.geometric_mean(cells) for cells in workloads.values()]
-        axes.bar(places, means, width, label=contender, color=COLOURS.get(contender))
+        colour = COLOURS.get(contender.partition("-")[0])
+        axes.bar(places, means, width, label=contender, color=colour)
         dots = [(x, y) for x, ys in zip(places, workloads.values(), strict=True) for y in ys]
         axes.plot(*zip(*dots, strict=True), ".", color="black", ms=2.5)
         axes.set_xticks(range(len(workloads)), list(workloads), rotation=30, ha="right")
